@@ -1,0 +1,1 @@
+"""The actors that serve a model, and the protocol between them."""

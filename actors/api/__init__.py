@@ -1,0 +1,1 @@
+"""HTTP: owns each request from its arrival to its last byte."""

@@ -1,0 +1,1 @@
+"""One engine, in the roles prefill and decode."""

@@ -1,0 +1,1 @@
+"""An actor runtime after Erlang/OTP. It knows nothing of models."""
