@@ -1,0 +1,218 @@
+"""A TOML file and --set overrides become a checked `Conf`, or one line that says what is wrong."""
+
+import io
+import json
+import logging
+import math
+import reprlib
+import tomllib
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tomli_w
+from msgspec import inspect
+
+from conf.keys import KEYS, nearest_key
+from conf.schema import Conf
+
+log = logging.getLogger(__name__)
+
+_PACKAGE = Path(__file__).parent
+_PROCESSOR = "model.processor"
+
+
+class ConfError(Exception):
+    """The settings cannot be used. The message is one line for the operator."""
+
+
+def load(path: str | None, overrides: Sequence[str] = ()) -> Conf:
+    """Reads `path` (None: the packaged epd.toml) and applies `key=value` overrides in order."""
+    file = _locate(path)
+    try:
+        values = dict(_flatten(_read(file)))
+        changes = [change for override in overrides for change in _parse_override(override)]
+        _drop_foreign_processor(values, changes, file)
+        for key, value in changes:
+            _assign(values, key, value)
+        conf = _build(values)
+    except RecursionError:
+        raise ConfError(f"{file} or a --set value is nested too deeply") from None
+    _check_combinations(conf)
+    return conf
+
+
+def render(conf: Conf) -> str:
+    """The settings as TOML that loads to the same `Conf`. Keys without a value are left out."""
+    return tomli_w.dumps(
+        {
+            name: {key: value for key, value in table.items() if value is not None}
+            for name, table in msgspec.to_builtins(conf).items()
+        }
+    )
+
+
+def _locate(path: str | None) -> Path:
+    if path is None:
+        return _PACKAGE / "epd.toml"
+    file = Path(path)
+    packaged = _PACKAGE / file.name
+    if file.parent == Path("conf") and not file.exists() and packaged.exists():
+        return packaged
+    return file
+
+
+def _read(file: Path) -> dict[str, Any]:
+    try:
+        data = file.read_bytes()
+    except OSError as error:
+        raise ConfError(f"cannot read {file}: {error.strerror}") from None
+    # TOML is UTF-8 by its spec, but Notepad adds a BOM and PowerShell's `>` writes UTF-16.
+    encoding = json.detect_encoding(data)
+    try:
+        return tomllib.loads(io.TextIOWrapper(io.BytesIO(data), encoding).read())
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfError(
+            f"{file}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8"
+        ) from None
+    except ValueError as error:
+        raise ConfError(f"{file} is not valid TOML: {error}") from None
+
+
+def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Yields (dotted key, value), for keys of the schema only."""
+    for name, value in table.items():
+        key = prefix + name
+        is_table = key in Conf.__struct_fields__
+        if key in KEYS:
+            yield key, value
+        elif isinstance(value, dict) and (value or is_table):
+            yield from _flatten(value, f"{key}.")
+        elif is_table:
+            raise ConfError(f"{key} is a table, not a value; did you mean {nearest_key(key)}?")
+        else:
+            shown = key if key.isprintable() else repr(key)
+            raise ConfError(f"unknown key {shown}; the nearest valid one is {nearest_key(key)}")
+
+
+def _parse_override(override: str) -> list[tuple[str, Any]]:
+    key, equals, text = (part.strip() for part in override.partition("="))
+    if not (key and equals):
+        raise ConfError(f"--set takes key=value, as in decode.replicas=2, not {override!r}")
+    try:
+        override.encode()
+    except UnicodeEncodeError:
+        raise ConfError(f"--set {override!r} is not valid UTF-8") from None
+    value = _toml_or_string(text)
+    if key.startswith(f"{_PROCESSOR}."):
+        return [(key, value)]
+    if key in KEYS and KEYS[key].takes(inspect.StrType) and not isinstance(value, str | list):
+        value = text  # A model may be called 123, or true.
+    return list(_flatten({key: value}))
+
+
+def _toml_or_string(text: str) -> Any:
+    try:
+        document = tomllib.loads(f"value = {text}")
+    except ValueError:
+        return text
+    return document["value"] if len(document) == 1 else text
+
+
+def _drop_foreign_processor(
+    values: dict[str, Any], changes: list[tuple[str, Any]], file: Path
+) -> None:
+    """Processor options mean different things to different models, so they go with the name."""
+    written_for = values.get("model.name")
+    name = dict(changes).get("model.name", written_for)
+    if written_for not in (None, name) and values.pop(_PROCESSOR, None):
+        log.info(
+            "dropped [model.processor] of %s: it belongs to %r, and model.name is now %r",
+            file,
+            written_for,
+            name,
+        )
+
+
+def _assign(values: dict[str, Any], key: str, value: Any) -> None:
+    """Sets a key of the schema, or one option at any depth of the processor's table."""
+    if key in KEYS:
+        values[key] = value
+        return
+    *parents, leaf = _PROCESSOR, *key.removeprefix(f"{_PROCESSOR}.").split(".")
+    table = values
+    for depth, name in enumerate(parents, start=1):
+        table = table.setdefault(name, {})
+        if not isinstance(table, dict):
+            raise ConfError(f"cannot set {key}: {'.'.join(parents[:depth])} is not a table")
+    table[leaf] = value
+
+
+def _build(values: dict[str, Any]) -> Conf:
+    if "model.name" not in values:
+        raise ConfError("model.name is missing: give a hub id or a folder")
+    tables: dict[str, dict[str, Any]] = {}
+    for key, value in values.items():
+        table, name = key.split(".")
+        if name == "host" and isinstance(value, str):
+            value = value.removeprefix("[").removesuffix("]")  # IPv6 as a URL writes it
+        _check_value(key, value)
+        tables.setdefault(table, {})[name] = value
+    return msgspec.convert(tables, Conf)
+
+
+def _check_value(key: str, value: Any) -> None:
+    if key == "model.device" and value in ("npu", "cuda"):
+        raise ConfError(
+            f'model.device is "{value}", but this release has only the CPU back end; '
+            'use "cpu" or "auto"'
+        )
+    try:
+        msgspec.convert(value, KEYS[key].annotation)
+    except msgspec.ValidationError:
+        choice = KEYS[key].nearest_choice(value)
+        hint = f'; did you mean "{choice}"?' if choice else ""
+        raise ConfError(
+            f"{key} must be {KEYS[key].expected()}, not {reprlib.repr(value)}{hint}"
+        ) from None
+    if key == _PROCESSOR:
+        _check_option(key, value)
+
+
+def _check_option(key: str, value: Any) -> None:
+    """The processor's table is free, but it must reach the actors unchanged."""
+    match value:
+        case dict():
+            for name, item in value.items():
+                _check_option(f"{key}.{name}", item)
+        case list():
+            for item in value:
+                _check_option(key, item)
+        case str():
+            pass
+        case int() if abs(value) < 2**63:
+            pass
+        case float() if math.isfinite(value):
+            pass
+        case _:
+            raise ConfError(
+                f"{key} must be a string, a boolean or a finite 64-bit number, "
+                f"not {reprlib.repr(value)}"
+            )
+
+
+def _check_combinations(conf: Conf) -> None:
+    interval_s = conf.supervisor.heartbeat_interval_s
+    timeouts = {name: stage.heartbeat_timeout_s for name, stage in conf.stages.items()}
+    for table, timeout_s in {"supervisor": conf.supervisor.heartbeat_timeout_s, **timeouts}.items():
+        if timeout_s is not None and timeout_s <= interval_s:
+            raise ConfError(
+                f"{table}.heartbeat_timeout_s ({timeout_s:g}) must be above "
+                f"supervisor.heartbeat_interval_s ({interval_s:g}), "
+                "or a healthy actor would be declared hung"
+            )
+    hosts = {host.replace("localhost", "127.0.0.1") for host in (conf.api.host, conf.admin.host)}
+    if conf.api.port == conf.admin.port and (len(hosts) == 1 or hosts & {"0.0.0.0", "::"}):
+        raise ConfError(f"api.port and admin.port are both {conf.api.port}; they must differ")

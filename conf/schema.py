@@ -1,0 +1,151 @@
+"""Every key, with its type, range and default. docs/configuration.md says what each one means."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+from msgspec import Meta, Struct, structs
+
+# Every number has an upper bound, which also keeps out inf, nan and what msgpack cannot carry.
+_LARGEST = 1_000_000_000
+
+Name = Annotated[str, Meta(min_length=1)]
+Port = Annotated[int, Meta(ge=1, le=65535)]
+Count = Annotated[int, Meta(ge=0, le=_LARGEST)]
+PositiveCount = Annotated[int, Meta(ge=1, le=_LARGEST)]
+Replicas = Annotated[int, Meta(ge=0, le=1024)]
+Delay = Annotated[float, Meta(ge=0, le=_LARGEST)]
+Seconds = Annotated[float, Meta(gt=0, le=_LARGEST)]
+Megabytes = Annotated[float, Meta(gt=0, le=_LARGEST)]
+
+
+class Table(Struct, frozen=True, forbid_unknown_fields=True):
+    """One table of the TOML file."""
+
+
+class ModelConf(Table, frozen=True):
+    name: Name
+    served_name: Name | Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
+    device: Literal["auto", "cpu"] = "auto"
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    max_len: Annotated[int, Meta(ge=2, le=_LARGEST)] | None = None
+    processor: dict[str, Any] = {}
+
+    @property
+    def served_names(self) -> tuple[str, ...]:
+        """The names that the API answers to, never empty."""
+        names = self.served_name or self.name
+        return (names,) if isinstance(names, str) else tuple(dict.fromkeys(names))
+
+
+class ApiConf(Table, frozen=True):
+    host: Name = "127.0.0.1"
+    port: Port = 8000
+    max_queue: Count = 1024
+    queue_timeout_s: Seconds = 120.0
+    request_timeout_s: Seconds | None = None
+    max_output_tokens: PositiveCount | None = None
+
+
+class AdminConf(Table, frozen=True):
+    host: Name = "127.0.0.1"
+    port: Port = 8001
+    faults: bool = False
+
+
+class SupervisorConf(Table, frozen=True):
+    heartbeat_interval_s: Seconds = 0.25
+    heartbeat_timeout_s: Seconds = 2.0
+    stall_timeout_s: Seconds = 3.0
+    on_hang: Literal["restart", "report"] = "restart"
+    max_restarts: Count = 5
+    restart_window_s: Seconds = 600.0
+    drain_delay_s: Delay = 0.0
+    drain_s: Delay = 25.0
+    # The longest time without progress inside each announced phase, not the phase's length.
+    download_timeout_s: Seconds = 120.0
+    load_timeout_s: Seconds = 120.0
+    warm_up_timeout_s: Seconds = 60.0
+    compile_timeout_s: Seconds = 600.0
+
+
+class EngineConf(Table, frozen=True):
+    kv_cache_mb: Megabytes | None = None
+    prefix_cache: bool = True
+    max_batch_tokens: PositiveCount = 512
+    max_sequences: PositiveCount = 256
+
+
+class StageConf(Table, frozen=True):
+    """A stage's own keys. None leaves the value to [supervisor]: see `Conf.supervisor_for`."""
+
+    replicas: Replicas = 1
+    heartbeat_timeout_s: Seconds | None = None
+    stall_timeout_s: Seconds | None = None
+    load_timeout_s: Seconds | None = None
+    warm_up_timeout_s: Seconds | None = None
+    compile_timeout_s: Seconds | None = None
+
+
+class EngineStageConf(StageConf, frozen=True):
+    """A stage that runs an engine. None leaves the value to [engine]: see `Conf.engine_for`."""
+
+    kv_cache_mb: Megabytes | None = None
+    prefix_cache: bool | None = None
+    max_batch_tokens: PositiveCount | None = None
+    max_sequences: PositiveCount | None = None
+
+
+class EncoderConf(StageConf, frozen=True):
+    pass
+
+
+class PrefillConf(EngineStageConf, frozen=True):
+    pass
+
+
+class DecodeConf(EngineStageConf, frozen=True):
+    replicas: Annotated[int, Meta(ge=1, le=1024)] = 1
+
+
+class TransferConf(Table, frozen=True):
+    backend: Literal["shm"] = "shm"
+    capacity_mb: Megabytes | None = None
+
+
+class RouterConf(Table, frozen=True):
+    policy: Literal["least_loaded"] = "least_loaded"
+    on_failure: Literal["fail", "resume"] = "fail"
+
+
+class Conf(Table, frozen=True):
+    model: ModelConf
+    api: ApiConf = ApiConf()
+    admin: AdminConf = AdminConf()
+    supervisor: SupervisorConf = SupervisorConf()
+    encoder: EncoderConf = EncoderConf()
+    prefill: PrefillConf = PrefillConf()
+    decode: DecodeConf = DecodeConf()
+    engine: EngineConf = EngineConf()
+    transfer: TransferConf = TransferConf()
+    router: RouterConf = RouterConf()
+
+    @property
+    def stages(self) -> dict[str, StageConf]:
+        return {"encoder": self.encoder, "prefill": self.prefill, "decode": self.decode}
+
+    def engine_for(self, stage: str) -> EngineConf:
+        """[engine] as it applies to "prefill" or "decode"."""
+        return _overridden(self.engine, self.stages[stage])
+
+    def supervisor_for(self, stage: str) -> SupervisorConf:
+        """[supervisor] as it applies to a stage, or to "api" or "transfer"."""
+        if stage in ("api", "transfer"):
+            return self.supervisor
+        return _overridden(self.supervisor, self.stages[stage])
+
+
+_T = TypeVar("_T", bound=Table)
+
+
+def _overridden(table: _T, stage: StageConf) -> _T:
+    values = {key: getattr(stage, key, None) for key in table.__struct_fields__}
+    return structs.replace(table, **{k: v for k, v in values.items() if v is not None})
