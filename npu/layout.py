@@ -1,0 +1,16 @@
+"""Where an image sits in a prompt. Free of torch."""
+
+import msgspec
+
+
+class ImageLayout(msgspec.Struct, frozen=True):
+    # What replaces the chat template's one placeholder, wrappers and newlines included.
+    tokens: tuple[int, ...]
+    # (offset in `tokens`, length) of each run of embedding rows, in row order.
+    spans: tuple[tuple[int, int], ...]
+    # (frames, rows, columns). For Idefics3 these count tiles, not counting a split's overview.
+    grid: tuple[int, int, int]
+
+    @property
+    def rows(self) -> int:
+        return sum(length for _, length in self.spans)

@@ -1,0 +1,112 @@
+"""The Idefics3 image processor's options, and the tiles that they cut an image into.
+
+Free of torch. The arithmetic repeats the processor's, float rounding included, so that an image's
+layout is known from its header.
+"""
+
+import difflib
+import math
+from collections.abc import Iterator, Mapping
+from typing import Annotated, Any
+
+import msgspec
+
+_MAX_GRID = 6  # the vocabulary names tiles up to <row_6_col_6>
+_MAX_EDGE = 4096  # the processor shrinks anything longer
+
+_Edge = Annotated[int, msgspec.Meta(gt=0)]
+_Scale = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
+_Shift = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
+_PER_CHANNEL = msgspec.Meta(min_length=3, max_length=3)
+_OPTIONS: dict[str, Any] = {
+    "size.longest_edge": _Edge,
+    "max_image_size.longest_edge": _Edge,
+    "do_resize": bool,
+    "do_image_splitting": bool,
+    "resample": Annotated[int, msgspec.Meta(ge=0, le=5)],
+    "do_rescale": bool,
+    "rescale_factor": _Scale,
+    "do_normalize": bool,
+    "image_mean": _Shift | Annotated[list[_Shift], _PER_CHANNEL],
+    "image_std": _Scale | Annotated[list[_Scale], _PER_CHANNEL],
+    "do_convert_rgb": bool,
+    "do_pad": bool,
+}
+
+
+class OptionError(Exception):
+    """A processor option is unknown or unusable. The message names it."""
+
+
+class Tiling(msgspec.Struct, frozen=True):
+    tile: int  # pixels a side
+    longest_edge: int | None  # None if images are not scaled first
+    split: bool
+
+    @property
+    def max_tiles(self) -> int:
+        rows, columns = self.grid(1, 1)  # a square has the most
+        return rows * columns + 1
+
+    def scaled(self, width: int, height: int) -> tuple[int, int]:
+        """The size after the processor's first resize."""
+        if self.longest_edge is None:
+            return width, height
+        width, height = _with_longest_edge(width, height, self.longest_edge, round_to=2)
+        if max(width, height) > _MAX_EDGE:
+            return _with_longest_edge(width, height, _MAX_EDGE, round_to=1)
+        return width, height
+
+    def grid(self, width: int, height: int) -> tuple[int, int]:
+        """Rows and columns of the tiles that precede the overview; (0, 0) if it is alone."""
+        if not self.split:
+            return 0, 0
+        width, height = self.scaled(width, height)
+        edge = math.ceil(max(width, height) / self.tile) * self.tile
+        width, height = _with_longest_edge(width, height, edge, round_to=self.tile)
+        return (0, 0) if edge == self.tile else (height // self.tile, width // self.tile)
+
+
+def read_tiling(saved: Mapping[str, Any], options: Mapping[str, Any], tile: int) -> Tiling:
+    """Checks the operator's `options`, laid over those `saved` with the model."""
+    asked = dict(_flatten(options))
+    for key in asked.keys() - _OPTIONS.keys():
+        (nearest,) = difflib.get_close_matches(key, _OPTIONS, n=1, cutoff=0)
+        raise OptionError(f"unknown key model.processor.{key}; nearest: model.processor.{nearest}")
+
+    def refuse(key: str, why: object) -> OptionError:
+        source = "model.processor." if key in asked else "the model's image processor: "
+        return OptionError(f"{source}{key}: {why}")
+
+    merged = {key: value for key, value in _flatten(saved) if key in _OPTIONS} | asked
+    for key, value in merged.items():
+        try:
+            msgspec.convert(value, _OPTIONS[key])
+        except msgspec.ValidationError as error:
+            raise refuse(key, error) from None
+
+    edge = merged.get("size.longest_edge", 4 * 364)
+    resize, split = merged.get("do_resize", True), merged.get("do_image_splitting", True)
+    if merged.get("max_image_size.longest_edge", 364) != tile:
+        raise refuse("max_image_size.longest_edge", f"must be {tile}, the vision tower's size")
+    if split and not resize:
+        raise refuse("do_resize", "false needs do_image_splitting = false, or tiles have no bound")
+    if split and edge > _MAX_GRID * tile:
+        limit = f"at most {_MAX_GRID * tile}, since the model names {_MAX_GRID} tiles a side"
+        raise refuse("size.longest_edge", limit)
+    return Tiling(tile, edge if resize else None, split)
+
+
+def _with_longest_edge(width: int, height: int, edge: int, round_to: int) -> tuple[int, int]:
+    aspect = width / height
+    short = int(edge / aspect) if width >= height else int(edge * aspect)
+    short = max(math.ceil(short / round_to) * round_to, 1)
+    return (edge, short) if width >= height else (short, edge)
+
+
+def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for key, value in table.items():
+        if isinstance(value, Mapping) and value:
+            yield from _flatten(value, f"{prefix}{key}.")
+        else:
+            yield f"{prefix}{key}", value
