@@ -1,0 +1,40 @@
+"""The bytes of a base64 data URL, in the spellings that tools really write."""
+
+import binascii
+import re
+
+# The media type is often wrong or missing, so it is not read: the bytes say what they are.
+_HEADER = re.compile(r"\s*data:[^,]{0,256}?;\s*base64\s*,", re.IGNORECASE)
+_URL_SAFE = bytes.maketrans(b"-_", b"+/")
+_FILLER = b" \t\r\n"
+_PERCENT_ESCAPES = {
+    spelling % byte: bytes([byte])
+    for byte in b"+/=" + _FILLER
+    for spelling in (b"%%%02X", b"%%%02x")
+}
+_FORM = "data:image/jpeg;base64,..."
+
+
+def decode_data_url(url: str) -> bytes:
+    """Takes wrapped lines, either alphabet, percent escapes and missing padding.
+
+    Raises ValueError with words that follow the name of the field.
+    """
+    header = _HEADER.match(url)
+    if header is None:
+        if re.match(r"\s*https?://", url, re.IGNORECASE):
+            raise ValueError(f"is an http(s) URL, which this server does not fetch; send {_FORM}")
+        raise ValueError(f"must be a base64 data URL, as in {_FORM}")
+    payload = url[header.end() :].encode()
+    if b"%" in payload:
+        for escape, byte in _PERCENT_ESCAPES.items():
+            payload = payload.replace(escape, byte)
+    payload = payload.translate(_URL_SAFE, delete=_FILLER).rstrip(b"=")
+    if not payload:
+        raise ValueError("holds no data")
+    if payload.startswith(b"b'"):
+        raise ValueError("holds the repr of Python bytes, b'...'; call .decode() on the base64")
+    try:
+        return binascii.a2b_base64(payload + b"=" * (-len(payload) % 4), strict_mode=True)
+    except binascii.Error as error:
+        raise ValueError(f"is not valid base64: {error}") from None
