@@ -1,0 +1,111 @@
+"""Renders a model's chat template in a sandbox that behaves like transformers'."""
+
+import json
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any, NoReturn
+
+import jinja2
+from jinja2 import ext, nodes
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+from actors.api.chat_request import Message, TextPart
+from actors.api.errors import ApiError
+from actors.api.tokenizer_files import TokenizerError
+
+_PROBE = "vigilprobe"
+# For each role, the shortest conversation in which a strict template allows it.
+_PROBE_CHATS = {
+    "user": ("user",),
+    "system": ("system", "user"),
+    "assistant": ("user", "assistant", "user"),
+}
+
+
+class ChatTemplate:
+    """Some templates read content only as a string and some only as a list of parts. Given the
+    other form they fail, or worse, drop the text. So each role's forms are found by trial, once,
+    and a message is converted only where its own form would not work.
+    """
+
+    def __init__(
+        self, source: str, variables: Mapping[str, str], image_placeholder: str | None
+    ) -> None:
+        try:
+            self._template = _environment().from_string(source, globals=dict(variables))
+        except jinja2.TemplateSyntaxError as error:
+            raise TokenizerError(
+                f"the chat template is broken at line {error.lineno}: {error.message}"
+            ) from None
+        self._image_placeholder = image_placeholder or ""
+        self._forms: dict[str, set[type]] = {}
+        for role in _PROBE_CHATS:
+            self._forms[role] = {form for form in (str, list) if self._reads(role, form)}
+
+    def render(self, messages: Sequence[Message]) -> str:
+        """The prompt, up to where the assistant speaks. Raises ApiError if the template refuses."""
+        return self._render([self._adapt(message) for message in messages])
+
+    def _render(self, messages: list[Message]) -> str:
+        try:
+            return self._template.render(
+                messages=messages, tools=None, documents=None, add_generation_prompt=True
+            )
+        except Exception as error:  # A template is the model's own code, and may raise anything.
+            reason = f"The model's chat template refused the messages: {str(error)[:500]}"
+            raise ApiError(400, reason, param="messages") from error
+
+    def _adapt(self, message: Message) -> Message:
+        content = message["content"]
+        forms = self._forms.get(message["role"])
+        if not forms or type(content) in forms:
+            return message
+        if isinstance(content, str):
+            return {**message, "content": [TextPart(type="text", text=content)]}
+        # One part to a line, as vLLM joins them.
+        lines = (p["text"] if p["type"] == "text" else self._image_placeholder for p in content)
+        return {**message, "content": "\n".join(lines)}
+
+    def _reads(self, role: str, form: type) -> bool:
+        probe = Message(role=role, content=_PROBE)
+        if form is list:
+            probe["content"] = [TextPart(type="text", text=_PROBE)]
+        chat = [
+            probe if other == role else self._adapt(Message(role=other, content="Hello"))
+            for other in _PROBE_CHATS[role]
+        ]
+        try:
+            prompt = self._render(chat)
+        except ApiError:
+            return False
+        return _PROBE in prompt and repr(_PROBE) not in prompt  # not the list, printed
+
+
+class _GenerationTag(ext.Extension):
+    """{% generation %} marks the assistant's text for training. Here it only shows its body."""
+
+    tags = {"generation"}  # noqa: RUF012 - jinja2 declares it as an instance variable
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        next(parser.stream)
+        return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
+
+
+def _environment() -> jinja2.Environment:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_GenerationTag, ext.loopcontrols]
+    )
+    environment.filters["tojson"] = _tojson
+    environment.globals["raise_exception"] = _raise_exception
+    environment.globals["strftime_now"] = lambda pattern: datetime.now().strftime(pattern)
+    return environment
+
+
+def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
+    """jinja2's own filter escapes HTML and sorts keys."""
+    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+
+
+def _raise_exception(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)

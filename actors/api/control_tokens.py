@@ -1,0 +1,73 @@
+"""Lets a chat template write special tokens while a user who spells one writes only text.
+
+The tokenizer is told to read every special spelling as text, and is given a secret alias for each.
+Spellings in a user's text are escaped before the template runs. Afterwards, those that are not
+escaped must be the template's, and become aliases. The prompt is still tokenized in one piece, so
+merges across the edges of a user's text come out as they would without any of this.
+"""
+
+import re
+import secrets
+
+from tokenizers import AddedToken, Tokenizer
+
+# A Unicode noncharacter, used like a backslash: the character after it stands for itself.
+_ESCAPE = "\ufdd0"
+
+IMAGE = -1  # stands for the image placeholder in the output of `resolve`
+
+
+class ControlTokens:
+    def __init__(self, tokenizer: Tokenizer, image_placeholder: str | None) -> None:
+        """Changes `tokenizer`: from here on it yields special tokens only for their aliases."""
+        controls = {
+            token.content: (token, token_id)
+            for token_id, token in tokenizer.get_added_tokens_decoder().items()
+            if token.special
+        }
+        if image_placeholder:
+            controls[image_placeholder] = AddedToken(image_placeholder, normalized=False), IMAGE
+
+        secret = secrets.token_hex(16)
+        self._aliases = {spelling: f"<{secret}:{i}>" for i, spelling in enumerate(controls)}
+        tokenizer.encode_special_tokens = True
+        tokenizer.add_tokens([_alias(t, self._aliases[t.content]) for t, _ in controls.values()])
+        ids = {token.content: i for i, token in tokenizer.get_added_tokens_decoder().items()}
+        self._meanings: dict[int, int] = {
+            ids[self._aliases[spelling]]: token_id for spelling, (_, token_id) in controls.items()
+        }
+
+        longest_first = sorted(controls, key=len, reverse=True)
+        spellings = "|".join(map(re.escape, [*longest_first, _ESCAPE]))
+        self._starts = re.compile(f"(?={spellings})")
+        self._escaped_or_control = re.compile(f"{_ESCAPE}(.)|{spellings}", re.DOTALL)
+        self._beginnings = {s[:length] for s in controls for length in range(1, len(s))}
+        self._longest = max(map(len, controls), default=0)
+
+    def escape(self, text: str) -> str:
+        """Makes a user's text safe to hand to the template."""
+        starts = {match.start() for match in self._starts.finditer(text)}
+        # What comes next may complete a spelling that this text begins, even once it is trimmed.
+        end = len(text.rstrip())
+        tail = range(max(0, end - self._longest), end)
+        starts.update(i for i in tail if text[i:end] in self._beginnings)
+        cuts = sorted(starts)
+        return _ESCAPE.join(text[a:b] for a, b in zip([0, *cuts], [*cuts, None], strict=True))
+
+    def disguise(self, prompt: str) -> str:
+        """Turns the template's output into the tokenizer's input."""
+        return self._escaped_or_control.sub(lambda m: m[1] or self._aliases.get(m[0], m[0]), prompt)
+
+    def resolve(self, tokens: list[int]) -> list[int]:
+        """Turns the tokenizer's output into the model's tokens, and IMAGE."""
+        return [self._meanings.get(token, token) for token in tokens]
+
+
+def _alias(token: AddedToken, spelling: str) -> AddedToken:
+    return AddedToken(
+        spelling,
+        single_word=token.single_word,
+        lstrip=token.lstrip,
+        rstrip=token.rstrip,
+        normalized=token.normalized,
+    )
