@@ -1,0 +1,75 @@
+"""Vigil: an OpenAI-compatible inference server in which no request waits in silence."""
+
+import argparse
+import signal
+import sys
+
+from conf.loader import ConfError, load, render
+from npu.spec import ModelError, read_spec
+from supervisor import logs
+
+GAVE_UP = 1
+BAD_CONF = 2
+
+
+def main() -> int:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: sys.exit(0))  # until the tree runs, nothing needs a drain
+    flags = _parser().parse_args()
+    logs.configure("supervisor")
+
+    # The slow imports, now that a signal is safe.
+    import uvloop
+
+    from actors.topology import build_tree
+    from npu.hub import locate
+    from supervisor.listeners import CannotListen, listen
+    from supervisor.serve import serve
+    from supervisor.spec import draw
+    from supervisor.tree import GaveUp, StartRefused
+
+    try:
+        conf = load(flags.conf, flags.set)
+        folder = locate(conf.model.name)
+        model = read_spec(folder, conf.model.dtype, conf.model.processor)
+        if flags.check:
+            print(*draw(build_tree(conf, model)), "", render(conf), sep="\n")
+            return 0
+        root = build_tree(conf, model, listen("api", conf.api.host, conf.api.port))
+        admin = listen("admin", conf.admin.host, conf.admin.port)
+        uvloop.run(serve(conf, folder, root, admin))
+    except (ConfError, ModelError, CannotListen, StartRefused) as error:
+        print(f"vigil: {error}", file=sys.stderr)
+        return BAD_CONF
+    except GaveUp as error:
+        print(f"vigil: giving up: {error}", file=sys.stderr)
+        return GAVE_UP
+    finally:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, signal.SIG_IGN)  # a late one must not change the exit status
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    # No abbreviations: one that works today could become ambiguous with a later flag.
+    parser = argparse.ArgumentParser(
+        prog="python -m supervisor", description=__doc__, allow_abbrev=False
+    )
+    parser.add_argument("--conf", metavar="FILE", help="a TOML file (default: conf/epd.toml)")
+    parser.add_argument(
+        "--set",
+        action="append",
+        default=[],
+        metavar="KEY=VALUE",
+        help="overrides one key, and may be repeated; the value is TOML, or else a bare string",
+    )
+    parser.add_argument(
+        "--check",
+        action="store_true",
+        help="checks the conf, prints the tree and the effective settings, and starts nothing",
+    )
+    return parser
+
+
+if __name__ == "__main__":
+    sys.exit(main())

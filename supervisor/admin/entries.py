@@ -1,0 +1,60 @@
+"""How the admin port describes an actor."""
+
+import msgspec
+
+from supervisor.spec import parents
+from supervisor.tree import Supervisor
+
+
+class LastExit(msgspec.Struct):
+    reason: str | None
+    detail: str
+    stack: str
+
+
+class ActorEntry(msgspec.Struct):
+    name: str
+    kind: str
+    role: str
+    parent: str
+    state: str
+    host: str
+    devices: tuple[str, ...]
+    pid: int | None = None
+    restarts: int = 0
+    last_exit: LastExit | None = None
+    heartbeat_age_s: float | None = None
+    longest_heartbeat_gap_s: float | None = None
+    longest_progress_gap_s: float | None = None
+    mailbox_depth: int = 0
+    in_flight: int = 0
+    counters: dict[str, int] = {}
+
+
+def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
+    groups = parents(supervisor.root)
+    entries = {}
+    for name, spec in supervisor.specs.items():
+        entry = entries[name] = ActorEntry(
+            name=name,
+            kind=spec.kind,
+            role=spec.role,
+            parent=groups[name].name,
+            state=supervisor.state(name),
+            host=supervisor.host.name,
+            devices=spec.devices,
+        )
+        if (last := supervisor.last_exits.get(name)) is not None:
+            entry.last_exit = LastExit(last.reason, last.detail, last.stack)
+        if (life := supervisor.lives.get(name)) is None:
+            continue
+        entry.restarts = life.who.incarnation
+        if life.process is not None and life.down is None:
+            watchdog, load = life.watchdog, life.load
+            entry.pid = life.process.pid
+            entry.heartbeat_age_s = round(watchdog.heartbeat_gap_s, 2)
+            entry.longest_heartbeat_gap_s = round(watchdog.longest_heartbeat_gap_s, 2)
+            entry.longest_progress_gap_s = round(watchdog.longest_progress_gap_s, 2)
+            entry.mailbox_depth, entry.in_flight = load.mailbox_depth, load.in_flight
+            entry.counters = load.counters
+    return entries

@@ -1,0 +1,115 @@
+"""The life of an actor's process, from the fork to its exit."""
+
+import asyncio
+import faulthandler
+import os
+import pkgutil
+import signal
+import socket
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+import msgspec
+import uvloop
+
+from supervisor import faults, logs
+from supervisor.actor import Actor, CannotStart
+from supervisor.context import Context
+from supervisor.control import Answer, Ask, Boot, Drain, Drained, Inject, Ready, Stop, ToActor
+from supervisor.link import Link
+from supervisor.page import Page
+
+CRASHED = 1
+REFUSED = 2
+
+
+def main(name: str, control: int, page: int, last_words: int, listener: int = -1) -> NoReturn:
+    child = _Child(last_words)
+    try:
+        faulthandler.enable(last_words)
+        faulthandler.register(signal.SIGUSR1, last_words)
+        logs.configure(name)
+        lent = socket.socket(fileno=listener) if listener >= 0 else None
+        uvloop.run(child.run(socket.socket(fileno=control), Page(page), lent))
+    except BaseException as error:
+        child.crash(error)
+    os._exit(0)
+
+
+class _Child:
+    def __init__(self, last_words: int) -> None:
+        self._last_words = last_words
+
+    def crash(self, error: BaseException) -> NoReturn:
+        """Leaves one line of cause and the traceback. No clean-up: the device may be hung."""
+        refused = isinstance(error, CannotStart)
+        cause = str(error) if refused else f"{type(error).__name__}: {error}"
+        words = " ".join(cause.split())[:1000] + "\n"
+        if not refused:
+            words += "".join(traceback.format_exception(error))
+        os.write(self._last_words, words.encode(errors="replace"))
+        os._exit(REFUSED if refused else CRASHED)
+
+    async def run(self, sock: socket.socket, page: Page, listener: socket.socket | None) -> None:
+        inbox: asyncio.Queue[Boot | ToActor] = asyncio.Queue()
+        control = Link(Boot | ToActor, inbox.put_nowait, lambda cause: os._exit(CRASHED))
+        await control.attach(sock)
+        boot = await inbox.get()
+        assert isinstance(boot, Boot)
+        interval_s = boot.timeouts.heartbeat_interval_s
+        threading.Thread(target=_beat, args=(page, interval_s), daemon=True).start()
+        try:
+            context = Context(boot, page, control, listener, self.crash)
+            actor_type: type[Actor] = pkgutil.resolve_name(boot.entry)
+            args = msgspec.msgpack.decode(boot.args, type=actor_type.args_type)
+            context.actor = actor_type(context, args)
+            context.spawn(_serve(context, page))
+            while True:
+                message = await inbox.get()
+                assert not isinstance(message, Boot)
+                _obey(context, message)
+        except BaseException as error:
+            self.crash(error)
+
+
+def _beat(page: Page, interval_s: float) -> None:
+    """On a thread of its own, so that no backlog on the event loop can delay a heartbeat."""
+    while True:
+        page.beat()
+        time.sleep(interval_s)
+
+
+async def _serve(context: Context, page: Page) -> None:
+    actor, timeouts = context.actor, context.timeouts
+    await actor.start()
+    context.tell_supervisor(Ready(context.address, faults.COMMON + actor.faults))
+    loop_lane = page.lane(0)
+    loop_lane.expect(timeouts.stall_timeout_s + timeouts.heartbeat_interval_s)
+    reported = None
+    while True:
+        loop_lane.tick("its event loop")
+        if (load := actor.load()) != reported:
+            context.tell_supervisor(reported := load)
+        await asyncio.sleep(timeouts.heartbeat_interval_s)
+
+
+async def _drain(context: Context) -> None:
+    await context.actor.drain()
+    context.tell_supervisor(Drained())
+
+
+def _obey(context: Context, message: ToActor) -> None:
+    match message:
+        case Stop():
+            os._exit(0)
+        case Drain():
+            context.spawn(_drain(context))
+        case Inject(kind):
+            context.faults.arm(kind)
+        case Ask(ticket, topic):
+            answer = msgspec.json.encode(context.actor.answer(topic))
+            context.tell_supervisor(Answer(ticket, answer))
+        case _:
+            context.notify(message)

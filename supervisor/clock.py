@@ -1,0 +1,49 @@
+"""Time that stands still while this process does not run."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+_PULSE_S = 0.2
+_LONGEST_GAP_S = 0.4
+
+
+class AwakeClock:
+    """Nobody is blamed for time in which their judge was stopped or had no CPU.
+
+    A timer on the running loop takes the pulse, and a longer gap counts as `_LONGEST_GAP_S`.
+    """
+
+    def __init__(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._awake_s = 0.0
+        self._pulse_at = time.monotonic()
+        self._pulse()
+
+    def now(self) -> float:
+        return self._awake_s + min(time.monotonic() - self._pulse_at, _LONGEST_GAP_S)
+
+    @asynccontextmanager
+    async def timeout(self, seconds: float) -> AsyncIterator[None]:
+        """`asyncio.timeout`, on this clock."""
+        deadline = self.now() + seconds
+        timer: asyncio.TimerHandle
+
+        def check() -> None:
+            nonlocal timer
+            if (left := deadline - self.now()) > 0:
+                timer = self._loop.call_later(max(left, 0.005), check)
+            else:
+                scope.reschedule(self._loop.time())
+
+        async with asyncio.timeout(None) as scope:
+            timer = self._loop.call_later(seconds, check)
+            try:
+                yield
+            finally:
+                timer.cancel()
+
+    def _pulse(self) -> None:
+        self._awake_s, self._pulse_at = self.now(), time.monotonic()
+        self._loop.call_later(_PULSE_S, self._pulse)

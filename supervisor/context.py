@@ -1,0 +1,147 @@
+"""What the runtime offers an actor: tasks, workers, links to its peers, and the supervisor."""
+
+import asyncio
+import socket
+from collections.abc import Callable, Coroutine
+from typing import Any, NoReturn
+
+from supervisor import link as links
+from supervisor.actor import Actor
+from supervisor.clock import AwakeClock
+from supervisor.control import Accuse, Boot, Down, FromActor, Identity, Notice, Up
+from supervisor.faults import Faults
+from supervisor.link import Link
+from supervisor.page import Page
+from supervisor.worker import Phase, Worker
+
+# How long a broken link may go without the supervisor's word on why.
+_DOWN_GRACE_S = 1.0
+
+
+class Context:
+    actor: Actor
+
+    def __init__(
+        self,
+        boot: Boot,
+        page: Page,
+        control: Link,
+        listener: socket.socket | None,
+        crash: Callable[[BaseException], NoReturn],
+    ) -> None:
+        self.who = boot.who
+        self.timeouts = boot.timeouts
+        self.listener = listener
+        self.clock = AwakeClock()
+        self.faults = Faults()
+        self.loading = Phase("load", boot.timeouts.load_timeout_s)
+        self.warming_up = Phase("warm_up", boot.timeouts.warm_up_timeout_s)
+        self.compiling = Phase("compile", boot.timeouts.compile_timeout_s)
+        self._mailbox, self.address = links.listen()
+        self._page = page
+        self._control = control
+        self._crash = crash
+        self._workers = 0
+        self._tasks: set[asyncio.Task[None]] = set()
+        self._links: dict[Link, Identity] = {}
+        self._last_down: dict[str, int] = {}
+        self.spawn(self._accept())
+
+    def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        """Runs a task that the actor owns. If it raises, the actor crashes."""
+        task = asyncio.create_task(coroutine)
+        self._tasks.add(task)
+        task.add_done_callback(self._task_done)
+        return task
+
+    def worker(self, name: str) -> Worker:
+        """Injected faults strike the first worker, or the event loop of an actor that has none."""
+        self._workers += 1
+        faults = self.faults if self._workers == 1 else Faults()
+        return Worker(name, self._page.lane(self._workers), faults, self.timeouts.stall_timeout_s)
+
+    def tell_supervisor(self, message: FromActor) -> None:
+        self._control.post(message)
+
+    def is_down(self, who: Identity) -> bool:
+        return who.incarnation <= self._last_down.get(who.name, -1)
+
+    async def connect(self, peer: Up, inbox: Any, handler: Callable[[Any], None]) -> Link | None:
+        """A link on which the peer's messages, of the union `inbox`, go to `handler`.
+
+        If the link cannot be made (None), or breaks later, the actor gets a `Down` for the peer.
+        """
+
+        def lost(cause: str) -> None:
+            self._links.pop(link, None)
+            self.spawn(self._expect_down(peer, cause))
+
+        link = Link(inbox, lambda message: self._deliver(handler, message), lost)
+        self._links[link] = peer.who
+        try:
+            await link.attach(links.dial(peer.address))
+        except OSError as error:
+            lost(str(error))
+            return None
+        if self.is_down(peer.who):
+            link.close()
+            return None
+        link.post(self.who)
+        return link
+
+    def notify(self, notice: Notice) -> None:
+        if isinstance(notice, Down):
+            if self.is_down(notice.who):
+                return
+            self._last_down[notice.who.name] = notice.who.incarnation
+            for link in [link for link, who in self._links.items() if self.is_down(who)]:
+                link.close()
+        self.actor.notice(notice)
+
+    async def _expect_down(self, peer: Up, cause: str) -> None:
+        deadline = self.clock.now() + _DOWN_GRACE_S
+        while not self.is_down(peer.who) and self.clock.now() < deadline:  # noqa: ASYNC110
+            await asyncio.sleep(0.1)
+        if not self.is_down(peer.who):
+            # A restart is the one way back to a state that both ends agree on.
+            detail = f"its link with {self.who.name} broke: {cause}"
+            self.tell_supervisor(Accuse(peer.who, "unreachable", detail))
+            self.notify(Down(peer.who, peer.role, "unreachable", detail))
+
+    async def _accept(self) -> None:
+        while True:
+            sock = await links.accept(self._mailbox)
+            await self._greet().attach(sock)
+
+    def _greet(self) -> Link:
+        """The first frame on a link says who is calling."""
+
+        def greeted(who: Identity) -> None:
+            if self.is_down(who):
+                link.close()
+                return
+            self._links[link] = who
+            receive = self.actor.receive
+            link.expect(self.actor.inbox, lambda got: self._deliver(receive, got, who, link))
+
+        def lost(cause: str) -> None:
+            self._links.pop(link, None)  # the caller reports it
+
+        link = Link(Identity, greeted, lost)
+        return link
+
+    def _deliver(self, handler: Callable[..., None], *args: object) -> None:
+        try:
+            if self._workers:
+                handler(*args)
+            else:
+                self.faults.begin_work()
+                handler(*args)
+                self.faults.strike()
+        except BaseException as error:
+            self._crash(error)
+
+    def _task_done(self, task: asyncio.Task[None]) -> None:
+        self._tasks.discard(task)
+        if not task.cancelled() and (error := task.exception()) is not None:
+            self._crash(error)

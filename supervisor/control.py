@@ -1,0 +1,119 @@
+"""The messages between the supervisor and an actor. They have a link of their own, with no data."""
+
+from typing import Literal
+
+import msgspec
+
+from supervisor.spec import Timeouts
+
+Reason = Literal["crashed", "silent", "stalled", "unreachable", "sibling", "requested"]
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """One life of an actor."""
+
+    name: str
+    incarnation: int
+
+
+class Control(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+# Supervisor to actor.
+
+
+class Boot(Control, frozen=True):
+    who: Identity
+    entry: str
+    args: bytes
+    timeouts: Timeouts
+
+
+class Up(Control, frozen=True):
+    """A monitored actor is ready, with its mailbox at `address`."""
+
+    who: Identity
+    role: str
+    address: str
+
+
+class Down(Control, frozen=True):
+    """It has been declared dead. Its process may still run, and still write to shared memory."""
+
+    who: Identity
+    role: str
+    reason: Reason
+    detail: str
+    # What it had said that it was working on, if anything.
+    subject: str = ""
+
+
+class Reaped(Control, frozen=True):
+    """Its process is gone."""
+
+    who: Identity
+
+
+class Drain(Control, frozen=True):
+    pass
+
+
+class Stop(Control, frozen=True):
+    pass
+
+
+class Inject(Control, frozen=True):
+    kind: str
+
+
+class Ask(Control, frozen=True):
+    ticket: int
+    topic: str
+
+
+Notice = Up | Down | Reaped
+ToActor = Notice | Drain | Stop | Inject | Ask
+
+
+# Actor to supervisor.
+
+
+class Ready(Control, frozen=True):
+    address: str
+    faults: tuple[str, ...]
+
+
+class Load(Control, frozen=True):
+    in_flight: int = 0
+    # Work that was accepted and has not begun.
+    mailbox_depth: int = 0
+    counters: dict[str, int] = {}
+
+
+class Drained(Control, frozen=True):
+    pass
+
+
+class Answer(Control, frozen=True):
+    ticket: int
+    json: bytes
+
+
+class Accuse(Control, frozen=True):
+    """Asks for a verdict on an actor, for a fault that only its peers can see."""
+
+    who: Identity
+    reason: Reason
+    detail: str
+
+
+class Note(Control, frozen=True):
+    """An entry for the log of events."""
+
+    event: str
+    actor: str
+    detail: str
+
+
+FromActor = Ready | Load | Drained | Answer | Accuse | Note

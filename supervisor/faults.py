@@ -1,0 +1,52 @@
+"""Injected faults. Each imitates a cause, and leaves it to the ordinary detectors to find."""
+
+import ctypes
+import resource
+import threading
+import time
+
+# Any actor can suffer these. Others are an actor's own to imitate, through `Faults.take`.
+COMMON = ("crash", "hang", "spin", "slow")
+SLOWDOWN = 10
+SLOW_S = 30.0
+
+
+class Faults:
+    def __init__(self) -> None:
+        self._armed: set[str] = set()
+        self._slow_until: float | None = None
+        self._piece_began = 0.0
+
+    def arm(self, kind: str) -> None:
+        self._armed.add(kind)
+
+    def take(self, kind: str) -> bool:
+        """True once for each time that `kind` was armed."""
+        if kind not in self._armed:
+            return False
+        self._armed.remove(kind)
+        return True
+
+    def begin_work(self) -> None:
+        self._piece_began = time.monotonic()
+        self.strike()
+
+    def strike(self) -> None:
+        """Called between pieces of work, on the thread that does them."""
+        if self._armed:
+            if self.take("crash"):
+                resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+                ctypes.string_at(0)
+            if self.take("hang"):
+                threading.Event().wait()
+            if self.take("spin"):
+                while True:
+                    pass
+            if self.take("slow"):
+                self._piece_began = time.monotonic()
+                self._slow_until = self._piece_began + SLOW_S
+        if self._slow_until is not None:
+            time.sleep((SLOWDOWN - 1) * (time.monotonic() - self._piece_began))
+            self._piece_began = time.monotonic()
+            if self._piece_began > self._slow_until:
+                self._slow_until = None

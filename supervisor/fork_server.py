@@ -1,0 +1,73 @@
+"""A process that has done its imports, and forks actors on request: `python -m` runs it.
+
+It may only import. After a single threaded matmul here, its children would hang in OpenMP.
+It forks twice and the supervisor adopts the actor, so that losing this process costs no actor.
+"""
+
+import gc
+import importlib
+import os
+import signal
+import socket
+import sys
+import time
+from typing import NoReturn
+
+from supervisor import child
+from supervisor.linux import die_with_parent
+
+# Only the supervisor acts on these, also when they are sent to the whole process group.
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def serve(supervisor: int, requests: socket.socket, preload: list[str]) -> None:
+    for number in STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    die_with_parent(supervisor)
+    try:
+        for module in preload:
+            importlib.import_module(module)
+    except Exception as error:
+        requests.send(f"{type(error).__name__}: {error}".encode()[:4000])
+        raise
+    # Children's collections then leave these objects alone, and their pages stay shared.
+    gc.freeze()
+    requests.send(b"0")
+    while True:
+        name, fds, _, _ = socket.recv_fds(requests, 4096, 8)
+        if not name:
+            return
+        requests.send(str(_fork_twice(supervisor, requests, name.decode(), fds)).encode())
+        for fd in fds:
+            os.close(fd)
+
+
+def _fork_twice(supervisor: int, requests: socket.socket, name: str, fds: list[int]) -> int:
+    reader, writer = os.pipe()
+    if (between := os.fork()) == 0:
+        try:
+            requests.close()
+            os.close(reader)
+            between = os.getpid()
+            if (pid := os.fork()) == 0:
+                os.close(writer)
+                _become_actor(supervisor, between, name, fds)
+            os.write(writer, str(pid).encode())
+        finally:
+            os._exit(0)
+    os.close(writer)
+    os.waitpid(between, 0)
+    with open(reader, "rb") as pipe:
+        return int(pipe.read())
+
+
+def _become_actor(supervisor: int, between: int, name: str, fds: list[int]) -> NoReturn:
+    while os.getppid() == between:
+        time.sleep(0.001)
+    die_with_parent(supervisor)
+    child.main(name, *fds)
+
+
+if __name__ == "__main__":
+    serve(int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])), sys.argv[3:])

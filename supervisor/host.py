@@ -1,0 +1,51 @@
+"""The interface through which the supervisor launches, observes and kills one host's processes."""
+
+import socket
+from dataclasses import dataclass
+from typing import Protocol
+
+from supervisor.page import Vitals
+from supervisor.spec import ActorSpec
+from supervisor.watchdog import Usage
+
+
+class LaunchError(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Ending:
+    detail: str
+    stack: str
+    # The actor said that it can never start, so trying again is pointless.
+    refused: bool = False
+
+
+class Process(Protocol):
+    pid: int
+    control: socket.socket
+
+    def vitals(self) -> Vitals: ...
+
+    def usage(self) -> Usage: ...
+
+    async def stacks(self, *, wake: bool) -> str:
+        """Every thread's Python stack, within 0.5 s. A stopped process answers only if woken."""
+
+    def kill(self) -> None: ...
+
+    async def wait(self) -> Ending:
+        """Returns once the process is reaped. Cancelling it changes nothing."""
+
+
+class HostAgent(Protocol):
+    name: str
+
+    def prepare(self, spec: ActorSpec) -> None:
+        """Begins whatever makes a later `launch` fast."""
+
+    async def launch(self, spec: ActorSpec) -> Process:
+        """Raises LaunchError, at the latest after the spec's `load_timeout_s`."""
+
+    async def close(self) -> None:
+        """Ends the agent's own helper processes."""

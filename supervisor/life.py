@@ -1,0 +1,73 @@
+"""The supervisor's record of one incarnation of an actor."""
+
+import asyncio
+import itertools
+
+from supervisor.control import Ask, Boot, Down, Identity, Load, ToActor, Up
+from supervisor.events import Event
+from supervisor.host import Process
+from supervisor.link import Link
+from supervisor.spec import ActorSpec
+from supervisor.watchdog import Usage, Verdict, Watchdog
+
+
+class Unavailable(Exception):
+    """The actor is not there to answer."""
+
+
+class Life:
+    def __init__(self, spec: ActorSpec, incarnation: int, now: float) -> None:
+        self.spec = spec
+        self.who = Identity(spec.name, incarnation)
+        self.born_at = now
+        self.process: Process | None = None
+        self.link: Link | None = None
+        self.watchdog = Watchdog(spec.timeouts)
+        self.load = Load()
+        self.faults: tuple[str, ...] = ()
+        self.up: Up | None = None
+        self.down: Down | None = None
+        self.verdict: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
+        # Set when it has drained, and also when it dies, since nothing is left to wait for.
+        self.drained = asyncio.Event()
+        # Whether its present hang is on record already, when hangs are only reported.
+        self.reported = False
+        self._tickets = itertools.count()
+        self._answers: dict[int, asyncio.Future[bytes]] = {}
+
+    @property
+    def serving(self) -> bool:
+        return self.up is not None and self.down is None
+
+    def tell(self, message: Boot | ToActor) -> None:
+        if self.link is not None:
+            self.link.post(message)
+
+    async def ask(self, topic: str, timeout_s: float) -> bytes:
+        if not self.serving:
+            raise Unavailable(f"{self.who.name} is not ready")
+        ticket = next(self._tickets)
+        answer = self._answers[ticket] = asyncio.Future[bytes]()
+        self.tell(Ask(ticket, topic))
+        try:
+            return await asyncio.wait_for(answer, timeout_s)
+        except TimeoutError:
+            raise Unavailable(f"{self.who.name} gave no answer in {timeout_s:g} s") from None
+        finally:
+            del self._answers[ticket]
+
+    def answered(self, ticket: int, json: bytes) -> None:
+        if (answer := self._answers.get(ticket)) is not None and not answer.done():
+            answer.set_result(json)
+
+    def examine(self, elapsed_s: float) -> Verdict | None:
+        if self.process is None or self.down is not None:
+            return None
+        usage = self.process.usage() if self.watchdog.suspicious else Usage()
+        return self.watchdog.observe(self.process.vitals(), elapsed_s, usage, ready=self.serving)
+
+    def subject(self) -> str:
+        """What it is working on; nothing if that is several things, since any may be innocent."""
+        lanes = self.process.vitals().lanes if self.process is not None else ()
+        subjects = {lane.subject for lane in lanes if lane.subject}
+        return subjects.pop() if len(subjects) == 1 else ""

@@ -1,0 +1,162 @@
+"""Typed messages over a stream socket: four bytes of length, then MessagePack."""
+
+import asyncio
+import os
+import secrets
+import socket
+import struct
+from collections.abc import Callable
+from typing import Any, cast
+
+import msgspec
+
+MAX_FRAME_BYTES = 256 << 20
+_ROOM_BYTES = 1 << 20
+_LENGTH = struct.Struct("<I")
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Link(asyncio.Protocol):
+    """Messages arrive in order, at a handler that does not wait, so a reader never falls behind.
+
+    As in Erlang, sending to the dead is no error: the message is dropped, and a `Down` follows.
+    """
+
+    def __init__(
+        self,
+        inbox: Any,
+        on_message: Callable[[Any], None],
+        on_close: Callable[[str], None] = lambda cause: None,
+    ) -> None:
+        self.expect(inbox, on_message)
+        self._on_close = on_close
+        self._transport: asyncio.Transport | None = None
+        self._received = bytearray()
+        self._senders = asyncio.Lock()
+        self._room = asyncio.Event()
+        self._cause = "end of stream"
+        self.closed = False
+
+    def expect(self, inbox: Any, on_message: Callable[[Any], None]) -> None:
+        """From the next frame on, accepts the messages of the union `inbox`."""
+        self._decode = msgspec.msgpack.Decoder(inbox).decode
+        self._on_message = on_message
+
+    async def attach(self, sock: socket.socket) -> None:
+        await asyncio.get_running_loop().connect_accepted_socket(lambda: self, sock)
+
+    def post(self, message: msgspec.Struct) -> None:
+        """Writes a small message now, ahead of all that wait in `send`."""
+        if self.closed:
+            return
+        assert self._transport is not None
+        if self._transport.get_write_buffer_size() > MAX_FRAME_BYTES:
+            self.close("the peer has stopped reading")
+        elif not self._transport.is_closing():
+            body = _encode(message)
+            self._transport.write(_LENGTH.pack(len(body)) + body)
+
+    async def send(self, message: msgspec.Struct) -> None:
+        """Waits in turn for room, or for the link to close. If cancelled, it has sent nothing."""
+        async with self._senders:
+            await self.room()
+            self.post(message)
+
+    async def room(self) -> None:
+        await self._room.wait()
+
+    def close(self, cause: str = "closed") -> None:
+        """Drops all that is still unread or unsent."""
+        if not self.closed:
+            self.closed, self._cause = True, cause
+            self._room.set()
+            if self._transport is not None:
+                self._transport.abort()
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast(asyncio.Transport, transport)
+        self._transport.set_write_buffer_limits(_ROOM_BYTES)
+        self._room.set()
+        if self.closed:
+            self._transport.abort()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self.closed = True
+        self._room.set()
+        self._on_close(str(exc) if exc else self._cause)
+
+    def pause_writing(self) -> None:
+        self._room.clear()
+
+    def resume_writing(self) -> None:
+        self._room.set()
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= _LENGTH.size and not self.closed:
+            (length,) = _LENGTH.unpack_from(received)
+            end = _LENGTH.size + length
+            if length > MAX_FRAME_BYTES:
+                self.close(f"a frame of {length} bytes is over the limit")
+                return
+            if len(received) < end:
+                return
+            try:
+                message = self._decode(received[_LENGTH.size : end])
+            except msgspec.DecodeError as error:
+                self.close(f"malformed message: {error}")
+                return
+            del received[:end]
+            self._on_message(message)
+
+
+def listen(address: str | None = None) -> tuple[socket.socket, str]:
+    """A socket in Linux's abstract namespace, which leaves no file behind when its owner dies."""
+    address = address or f"vigil-{secrets.token_hex(12)}"
+    sock = socket.socket(socket.AF_UNIX)
+    sock.bind("\0" + address)
+    sock.listen(1024)
+    sock.setblocking(False)
+    return sock, address
+
+
+async def accept(listener: socket.socket) -> socket.socket:
+    """The next connection from this user. An abstract socket has no permissions of its own."""
+    while True:
+        sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+        if _same_user(sock):
+            return sock
+        sock.close()
+
+
+def dial(address: str) -> socket.socket:
+    """Connects, or raises OSError. It never waits: the kernel queues the connection."""
+    sock = socket.socket(socket.AF_UNIX)
+    try:
+        sock.setblocking(False)
+        sock.connect("\0" + address)
+        if not _same_user(sock):
+            raise PermissionError(f"{address} belongs to another user")
+    except OSError:
+        sock.close()
+        raise
+    return sock
+
+
+async def receive_fds(sock: socket.socket, most: int) -> tuple[bytes, list[int]]:
+    """One message and its descriptors, from a non-blocking socket. Empty at end of stream."""
+    loop = asyncio.get_running_loop()
+    readable = asyncio.Event()
+    loop.add_reader(sock.fileno(), readable.set)
+    try:
+        await readable.wait()
+    finally:
+        loop.remove_reader(sock.fileno())
+    data, fds, _, _ = socket.recv_fds(sock, 4096, most)
+    return data, fds
+
+
+def _same_user(sock: socket.socket) -> bool:
+    _, uid, _ = struct.unpack("iII", sock.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12))
+    return bool(uid == os.geteuid())

@@ -1,0 +1,64 @@
+"""The little of Linux's process interface that the standard library lacks."""
+
+import ctypes
+import os
+import signal
+import time
+from pathlib import Path
+
+from supervisor.watchdog import Usage
+
+_PR_SET_PDEATHSIG = 1
+_PR_SET_CHILD_SUBREAPER = 36
+_CLOCK_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
+
+
+def adopt_orphans() -> None:
+    _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def die_with_parent(parent: int) -> None:
+    """The kernel sends SIGKILL, which also ends a process that is stopped or hung."""
+    _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+    if os.getppid() != parent:
+        os._exit(1)
+
+
+def _prctl(option: int, value: int) -> None:
+    arguments = map(ctypes.c_ulong, (value, 0, 0, 0))
+    if ctypes.CDLL(None, use_errno=True).prctl(option, *arguments) != 0:
+        raise OSError(ctypes.get_errno(), f"prctl({option}) failed")
+
+
+class UsageMeter:
+    """Reads /proc. A thread that is runnable and gets no CPU is queued or throttled."""
+
+    def __init__(self, pid: int) -> None:
+        self._folder = Path(f"/proc/{pid}")
+        self._at = -float("inf")
+        self._cpu_s = 0.0
+        self._disk_faults = 0
+
+    def measure(self) -> Usage:
+        if not (fields := _stat(self._folder)):
+            return Usage()
+        states = {thread[0] for folder in self._folder.glob("task/*") if (thread := _stat(folder))}
+        at = time.monotonic()
+        cpu_s = (int(fields[11]) + int(fields[12])) / _CLOCK_TICKS_PER_S
+        disk_faults = int(fields[9])
+        usage = Usage(
+            cpu_share=(cpu_s - self._cpu_s) / (at - self._at) if "R" in states else None,
+            # A call that hangs in a driver is in state D too, but it brings no pages in.
+            reading_disk="D" in states and disk_faults > self._disk_faults,
+            stopped=bool(states & {"T", "t"}),
+        )
+        self._at, self._cpu_s, self._disk_faults = at, cpu_s, disk_faults
+        return usage
+
+
+def _stat(folder: Path) -> list[str]:
+    """The fields after the name; none if the thread has just ended."""
+    try:
+        return (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
+    except (FileNotFoundError, ProcessLookupError):
+        return []

@@ -1,0 +1,222 @@
+"""The host agent of the supervisor's own host."""
+
+import asyncio
+import logging
+import os
+import signal
+import socket
+import sys
+import threading
+from contextlib import suppress
+from pathlib import Path
+
+from supervisor.child import REFUSED
+from supervisor.clock import AwakeClock
+from supervisor.fork_server import STOP_SIGNALS
+from supervisor.host import Ending, LaunchError
+from supervisor.link import receive_fds
+from supervisor.linux import UsageMeter, adopt_orphans
+from supervisor.page import Page, Vitals
+from supervisor.spec import ActorSpec, Environment
+from supervisor.watchdog import Usage
+
+log = logging.getLogger(__name__)
+
+_STACKS_S = 0.5
+_FORK_S = 5.0
+_MAX_STACK_BYTES = 64 << 10
+
+
+class _Pid:
+    """A child of this process. Until we reap it its id cannot be reused, so signals are safe."""
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        loop = asyncio.get_running_loop()
+        self.status: asyncio.Future[int] = loop.create_future()
+
+        def watch() -> None:
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(reap)
+
+        def reap() -> None:
+            self.status.set_result(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+        # Not a pidfd, which the 4.19 kernels of many Ascend hosts lack.
+        threading.Thread(target=watch, name=f"wait-{pid}", daemon=True).start()
+
+    def signal(self, number: int) -> None:
+        if not self.status.done():
+            os.kill(self.pid, number)
+
+
+class LocalProcess:
+    def __init__(self, pid: int, control: socket.socket, page: Page, last_words: int) -> None:
+        self.pid = pid
+        self.control = control
+        self._process = _Pid(pid)
+        self._page = page
+        self._meter = UsageMeter(pid)
+        # Where the process writes its stacks, or the traceback that ended it.
+        self._last_words = os.fdopen(last_words, "rb", buffering=0)
+        self._read_bytes = 0
+        self._ending: Ending | None = None
+
+    def vitals(self) -> Vitals:
+        return self._page.read()
+
+    def usage(self) -> Usage:
+        return self._meter.measure()
+
+    async def stacks(self, *, wake: bool) -> str:
+        self._process.signal(signal.SIGUSR1)
+        if wake:
+            self._process.signal(signal.SIGCONT)
+        text = ""
+        for _ in range(round(_STACKS_S / 0.01)):
+            await asyncio.sleep(0.01)
+            more = self._read()
+            if not more and (text or self._process.status.done()):
+                break
+            text += more
+        return text
+
+    def kill(self) -> None:
+        self._process.signal(signal.SIGKILL)
+
+    async def wait(self) -> Ending:
+        status = await asyncio.shield(self._process.status)
+        if self._ending is None:
+            self._ending = _explain(status, self._read())
+            self._last_words.close()
+        return self._ending
+
+    def _read(self) -> str:
+        if self._last_words.closed:
+            return ""
+        data = os.pread(self._last_words.fileno(), _MAX_STACK_BYTES, self._read_bytes)
+        self._read_bytes += len(data)
+        return data.decode(errors="replace")
+
+
+def _explain(status: int, words: str) -> Ending:
+    if status < 0:
+        names = {number.value: number.name for number in signal.Signals}
+        return Ending(f"killed by {names.get(-status, f'signal {-status}')}", words)
+    if not words:
+        return Ending(f"exited with status {status}", "")
+    cause, _, stack = words.partition("\n")
+    return Ending(cause, stack, refused=status == REFUSED)
+
+
+class _ForkServer:
+    def __init__(self, environment: Environment) -> None:
+        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._requests.setblocking(False)
+        self._imported = False
+        # -P and PYTHONPATH: the child finds our modules, whatever the current folder holds.
+        path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        command = [sys.executable, "-P", "-m", "supervisor.fork_server"]
+        with theirs:
+            theirs.set_inheritable(True)
+            pid = os.posix_spawn(
+                sys.executable,
+                [*command, str(os.getpid()), str(theirs.fileno()), *environment.preload],
+                {**os.environ, "PYTHONPATH": os.pathsep.join(path), **dict(environment.variables)},
+                setsigmask=STOP_SIGNALS,
+            )
+        self.process = _Pid(pid)
+
+    @property
+    def has_served(self) -> bool:
+        return self._imported
+
+    async def fork(self, spec: ActorSpec, fds: list[int], clock: AwakeClock) -> int:
+        if not self._imported:
+            await self._reply(clock, spec.timeouts.load_timeout_s)
+            self._imported = True
+        socket.send_fds(self._requests, [spec.name.encode()], fds)
+        return await self._reply(clock, _FORK_S)
+
+    def close(self) -> None:
+        self.process.signal(signal.SIGKILL)
+        self._requests.close()
+
+    async def _reply(self, clock: AwakeClock, timeout_s: float) -> int:
+        try:
+            async with clock.timeout(timeout_s):
+                reply, _ = await receive_fds(self._requests, 0)
+        except TimeoutError:
+            raise LaunchError(f"its fork server gave no answer in {timeout_s:g} s") from None
+        if not reply.isdigit():
+            raise LaunchError(reply.decode(errors="replace") or "its fork server died")
+        return int(reply)
+
+
+class LocalHost:
+    """Make it on the main thread: children die with the thread that started them."""
+
+    def __init__(self, clock: AwakeClock) -> None:
+        adopt_orphans()
+        self.name = socket.gethostname()
+        self._clock = clock
+        self._servers: dict[Environment, _ForkServer] = {}
+        self._turns: dict[Environment, asyncio.Lock] = {}
+
+    def prepare(self, spec: ActorSpec) -> None:
+        self._server(spec.environment)
+
+    async def launch(self, spec: ActorSpec) -> LocalProcess:
+        control, theirs = socket.socketpair()
+        page, last_words = os.memfd_create("vigil-page"), os.memfd_create("vigil-stacks")
+        fds = [theirs.fileno(), page, last_words]
+        if spec.listener is not None:
+            fds.append(spec.listener.fileno())
+        try:
+            async with self._turns.setdefault(spec.environment, asyncio.Lock()):
+                pid = await self._fork(spec, fds)
+            return LocalProcess(pid, control, Page(page), last_words)
+        except BaseException:
+            # A child that was forked all the same finds its control link closed, and exits.
+            control.close()
+            os.close(last_words)
+            raise
+        finally:
+            theirs.close()
+            os.close(page)
+
+    async def close(self) -> None:
+        servers, self._servers = list(self._servers.values()), {}
+        for server in servers:
+            server.close()
+        with suppress(ValueError):  # there were none
+            await asyncio.wait([server.process.status for server in servers], timeout=_FORK_S)
+
+    async def _fork(self, spec: ActorSpec, fds: list[int]) -> int:
+        server = self._server(spec.environment)
+        try:
+            return await server.fork(spec, fds, self._clock)
+        except BaseException as error:
+            # Its late answer would be taken for the next request's.
+            self._servers.pop(spec.environment, None)
+            server.close()
+            if isinstance(error, OSError):
+                raise LaunchError(f"its fork server died: {error}") from None
+            raise
+
+    def _server(self, environment: Environment) -> _ForkServer:
+        if environment not in self._servers:
+            server = self._servers[environment] = _ForkServer(environment)
+            server.process.status.add_done_callback(lambda _: self._replace(environment, server))
+        return self._servers[environment]
+
+    def _replace(self, environment: Environment, server: _ForkServer) -> None:
+        """Keeps the next restart fast. One that died importing is left for `launch` to report."""
+        if self._servers.get(environment) is server and server.has_served:
+            log.warning("a fork server died; starting another")
+            del self._servers[environment]
+            self._server(environment)
+            turn = self._turns[environment]
+            if not turn.locked():  # or else `_fork` is reading from it, and closes it
+                server.close()

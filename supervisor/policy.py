@@ -1,0 +1,177 @@
+"""Which event leads to which restart. Pure: the time is an argument, and actions are returned."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from supervisor.spec import ActorSpec, GroupSpec, Intensity, Node, actors, parents, walk
+
+MAX_FAILED_STARTS = 3
+FIRST_BACKOFF_S = 1.0
+LONGEST_BACKOFF_S = 60.0
+
+
+@dataclass(frozen=True)
+class Start:
+    name: str
+
+
+@dataclass(frozen=True)
+class Kill:
+    """`name` goes down with its sibling `cause`."""
+
+    name: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    name: str
+    why: str
+    retry_in_s: float
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    why: str
+
+
+Action = Start | Kill | Failed | GiveUp
+
+
+class _Stage(Enum):
+    WAITING = auto()
+    STARTING = auto()
+    READY = auto()
+    DYING = auto()
+
+
+@dataclass
+class _Replica:
+    """Actors that restart together, and so share an intensity."""
+
+    name: str
+    members: list[str]
+    # A large model loads for minutes, so the window counts only time spent ready.
+    ready_s: float = 0.0
+    ready_since: float | None = None
+    deaths: list[float] = field(default_factory=list)
+    failed_starts: int = 0
+    failed: bool = False
+    backoff_s: float = 0.0
+    retry_at: float = -math.inf
+
+
+class Policy:
+    def __init__(self, root: GroupSpec, intensity: Intensity) -> None:
+        self._root = root
+        self._intensity = intensity
+        self._parents = parents(root)
+        self._specs = {spec.name: spec for spec in actors(root)}
+        self._stages = dict.fromkeys(self._specs, _Stage.WAITING)
+        self._has_died: set[str] = set()
+        self._provided: set[str | None] = {None}
+        self._replicas: dict[str, _Replica] = {}
+        units: dict[str, _Replica] = {}
+        for name, spec in self._specs.items():
+            parent = self._parents[name]
+            unit: Node = spec if parent.strategy == "one_for_one" else parent
+            self._replicas[name] = units.setdefault(unit.name, _Replica(unit.name, _names(unit)))
+
+    def state(self, name: str) -> Literal["starting", "ready", "restarting", "failed"]:
+        if self._stages[name] is _Stage.READY:
+            return "ready"
+        if self._replicas[name].failed:
+            return "failed"
+        return "restarting" if name in self._has_died else "starting"
+
+    def provide(self, need: str) -> None:
+        self._provided.add(need)
+
+    def ready(self, name: str, now: float) -> None:
+        self._stages[name] = _Stage.READY
+        replica = self._replicas[name]
+        if all(self._stages[member] is _Stage.READY for member in replica.members):
+            replica.ready_since, replica.failed_starts, replica.failed = now, 0, False
+
+    def down(self, name: str, now: float) -> list[Action]:
+        """There is a verdict on `name`. Those that it takes along are not reported again."""
+        was_ready = self._stages[name] is _Stage.READY
+        taken = [
+            other
+            for other in self._restarts_with(name)
+            if other != name and self._stages[other] in (_Stage.STARTING, _Stage.READY)
+        ]
+        for each in (name, *taken):
+            self._stages[each] = _Stage.DYING
+            self._has_died.add(each)
+        actions: list[Action] = [Kill(other, name) for other in taken]
+
+        replica = self._replicas[name]
+        why = self._count_death(replica, was_ready, now)
+        if why is None:
+            replica.backoff_s = 0.0
+            return actions
+        replica.failed = True
+        replica.backoff_s = min(2 * replica.backoff_s or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
+        replica.retry_at = now + replica.backoff_s
+        if any(node.vital and self._has_failed(node) for node in walk(self._root)):
+            return [*actions, GiveUp(f"{replica.name} {why}")]
+        return [*actions, Failed(replica.name, why, replica.backoff_s)]
+
+    def reaped(self, name: str) -> None:
+        self._stages[name] = _Stage.WAITING
+
+    def due(self, now: float) -> list[Start]:
+        """The actors to start now. Ask after each event, and as time passes."""
+        starts = [
+            Start(name)
+            for name, stage in self._stages.items()
+            if stage is _Stage.WAITING and self._may_start(self._specs[name], now)
+        ]
+        for start in starts:
+            self._stages[start.name] = _Stage.STARTING
+        return starts
+
+    def _count_death(self, replica: _Replica, was_ready: bool, now: float) -> str | None:
+        """Says why the replica has now failed, if it has."""
+        if replica.ready_since is not None:
+            replica.ready_s += now - replica.ready_since
+            replica.ready_since = None
+        if not was_ready:
+            replica.failed_starts += 1
+            if replica.failed or replica.failed_starts >= MAX_FAILED_STARTS:
+                return f"failed to start ({replica.failed_starts} in a row)"
+            return None
+        window_s = self._intensity.window_s
+        replica.deaths = [at for at in replica.deaths if replica.ready_s - at < window_s]
+        replica.deaths.append(replica.ready_s)
+        if replica.failed or len(replica.deaths) > self._intensity.max_restarts:
+            return f"died {len(replica.deaths)} times within {window_s:g} s of service"
+        return None
+
+    def _may_start(self, spec: ActorSpec, now: float) -> bool:
+        replica = self._replicas[spec.name]
+        if spec.needs not in self._provided or now < replica.retry_at:
+            return False
+        # A successor never runs beside a predecessor, which may still hold the device.
+        if any(self._stages[member] is _Stage.DYING for member in replica.members):
+            return False
+        if self._parents[spec.name].strategy != "rest_for_one":
+            return True
+        earlier = replica.members[: replica.members.index(spec.name)]
+        return all(self._stages[member] is _Stage.READY for member in earlier)
+
+    def _restarts_with(self, name: str) -> list[str]:
+        members = self._replicas[name].members
+        if self._parents[name].strategy == "rest_for_one":
+            return members[members.index(name) :]
+        return members
+
+    def _has_failed(self, node: Node) -> bool:
+        return all(self._replicas[name].failed for name in _names(node))
+
+
+def _names(node: Node) -> list[str]:
+    return [spec.name for spec in actors(node)]

@@ -1,0 +1,100 @@
+"""Child specs: the description of a tree, as plain values."""
+
+import socket
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Literal
+
+import msgspec
+
+Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
+
+
+class Timeouts(msgspec.Struct, frozen=True):
+    heartbeat_interval_s: float = 0.25
+    heartbeat_timeout_s: float = 2.0
+    stall_timeout_s: float = 3.0
+    # The longest time without progress inside each announced phase.
+    load_timeout_s: float = 120.0
+    warm_up_timeout_s: float = 60.0
+    compile_timeout_s: float = 600.0
+
+
+@dataclass(frozen=True)
+class Intensity:
+    """A replica may restart `max_restarts` times in `window_s` of the time that it was ready."""
+
+    max_restarts: int = 5
+    window_s: float = 600.0
+
+
+@dataclass(frozen=True)
+class Environment:
+    """What a process starts with. Actors with equal environments share a fork server."""
+
+    preload: tuple[str, ...] = ()
+    variables: tuple[tuple[str, str], ...] = ()
+
+
+@dataclass(frozen=True)
+class ActorSpec:
+    name: str
+    # "module:Class". A string, so that the supervisor never imports an actor's dependencies.
+    entry: str
+    args: msgspec.Struct | None = None
+    kind: str = "actor"
+    role: str = "actor"
+    devices: tuple[str, ...] = ()
+    timeouts: Timeouts = field(default_factory=Timeouts)
+    environment: Environment = field(default_factory=Environment)
+    # The actors, or whole groups, whose Up, Down and Reaped this one receives.
+    monitors: tuple[str, ...] = ()
+    # Not started until `Supervisor.provide` is called with this name.
+    needs: str | None = None
+    # Held by the supervisor and lent to each incarnation, so that it outlives them.
+    listener: socket.socket | None = None
+    # The tree gives up when this actor has failed.
+    vital: bool = False
+
+
+@dataclass(frozen=True)
+class GroupSpec:
+    """When a child dies: `one_for_one` restarts it, `one_for_all` restarts every child, and
+    `rest_for_one` restarts it and those after it, which also start only once it is ready."""
+
+    name: str
+    strategy: Strategy
+    children: "tuple[ActorSpec | GroupSpec, ...]"
+    # The tree gives up when every child has failed.
+    vital: bool = False
+
+
+Node = ActorSpec | GroupSpec
+
+
+def walk(node: Node) -> Iterator[Node]:
+    yield node
+    if isinstance(node, GroupSpec):
+        for child in node.children:
+            yield from walk(child)
+
+
+def actors(node: Node) -> list[ActorSpec]:
+    return [each for each in walk(node) if isinstance(each, ActorSpec)]
+
+
+def parents(root: GroupSpec) -> Mapping[str, GroupSpec]:
+    groups = (node for node in walk(root) if isinstance(node, GroupSpec))
+    return {child.name: group for group in groups for child in group.children}
+
+
+def draw(node: Node) -> list[str]:
+    """The tree as lines of text."""
+    if isinstance(node, ActorSpec):
+        return [node.name]
+    lines = [f"{node.name} ({node.strategy})"]
+    for child in node.children:
+        branch, indent = ("└── ", "    ") if child is node.children[-1] else ("├── ", "│   ")
+        first, *rest = draw(child)
+        lines += [branch + first, *(indent + line for line in rest)]
+    return lines

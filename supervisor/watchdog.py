@@ -1,0 +1,101 @@
+"""Decides whether a live process is frozen, stalled or merely slow. Pure: no clock and no I/O."""
+
+from dataclasses import dataclass
+
+from supervisor.control import Reason
+from supervisor.page import LANES, LaneState, Vitals
+from supervisor.spec import Timeouts
+
+# A runnable actor with this much of a core has had its chance: a busy loop on a loaded host is
+# still found on time, while an actor that gets less is charged in proportion.
+_FAIR_SHARE = 1 / 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reason: Reason
+    detail: str
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the kernel says that a process did since the last look."""
+
+    # Cores used, if a thread wants a CPU. None if all of them sleep.
+    cpu_share: float | None = None
+    reading_disk: bool = False
+    stopped: bool = False
+
+    def charge(self, elapsed_s: float) -> float:
+        """The part of `elapsed_s` that may be held against the process."""
+        if self.reading_disk:
+            return 0.0
+        if self.cpu_share is None:
+            return elapsed_s
+        return elapsed_s * min(1.0, self.cpu_share / _FAIR_SHARE)
+
+
+class Watchdog:
+    """Watches one incarnation."""
+
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
+        self._last = Vitals(0, (LaneState(0, None),) * LANES)
+        self._lane_gaps_s = [0.0] * LANES
+        self._quiet_s = 0.0  # since any lane ticked
+        self.heartbeat_gap_s = 0.0
+        self.longest_heartbeat_gap_s = 0.0
+        self.longest_progress_gap_s = 0.0
+
+    @property
+    def suspicious(self) -> bool:
+        """Whether a gap is long enough to be worth the cost of measuring `Usage`."""
+        longest = max(self.heartbeat_gap_s, *self._lane_gaps_s)
+        return longest > 1.5 * self._timeouts.heartbeat_interval_s
+
+    def observe(
+        self, vitals: Vitals, elapsed_s: float, usage: Usage, *, ready: bool
+    ) -> Verdict | None:
+        self._advance(vitals, usage.charge(elapsed_s))
+        timeouts = self._timeouts
+
+        # Loading and compiling may hold the GIL for long, and so stop the heartbeats and the loop.
+        announced_s = max((lane.allowance_s or 0 for lane in vitals.lanes if lane.phase), default=0)
+        if not ready and not announced_s:
+            announced_s = timeouts.load_timeout_s
+        if not announced_s:
+            self.longest_heartbeat_gap_s = max(self.longest_heartbeat_gap_s, self.heartbeat_gap_s)
+
+        silent_s = min(self.heartbeat_gap_s, self._quiet_s)
+        if silent_s >= max(timeouts.heartbeat_timeout_s, 0 if usage.stopped else announced_s):
+            state = "; the process is stopped" if usage.stopped else ""
+            return Verdict("silent", f"no heartbeat for {silent_s:.1f} s{state}")
+
+        for lane, gap_s in zip(vitals.lanes, self._lane_gaps_s, strict=True):
+            if lane.allowance_s is None:
+                continue
+            if not announced_s:
+                self.longest_progress_gap_s = max(self.longest_progress_gap_s, gap_s)
+            if gap_s >= lane.allowance_s:
+                phase = f", over the allowance of its {lane.phase} phase" if lane.phase else ""
+                return Verdict("stalled", f"no progress for {gap_s:.1f} s in {lane.where}{phase}")
+
+        if not ready and self._quiet_s >= announced_s:
+            detail = f"no progress for {self._quiet_s:.1f} s while starting (load_timeout_s)"
+            return Verdict("stalled", detail)
+        return None
+
+    def _advance(self, vitals: Vitals, charge_s: float) -> None:
+        last, self._last = self._last, vitals
+        beat = vitals.heartbeats != last.heartbeats
+        self.heartbeat_gap_s = 0.0 if beat else self.heartbeat_gap_s + charge_s
+        self._quiet_s += charge_s
+        # A frozen process is the heartbeat's case, and that time-out alone says how long it may be.
+        beating = self.heartbeat_gap_s <= 2 * self._timeouts.heartbeat_interval_s
+        for index, (lane, before) in enumerate(zip(vitals.lanes, last.lanes, strict=True)):
+            if lane.ticks != before.ticks:
+                self._lane_gaps_s[index] = self._quiet_s = 0.0
+            elif lane.allowance_s is None:
+                self._lane_gaps_s[index] = 0.0
+            elif beating:
+                self._lane_gaps_s[index] += charge_s
