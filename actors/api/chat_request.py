@@ -14,6 +14,7 @@ from actors.api.errors import ApiError
 from actors.api.unsupported import refuse_unsupported, unsupported
 
 MAX_BODY_BYTES = 64 * 2**20
+MAX_JSON_VALUES = 1_000_000
 MAX_MESSAGES = 16_384
 MAX_PARTS_PER_MESSAGE = 16_384
 MAX_IMAGES = 256
@@ -24,6 +25,7 @@ MAX_OUTPUT_TOKENS = 2**31 - 1
 
 # Dividing logits by less than this could overflow, and the draw is greedy in all but name.
 _COLDEST_TEMPERATURE = 1e-5
+_SLICE_BYTES = 2**18
 
 _ROLES = {"system": "system", "developer": "system", "user": "user", "assistant": "assistant"}
 _UNSUPPORTED_ROLES = ("tool", "function")
@@ -153,6 +155,8 @@ def _decode(body: bytes) -> _Body:
     try:
         if encoding != "utf-8":  # a BOM, or the UTF-16 of a file saved on Windows
             body = body.decode(encoding).encode()
+        if _has_too_many_values(body):
+            raise ApiError(400, f"The body has more than {MAX_JSON_VALUES:,} JSON values")
         sent = _DECODER.decode(body)
         refuse_unsupported(body)
     except msgspec.ValidationError as error:
@@ -164,6 +168,24 @@ def _decode(body: bytes) -> _Body:
     except RecursionError:
         raise ApiError(400, "The body's JSON is nested too deeply") from None
     return sent
+
+
+def _has_too_many_values(body: bytes) -> bool:
+    """Counts the commas outside strings, a slice at a time.
+
+    The decoder holds the GIL, and ten million values would stop the heartbeats for seconds.
+    """
+    if body.count(b",") < MAX_JSON_VALUES:
+        return False
+    body = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    commas = quotes = 0
+    for start in range(0, len(body), _SLICE_BYTES):
+        pieces = body[start : start + _SLICE_BYTES].split(b'"')
+        commas += b"".join(pieces[quotes % 2 :: 2]).count(b",")
+        quotes += len(pieces) - 1
+        if commas >= MAX_JSON_VALUES:
+            return True
+    return False
 
 
 def _from_validation(report: str) -> ApiError:

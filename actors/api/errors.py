@@ -1,5 +1,7 @@
 """The errors that a client can get, in OpenAI's shape."""
 
+from actors.messages import Failed
+
 
 class ApiError(Exception):
     """Ends one request. The message is for the client, and names the cause."""
@@ -21,3 +23,11 @@ class ApiError(Exception):
         return {
             "error": {"message": self.message, "type": kind, "code": self.code, "param": self.param}
         }
+
+
+class Fault(ApiError):
+    """The server is to blame, so the request is worth sending again."""
+
+    def __init__(self, failed: Failed) -> None:
+        super().__init__(503, failed.message, code=failed.code)
+        self.store_down = failed.store_down

@@ -7,12 +7,14 @@ from contextlib import contextmanager
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-# Decoding reports no progress, so it must end well within the stall time-out. This takes about a
-# second in the slowest format, and admits a 24-megapixel photo.
-MAX_PIXELS = 25_000_000
+# Decoding reports no progress, so it must end well within the stall time-out. Each limit takes
+# about a second at worst. JPEG is several times faster, and is what 50-megapixel phones write.
+MAX_PIXELS = 17_000_000
+MAX_JPEG_PIXELS = 51_000_000
 MAX_SIDE = 65_535
 
 _Tag = ExifTags.Base
@@ -27,7 +29,10 @@ _UPRIGHT = {
 }
 _SIDEWAYS = (5, 6, 7, 8)
 _PNG_BIT_DEPTH_OFFSET = 24
-_TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
+_TOO_LARGE = (
+    f"the limit is {MAX_JPEG_PIXELS:,} pixels for JPEG, {MAX_PIXELS:,} for other formats, "
+    f"and {MAX_SIDE:,} on a side"
+)
 
 
 class BadImage(Exception):
@@ -82,7 +87,8 @@ def _blaming_the_data() -> Iterator[None]:
 def _open(data: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=FORMATS)
     width, height = image.size
-    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
+    limit = MAX_JPEG_PIXELS if isinstance(image, JpegImageFile) else MAX_PIXELS
+    if width * height > limit or max(width, height) > MAX_SIDE:
         raise BadImage(f"the image is too large at {width}x{height}: {_TOO_LARGE}")
     return image
 

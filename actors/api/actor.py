@@ -1,0 +1,128 @@
+"""The API actor: serves HTTP, monitors the other actors, and hands their words to each request."""
+
+import asyncio
+
+from aiohttp import web
+
+from actors.api.admission import Admission
+from actors.api.auditor import Auditor
+from actors.api.errors import Fault
+from actors.api.flight import Flight, Replica
+from actors.api.pipeline import Pipeline
+from actors.api.prompt import ChatTokenizer, TokenizerError
+from actors.api.quarantine import Quarantine
+from actors.api.router import Router
+from actors.api.routes import Routes
+from actors.args import ApiArgs
+from actors.messages import Failed, Roster, ToApi, Tokens
+from supervisor.actor import Actor, CannotStart
+from supervisor.context import Context
+from supervisor.control import Down, Load, Note, Notice, Up
+from supervisor.listeners import BACKLOG
+
+_ROUND_S = 0.25
+# A lost host, or a stop that was asked for, is no request's doing.
+_SUSPICIOUS = ("crashed", "silent", "stalled")
+
+
+class Api(Actor):
+    args_type = ApiArgs
+    faults = ("drop",)
+
+    def __init__(self, context: Context, args: ApiArgs) -> None:
+        super().__init__(context, args)
+        self._args = args
+        self._admission = Admission(args.api, context.clock, context.who.incarnation)
+        self._router = Router(args.replicas, context.clock)
+        self._auditor = Auditor(context, args)
+        self._quarantine = Quarantine()
+
+    async def start(self) -> None:
+        context, args, model = self.context, self._args, self._args.model
+        try:
+            tokenizer = await asyncio.to_thread(
+                ChatTokenizer, model.folder, model.image_placeholder
+            )
+        except TokenizerError as error:
+            raise CannotStart(str(error)) from None
+        pipeline = Pipeline(args, self._router, self._quarantine)
+        routes = Routes(context, args, tokenizer, self._admission, self._router, pipeline)
+        # Cancelling the handler is what ends a request everywhere when its client leaves.
+        runner = web.AppRunner(routes.app(), handler_cancellation=True, access_log=None)
+        await runner.setup()
+        assert context.listener is not None
+        await web.SockSite(runner, context.listener, backlog=BACKLOG).start()
+        context.spawn(self._watch_requests())
+
+    def notice(self, notice: Notice) -> None:
+        match notice:
+            case Up():
+                self.context.spawn(self._connect(notice))
+            case Down():
+                if (replica := self._router.remove(notice)) is not None:
+                    self._auditor.forget(replica)
+                    self._suspect(replica, notice)
+                    for flight in replica.flights.values():
+                        flight.fail(Fault(Failed.by(notice, flight.id)))
+
+    def load(self) -> Load:
+        return Load(len(self._admission.flights), self._admission.queued)
+
+    def answer(self, topic: str) -> object:
+        if topic == "requests":
+            return {"requests": [self._entry(each) for each in self._admission.flights.values()]}
+        if topic == "clear_quarantine":
+            self._quarantine.clear()
+        return {"quarantine": self._quarantine.entries()}
+
+    async def drain(self) -> None:
+        conf = self._args.supervisor
+        await self._admission.drain(conf.drain_delay_s, conf.drain_s)
+
+    async def _connect(self, up: Up) -> None:
+        link = await self.context.connect(up, ToApi, lambda got: self._hear(replica, got))
+        if link is not None:
+            replica = Replica(up.who, up.role, link)
+            self._router.add(replica)
+
+    def _hear(self, replica: Replica, message: ToApi) -> None:
+        if isinstance(message, Roster):
+            self._auditor.heard(replica, message)
+            return
+        for each in message.tokens if isinstance(message, Tokens) else (message,):
+            # Words about an attempt that has ended concern nobody.
+            if (flight := replica.flights.get(each.id)) is not None:
+                flight.deliver(replica, each)
+
+    def _suspect(self, replica: Replica, down: Down) -> None:
+        if down.reason not in _SUSPICIOUS:
+            return
+        running = [
+            flight
+            for flight in replica.flights.values()
+            if replica in flight.running_at or flight.id == down.subject
+        ]
+        self._quarantine.witnessed((flight.content_hash, flight.name) for flight in running)
+        if (flight := replica.flights.get(down.subject)) is not None and flight.alone:
+            death = Failed.by(down, flight.id).message
+            self._quarantine.convict(flight.content_hash, death)
+            detail = f"request {flight.name!a} was running alone: {death}"
+            self.context.tell_supervisor(Note("quarantined", down.who.name, detail))
+
+    async def _watch_requests(self) -> None:
+        clock = self.context.clock
+        while True:
+            last = clock.now()
+            await asyncio.sleep(_ROUND_S)
+            self._admission.enforce_deadlines()
+            flights = self._admission.flights.values()
+            self._auditor.round(self._router.replicas(), flights, clock.now() - last)
+
+    def _entry(self, flight: Flight) -> dict[str, object]:
+        return {
+            "id": flight.name,
+            "stage": flight.stage,
+            "actor": (flight.actor or self.context.who).name,
+            "age_s": round(self.context.clock.now() - flight.arrived_at, 3),
+            "waiting_for": flight.waiting_for,
+        }

@@ -1,0 +1,90 @@
+"""Which requests are let in, and when their time is up."""
+
+import asyncio
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from actors.api.errors import ApiError
+from actors.api.flight import Flight
+from conf.schema import ApiConf
+from supervisor.clock import AwakeClock
+
+# Arrival numbers name requests at every actor, so no two incarnations of the API may share one.
+_ARRIVALS_PER_INCARNATION = 1 << 40
+_LAST_WORDS_S = 2.0
+
+
+class Admission:
+    def __init__(self, conf: ApiConf, clock: AwakeClock, incarnation: int) -> None:
+        self.flights: dict[int, Flight] = {}
+        self.draining = False
+        self._conf = conf
+        self._clock = clock
+        self._arrivals = itertools.count(incarnation * _ARRIVALS_PER_INCARNATION)
+        self._accepting = True
+        self._drain_is_over = False
+        self._empty = asyncio.Event()
+
+    @property
+    def queued(self) -> int:
+        """The requests on which no model has begun to work."""
+        return sum(not flight.started for flight in self.flights.values())
+
+    @contextmanager
+    def admit(self, name: str) -> Iterator[Flight]:
+        """Raises ApiError if there is no place for it."""
+        if not self._accepting:
+            raise ApiError(503, "The server is shutting down", code="shutting_down")
+        # One request must be let in to find out that it need not wait.
+        places = max(self._conf.max_queue, 1)
+        if len(self.flights) >= places and self.queued >= places:
+            message = f"{self.queued} requests are waiting to start already (api.max_queue)"
+            raise ApiError(429, message, code="overloaded")
+        flight = Flight(name, next(self._arrivals), self._clock.now())
+        self.flights[flight.arrival] = flight
+        try:
+            yield flight
+        finally:
+            del self.flights[flight.arrival]
+            if not self.flights:
+                self._empty.set()
+
+    def enforce_deadlines(self) -> None:
+        now = self._clock.now()
+        for flight in self.flights.values():
+            if (error := self._overdue(flight, now - flight.arrived_at)) is not None:
+                flight.fail(error)
+
+    async def drain(self, delay_s: float, drain_s: float) -> None:
+        self.draining = True
+        await asyncio.sleep(delay_s)
+        self._accepting = False
+        if not await self._empties_within(drain_s):
+            self._drain_is_over = True
+            self.enforce_deadlines()
+            await self._empties_within(_LAST_WORDS_S)
+
+    async def _empties_within(self, timeout_s: float) -> bool:
+        self._empty.clear()
+        try:
+            async with self._clock.timeout(timeout_s):
+                return not self.flights or await self._empty.wait()
+        except TimeoutError:
+            return False
+
+    def _overdue(self, flight: Flight, age_s: float) -> ApiError | None:
+        conf = self._conf
+        if self._drain_is_over:
+            message = "The server shut down before the request could finish (supervisor.drain_s)"
+            return ApiError(503, message, code="shutting_down")
+        if conf.request_timeout_s is not None and age_s >= conf.request_timeout_s:
+            message = f"The request took over {conf.request_timeout_s:g} s (api.request_timeout_s)"
+            return ApiError(504, message, code="deadline_exceeded")
+        if not flight.started and age_s >= conf.queue_timeout_s:
+            message = (
+                f"The request could not start within {conf.queue_timeout_s:g} s "
+                f"(api.queue_timeout_s); it was waiting for {flight.waiting_for}"
+            )
+            return ApiError(429, message, code="overloaded")
+        return None

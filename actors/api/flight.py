@@ -1,0 +1,159 @@
+"""A request while the API owns it: what it holds at which actor, and what it waits for."""
+
+import asyncio
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import dataclass, field
+
+from actors.api.errors import ApiError, Fault
+from actors.messages import (
+    Abort,
+    Embedded,
+    Failed,
+    ImageRefused,
+    Measured,
+    Message,
+    Preempted,
+    Prefilled,
+    Reply,
+    Started,
+    Token,
+)
+from supervisor.control import Identity
+from supervisor.link import Link
+
+# Each of these ends one piece of work that was given to a replica.
+_LAST_WORDS = (Failed, Measured, Embedded, ImageRefused, Prefilled, Preempted)
+
+
+@dataclass(eq=False)
+class Replica:
+    """One incarnation of a worker or of the transfer actor, as the API sees it."""
+
+    who: Identity
+    role: str
+    link: Link
+    # The requests that it holds, by the id of their attempt.
+    flights: "dict[str, Flight]" = field(default_factory=dict)
+    # Those that its next Roster has to list.
+    audited: set[str] = field(default_factory=set)
+
+
+class Flight:
+    def __init__(self, name: str, arrival: int, now: float) -> None:
+        self.name = name  # the client's x-request-id
+        self.arrival = arrival
+        self.arrived_at = now
+        self.content_hash = b""
+        self.alone = False
+        self.started = False
+        self.cached_tokens: int | None = None
+        # For the admin port, and for naming the actor that has lost it.
+        self.stage = "api"
+        self.actor: Identity | None = None
+        self.waiting_for = "the client"
+        # Whether the wait is the API's own, with a bound of its own, and no actor's to answer for.
+        self._waits_here = False
+
+        # Of the present attempt.
+        self.id = ""
+        self.holds: Counter[Replica] = Counter()
+        self.running_at: set[Replica] = set()
+        self.has_data_in_store = False
+        self.sending = False
+        self._attempts = 0
+        self._inbox: deque[Reply | Token] = deque()
+        self._mail = asyncio.Event()
+        self._scope: asyncio.Timeout | None = None
+        self._error: ApiError | None = None
+
+    @asynccontextmanager
+    async def attempt(self) -> AsyncIterator[None]:
+        """The block that `fail` interrupts. However it is left, all that it held is released."""
+        self._attempts += 1
+        self.id = f"{self.arrival}.{self._attempts}"
+        self.has_data_in_store, self._error = False, None
+        try:
+            async with asyncio.timeout(None) as self._scope:
+                yield
+        except TimeoutError:
+            if self._error is None:
+                raise
+            raise self._error from None
+        finally:
+            self._scope = None
+            for replica in list(self.holds):
+                self.release(replica)
+            self._inbox.clear()
+
+    @property
+    def waits_on_actors(self) -> bool:
+        return self._scope is not None and not (self._waits_here or self.sending)
+
+    def fail(self, error: ApiError) -> None:
+        """Raises `error` out of the running attempt, wherever it waits. The first error wins."""
+        if self._scope is not None and self._error is None:
+            self._error = error
+            self._scope.reschedule(0)
+
+    def wait_on(self, replica: Replica, waiting_for: str) -> None:
+        self.stage, self.actor, self.waiting_for = replica.role, replica.who, waiting_for
+
+    @contextmanager
+    def waiting_here(self, waiting_for: str) -> Iterator[None]:
+        self.stage, self.actor, self.waiting_for = "api", None, waiting_for
+        self._waits_here = True
+        try:
+            yield
+        finally:
+            self._waits_here = False
+
+    async def give(self, replica: Replica, work: Message, waiting_for: str) -> None:
+        """From now until the work ends, the replica's death fails this attempt."""
+        self.wait_on(replica, waiting_for)
+        self.holds[replica] += 1
+        replica.flights[self.id] = self
+        replica.audited.discard(self.id)  # the Audit went out before this work
+        self.sending = True
+        try:
+            await replica.link.send(work)
+        finally:
+            self.sending = False
+
+    def release(self, replica: Replica) -> None:
+        if replica in self.holds:
+            replica.link.post(Abort(self.id))
+            self._forget(replica)
+
+    async def next(self) -> Reply | Token:
+        """Its wait is ended by a monitor or by an audit, through `fail`."""
+        while not self._inbox:
+            self._mail.clear()
+            await self._mail.wait()
+        message = self._inbox.popleft()
+        if isinstance(message, Failed):
+            raise Fault(message)
+        return message
+
+    def deliver(self, replica: Replica, message: Reply | Token) -> None:
+        if isinstance(message, Started):
+            self.started = True
+            self.running_at.add(replica)
+            self.has_data_in_store |= replica.role == "prefill"
+            if replica.role != "encoder" and self.cached_tokens is None:
+                self.cached_tokens = message.cached_tokens
+            return
+        if isinstance(message, Token):
+            self.running_at.add(replica)
+        if message.finish if isinstance(message, Token) else isinstance(message, _LAST_WORDS):
+            self.holds[replica] -= 1
+            if not self.holds[replica]:
+                self._forget(replica)
+        self._inbox.append(message)
+        self._mail.set()
+
+    def _forget(self, replica: Replica) -> None:
+        del self.holds[replica], replica.flights[self.id]
+        replica.audited.discard(self.id)
+        self.running_at.discard(replica)

@@ -1,0 +1,237 @@
+"""The engine actor. Its event loop handles messages, and a worker thread runs the model."""
+
+import asyncio
+import logging
+from collections import Counter, defaultdict
+from collections.abc import Awaitable, Callable
+from functools import partial
+
+from actors.args import EngineArgs
+from actors.engine_core.handover import Handover, fetch_embeddings
+from actors.engine_core.job import Job
+from actors.engine_core.scheduler import Batch, Limits, Scheduler, State
+from actors.engine_core.step import Outcome, run_step
+from actors.messages import (
+    Abort,
+    Audit,
+    Compute,
+    Failed,
+    FirstToken,
+    Preempted,
+    Prefill,
+    Prefilled,
+    Receive,
+    Reply,
+    Request,
+    Reserve,
+    Reserved,
+    Roster,
+    Started,
+    ToEngine,
+    Token,
+    Tokens,
+)
+from actors.transfer.client import StoreError, Stores
+from npu.batch import Draw
+from npu.language import LanguageRunner
+from npu.spec import BLOCK_SIZE, ModelError
+from supervisor.actor import Actor, CannotStart
+from supervisor.context import Context
+from supervisor.control import Down, Identity, Load, Notice
+from supervisor.link import Link
+
+log = logging.getLogger(__name__)
+
+
+class EngineCore(Actor):
+    args_type = EngineArgs
+    inbox = ToEngine
+    faults = ("drop", "nan", "oom")
+
+    def __init__(self, context: Context, args: EngineArgs) -> None:
+        super().__init__(context, args)
+        engine = args.engine
+        limits = Limits(
+            args.num_blocks,
+            BLOCK_SIZE,
+            engine.max_batch_tokens,
+            engine.max_sequences,
+            engine.prefix_cache,
+        )
+        self._args = args
+        self._scheduler = Scheduler(limits, decodes=args.decodes)
+        self._worker = context.worker("model")
+        self._stores = Stores(context)
+        self._jobs: dict[str, Job] = {}
+        self._has_work = asyncio.Event()
+        self._counters = Counter(steps=0, preemptions=0)
+
+    async def start(self) -> None:
+        args, context, worker = self._args, self.context, self._worker
+        load = partial(LanguageRunner, args.model, num_blocks=args.num_blocks, tick=worker.tick)
+        try:
+            self._runner = await worker.run(load, context.loading)
+        except ModelError as error:
+            raise CannotStart(str(error)) from None
+        await worker.run(self._runner.warm_up, context.warming_up)
+        heads, token_bytes = range(args.model.text.kv_heads), args.model.kv_bytes_per_token
+        self._handover = Handover(self._runner, worker, heads, token_bytes, args.chunk_tokens)
+        log.info("%s; KV for %d tokens", self._runner.description, args.num_blocks * BLOCK_SIZE)
+        context.spawn(self._run_rounds())
+
+    def receive(self, message: ToEngine, sender: Identity, link: Link) -> None:
+        match message:
+            case Reserve() | Prefill() if self.context.faults.take("drop"):
+                pass
+            case Reserve(request):
+                self._accept(request, sender, link)
+            case Prefill(request, store, skip):
+                job = self._accept(request, sender, link)
+                self._move_tensors(job, partial(self._prefill, job, store, skip))
+            case Audit():
+                standings = [job.standing() for job in self._jobs.values()]
+                link.post(Roster(standings, self._counters["steps"], self._worker.busy))
+            case _ if message.id not in self._jobs:
+                pass  # it ended here while the message was on its way
+            case Compute(id, store):
+                self._move_tensors(self._jobs[id], partial(self._compute, self._jobs[id], store))
+            case Receive(id, store):
+                self._move_tensors(self._jobs[id], partial(self._receive, self._jobs[id], store))
+            case FirstToken(id, first):
+                self._jobs[id].first = first
+                self._jobs[id].wake()
+            case Abort(id):
+                self._end(self._jobs[id])
+        self._admit()
+
+    def notice(self, notice: Notice) -> None:
+        self._stores.notice(notice)
+        if isinstance(notice, Down):
+            for job in [job for job in self._jobs.values() if job.owner == notice.who]:
+                self._end(job)
+
+    def load(self) -> Load:
+        pool = self._scheduler.pool
+        blocks = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
+        return Load(len(self._jobs), len(self._scheduler.waiting), {**blocks, **self._counters})
+
+    # What happens to a request before it decodes.
+
+    async def _compute(self, job: Job, store: Identity | None) -> None:
+        await job.until(lambda: job.sequence.state is State.HELD)
+        if store is not None:
+            await fetch_embeddings(job, self._stores[store])
+        self._scheduler.begin_prompt(job.sequence)
+        self._has_work.set()
+
+    async def _prefill(self, job: Job, store: Identity, skip: int) -> None:
+        await self._compute(job, store)
+        first = await self._handover.send(job, self._stores[store], skip)
+        self._end(job, Prefilled(job.id, first))
+
+    async def _receive(self, job: Job, store: Identity) -> None:
+        first = await self._handover.receive(job, self._stores[store])
+        job.link.post(Tokens([self._append(job, first)]))
+        self._has_work.set()
+
+    def _move_tensors(self, job: Job, move: Callable[[], Awaitable[None]]) -> None:
+        async def run() -> None:
+            try:
+                await move()
+            except StoreError as error:
+                self._end(job, error.failure(job.id))
+            except MemoryError as error:
+                self._fail(job, error)
+
+        job.task = self.context.spawn(run())
+
+    # The steps.
+
+    async def _run_rounds(self) -> None:
+        while True:
+            batches, preempted = self._scheduler.plan()
+            for sequence in preempted:
+                self._counters["preemptions"] += 1
+                self._end(self._jobs[sequence.request.id], Preempted(sequence.request.id))
+            self._admit()
+            if not batches:
+                self._has_work.clear()
+                await self._has_work.wait()
+                continue
+            for batch in batches:
+                await self._step(batch)
+            self._counters["steps"] += 1
+            # The hand-overs that this round woke get their copies in ahead of the next step.
+            await asyncio.sleep(0)
+
+    async def _step(self, batch: Batch) -> None:
+        work = [(self._jobs[s.request.id], n) for s, n in batch if s.state is not State.GONE]
+        if not work:
+            return
+        for job, _ in work:
+            job.working += 1
+            if not job.started:
+                job.started = True
+                job.link.post(Started(job.id, job.sequence.cached))
+        chunks = [job.chunk(count) for job, count in work]
+        outcomes = await self._worker.run(
+            partial(run_step, self._runner.step, chunks, self.context.faults),
+            subject=work[0][0].id if len(work) == 1 else "",
+        )
+        tokens: defaultdict[Link, list[Token]] = defaultdict(list)
+        for (job, count), outcome in zip(work, outcomes, strict=True):
+            job.working -= 1
+            if job.id in self._jobs and (token := self._apply(job, count, outcome)):
+                tokens[job.link].append(token)
+        # Posted at once, so that no Roster can miss a finished request ahead of its last token.
+        for link, drawn in tokens.items():
+            link.post(Tokens(drawn))
+        for link in tokens:
+            await link.room()
+
+    def _apply(self, job: Job, count: int, outcome: Outcome) -> Token | None:
+        if isinstance(outcome, Exception):
+            self._fail(job, outcome)
+            return None
+        job.sequence.computed += count
+        job.wake()
+        if outcome is None:
+            return None
+        job.embeddings.clear()
+        if self._args.decodes:
+            return self._append(job, outcome)
+        job.first = outcome
+        self._scheduler.drew(job.sequence, outcome.token)
+        return None
+
+    def _append(self, job: Job, draw: Draw) -> Token:
+        finish = self._scheduler.drew(job.sequence, draw.token)
+        if finish is not None:
+            self._end(job)
+        return Token(job.id, draw.token, draw.logprob, finish)
+
+    # A request's coming and going.
+
+    def _accept(self, request: Request, owner: Identity, link: Link) -> Job:
+        job = self._jobs[request.id] = Job(self._scheduler.add(request), owner, link)
+        return job
+
+    def _admit(self) -> None:
+        for sequence in self._scheduler.admit():
+            job = self._jobs[sequence.request.id]
+            job.wake()
+            if self._args.decodes:
+                job.link.post(Reserved(job.id, sequence.cached))
+
+    def _fail(self, job: Job, error: Exception) -> None:
+        self._scheduler.remove(job.sequence, spoiled=isinstance(error, FloatingPointError))
+        self._end(job, Failed.on_device(self.context.who, error, job.id))
+
+    def _end(self, job: Job, reply: Reply | None = None) -> None:
+        del self._jobs[job.id]
+        self._scheduler.remove(job.sequence)
+        if job.task is not None:
+            job.task.cancel()
+        if reply is not None:
+            job.link.post(reply)
+        self._has_work.set()  # others may be admitted now

@@ -1,0 +1,96 @@
+"""A request while an engine holds it."""
+
+import asyncio
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from actors.engine_core.scheduler import Sequence, State
+from actors.messages import Standing, Wait
+from npu.batch import Chunk, Draw
+from supervisor.control import Identity
+from supervisor.link import Link
+from supervisor.worker import Worker
+
+T = TypeVar("T")
+
+_WAITS = {
+    State.WAITING: Wait.KV_BLOCKS,
+    State.HELD: Wait.PEER,
+    State.PROMPT: Wait.TURN,
+    State.DECODING: Wait.STEP,
+}
+
+
+@dataclass(eq=False)
+class Job:
+    sequence: Sequence
+    owner: Identity
+    link: Link
+    # Moves its tensors to or from the store.
+    task: asyncio.Task[None] | None = None
+    # Its images' rows by digest, until the prompt is computed.
+    embeddings: dict[str, memoryview] = field(default_factory=dict)
+    # The token that follows the prompt, on its way from prefill to decode.
+    first: Draw | None = None
+    shipped: int = 0
+    started: bool = False
+    # Pieces of its work that are on the worker thread, or queued for it.
+    working: int = 0
+    _changed: asyncio.Event = field(default_factory=asyncio.Event)
+
+    @property
+    def id(self) -> str:
+        return self.sequence.request.id
+
+    def wake(self) -> None:
+        self._changed.set()
+
+    async def until(self, condition: Callable[[], bool]) -> None:
+        """Ends when the condition holds, or by the cancellation that comes with the job's end."""
+        while not condition():
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def run(self, worker: Worker, work: Callable[[], T]) -> T:
+        self.working += 1
+        try:
+            return await worker.run(work, subject=self.id)
+        finally:
+            self.working -= 1
+
+    def standing(self) -> Standing:
+        sequence = self.sequence
+        return Standing(
+            self.id,
+            sequence.request.arrival,
+            _WAITS[sequence.state],
+            progress=sequence.computed + self.shipped + len(self.embeddings),
+            working=self.working > 0,
+            holds_room=bool(sequence.blocks),
+        )
+
+    def chunk(self, count: int) -> Chunk:
+        """Its next `count` tokens, as the model takes them."""
+        sequence = self.sequence
+        start, end = sequence.computed, sequence.computed + count
+        return Chunk(
+            sequence.tokens[start:end],
+            start,
+            sequence.blocks,
+            sequence.request.sampling if end == len(sequence.tokens) else None,
+            list(self._rows(start, end)) if self.embeddings else (),
+        )
+
+    def _rows(self, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
+        for image in self.sequence.request.images:
+            if (data := self.embeddings.get(image.digest)) is None:
+                continue  # it lies within the cached prefix
+            row_bytes, row = data.nbytes // image.layout.rows, 0
+            for offset, length in image.layout.spans:
+                position = image.start + offset
+                low, high = max(position, start), min(position + length, end)
+                if low < high:
+                    first = row + low - position
+                    yield low - start, data[first * row_bytes : (first + high - low) * row_bytes]
+                row += length

@@ -1,0 +1,197 @@
+"""Decides who gets blocks, and what each step computes. Pure Python over integers."""
+
+from bisect import insort
+from dataclasses import dataclass, field
+from enum import Enum, auto
+
+from actors.engine_core.blocks import BlockPool, block_hash
+from actors.messages import FinishReason, Request
+
+
+class State(Enum):
+    WAITING = auto()  # for blocks
+    HELD = auto()  # it has them, and the next move is another actor's
+    PROMPT = auto()
+    DECODING = auto()
+    GONE = auto()
+
+
+@dataclass(eq=False)
+class Sequence:
+    request: Request
+    tokens: list[int]
+    state: State = State.WAITING
+    blocks: list[int] = field(default_factory=list)
+    # The leading tokens whose KV is in the blocks, and how many of them the cache gave.
+    computed: int = 0
+    cached: int = 0
+    hashes: list[bytes] = field(default_factory=list)
+    remembered_blocks: int = 0
+
+
+# Sequences, each with the number of its tokens to compute.
+Batch = list[tuple[Sequence, int]]
+
+
+@dataclass(frozen=True)
+class Limits:
+    num_blocks: int
+    block_size: int
+    max_batch_tokens: int
+    max_sequences: int
+    prefix_cache: bool = True
+
+
+class Scheduler:
+    def __init__(self, limits: Limits, *, decodes: bool) -> None:
+        self.pool = BlockPool(limits.num_blocks)
+        self._limits = limits
+        self._decodes = decodes
+        # Both in order of arrival.
+        self.waiting: list[Sequence] = []
+        self.holders: list[Sequence] = []
+
+    def add(self, request: Request) -> Sequence:
+        most = request.max_len if self._decodes else len(request.tokens)
+        if self._blocks_for(most) > self.pool.size:
+            raise ValueError(f"{most} tokens can never fit into {self.pool.size} blocks")
+        sequence = Sequence(request, list(request.tokens))
+        insort(self.waiting, sequence, key=_arrival)
+        return sequence
+
+    def admit(self) -> list[Sequence]:
+        """Grants blocks for whole prompts, strictly in order of arrival."""
+        admitted = []
+        while self.waiting and len(self.holders) < self._limits.max_sequences:
+            if not self._reserve(self.waiting[0]):
+                break
+            admitted.append(self.waiting.pop(0))
+            admitted[-1].state = State.HELD
+            insort(self.holders, admitted[-1], key=_arrival)
+        return admitted
+
+    def begin_prompt(self, sequence: Sequence) -> None:
+        sequence.state = State.PROMPT
+
+    def plan(self) -> tuple[list[Batch], list[Sequence]]:
+        """The batches of the next round, and the sequences that were preempted to make room.
+
+        Every decoding sequence is in the round, and so is the earliest prompt.
+        """
+        preempted = self._grow()
+        shared: Batch = []
+        alone: list[Batch] = []
+        budget = self._limits.max_batch_tokens
+        decoding = sum(sequence.state is State.DECODING for sequence in self.holders)
+        prompt_budget = max(budget - decoding, (budget + 3) // 4)
+        for sequence in self.holders:
+            if sequence.state is State.DECODING:
+                count = 1
+            elif sequence.state is State.PROMPT and (prompt_budget or sequence.request.alone):
+                self._adopt_cached(sequence)
+                left = len(sequence.tokens) - sequence.computed
+                count = min(left, budget if sequence.request.alone else prompt_budget)
+                prompt_budget -= 0 if sequence.request.alone else count
+            else:
+                continue
+            if sequence.request.alone:
+                alone.append([(sequence, count)])
+            else:
+                shared.append((sequence, count))
+        return ([shared, *alone] if shared else alone), preempted
+
+    def drew(self, sequence: Sequence, token: int) -> FinishReason | None:
+        """All of its KV is computed or received, and gave finite logits, so it may be cached."""
+        self._remember(sequence)
+        if not self._decodes:
+            sequence.state = State.HELD
+            return None
+        sequence.tokens.append(token)
+        sequence.state = State.DECODING
+        if token in sequence.request.stop_tokens:
+            return "stop"
+        return "length" if len(sequence.tokens) >= sequence.request.max_len else None
+
+    def remove(self, sequence: Sequence, *, spoiled: bool = False) -> None:
+        """`spoiled` takes its blocks out of the prefix cache: any of them may hold the NaN."""
+        if sequence.state is State.GONE:
+            return
+        (self.waiting if sequence.state is State.WAITING else self.holders).remove(sequence)
+        # The tail goes first, since a prefix is of use without it but not the other way round.
+        for block in reversed(sequence.blocks):
+            if spoiled:
+                self.pool.forget(block)
+            self.pool.release(block)
+        # A new list: a running step may still read the old one.
+        sequence.state, sequence.blocks = State.GONE, []
+
+    def _reserve(self, sequence: Sequence) -> bool:
+        hits: list[int] = []
+        while (block := self._cached_block(sequence, len(hits))) is not None:
+            hits.append(block)
+        fresh = self._blocks_for(len(sequence.tokens) + self._decodes) - len(hits)
+        # A spare block for each holder keeps a newcomer from being preempted at once.
+        spare = len(self.holders) if self._decodes else 0
+        if fresh + spare + sum(not self.pool.in_use(block) for block in hits) > self.pool.free:
+            return False
+        for block in hits:
+            self.pool.share(block)
+        sequence.blocks = hits + [self.pool.allocate() for _ in range(fresh)]
+        sequence.computed = sequence.cached = len(hits) * self._limits.block_size
+        return True
+
+    def _adopt_cached(self, sequence: Sequence) -> None:
+        """Takes what others have computed since it was admitted."""
+        size = self._limits.block_size
+        while sequence.computed == sequence.cached:
+            index = sequence.computed // size
+            if (block := self._cached_block(sequence, index)) is None:
+                return
+            self.pool.share(block)
+            self.pool.release(sequence.blocks[index])
+            sequence.blocks[index] = block
+            sequence.computed = sequence.cached = (index + 1) * size
+
+    def _cached_block(self, sequence: Sequence, index: int) -> int | None:
+        # The last token is always computed, for its logits.
+        if (index + 1) * self._limits.block_size >= len(sequence.tokens):
+            return None
+        return self.pool.find(self._hash(sequence, index)) if self._limits.prefix_cache else None
+
+    def _remember(self, sequence: Sequence) -> None:
+        full = sequence.computed // self._limits.block_size
+        if self._limits.prefix_cache:
+            for index in range(sequence.remembered_blocks, full):
+                self.pool.remember(sequence.blocks[index], self._hash(sequence, index))
+        sequence.remembered_blocks = full
+
+    def _hash(self, sequence: Sequence, index: int) -> bytes:
+        hashes, size = sequence.hashes, self._limits.block_size
+        while len(hashes) <= index:
+            start, parent = len(hashes) * size, hashes[-1] if hashes else bytes(32)
+            tokens = sequence.tokens[start : start + size]
+            hashes.append(block_hash(parent, tokens, start, sequence.request.images))
+        return hashes[index]
+
+    def _grow(self) -> list[Sequence]:
+        """Gives each decoding sequence room for one more token, at the cost of the latest."""
+        preempted = []
+        decoding = [sequence for sequence in self.holders if sequence.state is State.DECODING]
+        for sequence in decoding:
+            while sequence.state is State.DECODING and self._is_short(sequence):
+                if self.pool.free:
+                    sequence.blocks.append(self.pool.allocate())
+                else:
+                    preempted.append(decoding.pop())
+                    self.remove(preempted[-1])
+        return preempted
+
+    def _is_short(self, sequence: Sequence) -> bool:
+        return len(sequence.blocks) < self._blocks_for(len(sequence.tokens))
+
+    def _blocks_for(self, tokens: int) -> int:
+        return -(-tokens // self._limits.block_size)
+
+
+def _arrival(sequence: Sequence) -> int:
+    return sequence.request.arrival

@@ -1,0 +1,38 @@
+"""One model step, on the worker thread, with an outcome for each request in it."""
+
+import logging
+import math
+from collections.abc import Callable, Sequence
+
+from npu.batch import Chunk, Draw
+from supervisor.faults import Faults
+
+log = logging.getLogger(__name__)
+
+Model = Callable[[Sequence[Chunk]], list[Draw]]
+# A chunk's token, nothing if its prompt goes on, or the error that ends its request.
+Outcome = Draw | Exception | None
+
+
+def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome]:
+    try:
+        if faults.take("oom"):
+            raise MemoryError("out of memory (injected)")
+        draws = model(chunks)
+    except MemoryError as error:
+        return [error] * len(chunks)
+    except Exception as error:
+        if len(chunks) == 1:
+            log.exception("a step failed, and its request with it")
+            return [error]
+        # A step can be repeated, and doing so singly spares the guilty one's batch-mates.
+        log.warning("a step of %d requests failed (%r); running each alone", len(chunks), error)
+        return [run_step(model, [chunk], faults)[0] for chunk in chunks]
+    if draws and faults.take("nan"):
+        draws = [Draw(draw.token, math.nan) for draw in draws]
+    drawn = iter(draws)
+    return [_checked(next(drawn)) if chunk.sampling is not None else None for chunk in chunks]
+
+
+def _checked(draw: Draw) -> Outcome:
+    return FloatingPointError("the logits were NaN") if math.isnan(draw.logprob) else draw

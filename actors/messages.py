@@ -1,0 +1,342 @@
+"""The protocol between actors. The API owns each request, and takes it through the stages:
+
+    api -> encoder   Measure                 Measured     the layouts, from the images' headers
+    api -> transfer  Lease                   Leased       room for all of its embeddings at once
+    api -> encoder   Embed, unless cached    Embedded     the embeddings are in the store
+    api -> decode    Reserve                 Reserved     blocks for the prompt
+    api -> prefill   Prefill                 Prefilled    meanwhile KV flows through the store,
+    api -> decode    Receive, FirstToken                  chunk by chunk
+    api <- decode                            Tokens ...
+
+With no prefill replica, Compute takes the place of the Prefill and Receive lines. Any piece of work
+may end in Failed instead, and Abort ends it from the API's side. An Abort never overtakes its
+request: the API sends it only after the request has either been written or withdrawn.
+
+`id` names one attempt at a request. After a preemption or a fault it sets out under a new one, so
+that what is left of the old attempt concerns nobody.
+"""
+
+from enum import StrEnum
+from typing import Literal
+
+import msgspec
+
+from npu.batch import Draw, Sampling
+from npu.layout import ImageLayout
+from supervisor.control import Down, Identity
+
+FaultCode = Literal[
+    "actor_crashed",
+    "actor_hung",
+    "actor_unreachable",
+    "request_lost",
+    "transfer_failed",
+    "device_error",
+    "stage_unavailable",
+    "shutting_down",
+]
+FinishReason = Literal["stop", "length"]
+
+
+class Image(msgspec.Struct, frozen=True):
+    """An image in a prompt. Its embeddings are in the store, under `digest`."""
+
+    # Of the bytes and of the processor's options.
+    digest: str
+    # The position in the prompt of the layout's first token.
+    start: int
+    layout: ImageLayout
+
+
+class Request(msgspec.Struct, frozen=True):
+    """All that an engine needs to go on with a request, wherever it stood before."""
+
+    id: str
+    # Every queue serves in this order.
+    arrival: int
+    # The prompt, and the output so far.
+    tokens: list[int]
+    images: tuple[Image, ...]
+    sampling: Sampling
+    # It ends at this many tokens in all, or after a stop token.
+    max_len: int
+    stop_tokens: tuple[int, ...]
+    # It was there when actors died, so it runs in steps of its own.
+    alone: bool = False
+
+
+class Message(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class About(Message, frozen=True):
+    id: str
+
+
+# Between the API and every actor.
+
+
+class Abort(About, frozen=True):
+    """Drop the request, and free all that it holds. There is no reply."""
+
+
+class Started(About, frozen=True):
+    """The model has begun to work on it."""
+
+    cached_tokens: int = 0
+
+
+class Failed(About, frozen=True):
+    code: FaultCode
+    message: str
+    # The cause is the death of the transfer actor.
+    store_down: bool = False
+
+    @classmethod
+    def by(cls, down: Down, id: str) -> "Failed":
+        code, verb = _DOWN[down.reason]
+        return cls(id, code, f"{down.who.name} {verb}: {down.detail}", down.role == "transfer")
+
+    @classmethod
+    def on_device(cls, who: Identity, error: Exception, id: str) -> "Failed":
+        message = f"{who.name} could not compute it: {type(error).__name__}: {error}"
+        return cls(id, "device_error", message)
+
+
+_DOWN: dict[str, tuple[FaultCode, str]] = {
+    "crashed": ("actor_crashed", "crashed"),
+    "silent": ("actor_hung", "hung"),
+    "stalled": ("actor_hung", "hung"),
+    "unreachable": ("actor_unreachable", "is unreachable"),
+    "sibling": ("actor_crashed", "went down with its group"),
+    "requested": ("shutting_down", "was stopped"),
+}
+
+
+class Audit(Message, frozen=True):
+    """Asks for a Roster, and renews the leases named.
+
+    Links keep their order, so a request sent before the Audit and missing from the Roster is lost.
+    """
+
+    ids: list[str]
+
+
+class Wait(StrEnum):
+    STEP = "the next step"
+    TURN = "its turn"
+    KV_BLOCKS = "free KV blocks"
+    STORE_ROOM = "room in the store"
+    PEER = "another actor"
+
+
+class Standing(msgspec.Struct, frozen=True, array_like=True):
+    id: str
+    arrival: int
+    wait: Wait
+    # Any number that changes when the request moves on.
+    progress: int = 0
+    # A worker thread has it now. If that stands still, it is the supervisor's case.
+    working: bool = False
+    holds_room: bool = False
+
+
+class Roster(Message, frozen=True):
+    standings: list[Standing]
+    # Rounds of work finished, and whether one is running.
+    steps: int = 0
+    busy: bool = False
+
+
+# Between the API and an encoder.
+
+
+class Measure(About, frozen=True):
+    arrival: int
+    images: list[bytes]
+
+
+class Measured(About, frozen=True):
+    # The digest and the layout of each.
+    images: list[tuple[str, ImageLayout]]
+
+
+class Embed(About, frozen=True):
+    arrival: int
+    store: Identity
+    index: int
+    digest: str
+    data: bytes
+
+
+class Embedded(About, frozen=True):
+    pass
+
+
+class ImageRefused(About, frozen=True):
+    index: int
+    reason: str
+
+
+ToEncoder = Measure | Embed | Abort | Audit
+
+
+# Between the API and an engine.
+
+
+class Reserve(Message, frozen=True):
+    request: Request
+
+
+class Reserved(About, frozen=True):
+    # Decode has the KV of this many leading tokens already.
+    cached_tokens: int
+
+
+class Prefill(Message, frozen=True):
+    request: Request
+    store: Identity
+    # The KV before this position need not cross.
+    skip: int
+
+
+class Prefilled(About, frozen=True):
+    """All the KV is in the store, or has been through it."""
+
+    first: Draw
+
+
+class Receive(About, frozen=True):
+    store: Identity
+
+
+class FirstToken(About, frozen=True):
+    first: Draw
+
+
+class Compute(About, frozen=True):
+    """Decode is to prefill for itself. Only a request with images names a store."""
+
+    store: Identity | None
+
+
+class Token(msgspec.Struct, frozen=True, array_like=True):
+    id: str
+    token: int
+    logprob: float
+    finish: FinishReason | None
+
+
+class Tokens(Message, frozen=True):
+    """One message a step, for all of its requests."""
+
+    tokens: list[Token]
+
+
+class Preempted(About, frozen=True):
+    """Its blocks went to earlier requests. The API takes it through the stages again."""
+
+
+ToEngine = Reserve | Prefill | Receive | FirstToken | Compute | Abort | Audit
+
+
+# Between the API and the transfer actor.
+
+
+class Lease(About, frozen=True):
+    """Until its Abort, the request may keep these embeddings in the store, and pass KV through."""
+
+    arrival: int
+    # Bytes, by digest.
+    embeddings: dict[str, int]
+
+
+class Leased(About, frozen=True):
+    # The digests that are not cached.
+    missing: list[str]
+
+
+# Between a worker and the transfer actor. Each call gets one Granted, Done or Refused.
+
+
+class Handle(msgspec.Struct, frozen=True):
+    """A pinned item. Its room is not reused until the pin is returned, or its holder reaped."""
+
+    key: str
+    incarnation: int
+    generation: int
+    # (offset, length) in the arena
+    extents: tuple[tuple[int, int], ...]
+    checksum: int | None
+
+
+class Call(Message, frozen=True):
+    call: int
+
+
+class Has(Call, frozen=True):
+    """Done if the embeddings are there."""
+
+    key: str
+
+
+class Put(Call, frozen=True):
+    """Waits for room for a lease's KV. Embeddings have theirs, so they name no lease."""
+
+    key: str
+    size: int
+    lease: str | None = None
+
+
+class Seal(Call, frozen=True):
+    """The item is written. Returns the pin."""
+
+    handle: Handle
+    checksum: int
+
+
+class Get(Call, frozen=True):
+    """Waits for a chunk of KV to be sealed. A chunk can be got once."""
+
+    key: str
+    lease: str
+
+
+class Unpin(Call, frozen=True):
+    handle: Handle
+    damaged: bool = False
+
+
+class Granted(Call, frozen=True):
+    handle: Handle
+
+
+class Done(Call, frozen=True):
+    pass
+
+
+class Refused(Call, frozen=True):
+    cause: str
+
+
+StoreCall = Has | Put | Seal | Get | Unpin
+FromStore = Granted | Done | Refused
+ToTransfer = Lease | Abort | Audit | StoreCall
+
+Reply = (
+    Started
+    | Failed
+    | Measured
+    | Embedded
+    | ImageRefused
+    | Reserved
+    | Prefilled
+    | Preempted
+    | Leased
+)
+ToApi = Reply | Tokens | Roster
+
+
+def kv_key(id: str, start: int, kv_heads: range) -> str:
+    """A chunk's name. Its size gives its end, so neither side knows the other's block size."""
+    return f"kv/{id}/tokens-{start}/heads-{kv_heads.start}-{kv_heads.stop}"

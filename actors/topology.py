@@ -1,0 +1,115 @@
+"""Turns a conf and a model into a supervision tree."""
+
+import socket
+
+import msgspec
+
+from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
+from actors.sizing import Sizes
+from conf.schema import Conf
+from npu.preload import PRELOAD
+from npu.spec import BLOCK_SIZE, ModelSpec
+from npu.threads import worker_env
+from supervisor.admin.routes import Question
+from supervisor.spec import ActorSpec, Environment, GroupSpec, Timeouts
+
+API = "api-0"
+TRANSFER = "transfer-0"
+# What the workers wait for, while the API is up already.
+WEIGHTS = "weights"
+
+QUESTIONS = (
+    Question("GET", "/admin/requests", API, "requests"),
+    Question("GET", "/admin/quarantine", API, "quarantine"),
+    Question("DELETE", "/admin/quarantine", API, "clear_quarantine"),
+    Question("GET", "/admin/transfer", TRANSFER, "statistics"),
+)
+
+_ENTRIES = {
+    "api": "actors.api.actor:Api",
+    "transfer": "actors.transfer.actor:Transfer",
+    "encoder": "actors.encoder.actor:Encoder",
+    "engine_core": "actors.engine_core.actor:EngineCore",
+}
+
+
+def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = None) -> GroupSpec:
+    """Raises ConfError if the conf does not suit the model."""
+    sizes = Sizes.of(conf, model)
+    counts = {"transfer": 1} | {role: stage.replicas for role, stage in conf.stages.items()}
+    if model.vision is None:
+        del counts["encoder"]
+    counts = {role: count for role, count in counts.items() if count}
+    # The API and the transfer actor stay free of torch: small, and quick to restart.
+    light = _environment("api", "transfer")
+    heavy = _environment("encoder", "engine_core", preload=PRELOAD)
+
+    def stage(role: str, kind: str, args: msgspec.Struct) -> GroupSpec:
+        replicas = tuple(
+            ActorSpec(
+                name=f"{role}-{index}",
+                entry=_ENTRIES[kind],
+                args=args,
+                kind=kind,
+                role=role,
+                devices=("cpu",),
+                timeouts=_timeouts(conf, role),
+                environment=heavy,
+                monitors=(API, TRANSFER),
+                needs=WEIGHTS,
+            )
+            for index in range(counts[role])
+        )
+        return GroupSpec(f"{role}s", "one_for_one", replicas, vital=role == "decode")
+
+    def engines(role: str) -> GroupSpec:
+        engine, blocks = conf.engine_for(role), sizes.kv_blocks[role]
+        args = EngineArgs(model, engine, role == "decode", blocks, sizes.chunk_tokens)
+        return stage(role, "engine_core", args)
+
+    api = ActorSpec(
+        name=API,
+        entry=_ENTRIES["api"],
+        args=ApiArgs(
+            model=model,
+            names=conf.model.served_names,
+            api=conf.api,
+            supervisor=conf.supervisor,
+            resume=conf.router.on_failure == "resume",
+            replicas=counts,
+            max_len=sizes.max_len,
+            prefill_capacity=sizes.kv_blocks.get("prefill", 0) * BLOCK_SIZE,
+            decode_capacity=sizes.kv_blocks["decode"] * BLOCK_SIZE,
+        ),
+        kind="api",
+        role="api",
+        timeouts=_timeouts(conf, "api"),
+        environment=light,
+        monitors=("root",),
+        listener=listener,
+        vital=True,
+    )
+    transfer = ActorSpec(
+        name=TRANSFER,
+        entry=_ENTRIES["transfer"],
+        args=TransferArgs(sizes.embedding_bytes, sizes.kv_bytes),
+        kind="transfer",
+        role="transfer",
+        timeouts=_timeouts(conf, "transfer"),
+        environment=light,
+        monitors=("root",),
+    )
+    stages = [stage("encoder", "encoder", EncoderArgs(model))] if "encoder" in counts else []
+    stages += [engines(role) for role in sizes.kv_blocks]
+    return GroupSpec("root", "one_for_one", (api, transfer, *stages))
+
+
+def _environment(*kinds: str, preload: tuple[str, ...] = ()) -> Environment:
+    modules = tuple(_ENTRIES[kind].partition(":")[0] for kind in kinds)
+    # The weights are on disk before a worker starts, so it has no reason to ask the hub.
+    variables = worker_env() | {"HF_HUB_OFFLINE": "1"}
+    return Environment(preload + modules, tuple(variables.items()))
+
+
+def _timeouts(conf: Conf, role: str) -> Timeouts:
+    return msgspec.convert(conf.supervisor_for(role), Timeouts, from_attributes=True)

@@ -1,0 +1,79 @@
+"""The transfer actor: owns the arena and its lease table. It never touches the tensors."""
+
+import asyncio
+import os
+
+import msgspec
+
+from actors.args import TransferArgs
+from actors.messages import Abort, Audit, Failed, FromStore, Lease, Leased, Roster, Seal, ToTransfer
+from actors.transfer.arena import Arena, arena_address, hand_out
+from actors.transfer.leases import EXPIRY_S, LeaseTable
+from supervisor.actor import Actor
+from supervisor.context import Context
+from supervisor.control import Down, Identity, Load, Notice, Reaped
+from supervisor.link import Link, listen
+
+
+class Transfer(Actor):
+    args_type = TransferArgs
+    inbox = ToTransfer
+    faults = ("drop", "corrupt")
+
+    def __init__(self, context: Context, args: TransferArgs) -> None:
+        super().__init__(context, args)
+        self._links: dict[Identity, Link] = {}
+        self._table = LeaseTable(
+            context.who.incarnation, args.embedding_bytes, args.kv_bytes, self._reply
+        )
+        fd = os.memfd_create("vigil-arena")
+        os.ftruncate(fd, args.embedding_bytes + args.kv_bytes)
+        self._arena = Arena(fd)
+        listener, _ = listen(arena_address(context.address))
+        context.spawn(hand_out(listener, fd))
+        context.spawn(self._expire())
+
+    def receive(self, message: ToTransfer, sender: Identity, link: Link) -> None:
+        self._links[sender] = link
+        faults, table = self.context.faults, self._table
+        match message:
+            case Lease():
+                if not faults.take("drop"):
+                    table.lease(sender, message, self.context.clock.now())
+            case Abort(id):
+                table.release(id)
+            case Audit(ids):
+                table.renew(ids, self.context.clock.now())
+                link.post(Roster(table.standings()))
+            case _:
+                if isinstance(message, Seal) and faults.take("corrupt"):
+                    self._arena.damage(message.handle)
+                table.call(sender, message)
+
+    def notice(self, notice: Notice) -> None:
+        match notice:
+            case Down(who):
+                self._table.down(who)
+                self._links.pop(who, None)
+            case Reaped(who):
+                self._table.reaped(who)
+
+    def load(self) -> Load:
+        statistics = self._table.statistics()
+        return Load(statistics.pop("leases"), statistics.pop("waiting"), statistics)
+
+    def answer(self, topic: str) -> object:
+        statistics = self._table.statistics()
+        del statistics["waiting"]
+        return statistics
+
+    def _reply(self, to: Identity, message: FromStore | Leased | Failed) -> None:
+        if isinstance(message, Failed):
+            named = f"{self.context.who.name}: {message.message}"
+            message = msgspec.structs.replace(message, message=named)
+        self._links[to].post(message)
+
+    async def _expire(self) -> None:
+        while True:
+            await asyncio.sleep(EXPIRY_S / 12)
+            self._table.expire(self.context.clock.now())

@@ -1,0 +1,299 @@
+"""Who holds which room in the store. Pure: messages and the time come in, and replies go out."""
+
+import itertools
+from bisect import insort
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from actors.messages import (
+    Done,
+    Failed,
+    FromStore,
+    Get,
+    Granted,
+    Handle,
+    Has,
+    Lease,
+    Leased,
+    Put,
+    Refused,
+    Seal,
+    Standing,
+    StoreCall,
+    Unpin,
+    Wait,
+)
+from actors.transfer.extents import ExtentPool, Extents
+from supervisor.control import Identity
+
+# Only a backstop: a lease ends with its request, or with its owner's death.
+EXPIRY_S = 60.0
+
+
+@dataclass(eq=False)
+class _Item:
+    key: str
+    size: int
+    pool: ExtentPool
+    extents: Extents
+    generation: int
+    leases: set[str] = field(default_factory=set)
+    pins: Counter[Identity] = field(default_factory=Counter)
+    checksum: int | None = None  # set once it is written
+
+
+@dataclass(eq=False)
+class _Lease:
+    asked: Lease
+    owner: Identity
+    renewed_at: float
+    granted: bool = False
+    items: set[_Item] = field(default_factory=set)
+    calls: int = 0
+
+
+class LeaseTable:
+    """Embeddings and KV have separate room, so that neither can keep the other from moving."""
+
+    def __init__(
+        self,
+        incarnation: int,
+        embedding_bytes: int,
+        kv_bytes: int,
+        reply: Callable[[Identity, FromStore | Leased | Failed], None],
+    ) -> None:
+        self._incarnation = incarnation
+        self._embeddings = ExtentPool(0, embedding_bytes)
+        self._kv = ExtentPool(embedding_bytes, kv_bytes)
+        self._reply = reply
+        self._generations = itertools.count()
+        self._items: dict[str, _Item] = {}
+        # Embeddings that nobody holds, least recently used first.
+        self._cache: dict[str, _Item] = {}
+        self._cached_bytes = 0
+        self._leases: dict[str, _Lease] = {}
+        # Both in order of arrival.
+        self._waiting_leases: list[_Lease] = []
+        self._waiting_calls: list[tuple[Identity, Put | Get]] = []
+
+    def lease(self, owner: Identity, asked: Lease, now: float) -> None:
+        if (size := sum(asked.embeddings.values())) > self._embeddings.size:
+            cause = _too_large("the request's image embeddings", size, self._embeddings)
+            self._reply(owner, Failed(asked.id, "transfer_failed", cause))
+            return
+        lease = self._leases[asked.id] = _Lease(asked, owner, now)
+        if asked.embeddings:
+            insort(self._waiting_leases, lease, key=lambda each: each.asked.arrival)
+            self._settle()
+        else:
+            self._grant(lease)
+
+    def release(self, id: str) -> None:
+        self._release([self._leases[id]] if id in self._leases else [])
+
+    def renew(self, ids: Iterable[str], now: float) -> None:
+        for id in self._leases.keys() & ids:
+            self._leases[id].renewed_at = now
+
+    def expire(self, now: float) -> None:
+        expired = [lease for lease in self._leases.values() if now - lease.renewed_at > EXPIRY_S]
+        for lease in expired:
+            cause = f"its lease in the store was not renewed for {EXPIRY_S:g} s"
+            self._reply(lease.owner, Failed(lease.asked.id, "transfer_failed", cause))
+        self._release(expired)
+
+    def down(self, who: Identity) -> None:
+        """Its leases end. Its pins stay, since a frozen writer may wake up."""
+        self._waiting_calls = [entry for entry in self._waiting_calls if entry[0] != who]
+        self._release([lease for lease in self._leases.values() if lease.owner == who])
+
+    def reaped(self, who: Identity) -> None:
+        for item in [item for item in self._items.values() if who in item.pins]:
+            del item.pins[who]
+            self._tidy(item)
+        self._settle()
+
+    def call(self, caller: Identity, call: StoreCall) -> None:
+        match call:
+            case Has(key=key):
+                written = key in self._items and self._items[key].checksum is not None
+                self._reply(caller, Done(call.call) if written else Refused(call.call, "absent"))
+            case Put() | Get():
+                insort(self._waiting_calls, (caller, call), key=self._arrival)
+            case Seal() | Unpin():
+                self._reply(caller, self._unpin(caller, call))
+        self._settle()
+
+    def standings(self) -> list[Standing]:
+        putting = {call.lease for _, call in self._waiting_calls if isinstance(call, Put)}
+
+        def wait(lease: _Lease) -> Wait:
+            # One that has chunks in the store waits for its own reader.
+            has_chunks = any(item.pool is self._kv for item in lease.items)
+            needs_room = not lease.granted or (lease.asked.id in putting and not has_chunks)
+            return Wait.STORE_ROOM if needs_room else Wait.PEER
+
+        return [
+            Standing(id, lease.asked.arrival, wait(lease), lease.calls, False, bool(lease.items))
+            for id, lease in self._leases.items()
+        ]
+
+    def statistics(self) -> dict[str, int]:
+        capacity = self._embeddings.size + self._kv.size
+        used = capacity - self._embeddings.free_bytes - self._kv.free_bytes
+        return {
+            "capacity_bytes": capacity,
+            "leased_bytes": used - self._cached_bytes,
+            "cached_bytes": self._cached_bytes,
+            "leases": len(self._leases),
+            "waiting": len(self._waiting_leases) + len(self._waiting_calls),
+        }
+
+    def _arrival(self, entry: tuple[Identity, Put | Get]) -> int:
+        lease = self._leases.get(entry[1].lease or "")
+        return lease.asked.arrival if lease else -1
+
+    def _release(self, leases: list[_Lease]) -> None:
+        for lease in leases:
+            del self._leases[lease.asked.id]
+            if not lease.granted:
+                self._waiting_leases.remove(lease)
+            for item in lease.items:
+                item.leases.remove(lease.asked.id)
+                self._tidy(item)
+        self._settle()
+
+    def _settle(self) -> None:
+        """Answers all that can be answered now. Nobody gets room ahead of an earlier request."""
+        while self._waiting_leases and self._fits(self._waiting_leases[0]):
+            self._grant(self._waiting_leases.pop(0))
+        waiting, self._waiting_calls = self._waiting_calls, []
+        kv_queue_is_clear = True
+        for caller, call in waiting:
+            reply: FromStore | None
+            if call.lease is None:
+                assert isinstance(call, Put)
+                reply = self._put_embeddings(caller, call)
+            elif (lease := self._leases.get(call.lease)) is None:
+                reply = Refused(call.call, "the request's lease has ended")
+            elif isinstance(call, Get):
+                reply = self._get(caller, call, lease)
+            else:
+                reply = self._put_kv(caller, call, lease) if kv_queue_is_clear else None
+                kv_queue_is_clear = reply is not None
+            if reply is None:
+                self._waiting_calls.append((caller, call))
+            else:
+                self._reply(caller, reply)
+
+    def _fits(self, lease: _Lease) -> bool:
+        # What it finds in the cache can no longer be evicted to make room for the rest.
+        needed = sum(
+            size
+            for key, size in lease.asked.embeddings.items()
+            if key not in self._items or key in self._cache
+        )
+        return needed <= self._embeddings.free_bytes + self._cached_bytes
+
+    def _grant(self, lease: _Lease) -> None:
+        wanted = lease.asked.embeddings
+        for key in wanted:
+            if key in self._cache:
+                self._uncache(key)
+        for key, size in wanted.items():
+            if key not in self._items:
+                while self._embeddings.free_bytes < size:
+                    self._free(self._uncache(next(iter(self._cache))))
+                self._allocate(key, size, self._embeddings)
+            self._hold(lease, self._items[key])
+        lease.granted = True
+        missing = [key for key in wanted if self._items[key].checksum is None]
+        self._reply(lease.owner, Leased(lease.asked.id, missing))
+
+    def _put_embeddings(self, caller: Identity, put: Put) -> FromStore | None:
+        item = self._items.get(put.key)
+        if item is not None and item.checksum is not None:
+            return Done(put.call)
+        if item is None or not item.leases:
+            return Refused(put.call, "no request holds room for these embeddings")
+        if item.size != put.size:
+            return Refused(put.call, f"{put.size} bytes were made, but {item.size} were leased")
+        return None if item.pins else self._pin(caller, put.call, item)
+
+    def _put_kv(self, caller: Identity, put: Put, lease: _Lease) -> FromStore | None:
+        if put.size > self._kv.size:
+            return Refused(put.call, _too_large("a chunk of KV", put.size, self._kv))
+        if put.key in self._items:
+            return Refused(put.call, "the chunk is there already")
+        if put.size > self._kv.free_bytes:
+            return None
+        lease.calls += 1
+        item = self._allocate(put.key, put.size, self._kv)
+        self._hold(lease, item)
+        return self._pin(caller, put.call, item)
+
+    def _get(self, caller: Identity, get: Get, lease: _Lease) -> FromStore | None:
+        item = self._items.get(get.key)
+        if item is not None and item in lease.items and item.checksum is not None:
+            lease.calls += 1
+            return self._pin(caller, get.call, item)
+        if get.key in lease.asked.embeddings:
+            return Refused(get.call, "another reader found the embeddings damaged")
+        return None
+
+    def _pin(self, caller: Identity, call: int, item: _Item) -> Granted:
+        item.pins[caller] += 1
+        handle = Handle(item.key, self._incarnation, item.generation, item.extents, item.checksum)
+        return Granted(call, handle)
+
+    def _unpin(self, caller: Identity, call: Seal | Unpin) -> FromStore:
+        handle, item = call.handle, self._items.get(call.handle.key)
+        if (
+            item is None
+            or (handle.incarnation, handle.generation) != (self._incarnation, item.generation)
+            or caller not in item.pins
+        ):
+            return Refused(call.call, "the handle is stale")
+        item.pins -= Counter([caller])
+        if isinstance(call, Seal):
+            item.checksum = call.checksum
+        elif item.pool is self._kv:
+            while item.leases:
+                self._leases[item.leases.pop()].items.remove(item)
+        elif call.damaged:
+            item.checksum = None  # the next lease has it encoded again
+        self._tidy(item)
+        return Done(call.call)
+
+    def _allocate(self, key: str, size: int, pool: ExtentPool) -> _Item:
+        self._items[key] = _Item(key, size, pool, pool.take(size), next(self._generations))
+        return self._items[key]
+
+    def _hold(self, lease: _Lease, item: _Item) -> None:
+        lease.items.add(item)
+        item.leases.add(lease.asked.id)
+
+    def _tidy(self, item: _Item) -> None:
+        if item.leases or item.pins:
+            return
+        if item.pool is self._embeddings and item.checksum is not None:
+            self._cache[item.key] = item
+            self._cached_bytes += item.size
+        else:
+            self._free(item)
+
+    def _uncache(self, key: str) -> _Item:
+        self._cached_bytes -= self._cache[key].size
+        return self._cache.pop(key)
+
+    def _free(self, item: _Item) -> None:
+        del self._items[item.key]
+        item.pool.give_back(item.extents)
+
+
+def _too_large(what: str, size: int, pool: ExtentPool) -> str:
+    return (
+        f"{what} cannot be stored: {size} bytes are needed and the store's room for them is "
+        f"{pool.size}; raise transfer.capacity_mb"
+    )
