@@ -63,6 +63,14 @@ class Request(msgspec.Struct, frozen=True):
     stop_tokens: tuple[int, ...]
     # It was there when actors died, so it runs in steps of its own.
     alone: bool = False
+    # How many of `tokens` are output. Penalties and the grammar's state derive from them.
+    generated: int = 0
+    # No stop token is drawn before this many tokens are generated.
+    min_tokens: int = 0
+    # An llguidance grammar, which the API has checked, that the output must follow.
+    grammar: str | None = None
+    # Whether to send Scored. The prefix cache cannot serve such a prompt.
+    score_prompt: bool = False
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -225,12 +233,29 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     token: int
     logprob: float
     finish: FinishReason | None
+    top: tuple[tuple[int, float], ...] = ()
 
 
 class Tokens(Message, frozen=True):
     """One message a step, for all of its requests."""
 
     tokens: list[Token]
+
+
+class Scored(About, frozen=True):
+    """The log-probabilities of the prompt's tokens from position `start` on; the first has none.
+
+    They come chunk by chunk from whichever engine prefills, all before its Prefilled or Tokens.
+    """
+
+    start: int
+    scores: list[Draw]
+
+
+class GrammarFailed(About, frozen=True):
+    """The grammar turned out to be too costly to follow. The request is at fault."""
+
+    reason: str
 
 
 class Preempted(About, frozen=True):
@@ -332,6 +357,8 @@ Reply = (
     | Reserved
     | Prefilled
     | Preempted
+    | Scored
+    | GrammarFailed
     | Leased
 )
 ToApi = Reply | Tokens | Roster

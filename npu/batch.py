@@ -12,6 +12,15 @@ class Sampling(msgspec.Struct, frozen=True):
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0  # 0 <= seed < 2**64
+    top_k: int = 0  # 0 keeps all
+    min_p: float = 0.0
+    # The first two count the output alone, and the third the prompt as well.
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    # How many of the likeliest tokens each Draw lists.
+    top_logprobs: int = 0
 
 
 @dataclass(slots=True)
@@ -32,3 +41,5 @@ class Draw:
     token: int
     # Of the model's own distribution, before temperature and top_p. NaN if the logits were.
     logprob: float
+    # (token, log-probability), the likeliest first
+    top: tuple[tuple[int, float], ...] = ()
