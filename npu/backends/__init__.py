@@ -1,0 +1,1 @@
+"""The devices: each module implements the operations of `base.Backend`."""

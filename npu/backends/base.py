@@ -1,0 +1,91 @@
+"""The operations that models are written against.
+
+Activations are contiguous float32 [rows, features]. Operations write into tensors that the caller
+owns, so that a sequence of them can be recorded once and replayed.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+
+from npu.pace import Pace
+from npu.paging import Paging
+
+
+@dataclass(frozen=True, slots=True)
+class Projection:
+    weight: Tensor  # [outputs, inputs], as in the checkpoint
+    bias: Tensor | None = None  # float32
+
+
+@dataclass(frozen=True, slots=True)
+class Norm:
+    """LayerNorm if it has a bias, else RMSNorm. Both vectors are float32."""
+
+    weight: Tensor
+    bias: Tensor | None
+    eps: float
+
+
+@dataclass(frozen=True, slots=True)
+class Linear:
+    """`out = activation(projections(norm(x)))`, or `out +=` that, if `residual`.
+
+    The projections' outputs lie side by side, except under SwiGLU, where they are gate and up.
+    """
+
+    projections: tuple[Projection, ...]
+    norm: Norm | None = None
+    activation: Literal["none", "gelu", "swiglu"] = "none"
+    residual: bool = False
+
+    @property
+    def outputs(self) -> int:
+        total = sum(len(projection.weight) for projection in self.projections)
+        return total // 2 if self.activation == "swiglu" else total
+
+    @property
+    def flops_per_row(self) -> int:
+        return 2 * sum(projection.weight.numel() for projection in self.projections)
+
+
+Kernel = Callable[[Tensor, Tensor], None]  # (x, out)
+
+
+class Backend(ABC):
+    """In attention, a row of `qkv` is its query heads, then its key heads, then its value heads,
+    and `pages` is one layer of a KVCache."""
+
+    description: str
+
+    def __init__(self, tick: Callable[[str], None]) -> None:
+        self.pace = Pace(tick)
+
+    @abstractmethod
+    def prepare(self, linear: Linear) -> Kernel:
+        """Puts the weights in the form that this back end wants, once, at load."""
+
+    @abstractmethod
+    def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
+        """Rotates queries and keys in place, then writes keys and values to their pages.
+
+        A row of `rotary` is head_dim / 2 cosines, then as many sines.
+        """
+
+    @abstractmethod
+    def attend(self, qkv: Tensor, pages: Tensor, paging: Paging, out: Tensor) -> None:
+        """What the pages hold beyond a sequence's last key has no effect, even if it is NaN."""
+
+    @abstractmethod
+    def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
+        """Each row's first largest logit: its token and log-probability, NaN if it has none."""
+
+    def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
+        """A cheaper way to call `work` again and again.
+
+        It must consist of this back end's operations alone, on the same tensors each time.
+        """
+        return work

@@ -1,0 +1,71 @@
+"""Every operation in plain torch: the definition that other back ends are tested against.
+
+Arithmetic is float32 whatever the dtype, since 16-bit matmuls crawl on most CPUs.
+"""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npu.backends.base import Backend, Kernel, Linear, Norm
+from npu.paging import Paging
+from npu.spec import BLOCK_SIZE
+
+
+class ReferenceBackend(Backend):
+    description = "plain torch, float32 arithmetic"
+
+    def prepare(self, linear: Linear) -> Kernel:
+        parts = linear.projections
+        weight = torch.cat([part.weight.float() for part in parts])
+        bias = torch.cat([torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts])
+
+        def kernel(x: Tensor, out: Tensor) -> None:
+            y = functional.linear(_normalize(x, linear.norm) if linear.norm else x, weight, bias)
+            if linear.activation == "gelu":
+                y = functional.gelu(y, approximate="tanh")
+            elif linear.activation == "swiglu":
+                gate, up = y.chunk(2, dim=1)
+                y = functional.silu(gate) * up
+            out.copy_(out + y if linear.residual else y)
+
+        return kernel
+
+    def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
+        _, kv_heads, _, _, head_dim = pages.shape
+        heads = qkv.view(len(qkv), -1, head_dim)
+        if rotary is not None:
+            cos, sin = rotary[:, None].chunk(2, dim=2)
+            low, high = heads[:, :-kv_heads].chunk(2, dim=2)
+            heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
+        position, _, table = paging.rows.unbind(1)
+        block = paging.tables[table + position // BLOCK_SIZE]
+        kv = torch.unflatten(heads[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
+        pages[block, :, :, position % BLOCK_SIZE] = kv.to(pages.dtype)
+
+    def attend(self, qkv: Tensor, pages: Tensor, paging: Paging, out: Tensor) -> None:
+        head_dim = pages.shape[-1]
+        _, visible, table = paging.rows.unbind(1)
+        starts, counts = (t.tolist() for t in torch.unique_consecutive(table, return_counts=True))
+        queries = torch.unflatten(qkv[:, : out.shape[1]], 1, (-1, head_dim))
+        by_sequence = (torch.split(rows, counts) for rows in (queries, visible, out))
+        for start, query, seen, result in zip(starts, *by_sequence, strict=True):
+            length = int(seen.max())
+            blocks = paging.tables[start : start - (-length // BLOCK_SIZE)]
+            keys, values = pages[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
+            mask = torch.arange(length) < seen[:, None]
+            attended = functional.scaled_dot_product_attention(
+                query.transpose(0, 1)[None], keys[None], values[None], mask, enable_gqa=True
+            )
+            result.copy_(attended[0].transpose(0, 1).flatten(1))
+
+    def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
+        best, tokens = logits.max(dim=1)
+        logprobs = -(logits - best[:, None]).exp().sum(dim=1).log()
+        return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+
+
+def _normalize(x: Tensor, norm: Norm) -> Tensor:
+    if norm.bias is None:
+        return functional.rms_norm(x, x.shape[1:], norm.weight, norm.eps)
+    return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)

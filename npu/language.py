@@ -1,0 +1,155 @@
+"""The language model as an engine sees it: chunks in, tokens out, and KV that can be moved."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu.backends.choice import choose_backend
+from npu.batch import Chunk, Draw, Sampling
+from npu.models.llama import Llama
+from npu.pace import MIN_ROWS
+from npu.paging import KVCache, Paging
+from npu.sampling import sample
+from npu.spec import BLOCK_SIZE, ModelSpec
+from npu.weights import Checkpoint
+
+# A step of up to this many rows is recorded and replayed. In a larger one, Python's share is small.
+_MAX_REPLAYED_ROWS = 32
+
+_PREFIXES = {"LlamaForCausalLM": "model", "Idefics3ForConditionalGeneration": "model.text_model"}
+
+
+@dataclass(slots=True)
+class _Inputs:
+    """A step's tensors. A small step's are kept, and refilled for the next of its size."""
+
+    x: Tensor
+    rotary: Tensor
+    paging: Paging
+    replay: Callable[[], object] | None = None
+
+
+class LanguageRunner:
+    """Loads the language weights alone. To be called from one thread at a time.
+
+    `block_size` can be left out: it must be `npu.spec.BLOCK_SIZE`. Raises ModelError if the
+    checkpoint does not match `spec`.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        *,
+        num_blocks: int,
+        block_size: int = BLOCK_SIZE,
+        tick: Callable[[str], None],
+        backend: str = "auto",
+    ) -> None:
+        if block_size != BLOCK_SIZE:
+            raise ValueError(f"blocks hold {BLOCK_SIZE} tokens, not {block_size}")
+        text = self._text = spec.text
+        self._dtype: torch.dtype = getattr(torch, spec.dtype)
+        self._backend = choose_backend(backend, spec.dtype, tick)
+        self.description = self._backend.description
+        weights = Checkpoint(spec, tick)
+        self._model = Llama(text, weights, self._backend, _PREFIXES[spec.architecture])
+        self._cache = KVCache(text.layers, num_blocks, text.kv_heads, text.head_dim, self._dtype)
+        self._kept: dict[int, _Inputs] = {}
+        self._logits = torch.empty(0, text.vocab)
+
+    def warm_up(self) -> None:
+        """Touches every weight and measures the machine. Overwrites block 0."""
+        self.step([Chunk([0], 0, [0], Sampling(temperature=1.0))])
+        tokens = min(BLOCK_SIZE, self._text.max_positions)
+        chunks = [Chunk([0] * tokens, 0, [0])] * (MIN_ROWS // tokens)
+        self._backend.pace.calibrate(lambda: self.step(chunks))
+
+    def step(self, chunks: Sequence[Chunk]) -> list[Draw]:
+        """One forward pass, and a Draw for each chunk that has `sampling`, in order.
+
+        A chunk that fits neither its blocks nor the model raises before any KV is written.
+        """
+        if not chunks:
+            return []
+        draws: list[tuple[Sampling, int]] = []
+        last_rows: list[int] = []
+        rows = 0
+        for chunk in chunks:
+            rows += len(chunk.tokens)
+            if chunk.sampling is not None:
+                draws.append((chunk.sampling, chunk.start + len(chunk.tokens)))
+                last_rows.append(rows - 1)
+        hidden = self._forward(self._load(chunks, rows), last_rows)
+        return self._draw(hidden, draws) if draws else []
+
+    def read_kv(self, blocks: Sequence[int], start: int, end: int) -> memoryview:
+        """A copy of tokens [start, end), as flat [kv_heads, layers, 2, tokens, head_dim]."""
+        return self._cache.read(blocks, start, end)
+
+    def write_kv(self, blocks: Sequence[int], start: int, end: int, data: memoryview) -> None:
+        """The inverse of `read_kv`."""
+        self._cache.write(blocks, start, end, data)
+
+    def _load(self, chunks: Sequence[Chunk], rows: int) -> _Inputs:
+        longest = max(chunk.start + len(chunk.tokens) for chunk in chunks)
+        if longest > self._text.max_positions:
+            raise ValueError(f"{longest} tokens exceed the model's {self._text.max_positions}")
+        if rows > _MAX_REPLAYED_ROWS:
+            inputs = self._allocate(rows, len(chunks), longest)
+        elif rows in self._kept:
+            inputs = self._kept[rows]
+        else:
+            inputs = self._kept[rows] = self._allocate(rows, rows, self._text.max_positions)
+
+        inputs.paging.load_causal(chunks, self._cache)
+        self._model.rotary(inputs.paging.rows[:, 0], inputs.rotary)
+        tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
+        self._model.embed(torch.from_numpy(tokens), inputs.x)
+        row = 0
+        for chunk in chunks:
+            for offset, data in chunk.embeddings:
+                image = torch.frombuffer(data, dtype=self._dtype).view(-1, self._text.hidden)
+                if not 0 <= offset <= len(chunk.tokens) - len(image):
+                    raise ValueError(f"{len(image)} embedding rows at {offset} overrun their chunk")
+                inputs.x[row + offset : row + offset + len(image)] = image
+            row += len(chunk.tokens)
+        return inputs
+
+    def _allocate(self, rows: int, sequences: int, longest: int) -> _Inputs:
+        return _Inputs(
+            torch.empty(rows, self._text.hidden),
+            torch.empty(rows, self._text.head_dim),
+            Paging.empty(rows, sequences * -(-longest // BLOCK_SIZE)),
+        )
+
+    def _forward(self, inputs: _Inputs, wanted: list[int]) -> Tensor:
+        """The hidden states of the `wanted` rows."""
+        transformer, x = self._model.transformer, inputs.x
+        arguments = (x, self._cache.layers, inputs.paging, inputs.rotary)
+        if len(x) > _MAX_REPLAYED_ROWS or transformer.cuts_attention(inputs.paging):
+            return transformer(*arguments, torch.tensor(wanted, dtype=torch.int64))
+        if inputs.replay is None:
+            inputs.replay = self._backend.replayable(lambda: transformer(*arguments))
+        inputs.replay()
+        return x if len(wanted) == len(x) else x[wanted]
+
+    def _draw(self, hidden: Tensor, draws: list[tuple[Sampling, int]]) -> list[Draw]:
+        pace = self._backend.pace
+        pace.mark("logits")
+        if len(self._logits) < len(hidden):
+            self._logits = torch.empty(len(hidden), self._text.vocab)
+        logits = self._model.head(hidden, self._logits[: len(hidden)])
+        results = []
+        for row, (token, logprob), (sampling, position) in zip(
+            logits.numpy(), self._backend.greedy(logits), draws, strict=True
+        ):
+            pace.mark("sampling")
+            if sampling.temperature > 0 and sampling.top_p > 0 and not math.isnan(logprob):
+                best, token = token, sample(row, sampling, position)
+                logprob += float(row[token] - row[best])
+            results.append(Draw(token, logprob))
+        return results

@@ -1,0 +1,79 @@
+"""What the families share: paced projections, and the pre-norm transformer built from them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from npu.backends.base import Backend, Linear
+from npu.paging import Paging
+
+_ATTENTION_ROWS = 16  # attention is cut at multiples of this
+
+
+class Dense:
+    """A Linear that is ready to run, in slices where it would outlast a tick."""
+
+    def __init__(self, backend: Backend, linear: Linear) -> None:
+        self.outputs = linear.outputs
+        self._flops_per_row = linear.flops_per_row
+        self._kernel = backend.prepare(linear)
+        self._pace = backend.pace
+
+    def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        if out is None:
+            out = x.new_empty(len(x), self.outputs)
+        for rows in self._pace.slices(len(x), self._flops_per_row):
+            self._kernel(x[rows], out[rows])
+        return out
+
+
+@dataclass(frozen=True, slots=True)
+class Block:
+    label: str
+    qkv: Dense
+    output: Dense
+    up: Dense
+    down: Dense
+
+
+class Transformer:
+    def __init__(self, backend: Backend, blocks: Iterable[Block], attention_width: int) -> None:
+        self._backend = backend
+        self._blocks = list(blocks)
+        self._attention_width = attention_width
+
+    def __call__(
+        self,
+        x: Tensor,
+        cache: Iterable[Tensor],
+        paging: Paging,
+        rotary: Tensor | None = None,
+        wanted: Tensor | None = None,
+    ) -> Tensor:
+        """Runs in place on `x`, with one layer of `cache` for each block.
+
+        Given `wanted`, returns those rows alone; the others stop once their last KV is stored.
+        """
+        first, last = self._blocks[0], self._blocks[-1]
+        widths = (first.qkv.outputs, self._attention_width, first.up.outputs)
+        qkv, attended, inner = (x.new_empty(len(x), width) for width in widths)
+        for block, pages in zip(self._blocks, cache, strict=False):
+            self._backend.pace.mark(block.label)
+            self._backend.store_kv(block.qkv(x, qkv), rotary, pages, paging)
+            if block is last and wanted is not None:
+                x, qkv, paging = x[wanted], qkv[wanted], paging.select(wanted)
+                attended, inner = attended[: len(x)], inner[: len(x)]
+            for rows in self._backend.pace.slices(len(x), self._flops(paging), _ATTENTION_ROWS):
+                self._backend.attend(qkv[rows], pages, paging.select(rows), attended[rows])
+            block.output(attended, x)
+            block.down(block.up(x, inner), x)
+        return x
+
+    def cuts_attention(self, paging: Paging) -> bool:
+        """If it does not, the operations of a call depend on the number of rows alone."""
+        uncut = self._backend.pace.slice_rows(self._flops(paging), _ATTENTION_ROWS)
+        return len(paging.rows) > uncut
+
+    def _flops(self, paging: Paging) -> int:
+        return 4 * self._attention_width * paging.cost

@@ -1,0 +1,45 @@
+"""Cuts work so that progress is reported at a steady rate, however slow the machine."""
+
+import time
+from collections.abc import Callable, Iterator
+
+TICK_INTERVAL_S = 0.05
+
+# A slice is a multiple of this many rows: fewer would leave a matmul waiting for its weights.
+MIN_ROWS = 48
+
+
+class Pace:
+    """Counts floating-point operations, and ticks whenever an interval's worth is done."""
+
+    def __init__(self, tick: Callable[[str], None]) -> None:
+        self._tick = tick
+        self._label = "start"
+        self._flops_per_tick = 10e9 * TICK_INTERVAL_S  # a slow machine, until one is measured
+        self._flops = 0
+        self._flops_at_tick = 0
+
+    def mark(self, label: str) -> None:
+        """Ticks, and names the work that follows."""
+        self._label, self._flops_at_tick = label, self._flops
+        self._tick(label)
+
+    def slice_rows(self, flops_per_row: int, multiple: int) -> int:
+        return max(int(self._flops_per_tick / flops_per_row) // multiple, 1) * multiple
+
+    def slices(self, rows: int, flops_per_row: int, multiple: int = MIN_ROWS) -> Iterator[slice]:
+        """Covers `rows` rows. The caller does each slice's work before it asks for the next."""
+        step = self.slice_rows(flops_per_row, multiple)
+        for start in range(0, rows, step):
+            stop = min(start + step, rows)
+            yield slice(start, stop)
+            self._flops += (stop - start) * flops_per_row
+            if self._flops - self._flops_at_tick > self._flops_per_tick / 2:
+                self.mark(self._label)
+
+    def calibrate(self, work: Callable[[], object]) -> None:
+        """Takes the speed of `work` as the machine's."""
+        flops, started = self._flops, time.perf_counter()
+        work()
+        flops_per_s = (self._flops - flops) / (time.perf_counter() - started)
+        self._flops_per_tick = flops_per_s * TICK_INTERVAL_S

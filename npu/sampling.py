@@ -1,0 +1,45 @@
+"""Random draws that depend on the logits, the seed and the position alone."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from npu.batch import Sampling
+
+_MIN_TEMPERATURE = 1e-30  # keeps 1 / temperature within float32
+
+
+def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> int:
+    """Draws from logits whose maximum is finite, at a temperature above zero.
+
+    The tokens run a race: each divides its weight by its own exponential noise, and the largest
+    quotient wins. Unlike a walk along the cumulative sum, this keeps its winner when rounding
+    moves the logits a little, as it does between a batch and a lone request.
+    """
+    with np.errstate(over="ignore", under="ignore"):
+        weights = logits - logits.max()
+        weights *= np.float32(1 / max(sampling.temperature, _MIN_TEMPERATURE))
+        np.exp(weights, out=weights)
+        scores = weights / _exponential_noise(sampling.seed, position, len(logits))
+        token = int(scores.argmax())
+        if sampling.top_p >= 1:
+            return token
+
+        # A winner inside the nucleus would also have won a race of the nucleus alone. One outside
+        # it rules out itself and all that are no likelier, so a few rounds replace a sort.
+        nucleus = sampling.top_p * float(weights.sum())
+        while True:
+            likelier = weights > weights[token]
+            mass = float((weights * likelier).sum())
+            if mass == 0 or mass < nucleus:
+                return token
+            scores *= likelier
+            token = int(scores.argmax())
+
+
+def _exponential_noise(seed: int, position: int, size: int) -> NDArray[np.float32]:
+    """Positive and finite. Built on raw bits, which numpy keeps stable across its versions."""
+    bits = np.random.SFC64(position << 64 | seed).random_raw((size + 1) // 2).view(np.uint32)
+    # The winners are the smallest values, so the uniform draw is kept precise near zero.
+    uniform = (bits[:size].astype(np.float32) + np.float32(0.5)) * np.float32(0.9999999 * 2**-32)
+    noise: NDArray[np.float32] = -np.log1p(-uniform)
+    return noise
