@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.api.chat_request import MAX_IMAGES, MAX_STOP_STRINGS, parse_chat
+from actors.api.chat_request import MAX_IMAGES, MAX_JSON_VALUES, MAX_STOP_STRINGS, parse_chat
 from actors.api.errors import ApiError
 
 HELLO = [{"role": "user", "content": "Héllo"}]
@@ -163,6 +163,11 @@ def test_a_bad_value_is_refused_with_the_path_to_it(fields, param):
 )
 def test_a_body_that_is_not_sound_json_is_refused_with_the_cause(data, words):
     assert words in refusal(data).message
+
+
+def test_millions_of_values_are_refused_but_commas_in_a_text_are_not_values():
+    assert "JSON values" in refusal(body(user="\\", stop=["a"] * MAX_JSON_VALUES)).message
+    assert parse_chat(body(user='\\",' * 2 * MAX_JSON_VALUES)) == parse_chat(body())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])

@@ -151,6 +151,10 @@ def test_too_many_pixels_are_refused_from_the_header(size):
             read(png(size, 8, 0, b""))
 
 
+def test_a_48_megapixel_photo_is_within_the_limit():
+    assert image_size(saved(Image.new("L", (8064, 6048)), "JPEG")) == (8064, 6048)
+
+
 @pytest.mark.parametrize("data", [b"", b"<svg/>", saved(NOISE, "PPM"), saved(NOISE, "ICO")])
 def test_another_format_is_refused_with_the_list_of_ours(data):
     with pytest.raises(BadImage, match="not a JPEG, PNG"):
