@@ -1,0 +1,47 @@
+"""Prompts of a chosen length that no cache has seen."""
+
+import base64
+import itertools
+import mimetypes
+import random
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+# Each is one token in the usual vocabularies, with or without a space before it.
+_COMMON_NOUNS = (
+    "time year people way day man thing life child world school state family group country "
+    "problem hand part place case week company system program question work number night point "
+    "home water room area money story fact month book eye job word business issue side kind head "
+    "house service friend power hour game line end member law car city name team idea body back "
+    "face level"
+)
+WORDS = _COMMON_NOUNS.split()
+
+
+class Prompts:
+    """Unseeded, so that a second run against the same server is as cold as the first."""
+
+    def __init__(self, images: Sequence[Path] = ()) -> None:
+        self._random = random.Random()
+        self._openers = itertools.cycle(self._random.sample(WORDS, len(WORDS)))
+        self._images = itertools.cycle(
+            [(mimetypes.guess_type(file)[0] or "image/jpeg", file.read_bytes()) for file in images]
+        )
+
+    def messages(self, words: int) -> list[dict[str, Any]]:
+        """A chat of `words` words (at least 2), and the next image if there are any.
+
+        It opens with a system message, or the template's own would be a prefix that all share.
+        """
+        chosen = [next(self._openers), *self._random.choices(WORDS, k=words - 1)]
+        system, user = " ".join(chosen[: words // 2]), " ".join(chosen[words // 2 :])
+        content: str | list[dict[str, Any]] = user
+        if image := next(self._images, None):
+            content = [self._image_part(*image), {"type": "text", "text": user}]
+        return [{"role": "system", "content": system}, {"role": "user", "content": content}]
+
+    def _image_part(self, media_type: str, data: bytes) -> dict[str, Any]:
+        # Decoders ignore bytes after the image's end, and a cache keyed by content does not.
+        encoded = base64.b64encode(data + self._random.randbytes(16)).decode()
+        return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{encoded}"}}

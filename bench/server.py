@@ -1,0 +1,151 @@
+"""Runs a real Vigil on spare loopback ports, for benchmarks and end-to-end tests."""
+
+import json
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+import urllib.request
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, Self
+
+_CHECKOUT = Path(__file__).parents[1]
+_POLL_S = 0.05
+_CALL_TIMEOUT_S = 60
+_LOG_TAIL_LINES = 40
+_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
+
+class ServerError(Exception):
+    """The server did not become ready. The message ends with the tail of its log."""
+
+
+class Server:
+    """`with Server("decode.replicas=2") as server:` gives a server that is ready.
+
+    Leaving the block sends SIGTERM, and SIGKILL after `stop_timeout_s`, to the supervisor alone:
+    taking its children along is its own job, and a harness that did it would hide a leak.
+    """
+
+    process: subprocess.Popen[bytes]
+
+    def __init__(
+        self,
+        *overrides: str,
+        conf: str = "conf/epd.toml",
+        wait: bool = True,
+        env: Mapping[str, str] | None = None,
+        cwd: Path = _CHECKOUT,
+        ready_timeout_s: float = 300,
+        stop_timeout_s: float = 30,
+    ) -> None:
+        # An override of an address or a port wins, and the URLs follow it.
+        settings = _spare_addresses() | dict(o.partition("=")[::2] for o in overrides)
+        self.url = _url(settings["api.host"], settings["api.port"])
+        self.admin_url = _url(settings["admin.host"], settings["admin.port"])
+        self._command = [sys.executable, "-m", "supervisor", "--conf", conf]
+        for key, value in settings.items():
+            self._command += ["--set", f"{key}={value}"]
+        self._wait = wait
+        self._env = {**os.environ, **(env or {})}
+        self._cwd = cwd
+        self._ready_timeout_s = ready_timeout_s
+        self._stop_timeout_s = stop_timeout_s
+        self._final_log: str | None = None
+
+    def __enter__(self) -> Self:
+        with tempfile.NamedTemporaryFile("ab", prefix="vigil-", suffix=".log", delete=False) as log:
+            self._log_file = Path(log.name)
+            self.process = subprocess.Popen(
+                self._command,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                cwd=self._cwd,
+                env=self._env,
+                start_new_session=True,
+            )
+        try:
+            if self._wait:
+                self.wait_ready()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.process.terminate()
+        try:
+            self.process.wait(self._stop_timeout_s)
+        except subprocess.TimeoutExpired:
+            self.process.kill()
+            self.process.wait()
+        self._final_log = self.log()
+        self._log_file.unlink()
+
+    def log(self) -> str:
+        """All that the tree has written to stdout and stderr. Works after the block too."""
+        if self._final_log is not None:
+            return self._final_log
+        return self._log_file.read_text(encoding="utf-8", errors="replace")
+
+    def admin(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+        """The JSON from a GET, or from a POST if there is a body. Raises urllib's HTTPError."""
+        return json.loads(_call(self.admin_url + path, body) or "null")
+
+    def actors(self) -> dict[str, dict[str, Any]]:
+        return {actor["name"]: actor for actor in self.admin("/admin/actors")["actors"]}
+
+    def wait_ready(self, timeout_s: float | None = None) -> None:
+        """Returns once /ready is 200 and every actor is ready. Raises ServerError otherwise."""
+        timeout_s = self._ready_timeout_s if timeout_s is None else timeout_s
+        deadline = time.monotonic() + timeout_s
+        while obstacle := self._obstacle():
+            if self.process.poll() is not None:
+                raise self._error(f"the server exited with status {self.process.returncode}")
+            if time.monotonic() > deadline:
+                raise self._error(f"the server was not ready within {timeout_s:g} s: {obstacle}")
+            time.sleep(_POLL_S)
+
+    def _obstacle(self) -> str | None:
+        try:
+            states = {name: actor["state"] for name, actor in self.actors().items()}
+            if late := [f"{name} is {state}" for name, state in states.items() if state != "ready"]:
+                return ", ".join(late)
+            # The supervisor holds this socket, so with no API the call waits unanswered.
+            _call(f"{self.url}/ready", timeout_s=1)
+        except OSError as error:
+            return str(error)
+        return None
+
+    def _error(self, what: str) -> ServerError:
+        tail = self.log().splitlines()[-_LOG_TAIL_LINES:]
+        return ServerError("\n".join([f"{what}. Its log ends:", *tail]))
+
+
+def _call(
+    url: str, body: Mapping[str, Any] | None = None, timeout_s: float = _CALL_TIMEOUT_S
+) -> bytes:
+    data = None if body is None else json.dumps(body).encode()
+    request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    with _DIRECT.open(request, timeout=timeout_s) as response:
+        return bytes(response.read())
+
+
+def _spare_addresses() -> dict[str, str]:
+    host = "127.0.0.1"
+    with socket.create_server((host, 0)) as api, socket.create_server((host, 0)) as admin:
+        return {
+            "api.host": host,
+            "api.port": str(api.getsockname()[1]),
+            "admin.host": host,
+            "admin.port": str(admin.getsockname()[1]),
+        }
+
+
+def _url(host: str, port: str) -> str:
+    host = host.strip("\"'[]")
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
