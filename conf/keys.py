@@ -41,6 +41,8 @@ KEYS = {
     for table in structs.fields(Conf)
     for field in structs.fields(table.type)
 }
+# Their values are never shown.
+SECRET_KEYS = ("api.key",)
 
 
 def nearest_key(unknown: str) -> str:
@@ -67,6 +69,10 @@ def _describe(kind: inspect.Type) -> str:
             return f"a number above {low} and at most {high}"
         case inspect.LiteralType(values=values):
             return " or ".join(f'"{value}"' for value in values)
+        case inspect.StrType(pattern=str()):
+            return "a string of ASCII letters, digits and punctuation"
+        case inspect.ListType():
+            return "a list of strings"
         case inspect.StrType():
             return "a string that is not empty"
         case inspect.VarTupleType():

@@ -4,6 +4,8 @@ import io
 import json
 import logging
 import math
+import os
+import re
 import reprlib
 import tomllib
 from collections.abc import Iterator, Sequence
@@ -14,13 +16,18 @@ import msgspec
 import tomli_w
 from msgspec import inspect
 
-from conf.keys import KEYS, nearest_key
-from conf.schema import Conf
+from conf.hosts import check_host_pattern
+from conf.keys import KEYS, SECRET_KEYS, nearest_key
+from conf.schema import Conf, Secret
 
 log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parent
 _PROCESSOR = "model.processor"
+_KEY_VARIABLE = "VIGIL_API_KEY"
+# No valid key, so a printed conf that is loaded again is refused, and not served unguarded.
+_HIDDEN = "(set, not shown)"
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^\s/*]+", re.IGNORECASE)
 
 
 class ConfError(Exception):
@@ -28,12 +35,14 @@ class ConfError(Exception):
 
 
 def load(path: str | None, overrides: Sequence[str] = ()) -> Conf:
-    """Reads `path` (None: the packaged epd.toml) and applies `key=value` overrides in order."""
+    """Reads `path` (None: the packaged epd.toml), then VIGIL_API_KEY, then each `key=value`."""
     file = _locate(path)
     try:
         values = dict(_flatten(_read(file)))
         changes = [change for override in overrides for change in _parse_override(override)]
         _drop_foreign_processor(values, changes, file)
+        if _KEY_VARIABLE in os.environ and "api.key" not in dict(changes):
+            values["api.key"] = _key_from_environment()
         for key, value in changes:
             _assign(values, key, value)
         conf = _build(values)
@@ -44,10 +53,17 @@ def load(path: str | None, overrides: Sequence[str] = ()) -> Conf:
 
 
 def render(conf: Conf) -> str:
-    """The settings as TOML that loads to the same `Conf`. Keys without a value are left out."""
+    """The settings as TOML that loads to the same `Conf`, unless it has a secret.
+
+    Keys without a value are left out.
+    """
     return tomli_w.dumps(
         {
-            name: {key: value for key, value in table.items() if value is not None}
+            name: {
+                key: _HIDDEN if f"{name}.{key}" in SECRET_KEYS else value
+                for key, value in table.items()
+                if value is not None
+            }
             for name, table in msgspec.to_builtins(conf).items()
         }
     )
@@ -97,14 +113,29 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             raise ConfError(f"unknown key {shown}; the nearest valid one is {nearest_key(key)}")
 
 
+def _key_from_environment() -> str:
+    """An empty one is refused: as a rule it is a secret that failed to arrive."""
+    key = os.environ[_KEY_VARIABLE].strip()  # an env file from Windows leaves a CR
+    try:
+        return msgspec.convert(key, Secret)
+    except msgspec.ValidationError:
+        raise ConfError(
+            f"{_KEY_VARIABLE} must be one or more ASCII letters, digits and punctuation marks; "
+            "unset it to serve without a key"
+        ) from None
+
+
 def _parse_override(override: str) -> list[tuple[str, Any]]:
     key, equals, text = (part.strip() for part in override.partition("="))
+    secret = next((each for each in SECRET_KEYS if key.startswith(each)), None)
+    if secret is not None and not (key == secret and equals):
+        raise ConfError(f"--set takes key=value, as in {secret}=...")
     if not (key and equals):
         raise ConfError(f"--set takes key=value, as in decode.replicas=2, not {override!r}")
     try:
         override.encode()
     except UnicodeEncodeError:
-        raise ConfError(f"--set {override!r} is not valid UTF-8") from None
+        raise ConfError(f"--set {secret or override!r} is not valid UTF-8") from None
     value = _toml_or_string(text)
     if key.startswith(f"{_PROCESSOR}."):
         return [(key, value)]
@@ -158,6 +189,8 @@ def _build(values: dict[str, Any]) -> Conf:
         table, name = key.split(".")
         if name == "host" and isinstance(value, str):
             value = value.removeprefix("[").removesuffix("]")  # IPv6 as a URL writes it
+        if KEYS[key].takes(inspect.ListType) and isinstance(value, str):
+            value = [value]
         _check_value(key, value)
         tables.setdefault(table, {})[name] = value
     return msgspec.convert(tables, Conf)
@@ -172,6 +205,8 @@ def _check_value(key: str, value: Any) -> None:
     try:
         msgspec.convert(value, KEYS[key].annotation)
     except msgspec.ValidationError:
+        if key in SECRET_KEYS:
+            raise ConfError(f"{key} must be {KEYS[key].expected()}") from None
         choice = KEYS[key].nearest_choice(value)
         hint = f'; did you mean "{choice}"?' if choice else ""
         raise ConfError(
@@ -179,6 +214,23 @@ def _check_value(key: str, value: Any) -> None:
         ) from None
     if key == _PROCESSOR:
         _check_option(key, value)
+    elif key in _ITEM_CHECKS:
+        try:
+            for item in value:
+                _ITEM_CHECKS[key](item)
+        except ValueError as error:
+            raise ConfError(f"{key}: {error}") from None
+
+
+def _check_origin(origin: str) -> None:
+    if not _ORIGIN.fullmatch(origin):
+        raise ValueError(
+            f'{origin!r} is neither "*" nor an origin; write a scheme and a host with no path, '
+            "as in https://chat.example.com or http://localhost:3000"
+        )
+
+
+_ITEM_CHECKS = {"api.allowed_media_hosts": check_host_pattern, "api.cors_origins": _check_origin}
 
 
 def _check_option(key: str, value: Any) -> None:

@@ -8,6 +8,8 @@ from msgspec import Meta, Struct, structs
 _LARGEST = 1_000_000_000
 
 Name = Annotated[str, Meta(min_length=1)]
+# What an Authorization header can carry.
+Secret = Annotated[str, Meta(pattern=r"\A[!-~]+\Z")]
 Port = Annotated[int, Meta(ge=1, le=65535)]
 Count = Annotated[int, Meta(ge=0, le=_LARGEST)]
 PositiveCount = Annotated[int, Meta(ge=1, le=_LARGEST)]
@@ -39,10 +41,17 @@ class ModelConf(Table, frozen=True):
 class ApiConf(Table, frozen=True):
     host: Name = "127.0.0.1"
     port: Port = 8000
+    key: Secret | Annotated[tuple[Secret, ...], Meta(min_length=1)] | None = None
     max_queue: Count = 1024
     queue_timeout_s: Seconds = 120.0
     request_timeout_s: Seconds | None = None
     max_output_tokens: PositiveCount | None = None
+    allowed_media_hosts: list[Name] = []
+    cors_origins: list[Name] = []
+
+    @property
+    def keys(self) -> tuple[str, ...]:
+        return (self.key,) if isinstance(self.key, str) else self.key or ()
 
 
 class AdminConf(Table, frozen=True):
