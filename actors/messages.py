@@ -23,6 +23,7 @@ import msgspec
 
 from npu.batch import Draw, Sampling
 from npu.layout import ImageLayout
+from npu.tiling import Tiling
 from supervisor.control import Down, Identity
 
 FaultCode = Literal[
@@ -133,6 +134,7 @@ class Audit(Message, frozen=True):
 class Wait(StrEnum):
     STEP = "the next step"
     TURN = "its turn"
+    GRAMMAR = "its grammar"
     KV_BLOCKS = "free KV blocks"
     STORE_ROOM = "room in the store"
     PEER = "another actor"
@@ -162,6 +164,8 @@ class Roster(Message, frozen=True):
 class Measure(About, frozen=True):
     arrival: int
     images: list[bytes]
+    # The request's own, if it differs from the model's. It is part of each digest.
+    tiling: Tiling | None = None
 
 
 class Measured(About, frozen=True):
@@ -175,6 +179,7 @@ class Embed(About, frozen=True):
     index: int
     digest: str
     data: bytes
+    tiling: Tiling | None = None
 
 
 class Embedded(About, frozen=True):

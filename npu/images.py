@@ -12,6 +12,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from npu.layout import ImageLayout
 from npu.spec import ModelError, ModelSpec, VisionSpec
+from npu.tiling import Tiling
 
 _WRAPPER = "<fake_token_around_image>"
 
@@ -58,18 +59,20 @@ class Idefics3Images:
         grids = [(0, 0), *((rows, columns) for rows in sides for columns in sides)]
         self._layouts = {grid: _lay_out(vision, tokenizer, *grid) for grid in grids}
 
-    def layout(self, width: int, height: int) -> ImageLayout:
+    def layout(self, width: int, height: int, tiling: Tiling | None = None) -> ImageLayout:
         if width < 1 or height < 1:
             raise ValueError(f"an image cannot be {width} by {height} pixels")
-        return self._layouts[self._vision.tiling.grid(width, height)]
+        return self._layouts[(tiling or self._vision.tiling).grid(width, height)]
 
-    def tiles(self, image: Image.Image) -> list[NDArray[np.float32]]:
+    def tiles(self, image: Image.Image, tiling: Tiling | None = None) -> list[NDArray[np.float32]]:
         """Normalised [3, edge, edge] pixels, in the order of the layout's spans."""
-        tiling = self._vision.tiling
+        tiling = tiling or self._vision.tiling
         # The first resize is done here, since its cost alone grows with what a client sends.
         size = tiling.scaled(*image.size) if tiling.longest_edge else (tiling.tile, tiling.tile)
+        own: dict[str, Any] = {"do_image_splitting": tiling.split}
         batch = self._processor(
             self._resize(image, *size),
+            **own,
             do_resize=False,
             do_pad=False,
             input_data_format="channels_last",

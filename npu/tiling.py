@@ -48,6 +48,32 @@ class Tiling(msgspec.Struct, frozen=True):
         rows, columns = self.grid(1, 1)  # a square has the most
         return rows * columns + 1
 
+    def narrowed(self, options: Mapping[str, Any]) -> "Tiling":
+        """With one request's options, which may ask for fewer tiles and never for more.
+
+        Raises OptionError, whose message begins with the option's name.
+        """
+        edge, split = self.longest_edge, self.split
+        for key, value in _flatten(options):
+            if value is None or value == {}:
+                continue
+            if key == "size.longest_edge" and self.longest_edge is not None:
+                if type(value) is not int or not 1 <= value <= self.longest_edge:
+                    limit = f"{self.longest_edge} (model.processor.{key})"
+                    raise OptionError(f"{key} must be a whole number from 1 to {limit}")
+                edge = value
+            elif key == "do_image_splitting":
+                if type(value) is not bool or value > self.split:
+                    allowed = "true or false" if self.split else f"false (model.processor.{key})"
+                    raise OptionError(f"{key} must be {allowed}")
+                split = value
+            else:
+                raise OptionError(
+                    f"{key[:100]} cannot be set for one request; "
+                    "only size.longest_edge and do_image_splitting can"
+                )
+        return Tiling(self.tile, edge, split)
+
     def scaled(self, width: int, height: int) -> tuple[int, int]:
         """The size after the processor's first resize."""
         if self.longest_edge is None:

@@ -12,6 +12,7 @@ from npu.layout import ImageLayout
 from npu.models.idefics3 import Idefics3Vision
 from npu.pace import MIN_ROWS
 from npu.spec import ModelError, ModelSpec
+from npu.tiling import Tiling
 from npu.weights import Checkpoint
 
 
@@ -38,15 +39,18 @@ class VisionRunner:
         edge = min(squares * square, self._vision.image_size)
         self._backend.pace.calibrate(lambda: self._tower(torch.zeros(3, edge, edge)))
 
-    def layout(self, width: int, height: int) -> ImageLayout:
-        """Cheap, and safe to call from another thread while `embed` runs."""
-        return self._images.layout(width, height)
+    def layout(self, width: int, height: int, tiling: Tiling | None = None) -> ImageLayout:
+        """Cheap, and safe to call from another thread while `embed` runs.
 
-    def embed(self, image: Image.Image) -> memoryview:
+        `tiling` is the model's own, or one that was narrowed from it.
+        """
+        return self._images.layout(width, height, tiling)
+
+    def embed(self, image: Image.Image, tiling: Tiling | None = None) -> memoryview:
         """The rows of an RGB image's layout, as flat bytes in the model's dtype."""
         if image.mode != "RGB":
             raise ValueError(f"the image is {image.mode}, not RGB")
-        rows = [self._tower(torch.from_numpy(tile)) for tile in self._images.tiles(image)]
+        rows = [self._tower(torch.from_numpy(tile)) for tile in self._images.tiles(image, tiling)]
         return torch.cat(rows).to(self._dtype).view(torch.uint8).flatten().numpy().data
 
     def is_finite(self, rows: memoryview) -> bool:

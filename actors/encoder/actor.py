@@ -30,6 +30,7 @@ from actors.messages import (
 )
 from actors.transfer.client import StoreError, Stores
 from npu.spec import ModelError
+from npu.tiling import Tiling
 from npu.vision import VisionRunner
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
@@ -131,10 +132,10 @@ class Encoder(Actor):
         images = []
         for index, data in enumerate(measure.images):
             try:
-                layout = self._runner.layout(*image_size(data))
+                layout = self._runner.layout(*image_size(data), measure.tiling)
             except BadImage as error:
                 return ImageRefused(measure.id, index, str(error))
-            digest = hashlib.sha256(self._options)
+            digest = hashlib.sha256(self._options + msgspec.json.encode(measure.tiling))
             digest.update(data)
             images.append((digest.hexdigest(), layout))
             self._measurer.tick("layout")
@@ -163,7 +164,7 @@ class Encoder(Actor):
         error: Exception | None = None
         try:
             if not await store.has(embed.digest):
-                rows = await self._embed(embed.data, encoding.orders)
+                rows = await self._embed(embed, encoding.orders)
                 orders = list(encoding.orders)
                 await store.put(embed.digest, rows)
         except _Unwanted:
@@ -179,22 +180,22 @@ class Encoder(Actor):
             assert isinstance(order.message, Embed)
             order.link.post(self._reply(order.message, error))
 
-    async def _embed(self, data: bytes, orders: list[_Order]) -> memoryview:
+    async def _embed(self, embed: Embed, orders: list[_Order]) -> memoryview:
         if not orders:
             raise _Unwanted
         run = partial(self._worker.run, subject=orders[0].message.id)
-        width, height = await run(partial(image_size, data))
+        width, height = await run(partial(image_size, embed.data))
         timeouts = 1 + width * height / _PIXELS_PER_STALL_TIMEOUT
         decoding = Phase("image decoding", timeouts * self.context.timeouts.stall_timeout_s)
-        image = await run(partial(decode_image, data), decoding)
-        rows = await run(partial(self._run_tower, image))
+        image = await run(partial(decode_image, embed.data), decoding)
+        rows = await run(partial(self._run_tower, image, embed.tiling))
         self._counters["images_encoded"] += 1
         return rows
 
-    def _run_tower(self, image: Image.Image) -> memoryview:
+    def _run_tower(self, image: Image.Image, tiling: Tiling | None) -> memoryview:
         if self.context.faults.take("oom"):
             raise MemoryError("out of memory (injected)")
-        rows = self._runner.embed(image)
+        rows = self._runner.embed(image, tiling)
         if self.context.faults.take("nan"):
             rows = memoryview(bytearray(b"\xff") * rows.nbytes)
         # In the cache, they would spoil every later request for this image.
