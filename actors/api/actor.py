@@ -8,6 +8,9 @@ from actors.api.admission import Admission
 from actors.api.auditor import Auditor
 from actors.api.errors import Fault
 from actors.api.flight import Flight, Replica
+from actors.api.http_app import app_runner
+from actors.api.intake import Intake
+from actors.api.model_rules import ModelRules
 from actors.api.pipeline import Pipeline
 from actors.api.prompt import ChatTokenizer, TokenizerError
 from actors.api.quarantine import Quarantine
@@ -15,6 +18,7 @@ from actors.api.router import Router
 from actors.api.routes import Routes
 from actors.args import ApiArgs
 from actors.messages import Failed, Roster, ToApi, Tokens
+from npu.spec import ModelError
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
 from supervisor.control import Down, Load, Note, Notice, Up
@@ -43,12 +47,13 @@ class Api(Actor):
             tokenizer = await asyncio.to_thread(
                 ChatTokenizer, model.folder, model.image_placeholder
             )
-        except TokenizerError as error:
+            rules = await asyncio.to_thread(ModelRules.of, model)
+        except (TokenizerError, ModelError) as error:
             raise CannotStart(str(error)) from None
         pipeline = Pipeline(args, self._router, self._quarantine)
-        routes = Routes(context, args, tokenizer, self._admission, self._router, pipeline)
-        # Cancelling the handler is what ends a request everywhere when its client leaves.
-        runner = web.AppRunner(routes.app(), handler_cancellation=True, access_log=None)
+        intake = Intake(args, tokenizer, rules, context.clock)
+        routes = Routes(context, args, intake, self._admission, self._router, pipeline)
+        runner = app_runner(args.api, routes.table())
         await runner.setup()
         assert context.listener is not None
         await web.SockSite(runner, context.listener, backlog=BACKLOG).start()

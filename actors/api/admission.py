@@ -36,19 +36,29 @@ class Admission:
         """Raises ApiError if there is no place for it."""
         if not self._accepting:
             raise ApiError(503, "The server is shutting down", code="shutting_down")
-        # One request must be let in to find out that it need not wait.
-        places = max(self._conf.max_queue, 1)
-        if len(self.flights) >= places and self.queued >= places:
-            message = f"{self.queued} requests are waiting to start already (api.max_queue)"
-            raise ApiError(429, message, code="overloaded")
-        flight = Flight(name, next(self._arrivals), self._clock.now())
-        self.flights[flight.arrival] = flight
+        self._check_room(1)
+        flight = self._add(name, self._clock.now())
         try:
             yield flight
         finally:
-            del self.flights[flight.arrival]
+            for sibling in flight.siblings:
+                del self.flights[sibling.arrival]
+            flight.siblings.clear()  # a cycle, which would keep them until a collection
             if not self.flights:
                 self._empty.set()
+
+    def widen(self, first: Flight, count: int) -> list[Flight]:
+        """Gives an admitted request a flight for each of its choices, until `admit` ends.
+
+        Raises ApiError if there is no place for them all.
+        """
+        if count > 1:
+            self._check_room(count, own=1)
+        for _ in range(count - 1):
+            sibling = self._add(first.name, first.arrived_at)
+            sibling.siblings = first.siblings
+            first.siblings.append(sibling)
+        return list(first.siblings)
 
     def enforce_deadlines(self) -> None:
         now = self._clock.now()
@@ -64,6 +74,21 @@ class Admission:
             self._drain_is_over = True
             self.enforce_deadlines()
             await self._empties_within(_LAST_WORDS_S)
+
+    def _check_room(self, count: int, own: int = 0) -> None:
+        """An empty queue takes any request, or one that is larger than it could never run."""
+        places = self._conf.max_queue
+        if len(self.flights) - own + count <= places:
+            return
+        if (others := self.queued - own) and others + count > places:
+            choices = f", and this one has {count} choices" if count > 1 else ""
+            message = f"{others} requests are waiting to start already{choices} (api.max_queue)"
+            raise ApiError(429, message, code="overloaded")
+
+    def _add(self, name: str, arrived_at: float) -> Flight:
+        flight = Flight(name, next(self._arrivals), arrived_at)
+        self.flights[flight.arrival] = flight
+        return flight
 
     async def _empties_within(self, timeout_s: float) -> bool:
         self._empty.clear()
@@ -81,7 +106,7 @@ class Admission:
         if conf.request_timeout_s is not None and age_s >= conf.request_timeout_s:
             message = f"The request took over {conf.request_timeout_s:g} s (api.request_timeout_s)"
             return ApiError(504, message, code="deadline_exceeded")
-        if not flight.started and age_s >= conf.queue_timeout_s:
+        if age_s >= conf.queue_timeout_s and not any(each.started for each in flight.siblings):
             message = (
                 f"The request could not start within {conf.queue_timeout_s:g} s "
                 f"(api.queue_timeout_s); it was waiting for {flight.waiting_for}"

@@ -1,43 +1,67 @@
-"""What has been generated for a request, between its pipeline and its client.
+"""What has been generated for one choice, between its pipeline and its client.
 
 The pipeline never waits for the client. What a slow one has not read stays here, and is bounded by
 the request's `max_tokens`.
 """
 
 import asyncio
+from dataclasses import dataclass
 
+from actors.api.query import Prompt, Query
 from actors.api.text_stream import TextStream
 from actors.messages import FinishReason, Token
 
 
+@dataclass(frozen=True, slots=True)
+class Piece:
+    """The next part of one choice."""
+
+    index: int
+    prompt: Prompt
+    text: str
+    draws: list[Token]
+    finish_reason: FinishReason | None = None
+
+
 class Answer:
-    def __init__(self, text: TextStream) -> None:
-        self.prompt_tokens = 0
+    def __init__(self, index: int, query: Query, text: TextStream, changed: asyncio.Event) -> None:
+        """A request's answers share `changed`."""
+        self.index = index
+        self.query = query
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
-        self.changed = asyncio.Event()
+        # Set once its prompt has been through the model.
+        self.begun = asyncio.Event()
+        self._changed = changed
         self._text = text
         self._unsent_text: list[str] = []
-        self._unsent_draws: list[tuple[int, float]] = []
+        self._unsent_draws: list[Token] = []
 
     @property
     def has_text_to_send(self) -> bool:
         return bool(self._unsent_text)
 
     def append(self, token: Token) -> None:
+        self.begun.set()
+        self._changed.set()
+        length = self.query.length
+        if length.max_tokens == 0:  # an engine draws a token even where only the prompt is wanted
+            self.finish_reason = "length"
+            return
         self.tokens.append(token.token)
-        self._unsent_draws.append((token.token, token.logprob))
-        # A stop token is counted, but it is no part of the text.
-        text = "" if token.finish == "stop" else self._text.push(token.token)
-        if token.finish is not None:
-            text += self._text.finish()
+        self._unsent_draws.append(token)
+        if token.finish == "stop":
+            text = self._text.finish(stop_token=token.token)
+        else:
+            text = self._text.push(token.token, may_stop=len(self.tokens) > length.min_tokens)
+            text += self._text.finish() if token.finish else ""
         if text:
             self._unsent_text.append(text)
         self.finish_reason = "stop" if self._text.stopped else token.finish
-        self.changed.set()
 
-    def take(self) -> tuple[str, list[tuple[int, float]]]:
-        """The text and the (token, log-probability) pairs that came since the last call."""
-        taken = "".join(self._unsent_text), self._unsent_draws
+    def take(self, *, last: bool = False) -> Piece:
+        """What came since the last call. Only the `last` piece says how the choice ended."""
+        text, draws = "".join(self._unsent_text), self._unsent_draws
         self._unsent_text, self._unsent_draws = [], []
-        return taken
+        reason = self.finish_reason if last else None
+        return Piece(self.index, self.query.prompt, text, draws, reason)

@@ -1,89 +1,111 @@
-"""OpenAI's JSON for one chat completion, whole or in chunks."""
+"""OpenAI's JSON for a chat completion."""
 
-import time
-import uuid
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
-import msgspec
-
-from actors.api.chat_request import ChatRequest
-from actors.api.prompt import ChatTokenizer
-
-_LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
-
-_Json = dict[str, object]
+from actors.api.answer import Piece
+from actors.api.options import Options
+from actors.api.response import LOWEST_LOGPROB, Json, Response, frozen
+from actors.api.tool_calls import ToolCallDelta, ToolCallStream
+from actors.api.vocabulary import Vocabulary
+from actors.messages import Token
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    cached_tokens: int = 0  # those of the prompt that came from the prefix cache
+@dataclass(slots=True)
+class _Choice:
+    calls: ToolCallStream | None
+    role_sent: bool = False
+    # Their text is held back as the start of a tool call, perhaps.
+    unsent_draws: list[Token] = field(default_factory=list)
+
+    def read(self, piece: Piece) -> tuple[str, list[ToolCallDelta], str | None]:
+        """The piece as content, tool calls and a finish reason."""
+        if self.calls is None:
+            return piece.text, [], piece.finish_reason
+        said = self.calls.push(piece.text)
+        if piece.finish_reason is not None:
+            said = [*said, *self.calls.finish()]
+        return (
+            "".join(each for each in said if isinstance(each, str)),
+            [each for each in said if not isinstance(each, str)],
+            # A call that was cut short must not look complete.
+            "tool_calls"
+            if piece.finish_reason == "stop" and self.calls.called
+            else piece.finish_reason,
+        )
 
 
-class ChatResponse:
-    """`draws` are the (token, log-probability) pairs generated since the last chunk."""
+class ChatResponse(Response):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
-    def __init__(self, model: str, request: ChatRequest, tokenizer: ChatTokenizer) -> None:
-        self._head = {
-            "id": f"chatcmpl-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
-        self._vocabulary = tokenizer.vocabulary
-        self._wants_logprobs = request.logprobs
-        # A stream that ends with a usage chunk has a null usage in all the others.
-        self._no_usage_yet: _Json = {"usage": None} if request.include_usage else {}
-        self._role_sent = False
+    def __init__(
+        self,
+        model: str,
+        options: Options,
+        vocabulary: Vocabulary,
+        tool_calls: Callable[[], ToolCallStream] | None = None,
+    ) -> None:
+        super().__init__(model, options)
+        self._vocabulary = vocabulary
+        self._choices = [_Choice(tool_calls() if tool_calls else None) for _ in range(options.n)]
 
-    def chunk(
-        self, text: str, draws: Sequence[tuple[int, float]], finish_reason: str | None = None
-    ) -> bytes:
-        """One chunk, without SSE framing.
+    def _whole_choice(self, piece: Piece) -> Json:
+        content, calls, finish_reason = self._choices[piece.index].read(piece)
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if calls:
+            message["content"] = content or None
+            message["tool_calls"] = list(_joined(calls).values())
+        return self._choice(piece.index, {"message": message}, piece.draws, finish_reason)
 
-        The role comes with the first text, since benchmarks time the first chunk as a token.
-        """
-        delta = {"content": text} if self._role_sent else {"role": "assistant", "content": text}
-        self._role_sent = True
-        choice = self._choice({"delta": delta}, draws, finish_reason)
-        return self._encode("chat.completion.chunk", {"choices": [choice], **self._no_usage_yet})
-
-    def usage_chunk(self, usage: Usage) -> bytes:
-        return self._encode("chat.completion.chunk", {"choices": [], "usage": _usage(usage)})
-
-    def whole(
-        self, text: str, draws: Sequence[tuple[int, float]], finish_reason: str, usage: Usage
-    ) -> bytes:
-        message = {"role": "assistant", "content": text, "refusal": None}
-        choice = self._choice({"message": message}, draws, finish_reason)
-        return self._encode("chat.completion", {"choices": [choice], "usage": _usage(usage)})
-
-    def _encode(self, kind: str, fields: _Json) -> bytes:
-        return msgspec.json.encode({**self._head, "object": kind, **fields})
+    def _chunk_choice(self, piece: Piece) -> Json | None:
+        choice = self._choices[piece.index]
+        content, calls, finish_reason = choice.read(piece)
+        choice.unsent_draws += piece.draws
+        if not (content or calls or finish_reason):
+            return None
+        # The role comes with the first text, since benchmarks time the first chunk as a token.
+        delta: Json = {} if choice.role_sent else {"role": "assistant"}
+        if content or not (choice.calls and choice.calls.called):
+            delta["content"] = content
+        if calls:
+            delta["tool_calls"] = [{"index": i, **call} for i, call in _joined(calls).items()]
+        draws, choice.unsent_draws, choice.role_sent = choice.unsent_draws, [], True
+        return self._choice(piece.index, {"delta": delta}, draws, finish_reason)
 
     def _choice(
-        self, said: _Json, draws: Sequence[tuple[int, float]], finish_reason: str | None
-    ) -> _Json:
+        self, index: int, said: Json, draws: Sequence[Token], finish_reason: str | None
+    ) -> Json:
         logprobs = None
-        if self._wants_logprobs:
-            logprobs = {"content": [self._logprob(*draw) for draw in draws], "refusal": None}
-        return {"index": 0, **said, "logprobs": logprobs, "finish_reason": finish_reason}
+        if self.options.logprobs:
+            logprobs = {"content": [frozen(self._draw(draw)) for draw in draws], "refusal": None}
+        return {"index": index, **said, "logprobs": logprobs, "finish_reason": finish_reason}
 
-    def _logprob(self, token: int, logprob: float) -> _Json:
+    def _draw(self, draw: Token) -> Json:
+        likeliest = [self._logprob(*each) for each in draw.top]
+        return {**self._logprob(draw.token, draw.logprob), "top_logprobs": likeliest}
+
+    def _logprob(self, token: int, logprob: float) -> Json:
         data = self._vocabulary.bytes_of(token)
         return {
             "token": data.decode(errors="replace"),
-            "logprob": max(_LOWEST_LOGPROB, logprob),
+            "logprob": max(LOWEST_LOGPROB, logprob),
             "bytes": list(data),
-            "top_logprobs": [],
         }
 
 
-def _usage(usage: Usage) -> _Json:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+def _joined(deltas: Sequence[ToolCallDelta]) -> dict[int, Json]:
+    """One entry for each call. Only the one that opens a call has its id and name."""
+    by_call: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        by_call.setdefault(delta.index, []).append(delta)
+    joined: dict[int, Json] = {}
+    for index, parts in by_call.items():
+        first, arguments = parts[0], "".join(part.arguments for part in parts)
+        if first.id is None:
+            joined[index] = {"function": {"arguments": arguments}}
+        else:
+            function = {"name": first.name, "arguments": arguments}
+            joined[index] = {"id": first.id, "type": "function", "function": function}
+    return joined

@@ -1,6 +1,7 @@
 """Renders a model's chat template in a sandbox that behaves like transformers'."""
 
 import json
+import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import Any, NoReturn
@@ -10,7 +11,8 @@ from jinja2 import ext, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from actors.api.chat_request import Message, TextPart
+from actors.api.body import invalid
+from actors.api.chat_messages import Message, TextPart
 from actors.api.errors import ApiError
 from actors.api.tokenizer_files import TokenizerError
 
@@ -20,7 +22,19 @@ _PROBE_CHATS = {
     "user": ("user",),
     "system": ("system", "user"),
     "assistant": ("user", "assistant", "user"),
+    "tool": ("user", "assistant", "tool"),
 }
+# A request's own fields set these, so its chat_template_kwargs may not.
+_OWN_VARIABLES = frozenset(
+    {
+        "messages",
+        "tools",
+        "documents",
+        "add_generation_prompt",
+        "continue_final_message",
+        "chat_template",
+    }
+)
 
 
 class ChatTemplate:
@@ -38,20 +52,39 @@ class ChatTemplate:
             raise TokenizerError(
                 f"the chat template is broken at line {error.lineno}: {error.message}"
             ) from None
+        self._reserved = _OWN_VARIABLES | variables.keys()
         self._image_placeholder = image_placeholder or ""
         self._forms: dict[str, set[type]] = {}
         for role in _PROBE_CHATS:
             self._forms[role] = {form for form in (str, list) if self._reads(role, form)}
 
-    def render(self, messages: Sequence[Message]) -> str:
-        """The prompt, up to where the assistant speaks. Raises ApiError if the template refuses."""
-        return self._render([self._adapt(message) for message in messages])
+    def render(
+        self,
+        messages: Sequence[Message],
+        *,
+        tools: Sequence[object] | None,
+        variables: Mapping[str, object],
+        add_generation_prompt: bool,
+        continue_final_message: bool,
+    ) -> str:
+        """The prompt, up to where the model goes on. Raises ApiError if the template refuses."""
+        if taken := sorted(self._reserved & variables.keys()):
+            raise invalid("chat_template_kwargs", f"may not set {taken[0]}")
+        given = {**variables, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        if not continue_final_message:
+            return self._render(list(map(self._adapt, messages)), given)
+        # The prompt is cut at a mark, since only the template knows how it closes a message.
+        mark = secrets.token_hex(16)
+        marked = [*messages[:-1], _followed_by(messages[-1], mark)]
+        prompt, found, _ = self._render(list(map(self._adapt, marked)), given).partition(mark)
+        if not found:
+            raise invalid("continue_final_message", "is set, but the template omits that message")
+        return prompt
 
-    def _render(self, messages: list[Message]) -> str:
+    def _render(self, messages: list[Message], variables: Mapping[str, object] = {}) -> str:
+        usual = {"tools": None, "documents": None, "add_generation_prompt": True}
         try:
-            return self._template.render(
-                messages=messages, tools=None, documents=None, add_generation_prompt=True
-            )
+            return self._template.render({**usual, **variables, "messages": messages})
         except Exception as error:  # A template is the model's own code, and may raise anything.
             reason = f"The model's chat template refused the messages: {str(error)[:500]}"
             raise ApiError(400, reason, param="messages") from error
@@ -80,6 +113,14 @@ class ChatTemplate:
         except ApiError:
             return False
         return _PROBE in prompt and repr(_PROBE) not in prompt  # not the list, printed
+
+
+def _followed_by(message: Message, mark: str) -> Message:
+    if isinstance(content := message["content"], str):
+        return {**message, "content": content + mark}
+    if (last := content[-1])["type"] != "text":
+        raise invalid("continue_final_message", "needs a final message that ends with text")
+    return {**message, "content": [*content[:-1], TextPart(type="text", text=last["text"] + mark)]}
 
 
 class _GenerationTag(ext.Extension):

@@ -40,6 +40,8 @@ class ControlTokens:
         longest_first = sorted(controls, key=len, reverse=True)
         spellings = "|".join(map(re.escape, [*longest_first, _ESCAPE]))
         self._starts = re.compile(f"(?={spellings})")
+        self._spellings = re.compile(spellings)
+        self._raw_aliases = {s: a for s, a in self._aliases.items() if s != image_placeholder}
         self._escaped_or_control = re.compile(f"{_ESCAPE}(.)|{spellings}", re.DOTALL)
         self._beginnings = {s[:length] for s in controls for length in range(1, len(s))}
         self._longest = max(map(len, controls), default=0)
@@ -47,6 +49,8 @@ class ControlTokens:
     def escape(self, text: str) -> str:
         """Makes a user's text safe to hand to the template."""
         starts = {match.start() for match in self._starts.finditer(text)}
+        # A second escape breaks the spelling, for a template that mangles escapes as repr does.
+        starts.update([i + 1 for i in starts if text[i] != _ESCAPE and text[i + 1 : i + 2].strip()])
         # What comes next may complete a spelling that this text begins, even once it is trimmed.
         end = len(text.rstrip())
         tail = range(max(0, end - self._longest), end)
@@ -57,6 +61,10 @@ class ControlTokens:
     def disguise(self, prompt: str) -> str:
         """Turns the template's output into the tokenizer's input."""
         return self._escaped_or_control.sub(lambda m: m[1] or self._aliases.get(m[0], m[0]), prompt)
+
+    def disguise_raw(self, prompt: str) -> str:
+        """For a prompt that no template has written. It has no escapes, and no images."""
+        return self._spellings.sub(lambda m: self._raw_aliases.get(m[0], m[0]), prompt)
 
     def resolve(self, tokens: list[int]) -> list[int]:
         """Turns the tokenizer's output into the model's tokens, and IMAGE."""

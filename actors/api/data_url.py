@@ -22,9 +22,7 @@ def decode_data_url(url: str) -> bytes:
     """
     header = _HEADER.match(url)
     if header is None:
-        if re.match(r"\s*https?://", url, re.IGNORECASE):
-            raise ValueError(f"is an http(s) URL, which this server does not fetch; send {_FORM}")
-        raise ValueError(f"must be a base64 data URL, as in {_FORM}")
+        raise ValueError(f"must be an http(s) URL or a base64 data URL, as in {_FORM}")
     payload = url[header.end() :].encode()
     if b"%" in payload:
         for escape, byte in _PERCENT_ESCAPES.items():

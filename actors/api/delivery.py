@@ -1,16 +1,16 @@
-"""Writes an answer to its client, whole or as server-sent events."""
+"""Writes a request's choices to its client, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import Coroutine
-from typing import Any
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
 
 import msgspec
 from aiohttp import web
 
-from actors.api.answer import Answer
-from actors.api.chat_response import ChatResponse, Usage
+from actors.api.answer import Piece
+from actors.api.choices import Choices
 from actors.api.errors import ApiError
-from actors.api.flight import Flight
+from actors.api.response import Response, Usage
 from supervisor.clock import AwakeClock
 
 # The status line waits this long for the first token, so that an early failure is an HTTP error.
@@ -18,22 +18,19 @@ HOLD_S = 10.0
 KEEP_ALIVE_S = 5.0
 # A client that takes no bytes for this long is gone.
 WRITE_TIMEOUT_S = 60.0
+# A few milliseconds of JSON. More is written on a thread, while the other streams go on.
+_MOST_COST_ON_THE_LOOP = 2000
 
+T = TypeVar("T")
 Generation = Coroutine[Any, Any, None]
 
 
 class Delivery:
     def __init__(
-        self,
-        request: web.Request,
-        flight: Flight,
-        answer: Answer,
-        response: ChatResponse,
-        clock: AwakeClock,
+        self, request: web.Request, choices: Choices, response: Response, clock: AwakeClock
     ) -> None:
         self._request = request
-        self._flight = flight
-        self._answer = answer
+        self._choices = choices
         self._response = response
         self._clock = clock
         self._written_at = clock.now()
@@ -42,9 +39,8 @@ class Delivery:
 
     async def whole(self, generation: Generation) -> web.StreamResponse:
         await generation
-        answer = self._answer
-        assert answer.finish_reason is not None
-        body = self._response.whole(*answer.take(), answer.finish_reason, self._usage())
+        pieces = [answer.take(last=True) for answer in self._choices.answers]
+        body = await self._render(self._response.whole, pieces)
         http = web.StreamResponse(headers={"Content-Type": "application/json"})
         http.content_length = len(body)
         self._watch(WRITE_TIMEOUT_S)
@@ -54,56 +50,68 @@ class Delivery:
             self._unwatch()
         return http
 
-    async def stream(self, generation: Generation, *, with_usage: bool) -> web.StreamResponse:
+    async def stream(self, generation: Generation) -> web.StreamResponse:
         """Raises ApiError only while the status line is still held back."""
-        answer = self._answer
+        answers, changed = self._choices.answers, self._choices.changed
         task = asyncio.create_task(generation)
-        task.add_done_callback(lambda _: answer.changed.set())
-        self._watch(max(0.0, self._flight.arrived_at + HOLD_S - self._clock.now()))
+        task.add_done_callback(lambda _: changed.set())
+        arrived_at = self._choices.flights[0].arrived_at
+        self._watch(max(0.0, arrived_at + HOLD_S - self._clock.now()))
         try:
-            await answer.changed.wait()
-            if task.done() and not answer.tokens:
+            await changed.wait()
+            if task.done():
                 task.result()
-            headers = {"Content-Type": "text/event-stream", "Cache-Control": "no-cache"}
-            http = web.StreamResponse(headers=headers)
+            # The last header keeps nginx from holding events back.
+            http = web.StreamResponse(
+                headers={
+                    "Content-Type": "text/event-stream",
+                    "Cache-Control": "no-cache",
+                    "X-Accel-Buffering": "no",
+                }
+            )
             await http.prepare(self._request)
             while not task.done():
-                answer.changed.clear()
-                if answer.has_text_to_send and answer.finish_reason is None:
-                    await self._write(http, _event(self._response.chunk(*answer.take())))
+                changed.clear()
+                going = any(answer.finish_reason is None for answer in answers)
+                if going and (chunks := await self._chunks_so_far()):
+                    await self._write(http, _events(chunks))
                 elif self._clock.now() - self._written_at >= KEEP_ALIVE_S:
                     await self._write(http, b": keep-alive\n\n")
-                await answer.changed.wait()
-            await self._finish(http, b"".join(map(_event, self._last_events(task, with_usage))))
+                await changed.wait()
+            await self._finish(http, _events([*await self._last_chunks(task), b"[DONE]"]))
             return http
         finally:
             self._unwatch()
             if task.cancel() is False and not task.cancelled():
                 task.exception()  # raised or written above, unless the client has left
 
-    def _last_events(self, task: asyncio.Task[None], with_usage: bool) -> list[bytes]:
-        answer, response = self._answer, self._response
+    async def _chunks_so_far(self) -> list[bytes]:
+        pieces = [answer.take() for answer in self._choices.answers if answer.has_text_to_send]
+        return await self._render(self._response.chunks, pieces) if pieces else []
+
+    async def _last_chunks(self, task: asyncio.Task[None]) -> list[bytes]:
+        """No choice has a finish reason until all have, since a failed request has none."""
         try:
             task.result()
         except ApiError as error:
-            events = [response.chunk(*answer.take())] if answer.has_text_to_send else []
-            return [*events, msgspec.json.encode(error.body()), b"[DONE]"]
-        events = [response.chunk(*answer.take(), answer.finish_reason)]
-        if with_usage:
-            events.append(response.usage_chunk(self._usage()))
-        return [*events, b"[DONE]"]
+            return [*await self._chunks_so_far(), msgspec.json.encode(error.body())]
+        pieces = [answer.take(last=True) for answer in self._choices.answers]
+        chunks = await self._render(self._response.chunks, pieces)
+        if self._response.options.include_usage:
+            chunks.append(self._response.usage_chunk(self._choices.usage()))
+        return chunks
 
-    def _usage(self) -> Usage:
-        answer = self._answer
-        cached = min(self._flight.cached_tokens or 0, answer.prompt_tokens)
-        return Usage(answer.prompt_tokens, len(answer.tokens), cached)
+    async def _render(self, render: Callable[[list[Piece], Usage], T], pieces: list[Piece]) -> T:
+        usage = self._choices.usage()
+        if sum(map(self._response.cost, pieces)) <= _MOST_COST_ON_THE_LOOP:
+            return render(pieces, usage)
+        return await asyncio.to_thread(render, pieces, usage)
 
     async def _finish(self, http: web.StreamResponse, data: bytes) -> None:
-        with self._flight.waiting_here("the client to read"):
-            await http.prepare(self._request)
-            await self._write(http, data)
-            self._writing = True
-            await http.write_eof()
+        await http.prepare(self._request)
+        await self._write(http, data)
+        self._writing = True
+        await http.write_eof()
 
     async def _write(self, http: web.StreamResponse, data: bytes) -> None:
         self._written_at, self._writing = self._clock.now(), True
@@ -114,7 +122,7 @@ class Delivery:
         """One slow timer serves the hold, the keep-alives and the write deadline."""
 
         def look() -> None:
-            self._answer.changed.set()
+            self._choices.changed.set()
             stuck = self._writing and self._clock.now() - self._written_at >= WRITE_TIMEOUT_S
             if stuck and self._request.transport is not None:
                 self._request.transport.abort()
@@ -127,5 +135,5 @@ class Delivery:
         self._timer.cancel()
 
 
-def _event(data: bytes) -> bytes:
-    return b"data: " + data + b"\n\n"
+def _events(chunks: list[bytes]) -> bytes:
+    return b"".join(b"data: " + chunk + b"\n\n" for chunk in chunks)

@@ -11,6 +11,7 @@ from actors.messages import (
     Abort,
     Embedded,
     Failed,
+    GrammarFailed,
     ImageRefused,
     Measured,
     Message,
@@ -24,7 +25,7 @@ from supervisor.control import Identity
 from supervisor.link import Link
 
 # Each of these ends one piece of work that was given to a replica.
-_LAST_WORDS = (Failed, Measured, Embedded, ImageRefused, Prefilled, Preempted)
+_LAST_WORDS = (Failed, Measured, Embedded, ImageRefused, Prefilled, Preempted, GrammarFailed)
 
 
 @dataclass(eq=False)
@@ -45,6 +46,8 @@ class Flight:
         self.name = name  # the client's x-request-id
         self.arrival = arrival
         self.arrived_at = now
+        # One for each choice of its HTTP request, itself included.
+        self.siblings = [self]
         self.content_hash = b""
         self.alone = False
         self.started = False

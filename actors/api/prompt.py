@@ -1,24 +1,34 @@
-"""A chat request becomes tokens: exactly transformers', except that a user's text stays text."""
+"""A request becomes tokens: exactly transformers', except that a user's text stays text."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar, cast
 
-from actors.api.chat_request import ChatRequest, Message, TextPart
+from actors.api.body import invalid
+from actors.api.chat_messages import Message
+from actors.api.chat_request import ChatRequest
 from actors.api.chat_template import ChatTemplate
 from actors.api.control_tokens import IMAGE, ControlTokens
 from actors.api.errors import ApiError
 from actors.api.tokenizer_files import TokenizerError, TokenizerFiles
+from actors.api.tools import ToolFormat, adapt_messages
 from actors.api.vocabulary import Vocabulary
 
 __all__ = ["ChatTokenizer", "TokenizerError"]
 
-# Text with more characters than this for each token of the context is measured before it is used.
-_USUAL_CHARS_PER_TOKEN = 8
+# Text longer than one slice is measured before it is used, since tokenizing all of it would take
+# over a hundred bytes of memory for each of its own.
 _SLICE_CHARS = 32_768
+
+T = TypeVar("T")
 
 
 class ChatTokenizer:
-    """Never changes once it is built, so threads may share it. Tokenizing releases the GIL."""
+    """Never changes once it is built, so threads may share it. Tokenizing releases the GIL.
+
+    Text far beyond `max_tokens` is refused here, mostly unread. The exact check needs the images'
+    tokens and the answer's, and is the caller's.
+    """
 
     def __init__(self, folder: str | Path, image_placeholder: str | None) -> None:
         """`image_placeholder` is what the template writes for an image; None for a text model.
@@ -28,32 +38,24 @@ class ChatTokenizer:
         files = TokenizerFiles(Path(folder))
         self._vision = image_placeholder is not None
         self._tokenizer = files.tokenizer(image_placeholder)
-        self._template = ChatTemplate(
-            files.chat_template(vision=self._vision), files.named_tokens(), image_placeholder
-        )
+        source, named_tokens = files.chat_template(vision=self._vision), files.named_tokens()
+        self._template = ChatTemplate(source, named_tokens, image_placeholder) if source else None
+        self.tool_format = ToolFormat.of(source or "")
+        unset = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"))
+        self.info: dict[str, object] = {**unset, **named_tokens, "chat_template": source}
         self.vocabulary = Vocabulary(self._tokenizer)  # before the aliases are added
         self._controls = ControlTokens(self._tokenizer, image_placeholder)
 
     def encode_chat(self, request: ChatRequest, max_tokens: int) -> list[list[int]]:
         """The runs of tokens before, between and after the request's images.
 
-        Raises ApiError for a request that the model cannot take. Text far beyond the context of
-        `max_tokens` is refused here; the exact check needs the images' tokens, and is the caller's.
+        Raises ApiError for a request that the model cannot take.
         """
         if request.images and not self._vision:
-            param = request.images[0].param
-            raise ApiError(400, f"{param} is an image, but the model takes only text", param=param)
-        if self._far_exceeds("".join(_texts(request.messages)), max_tokens):
-            raise ApiError(
-                400,
-                f"This model's maximum context length is {max_tokens} tokens, "
-                "and the messages are far longer",
-                code="context_length_exceeded",
-                param="messages",
-            )
-        prompt = self._template.render([self._escaped(message) for message in request.messages])
+            raise invalid(request.images[0].param, "is an image, but the model takes only text")
         runs: list[list[int]] = [[]]
-        for token in self._controls.resolve(self._encode(self._controls.disguise(prompt))):
+        prompt = self._controls.disguise(self._render(request, max_tokens))
+        for token in self._controls.resolve(self._encode(prompt)):
             if token == IMAGE:
                 runs.append([])
             else:
@@ -69,15 +71,53 @@ class ChatTokenizer:
             raise ApiError(400, "The messages make an empty prompt", param="messages")
         return runs
 
-    def _encode(self, text: str) -> list[int]:
-        # The batch call is the one that releases the GIL.
-        [encoding] = self._tokenizer.encode_batch([text], add_special_tokens=False)
+    def encode_text(
+        self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
+    ) -> list[int]:
+        """For a whole prompt, whose writer is its template's too: special tokens count as such.
+
+        An image placeholder has no image to stand for, and stays text. Raises ApiError.
+        """
+        self._refuse_if_huge(text, max_tokens, param)
+        disguised = self._controls.disguise_raw(text)
+        return self._controls.resolve(self._encode(disguised, add_special_tokens))
+
+    def _render(self, request: ChatRequest, max_tokens: int) -> str:
+        if self._template is None:
+            raise invalid("messages", "need a chat template, which this model lacks")
+        messages = adapt_messages(request.messages, request.tools, self.tool_format)
+        tools = request.tools.definitions if request.tools else None
+        self._refuse_if_huge("".join(_strings(tools)), max_tokens, "tools")
+        self._refuse_if_huge("".join(_written(messages)), max_tokens, "messages")
+        return self._template.render(
+            self._escaped(messages),
+            tools=self._escaped(tools),
+            variables=self._escaped(request.template_variables),
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+        )
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # The batch calls are the ones that release the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
         tokens: list[int] = encoding.ids
         return tokens
 
+    def _refuse_if_huge(self, text: str, max_tokens: int, param: str) -> None:
+        if self._far_exceeds(text, max_tokens):
+            raise ApiError(
+                400,
+                f"This model's maximum context length is {max_tokens} tokens, "
+                f"and the text of {param} is far longer",
+                code="context_length_exceeded",
+                param=param,
+            )
+
     def _far_exceeds(self, text: str, max_tokens: int) -> bool:
         """Takes time in proportion to `max_tokens`, however long the text is."""
-        if len(text) <= max_tokens * _USUAL_CHARS_PER_TOKEN:
+        if len(text) <= max(_SLICE_CHARS, max_tokens // 4):
             return False
         if len(text) > max_tokens * self.vocabulary.longest_token:
             return True
@@ -88,26 +128,40 @@ class ChatTokenizer:
                 return True
         return False
 
-    def _escaped(self, message: Message) -> Message:
-        escape = self._controls.escape
-        escaped, content = message.copy(), message["content"]
-        if isinstance(content, str):
-            escaped["content"] = escape(content)
-        else:
-            escaped["content"] = [
-                TextPart(type="text", text=escape(part["text"])) if part["type"] == "text" else part
-                for part in content
-            ]
-        if "name" in message:
-            escaped["name"] = escape(message["name"])
-        return escaped
+    def _escaped(self, value: T) -> T:
+        """A copy of some JSON in which every string, key or value, is safe for the template."""
+        match value:
+            case str():
+                return cast(T, self._controls.escape(value))
+            case list() | tuple():
+                return cast(T, [self._escaped(item) for item in value])
+            case dict():
+                escape = self._controls.escape
+                return cast(T, {escape(key): self._escaped(item) for key, item in value.items()})
+        return value
 
 
-def _texts(messages: list[Message]) -> Iterator[str]:
+def _strings(value: object) -> Iterator[str]:
+    """Every key and every string in some JSON."""
+    match value:
+        case str():
+            yield value
+        case list() | tuple():
+            for item in value:
+                yield from _strings(item)
+        case dict():
+            for key, item in value.items():
+                yield key
+                yield from _strings(item)
+
+
+def _written(messages: Sequence[Message]) -> Iterator[str]:
+    """What the client wrote in them, without the keys that are our own."""
     for message in messages:
         yield message.get("name", "")
-        content = message["content"]
-        if isinstance(content, str):
+        yield message.get("tool_call_id", "")
+        yield from _strings(message.get("tool_calls"))
+        if isinstance(content := message["content"], str):
             yield content
         else:
             yield from (part["text"] for part in content if part["type"] == "text")

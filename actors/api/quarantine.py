@@ -4,23 +4,13 @@ They are known by a hash of their content, since clients retry. Being in a batch
 nothing, so a request is only barred for a death in a step that it had to itself.
 """
 
-import hashlib
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-import msgspec
-
-from actors.api.chat_request import ChatRequest
 from actors.api.errors import ApiError
 
 DEATHS_BEFORE_ALONE = 2
 _REMEMBERED = 65_536
-
-
-def content_hash(chat: ChatRequest, runs: list[list[int]]) -> bytes:
-    images = [hashlib.sha256(image.data).digest() for image in chat.images]
-    content = runs, images, chat.temperature, chat.top_p, chat.seed
-    return hashlib.sha256(msgspec.msgpack.encode(content)).digest()
 
 
 @dataclass

@@ -3,46 +3,67 @@
 import codecs
 from collections.abc import Sequence
 
-from actors.api.prompt import ChatTokenizer
+from actors.api.vocabulary import Vocabulary
 
 
 class TextStream:
     """The pieces, joined, are the decoded tokens up to the first stop string.
 
-    Special tokens are skipped, and bytes that are not UTF-8 become U+FFFD.
+    Bytes that are not UTF-8 become U+FFFD.
     """
 
-    def __init__(self, tokenizer: ChatTokenizer, stop: Sequence[str]) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stop: Sequence[str] = (),
+        *,
+        include_stop: bool = False,
+        skip_special_tokens: bool = True,
+        continues: bool = False,
+    ) -> None:
+        """If it `continues` a text, its first token keeps the space that begins it."""
         self.stopped = False  # A stop string was met, and nothing more will come out.
-        self._vocabulary = tokenizer.vocabulary
+        self._vocabulary = vocabulary
         self._stops = tuple(filter(None, stop))
+        self._include_stop = include_stop
+        self._skip_special_tokens = skip_special_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
-        self._first = True
+        self._first = not continues
         self._held = ""  # the beginning of a stop string, perhaps
 
-    def push(self, token: int) -> str:
-        """The text that is safe to send now, which may be none."""
-        if self.stopped or not self._vocabulary.is_text(token):
+    def push(self, token: int, *, may_stop: bool = True) -> str:
+        """The text that is safe to send now, which may be none.
+
+        Unless it `may_stop`, a stop string that this token completes is ordinary text.
+        """
+        is_text = self._vocabulary.is_text(token)
+        if self.stopped or (self._skip_special_tokens and not is_text):
             return ""
         data = self._vocabulary.bytes_of(token, first=self._first)
         self._first = False
-        return self._release(self._utf8.decode(data))
+        return self._release(self._utf8.decode(data), may_stop)
 
-    def finish(self) -> str:
+    def finish(self, stop_token: int | None = None) -> str:
         """What was held back for tokens that will now never come."""
-        if self.stopped:
-            return ""
-        text = self._release(self._utf8.decode(b"", final=True))
+        text = self.push(stop_token) if stop_token is not None and self._include_stop else ""
+        if not self.stopped:
+            text += self._release(self._utf8.decode(b"", final=True), may_stop=True)
         held, self._held = self._held, ""
         return text + held
 
-    def _release(self, new: str) -> str:
+    def _release(self, new: str, may_stop: bool) -> str:
         if not self._stops:
             return new
-        text, self._held = self._held + new, ""
-        if found := [at for stop in self._stops if (at := text.find(stop)) >= 0]:
+        old, text, self._held = len(self._held), self._held + new, ""
+        found = [
+            (at, at + len(stop))
+            for stop in self._stops
+            if may_stop and (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0
+        ]
+        if found:
             self.stopped = True
-            return text[: min(found)]
+            start, end = min(found)
+            return text[: end if self._include_stop else start]
         for at in range(len(text)):
             tail = text[at:]
             if any(stop.startswith(tail) for stop in self._stops):

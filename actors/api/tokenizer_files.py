@@ -52,8 +52,11 @@ class TokenizerFiles:
                     tokenizer.add_special_tokens([token])
         return tokenizer
 
-    def chat_template(self, *, vision: bool) -> str:
-        """A vision model's template is its processor's, which prefers chat_template.json."""
+    def chat_template(self, *, vision: bool) -> str | None:
+        """A vision model's template is its processor's, which prefers chat_template.json.
+
+        A base model has none.
+        """
         of_processor = self._json("chat_template.json").get("chat_template")
         of_tokenizer = self._text("chat_template.jinja") or self._config.get("chat_template")
         template = (of_processor or of_tokenizer) if vision else (of_tokenizer or of_processor)
@@ -65,10 +68,7 @@ class TokenizerFiles:
                     match entry:
                         case {"name": "default", "template": str(source)}:
                             return source
-        raise TokenizerError(
-            f"{self._folder} has no chat template in chat_template.jinja, chat_template.json or "
-            "tokenizer_config.json; serve an instruction-tuned model"
-        )
+        return None
 
     def _text(self, name: str) -> str | None:
         file = self._folder / name

@@ -1,6 +1,7 @@
 """The bytes that each token stands for. A token may hold only a part of a UTF-8 character."""
 
 import re
+from collections.abc import Sequence
 
 from tokenizers import Tokenizer, decoders
 
@@ -26,6 +27,15 @@ class Vocabulary:
     def is_text(self, token: int) -> bool:
         """False for a special token, and for an id that only pads the model's logits."""
         return token in self._pieces and token not in self._special
+
+    def pieces(self, tokens: Sequence[int]) -> list[str]:
+        """As the tokenizer's own file spells them."""
+        return [self._pieces.get(token, "") for token in tokens]
+
+    def decode(self, tokens: Sequence[int]) -> str:
+        """With special tokens spelled out."""
+        data = (self.bytes_of(token, first=at == 0) for at, token in enumerate(tokens))
+        return b"".join(data).decode(errors="replace")
 
     def bytes_of(self, token: int, *, first: bool = False) -> bytes:
         """`first` is for the start of a text, where SentencePiece drops a leading space."""

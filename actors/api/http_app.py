@@ -1,0 +1,88 @@
+"""What every route of the API port shares: request ids, JSON answers, and the shape of errors."""
+
+import logging
+import re
+import secrets
+
+import msgspec
+from aiohttp import web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler
+
+from actors.api.access import Access
+from actors.api.body import MAX_BODY_BYTES
+from actors.api.errors import ApiError
+from conf.schema import ApiConf
+
+log = logging.getLogger(__name__)
+
+_REQUEST_ID = "x-request-id"
+# What is safe to echo in a header, and to show in a log.
+_USABLE_ID = re.compile(r"[ -~]{1,256}")
+_ID_KEY = web.RequestKey("request_id", str)
+_RETRY_AFTER_S = "1"
+
+
+def app_runner(conf: ApiConf, routes: list[web.RouteDef]) -> web.AppRunner:
+    access = Access(conf)
+    app = web.Application(middlewares=[_errors, access.guard], client_max_size=MAX_BODY_BYTES)
+    app.on_response_prepare.extend([_add_request_id, access.add_cors_headers])
+    app.add_routes(routes)
+    log.addFilter(_without_the_clients_bytes)
+    # Cancelling the handler is what ends a request everywhere when its client leaves.
+    return web.AppRunner(app, handler_cancellation=True, access_log=None, logger=log)
+
+
+def request_id(request: web.Request) -> str:
+    if _ID_KEY not in request:
+        theirs = request.headers.get(_REQUEST_ID, "")
+        request[_ID_KEY] = theirs if _USABLE_ID.fullmatch(theirs) else secrets.token_hex(16)
+    return request[_ID_KEY]
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    response = web.Response(
+        body=msgspec.json.encode(body), status=status, content_type="application/json"
+    )
+    if status in (429, 503):
+        response.headers["Retry-After"] = _RETRY_AFTER_S
+    elif status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    try:
+        return await handler(request)
+    except ApiError as caught:
+        error = caught
+    except web.HTTPRequestEntityTooLarge:
+        error = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
+    except web.HTTPError as caught:
+        path = request.rel_url.raw_path
+        error = ApiError(caught.status, f"{caught.reason}: {request.method} {path!a}")
+    except (web.RequestPayloadError, HttpProcessingError) as caught:
+        error = ApiError(400, f"The body could not be read: {caught!a}")
+    except ConnectionError:
+        return web.Response(status=499)  # the client has left, and nobody will see this
+    except Exception as caught:
+        # A bug in one request's handling ends that request, and spares the others.
+        log.exception("request %a failed", request_id(request))
+        if request.writer.output_size:
+            raise
+        error = ApiError(500, f"Internal error: {caught!a}", code="internal_error")
+    return json_response(error.body(), error.status)
+
+
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers[_REQUEST_ID] = request_id(request)
+
+
+def _without_the_clients_bytes(record: logging.LogRecord) -> bool:
+    """aiohttp quotes a header line that it cannot parse, and that line may hold the key."""
+    error = record.exc_info[1] if record.exc_info else None
+    if isinstance(error, HttpProcessingError):
+        record.msg, record.args = "refused a malformed request: %s", (type(error).__name__,)
+        record.exc_info = None
+    return True
