@@ -13,7 +13,7 @@ class Pace:
     """Counts floating-point operations, and ticks whenever an interval's worth is done."""
 
     def __init__(self, tick: Callable[[str], None]) -> None:
-        self._tick = tick
+        self.tick = tick
         self._label = "start"
         self._flops_per_tick = 10e9 * TICK_INTERVAL_S  # a slow machine, until one is measured
         self._flops = 0
@@ -22,7 +22,7 @@ class Pace:
     def mark(self, label: str) -> None:
         """Ticks, and names the work that follows."""
         self._label, self._flops_at_tick = label, self._flops
-        self._tick(label)
+        self.tick(label)
 
     def slice_rows(self, flops_per_row: int, multiple: int) -> int:
         return max(int(self._flops_per_tick / flops_per_row) // multiple, 1) * multiple

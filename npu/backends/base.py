@@ -81,7 +81,7 @@ class Backend(ABC):
 
     @abstractmethod
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
-        """Each row's first largest logit: its token and log-probability, NaN if it has none."""
+        """Each row's first likeliest token and its logprob: NaN if any logit is not finite."""
 
     def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
         """A cheaper way to call `work` again and again.

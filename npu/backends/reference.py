@@ -62,6 +62,7 @@ class ReferenceBackend(Backend):
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
         best, tokens = logits.max(dim=1)
         logprobs = -(logits - best[:, None]).exp().sum(dim=1).log()
+        logprobs[~logits.isfinite().all(dim=1)] = torch.nan
         return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
 

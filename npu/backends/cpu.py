@@ -1,0 +1,105 @@
+"""The tuned CPU back end: the kernels in `kernels/`, on weights as they are mapped."""
+
+from collections.abc import Callable
+from functools import reduce
+from importlib import import_module
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from npu.backends.base import Backend, Kernel, Linear
+from npu.paging import Paging
+from npu.spec import DType
+
+_AVX2 = {"avx2", "fma", "f16c"}
+_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
+# The CPU flags that each build of the kernels needs, best first.
+INSTRUCTION_SETS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": _AVX2}
+
+
+def supported_instruction_sets() -> list[str]:
+    flags = set(Path("/proc/cpuinfo").read_text().split())
+    return [name for name, needed in INSTRUCTION_SETS.items() if needed <= flags]
+
+
+def is_built(instruction_set: str) -> bool:
+    return find_spec(f"npu.backends._{instruction_set}") is not None
+
+
+class CpuBackend(Backend):
+    """Raises ValueError for a shape or a block id that would take a kernel out of bounds."""
+
+    def __init__(self, instruction_set: str, dtype: DType, tick: Callable[[str], None]) -> None:
+        super().__init__(tick)
+        self._kernels = import_module(f"npu.backends._{instruction_set}")
+        self._threads = torch.get_num_threads()
+        self._may_round = dtype == "bfloat16"
+        self._recording: list[object] | None = None
+        self.description = f"native {instruction_set} kernels, {dtype}, {self._threads} threads"
+
+    def prepare(self, linear: Linear) -> Kernel:
+        parts, norm = linear.projections, linear.norm
+        common = reduce(torch.promote_types, (part.weight.dtype for part in parts))
+        arguments = (
+            tuple((_array(part.weight.to(common)), _array(part.bias)) for part in parts),
+            (_array(norm.weight), _array(norm.bias), norm.eps) if norm else (None, None, 0.0),
+            linear.activation,
+            linear.residual,
+            self._may_round,
+        )
+        return lambda x, out: self._run(self._kernels.linear(x.numpy(), out.numpy(), *arguments))
+
+    def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
+        tensors = (qkv, pages, paging.rows, paging.tables, rotary)
+        self._run(self._kernels.store_kv(*map(_array, tensors)))
+
+    def attend(self, qkv: Tensor, pages: Tensor, paging: Paging, out: Tensor) -> None:
+        tensors = (qkv, pages, paging.rows, paging.tables, out)
+        self._run(self._kernels.attend(*map(_array, tensors)))
+
+    def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
+        tokens, logprobs = np.empty(len(logits), np.int32), np.empty(len(logits), np.float32)
+        self._run(self._kernels.greedy(logits.numpy(), tokens, logprobs))
+        return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+
+    def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
+        """Records `work` without doing it. A replay returns to Python only to tick."""
+        stretches: list[tuple[str, list[object]]] = []
+
+        def begin_stretch(label: str) -> None:
+            self._recording = []
+            stretches.append((label, self._recording))
+
+        tick, self.pace.tick = self.pace.tick, begin_stretch
+        try:
+            self.pace.mark("replay")
+            work()
+        finally:
+            self.pace.tick, self._recording = tick, None
+        tape = [(label, tuple(operations)) for label, operations in stretches if operations]
+        run, threads = self._kernels.run, self._threads
+
+        def replay() -> None:
+            for label, operations in tape:
+                tick(label)
+                run(operations, threads)
+
+        return replay
+
+    def _run(self, operation: object) -> None:
+        if self._recording is None:
+            self._kernels.run((operation,), self._threads)
+        else:
+            self._recording.append(operation)
+
+
+def _array(tensor: Tensor | None) -> NDArray[Any] | None:
+    """The same memory, as a buffer that the kernels can check. numpy has no bfloat16."""
+    if tensor is None:
+        return None
+    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()

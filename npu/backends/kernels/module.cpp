@@ -1,0 +1,221 @@
+// The Python module. setup.py compiles it once for each instruction set, under the name in MODULE.
+//
+// Each function but `run` checks its arguments and returns an operation bound to them. `run` does
+// a list of operations with the GIL released, as often as it is asked to.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <functional>
+#include <mutex>
+
+#include "arrays.h"
+#include "attention.h"
+#include "greedy.h"
+#include "linear.h"
+
+namespace {
+
+struct Operation {
+  Arrays arrays;
+  std::function<void(Pool&)> run;
+};
+
+constexpr const char* kCapsule = "npu.backends.kernels.Operation";
+
+template <class... Targets>
+void parse(PyObject* tuple, const char* format, Targets*... targets) {
+  if (!PyArg_ParseTuple(tuple, format, targets...)) throw PythonError{};
+}
+
+Activation activation_named(const std::string& name) {
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "swiglu") return Activation::kSwiglu;
+  require(name == "none", "unknown activation");
+  return Activation::kNone;
+}
+
+// linear(x, out, ((weight, bias), ...), (weight, bias, eps), activation, residual, may_round)
+void bind_linear(PyObject* args, Operation& operation) {
+  PyObject *x_object, *out, *projections, *norm_weight, *norm_bias;
+  const char* activation;
+  int residual, may_round;
+  Linear op{};
+  parse(args, "OOO!(OOf)spp", &x_object, &out, &PyTuple_Type, &projections, &norm_weight,
+        &norm_bias, &op.norm_eps, &activation, &residual, &may_round);
+  Arrays& arrays = operation.arrays;
+  const Array& x = arrays.hold("x", x_object, kFloat32, {kAny, kAny});
+  op.x = x.data<float>(), op.rows = x.size(0), op.inputs = x.size(1);
+  op.norm_weight = arrays.optional("the norm's weight", norm_weight, {op.inputs});
+  op.norm_bias = arrays.optional("the norm's bias", norm_bias, {op.inputs});
+  op.activation = activation_named(activation), op.residual = residual;
+
+  char format = 0;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(projections); i++) {
+    PyObject *weight_object, *bias;
+    parse(PyTuple_GET_ITEM(projections, i), "OO", &weight_object, &bias);
+    const Array& weight = arrays.hold("a weight", weight_object, kAnyFloat, {kAny, op.inputs});
+    require(!format || format == weight.format(), "the weights differ in dtype");
+    format = weight.format();
+    const int outputs = weight.size(0);
+    op.projections.push_back({weight.view.buf, arrays.optional("a bias", bias, {outputs}), outputs});
+    op.outputs += outputs;
+  }
+  require(op.inputs > 0 && op.outputs > 0, "the weights are empty");
+  if (op.activation == Activation::kSwiglu) {
+    op.outputs /= 2;
+    require(op.projections.size() == 2 && op.projections[0].outputs == op.projections[1].outputs,
+            "SwiGLU takes two weights of one shape");
+  }
+  op.out = arrays.hold("out", out, kFloat32, {op.rows, op.outputs}, PyBUF_WRITABLE).data<float>();
+
+  with_type(format, [&](auto element) {
+    using T = decltype(element);
+    if (may_round && op.inputs % Fastest<T>::kPerWord == 0)
+      operation.run = [op](Pool& pool) { LinearKernel<Fastest<T>, T>(op).run(pool); };
+    else
+      operation.run = [op](Pool& pool) { LinearKernel<Floats, T>(op).run(pool); };
+  });
+}
+
+// The arguments (qkv, pages, rows, tables, other) that the two attention operations share.
+struct PagedArguments {
+  Paged kv;
+  float* qkv;
+  char format;
+  PyObject* other;
+
+  PagedArguments(PyObject* args, Arrays& arrays) {
+    PyObject* objects[4];
+    parse(args, "OOOOO", &objects[0], &objects[1], &objects[2], &objects[3], &other);
+    const Array& heads = arrays.hold("qkv", objects[0], kFloat32, {kAny, kAny}, PyBUF_WRITABLE);
+    const Array& pages = arrays.hold("pages", objects[1], kAnyFloat,
+                                     {kAny, kAny, 2, kBlockSize, kAny}, PyBUF_WRITABLE);
+    const Array& rows = arrays.hold("rows", objects[2], kInt32, {heads.size(0), 3});
+    const Array& tables = arrays.hold("tables", objects[3], kInt32, {kAny});
+    const int kv_heads = pages.size(1), dim = pages.size(4);
+    require(0 < dim && dim <= kMaxHeadDim && dim % 2 == 0, "head_dim must be even, and at most 256");
+    const int queries = heads.size(1) / dim - 2 * kv_heads;
+    require(heads.size(1) % dim == 0 && kv_heads > 0 && queries > 0 && queries % kv_heads == 0,
+            "qkv does not hold whole groups of the cache's heads");
+    kv = {pages.view.buf,   pages.size(0), queries,                kv_heads,      dim,
+          rows.data<Row>(), rows.size(0),  tables.data<int32_t>(), tables.size(0)};
+    qkv = heads.data<float>(), format = pages.format();
+  }
+};
+
+// store_kv(qkv, pages, rows, tables, rotary)
+void bind_store_kv(PyObject* args, Operation& operation) {
+  const PagedArguments a(args, operation.arrays);
+  const float* rotary = operation.arrays.optional("rotary", a.other, {a.kv.row_count, a.kv.head_dim});
+  with_type(a.format, [&](auto element) {
+    using T = decltype(element);
+    operation.run = [a, rotary](Pool& pool) { store_kv<T>(pool, a.kv, a.qkv, rotary); };
+  });
+}
+
+// attend(qkv, pages, rows, tables, out)
+void bind_attend(PyObject* args, Operation& operation) {
+  const PagedArguments a(args, operation.arrays);
+  const int rows = a.kv.row_count, width = a.kv.heads * a.kv.head_dim;
+  float* out = operation.arrays.hold("out", a.other, kFloat32, {rows, width}, PyBUF_WRITABLE).data<float>();
+  with_type(a.format, [&](auto element) {
+    using T = decltype(element);
+    operation.run = [a, out](Pool& pool) { AttentionKernel<Fastest<T>, T>(a.kv, a.qkv, out).run(pool); };
+  });
+}
+
+// greedy(logits, tokens, logprobs)
+void bind_greedy(PyObject* args, Operation& operation) {
+  PyObject* objects[3];
+  parse(args, "OOO", &objects[0], &objects[1], &objects[2]);
+  Arrays& arrays = operation.arrays;
+  const Array& logits = arrays.hold("logits", objects[0], kFloat32, {kAny, kAny});
+  const int rows = logits.size(0), vocab = logits.size(1);
+  require(vocab > 0, "the vocabulary is empty");
+  auto* tokens = arrays.hold("tokens", objects[1], kInt32, {rows}, PyBUF_WRITABLE).data<int32_t>();
+  auto* logprobs = arrays.hold("logprobs", objects[2], kFloat32, {rows}, PyBUF_WRITABLE).data<float>();
+  operation.run = [=, first = logits.data<float>()](Pool& pool) {
+    pool.for_each(rows, [&](int r) { greedy(first + size_t(r) * vocab, vocab, tokens + r, logprobs + r); });
+  };
+}
+
+template <void (*Bind)(PyObject*, Operation&)>
+PyObject* bind(PyObject* args) {
+  auto operation = std::make_unique<Operation>();
+  Bind(args, *operation);
+  PyObject* capsule = PyCapsule_New(operation.get(), kCapsule, [](PyObject* self) {
+    delete static_cast<Operation*>(PyCapsule_GetPointer(self, kCapsule));
+  });
+  if (capsule) operation.release();
+  return capsule;
+}
+
+struct Team {
+  explicit Team(int threads) : pool(threads) {}
+  Pool pool;
+  std::mutex turn;
+};
+
+// Started by the first run, at the size that it asks for. A forked child starts its own.
+Team* team = nullptr;
+
+// run((operation, ...), threads)
+PyObject* run(PyObject* args) {
+  PyObject* capsules;
+  int threads;
+  parse(args, "O!i", &PyTuple_Type, &capsules, &threads);
+  require(threads > 0, "there must be a thread");
+  std::vector<Operation*> operations(PyTuple_GET_SIZE(capsules));
+  for (size_t i = 0; i < operations.size(); i++) {
+    operations[i] = static_cast<Operation*>(PyCapsule_GetPointer(PyTuple_GET_ITEM(capsules, i), kCapsule));
+    if (!operations[i]) throw PythonError{};
+  }
+  if (!team) team = new Team(threads);
+  // Not a destructor: retaking the GIL ends a daemon thread at exit, by unwinding its stack.
+  std::exception_ptr failure;
+  PyThreadState* python = PyEval_SaveThread();
+  try {
+    const std::lock_guard lock(team->turn);
+    for (Operation* operation : operations) operation->run(team->pool);
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  PyEval_RestoreThread(python);
+  if (failure) std::rethrow_exception(failure);
+  Py_RETURN_NONE;
+}
+
+template <PyObject* (*Function)(PyObject*)>
+PyObject* exported(PyObject*, PyObject* args) {
+  try {
+    return Function(args);
+  } catch (const PythonError&) {
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+PyMethodDef methods[] = {
+    {"linear", exported<bind<bind_linear>>, METH_VARARGS, nullptr},
+    {"store_kv", exported<bind<bind_store_kv>>, METH_VARARGS, nullptr},
+    {"attend", exported<bind<bind_attend>>, METH_VARARGS, nullptr},
+    {"greedy", exported<bind<bind_greedy>>, METH_VARARGS, nullptr},
+    {"run", exported<run>, METH_VARARGS, nullptr},
+    {},
+};
+
+}  // namespace
+
+#define PASTE(a, b) a##b
+#define INIT(name) PASTE(PyInit_, name)
+
+PyMODINIT_FUNC INIT(MODULE)() {
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, Py_STRINGIFY(MODULE), nullptr, -1, methods};
+  pthread_atfork(nullptr, nullptr, [] { team = nullptr; });
+  return PyModule_Create(&definition);
+}

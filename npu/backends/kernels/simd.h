@@ -1,0 +1,204 @@
+// The thin vector layer: the only file that names an instruction. Arithmetic and comparisons on
+// Vec are the compiler's own operators.
+#pragma once
+
+#include <immintrin.h>
+
+#include <algorithm>
+#include <cstdint>
+#include <cstring>
+#include <type_traits>
+
+#define INLINE inline __attribute__((always_inline))
+#define UNROLL _Pragma("GCC unroll 16")
+
+struct BFloat16 { uint16_t bits; };
+struct Float16 { uint16_t bits; };
+
+#if defined(__AVX512F__)
+
+constexpr int kLanes = 16, kRegisters = 32;
+using Vec = __m512;
+using Halves = __m256i;  // kLanes values of 16 bits
+
+INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
+INLINE Vec fmadd(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
+INLINE Vec vmax(Vec a, Vec b) { return _mm512_max_ps(a, b); }  // b, if either is NaN
+INLINE Vec vmin(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+INLINE Vec zero_extend(Halves h) { return (Vec)_mm512_cvtepu16_epi32(h); }
+INLINE Vec from_float16(Halves h) { return _mm512_cvtph_ps(h); }
+INLINE Halves to_float16(Vec v) { return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Halves low_halves(Vec v) { return _mm512_cvtepi32_epi16((__m512i)v); }
+
+// The even (or odd) lanes of a, followed by those of b.
+template <int Odd>
+INLINE Vec alternate(Vec a, Vec b) {
+  const __v16si evens = {0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30};
+  return _mm512_permutex2var_ps(a, (__m512i)(evens + Odd), b);
+}
+
+#else
+
+constexpr int kLanes = 8, kRegisters = 16;
+using Vec = __m256;
+using Halves = __m128i;
+
+INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
+INLINE Vec fmadd(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
+INLINE Vec vmax(Vec a, Vec b) { return _mm256_max_ps(a, b); }
+INLINE Vec vmin(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+INLINE Vec zero_extend(Halves h) { return (Vec)_mm256_cvtepu16_epi32(h); }
+INLINE Vec from_float16(Halves h) { return _mm256_cvtph_ps(h); }
+INLINE Halves to_float16(Vec v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
+INLINE Halves low_halves(Vec v) {
+  return _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
+                          _mm256_extracti128_si256((__m256i)v, 1));
+}
+
+template <int Odd>
+INLINE Vec alternate(Vec a, Vec b) {
+  return (Vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, Odd ? 0xDD : 0x88), 0xD8);
+}
+
+#endif
+
+using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
+
+constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
+
+// Every load and store takes the number of elements that are left. It touches none beyond them,
+// and missing lanes load as zero.
+template <class V, class T>
+__attribute__((noinline)) V load_tail(const T* p, int left) {
+  V v{};
+  if (left > 0) std::memcpy(&v, p, left * sizeof(T));
+  return v;
+}
+
+template <class V, class T>
+INLINE V load_raw(const T* p, int left) {
+  if (__builtin_expect(left < int(sizeof(V) / sizeof(T)), 0)) return load_tail<V>(p, left);
+  V v;
+  std::memcpy(&v, p, sizeof v);
+  return v;
+}
+
+template <class V, class T>
+INLINE void store_raw(T* p, V v, int left) {
+  if (__builtin_expect(left >= kLanes, 1)) {
+    std::memcpy(p, &v, sizeof v);
+  } else {
+    const V spilled = v;
+    std::memcpy(p, &spilled, left * sizeof(T));
+  }
+}
+
+INLINE Vec load(const float* p, int left) { return load_raw<Vec>(p, left); }
+INLINE Vec load(const Float16* p, int left) { return from_float16(load_raw<Halves>(p, left)); }
+INLINE Vec load(const BFloat16* p, int left) {
+  return (Vec)((Bits)zero_extend(load_raw<Halves>(p, left)) << 16);
+}
+
+INLINE void store(float* p, Vec v, int left) { store_raw(p, v, left); }
+INLINE void store(Float16* p, Vec v, int left) { store_raw(p, to_float16(v), left); }
+INLINE void store(BFloat16* p, Vec v, int left) {
+  const Bits bits = (Bits)v, nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
+  store_raw(p, low_halves((Vec)(v == v ? nearest_even : Bits{} + 0x7FC0)), left);
+}
+
+// Replaces the lanes from `left` on.
+INLINE Vec keep_first(int left, Vec v, float rest) {
+  if (left >= kLanes) return v;
+  for (int lane = std::max(left, 0); lane < kLanes; lane++) v[lane] = rest;
+  return v;
+}
+
+INLINE float sum_lanes(Vec v) {
+  UNROLL for (int n = kLanes; n > 1; n /= 2) v = alternate<0>(v, v) + alternate<1>(v, v);
+  return v[0];
+}
+
+INLINE float max_lanes(Vec v) {
+  UNROLL for (int n = kLanes; n > 1; n /= 2) v = vmax(alternate<0>(v, v), alternate<1>(v, v));
+  return v[0];
+}
+
+// Lane i of the result is the sum of v[i]'s lanes.
+template <int N = kLanes>
+INLINE Vec sum_each(const Vec* v) {
+  if constexpr (N == 1) {
+    return *v;
+  } else {
+    const Vec a = sum_each<N / 2>(v), b = sum_each<N / 2>(v + N / 2);
+    return alternate<0>(a, b) + alternate<1>(a, b);
+  }
+}
+
+INLINE void transpose(Vec (&v)[kLanes]) {
+  UNROLL for (int n = kLanes; n > 1; n /= 2) {
+    Vec next[kLanes];
+    UNROLL for (int i = 0; i < kLanes / 2; i++) {
+      next[i] = alternate<0>(v[2 * i], v[2 * i + 1]);
+      next[i + kLanes / 2] = alternate<1>(v[2 * i], v[2 * i + 1]);
+    }
+    UNROLL for (int i = 0; i < kLanes; i++) v[i] = next[i];
+  }
+}
+
+constexpr float kLog2E = 1.44269504f;
+
+// 2^x within two units in the last place. It is 0 from -127 down, and NaN stays NaN.
+INLINE Vec pow2(Vec x) {
+  x = vmin(splat(127), vmax(splat(-127), x));
+  const Vec magic = splat(0x1.8p23f + 127);  // adding it leaves round(x) + 127 in the low bits
+  const Vec shifted = x + magic, fraction = x - (shifted - magic);
+  constexpr float taylor[] = {1.3333558e-3f, 9.6181291e-3f, 5.5504109e-2f,
+                              2.4022651e-1f, 6.9314718e-1f, 1.0f};
+  Vec power = splat(1.5403530e-4f);
+  UNROLL for (int i = 0; i < 6; i++) power = fmadd(power, fraction, splat(taylor[i]));
+  return power * (Vec)((Bits)shifted << 23);
+}
+
+// Products run over 32-bit words, and an arithmetic says what a word holds. Its `join` makes a
+// vector of words from consecutive values, and its `zip` from the same lane of consecutive
+// vectors. Both take a function from 0..kPerWord to vectors of floats.
+
+// A word is a float32. Narrower operands are widened, which is exact.
+struct Floats {
+  using Element = float;
+  static constexpr int kPerWord = 1;
+  static INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fmadd(a, b, sum); }
+  template <class T> static INLINE Vec words(const T* p, int left) { return load(p, left); }
+  template <class F> static INLINE Vec join(F part) { return part(0); }
+  template <class F> static INLINE Vec zip(F part) { return part(0); }
+};
+
+#if defined(__AVX512BF16__)
+
+// A word is two bfloat16, so one instruction does twice the work. Sums stay float32.
+struct Pairs {
+  using Element = BFloat16;
+  static constexpr int kPerWord = 2;
+  static INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
+    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+  }
+  static INLINE Vec words(const BFloat16* p, int left) { return load_raw<Vec>(p, left); }
+  template <class F> static INLINE Vec join(F part) {
+    return (Vec)_mm512_cvtne2ps_pbh(part(1), part(0));
+  }
+  template <class F> static INLINE Vec zip(F part) {
+    const __v32hi order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                           8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+    return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)join(part));
+  }
+};
+
+#else
+
+using Pairs = Floats;
+
+#endif
+
+// The fastest arithmetic for operands stored as T, where rounding the other side to T is allowed.
+template <class T>
+using Fastest = std::conditional_t<std::is_same_v<T, BFloat16>, Pairs, Floats>;

@@ -1,0 +1,145 @@
+// The two inner loops behind every projection and attention. Both read their large operand, weights
+// or keys, row-major and where it lies. `A` is an arithmetic of simd.h.
+//
+//   dots     few tokens: lanes run along the shared dimension, and are summed at the end
+//   product  many tokens: they are interleaved into a panel, one to a lane, and each word of the
+//            large operand is broadcast across them
+#pragma once
+
+#include <memory>
+
+#include "simd.h"
+
+constexpr int kDotTokens = 4;     // most tokens in one call of dots
+constexpr int kPanelVectors = 3;  // most vectors across a panel
+constexpr int kProductRows = 8;
+
+// Calls f with `n` as a compile-time constant in 1..Max.
+template <int Max, class F>
+INLINE void with_constant(int n, F f) {
+  if constexpr (Max > 1) {
+    if (n < Max) return with_constant<Max - 1>(n, f);
+  }
+  f(std::integral_constant<int, Max>{});
+}
+
+// Memory that a thread keeps between calls. Growing it loses what it held.
+class Scratch {
+ public:
+  Vec* reserve(size_t vectors) {
+    if (vectors > size_) data_.reset(new Slot[vectors]), size_ = vectors;
+    return reinterpret_cast<Vec*>(data_.get());
+  }
+
+ private:
+  struct Slot { Vec v; };
+  std::unique_ptr<Slot[]> data_;
+  size_t size_ = 0;
+};
+
+// Fetches what is needed next, a little at every turn of an inner loop, so that memory and
+// arithmetic overlap. A prefetch never faults, so it may run past the end of a tensor.
+struct Lookahead {
+  uintptr_t address;
+  int step;
+
+  Lookahead(const void* from, size_t skip, int step) : address(uintptr_t(from) + skip), step(step) {}
+  INLINE void advance(int steps = 1) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    address += steps * step;
+  }
+};
+
+template <class A>
+constexpr int vectors_for(int elements) { return ceil_div(elements, kLanes * A::kPerWord); }
+
+// Writes a token as vectors of words. value(i) gives its floats from element i on.
+template <class A, class F>
+INLINE void to_words(int elements, Vec* out, F value) {
+  for (int i = 0; i < elements; i += kLanes * A::kPerWord)
+    *out++ = A::join([&](int part) { return value(i + part * kLanes); });
+}
+
+// Lane r of out[t] becomes rows[r] . tokens[t], for r < count. `ahead` advances once for each
+// vector of `rows`.
+template <class A, int Tokens, class T>
+void dots(const T* rows, int count, int length, const Vec* tokens, Vec* out, Lookahead& ahead_ref) {
+  constexpr int kStep = kLanes * A::kPerWord, kRows = Tokens * 5 < kRegisters ? 4 : 2;
+  const int stride = vectors_for<A>(length);
+  Lookahead ahead = ahead_ref;
+  Vec partial[Tokens][kLanes];
+  for (int first = 0; first < kLanes; first += kRows) {
+    const T* row[kRows];
+    UNROLL for (int r = 0; r < kRows; r++) row[r] = rows + size_t(std::min(first + r, count - 1)) * length;
+    Vec sums[kRows][Tokens] = {};
+    const auto step = [&](int v, int left) __attribute__((always_inline)) {
+      UNROLL for (int r = 0; r < kRows; r++) {
+        const Vec words = A::words(row[r] + v * kStep, left);
+        ahead.advance();
+        UNROLL for (int t = 0; t < Tokens; t++)
+          sums[r][t] = A::multiply_add(words, tokens[t * stride + v], sums[r][t]);
+      }
+    };
+    if (length % kStep) step(length / kStep, length % kStep);
+    for (int v = 0; v < length / kStep; v++) step(v, kStep);
+    UNROLL for (int r = 0; r < kRows; r++)
+      UNROLL for (int t = 0; t < Tokens; t++) partial[t][first + r] = sums[r][t];
+  }
+  for (int t = 0; t < Tokens; t++) out[t] = sum_each(partial[t]);
+  ahead_ref = ahead;
+}
+
+// Turns up to kLanes tokens of `vectors` vectors each into one column of a panel `width` vectors
+// wide: word k of token t goes to lane t of column[k * width].
+inline void interleave(const Vec* tokens, int count, int vectors, Vec* column, int width) {
+  for (int v = 0; v < vectors; v++) {
+    Vec square[kLanes];
+    UNROLL for (int t = 0; t < kLanes; t++) square[t] = t < count ? tokens[t * vectors + v] : Vec{};
+    transpose(square);
+    UNROLL for (int k = 0; k < kLanes; k++) column[(v * kLanes + k) * width] = square[k];
+  }
+}
+
+// Word k of row r is at data[r * row_stride + k * word_stride].
+struct Words {
+  const float* data;
+  ptrdiff_t row_stride, word_stride;
+};
+
+// The first `length` elements of kProductRows rows, of which only `count` exist. They are read in
+// place if they are words already, and otherwise widened into `spare`.
+template <class A, class T>
+INLINE Words as_words(const T* rows, int count, int stride, int length, Vec* spare) {
+  if (std::is_same_v<T, typename A::Element> && count >= kProductRows)
+    return {reinterpret_cast<const float*>(rows), stride / A::kPerWord, 1};
+  constexpr int kStep = kLanes * A::kPerWord;
+  const int vectors = vectors_for<A>(length);
+  for (int r = 0; r < kProductRows; r++) {
+    const T* row = rows + size_t(std::min(r, count - 1)) * stride;
+    Vec* out = spare + r * vectors;
+    for (int v = 0; v < length / kStep; v++) out[v] = A::words(row + v * kStep, kStep);
+    if (length % kStep) out[vectors - 1] = A::words(row + (vectors - 1) * kStep, length % kStep);
+  }
+  return {reinterpret_cast<const float*>(spare), vectors * kLanes, 1};
+}
+
+// out[r * Width + v] = (or +=) the sum over k < words of rows[r][k] * panel[k * Width + v], for
+// kProductRows rows. `ahead` advances once for each word of `rows`.
+template <class A, int Width>
+void product(Words rows, const Vec* panel, int words, Vec* out, bool add, Lookahead ahead) {
+  constexpr int kRows = (kProductRows + 1) * Width < kRegisters ? kProductRows : kProductRows / 2;
+  for (int first = 0; first < kProductRows; first += kRows, out += kRows * Width) {
+    Vec sums[kRows * Width];
+    UNROLL for (int i = 0; i < kRows * Width; i++) sums[i] = add ? out[i] : Vec{};
+    const float* word = rows.data + first * rows.row_stride;
+    for (const Vec* x = panel; x < panel + words * Width; x += Width, word += rows.word_stride) {
+      ahead.advance(kRows);
+      UNROLL for (int r = 0; r < kRows; r++) {
+        const Vec broadcast = splat(word[r * rows.row_stride]);
+        UNROLL for (int v = 0; v < Width; v++)
+          sums[r * Width + v] = A::multiply_add(broadcast, x[v], sums[r * Width + v]);
+      }
+    }
+    UNROLL for (int i = 0; i < kRows * Width; i++) out[i] = sums[i];
+  }
+}

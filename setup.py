@@ -1,0 +1,29 @@
+"""Builds the CPU kernels, once for each instruction set. The rest is in pyproject.toml."""
+
+import platform
+from glob import glob
+
+from setuptools import Extension, setup
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+INSTRUCTION_SETS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+
+FLAGS = ["-std=c++17", "-O2", "-g0", "-pthread", "-fno-strict-aliasing", "-fvisibility=hidden"]
+FLAGS += ["-Wno-maybe-uninitialized"]  # GCC 12 warns of its own AVX-512 headers
+
+kernels = [
+    Extension(
+        f"npu.backends._{name}",
+        sources=["npu/backends/kernels/module.cpp"],
+        depends=sorted(glob("npu/backends/kernels/*.h")),
+        define_macros=[("MODULE", f"_{name}")],
+        # CPython's own flags include -fwrapv, which keeps index arithmetic inside the inner loops.
+        extra_compile_args=[*FLAGS, "-fno-wrapv", *flags],
+        extra_link_args=["-pthread"],
+        optional=True,  # without a compiler the install goes on, and the torch back end runs
+    )
+    for name, flags in INSTRUCTION_SETS.items()
+]
+
+setup(ext_modules=kernels if (platform.system(), platform.machine()) == ("Linux", "x86_64") else [])

@@ -1,0 +1,208 @@
+"""Every build of the kernels that this CPU can run, against the reference, on odd shapes."""
+
+import math
+import shutil
+
+import pytest
+import torch
+
+from npu.backends import choice
+from npu.backends.base import Linear, Norm, Projection
+from npu.backends.cpu import CpuBackend, is_built, supported_instruction_sets
+from npu.backends.reference import ReferenceBackend
+from npu.batch import Chunk
+from npu.paging import KVCache, Paging
+from npu.spec import BLOCK_SIZE, ModelError
+
+DTYPES = ["float32", "bfloat16", "float16"]
+REFERENCE = ReferenceBackend(lambda label: None)
+
+
+@pytest.fixture(params=["avx2", "avx512", "avx512_bf16"])
+def native(request):
+    if request.param not in supported_instruction_sets():
+        pytest.skip(f"this CPU lacks {request.param}")
+    if not is_built(request.param) and not shutil.which("c++"):
+        pytest.skip("there is no compiler to build the kernels with")
+    torch.manual_seed(0)
+    return lambda dtype="float32": CpuBackend(request.param, dtype, lambda label: None)
+
+
+def assert_close(actual, expected, backend):
+    """Only one build rounds operands, and only to bfloat16, which keeps 8 bits."""
+    rounds = "avx512_bf16 kernels, bfloat16" in backend.description
+    bound = (2**-6 if rounds else 1e-5) * expected.abs().max()
+    assert (actual - expected).abs().max() <= bound
+
+
+def random_linear(kind, inputs, outputs, dtype):
+    def projection(size, bias):
+        weight = (torch.randn(size, inputs) / inputs**0.5).to(getattr(torch, dtype))
+        return Projection(weight, torch.randn(size) if bias else None)
+
+    rms = Norm(torch.randn(inputs), None, 1e-5)
+    layer = Norm(torch.randn(inputs), torch.randn(inputs), 1e-5)
+    parts = (projection(outputs, True), projection(outputs, False), projection(3, True))
+    return {
+        "qkv": Linear(parts, rms),
+        "swiglu": Linear(parts[:2], rms, "swiglu"),
+        "gelu": Linear(parts[:1], layer, "gelu"),
+        "residual": Linear(parts[1:2], residual=True),
+    }[kind]
+
+
+@pytest.mark.parametrize("kind", ["qkv", "swiglu", "gelu", "residual"])
+@pytest.mark.parametrize(
+    ("stored", "dtype"), [*((dtype, dtype) for dtype in DTYPES), ("bfloat16", "float32")]
+)
+def test_projections_match_the_reference(native, kind, stored, dtype):
+    backend = native(dtype)
+    for inputs, outputs in [(6, 5), (33, 17), (64, 48), (70, 41), (602, 27)]:
+        linear = random_linear(kind, inputs, outputs, stored)
+        for rows in [1, 2, 3, 5, 10, 11, 16, 21, 22, 49, 113]:
+            x = torch.randn(rows, inputs) + 0.5
+            guarded = torch.randn(rows + 1, linear.outputs)
+            expected = guarded.clone()
+            backend.prepare(linear)(x, guarded[:rows])
+            REFERENCE.prepare(linear)(x, expected[:rows])
+            assert_close(guarded, expected, backend)
+            assert torch.equal(guarded[rows], expected[rows])
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+def test_a_row_of_nan_stays_in_its_row(native, rows):
+    x, out = torch.randn(rows, 70), torch.empty(rows, 41)
+    x[1, 69] = math.nan
+    native("bfloat16").prepare(random_linear("swiglu", 70, 41, "bfloat16"))(x, out)
+    assert out[1].isnan().all()
+    assert out.isnan().sum() == 41
+
+
+def causal(cache, ranges):
+    free = torch.randperm(len(cache.layers[0])).tolist()
+    chunks = [
+        Chunk([0] * (b - a), a, free[12 * i : 12 * i + 12]) for i, (a, b) in enumerate(ranges)
+    ]
+    paging = Paging.empty(sum(b - a for a, b in ranges), len(free))
+    paging.load_causal(chunks, cache)
+    return chunks, paging
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(9, 3, 64), (2, 2, 72), (7, 1, 6), (4, 2, 128), (1, 1, 256)]
+)
+def test_attention_matches_the_reference_amid_stale_nan(native, dtype, heads, kv_heads, dim):
+    backend = native(dtype)
+    cache = KVCache(1, 96, kv_heads, dim, getattr(torch, dtype))
+    (pages,) = cache.layers
+    pages.fill_(math.nan)
+    ranges = [(0, 1), (0, 67), (16, 17), (130, 131), (61, 63), (45, 150), (31, 32), (0, 5)]
+    chunks, paging = causal(cache, ranges)
+    for chunk in chunks:
+        for position in range(chunk.start):
+            block, slot = divmod(position, BLOCK_SIZE)
+            pages[chunk.blocks[block], :, :, slot].normal_()
+    qkv = torch.randn(len(paging.rows), (heads + 2 * kv_heads) * dim)
+    angles = torch.rand(len(qkv), dim // 2) * 6
+    rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
+
+    expected_qkv, expected_pages = qkv.clone(), pages.clone()
+    REFERENCE.store_kv(expected_qkv, rotary, expected_pages, paging)
+    backend.store_kv(qkv, rotary, pages, paging)
+    torch.testing.assert_close(qkv, expected_qkv)
+    torch.testing.assert_close(pages, expected_pages, equal_nan=True)
+
+    out, expected = torch.empty(2, len(qkv), heads * dim)
+    REFERENCE.attend(qkv, pages, paging, expected)
+    backend.attend(qkv, pages, paging, out)
+    assert_close(out, expected, backend)
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("tokens", [1, 49, 131])
+def test_bidirectional_attention_matches_the_reference(native, dtype, tokens):
+    backend = native(dtype)
+    (pages,) = KVCache(1, 9, 3, 80, getattr(torch, dtype)).layers
+    expected_pages = pages.fill_(math.nan).clone()
+    qkv, paging = torch.randn(tokens, 9 * 80), Paging.bidirectional(tokens)
+    out, expected = torch.empty(2, tokens, 3 * 80)
+    for each, cache, result in [(backend, pages, out), (REFERENCE, expected_pages, expected)]:
+        each.store_kv(qkv, None, cache, paging)
+        each.attend(qkv, cache, paging, result)
+    torch.testing.assert_close(pages, expected_pages, rtol=0, atol=0, equal_nan=True)
+    assert_close(out, expected, backend)
+
+
+@pytest.mark.parametrize("vocab", [1, 7, 513, 49155])
+def test_greedy_takes_the_first_best_token_and_flags_logits_that_are_not_finite(native, vocab):
+    logits = torch.randn(7, vocab) * 4 - 50
+    logits[1, vocab // 2] = logits[1, -1] = 0
+    logits[2, -1] = -20
+    logits[3, -1], logits[4, 0], logits[5, 0], logits[6] = math.nan, math.inf, -math.inf, math.nan
+    actual, expected = native().greedy(logits), REFERENCE.greedy(logits)
+    assert [token for token, _ in actual[:3]] == [token for token, _ in expected[:3]]
+    assert [p for _, p in actual[:3]] == pytest.approx([p for _, p in expected[:3]], abs=1e-5)
+    for token, logprob in actual[3:] + expected[3:]:
+        assert 0 <= token < vocab
+        assert math.isnan(logprob)
+
+
+@pytest.mark.parametrize(
+    ("x", "out"),
+    [
+        (torch.zeros(2, 7), torch.zeros(2, 5)),
+        (torch.zeros(2, 6), torch.zeros(1, 5)),
+        (torch.zeros(2, 6), torch.zeros(2, 4)),
+        (torch.zeros(2, 6).half(), torch.zeros(2, 5)),
+        (torch.zeros(6, 2).T, torch.zeros(2, 5)),
+        (torch.zeros(6), torch.zeros(5)),
+    ],
+)
+def test_a_projection_refuses_tensors_of_the_wrong_form(native, x, out):
+    with pytest.raises(ValueError, match=r"wrong|contiguous"):
+        native().prepare(random_linear("residual", 6, 5, "float32"))(x, out)
+
+
+@pytest.mark.parametrize(
+    ("row", "tables"),
+    [
+        ([0, 1, 0], [4]),
+        ([0, 1, 0], [-1]),
+        ([16, 17, 0], [0]),
+        ([0, 1, 1], [0]),
+        ([0, 1, -1], [0]),
+        ([-1, 0, 0], [0]),
+        ([2**31 - 1, 2**31 - 1, 0], [0]),
+    ],
+)
+def test_attention_refuses_tables_that_point_outside_the_cache(native, row, tables):
+    (pages,) = KVCache(1, 4, 1, 8, torch.float32).layers
+    paging = Paging(torch.tensor([row], dtype=torch.int32), torch.tensor(tables, dtype=torch.int32))
+    with pytest.raises(ValueError, match="outside"):
+        native().store_kv(torch.zeros(1, 24), None, pages, paging)
+    with pytest.raises(ValueError, match=r"outside|no key"):
+        native().attend(torch.zeros(1, 24), pages, paging, torch.zeros(1, 8))
+
+
+def test_a_replay_reads_its_tensors_afresh_and_checks_the_tables_again(native):
+    backend = native()
+    (pages,) = KVCache(1, 4, 1, 8, torch.float32).layers
+    qkv, paging = torch.zeros(1, 24), Paging.bidirectional(1)
+    replay = backend.replayable(lambda: backend.store_kv(qkv, None, pages, paging))
+    qkv.normal_()
+    paging.tables[0] = 3
+    replay()
+    assert torch.equal(pages[3, 0, :, 0].flatten(), qkv[0, 8:])
+    paging.tables[0] = 4
+    with pytest.raises(ValueError, match="outside the cache"):
+        replay()
+
+
+def test_without_the_kernels_torch_runs_and_says_so(monkeypatch):
+    monkeypatch.setattr(choice, "is_built", lambda name: False)
+    backend = choice.choose_backend("auto", "bfloat16", print)
+    assert isinstance(backend, ReferenceBackend)
+    assert "native kernels were not built" in backend.description
+    with pytest.raises(ModelError, match="available: auto, reference"):
+        choice.choose_backend("avx2", "bfloat16", print)
