@@ -9,16 +9,12 @@ counts is the ratio within a round. Both clocks include prefill.
 import argparse
 import asyncio
 import multiprocessing
-import os
-import platform
-import re
 import statistics
 import sys
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import aiohttp
@@ -26,6 +22,7 @@ import aiohttp
 from bench.baseline import Turn, generate
 from bench.client import open_session
 from bench.load import LoadError, chat_body, positive, run_load, words_for
+from bench.machine import describe_cpu
 from bench.prompts import Prompts
 from bench.server import Server, ServerError
 
@@ -133,14 +130,6 @@ async def _in_child(
     return await asyncio.wrap_future(child.submit(generate, MODEL, dtype, chats, output_tokens))
 
 
-def _cpu() -> str:
-    info = Path("/proc/cpuinfo").read_text()
-    name = re.search(r"^model name\s*: (.+)", info, re.MULTILINE)
-    features = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in info]
-    cores = f"{len(os.sched_getaffinity(0))} cores"
-    return f"{name[1] if name else platform.machine()} ({', '.join([cores, *features])})"
-
-
 def _progress(line: str) -> None:
     print(line, file=sys.stderr)
 
@@ -165,7 +154,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     print(table(comparisons))
     print(
         f"\nMedians of {args.rounds} rounds. {', '.join([MODEL, *args.set])}, "
-        f"{INPUT_TOKENS} tokens in and {OUTPUT_TOKENS} out, on {_cpu()}."
+        f"{INPUT_TOKENS} tokens in and {OUTPUT_TOKENS} out, on {describe_cpu()}."
     )
     return 0
 

@@ -99,11 +99,10 @@ class Delivery:
         return Usage(answer.prompt_tokens, len(answer.tokens), cached)
 
     async def _finish(self, http: web.StreamResponse, data: bytes) -> None:
-        with self._flight.waiting_here("the client to read"):
-            await http.prepare(self._request)
-            await self._write(http, data)
-            self._writing = True
-            await http.write_eof()
+        await http.prepare(self._request)
+        await self._write(http, data)
+        self._writing = True
+        await http.write_eof()
 
     async def _write(self, http: web.StreamResponse, data: bytes) -> None:
         self._written_at, self._writing = self._clock.now(), True

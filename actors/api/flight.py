@@ -86,6 +86,7 @@ class Flight:
             for replica in list(self.holds):
                 self.release(replica)
             self._inbox.clear()
+            self.stage, self.actor, self.waiting_for = "api", None, "the client to read"
 
     @property
     def waits_on_actors(self) -> bool:

@@ -65,10 +65,11 @@ class _View:
                 # Room that later requests were given over its head is not coming.
                 return first_holder < standing.arrival or held_since <= seen.since_roster
             if standing.wait is Wait.TURN and first_in_turn < standing.arrival:
+                seen.since_steps = roster.steps  # these steps were not its to miss
                 return True
-            # It may have missed the step that was running when it came, but no more.
+            # It may have missed the round that was running when it came, and be late in the next.
             missed = roster.steps - seen.since_steps
-            return standing.wait is not Wait.PEER and roster.busy and missed == 0
+            return standing.wait is not Wait.PEER and roster.busy and missed <= 1
 
         self.excused = {id for id, seen in self.seen.items() if is_excused(seen)}
 
@@ -85,6 +86,7 @@ class StarvationWatch:
 
     def forget(self, actor: Identity) -> None:
         self._views.pop(actor, None)
+        self._fresh.discard(actor)
 
     def judge(
         self, holders: Mapping[str, Collection[Identity]], elapsed_s: float, limit_s: float

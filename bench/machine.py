@@ -1,0 +1,14 @@
+"""Names the machine, for the line under a table of figures."""
+
+import os
+import platform
+import re
+from pathlib import Path
+
+
+def describe_cpu() -> str:
+    info = Path("/proc/cpuinfo").read_text()
+    name = re.search(r"^model name\s*: (.+)", info, re.MULTILINE)
+    features = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in info]
+    cores = f"{len(os.sched_getaffinity(0))} cores"
+    return f"{name[1] if name else platform.machine()} ({', '.join([cores, *features])})"

@@ -1,0 +1,126 @@
+"""What becomes of requests while a part of the tree is away."""
+
+import asyncio
+import os
+import signal
+
+import pytest
+
+from tests.e2e.harness import (
+    chat,
+    counter,
+    endless,
+    healed,
+    idle,
+    inject,
+    picture,
+    requests,
+    restarts,
+    send,
+    succeeds,
+    until,
+    waiting_for,
+)
+
+
+@pytest.fixture(scope="module")
+def resuming(tiny):
+    with tiny("router.on_failure=resume", "engine.prefix_cache=false") as server:
+        yield server
+
+
+@pytest.mark.parametrize(
+    ("actor", "kind"),
+    [
+        ("decode-0", "crash"),
+        ("decode-0", "hang"),
+        ("prefill-0", "crash"),
+        ("prefill-0", "drop"),
+        ("encoder-0", "crash"),
+        ("transfer-0", "corrupt"),
+    ],
+)
+async def test_a_resumed_stream_is_what_it_would_have_been(resuming, session, actor, kind):
+    before, mid_stream = restarts(resuming), actor == "decode-0"
+    body = chat(None, picture(), tokens=600 if mid_stream else 20, temperature=1, seed=7)
+    if not mid_stream:
+        inject(resuming, actor, kind)
+    request = send(session, resuming, body)
+    if mid_stream:
+        await waiting_for(resuming, "its next token")
+        inject(resuming, actor, kind)
+
+    resumed = await request
+
+    await healed(resuming, before, *[actor] * (kind in ("crash", "hang")))
+    undisturbed = await succeeds(session, resuming, body)
+    assert resumed.error is None
+    assert (resumed.text, resumed.output_tokens) == (undisturbed.text, body["max_tokens"])
+    await idle(resuming)
+
+
+async def test_a_request_is_moved_twice_at_most(resuming, session):
+    before, stream = restarts(resuming), send(session, resuming, endless())
+    for deaths in (1, 2, 3):
+        await waiting_for(resuming, "its next token")
+        assert not stream.done()
+        # Or else the quarantine would end it first.
+        await session.delete(f"{resuming.admin_url}/admin/quarantine")
+        os.kill(resuming.actors()["decode-0"]["pid"], signal.SIGKILL)
+        await healed(resuming, before, *["decode-0"] * deaths)
+    assert (await stream).error == "actor_crashed"
+
+
+async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny, session):
+    def strike(name):
+        os.kill(server.actors()[name]["pid"], signal.SIGKILL)
+
+    async def readiness():
+        async with session.get(f"{server.url}/ready") as response:
+            return response.status, (await response.json())["degraded"]
+
+    with tiny("supervisor.max_restarts=0") as server:
+        assert await readiness() == (200, [])
+        for _ in range(4):  # until the back-off is 8 s
+            await asyncio.to_thread(server.wait_ready)
+            strike("encoder-0")
+            strike("prefill-0")
+            await until(lambda: server.actors()["encoder-0"]["state"] == "failed")
+            await until(lambda: server.actors()["prefill-0"]["state"] == "failed")
+
+        with_image = send(session, server, chat(None, picture()))
+        assert await readiness() == (200, ["encoder", "prefill"])
+        await succeeds(session, server)  # text needs no encoder, and decode prefills for itself
+        outcome = await with_image
+        assert (outcome.status, outcome.error) == (503, "stage_unavailable")
+        assert "encoder-0 crashed" in outcome.error_message
+
+        stream = send(session, server, endless())
+        await waiting_for(server, "its next token")
+        strike("decode-0")
+        assert (await stream).error == "actor_crashed"
+        assert await asyncio.to_thread(server.process.wait, 60) == 1
+        assert "vigil: giving up: decode-0 died" in server.log()
+
+
+async def test_on_hang_report_records_the_verdict_and_does_nothing_else(tiny, session):
+    def reports():
+        events = server.admin("/admin/events")["events"]
+        return [event for event in events if event["event"] == "report" and event["stack"]]
+
+    with tiny("supervisor.on_hang=report", "supervisor.drain_s=0") as server:
+        before = restarts(server)
+        inject(server, "prefill-0", "hang")
+        request = send(session, server, chat())
+        [report] = await until(reports)
+        assert (report["actor"], report["reason"]) == ("prefill-0", "stalled")
+        assert "in strike" in report["stack"]
+        await until(lambda: server.actors()["prefill-0"]["longest_progress_gap_s"] > 2)
+        assert restarts(server) == before
+        assert len(reports()) == 1
+        [entry] = requests(server)
+        assert (entry["stage"], entry["actor"]) == ("prefill", "prefill-0")
+        assert counter(server, "prefill-0", "kv_blocks_used") > 0
+
+        server.process.terminate()
+        assert (await request).error == "shutting_down"
