@@ -1,7 +1,7 @@
 """What an engine hands to a model step, and what comes back. Free of torch."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 
 import msgspec
 
@@ -22,6 +22,35 @@ class Sampling(msgspec.Struct, frozen=True):
     # How many of the likeliest tokens each Draw lists.
     top_logprobs: int = 0
 
+    @property
+    def adjusts_logits(self) -> bool:
+        penalties = (self.presence_penalty, self.frequency_penalty, self.repetition_penalty)
+        return penalties != (0, 0, 1) or bool(self.logit_bias)
+
+
+@dataclass(slots=True)
+class Rules:
+    """What one draw must heed. Without them, a Sampling's bias and penalties are not applied."""
+
+    # The whole sequence, whose last `generated` tokens are output.
+    tokens: Sequence[int]
+    generated: int = 0
+    # Not drawn, unless nothing else can be.
+    banned: Sequence[int] = ()
+    # Asked after the forward pass, so that it can be worked out meanwhile. Gives a bit for each
+    # token that may be drawn, lowest first and not all zero, or None if it is not ready.
+    mask: Callable[[], bytes | None] | None = None
+
+
+@dataclass(slots=True)
+class Scoring:
+    """Asks a step how likely a prompt's tokens were. The step fills in `scores`."""
+
+    # The token that follows each of the chunk's, as far as the prompt goes.
+    targets: Sequence[int]
+    top_logprobs: int = 0
+    scores: list["Draw"] = field(default_factory=list)
+
 
 @dataclass(slots=True)
 class Chunk:
@@ -34,12 +63,14 @@ class Chunk:
     sampling: Sampling | None = None
     # (offset in `tokens`, whole rows of image embeddings that take those tokens' place)
     embeddings: Sequence[tuple[int, memoryview]] = ()
+    rules: Rules | None = None
+    scoring: Scoring | None = None
 
 
 @dataclass(slots=True)
 class Draw:
     token: int
-    # Of the model's own distribution, before temperature and top_p. NaN if the logits were.
+    # Of the model's own distribution, before all that Sampling does. NaN if the logits were.
     logprob: float
     # (token, log-probability), the likeliest first
     top: tuple[tuple[int, float], ...] = ()

@@ -1,6 +1,5 @@
 """The language model as an engine sees it: chunks in, tokens out, and KV that can be moved."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -10,10 +9,10 @@ from torch import Tensor
 
 from npu.backends.choice import choose_backend
 from npu.batch import Chunk, Draw, Sampling
+from npu.head import Head
 from npu.models.llama import Llama
 from npu.pace import MIN_ROWS
 from npu.paging import KVCache, Paging
-from npu.sampling import sample
 from npu.spec import BLOCK_SIZE, ModelSpec
 from npu.weights import Checkpoint
 
@@ -59,7 +58,7 @@ class LanguageRunner:
         self._model = Llama(text, weights, self._backend, _PREFIXES[spec.architecture])
         self._cache = KVCache(text.layers, num_blocks, text.kv_heads, text.head_dim, self._dtype)
         self._kept: dict[int, _Inputs] = {}
-        self._logits = torch.empty(0, text.vocab)
+        self._head = Head(self._model.head, self._backend)
 
     def warm_up(self) -> None:
         """Touches every weight and measures the machine. Overwrites block 0."""
@@ -68,23 +67,23 @@ class LanguageRunner:
         chunks = [Chunk([0] * tokens, 0, [0])] * (MIN_ROWS // tokens)
         self._backend.pace.calibrate(lambda: self.step(chunks))
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Draw]:
+    def step(self, chunks: Sequence[Chunk]) -> list[Draw | None]:
         """One forward pass, and a Draw for each chunk that has `sampling`, in order.
 
+        None stands for a draw whose mask was not ready; its last token can be stepped again.
         A chunk that fits neither its blocks nor the model raises before any KV is written.
         """
         if not chunks:
             return []
-        draws: list[tuple[Sampling, int]] = []
-        last_rows: list[int] = []
+        wanted: list[int] = []
         rows = 0
         for chunk in chunks:
+            if chunk.scoring is not None:
+                wanted += range(rows, rows + len(chunk.scoring.targets))
             rows += len(chunk.tokens)
             if chunk.sampling is not None:
-                draws.append((chunk.sampling, chunk.start + len(chunk.tokens)))
-                last_rows.append(rows - 1)
-        hidden = self._forward(self._load(chunks, rows), last_rows)
-        return self._draw(hidden, draws) if draws else []
+                wanted.append(rows - 1)
+        return self._head(self._forward(self._load(chunks, rows), wanted), chunks)
 
     def read_kv(self, blocks: Sequence[int], start: int, end: int) -> memoryview:
         """A copy of tokens [start, end), as flat [kv_heads, layers, 2, tokens, head_dim]."""
@@ -136,20 +135,3 @@ class LanguageRunner:
             inputs.replay = self._backend.replayable(lambda: transformer(*arguments))
         inputs.replay()
         return x if len(wanted) == len(x) else x[wanted]
-
-    def _draw(self, hidden: Tensor, draws: list[tuple[Sampling, int]]) -> list[Draw]:
-        pace = self._backend.pace
-        pace.mark("logits")
-        if len(self._logits) < len(hidden):
-            self._logits = torch.empty(len(hidden), self._text.vocab)
-        logits = self._model.head(hidden, self._logits[: len(hidden)])
-        results = []
-        for row, (token, logprob), (sampling, position) in zip(
-            logits.numpy(), self._backend.greedy(logits), draws, strict=True
-        ):
-            pace.mark("sampling")
-            if sampling.temperature > 0 and sampling.top_p > 0 and not math.isnan(logprob):
-                best, token = token, sample(row, sampling, position)
-                logprob += float(row[token] - row[best])
-            results.append(Draw(token, logprob))
-        return results

@@ -19,6 +19,11 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
         weights = logits - logits.max()
         weights *= np.float32(1 / max(sampling.temperature, _MIN_TEMPERATURE))
         np.exp(weights, out=weights)
+        # As in vLLM, top_p then measures what these two leave. Equals of the k-th token stay.
+        if sampling.min_p > 0:
+            weights *= weights >= min(sampling.min_p, 1)
+        if 0 < sampling.top_k < len(logits):
+            weights *= logits >= _kth_largest(logits, sampling.top_k)
         scores = weights / _exponential_noise(sampling.seed, position, len(logits))
         token = int(scores.argmax())
         if sampling.top_p >= 1:
@@ -34,6 +39,12 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
                 return token
             scores *= likelier
             token = int(scores.argmax())
+
+
+def _kth_largest(logits: NDArray[np.float32], k: int) -> float:
+    # A partition is slow over the many equal values that a mask leaves.
+    finite = logits[logits > -np.inf]
+    return float(np.partition(finite, -k)[-k]) if k < len(finite) else -np.inf
 
 
 def _exponential_noise(seed: int, position: int, size: int) -> NDArray[np.float32]:

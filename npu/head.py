@@ -1,0 +1,62 @@
+"""From a step's hidden states to its draws, and to the scores of its prompts."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from npu.backends.base import Backend
+from npu.batch import Chunk, Draw, Scoring
+from npu.logits import Logits, draw, rate
+from npu.models.layers import Dense
+from npu.pace import MIN_ROWS
+
+
+class Head:
+    def __init__(self, projection: Dense, backend: Backend) -> None:
+        self._projection = projection
+        self._backend = backend
+        self._logits = torch.empty(0, projection.outputs)
+
+    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[Draw | None]:
+        """Chunk by chunk, `hidden` has a row for each target to score, and then one to draw on."""
+        row, drawing = 0, {}
+        for chunk in chunks:
+            if chunk.scoring is not None and (count := len(chunk.scoring.targets)):
+                self._score(hidden[row : row + count], chunk.scoring)
+                row += count
+            if chunk.sampling is not None:
+                drawing[row] = chunk
+                row += 1
+        if not drawing:
+            return []
+        last = hidden if len(drawing) == len(hidden) else hidden[list(drawing)]
+        return self._draw(last, drawing.values())
+
+    def _draw(self, hidden: Tensor, chunks: Iterable[Chunk]) -> list[Draw | None]:
+        draws = []
+        for (logits, best), chunk in zip(self._rows(hidden, "sampling"), chunks, strict=True):
+            assert chunk.sampling is not None
+            position = chunk.start + len(chunk.tokens)
+            draws.append(draw(logits, best, chunk.sampling, chunk.rules, position))
+        return draws
+
+    def _score(self, hidden: Tensor, scoring: Scoring) -> None:
+        """Only a few rows' logits exist at a time."""
+        parts = (hidden[start : start + MIN_ROWS] for start in range(0, len(hidden), MIN_ROWS))
+        rows = (row for part in parts for row in self._rows(part, "scoring"))
+        scoring.scores = [
+            rate(logits, best, target, scoring.top_logprobs)
+            for (logits, best), target in zip(rows, scoring.targets, strict=True)
+        ]
+
+    def _rows(self, hidden: Tensor, label: str) -> Iterator[tuple[Logits, Draw]]:
+        """Each row's logits, which the next call overwrites, and its likeliest token."""
+        pace = self._backend.pace
+        pace.mark("logits")
+        if len(self._logits) < len(hidden):
+            self._logits = torch.empty(len(hidden), self._projection.outputs)
+        logits = self._projection(hidden, self._logits[: len(hidden)])
+        for row, best in zip(logits.numpy(), self._backend.greedy(logits), strict=True):
+            pace.mark(label)
+            yield row, Draw(*best)
