@@ -2,9 +2,12 @@
 
 from pathlib import Path
 
-from llguidance import LLTokenizer
+from llguidance import LLParserLimits, LLTokenizer
 
 from npu.spec import ModelSpec
+
+# What the API has checked under these, an engine can build. A verbose error quotes the grammar.
+LIMITS = LLParserLimits(verbose_errors=False)
 
 
 def grammar_tokenizer(model: ModelSpec) -> LLTokenizer:
@@ -13,4 +16,6 @@ def grammar_tokenizer(model: ModelSpec) -> LLTokenizer:
     Takes a fraction of a second. Raises OSError or ValueError if tokenizer.json cannot be used.
     """
     source = (Path(model.folder) / "tokenizer.json").read_text(encoding="utf-8-sig")
-    return LLTokenizer(source, n_vocab=model.text.vocab, eos_token=list(model.eos_tokens) or None)
+    # Each call keeps the GIL, so other threads get a turn between the two.
+    bare = LLTokenizer(source, model.text.vocab, list(model.eos_tokens) or None, slices=[])
+    return bare.with_slices(LLTokenizer.general_slices())

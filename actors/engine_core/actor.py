@@ -6,9 +6,13 @@ from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
 
+from msgspec.structs import replace
+
 from actors.args import EngineArgs
+from actors.engine_core.grammar import Follower, GrammarError
 from actors.engine_core.handover import Handover, fetch_embeddings
 from actors.engine_core.job import Job
+from actors.engine_core.masks import Masks
 from actors.engine_core.scheduler import Batch, Limits, Scheduler, State
 from actors.engine_core.step import Outcome, run_step
 from actors.messages import (
@@ -17,6 +21,7 @@ from actors.messages import (
     Compute,
     Failed,
     FirstToken,
+    GrammarFailed,
     Preempted,
     Prefill,
     Prefilled,
@@ -26,13 +31,14 @@ from actors.messages import (
     Reserve,
     Reserved,
     Roster,
+    Scored,
     Started,
     ToEngine,
     Token,
     Tokens,
 )
 from actors.transfer.client import StoreError, Stores
-from npu.batch import Draw
+from npu.batch import Chunk, Draw
 from npu.language import LanguageRunner
 from npu.spec import BLOCK_SIZE, ModelError
 from supervisor.actor import Actor, CannotStart
@@ -61,10 +67,11 @@ class EngineCore(Actor):
         self._args = args
         self._scheduler = Scheduler(limits, decodes=args.decodes)
         self._worker = context.worker("model")
+        self._masks = Masks(context, args.model)
         self._stores = Stores(context)
         self._jobs: dict[str, Job] = {}
         self._has_work = asyncio.Event()
-        self._counters = Counter(steps=0, preemptions=0)
+        self._counters = Counter(steps=0, preemptions=0, late_masks=0)
 
     async def start(self) -> None:
         args, context, worker = self._args, self.context, self._worker
@@ -179,9 +186,9 @@ class EngineCore(Actor):
             subject=work[0][0].id if len(work) == 1 else "",
         )
         tokens: defaultdict[Link, list[Token]] = defaultdict(list)
-        for (job, count), outcome in zip(work, outcomes, strict=True):
+        for (job, _), chunk, outcome in zip(work, chunks, outcomes, strict=True):
             job.working -= 1
-            if job.id in self._jobs and (token := self._apply(job, count, outcome)):
+            if job.id in self._jobs and (token := self._apply(job, chunk, outcome)):
                 tokens[job.link].append(token)
         # Posted at once, so that no Roster can miss a finished request ahead of its last token.
         for link, drawn in tokens.items():
@@ -189,11 +196,15 @@ class EngineCore(Actor):
         for link in tokens:
             await link.room()
 
-    def _apply(self, job: Job, count: int, outcome: Outcome) -> Token | None:
+    def _apply(self, job: Job, chunk: Chunk, outcome: Outcome) -> Token | None:
         if isinstance(outcome, Exception):
             self._fail(job, outcome)
             return None
-        job.sequence.computed += count
+        if chunk.scoring is not None:
+            job.link.post(Scored(job.id, chunk.start + 1, chunk.scoring.scores))
+        job.sequence.computed += len(chunk.tokens)
+        if outcome is None and chunk.sampling is not None:
+            self._sit_out(job)
         job.wake()
         if outcome is None:
             return None
@@ -208,17 +219,45 @@ class EngineCore(Actor):
         finish = self._scheduler.drew(job.sequence, draw.token)
         if finish is not None:
             self._end(job)
-        return Token(job.id, draw.token, draw.logprob, finish)
+        elif job.follower is not None:
+            self._masks.advance(job.follower, draw.token)
+        return Token(job.id, draw.token, draw.logprob, finish, draw.top)
+
+    # Grammars. A sequence enters a step while its mask is still being worked out.
+
+    def _follow(self, job: Job, grammar: str) -> None:
+        request = job.sequence.request
+        job.follower = Follower(grammar, request.tokens[len(request.tokens) - request.generated :])
+        self._masks.follow(job.follower, partial(self._mask_settled, job))
+
+    def _sit_out(self, job: Job) -> None:
+        """The mask missed the draw, so the last token is computed again once it is there."""
+        assert job.follower is not None
+        self._counters["late_masks"] += 1
+        job.sequence.computed -= 1
+        job.sequence.paused = job.follower.mask() is None
+
+    def _mask_settled(self, job: Job, error: GrammarError | None) -> None:
+        if error is not None:
+            self._end(job, GrammarFailed(job.id, str(error)))
+        elif job.sequence.paused:
+            job.sequence.paused = False
+            self._has_work.set()
 
     # A request's coming and going.
 
     def _accept(self, request: Request, owner: Identity, link: Link) -> Job:
+        if request.grammar is not None:
+            # Its masks allow these only where it is complete, and no other token may end it.
+            request = replace(request, stop_tokens=self._args.model.eos_tokens)
         job = self._jobs[request.id] = Job(self._scheduler.add(request), owner, link)
         return job
 
     def _admit(self) -> None:
         for sequence in self._scheduler.admit():
             job = self._jobs[sequence.request.id]
+            if sequence.request.grammar is not None:
+                self._follow(job, sequence.request.grammar)
             job.wake()
             if self._args.decodes:
                 job.link.post(Reserved(job.id, sequence.cached))
@@ -230,6 +269,8 @@ class EngineCore(Actor):
     def _end(self, job: Job, reply: Reply | None = None) -> None:
         del self._jobs[job.id]
         self._scheduler.remove(job.sequence)
+        if job.follower is not None:
+            self._masks.drop(job.follower)
         if job.task is not None:
             job.task.cancel()
         if reply is not None:

@@ -5,9 +5,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+from actors.engine_core.grammar import Follower
 from actors.engine_core.scheduler import Sequence, State
 from actors.messages import Standing, Wait
-from npu.batch import Chunk, Draw
+from npu.batch import Chunk, Draw, Rules, Scoring
 from supervisor.control import Identity
 from supervisor.link import Link
 from supervisor.worker import Worker
@@ -33,6 +34,8 @@ class Job:
     embeddings: dict[str, memoryview] = field(default_factory=dict)
     # The token that follows the prompt, on its way from prefill to decode.
     first: Draw | None = None
+    # Its place in its grammar, from the time that it has blocks.
+    follower: Follower | None = None
     shipped: int = 0
     started: bool = False
     # Pieces of its work that are on the worker thread, or queued for it.
@@ -64,9 +67,9 @@ class Job:
         return Standing(
             self.id,
             sequence.request.arrival,
-            _WAITS[sequence.state],
+            Wait.GRAMMAR if sequence.paused else _WAITS[sequence.state],
             progress=sequence.computed + self.shipped + len(self.embeddings),
-            working=self.working > 0,
+            working=self.working > 0 or sequence.paused,
             holds_room=bool(sequence.blocks),
         )
 
@@ -74,13 +77,29 @@ class Job:
         """Its next `count` tokens, as the model takes them."""
         sequence = self.sequence
         start, end = sequence.computed, sequence.computed + count
+        draws = end == len(sequence.tokens)
         return Chunk(
             sequence.tokens[start:end],
             start,
             sequence.blocks,
-            sequence.request.sampling if end == len(sequence.tokens) else None,
+            sequence.request.sampling if draws else None,
             list(self._rows(start, end)) if self.embeddings else (),
+            self._rules() if draws else None,
+            self._scoring(start, end) if sequence.request.score_prompt else None,
         )
+
+    def _rules(self) -> Rules | None:
+        sequence, request = self.sequence, self.sequence.request
+        banned = request.stop_tokens if sequence.generated < request.min_tokens else ()
+        mask = None if self.follower is None else self.follower.mask
+        if banned or mask or request.sampling.adjusts_logits:
+            return Rules(sequence.tokens, sequence.generated, banned, mask)
+        return None
+
+    def _scoring(self, start: int, end: int) -> Scoring | None:
+        request = self.sequence.request
+        targets = request.tokens[start + 1 : min(end + 1, len(request.tokens) - request.generated)]
+        return Scoring(targets, request.sampling.top_logprobs) if targets else None
 
     def _rows(self, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
         for image in self.sequence.request.images:

@@ -27,6 +27,12 @@ class Sequence:
     cached: int = 0
     hashes: list[bytes] = field(default_factory=list)
     remembered_blocks: int = 0
+    # It keeps its blocks and its place, but is in no step, until its grammar's mask is ready.
+    paused: bool = False
+
+    @property
+    def generated(self) -> int:
+        return self.request.generated + len(self.tokens) - len(self.request.tokens)
 
 
 # Sequences, each with the number of its tokens to compute.
@@ -76,7 +82,7 @@ class Scheduler:
     def plan(self) -> tuple[list[Batch], list[Sequence]]:
         """The batches of the next round, and the sequences that were preempted to make room.
 
-        Every decoding sequence is in the round, and so is the earliest prompt.
+        Every decoding sequence is in the round, and so is the earliest prompt, unless paused.
         """
         preempted = self._grow()
         shared: Batch = []
@@ -85,6 +91,8 @@ class Scheduler:
         decoding = sum(sequence.state is State.DECODING for sequence in self.holders)
         prompt_budget = max(budget - decoding, (budget + 3) // 4)
         for sequence in self.holders:
+            if sequence.paused:
+                continue
             if sequence.state is State.DECODING:
                 count = 1
             elif sequence.state is State.PROMPT and (prompt_budget or sequence.request.alone):
@@ -156,7 +164,9 @@ class Scheduler:
         # The last token is always computed, for its logits.
         if (index + 1) * self._limits.block_size >= len(sequence.tokens):
             return None
-        return self.pool.find(self._hash(sequence, index)) if self._limits.prefix_cache else None
+        if sequence.request.score_prompt or not self._limits.prefix_cache:
+            return None
+        return self.pool.find(self._hash(sequence, index))
 
     def _remember(self, sequence: Sequence) -> None:
         full = sequence.computed // self._limits.block_size

@@ -9,8 +9,9 @@ from supervisor.faults import Faults
 
 log = logging.getLogger(__name__)
 
-Model = Callable[[Sequence[Chunk]], list[Draw]]
-# A chunk's token, nothing if its prompt goes on, or the error that ends its request.
+Model = Callable[[Sequence[Chunk]], list[Draw | None]]
+# A chunk's token, the error that ends its request, or nothing: its prompt goes on, or its mask
+# was not ready.
 Outcome = Draw | Exception | None
 
 
@@ -28,11 +29,15 @@ def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome]
         # A step can be repeated, and doing so singly spares the guilty one's batch-mates.
         log.warning("a step of %d requests failed (%r); running each alone", len(chunks), error)
         return [run_step(model, [chunk], faults)[0] for chunk in chunks]
-    if draws and faults.take("nan"):
-        draws = [Draw(draw.token, math.nan) for draw in draws]
     drawn = iter(draws)
-    return [_checked(next(drawn)) if chunk.sampling is not None else None for chunk in chunks]
+    outcomes = [next(drawn) if chunk.sampling is not None else None for chunk in chunks]
+    if any(draws) and faults.take("nan"):
+        outcomes = [draw and Draw(draw.token, math.nan) for draw in outcomes]
+    return [_checked(chunk, draw) for chunk, draw in zip(chunks, outcomes, strict=True)]
 
 
-def _checked(draw: Draw) -> Outcome:
-    return FloatingPointError("the logits were NaN") if math.isnan(draw.logprob) else draw
+def _checked(chunk: Chunk, draw: Draw | None) -> Outcome:
+    scores = chunk.scoring.scores if chunk.scoring is not None else ()
+    if any(each is not None and math.isnan(each.logprob) for each in (*scores, draw)):
+        return FloatingPointError("the logits were NaN")
+    return draw

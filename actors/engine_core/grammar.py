@@ -1,0 +1,129 @@
+"""Follows an output through its grammar, and says which tokens may come next. No I/O, no torch.
+
+What is marked as blocking runs on a grammar thread, inside llguidance, without the GIL.
+"""
+
+import time
+from collections import OrderedDict
+from collections.abc import Callable, Iterable
+
+from llguidance import LLExecutor, LLMatcher, LLTokenizer
+
+from actors.grammar_tokens import LIMITS
+
+# llguidance's limits count parser items, and an ambiguous grammar can make each of them slow.
+MAX_MASK_CPU_S = 2.0
+
+_CACHED_GRAMMARS = 64
+# A matcher's memory goes with the length of its grammar.
+_CACHED_CHARACTERS = 4 * 2**20
+
+
+class GrammarError(Exception):
+    """Ends one request. The message is for its client."""
+
+
+class Matchers:
+    """Builds matchers, and keeps the latest to copy. Blocks; for one thread at a time."""
+
+    def __init__(self, tokenizer: LLTokenizer) -> None:
+        self.eos_tokens = tokenizer.eos_tokens
+        self._tokenizer = tokenizer
+        self._cache: OrderedDict[str, LLMatcher] = OrderedDict()
+        self._executor = LLExecutor(1)
+        # Stopped for good by a token that it does not allow, so that it ignores all others.
+        self._spent = LLMatcher(tokenizer, 'start: "a"', log_level=0)
+        self._spent.consume_token(tokenizer.eos_token)
+
+    def new(self, grammar: str) -> LLMatcher:
+        cache = self._cache
+        if grammar not in cache:
+            matcher = LLMatcher(self._tokenizer, grammar, log_level=0, limits=LIMITS)
+            _check(matcher)
+            cache[grammar] = matcher
+        cache.move_to_end(grammar)
+        while len(cache) > _CACHED_GRAMMARS or (
+            len(cache) > 1 and sum(map(len, cache)) > _CACHED_CHARACTERS
+        ):
+            cache.popitem(last=False)
+        return cache[grammar].deep_copy()
+
+    def consume(self, matcher: LLMatcher, token: int) -> None:
+        """For a token that may be slow: llguidance keeps the GIL unless it is given several."""
+        self._executor.consume_token_par([(matcher, token), (self._spent, token)])
+
+
+class Follower:
+    """One request's place in its grammar: a function of the grammar and the output so far.
+
+    The event loop appends, one grammar thread at a time works, and the model's thread reads the
+    mask. Each field has one writer, so none of them takes a lock.
+    """
+
+    def __init__(self, grammar: str, output: Iterable[int]) -> None:
+        self.output = list(output)
+        # The CPU time of its latest mask. None until it has had one.
+        self.cost_s: float | None = None
+        self._grammar = grammar
+        self._matcher: LLMatcher | None = None
+        self._consumed = 0
+        # A mask, and the length of the output that it follows.
+        self._latest = (b"", -1)
+
+    @property
+    def is_built(self) -> bool:
+        return self._matcher is not None
+
+    def mask(self) -> bytes | None:
+        """One bit for each token that may follow the output, or None if that is not known yet.
+
+        Some bit is set, and that of an EOS token only if the grammar may end there.
+        """
+        mask, length = self._latest
+        return mask if length == len(self.output) else None
+
+    def build(self, matchers: Matchers) -> None:
+        """Blocks. Raises GrammarError."""
+        self._matcher = matchers.new(self._grammar)
+        self._eos_tokens = matchers.eos_tokens
+
+    def catch_up(self, consume: Callable[[LLMatcher, int], object], until: float) -> None:
+        """Blocks. Raises GrammarError. Past `until`, leaves the rest of a long output for later."""
+        matcher, length = self._matcher, len(self.output)
+        assert matcher is not None
+        while self._consumed < length:
+            consume(matcher, self.output[self._consumed])
+            _check(matcher)
+            self._consumed += 1
+            if self._consumed < length and time.monotonic() > until:
+                return
+        began = time.thread_time()
+        mask = self._compute_mask(matcher)
+        self.cost_s = time.thread_time() - began
+        if self.cost_s > MAX_MASK_CPU_S:
+            raise GrammarError(f"one token took more than {MAX_MASK_CPU_S:g} s of CPU time")
+        self._latest = (mask, length)
+
+    def _compute_mask(self, matcher: LLMatcher) -> bytes:
+        mask = bytearray(matcher.compute_bitmask())
+        _check(matcher)
+        for token in self._eos_tokens:
+            byte, bit = token // 8, 1 << token % 8
+            if mask[byte] & bit and not _may_end_with(matcher, token):
+                mask[byte] ^= bit
+        if mask == bytes(len(mask)):
+            raise GrammarError("no token can continue the output")
+        return bytes(mask)
+
+
+def _may_end_with(matcher: LLMatcher, eos: int) -> bool:
+    """A Lark grammar can spell out an EOS token, as its last one or before that."""
+    if matcher.is_accepting():
+        return True
+    after = matcher.deep_copy()
+    return after.consume_token(eos) and after.is_accepting()
+
+
+def _check(matcher: LLMatcher) -> None:
+    if matcher.is_error():
+        raise GrammarError(matcher.get_error().partition("\n")[0][:500])
