@@ -1,0 +1,187 @@
+"""Makes a client's JSON schema ready for llguidance. It may be narrowed, and is never widened."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+Schema = dict[str, Any]
+
+# llguidance holds numbers as doubles.
+_LARGEST_EXACT = 2**53 - 1
+
+# Keywords whose schemas describe the same value as their parent, and those for the values in it.
+_IN_PLACE = ("allOf", "anyOf", "oneOf")
+_BY_NAME = ("properties", "patternProperties")
+_BY_POSITION = ("items", "prefixItems", "additionalItems", "additionalProperties")
+_ASKS_FOR_OTHER_KEYS = ("additionalProperties", "patternProperties", "minProperties")
+
+
+class SchemaError(Exception):
+    """The message names the keyword."""
+
+
+def prepare(root: Schema, *, arguments: bool = False) -> None:
+    """Changes `root` in place. `arguments` is for a tool's parameters. Raises SchemaError."""
+    if arguments:
+        if root.setdefault("type", "object") not in ("object", ["object"]):
+            raise SchemaError('"type" must be "object"')
+        if not any(keyword in root for keyword in (*_IN_PLACE, "$ref", "enum", "const")):
+            root.setdefault("properties", {})
+    for path, schema, _ in list(_walk(root)):
+        _check(schema, path)
+        _simplify(schema)
+    _close_objects(root)
+
+
+def locate(root: Schema, keyword: str, value: object = None) -> str | None:
+    """A JSON pointer to the first schema that has this keyword, with this value if one is given."""
+    for path, schema, _ in _walk(root):
+        if keyword in schema and value in (None, schema[keyword]):
+            return path
+    return None
+
+
+def _check(schema: Schema, path: str) -> None:
+    if "x-guidance" in schema:  # It could switch enforcement off, or the bound on whitespace.
+        raise SchemaError(f'"x-guidance" at {path} is not supported')
+    reference = schema.get("$ref")
+    if isinstance(reference, str) and "://" in reference:
+        raise SchemaError(f'"$ref" at {path} points outside the schema')
+    for keyword in ("const", "enum"):
+        if _is_inexact(schema.get(keyword)):
+            raise SchemaError(f'"{keyword}" at {path} has an integer beyond 2^53')
+
+
+def _is_inexact(value: object) -> bool:
+    if isinstance(value, dict | list):
+        return any(map(_is_inexact, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _LARGEST_EXACT
+
+
+def _simplify(schema: Schema) -> None:
+    # Under an older draft, llguidance would pass over the newer keywords in silence.
+    schema.pop("$schema", None)
+    # These say nothing, and schema generators write them.
+    if schema.get("uniqueItems") is False:
+        del schema["uniqueItems"]
+    if schema.get("propertyNames") in (True, {}, {"type": "string"}):
+        del schema["propertyNames"]
+    # Generators also write the bounds of int64 and of a double, which llguidance refuses.
+    for sign, keywords in (
+        (1, ("maximum", "exclusiveMaximum")),
+        (-1, ("minimum", "exclusiveMinimum")),
+    ):
+        for keyword in keywords:
+            if isinstance(schema.get(keyword), int | float):
+                schema[keyword] = sign * min(sign * schema[keyword], _LARGEST_EXACT)
+
+
+def _close_objects(root: Schema) -> None:
+    """An object that lists its properties gets no others, unless it asks for them.
+
+    Where several schemas describe one object, closing each would forbid the others' keys. Then the
+    outermost is closed, over the keys of all, and the parts stay open.
+    """
+    values = {id(schema): schema for _, schema, in_place in _walk(root) if not in_place}
+    wholes: dict[int, Schema] = {}
+    for value in values.values():
+        wholes |= {id(whole): whole for whole in _alternatives(value, root, set())}
+    parts = {key: _parts(whole, root) for key, whole in wholes.items()}
+    shared = {id(part) for group in parts.values() for part in group[1:]}
+
+    for key, whole in wholes.items():
+        group = parts[key]
+        if key in shared or not any("properties" in part for part in group):
+            continue
+        if any(keyword in part for part in group for keyword in _ASKS_FOR_OTHER_KEYS):
+            continue
+        properties = whole.setdefault("properties", {})
+        if isinstance(properties, dict):
+            for name in (name for part in group for name in _names(part)):
+                properties.setdefault(name, True)
+            whole["additionalProperties"] = False
+
+
+def _alternatives(schema: Schema, root: Schema, seen: set[int]) -> Iterator[Schema]:
+    """The schemas that each describe a value in full: below a bare anyOf or $ref, its targets."""
+    if id(schema) in seen:
+        return
+    seen.add(id(schema))
+    inner = [each for _, each in _in_place(schema, root, "")]
+    applicators = [keyword for keyword in (*_IN_PLACE, "$ref") if keyword in schema]
+    is_conjunction = len(applicators) > 1 or (applicators == ["allOf"] and len(inner) > 1)
+    speaks_of_keys = any(k in schema for k in ("properties", "required", *_ASKS_FOR_OTHER_KEYS))
+    if is_conjunction or speaks_of_keys or not inner:
+        yield schema
+    else:
+        for each in inner:
+            yield from _alternatives(each, root, seen)
+
+
+def _parts(whole: Schema, root: Schema) -> list[Schema]:
+    """`whole`, and then all that describe the same value."""
+    parts, seen = [whole], {id(whole)}
+    for part in parts:
+        for _, inner in _in_place(part, root, ""):
+            if id(inner) not in seen:
+                seen.add(id(inner))
+                parts.append(inner)
+    return parts
+
+
+def _names(schema: Schema) -> list[str]:
+    lists = (schema.get("properties"), schema.get("required"))
+    names = [name for each in lists if isinstance(each, dict | list) for name in each]
+    return [name for name in names if isinstance(name, str)]
+
+
+def _walk(root: Schema) -> Iterator[tuple[str, Schema, bool]]:
+    """Every schema in use, its path, and whether it was reached as part of its parent's value.
+
+    Never a `default`, or a property that merely has a keyword's name.
+    """
+    queue, seen = [("#", root, False)], {id(root)}
+    for path, schema, in_place in queue:
+        yield path, schema, in_place
+        found = [(*each, False) for each in _within(schema, path)]
+        found += [(*each, True) for each in _in_place(schema, root, path)]
+        for each in found:
+            if id(each[1]) not in seen:
+                seen.add(id(each[1]))
+                queue.append(each)
+
+
+def _within(schema: Schema, path: str) -> Iterator[tuple[str, Schema]]:
+    for keyword in _BY_NAME:
+        if isinstance(named := schema.get(keyword), dict):
+            for name, inner in named.items():
+                yield from _schemas(inner, f"{path}/{keyword}/{name}")
+    for keyword in _BY_POSITION:
+        yield from _schemas(schema.get(keyword), f"{path}/{keyword}")
+
+
+def _in_place(schema: Schema, root: Schema, path: str) -> Iterator[tuple[str, Schema]]:
+    for keyword in _IN_PLACE:
+        yield from _schemas(schema.get(keyword), f"{path}/{keyword}")
+    if isinstance(reference := schema.get("$ref"), str):
+        yield from _schemas(_resolve(root, reference), reference)
+
+
+def _schemas(value: object, path: str) -> Iterator[tuple[str, Schema]]:
+    if isinstance(value, dict):
+        yield path, value
+    elif isinstance(value, list):
+        yield from ((f"{path}/{i}", each) for i, each in enumerate(value) if isinstance(each, dict))
+
+
+def _resolve(root: Schema, reference: str) -> object:
+    """None for what is no pointer into `root`. llguidance resolves or refuses those."""
+    start, *steps = unquote(reference).split("/")
+    target: object = root if start == "#" else None
+    for step in steps:
+        if isinstance(target, list):
+            target = {str(index): each for index, each in enumerate(target)}
+        if not isinstance(target, dict):
+            return None
+        target = target.get(step.replace("~1", "/").replace("~0", "~"))
+    return target
