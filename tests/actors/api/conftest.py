@@ -5,6 +5,7 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from actors.api.chat_request import parse_chat
+from actors.api.model_rules import ModelRules
 from actors.api.prompt import ChatTokenizer
 
 
@@ -71,6 +72,6 @@ def chat_request():
 
     def build(*messages, **fields):
         messages = [m if isinstance(m, dict) else {"role": "user", "content": m} for m in messages]
-        return parse_chat(json.dumps({"messages": messages, **fields}).encode())
+        return parse_chat(json.dumps({"messages": messages, **fields}).encode(), ModelRules(50_000))
 
     return build

@@ -1,19 +1,35 @@
 import base64
 import contextlib
 import json
+from operator import attrgetter
 from urllib.parse import quote
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.api.chat_request import MAX_IMAGES, MAX_JSON_VALUES, MAX_STOP_STRINGS, parse_chat
+from actors.api import chat_request
+from actors.api.body import MAX_JSON_DEPTH, MAX_JSON_VALUES
+from actors.api.chat_messages import MAX_IMAGES, RemoteImage
 from actors.api.errors import ApiError
+from actors.api.model_rules import Defaults, ModelRules
+from actors.api.options import MAX_N, MAX_STOP_STRINGS, Length
+from npu.batch import Sampling
+from npu.tiling import Tiling
 
 HELLO = [{"role": "user", "content": "Héllo"}]
 DATA = bytes(range(256))
 BASE64 = base64.b64encode(DATA).decode()
 URL = "messages[0].content[0].image_url.url"
+
+
+def parse_chat(data, **defaults):
+    rules = ModelRules(1000, Tiling(512, 1024, split=True), Defaults(**defaults))
+    return chat_request.parse_chat(data, rules)
+
+
+def calls(**function):
+    return {"messages": [{"role": "assistant", "tool_calls": [{"function": function}]}]}
 
 
 def body(**fields):
@@ -38,27 +54,39 @@ def refusal(data):
 
 def test_a_bare_request_gets_openais_defaults():
     request = parse_chat(body())
-    assert (request.messages, request.images, request.stop) == (HELLO, [], ())
-    assert (request.temperature, request.top_p) == (1, 1)
-    assert request.model is request.seed is request.max_tokens is None
-    assert not (request.stream or request.include_usage or request.logprobs or request.ignore_eos)
+    options = request.options
+    assert (request.messages, request.images, options.stop, options.n) == (HELLO, [], (), 1)
+    assert (options.sampling, options.length) == (Sampling(temperature=1), Length())
+    assert options.model is options.seed is request.tools is request.constraint is None
+    assert not (options.stream or options.include_usage or options.logprobs or options.ignore_eos)
 
 
 @pytest.mark.parametrize(
     ("fields", "name", "value"),
     [
         ({"model": "m"}, "model", "m"),
-        ({"temperature": 0}, "temperature", 0),
-        ({"temperature": 1e-40}, "temperature", 0),
-        ({"top_p": 0}, "temperature", 0),
-        ({"top_p": 0.5}, "top_p", 0.5),
+        ({"n": 2.0, "best_of": 2}, "n", 2),
+        ({"temperature": 0}, "sampling.temperature", 0.0),
+        ({"temperature": 1e-40}, "sampling.temperature", 0.0),
+        ({"top_p": 0}, "sampling.temperature", 0.0),
+        ({"top_p": 0.5}, "sampling.top_p", 0.5),
+        ({"top_k": 40.0}, "sampling.top_k", 40),
+        ({"top_k": 2**40}, "sampling.top_k", 0),
+        ({"min_p": 0.05}, "sampling.min_p", 0.05),
+        ({"presence_penalty": -2}, "sampling.presence_penalty", -2.0),
+        ({"frequency_penalty": 2}, "sampling.frequency_penalty", 2.0),
+        ({"repetition_penalty": 1.1}, "sampling.repetition_penalty", 1.1),
+        ({"logit_bias": {"999": -100, "1": None}}, "sampling.logit_bias", {999: -100.0}),
+        ({"logprobs": True, "top_logprobs": 20}, "sampling.top_logprobs", 20),
+        ({"stop_token_ids": [0, 999]}, "stop_tokens", (0, 999)),
+        ({"min_tokens": 3}, "length.min_tokens", 3),
         ({"seed": 0}, "seed", 0),
         ({"seed": -1}, "seed", 2**64 - 1),
         ({"seed": 2**64 + 5}, "seed", 5),
         ({"stop": "end"}, "stop", ("end",)),
         ({"stop": ["", "a"]}, "stop", ("a",)),
-        ({"max_tokens": 64.0}, "max_tokens", 64),
-        ({"max_tokens": 1, "max_completion_tokens": 2}, "max_tokens", 2),
+        ({"max_tokens": 64.0}, "length.max_tokens", 64),
+        ({"max_tokens": 1, "max_completion_tokens": 2}, "length.max_tokens", 2),
         ({"ignore_eos": True}, "ignore_eos", True),
         ({"logprobs": True}, "logprobs", True),
         ({"stream": True}, "stream", True),
@@ -66,9 +94,36 @@ def test_a_bare_request_gets_openais_defaults():
     ],
 )
 def test_a_field_arrives_in_the_form_that_an_engine_needs(fields, name, value):
-    got = getattr(parse_chat(body(**fields)), name)
-    assert got == value
-    assert name != "max_tokens" or isinstance(got, int)
+    got = attrgetter(name)(parse_chat(body(**fields)).options)
+    assert (got, type(got)) == (value, type(value))
+
+
+def test_the_models_defaults_fill_in_only_what_the_request_leaves_out():
+    own = {"temperature": 0.7, "top_p": 0.8, "top_k": 20, "min_p": 0.1, "repetition_penalty": 1.05}
+    assert parse_chat(body(top_k=None), **own).options.sampling == Sampling(**own)
+    plain = {"temperature": 0, "top_p": 1, "top_k": 0, "min_p": 0, "repetition_penalty": 1}
+    assert parse_chat(body(**plain), **own).options.sampling == Sampling()
+    assert parse_chat(body(), do_sample=False).options.sampling.temperature == 0
+    assert parse_chat(body(min_tokens=9), max_new_tokens=5).options.length.default_tokens == 9
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "tiling"),
+    [
+        ({"size": {"longest_edge": 512}}, Tiling(512, 512, split=True)),
+        ({"do_image_splitting": False, "size": None}, Tiling(512, 1024, split=False)),
+        ({"size": {"longest_edge": 1024}, "do_image_splitting": True}, None),
+    ],
+)
+def test_a_request_may_ask_for_fewer_tiles(kwargs, tiling):
+    assert parse_chat(body(mm_processor_kwargs=kwargs)).tiling == tiling
+
+
+@pytest.mark.parametrize("arguments", ['{"a": 1}', {"a": 1}, "", None])
+def test_the_arguments_of_an_earlier_call_reach_the_template_as_an_object(arguments):
+    [message] = parse_chat(body(**calls(name="f", arguments=arguments))).messages
+    expected = {"name": "f", "arguments": {"a": 1} if arguments else {}}
+    assert [call["function"] for call in message["tool_calls"]] == [expected]
 
 
 def test_nulls_unknown_fields_and_neutral_values_change_nothing():
@@ -90,20 +145,13 @@ def test_nulls_unknown_fields_and_neutral_values_change_nothing():
 @pytest.mark.parametrize(
     ("name", "value"),
     {
-        "n": 2,
-        "tools": [{"type": "function", "function": {"name": "f" * 5000}}],
-        "tool_choice": "required",
-        "response_format": {"type": "json_object"},
-        "guided_json": {},
-        "structured_outputs": {"regex": "a"},
-        "presence_penalty": 0.5,
-        "repetition_penalty": 0,
-        "top_k": 40,
-        "min_p": 0.05,
-        "logit_bias": {"5": 1},
-        "top_logprobs": 1,
-        "stop_token_ids": [-1],
-        "min_tokens": 1,
+        "best_of": 2,
+        "use_beam_search": True,
+        "functions": [{"name": "f" * 5000}],
+        "bad_words": ["a"],
+        "prompt_logprobs": 0,
+        "echo": True,
+        "chat_template": "a",
         "modalities": ["text", "audio"],
     }.items(),
 )
@@ -120,8 +168,11 @@ def test_a_feature_that_we_cannot_honour_is_refused_by_name(name, value):
         ({"messages": ["hi"]}, "messages[0]"),
         ({"messages": [{"content": "hi"}]}, "messages[0].role"),
         ({"messages": [{"role": "x" * 9999, "content": "hi"}]}, "messages[0].role"),
-        ({"messages": [*HELLO, {"role": "tool", "content": "1"}]}, "messages[1].role"),
-        ({"messages": [{"role": "assistant", "tool_calls": [{}]}]}, "messages[0].tool_calls"),
+        ({"messages": [*HELLO, {"role": "function", "content": "1"}]}, "messages[1].role"),
+        (calls(), "messages[0].tool_calls[0].function.name"),
+        (calls(name="f", arguments='{"a"'), "messages[0].tool_calls[0].function.arguments"),
+        (calls(name="f", arguments="[]"), "messages[0].tool_calls[0].function.arguments"),
+        (calls(name="f", arguments='{"a":' * 999), "messages[0].tool_calls[0].function.arguments"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         (parts({"type": "text"}), "messages[0].content[0].text"),
         (parts({"type": "input_audio"}), "messages[0].content[0].type"),
@@ -133,6 +184,24 @@ def test_a_feature_that_we_cannot_honour_is_refused_by_name(name, value):
         ({"temperature": 10**400}, "temperature"),
         ({"top_p": "1"}, "top_p"),
         ({"seed": 0.5}, "seed"),
+        ({"n": 0}, "n"),
+        ({"n": MAX_N + 1}, "n"),
+        ({"top_k": -2}, "top_k"),
+        ({"min_p": 1.5}, "min_p"),
+        ({"presence_penalty": 3}, "presence_penalty"),
+        ({"repetition_penalty": 1e-40}, "repetition_penalty"),
+        ({"logit_bias": {"1000": 1}}, "logit_bias"),
+        ({"logit_bias": {"²": 1}}, "logit_bias"),
+        ({"logit_bias": {"1": 101}}, "logit_bias"),
+        ({"stop_token_ids": [10**400]}, "stop_token_ids"),
+        ({"top_logprobs": 1}, "top_logprobs"),
+        ({"logprobs": True, "top_logprobs": 21}, "top_logprobs"),
+        ({"min_tokens": 3, "max_tokens": 2}, "min_tokens"),
+        ({"chat_template_kwargs": []}, "chat_template_kwargs"),
+        ({"chat_template_kwargs": {"a": "b" * 10**5}}, "chat_template_kwargs"),
+        ({"mm_processor_kwargs": {"size": {"longest_edge": 1025}}}, "mm_processor_kwargs"),
+        ({"mm_processor_kwargs": {"size": {"longest_edge": 0}}}, "mm_processor_kwargs"),
+        ({"mm_processor_kwargs": {"max_pixels": 1}}, "mm_processor_kwargs"),
         ({"max_tokens": 0}, "max_tokens"),
         ({"max_tokens": True}, "max_tokens"),
         ({"max_completion_tokens": 10**400}, "max_completion_tokens"),
@@ -156,7 +225,7 @@ def test_a_bad_value_is_refused_with_the_path_to_it(fields, param):
         (body().replace(b"llo", rb"\ud83d and more"), "surrogate"),
         (body(seed=1).replace(b"1", b"9" * 10_000), "seed"),
         (body(seed=1).replace(b"1", b"1e999"), "seed"),
-        (body(n=1).replace(b"1", b"1e999"), "n is not supported"),
+        (body(n=1).replace(b"1", b"1e999"), "n is invalid"),
         (body(temperature=float("nan")), "not valid JSON"),
     ],
     ids=range(10),
@@ -168,6 +237,16 @@ def test_a_body_that_is_not_sound_json_is_refused_with_the_cause(data, words):
 def test_millions_of_values_are_refused_but_commas_in_a_text_are_not_values():
     assert "JSON values" in refusal(body(user="\\", stop=["a"] * MAX_JSON_VALUES)).message
     assert parse_chat(body(user='\\",' * 2 * MAX_JSON_VALUES)) == parse_chat(body())
+
+
+def test_the_depth_limit_is_exact_and_brackets_in_a_text_are_not_levels():
+    def nested(levels):
+        # The escapes lie across every offset at which the body is cut into slices.
+        text = json.dumps('\\"[x' * 200_000).encode()
+        return body()[:-1] + b',"a":%s,"b":%s}' % (text, b"[" * levels + b"]" * levels)
+
+    assert parse_chat(nested(MAX_JSON_DEPTH - 1)) == parse_chat(body())
+    assert f"{MAX_JSON_DEPTH} levels" in refusal(nested(MAX_JSON_DEPTH)).message
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16", "utf-16-be"])
@@ -210,17 +289,21 @@ def test_base64_is_read_as_tools_write_it(url):
     assert parse_chat(body(**parts(image(url)))).images[0].data == DATA
 
 
+def test_an_http_url_is_left_to_be_downloaded():
+    url = "HTTPS://images.invalid/a.png"
+    assert parse_chat(body(**parts(image(url)))).images == [RemoteImage(url, URL)]
+
+
 @pytest.mark.parametrize(
     ("url", "words"),
     [
-        ("https://images.invalid/a.png", "does not fetch"),
-        ("file:///a.png", "must be a base64 data URL"),
-        (BASE64, "must be a base64 data URL"),
+        ("file:///a.png", "must be an http(s) URL or a base64 data URL"),
+        (BASE64, "must be an http(s) URL or a base64 data URL"),
         ("data:image/png;base64,", "holds no data"),
         ("data:image/png;base64,AAé*", "not valid base64"),
         (f"data:image/png;base64,{BASE64.encode()}", "repr of Python bytes"),
     ],
-    ids=range(6),
+    ids=range(5),
 )
 def test_an_image_url_that_we_cannot_read_says_why(url, words):
     error = refusal(body(**parts(image(url))))

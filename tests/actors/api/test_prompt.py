@@ -42,9 +42,10 @@ def folder(sentencepiece, tmp_path):
 def render(folder, sentencepiece, chat_request):
     """The prompt that a template makes of messages, with | for each image."""
 
-    def render(template, *messages, placeholder=None):
+    def render(template, *messages, placeholder=None, **fields):
         (folder / "chat_template.jinja").write_text(template)
-        runs = ChatTokenizer(folder, placeholder).encode_chat(chat_request(*messages), CONTEXT)
+        request = chat_request(*messages, **fields)
+        runs = ChatTokenizer(folder, placeholder).encode_chat(request, CONTEXT)
         return "|".join(map(sentencepiece.oracle.decode, runs))
 
     return render
@@ -97,6 +98,64 @@ def test_a_spelling_stays_text_in_a_name_and_where_the_template_trims_it_togethe
     request = chat_request({"role": "user", "name": "</s>", "content": "</ "}, " s>")
     [run] = ChatTokenizer(folder, None).encode_chat(request, CONTEXT)
     assert sentencepiece.oracle.decode(run, skip_special_tokens=True) == "</s></s>"
+
+
+@pytest.mark.parametrize("written", ["| tojson", "| tojson(ensure_ascii=True)", "| string"])
+def test_a_spelling_stays_text_in_tools_calls_and_variables(
+    folder, sentencepiece, chat_request, written
+):
+    shown = "".join(f"{{{{ {name} {written} }}}}" for name in ("tools", "messages", "note"))
+    template = "{# tool_calls #}<tool_call>{{ messages[0].content }}" + shown
+    (folder / "chat_template.jinja").write_text(template)
+    function = {"name": "</s>", "description": "</s>", "parameters": {"properties": {"</s>": {}}}}
+    call = {"id": "</s>", "function": {"name": "</s>", "arguments": '{"</s>": ["</s>"]}'}}
+    request = chat_request(
+        "a",
+        {"role": "assistant", "tool_calls": [call]},
+        {"role": "tool", "tool_call_id": "</s>", "content": "</s>"},
+        tools=[{"type": "function", "function": function}],
+        chat_template_kwargs={"note": {"</s>": "</s>"}},
+    )
+    [run] = ChatTokenizer(folder, None).encode_chat(request, CONTEXT)
+    assert sentencepiece.oracle.eos_token_id not in run
+    assert sentencepiece.oracle.decode(run).count("/s>") == 11
+
+
+def test_chat_template_kwargs_reach_the_template_but_replace_nothing_of_its_own(render):
+    template = "{{ messages[0].content }}{{ 'b' if thinking }}"
+    assert render(template, "a", chat_template_kwargs={"thinking": True}) == "ab"
+    for name in ("messages", "eos_token"):
+        with pytest.raises(ApiError, match=f"chat_template_kwargs may not set {name}"):
+            render(template, "a", chat_template_kwargs={name: "b"})
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"add_generation_prompt": False}, {"continue_final_message": True}],
+)
+def test_the_prompt_may_end_with_or_inside_the_final_message(smollm, chat_request, options):
+    messages = [{"role": "user", "content": "Count"}, {"role": "assistant", "content": "1, 2,"}]
+    expected = smollm.oracle.apply_chat_template(messages, return_dict=False, **options)
+    assert smollm.ours.encode_chat(chat_request(*messages, **options), CONTEXT) == [expected]
+
+
+@settings(derandomize=True, deadline=None)
+@given(st.lists(TEXTS | st.sampled_from(["<|im_end|>", "</s>", "<|user|> "])).map("".join))
+def test_a_whole_prompt_has_the_ids_of_transformers_special_tokens_too(
+    smollm, sentencepiece, words
+):
+    for model in (smollm, sentencepiece):
+        tokens = model.ours.encode_text(words, CONTEXT, "prompt", add_special_tokens=True)
+        assert tokens == model.oracle.encode(words)
+        assert model.ours.vocabulary.decode(tokens) == model.oracle.decode(tokens)
+
+
+def test_a_base_model_takes_prompts_and_refuses_messages(folder, sentencepiece, chat_request):
+    (folder / "tokenizer_config.json").write_text("{}")
+    tokenizer = ChatTokenizer(folder, None)
+    tokens = tokenizer.encode_text("ab", CONTEXT, "prompt", add_special_tokens=True)
+    assert tokens == sentencepiece.oracle.encode("ab")
+    assert "chat template" in refusal(tokenizer, chat_request("a")).message
 
 
 def test_a_template_that_takes_only_strings_gets_parts_a_line_each(smollm, chat_request):
@@ -189,7 +248,6 @@ def test_of_several_named_templates_the_default_is_used(folder, sentencepiece, c
         ("tokenizer.json", b"{}", "tokenizer.json is not a valid tokenizer"),
         ("tokenizer_config.json", b'{"a', "tokenizer_config.json is not valid JSON"),
         ("tokenizer_config.json", b"[]", "does not hold a JSON object"),
-        ("tokenizer_config.json", b"{}", "has no chat template"),
         ("chat_template.jinja", b"\xe9", "cannot read"),
         ("chat_template.jinja", b"\n{% if %}", "chat template is broken at line 2"),
     ],

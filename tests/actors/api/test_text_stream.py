@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from actors.api.text_stream import TextStream
 
 
-def pieces(model, tokens, stop=()):
-    stream = TextStream(model.ours, stop)
+def pieces(model, tokens, stop=(), **options):
+    stream = TextStream(model.ours.vocabulary, stop, **options)
     return [*map(stream.push, tokens), stream.finish()], stream.stopped
 
 
@@ -43,6 +43,24 @@ def test_a_character_of_several_tokens_is_held_back_until_it_is_whole(smollm):
 def test_only_what_may_begin_a_stop_string_is_held_back(smollm):
     tokens = spelled(smollm, "xENxE")
     assert pieces(smollm, tokens, ["END"]) == (["x", "", "", "ENx", "", "E"], False)
+
+
+def test_the_stop_string_and_special_tokens_are_kept_if_that_is_asked_for(smollm):
+    tokens = [*spelled(smollm, "x"), smollm.oracle.eos_token_id, *spelled(smollm, "ENDy")]
+    sent, stopped = pieces(smollm, tokens, ["END"], include_stop=True, skip_special_tokens=False)
+    assert ("".join(sent), stopped) == ("x<|im_end|>END", True)
+
+
+def test_a_stop_string_that_is_complete_too_early_is_text(smollm):
+    stream = TextStream(smollm.ours.vocabulary, ["ab"])
+    early = [stream.push(token, may_stop=False) for token in spelled(smollm, "abxaba")]
+    late = [stream.push(token) for token in spelled(smollm, "bx")]
+    assert ("".join(early + late), stream.stopped) == ("abxab", True)
+
+
+def test_a_continuation_keeps_the_space_that_sentencepiece_drops_at_the_start(sentencepiece):
+    tokens = sentencepiece.oracle.encode("a a")
+    assert "".join(pieces(sentencepiece, tokens, continues=True)[0]) == " a a"
 
 
 def test_nothing_comes_out_after_a_stop_string(smollm):

@@ -1,0 +1,45 @@
+from types import SimpleNamespace
+
+import pytest
+
+from actors.api.admission import Admission
+from actors.api.errors import ApiError
+from conf.schema import ApiConf
+
+
+@pytest.fixture
+def clock():
+    return SimpleNamespace(now=lambda: 0.0)
+
+
+@pytest.fixture
+def admission(clock):
+    return Admission(ApiConf(max_queue=4, queue_timeout_s=10), clock, incarnation=0)
+
+
+def test_each_choice_takes_a_place_and_a_refused_request_keeps_none(admission):
+    with admission.admit("a") as a:
+        admission.widen(a, 2)
+        with pytest.raises(ApiError, match="has 3 choices"), admission.admit("b") as b:
+            admission.widen(b, 3)
+        with admission.admit("c") as c:
+            admission.widen(c, 2)
+            with pytest.raises(ApiError, match="4 requests are waiting"), admission.admit("d"):
+                pass
+    assert not admission.flights
+
+
+def test_an_empty_queue_takes_a_request_with_more_choices_than_places(admission):
+    with admission.admit("running") as running, admission.admit("wide") as wide:
+        running.started = True
+        assert len({flight.arrival for flight in admission.widen(wide, 9)}) == 9
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_the_queue_time_out_ends_once_any_choice_has_started(admission, clock, started):
+    errors = []
+    with admission.admit("a") as a:
+        first, second = admission.widen(a, 2)
+        first.started, second.fail, clock.now = started, errors.append, lambda: 11.0
+        admission.enforce_deadlines()
+    assert [error.status for error in errors] == ([] if started else [429])
