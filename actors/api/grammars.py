@@ -26,7 +26,7 @@ from supervisor.clock import AwakeClock
 @dataclass(frozen=True, slots=True)
 class CompileLimits:
     quick_cpu_s: float = 0.5
-    slow_cpu_s: float = 3.0
+    slow_cpu_s: float = 5.0
     # From the request to its grammar, with the waits for a turn, for a start and for a CPU.
     deadline_s: float = 60.0
     cached_grammars: int = 1024

@@ -66,6 +66,9 @@ def _simplify(schema: Schema) -> None:
         del schema["uniqueItems"]
     if schema.get("propertyNames") in (True, {}, {"type": "string"}):
         del schema["propertyNames"]
+    # An enum with a title for each value. llguidance cannot prove that numbers differ.
+    if "anyOf" not in schema and _are_distinct_constants(schema.get("oneOf")):
+        schema["anyOf"] = schema.pop("oneOf")
     # Generators also write the bounds of int64 and of a double, which llguidance refuses.
     for sign, keywords in (
         (1, ("maximum", "exclusiveMaximum")),
@@ -74,6 +77,13 @@ def _simplify(schema: Schema) -> None:
         for keyword in keywords:
             if isinstance(schema.get(keyword), int | float):
                 schema[keyword] = sign * min(sign * schema[keyword], _LARGEST_EXACT)
+
+
+def _are_distinct_constants(alternatives: object) -> bool:
+    if not isinstance(alternatives, list):
+        return False
+    values = [each.get("const") if isinstance(each, dict) else None for each in alternatives]
+    return len({each for each in values if isinstance(each, int | float | str)}) == len(values)
 
 
 def _close_objects(root: Schema) -> None:
