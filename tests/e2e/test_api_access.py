@@ -1,0 +1,79 @@
+"""The key, and the origins of browsers' pages."""
+
+import json
+import socket
+from urllib.parse import urlsplit
+
+import openai
+import pytest
+
+from actors.api.routes import Routes
+from tests.e2e.api_harness import KEY, ORIGIN, call
+from tests.e2e.harness import chat, client_of, until
+
+
+def test_every_route_but_the_probes_needs_the_key(guarded_server):
+    table = Routes.table(Routes.__new__(Routes))
+    routes = [(each.method, each.path.replace("{id:.+}", "alias")) for each in table]
+    routes += [("POST", "/invocations"), ("GET", "/health/../v1/models"), ("OPTIONS", "/tokenize")]
+    statuses = {
+        path: call(guarded_server, path, method=method, headers={}).status
+        for method, path in routes
+    }
+    assert len(statuses) > 9
+    assert {path: s for path, s in statuses.items() if s != 401} == {"/health": 200, "/ready": 200}
+
+
+@pytest.mark.parametrize("wrong", [KEY[:-1], KEY + "0", KEY.upper()])
+def test_a_wrong_key_raises_the_clients_authentication_error(guarded_server, wrong):
+    with pytest.raises(openai.AuthenticationError) as caught:
+        client_of(guarded_server, api_key=wrong).models.list()
+    assert caught.value.code == "invalid_api_key"
+    assert wrong not in caught.value.message
+
+
+@pytest.mark.parametrize(
+    ("authorization", "status"),
+    [(f"bearer  {KEY}", 200), (KEY, 401), ("Bearer ", 401), ("Bearer \xe9", 401)],
+)
+def test_only_a_bearer_header_with_the_key_passes(guarded_server, authorization, status):
+    headers = {"Authorization": authorization}
+    assert call(guarded_server, "/v1/models", headers=headers).status == status
+
+
+async def test_the_key_is_in_no_log_and_no_admin_answer(guarded_server):
+    # A key read from a Windows file brings a CR along, and the header cannot be parsed.
+    url = urlsplit(guarded_server.url)
+    with socket.create_connection((url.hostname, url.port)) as connection:
+        head = f"GET /v1/models HTTP/1.1\r\nHost: a\r\nAuthorization: Bearer {KEY}\r\r\n\r\n"
+        connection.sendall(head.encode())
+        assert b" 400 " in connection.recv(64)
+    await until(lambda: "malformed request" in guarded_server.log())
+    topics = ("actors", "requests", "events", "transfer", "quarantine")
+    answers = json.dumps([guarded_server.admin(f"/admin/{topic}") for topic in topics])
+    assert KEY not in guarded_server.log() + answers
+
+
+def test_a_listed_origin_may_call_from_a_browser_and_read_errors_and_streams(guarded_server):
+    route, page = "/v1/chat/completions", {"Origin": ORIGIN}
+    asks = {
+        "Access-Control-Request-Method": "POST",
+        "Access-Control-Request-Headers": "authorization,x-stainless-os",
+    }
+    preflight = call(guarded_server, route, method="OPTIONS", headers=page | asks)
+    assert preflight.headers["Access-Control-Allow-Headers"] == "authorization,x-stainless-os"
+    keyless = call(guarded_server, route, chat(), headers=page)
+    with_key = page | {"Authorization": f"Bearer {KEY}"}
+    stream = call(guarded_server, route, chat(stream=True), headers=with_key)
+    assert [
+        (reply.status, reply.headers["Access-Control-Allow-Origin"])
+        for reply in (preflight, keyless, stream)
+    ] == [(204, ORIGIN), (401, ORIGIN), (200, ORIGIN)]
+
+
+def test_no_other_origin_may_and_by_default_none(guarded_server, tiny_server):
+    for server, origin in [(guarded_server, f"{ORIGIN}.example.org"), (tiny_server, ORIGIN)]:
+        headers = {"Origin": origin, "Access-Control-Request-Method": "POST"}
+        for method in ("OPTIONS", "GET"):
+            reply = call(server, "/health", method=method, headers=headers)
+            assert "Access-Control-Allow-Origin" not in reply.headers
