@@ -1,0 +1,115 @@
+import pytest
+
+from actors.engine_core.scheduler import Limits, Scheduler, State
+from actors.messages import Image
+from tests.actors.engine_core.simulation import LAYOUT, STOP_TOKEN, Engine, request
+from tests.seeded import seeded
+
+
+def scheduler_of(blocks, *, batch_tokens=100, prefix_cache=True):
+    return Scheduler(Limits(blocks, 4, batch_tokens, 8, prefix_cache), decodes=True)
+
+
+def admitted(scheduler, request):
+    sequence = scheduler.add(request)
+    assert scheduler.admit() == [sequence]
+    return sequence
+
+
+def draw(scheduler, sequence, token=2):
+    sequence.computed = len(sequence.tokens)
+    return scheduler.drew(sequence, token)
+
+
+def decoding(scheduler, request):
+    draw(scheduler, sequence := admitted(scheduler, request))
+    return sequence
+
+
+def test_a_request_that_could_never_finish_is_refused():
+    admitted(scheduler_of(2), request(0, [1] * 4, output=4))
+    with pytest.raises(ValueError, match="never fit"):
+        scheduler_of(2).add(request(0, [1] * 4, output=5))
+
+
+def test_a_small_request_does_not_overtake_an_earlier_large_one():
+    scheduler = scheduler_of(6)
+    holder = admitted(scheduler, request(0, [1] * 7))
+    small, large = scheduler.add(request(2, [2])), scheduler.add(request(1, [3] * 15))
+    assert scheduler.admit() == []
+    scheduler.remove(holder)
+    assert scheduler.admit() == [large, small]
+
+
+def test_a_long_prompt_is_cut_to_what_the_decoding_sequences_leave_of_the_budget():
+    scheduler = scheduler_of(20, batch_tokens=8)
+    first = decoding(scheduler, request(0, [1]))
+    prompts = [admitted(scheduler, request(arrival, [2] * 20)) for arrival in (1, 2)]
+    for prompt in prompts:
+        scheduler.begin_prompt(prompt)
+    assert scheduler.plan() == ([[(first, 1), (prompts[0], 7)]], [])
+
+
+def test_a_full_cache_preempts_the_latest_arrival():
+    scheduler = scheduler_of(3)
+    late, early = (decoding(scheduler, request(n, [n] * 3, output=9)) for n in (5, 4))
+    for sequence in (late, early):
+        draw(scheduler, sequence)
+    assert scheduler.plan() == ([[(early, 1)]], [late])
+
+
+def test_a_sequence_ends_at_a_stop_token_or_at_its_length():
+    scheduler = scheduler_of(8)
+    one, two = (decoding(scheduler, request(arrival, [1], output=3)) for arrival in (0, 1))
+    assert [draw(scheduler, one), draw(scheduler, one)] == [None, "length"]
+    assert draw(scheduler, two, STOP_TOKEN) == "stop"
+
+
+@pytest.mark.parametrize(
+    ("tokens", "digest", "cached"),
+    [([1] * 13, "a", 12), ([1] * 12, "a", 8), ([1] * 13, "b", 4), ([2] + [1] * 12, "a", 0)],
+    ids=["longer", "all-but-the-last-token", "another-image", "another-beginning"],
+)
+def test_the_prefix_cache_gives_the_whole_blocks_that_are_the_same(tokens, digest, cached):
+    scheduler = scheduler_of(20)
+    scheduler.remove(decoding(scheduler, request(0, [1] * 12, images=(Image("a", 4, LAYOUT),))))
+    again = request(1, tokens, images=(Image(digest, 4, LAYOUT),))
+    assert admitted(scheduler, again).cached == cached
+
+
+@pytest.mark.parametrize("why", ["unverified", "spoiled", "turned off"])
+def test_only_verified_and_sound_blocks_are_cached_and_only_if_the_cache_is_on(why):
+    scheduler = scheduler_of(20, prefix_cache=why != "turned off")
+    sequence = admitted(scheduler, request(0, [1] * 9))
+    sequence.computed = 8
+    if why != "unverified":
+        draw(scheduler, sequence)
+    scheduler.remove(sequence, spoiled=why == "spoiled")
+    assert admitted(scheduler, request(1, [1] * 9)).cached == 0
+
+
+def test_a_prompt_takes_what_another_has_computed_since_it_was_admitted():
+    scheduler = scheduler_of(20)
+    first, second = (admitted(scheduler, request(arrival, [1] * 9)) for arrival in (0, 1))
+    draw(scheduler, first)
+    scheduler.begin_prompt(second)
+    assert scheduler.plan() == ([[(first, 1), (second, 1)]], [])
+
+
+@seeded(200)
+def test_in_any_order_of_events_each_request_reads_its_own_kv_ends_once_and_leaks_nothing(random):
+    engine = Engine(random)
+    pool = engine.scheduler.pool
+    for _ in range(150):
+        engine.happen()
+        used = {block for job in engine.jobs.values() for block in job.sequence.blocks}
+        assert len(used) + pool.free == pool.size
+        holders = engine.in_state(State.HELD, State.PROMPT, State.DECODING)
+        assert len(holders) <= engine.limits.max_sequences
+    for _ in range(2000):
+        if len(engine.outcomes) < engine.arrivals:
+            engine.peers_move()
+            engine.advance()
+
+    assert engine.outcomes == dict.fromkeys(range(engine.arrivals), 1)
+    assert sorted(pool.allocate() for _ in range(pool.free)) == list(range(pool.size))
