@@ -26,10 +26,12 @@ class Starved:
 @dataclass(slots=True)
 class _Seen:
     standing: Standing
-    # The roster, and the actor's step count, since which it has not changed.
+    # The roster since which it has not changed.
     since_roster: int
-    since_steps: int
     holding_since_roster: int
+    # The rosters since then that showed new steps. Not the steps themselves: between two rosters,
+    # an earlier request may have come, rightly had several, and gone.
+    missed: int = 0
 
 
 class _View:
@@ -39,17 +41,19 @@ class _View:
         self.seen: dict[str, _Seen] = {}
         self.excused: set[str] = set()
         self._rosters = 0
+        self._steps = 0
 
     def update(self, roster: Roster) -> None:
         self._rosters += 1
+        stepped, self._steps = roster.steps != self._steps, roster.steps
         now, before, self.seen = self._rosters, self.seen, {}
         for standing in roster.standings:
-            seen = self.seen[standing.id] = _Seen(standing, now, roster.steps, now)
+            seen = self.seen[standing.id] = _Seen(standing, now, now)
             if (old := before.get(standing.id)) is not None:
                 if old.standing.holds_room:
                     seen.holding_since_roster = old.holding_since_roster
                 if (old.standing.wait, old.standing.progress) == (standing.wait, standing.progress):
-                    seen.since_roster, seen.since_steps = old.since_roster, old.since_steps
+                    seen.since_roster, seen.missed = old.since_roster, old.missed + stepped
 
         holders = [seen for seen in self.seen.values() if seen.standing.holds_room]
         first_holder = min((seen.standing.arrival for seen in holders), default=math.inf)
@@ -65,11 +69,10 @@ class _View:
                 # Room that later requests were given over its head is not coming.
                 return first_holder < standing.arrival or held_since <= seen.since_roster
             if standing.wait is Wait.TURN and first_in_turn < standing.arrival:
-                seen.since_steps = roster.steps  # these steps were not its to miss
+                seen.missed = 0  # these steps were not its to miss
                 return True
             # It may have missed the round that was running when it came, and be late in the next.
-            missed = roster.steps - seen.since_steps
-            return standing.wait is not Wait.PEER and roster.busy and missed <= 1
+            return standing.wait is not Wait.PEER and roster.busy and seen.missed <= 1
 
         self.excused = {id for id, seen in self.seen.items() if is_excused(seen)}
 
