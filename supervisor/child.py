@@ -23,6 +23,8 @@ from supervisor.page import Page
 
 CRASHED = 1
 REFUSED = 2
+# Sets the cause of a crash apart from stacks that were dumped earlier and never read.
+CAUSE_MARK = "\0"
 
 
 def main(name: str, control: int, page: int, last_words: int, listener: int = -1) -> NoReturn:
@@ -46,7 +48,7 @@ class _Child:
         """Leaves one line of cause and the traceback. No clean-up: the device may be hung."""
         refused = isinstance(error, CannotStart)
         cause = str(error) if refused else f"{type(error).__name__}: {error}"
-        words = " ".join(cause.split())[:1000] + "\n"
+        words = CAUSE_MARK + " ".join(cause.split())[:1000] + "\n"
         if not refused:
             words += "".join(traceback.format_exception(error))
         os.write(self._last_words, words.encode(errors="replace"))

@@ -45,7 +45,7 @@ class HostAgent(Protocol):
         """Begins whatever makes a later `launch` fast."""
 
     async def launch(self, spec: ActorSpec) -> Process:
-        """Raises LaunchError, at the latest after the spec's `load_timeout_s`."""
+        """Raises LaunchError. No wait in it is longer than the spec's `load_timeout_s`."""
 
     async def close(self) -> None:
         """Ends the agent's own helper processes."""

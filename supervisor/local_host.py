@@ -7,10 +7,10 @@ import signal
 import socket
 import sys
 import threading
-from contextlib import suppress
+from collections import defaultdict
 from pathlib import Path
 
-from supervisor.child import REFUSED
+from supervisor.child import CAUSE_MARK, REFUSED
 from supervisor.clock import AwakeClock
 from supervisor.fork_server import STOP_SIGNALS
 from supervisor.host import Ending, LaunchError
@@ -56,7 +56,7 @@ class LocalProcess:
         self.pid = pid
         self.control = control
         self._process = _Pid(pid)
-        self._page = page
+        self._page: Page | Vitals = page
         self._meter = UsageMeter(pid)
         # Where the process writes its stacks, or the traceback that ended it.
         self._last_words = os.fdopen(last_words, "rb", buffering=0)
@@ -64,12 +64,13 @@ class LocalProcess:
         self._ending: Ending | None = None
 
     def vitals(self) -> Vitals:
-        return self._page.read()
+        return self._page.read() if isinstance(self._page, Page) else self._page
 
     def usage(self) -> Usage:
         return self._meter.measure()
 
     async def stacks(self, *, wake: bool) -> str:
+        self._read()  # what a stopped process dumped too late for an earlier call
         self._process.signal(signal.SIGUSR1)
         if wake:
             self._process.signal(signal.SIGCONT)
@@ -90,6 +91,7 @@ class LocalProcess:
         if self._ending is None:
             self._ending = _explain(status, self._read())
             self._last_words.close()
+            self._page = self.vitals()  # the mapping holds a descriptor
         return self._ending
 
     def _read(self) -> str:
@@ -104,40 +106,44 @@ def _explain(status: int, words: str) -> Ending:
     if status < 0:
         names = {number.value: number.name for number in signal.Signals}
         return Ending(f"killed by {names.get(-status, f'signal {-status}')}", words)
-    if not words:
+    if CAUSE_MARK not in words:
         return Ending(f"exited with status {status}", "")
-    cause, _, stack = words.partition("\n")
+    cause, _, stack = words.partition(CAUSE_MARK)[2].partition("\n")
     return Ending(cause, stack, refused=status == REFUSED)
+
+
+class _ServerLost(LaunchError):
+    """The fork server died or froze, which says nothing about the actor."""
 
 
 class _ForkServer:
     def __init__(self, environment: Environment) -> None:
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests.setblocking(False)
-        self._imported = False
+        self.has_served = False
         # -P and PYTHONPATH: the child finds our modules, whatever the current folder holds.
-        path = [str(Path(__file__).parents[1]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        variables = {**os.environ, **dict(environment.variables)}
+        path = [str(Path(__file__).parents[1]), *filter(None, [variables.get("PYTHONPATH")])]
         command = [sys.executable, "-P", "-m", "supervisor.fork_server"]
         with theirs:
             theirs.set_inheritable(True)
             pid = os.posix_spawn(
                 sys.executable,
                 [*command, str(os.getpid()), str(theirs.fileno()), *environment.preload],
-                {**os.environ, "PYTHONPATH": os.pathsep.join(path), **dict(environment.variables)},
+                {**variables, "PYTHONPATH": os.pathsep.join(path)},
                 setsigmask=STOP_SIGNALS,
             )
         self.process = _Pid(pid)
 
-    @property
-    def has_served(self) -> bool:
-        return self._imported
-
     async def fork(self, spec: ActorSpec, fds: list[int], clock: AwakeClock) -> int:
-        if not self._imported:
-            await self._reply(clock, spec.timeouts.load_timeout_s)
-            self._imported = True
-        socket.send_fds(self._requests, [spec.name.encode()], fds)
-        return await self._reply(clock, _FORK_S)
+        try:
+            if not self.has_served:
+                await self._reply(clock, spec.timeouts.load_timeout_s)
+                self.has_served = True
+            socket.send_fds(self._requests, [spec.name.encode()], fds)
+            return await self._reply(clock, _FORK_S)
+        except OSError as error:
+            raise _ServerLost(f"its fork server died: {error}") from None
 
     def close(self) -> None:
         self.process.signal(signal.SIGKILL)
@@ -148,9 +154,12 @@ class _ForkServer:
             async with clock.timeout(timeout_s):
                 reply, _ = await receive_fds(self._requests, 0)
         except TimeoutError:
-            raise LaunchError(f"its fork server gave no answer in {timeout_s:g} s") from None
+            kind = _ServerLost if self.has_served else LaunchError  # or else an import hangs
+            raise kind(f"its fork server gave no answer in {timeout_s:g} s") from None
+        if not reply:
+            raise _ServerLost("its fork server died")
         if not reply.isdigit():
-            raise LaunchError(reply.decode(errors="replace") or "its fork server died")
+            raise LaunchError(reply.decode(errors="replace"))
         return int(reply)
 
 
@@ -162,22 +171,41 @@ class LocalHost:
         self.name = socket.gethostname()
         self._clock = clock
         self._servers: dict[Environment, _ForkServer] = {}
-        self._turns: dict[Environment, asyncio.Lock] = {}
+        self._turns: defaultdict[Environment, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # The exits of all fork servers that are not yet reaped, replaced ones too.
+        self._exits: set[asyncio.Future[int]] = set()
 
     def prepare(self, spec: ActorSpec) -> None:
         self._server(spec.environment)
 
     async def launch(self, spec: ActorSpec) -> LocalProcess:
+        async with self._turns[spec.environment]:
+            try:
+                return await self._launch(spec)
+            except _ServerLost as error:
+                log.warning("launching %s again: %s", spec.name, error)
+                return await self._launch(spec)
+
+    async def close(self) -> None:
+        while self._servers:
+            self._servers.popitem()[1].close()
+        if self._exits:
+            await asyncio.wait(self._exits, timeout=_FORK_S)
+
+    async def _launch(self, spec: ActorSpec) -> LocalProcess:
+        server = self._server(spec.environment)
         control, theirs = socket.socketpair()
         page, last_words = os.memfd_create("vigil-page"), os.memfd_create("vigil-stacks")
         fds = [theirs.fileno(), page, last_words]
         if spec.listener is not None:
             fds.append(spec.listener.fileno())
         try:
-            async with self._turns.setdefault(spec.environment, asyncio.Lock()):
-                pid = await self._fork(spec, fds)
+            pid = await server.fork(spec, fds, self._clock)
             return LocalProcess(pid, control, Page(page), last_words)
         except BaseException:
+            # Its late answer would be taken for the next request's.
+            self._servers.pop(spec.environment, None)
+            server.close()
             # A child that was forked all the same finds its control link closed, and exits.
             control.close()
             os.close(last_words)
@@ -186,37 +214,18 @@ class LocalHost:
             theirs.close()
             os.close(page)
 
-    async def close(self) -> None:
-        servers, self._servers = list(self._servers.values()), {}
-        for server in servers:
-            server.close()
-        with suppress(ValueError):  # there were none
-            await asyncio.wait([server.process.status for server in servers], timeout=_FORK_S)
-
-    async def _fork(self, spec: ActorSpec, fds: list[int]) -> int:
-        server = self._server(spec.environment)
-        try:
-            return await server.fork(spec, fds, self._clock)
-        except BaseException as error:
-            # Its late answer would be taken for the next request's.
-            self._servers.pop(spec.environment, None)
-            server.close()
-            if isinstance(error, OSError):
-                raise LaunchError(f"its fork server died: {error}") from None
-            raise
-
     def _server(self, environment: Environment) -> _ForkServer:
         if environment not in self._servers:
             server = self._servers[environment] = _ForkServer(environment)
+            self._exits.add(server.process.status)
             server.process.status.add_done_callback(lambda _: self._replace(environment, server))
         return self._servers[environment]
 
     def _replace(self, environment: Environment, server: _ForkServer) -> None:
-        """Keeps the next restart fast. One that died importing is left for `launch` to report."""
-        if self._servers.get(environment) is server and server.has_served:
+        """Keeps the next restart fast. One that died importing, or in use, is left to `launch`."""
+        self._exits.discard(server.process.status)
+        is_idle = server.has_served and not self._turns[environment].locked()
+        if is_idle and self._servers.get(environment) is server:
             log.warning("a fork server died; starting another")
-            del self._servers[environment]
+            self._servers.pop(environment).close()
             self._server(environment)
-            turn = self._turns[environment]
-            if not turn.locked():  # or else `_fork` is reading from it, and closes it
-                server.close()

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 # A lane is one thread of work. Lane 0 is the event loop.
 LANES = 4
 _TEXT = 48
-# ticks, allowance in ms (0 while idle), where, phase, subject
-_LANE = struct.Struct(f"QQ{_TEXT}s{_TEXT}s{_TEXT}s")
-_WHERE, _PHASE, _SUBJECT = (16 + index * _TEXT for index in range(3))
+# where, phase, subject, allowance in ms (0 while idle), ticks. The ticks are written first and read
+# last, so that a shorter allowance, or the end of a phase, never meets an old gap.
+_LANE = struct.Struct(f"{_TEXT}s{_TEXT}s{_TEXT}sQQ")
+_WHERE, _PHASE, _SUBJECT = (index * _TEXT for index in range(3))
+_ALLOWANCE, _TICKS = -2, -1
 _write_text = struct.Struct(f"{_TEXT}s").pack_into
 
 
@@ -42,14 +44,14 @@ class Lane:
 
     def tick(self, where: str) -> None:
         _write_text(self._memory, _WHERE, where.encode())
-        self._words[0] += 1
+        self._words[_TICKS] += 1
 
     def expect(self, allowance_s: float | None, phase: str = "") -> None:
         """Promises ticks at most `allowance_s` apart; None withdraws the promise."""
-        # The tick comes first, so that a shorter allowance never meets an old gap.
-        self._words[0] += 1
+        self._words[_TICKS] += 1
         _write_text(self._memory, _PHASE, phase.encode())
-        self._words[1] = 0 if allowance_s is None else max(1, round(min(allowance_s, 1e9) * 1000))
+        allowance_ms = 0 if allowance_s is None else max(1, round(min(allowance_s, 1e9) * 1000))
+        self._words[_ALLOWANCE] = allowance_ms
 
     def work_on(self, subject: str) -> None:
         _write_text(self._memory, _SUBJECT, subject.encode())
@@ -78,7 +80,7 @@ class Page:
                 LaneState(ticks, allowance_ms / 1000 or None, *map(_text, texts))
                 if ticks
                 else _UNUSED
-                for ticks, allowance_ms, *texts in lanes
+                for *texts, allowance_ms, ticks in lanes
             ),
         )
 

@@ -73,6 +73,10 @@ class Policy:
         self._has_died: set[str] = set()
         self._provided: set[str | None] = {None}
         self._replicas: dict[str, _Replica] = {}
+        for child in walk(root):
+            group = self._parents.get(child.name)
+            if isinstance(child, GroupSpec) and group and group.strategy != "one_for_one":
+                raise ValueError(f"{group.name} is {group.strategy}, so it can hold only actors")
         units: dict[str, _Replica] = {}
         for name, spec in self._specs.items():
             parent = self._parents[name]

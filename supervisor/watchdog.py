@@ -56,11 +56,10 @@ class Watchdog:
     def observe(
         self, vitals: Vitals, elapsed_s: float, usage: Usage, *, ready: bool
     ) -> Verdict | None:
-        self._advance(vitals, usage.charge(elapsed_s))
         timeouts = self._timeouts
-
         # Loading and compiling may hold the GIL for long, and so stop the heartbeats and the loop.
         announced_s = max((lane.allowance_s or 0 for lane in vitals.lanes if lane.phase), default=0)
+        self._advance(vitals, usage.charge(elapsed_s), announced_s)
         if not ready and not announced_s:
             announced_s = timeouts.load_timeout_s
         if not announced_s:
@@ -85,7 +84,7 @@ class Watchdog:
             return Verdict("stalled", detail)
         return None
 
-    def _advance(self, vitals: Vitals, charge_s: float) -> None:
+    def _advance(self, vitals: Vitals, charge_s: float, announced_s: float) -> None:
         last, self._last = self._last, vitals
         beat = vitals.heartbeats != last.heartbeats
         self.heartbeat_gap_s = 0.0 if beat else self.heartbeat_gap_s + charge_s
@@ -98,4 +97,6 @@ class Watchdog:
             elif lane.allowance_s is None:
                 self._lane_gaps_s[index] = 0.0
             elif beating:
-                self._lane_gaps_s[index] += charge_s
+                # All lanes share the GIL, so each has a phase's allowance while that lasts.
+                stretch = max(1.0, announced_s / lane.allowance_s)
+                self._lane_gaps_s[index] += charge_s / stretch
