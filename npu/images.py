@@ -12,6 +12,7 @@ from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3I
 
 from npu.layout import ImageLayout
 from npu.spec import ModelError, ModelSpec, VisionSpec
+from npu.tiling import typed_options
 
 _WRAPPER = "<fake_token_around_image>"
 
@@ -43,7 +44,7 @@ class Idefics3Images:
         self._vision = vision
         self._tick = tick
         self._processor = _TickingProcessor.from_pretrained(
-            spec.folder, local_files_only=True, **spec.processor
+            spec.folder, local_files_only=True, **typed_options(spec.processor)
         )
         self._processor.tick = tick
         path = Path(spec.folder) / "tokenizer.json"

@@ -69,9 +69,13 @@ class Tiling(msgspec.Struct, frozen=True):
 
 def read_tiling(saved: Mapping[str, Any], options: Mapping[str, Any], tile: int) -> Tiling:
     """Checks the operator's `options`, laid over those `saved` with the model."""
+    for key in options:
+        if "." in key:
+            raise OptionError(f"model.processor.{key} must be written without quotes")
     asked = dict(_flatten(options))
     for key in asked.keys() - _OPTIONS.keys():
-        (nearest,) = difflib.get_close_matches(key, _OPTIONS, n=1, cutoff=0)
+        within = [name for name in _OPTIONS if name.startswith(f"{key}.")]
+        (nearest,) = difflib.get_close_matches(key, within or _OPTIONS, n=1, cutoff=0)
         raise OptionError(f"unknown key model.processor.{key}; nearest: model.processor.{nearest}")
 
     def refuse(key: str, why: object) -> OptionError:
@@ -95,6 +99,14 @@ def read_tiling(saved: Mapping[str, Any], options: Mapping[str, Any], tile: int)
         limit = f"at most {_MAX_GRID * tile}, since the model names {_MAX_GRID} tiles a side"
         raise refuse("size.longest_edge", limit)
     return Tiling(tile, edge if resize else None, split)
+
+
+def typed_options(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked options as transformers wants them: it refuses a 1 in place of a 1.0."""
+    return {
+        key: msgspec.convert(value, _OPTIONS[key]) if key in _OPTIONS else dict(value)
+        for key, value in options.items()
+    }
 
 
 def _with_longest_edge(width: int, height: int, edge: int, round_to: int) -> tuple[int, int]:
