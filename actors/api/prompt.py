@@ -91,7 +91,7 @@ class ChatTokenizer:
         self._refuse_if_huge("".join(_written(messages)), max_tokens, "messages")
         return self._template.render(
             self._escaped(messages),
-            tools=self._escaped(tools),
+            tools=self._escaped(tools) if self.tool_format.native else None,
             variables=self._escaped(request.template_variables),
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,
