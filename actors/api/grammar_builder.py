@@ -87,7 +87,7 @@ class GrammarBuilder:
             case Json():
                 return self._json(_schema(constraint), constraint.whitespace)
             case Regex():
-                return {"lark_grammar": f"start: {_regex(constraint.pattern)}"}
+                return {"lark_grammar": f"start: {_regex(constraint)}"}
             case Choice():
                 options = " | ".join(map(_literal, constraint.options))
                 return {"lark_grammar": f"start: CHOICE\nCHOICE: {options}"}
@@ -101,7 +101,7 @@ class GrammarBuilder:
 
     def _bounded(self, whitespace: Whitespace) -> str:
         """A pattern with no bound is narrowed to the default's blanks that it matches."""
-        pattern = _regex(whitespace.pattern)
+        pattern = _regex(whitespace)
         if problem := self._matcher(f"start: {pattern}").get_error():
             raise invalid(whitespace.param, f"is invalid: {explain(problem, None)}")
         if self._can_match(rf"{pattern} & ~/[ \t\r\n]*/"):
@@ -196,7 +196,10 @@ def _lark(grammar: Grammar) -> str:
     return grammar.source
 
 
-def _regex(pattern: str) -> str:
+def _regex(source: Regex | Whitespace) -> str:
+    pattern = source.pattern
+    if (len(pattern) - len(pattern.rstrip("\\"))) % 2:  # llguidance would drop it
+        raise invalid(source.param, "ends in a backslash that escapes nothing")
     # \d is ASCII, as clients who go on to call int() expect.
     return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
 

@@ -32,7 +32,7 @@ def explain(problem: str, schema: Schema | None) -> str:
     if problem.startswith("NoExtension"):
         return "no text can match it"
     if "symbols.len()" in problem:
-        return "the grammar would have more than 65,000 symbols; a property takes about five"
+        return "the grammar would have over 65,000 symbols; use fewer properties or tools"
     if schema is not None:
         if found := re.match(r"Unimplemented keys: \[(.*)\]", problem):
             keywords = re.findall(r'"([^"]+)"', found[1])

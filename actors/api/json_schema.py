@@ -75,7 +75,7 @@ def _simplify(schema: Schema) -> None:
         (-1, ("minimum", "exclusiveMinimum")),
     ):
         for keyword in keywords:
-            if isinstance(schema.get(keyword), int | float):
+            if type(schema.get(keyword)) in (int, float):  # Draft 4 has booleans here.
                 schema[keyword] = sign * min(sign * schema[keyword], _LARGEST_EXACT)
 
 

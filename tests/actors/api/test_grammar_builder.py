@@ -10,6 +10,8 @@ from typing import Annotated, Literal
 import openai
 import pytest
 from huggingface_hub import snapshot_download
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 from pydantic import BaseModel, Field
 from tokenizers import Tokenizer
@@ -82,6 +84,12 @@ INT = {"type": "integer"}
         ({"response_format": {"type": "json_object"}}, ['{"a": [1, {}]}'], ["[]", " {}", "{} "]),
         ({"guided_regex": r"\d{2}/\w"}, ["12/é"], ["12/", "١٢/a", "12/ab"]),
         ({"guided_regex": "a\nb|c d"}, ["a\nb", "c d"], ["ab"]),
+        (
+            {"guided_json": INT | {"minimum": 5, "exclusiveMinimum": True}},
+            ["6"],
+            ["5"],
+        ),
+        ({"guided_grammar": 'start: "a" "b"\n%ignore " "'}, ["a  b"], ["a-b"]),
         ({"guided_regex": ""}, [""], ["a"]),
         ({"guided_choice": ["a", "ab", '"\\\n', "😀", ".*"]}, ["a", "ab", '"\\\n', "😀"], ["x"]),
         ({"guided_grammar": '  root ::= "(" root? ")"'}, ["(())"], ["(()"]),
@@ -168,6 +176,7 @@ def test_a_schema_that_cannot_be_enforced_is_refused_naming_the_keyword(model, s
 @pytest.mark.parametrize(
     ("fields", "words"),
     [
+        ({"guided_regex": "a\\"}, "backslash"),
         ({"guided_regex": "(a"}, "unclosed group"),
         ({"guided_regex": "a" * 5000 + "(?=b)"}, "look-around"),
         ({"guided_regex": r"[^\s\S]"}, "no text can match"),
@@ -333,6 +342,43 @@ def test_a_refusal_names_the_tool(model, parameters, keyword):
     assert refusal.param == "tools[2].function.parameters"
     assert "'odd'" in refusal.message
     assert f'"{keyword}"' in refusal.message
+
+
+KEYWORDS = """type properties required items prefixItems additionalProperties patternProperties
+anyOf oneOf allOf $ref $defs $id const enum minimum exclusiveMaximum format pattern
+propertyNames a"""
+LEAVES = [
+    None,
+    True,
+    False,
+    1,
+    -1e300,
+    10**30,
+    "#",
+    "#/a",
+    "#/anyOf/0",
+    "object",
+    "a",
+    "\\",
+    "é" * 70,
+]
+JUNK = st.recursive(
+    st.sampled_from(LEAVES),
+    lambda inner: st.lists(inner) | st.dictionaries(st.sampled_from(KEYWORDS.split()), inner),
+    max_leaves=8,
+)
+
+
+@settings(max_examples=100, derandomize=True, deadline=None, database=None)
+@given(st.dictionaries(st.sampled_from(KEYWORDS.split()), JUNK, max_size=3), st.booleans())
+def test_any_junk_as_a_schema_gives_a_working_grammar_or_a_400(model, schema, as_tool):
+    as_call = {"tools": [tool("f", schema)], "tool_choice": "required"}
+    try:
+        grammar = model.grammar(**as_call if as_tool else {"guided_json": schema})
+    except ApiError as error:
+        assert error.status == 400
+    else:
+        assert not LLMatcher.validate_grammar(grammar, model.tokenizer)
 
 
 def test_the_deepest_schema_that_is_taken_can_be_compiled(model):
