@@ -9,8 +9,11 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+from supervisor.linux import die_with_parent
 
 _CHECKOUT = Path(__file__).parents[1]
 _POLL_S = 0.05
@@ -67,6 +70,8 @@ class Server:
                 cwd=self._cwd,
                 env=self._env,
                 start_new_session=True,
+                # It has a session of its own, so nothing else would end it if we were killed.
+                preexec_fn=partial(die_with_parent, os.getpid()),
             )
         try:
             if self._wait:

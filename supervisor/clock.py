@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 
 _PULSE_S = 0.2
 _LONGEST_GAP_S = 0.4
@@ -43,6 +43,11 @@ class AwakeClock:
                 yield
             finally:
                 timer.cancel()
+
+    async def sleep(self, seconds: float) -> None:
+        with suppress(TimeoutError):
+            async with self.timeout(seconds):
+                await self._loop.create_future()
 
     def _pulse(self) -> None:
         self._awake_s, self._pulse_at = self.now(), time.monotonic()

@@ -99,9 +99,7 @@ class Context:
         self.actor.notice(notice)
 
     async def _expect_down(self, peer: Up, cause: str) -> None:
-        deadline = self.clock.now() + _DOWN_GRACE_S
-        while not self.is_down(peer.who) and self.clock.now() < deadline:  # noqa: ASYNC110
-            await asyncio.sleep(0.1)
+        await self.clock.sleep(_DOWN_GRACE_S)
         if not self.is_down(peer.who):
             # A restart is the one way back to a state that both ends agree on.
             detail = f"its link with {self.who.name} broke: {cause}"

@@ -4,6 +4,8 @@ import ctypes
 import os
 import signal
 import time
+from collections.abc import Container
+from contextlib import suppress
 from pathlib import Path
 
 from supervisor.watchdog import Usage
@@ -15,6 +17,14 @@ _CLOCK_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 def adopt_orphans() -> None:
     _prctl(_PR_SET_CHILD_SUBREAPER, 1)
+
+
+def reap_orphans(known: Container[int]) -> None:
+    """Reaps dead children, up to the first whose status somebody is waiting for."""
+    with suppress(ChildProcessError):  # there are no children at all
+        peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
+        while (dead := os.waitid(os.P_ALL, 0, peek)) and dead.si_pid not in known:
+            os.waitpid(dead.si_pid, 0)
 
 
 def die_with_parent(parent: int) -> None:

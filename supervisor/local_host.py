@@ -9,13 +9,14 @@ import sys
 import threading
 from collections import defaultdict
 from pathlib import Path
+from typing import ClassVar
 
 from supervisor.child import CAUSE_MARK, REFUSED
 from supervisor.clock import AwakeClock
 from supervisor.fork_server import STOP_SIGNALS
 from supervisor.host import Ending, LaunchError
 from supervisor.link import receive_fds
-from supervisor.linux import UsageMeter, adopt_orphans
+from supervisor.linux import UsageMeter, adopt_orphans, reap_orphans
 from supervisor.page import Page, Vitals
 from supervisor.spec import ActorSpec, Environment
 from supervisor.watchdog import Usage
@@ -30,8 +31,11 @@ _MAX_STACK_BYTES = 64 << 10
 class _Pid:
     """A child of this process. Until we reap it its id cannot be reused, so signals are safe."""
 
+    watched: ClassVar[set[int]] = set()
+
     def __init__(self, pid: int) -> None:
         self.pid = pid
+        self.watched.add(pid)
         loop = asyncio.get_running_loop()
         self.status: asyncio.Future[int] = loop.create_future()
 
@@ -41,6 +45,7 @@ class _Pid:
                 loop.call_soon_threadsafe(reap)
 
         def reap() -> None:
+            self.watched.remove(pid)
             self.status.set_result(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
 
         # Not a pidfd, which the 4.19 kernels of many Ascend hosts lack.
@@ -179,6 +184,9 @@ class LocalHost:
         self._server(spec.environment)
 
     async def launch(self, spec: ActorSpec) -> LocalProcess:
+        # A dead actor's own children fall to us. During a launch, a stranger may be the new actor.
+        if not any(turn.locked() for turn in self._turns.values()):
+            reap_orphans(_Pid.watched)
         async with self._turns[spec.environment]:
             try:
                 return await self._launch(spec)

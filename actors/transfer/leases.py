@@ -127,11 +127,15 @@ class LeaseTable:
 
     def standings(self) -> list[Standing]:
         putting = {call.lease for _, call in self._waiting_calls if isinstance(call, Put)}
+        # Room that only the pins of a process that will not die are holding is not coming back.
+        held = {item.pool for item in self._items.values() if item.leases}
 
         def wait(lease: _Lease) -> Wait:
+            if not lease.granted:
+                return Wait.STORE_ROOM if self._embeddings in held else Wait.PEER
             # One that has chunks in the store waits for its own reader.
             has_chunks = any(item.pool is self._kv for item in lease.items)
-            needs_room = not lease.granted or (lease.asked.id in putting and not has_chunks)
+            needs_room = lease.asked.id in putting and not has_chunks and self._kv in held
             return Wait.STORE_ROOM if needs_room else Wait.PEER
 
         return [

@@ -259,3 +259,17 @@ async def test_many_restarts_leak_no_descriptor_and_no_process(tree):
     finally:
         gc.enable()
     assert len(tree.processes()) == 3
+
+
+async def test_the_children_of_a_dead_actor_do_not_stay_as_zombies(tree):
+    await tree.start(tree.toy("a"))
+    orphan = await tree.call("a", "leave_an_orphan")
+    await tree.until(lambda: _is_dead(orphan))
+    tree.signal("a", SIGKILL)
+    await tree.ready("a", 1)
+    assert orphan not in tree.processes()
+
+
+def _is_dead(pid):
+    with open(f"/proc/{pid}/stat") as stat:
+        return stat.read().split()[2] == "Z"

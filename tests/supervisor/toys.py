@@ -109,6 +109,9 @@ class Toy(Actor):
         if self.context.who.incarnation:
             await self.wait_for(file)
 
+    def leave_an_orphan(self):
+        return os.posix_spawnp("true", ["true"], {})
+
     # Work.
 
     async def work(self, job, seconds=0, phase=None, subject=""):

@@ -102,6 +102,18 @@ def test_room_for_embeddings_goes_in_order_of_arrival_and_holds_up_no_text_reque
     assert waits == {"3": Wait.PEER, "5": Wait.STORE_ROOM, "6": Wait.STORE_ROOM, "7": Wait.PEER}
 
 
+def test_room_that_only_a_dead_writer_holds_is_no_excuse_for_waiting(store):
+    store.lease(1)
+    store.call(WRITER, Put, "stuck", ROOM, "1")
+    store.lease(2, a=4)
+    store.send(READER, Put, "next", 1, "2")
+    assert store.table.standings()[-1].wait is Wait.STORE_ROOM
+
+    store.table.down(WRITER)
+    store.table.release("1")
+    assert store.table.standings()[-1].wait is Wait.PEER
+
+
 def test_room_for_kv_goes_in_order_of_arrival_and_comes_back_when_a_chunk_is_read(store):
     for arrival in (1, 2, 3):
         store.lease(arrival)
