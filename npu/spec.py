@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal, TypeVar, cast
 
 import msgspec
 
+from npu.quantization import Gptq, read_quantization
 from npu.tiling import OptionError, Tiling, read_tiling
 
 BLOCK_SIZE = 16  # tokens in one block of the KV cache
@@ -70,6 +71,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     vision: VisionSpec | None
     eos_tokens: tuple[int, ...]
     image_placeholder: str | None
+    quantization: Gptq | None = None
 
     @property
     def kv_bytes_per_token(self) -> int:
@@ -98,7 +100,10 @@ def read_spec(
             f"the architecture {architecture or config.get('model_type')} is not supported; "
             f"supported: {', '.join(ARCHITECTURES)}"
         )
-    _require(config, "quantization_config", None)
+    try:
+        quantization = read_quantization(_section(config, "quantization_config"))
+    except ValueError as error:
+        raise ModelError(f"config.json: quantization_config: {error}") from None
     if architecture == "LlamaForCausalLM":
         if processor:
             key = next(iter(processor))
@@ -117,6 +122,7 @@ def read_spec(
         vision=vision,
         eos_tokens=_read_eos_tokens(folder, text_config | config),
         image_placeholder="<image>" if vision else None,
+        quantization=quantization,
     )
 
 
