@@ -71,6 +71,8 @@ def _describe(kind: inspect.Type) -> str:
             return " or ".join(f'"{value}"' for value in values)
         case inspect.StrType(pattern=str()):
             return "a string of ASCII letters, digits and punctuation"
+        case inspect.ListType(item_type=inspect.FloatType() as item):
+            return f"a list, each item {_describe(item)}"
         case inspect.ListType():
             return "a list of strings"
         case inspect.StrType():

@@ -83,6 +83,11 @@ class EngineConf(Table, frozen=True):
     max_sequences: PositiveCount = 256
 
 
+class MemoryConf(Table, frozen=True):
+    fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
+    cards_mb: list[Megabytes] = []
+
+
 class StageConf(Table, frozen=True):
     """A stage's own keys. None leaves the value to [supervisor]: see `Conf.supervisor_for`."""
 
@@ -97,6 +102,7 @@ class StageConf(Table, frozen=True):
 class EngineStageConf(StageConf, frozen=True):
     """A stage that runs an engine. None leaves the value to [engine]: see `Conf.engine_for`."""
 
+    tensor_parallel: Annotated[int, Meta(ge=1, le=1024)] = 1
     kv_cache_mb: Megabytes | None = None
     prefix_cache: bool | None = None
     max_batch_tokens: PositiveCount | None = None
@@ -134,6 +140,7 @@ class Conf(Table, frozen=True):
     prefill: PrefillConf = PrefillConf()
     decode: DecodeConf = DecodeConf()
     engine: EngineConf = EngineConf()
+    memory: MemoryConf = MemoryConf()
     transfer: TransferConf = TransferConf()
     router: RouterConf = RouterConf()
 
