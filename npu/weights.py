@@ -1,6 +1,8 @@
 """A checkpoint's tensors by name, each checked against the shape that config.json implies."""
 
+import logging
 import math
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -8,9 +10,14 @@ import torch
 from torch import Tensor
 
 from npu.backends.base import Norm, Projection
+from npu.gptq import Groups, unpack_zeros
+from npu.quantization import PACKED, Gptq
 from npu.spec import ModelError, ModelSpec, weight_files
 from npu.tensor_file import TensorFile
 
+log = logging.getLogger(__name__)
+
+_REPORT_INTERVAL_S = 2.0
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # Older checkpoints carry these buffers, which follow from the config.
 _DERIVED = (".rotary_emb.inv_freq", ".rotary_pos_emb.inv_freq", ".position_ids")
@@ -40,6 +47,9 @@ class Checkpoint:
             if name.startswith(only) and not name.startswith(without)
         }
         self._unread = {name for name in self._files if not name.endswith(_DERIVED)}
+        self._tensors = len(self._unread)
+        self.bytes_read = 0
+        self._started = self._reported = time.monotonic()
 
     def __contains__(self, name: str) -> bool:
         return name in self._files
@@ -74,9 +84,18 @@ class Checkpoint:
 
         The results of all the column slices are to be summed, so the first alone has the bias.
         """
-        weight = self.tensor(f"{name}.weight", outputs, inputs, rows=rows, columns=columns)
+        rows, columns = _within(rows, outputs, name), _within(columns, inputs, name)
+        groups = None
+        if self._is_quantized(name):
+            weight, groups = self._quantized(name, outputs, inputs, rows, columns)
+        else:
+            weight = self.tensor(f"{name}.weight", outputs, inputs, rows=rows, columns=columns)
         offsets = self.vector(f"{name}.bias", outputs, rows=rows) if bias else None
-        return Projection(weight, None if columns and columns.start else offsets)
+        # AutoGPTQ writes a bias of zeros for a layer that has none.
+        spare = groups is not None and not bias and f"{name}.bias" in self
+        if spare and self.vector(f"{name}.bias", outputs).any():
+            raise ModelError(f"the checkpoint has {name}.bias, which config.json does not imply")
+        return Projection(weight, None if columns.start else offsets, groups)
 
     def rms_norm(self, name: str, size: int, eps: float) -> Norm:
         return Norm(self.vector(f"{name}.weight", size), None, eps)
@@ -93,6 +112,55 @@ class Checkpoint:
             first, *others = sorted(self._unread)
             more = f" and {len(others)} more" if others else ""
             raise ModelError(f"the checkpoint has {first}{more}, which config.json does not imply")
+        self._report()
+
+    def _is_quantized(self, name: str) -> bool:
+        return f"{name}.qweight" in self
+
+    def _quantized(
+        self, name: str, outputs: int, inputs: int, rows: range, columns: range
+    ) -> tuple[Tensor, Groups]:
+        if (gptq := self._spec.quantization) is None:
+            raise ModelError(f"{name} is quantized, but config.json has no quantization_config")
+        if columns.start % PACKED or columns.stop % PACKED:
+            raise ModelError(
+                f"{name} is packed {PACKED} inputs to a word, "
+                f"so inputs {columns.start} to {columns.stop} cannot be taken from it"
+            )
+        words = self._integers(
+            f"{name}.qweight", (inputs // PACKED, outputs), _words(columns), rows
+        )
+        count = gptq.groups(inputs)
+        of_input, used = self._groups_of(f"{name}.g_idx", gptq, inputs, columns)
+        scales = self._floats(f"{name}.scales", (count, outputs), used, rows)
+        shape = (count, -(-outputs // PACKED))
+        packed = self._integers(f"{name}.qzeros", shape, used, _words(rows))
+        zeros = unpack_zeros(packed, gptq.zero_offset)[:, rows.start % PACKED :][:, : len(rows)]
+        return words, Groups((of_input - used.start).to(words.device), zeros.contiguous(), scales)
+
+    def _groups_of(
+        self, name: str, gptq: Gptq, inputs: int, columns: range
+    ) -> tuple[Tensor, range]:
+        """The group of each of `columns`, and the groups that those span."""
+        if name in self or gptq.desc_act:
+            of_input = self._integers(name, (inputs,), columns)
+        else:
+            of_input = torch.arange(columns.start, columns.stop, dtype=torch.int32, device="cpu")
+            of_input //= gptq.group_size or inputs
+        count = gptq.groups(inputs)
+        if of_input.is_meta:
+            return of_input, range(count)
+        first, last = (int(bound) for bound in of_input.aminmax())
+        if first < 0 or last >= count:
+            raise ModelError(f"{name} names a group outside the {count} that config.json implies")
+        return of_input, range(first, last + 1)
+
+    def _integers(self, name: str, shape: tuple[int, ...], *block: range) -> Tensor:
+        return self._read(name, shape, self._check(name, shape, (torch.int32,)), *block)
+
+    def _floats(self, name: str, shape: tuple[int, ...], *block: range) -> Tensor:
+        self._check(name, shape, _FLOATS)
+        return self._read(name, shape, torch.float32, *block)
 
     def _open(self) -> dict[str, TensorFile]:
         files: dict[str, TensorFile] = {}
@@ -128,12 +196,27 @@ class Checkpoint:
     ) -> Tensor:
         trailing = shape[1:] if columns is None else (len(columns),)
         rows = _within(rows, shape[0], name)
-        columns = _within(columns, math.prod(shape[1:]), name)
-        return self._block(name, rows, columns, dtype).view(len(rows), *trailing)
+        block = self._block(name, rows, _within(columns, math.prod(shape[1:]), name), dtype)
+        self.bytes_read += block.nbytes
+        return block.view(len(rows), *trailing)
 
     def _block(self, name: str, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
+        def advance() -> None:
+            self._tick(name)
+            if time.monotonic() - self._reported >= _REPORT_INTERVAL_S:
+                self._report()
+
+        block = self._files[name].read(name, rows, columns, dtype, advance)
         self._unread.discard(name)
-        return self._files[name].read(name, rows, columns, dtype, lambda: self._tick(name))
+        return block
+
+    def _report(self) -> None:
+        self._reported = time.monotonic()
+        done, seconds = self._tensors - len(self._unread), self._reported - self._started
+        megabytes = self.bytes_read / 2**20
+        log.info(
+            "loaded %d of %d tensors, %.0f MB in %.1f s", done, self._tensors, megabytes, seconds
+        )
 
 
 class ShapesOnly(Checkpoint):
@@ -141,6 +224,11 @@ class ShapesOnly(Checkpoint):
 
     def __init__(self, spec: ModelSpec) -> None:
         super().__init__(spec, lambda _: None)
+
+    def _is_quantized(self, name: str) -> bool:
+        """As in published checkpoints, the language model's layers are, and nothing else."""
+        in_layer = ".layers." in name and "vision" not in name
+        return in_layer and self._spec.quantization is not None
 
     def _open(self) -> dict[str, TensorFile]:
         return {}
@@ -152,6 +240,11 @@ class ShapesOnly(Checkpoint):
 
     def _block(self, name: str, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
         return torch.empty(len(rows), len(columns), dtype=dtype, device="meta")
+
+
+def _words(values: range) -> range:
+    """The packed words that hold them."""
+    return range(values.start // PACKED, -(-values.stop // PACKED))
 
 
 def _within(part: range | None, size: int, name: str) -> range:

@@ -11,14 +11,26 @@ from typing import Literal
 
 from torch import Tensor
 
+from npu.gptq import Groups
 from npu.pace import Pace
 from npu.paging import Paging
+from npu.spec import ModelError
 
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    weight: Tensor  # [outputs, inputs], as in the checkpoint
+    # As in the checkpoint: floats [outputs, inputs], or with `groups`, packed as npu.gptq says.
+    weight: Tensor
     bias: Tensor | None = None  # float32
+    groups: Groups | None = None
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.shape[1 if self.groups else 0]
+
+    @property
+    def inputs(self) -> int:
+        return len(self.groups.of_input) if self.groups else self.weight.shape[1]
 
 
 @dataclass(frozen=True, slots=True)
@@ -35,6 +47,7 @@ class Linear:
     """`out = activation(projections(norm(x)))`, or `out +=` that, if `residual`.
 
     The projections' outputs lie side by side, except under SwiGLU, where they are gate and up.
+    Either all of them are quantized or none is.
     """
 
     projections: tuple[Projection, ...]
@@ -42,14 +55,22 @@ class Linear:
     activation: Literal["none", "gelu", "swiglu"] = "none"
     residual: bool = False
 
+    def __post_init__(self) -> None:
+        if len({projection.groups is None for projection in self.projections}) > 1:
+            raise ModelError("of projections that run as one, the checkpoint quantizes only some")
+
+    @property
+    def quantized(self) -> bool:
+        return self.projections[0].groups is not None
+
     @property
     def outputs(self) -> int:
-        total = sum(len(projection.weight) for projection in self.projections)
+        total = sum(projection.outputs for projection in self.projections)
         return total // 2 if self.activation == "swiglu" else total
 
     @property
     def flops_per_row(self) -> int:
-        return 2 * sum(projection.weight.numel() for projection in self.projections)
+        return 2 * sum(projection.outputs * projection.inputs for projection in self.projections)
 
 
 Kernel = Callable[[Tensor, Tensor], None]  # (x, out)

@@ -3,7 +3,8 @@
 from collections.abc import Callable
 
 from npu.backends.base import Backend
-from npu.backends.cpu import CpuBackend, is_built, supported_instruction_sets
+from npu.backends.builds import is_built, supported_instruction_sets
+from npu.backends.cpu import CpuBackend
 from npu.backends.reference import ReferenceBackend
 from npu.spec import DType, ModelError
 

@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from functools import reduce
 from importlib import import_module
-from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,20 +13,6 @@ from torch import Tensor
 from npu.backends.base import Backend, Kernel, Linear
 from npu.paging import Paging
 from npu.spec import DType
-
-_AVX2 = {"avx2", "fma", "f16c"}
-_AVX512 = _AVX2 | {"avx512f", "avx512bw", "avx512dq", "avx512vl"}
-# The CPU flags that each build of the kernels needs, best first.
-INSTRUCTION_SETS = {"avx512_bf16": _AVX512 | {"avx512_bf16"}, "avx512": _AVX512, "avx2": _AVX2}
-
-
-def supported_instruction_sets() -> list[str]:
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    return [name for name, needed in INSTRUCTION_SETS.items() if needed <= flags]
-
-
-def is_built(instruction_set: str) -> bool:
-    return find_spec(f"npu.backends._{instruction_set}") is not None
 
 
 class CpuBackend(Backend):

@@ -3,13 +3,18 @@
 Arithmetic is float32 whatever the dtype, since 16-bit matmuls crawl on most CPUs.
 """
 
+from functools import partial
+
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu.backends.base import Backend, Kernel, Linear, Norm
+from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
+from npu.gptq import dequantize
 from npu.paging import Paging
 from npu.spec import BLOCK_SIZE
+
+_WIDENED_INPUTS = 128  # of a quantized weight at a time
 
 
 class ReferenceBackend(Backend):
@@ -17,11 +22,18 @@ class ReferenceBackend(Backend):
 
     def prepare(self, linear: Linear) -> Kernel:
         parts = linear.projections
-        weight = torch.cat([part.weight.float() for part in parts])
-        bias = torch.cat([torch.zeros(len(p.weight)) if p.bias is None else p.bias for p in parts])
+        zeros = partial(torch.zeros, device=parts[0].weight.device)
+        bias = torch.cat(
+            [zeros(part.outputs) if part.bias is None else part.bias for part in parts]
+        )
+        weight = None if linear.quantized else torch.cat([part.weight.float() for part in parts])
 
         def kernel(x: Tensor, out: Tensor) -> None:
-            y = functional.linear(_normalize(x, linear.norm) if linear.norm else x, weight, bias)
+            x = _normalize(x, linear.norm) if linear.norm else x
+            if weight is None:
+                y = torch.cat([_times_quantized(x, part) for part in parts], dim=1) + bias
+            else:
+                y = functional.linear(x, weight, bias)
             if linear.activation == "gelu":
                 y = functional.gelu(y, approximate="tanh")
             elif linear.activation == "swiglu":
@@ -64,6 +76,15 @@ class ReferenceBackend(Backend):
         logprobs = -(logits - best[:, None]).exp().sum(dim=1).log()
         logprobs[~logits.isfinite().all(dim=1)] = torch.nan
         return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
+
+
+def _times_quantized(x: Tensor, projection: Projection) -> Tensor:
+    assert projection.groups is not None
+    y = x.new_zeros(len(x), projection.outputs)
+    for start in range(0, projection.inputs, _WIDENED_INPUTS):
+        inputs = slice(start, start + _WIDENED_INPUTS)
+        y.addmm_(x[:, inputs], dequantize(projection.weight, projection.groups, inputs))
+    return y
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:

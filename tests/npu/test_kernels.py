@@ -8,7 +8,8 @@ import torch
 
 from npu.backends import choice
 from npu.backends.base import Linear, Norm, Projection
-from npu.backends.cpu import CpuBackend, is_built, supported_instruction_sets
+from npu.backends.builds import is_built, supported_instruction_sets
+from npu.backends.cpu import CpuBackend
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk
 from npu.paging import KVCache, Paging

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from npu import pace
-from npu.backends.cpu import is_built, supported_instruction_sets
+from npu.backends.builds import is_built, supported_instruction_sets
 from npu.batch import Chunk, Sampling
 from npu.language import LanguageRunner
 from npu.spec import BLOCK_SIZE, ModelError, read_spec

@@ -1,0 +1,37 @@
+"""GPTQ's 8-bit weights, which stay in memory as the checkpoint packs them.
+
+A packed weight is int32 [inputs / 4, outputs], and a word's bytes, lowest first, belong to four
+adjacent inputs. The byte `q` of input `k` and output `n` stands for
+
+    (q - zeros[of_input[k], n]) * scales[of_input[k], n]
+"""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from npu.quantization import PACKED
+
+
+@dataclass(frozen=True, slots=True)
+class Groups:
+    of_input: Tensor  # int32 [inputs]
+    zeros: Tensor  # uint8 [groups, outputs]
+    scales: Tensor  # float32 [groups, outputs]
+
+
+def unpack_zeros(words: Tensor, offset: int) -> Tensor:
+    """The offset goes to each byte, not to the word, so that a stored 255 carries into no other."""
+    return words.view(torch.uint8) + offset
+
+
+def dequantize(words: Tensor, groups: Groups, inputs: slice = slice(None)) -> Tensor:
+    """Float32 [inputs, outputs]. `inputs` covers whole words."""
+    start, stop, _ = inputs.indices(len(groups.of_input))
+    packed = words[start // PACKED : stop // PACKED].view(torch.uint8)
+    weight = torch.empty(stop - start, words.shape[1], device=words.device)
+    weight.view(len(packed), PACKED, -1).copy_(packed.view(len(packed), -1, PACKED).mT)
+    group = groups.of_input[inputs]
+    weight -= groups.zeros.index_select(0, group)
+    return weight.mul_(groups.scales.index_select(0, group))
