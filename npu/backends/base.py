@@ -90,6 +90,10 @@ class Backend(ABC):
         """Puts the weights in the form that this back end wants, once, at load."""
 
     @abstractmethod
+    def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
+        """RMSNorm of each row's leading heads, in place. The norm's weight is [heads, head_dim]."""
+
+    @abstractmethod
     def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
         """Rotates queries and keys in place, then writes keys and values to their pages.
 

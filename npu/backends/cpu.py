@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from npu.backends.base import Backend, Kernel, Linear
+from npu.backends.base import Backend, Kernel, Linear, Norm
 from npu.paging import Paging
 from npu.spec import DType
 
@@ -37,6 +37,9 @@ class CpuBackend(Backend):
             self._may_round,
         )
         return lambda x, out: self._run(self._kernels.linear(x.numpy(), out.numpy(), *arguments))
+
+    def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
+        self._run(self._kernels.normalize_heads(qkv.numpy(), norm.weight.numpy(), norm.eps))
 
     def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
         tensors = (qkv, pages, paging.rows, paging.tables, rotary)

@@ -43,6 +43,11 @@ class ReferenceBackend(Backend):
 
         return kernel
 
+    def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
+        count, head_dim = norm.weight.shape
+        heads = qkv.view(len(qkv), -1, head_dim)[:, :count]
+        heads.copy_(functional.rms_norm(heads, [head_dim], eps=norm.eps) * norm.weight)
+
     def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
         _, kv_heads, _, _, head_dim = pages.shape
         heads = qkv.view(len(qkv), -1, head_dim)

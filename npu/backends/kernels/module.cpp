@@ -11,6 +11,7 @@
 #include "arrays.h"
 #include "attention.h"
 #include "greedy.h"
+#include "heads.h"
 #include "linear.h"
 
 namespace {
@@ -75,6 +76,19 @@ void bind_linear(PyObject* args, Operation& operation) {
     else
       operation.run = [op](Pool& pool) { LinearKernel<Floats, T>(op).run(pool); };
   });
+}
+
+// normalize_heads(qkv, weights, eps)
+void bind_normalize_heads(PyObject* args, Operation& operation) {
+  PyObject* objects[2];
+  float eps;
+  parse(args, "OOf", &objects[0], &objects[1], &eps);
+  const Array& qkv = operation.arrays.hold("qkv", objects[0], kFloat32, {kAny, kAny}, PyBUF_WRITABLE);
+  const Array& weights = operation.arrays.hold("weights", objects[1], kFloat32, {kAny, kAny});
+  const int heads = weights.size(0), dim = weights.size(1);
+  require(int64_t(heads) * dim <= qkv.size(1), "qkv has fewer heads than the weights");
+  const HeadNorm op{qkv.data<float>(), weights.data<float>(), qkv.size(0), qkv.size(1), heads, dim, eps};
+  operation.run = [op](Pool& pool) { op.run(pool); };
 }
 
 // The arguments (qkv, pages, rows, tables, other) that the two attention operations share.
@@ -202,6 +216,7 @@ PyObject* exported(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {
     {"linear", exported<bind<bind_linear>>, METH_VARARGS, nullptr},
+    {"normalize_heads", exported<bind<bind_normalize_heads>>, METH_VARARGS, nullptr},
     {"store_kv", exported<bind<bind_store_kv>>, METH_VARARGS, nullptr},
     {"attend", exported<bind<bind_attend>>, METH_VARARGS, nullptr},
     {"greedy", exported<bind<bind_greedy>>, METH_VARARGS, nullptr},
