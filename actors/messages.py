@@ -14,6 +14,8 @@ request: the API sends it only after the request has either been written or with
 
 `id` names one attempt at a request. After a preemption or a fault it sets out under a new one, so
 that what is left of the old attempt concerns nobody.
+
+Of a tensor-parallel replica the API knows rank 0 alone. The rest is in engine_core/orders.py.
 """
 
 from enum import StrEnum
@@ -22,8 +24,8 @@ from typing import Literal
 import msgspec
 
 from npu.batch import Draw, Sampling
+from npu.images import Resolution
 from npu.layout import ImageLayout
-from npu.tiling import Tiling
 from supervisor.control import Down, Identity
 
 FaultCode = Literal[
@@ -103,6 +105,7 @@ class Failed(About, frozen=True):
 
     @classmethod
     def by(cls, down: Down, id: str) -> "Failed":
+        down = down.origin
         code, verb = _DOWN[down.reason]
         return cls(id, code, f"{down.who.name} {verb}: {down.detail}", down.role == "transfer")
 
@@ -117,7 +120,6 @@ _DOWN: dict[str, tuple[FaultCode, str]] = {
     "silent": ("actor_hung", "hung"),
     "stalled": ("actor_hung", "hung"),
     "unreachable": ("actor_unreachable", "is unreachable"),
-    "sibling": ("actor_crashed", "went down with its group"),
     "requested": ("shutting_down", "was stopped"),
 }
 
@@ -165,7 +167,7 @@ class Measure(About, frozen=True):
     arrival: int
     images: list[bytes]
     # The request's own, if it differs from the model's. It is part of each digest.
-    tiling: Tiling | None = None
+    resolution: Resolution | None = None
 
 
 class Measured(About, frozen=True):
@@ -179,7 +181,7 @@ class Embed(About, frozen=True):
     index: int
     digest: str
     data: bytes
-    tiling: Tiling | None = None
+    resolution: Resolution | None = None
 
 
 class Embedded(About, frozen=True):
@@ -316,6 +318,8 @@ class Put(Call, frozen=True):
     key: str
     size: int
     lease: str | None = None
+    # How many ranks will get this chunk of KV.
+    readers: int = 1
 
 
 class Seal(Call, frozen=True):
@@ -326,7 +330,7 @@ class Seal(Call, frozen=True):
 
 
 class Get(Call, frozen=True):
-    """Waits for a chunk of KV to be sealed. A chunk can be got once."""
+    """Waits for a chunk of KV to be sealed. Each of its readers can get it once."""
 
     key: str
     lease: str

@@ -7,7 +7,7 @@ import msgspec
 from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
 from actors.sizing import Sizes
 from conf.schema import Conf
-from npu.preload import PRELOAD
+from npu.preload import preload
 from npu.spec import BLOCK_SIZE, ModelSpec
 from npu.threads import worker_env
 from supervisor.admin.routes import Question
@@ -42,7 +42,8 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
     counts = {role: count for role, count in counts.items() if count}
     # The API and the transfer actor stay free of torch: small, and quick to restart.
     light = _environment("api", "transfer")
-    heavy = _environment("encoder", "engine_core", preload=PRELOAD)
+    workers = ("encoder", "engine_core") if model.vision else ("engine_core",)
+    heavy = _environment(*workers, first=preload(model))
 
     def stage(role: str, kind: str, args: msgspec.Struct) -> GroupSpec:
         replicas = tuple(
@@ -104,11 +105,11 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
     return GroupSpec("root", "one_for_one", (api, transfer, *stages))
 
 
-def _environment(*kinds: str, preload: tuple[str, ...] = ()) -> Environment:
+def _environment(*kinds: str, first: tuple[str, ...] = ()) -> Environment:
     modules = tuple(_ENTRIES[kind].partition(":")[0] for kind in kinds)
     # The weights are on disk before a worker starts, so it has no reason to ask the hub.
     variables = worker_env() | {"HF_HUB_OFFLINE": "1"}
-    return Environment(preload + modules, tuple(variables.items()))
+    return Environment(first + modules, tuple(variables.items()))
 
 
 def _timeouts(conf: Conf, role: str) -> Timeouts:

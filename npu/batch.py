@@ -5,6 +5,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+# An image in a sequence: the index of its first embedding row, and its layout's rows and columns.
+Grid = tuple[int, int, int]
+
 
 class Sampling(msgspec.Struct, frozen=True):
     """A draw depends on the logits, the seed and the position alone, so any replica repeats it."""
@@ -65,6 +68,8 @@ class Chunk:
     embeddings: Sequence[tuple[int, memoryview]] = ()
     rules: Rules | None = None
     scoring: Scoring | None = None
+    # All of the sequence's images, in order, wherever the chunk lies. Only M-RoPE heeds them.
+    grids: Sequence[Grid] = ()
 
 
 @dataclass(slots=True)

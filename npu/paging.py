@@ -36,30 +36,32 @@ class KVCache:
             raise ValueError(f"a block id is outside the cache of {self._blocks} blocks")
         return used
 
-    def read(self, blocks: Sequence[int], start: int, end: int) -> memoryview:
-        pieces = list(self._pieces(blocks, start, end))
-        data = np.empty(self._wire_shape(end - start), np.uint8)
+    def read(self, blocks: Sequence[int], start: int, end: int, heads: slice) -> memoryview:
+        pieces = list(self._pieces(blocks, start, end, heads))
+        data = np.empty(self._wire_shape(end - start, heads), np.uint8)
         for page, tokens in pieces:
             data[..., tokens, :] = page
         return data.reshape(-1).data
 
-    def write(self, blocks: Sequence[int], start: int, end: int, data: memoryview) -> None:
-        pieces = list(self._pieces(blocks, start, end))
-        source = np.frombuffer(data, np.uint8).reshape(self._wire_shape(end - start))
+    def write(
+        self, blocks: Sequence[int], start: int, end: int, data: memoryview, heads: slice
+    ) -> None:
+        pieces = list(self._pieces(blocks, start, end, heads))
+        source = np.frombuffer(data, np.uint8).reshape(self._wire_shape(end - start, heads))
         for page, tokens in pieces:
             page[...] = source[..., tokens, :]
 
-    def _wire_shape(self, tokens: int) -> tuple[int, ...]:
-        return (*self._bytes.shape[1:4], tokens, self._bytes.shape[5])
+    def _wire_shape(self, tokens: int, heads: slice) -> tuple[int, ...]:
+        return (*self._bytes[:, heads].shape[1:4], tokens, self._bytes.shape[5])
 
     def _pieces(
-        self, blocks: Sequence[int], start: int, end: int
+        self, blocks: Sequence[int], start: int, end: int, heads: slice
     ) -> Iterator[tuple[NDArray[np.uint8], slice]]:
         """Each block's share of the range, and that share's place in it."""
         for i, block in enumerate(self.blocks_for(blocks, start, end), start // BLOCK_SIZE):
             base = i * BLOCK_SIZE
             low, high = max(start, base), min(end, base + BLOCK_SIZE)
-            page = self._bytes[block, ..., low - base : high - base, :]
+            page = self._bytes[block, heads, ..., low - base : high - base, :]
             yield page, slice(low - start, high - start)
 
 
@@ -81,12 +83,15 @@ class Paging:
         )
 
     @classmethod
-    def bidirectional(cls, tokens: int) -> "Paging":
-        """One sequence in the cache's first blocks, whose every token sees all the others."""
-        rows = np.zeros((tokens, 3), np.int32)
-        rows[:, 0], rows[:, 1] = np.arange(tokens), tokens
-        tables = torch.arange(-(-tokens // BLOCK_SIZE), dtype=torch.int32)
-        return cls(torch.from_numpy(rows), tables, tokens)
+    def bidirectional(cls, *lengths: int) -> "Paging":
+        """Sequences in the cache's first blocks, whose every token sees all of its sequence."""
+        tokens = np.array(lengths)
+        blocks = -(-tokens // BLOCK_SIZE)
+        of_sequence = np.stack([tokens - tokens.cumsum(), tokens, blocks.cumsum() - blocks], 1)
+        rows = np.repeat(of_sequence.astype(np.int32), tokens, axis=0)
+        rows[:, 0] += np.arange(len(rows), dtype=np.int32)
+        tables = torch.arange(int(blocks.sum()), dtype=torch.int32)
+        return cls(torch.from_numpy(rows), tables, max(lengths))
 
     def load_causal(self, chunks: Sequence[Chunk], cache: KVCache) -> None:
         """Fills the tables in place, so that a recorded step can be replayed over them."""

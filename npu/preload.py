@@ -3,4 +3,11 @@
 Importing these starts no thread and runs no tensor operation: neither would survive the fork.
 """
 
-PRELOAD: tuple[str, ...] = ("npu.language", "npu.vision")
+from npu.spec import ModelSpec
+
+
+def preload(spec: ModelSpec) -> tuple[str, ...]:
+    if (vision := spec.family.vision) is None:
+        return ("npu.language",)
+    own = (name.partition(":")[0] for name in (vision.images, vision.tower))
+    return ("npu.language", "npu.vision", *own)

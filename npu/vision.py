@@ -2,18 +2,42 @@
 
 import math
 from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Protocol
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from PIL import Image
+from torch import Tensor
 
+from npu.backends.base import Backend
 from npu.backends.choice import choose_backend
-from npu.images import Idefics3Images
-from npu.layout import ImageLayout
-from npu.models.idefics3 import Idefics3Vision
+from npu.images import Resolution
+from npu.layout import ImageLayout, UnusableSize
 from npu.pace import MIN_ROWS
 from npu.spec import ModelError, ModelSpec
-from npu.tiling import Tiling
 from npu.weights import Checkpoint
+
+_CHECKED_AT_ONCE = 1 << 22
+
+# Normalised pixels [3, height, width] to their embedding rows.
+Tower = Callable[[Tensor], Tensor]
+
+
+class Images(Protocol):
+    """A family's preprocessing, built from `(spec, spec.vision, tick)`."""
+
+    def layout(self, width: int, height: int, resolution: Resolution, /) -> ImageLayout: ...
+
+    def pixels(self, image: Image.Image, resolution: Resolution, /) -> list[NDArray[np.float32]]:
+        """What the tower is to see, for each of the layout's spans."""
+
+
+def build_tower(spec: ModelSpec, weights: Checkpoint, backend: Backend) -> Tower:
+    assert spec.family.vision is not None
+    tower: Tower = resolve_name(spec.family.vision.tower)(spec, spec.vision, weights, backend)
+    return tower
 
 
 class VisionRunner:
@@ -22,36 +46,48 @@ class VisionRunner:
     def __init__(
         self, spec: ModelSpec, *, tick: Callable[[str], None], backend: str = "auto"
     ) -> None:
-        if spec.vision is None:
+        if spec.vision is None or spec.family.vision is None:
             raise ModelError("the model takes no images")
         self._vision = spec.vision
+        self._tick = tick
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._backend = choose_backend(backend, spec.dtype, tick)
         self.description = self._backend.description
-        self._images = Idefics3Images(spec, spec.vision, tick)
-        self._tower = Idefics3Vision(spec, spec.vision, Checkpoint(spec, tick), self._backend)
+        self._images: Images = resolve_name(spec.family.vision.images)(spec, spec.vision, tick)
+        weights = Checkpoint(spec, tick, only=spec.vision_tensors)
+        self._tower = build_tower(spec, weights, self._backend)
+        weights.finish()
 
     def warm_up(self) -> None:
-        """Touches every weight, then measures the machine on a corner of a tile."""
-        square = self._vision.patch_size * self._vision.merge
+        """Touches every weight, then measures the machine on a small image."""
+        vision = self._vision
+        square = vision.patch_size * vision.merge
         self._tower(torch.zeros(3, square, square))
-        squares = math.ceil(math.sqrt(MIN_ROWS) / self._vision.merge)
-        edge = min(squares * square, self._vision.image_size)
+        edge = square * math.ceil(math.sqrt(min(MIN_ROWS, vision.max_patches)) / vision.merge)
         self._backend.pace.calibrate(lambda: self._tower(torch.zeros(3, edge, edge)))
 
-    def layout(self, width: int, height: int, tiling: Tiling | None = None) -> ImageLayout:
-        """Cheap, and safe to call from another thread while `embed` runs.
+    def layout(self, width: int, height: int, resolution: Resolution | None = None) -> ImageLayout:
+        """Cheap, and safe to call from another thread while `embed` runs. Raises UnusableSize.
 
-        `tiling` is the model's own, or one that was narrowed from it.
+        `resolution` is the model's own, or one that was narrowed from it.
         """
-        return self._images.layout(width, height, tiling)
+        if width < 1 or height < 1:
+            raise UnusableSize(f"an image cannot be {width} by {height} pixels")
+        return self._images.layout(width, height, resolution or self._vision.resolution)
 
-    def embed(self, image: Image.Image, tiling: Tiling | None = None) -> memoryview:
+    def embed(self, image: Image.Image, resolution: Resolution | None = None) -> memoryview:
         """The rows of an RGB image's layout, as flat bytes in the model's dtype."""
         if image.mode != "RGB":
             raise ValueError(f"the image is {image.mode}, not RGB")
-        rows = [self._tower(torch.from_numpy(tile)) for tile in self._images.tiles(image, tiling)]
-        return torch.cat(rows).to(self._dtype).view(torch.uint8).flatten().numpy().data
+        views = self._images.pixels(image, resolution or self._vision.resolution)
+        spans = [self._tower(torch.from_numpy(pixels)).to(self._dtype) for pixels in views]
+        rows = spans[0] if len(spans) == 1 else torch.cat(spans)
+        return rows.view(torch.uint8).flatten().numpy().data
 
     def is_finite(self, rows: memoryview) -> bool:
-        return bool(torch.frombuffer(rows, dtype=self._dtype).isfinite().all())
+        values = torch.frombuffer(rows, dtype=self._dtype)
+        for start in range(0, len(values), _CHECKED_AT_ONCE):
+            self._tick("checking")
+            if not values[start : start + _CHECKED_AT_ONCE].isfinite().all():
+                return False
+        return True

@@ -13,7 +13,8 @@ from actors.api.model_rules import ModelRules
 from actors.api.options import MAX_TOP_LOGPROBS, Number, Options, SentOptions, read_options
 from actors.api.tools import Tools, parse_tools
 from actors.api.unsupported import NOT_IN_CHAT
-from npu.tiling import OptionError, Tiling
+from npu.images import Resolution
+from npu.images.options import OptionError
 
 MAX_KWARGS_BYTES = 64 * 2**10
 
@@ -23,7 +24,7 @@ class ChatRequest:
     options: Options
     messages: list[Message]
     images: list[RequestImage | RemoteImage]  # one for each image part, in order
-    tiling: Tiling | None  # None is the model's own
+    resolution: Resolution | None  # None is the model's own
     tools: Tools | None
     constraint: Constraint | None
     template_variables: dict[str, Any]
@@ -60,7 +61,7 @@ def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
         options=options,
         messages=conversation.messages,
         images=conversation.images,
-        tiling=_tiling(_kwargs(sent.mm_processor_kwargs, "mm_processor_kwargs"), rules),
+        resolution=_resolution(_kwargs(sent.mm_processor_kwargs, "mm_processor_kwargs"), rules),
         tools=parse_tools(body),
         constraint=parse_constraint(body),
         template_variables=_kwargs(sent.chat_template_kwargs, "chat_template_kwargs"),
@@ -80,13 +81,13 @@ def _kwargs(sent: msgspec.Raw, param: str) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if value is not None}
 
 
-def _tiling(kwargs: dict[str, Any], rules: ModelRules) -> Tiling | None:
+def _resolution(kwargs: dict[str, Any], rules: ModelRules) -> Resolution | None:
     if not kwargs:
         return None
-    if rules.tiling is None:
+    if rules.resolution is None:
         raise invalid("mm_processor_kwargs", "is set, but the model takes no images")
     try:
-        tiling = rules.tiling.narrowed(kwargs)
+        resolution = rules.resolution.narrowed(kwargs)
     except OptionError as error:
         raise ApiError(400, f"mm_processor_kwargs.{error}", param="mm_processor_kwargs") from None
-    return None if tiling == rules.tiling else tiling
+    return None if resolution == rules.resolution else resolution

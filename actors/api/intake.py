@@ -122,7 +122,9 @@ class Intake:
         return chat, prompt, constraint
 
     def _chat_prompt(self, chat: ChatRequest, max_tokens: int) -> Prompt:
-        return Prompt(self.tokenizer.encode_chat(chat, max_tokens), "messages", tiling=chat.tiling)
+        return Prompt(
+            self.tokenizer.encode_chat(chat, max_tokens), "messages", resolution=chat.resolution
+        )
 
     def _read_completion(self, body: bytes) -> tuple[CompletionRequest, list[Prompt]]:
         request = parse_completion(body, self._rules)

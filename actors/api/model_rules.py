@@ -8,8 +8,8 @@ from typing import Annotated, Self
 import msgspec
 from msgspec import Meta
 
+from npu.images import Resolution
 from npu.spec import ModelError, ModelSpec
-from npu.tiling import Tiling
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -34,14 +34,14 @@ class ModelRules:
     # The width of the logits, which a tokenizer's size need not match.
     vocab: int
     # None if it takes no images.
-    tiling: Tiling | None = None
+    resolution: Resolution | None = None
     defaults: Defaults = field(default_factory=Defaults)
 
     @classmethod
     def of(cls, model: ModelSpec) -> Self:
         """Raises ModelError if generation_config.json cannot be used."""
-        tiling = model.vision.tiling if model.vision else None
-        return cls(model.text.vocab, tiling, _read_defaults(Path(model.folder)))
+        resolution = model.vision.resolution if model.vision else None
+        return cls(model.text.vocab, resolution, _read_defaults(Path(model.folder)))
 
 
 def _read_defaults(folder: Path) -> Defaults:

@@ -70,7 +70,7 @@ class Pipeline:
         if prompt.images and not prompt.layouts:
             encoder = await self._router.pick("encoder", flight)
             images = [image.data for image in prompt.images]
-            measure = Measure(flight.id, flight.arrival, images, prompt.tiling)
+            measure = Measure(flight.id, flight.arrival, images, prompt.resolution)
             await flight.give(encoder, measure, "the layout of its images")
             prompt.layouts = (await _expect(flight, Measured, prompt)).images
         tokens, placed = list(prompt.runs[0]), []
@@ -139,7 +139,7 @@ class Pipeline:
                 encoder, index = await self._encoder_for(digest, flight), indices[digest]
                 data = prompt.images[index].data
                 work = Embed(
-                    flight.id, flight.arrival, store.who, index, digest, data, prompt.tiling
+                    flight.id, flight.arrival, store.who, index, digest, data, prompt.resolution
                 )
                 await flight.give(encoder, work, "the embeddings of its images")
             for _ in missing:

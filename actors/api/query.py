@@ -9,8 +9,8 @@ import msgspec
 from actors.api.chat_messages import RequestImage
 from actors.api.options import Length, Options
 from npu.batch import Draw, Sampling
+from npu.images import Resolution
 from npu.layout import ImageLayout
-from npu.tiling import Tiling
 
 # Odd, and so far from small numbers that the choices of neighbouring seeds never meet.
 _SEED_STRIDE = 0x9E3779B97F4A7C15
@@ -24,7 +24,7 @@ class Prompt:
     runs: list[list[int]]
     param: str  # the field to name in an error about it
     images: list[RequestImage] = field(default_factory=list)
-    tiling: Tiling | None = None  # None is the model's own
+    resolution: Resolution | None = None  # None is the model's own
     wants_scores: bool = False
     # What its answers must follow, and the field that asked for that.
     grammar: str | None = None
@@ -74,7 +74,7 @@ def plan_queries(
     queries = []
     for prompt in prompts:
         images = [hashlib.sha256(image.data).digest() for image in prompt.images]
-        asked = prompt.tiling, prompt.wants_scores, prompt.grammar
+        asked = prompt.resolution, prompt.wants_scores, prompt.grammar
         content_hash = _hash((common, prompt.runs, images, asked))
         first_seed = secrets.randbits(64) if options.seed is None else options.seed
         for place in range(options.n):

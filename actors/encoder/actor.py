@@ -29,8 +29,9 @@ from actors.messages import (
     Wait,
 )
 from actors.transfer.client import StoreError, Stores
+from npu.images import Resolution
+from npu.layout import UnusableSize
 from npu.spec import ModelError
-from npu.tiling import Tiling
 from npu.vision import VisionRunner
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
@@ -132,10 +133,10 @@ class Encoder(Actor):
         images = []
         for index, data in enumerate(measure.images):
             try:
-                layout = self._runner.layout(*image_size(data), measure.tiling)
-            except BadImage as error:
+                layout = self._runner.layout(*image_size(data), measure.resolution)
+            except (BadImage, UnusableSize) as error:
                 return ImageRefused(measure.id, index, str(error))
-            digest = hashlib.sha256(self._options + msgspec.json.encode(measure.tiling))
+            digest = hashlib.sha256(self._options + msgspec.json.encode(measure.resolution))
             digest.update(data)
             images.append((digest.hexdigest(), layout))
             self._measurer.tick("layout")
@@ -188,14 +189,14 @@ class Encoder(Actor):
         timeouts = 1 + width * height / _PIXELS_PER_STALL_TIMEOUT
         decoding = Phase("image decoding", timeouts * self.context.timeouts.stall_timeout_s)
         image = await run(partial(decode_image, embed.data), decoding)
-        rows = await run(partial(self._run_tower, image, embed.tiling))
+        rows = await run(partial(self._run_tower, image, embed.resolution))
         self._counters["images_encoded"] += 1
         return rows
 
-    def _run_tower(self, image: Image.Image, tiling: Tiling | None) -> memoryview:
+    def _run_tower(self, image: Image.Image, resolution: Resolution | None) -> memoryview:
         if self.context.faults.take("oom"):
             raise MemoryError("out of memory (injected)")
-        rows = self._runner.embed(image, tiling)
+        rows = self._runner.embed(image, resolution)
         if self.context.faults.take("nan"):
             rows = memoryview(bytearray(b"\xff") * rows.nbytes)
         # In the cache, they would spoil every later request for this image.

@@ -3,12 +3,13 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TypeVar
 
 from actors.engine_core.grammar import Follower
 from actors.engine_core.scheduler import Sequence, State
 from actors.messages import Standing, Wait
-from npu.batch import Chunk, Draw, Rules, Scoring
+from npu.batch import Chunk, Draw, Grid, Rules, Scoring
 from supervisor.control import Identity
 from supervisor.link import Link
 from supervisor.worker import Worker
@@ -86,6 +87,14 @@ class Job:
             list(self._rows(start, end)) if self.embeddings else (),
             self._rules() if draws else None,
             self._scoring(start, end) if sequence.request.score_prompt else None,
+            self._grids,
+        )
+
+    @cached_property
+    def _grids(self) -> tuple[Grid, ...]:
+        return tuple(
+            (image.start + image.layout.spans[0][0], *image.layout.grid[1:])
+            for image in self.sequence.request.images
         )
 
     def _rules(self) -> Rules | None:

@@ -7,9 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.base import Backend, Linear, Projection
+from npu.families.idefics3 import Idefics3VisionSpec
 from npu.models.layers import Block, Dense, Transformer
 from npu.paging import KVCache, Paging
-from npu.spec import BLOCK_SIZE, ModelSpec, VisionSpec
+from npu.spec import BLOCK_SIZE, ModelSpec
 from npu.weights import Checkpoint
 
 _TOWER = "model.vision_model"
@@ -17,7 +18,7 @@ _TOWER = "model.vision_model"
 
 class Idefics3Vision:
     def __init__(
-        self, spec: ModelSpec, vision: VisionSpec, weights: Checkpoint, backend: Backend
+        self, spec: ModelSpec, vision: Idefics3VisionSpec, weights: Checkpoint, backend: Backend
     ) -> None:
         self._vision = vision
         hidden, patch = vision.hidden, vision.patch_size
@@ -62,7 +63,7 @@ def _position_ids(side: int) -> Tensor:
     return (buckets[:, None] * side + buckets).flatten()
 
 
-def _block(vision: VisionSpec, weights: Checkpoint, backend: Backend, i: int) -> Block:
+def _block(vision: Idefics3VisionSpec, weights: Checkpoint, backend: Backend, i: int) -> Block:
     layer = f"{_TOWER}.encoder.layers.{i}"
     hidden, inner = vision.hidden, vision.intermediate
 

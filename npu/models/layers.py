@@ -1,14 +1,16 @@
 """What the families share: paced projections, and the pre-norm transformer built from them."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from npu.backends.base import Backend, Linear
+from npu.backends.base import Backend, Linear, Norm
 from npu.paging import Paging
+from npu.ranks import ALONE, Collective, Ranks
 
 _ATTENTION_ROWS = 16  # attention is cut at multiples of this
+_STORED_AT_ONCE = 4096  # rows, of which a large image has tens of thousands
 
 
 class Dense:
@@ -35,6 +37,8 @@ class Block:
     output: Dense
     up: Dense
     down: Dense
+    # Of each query and key head, before they are rotated.
+    head_norm: Norm | None = None
 
 
 class Transformer:
@@ -50,6 +54,7 @@ class Transformer:
         paging: Paging,
         rotary: Tensor | None = None,
         wanted: Tensor | None = None,
+        ranks: Ranks = ALONE,
     ) -> Tensor:
         """Runs in place on `x`, with one layer of `cache` for each block.
 
@@ -60,20 +65,49 @@ class Transformer:
         qkv, attended, inner = (x.new_empty(len(x), width) for width in widths)
         for block, pages in zip(self._blocks, cache, strict=False):
             self._backend.pace.mark(block.label)
-            self._backend.store_kv(block.qkv(x, qkv), rotary, pages, paging)
+            self._store(block, block.qkv(x, qkv), rotary, pages, paging)
             if block is last and wanted is not None:
                 x, qkv, paging = x[wanted], qkv[wanted], paging.select(wanted)
                 attended, inner = attended[: len(x)], inner[: len(x)]
             for rows in self._backend.pace.slices(len(x), self._flops(paging), _ATTENTION_ROWS):
                 self._backend.attend(qkv[rows], pages, paging.select(rows), attended[rows])
-            block.output(attended, x)
-            block.down(block.up(x, inner), x)
+            _add(block.output, attended, x, ranks)
+            _add(block.down, block.up(x, inner), x, ranks)
         return x
+
+    def collectives(self, rows: int, wanted: int) -> Iterator[Collective]:
+        """Those of a call with so many rows, of which so many are wanted."""
+        for block in self._blocks:
+            if count := wanted if block is self._blocks[-1] else rows:
+                yield from [Collective("all_reduce", count, block.down.outputs)] * 2
 
     def cuts_attention(self, paging: Paging) -> bool:
         """If it does not, the operations of a call depend on the number of rows alone."""
         uncut = self._backend.pace.slice_rows(self._flops(paging), _ATTENTION_ROWS)
         return len(paging.rows) > uncut
 
+    def _store(
+        self, block: Block, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging
+    ) -> None:
+        if len(qkv) > _STORED_AT_ONCE:
+            for start in range(0, len(qkv), _STORED_AT_ONCE):
+                rows = slice(start, start + _STORED_AT_ONCE)
+                turns = None if rotary is None else rotary[rows]
+                self._store(block, qkv[rows], turns, pages, paging.select(rows))
+                self._backend.pace.mark(block.label)
+            return
+        if block.head_norm is not None:
+            self._backend.normalize_heads(qkv, block.head_norm)
+        self._backend.store_kv(qkv, rotary, pages, paging)
+
     def _flops(self, paging: Paging) -> int:
         return 4 * self._attention_width * paging.cost
+
+
+def _add(residual: Dense, inputs: Tensor, x: Tensor, ranks: Ranks) -> None:
+    """Adds every rank's share of the projection to `x`, which rank 0 alone brings to the sum."""
+    if ranks.rank:
+        x.zero_()
+    residual(inputs, x)
+    if len(x):
+        ranks.all_reduce(x)

@@ -14,6 +14,8 @@ os.environ.update(worker_env())
 import torch
 import transformers
 
+from tests.checkpoints import randomize
+
 
 def download(name):
     folder = hub.locate(name)
@@ -29,14 +31,6 @@ def smollm():
 @pytest.fixture(scope="session")
 def smolvlm():
     return download("HuggingFaceTB/SmolVLM-256M-Instruct")
-
-
-def randomize(model):
-    """transformers starts biases at zero and norms at one, where a mistake would not show."""
-    for parameter in model.parameters():
-        scale = 0.3 if parameter.ndim == 1 else parameter[0].numel() ** -0.5
-        parameter.data += torch.randn_like(parameter) * scale
-    return model
 
 
 @pytest.fixture(scope="session")

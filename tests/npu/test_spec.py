@@ -34,7 +34,7 @@ def test_end_tokens_come_from_the_generation_config_if_there_is_one(smollm, copy
     ("changes", "complaint"),
     [
         ({"architectures": ["GPT2Model"]}, "GPT2Model is not supported.*LlamaForCausalLM"),
-        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "rope scaling.*llama3"),
+        ({"rope_scaling": {"rope_type": "llama3", "factor": 8}}, "llama3.*low_freq_factor"),
         ({"rope_scaling": {"type": "linear", "factor": 2}}, "rope scaling.*linear"),
         ({"rope_parameters": {"rope_type": "yarn"}}, "rope scaling.*yarn"),
         ({"partial_rotary_factor": 0.5}, "partial_rotary_factor"),

@@ -41,8 +41,10 @@ def test_the_operators_settings_stand(monkeypatch):
 
 FORK_SERVER = """
 import importlib, os, sys
-from npu.preload import PRELOAD
-for name in PRELOAD:
+from npu.preload import preload
+from npu.spec import read_spec
+spec = read_spec(sys.argv[1])
+for name in preload(spec):
     importlib.import_module(name)
 assert len(os.listdir("/proc/self/task")) == 1, "importing started a thread"
 if child := os.fork():
@@ -50,9 +52,7 @@ if child := os.fork():
 
 before = set(sys.modules)
 from npu.language import LanguageRunner
-from npu.spec import read_spec
 from npu.vision import VisionRunner
-spec = read_spec(sys.argv[1])
 LanguageRunner(spec, num_blocks=1, tick=len).warm_up()
 VisionRunner(spec, tick=len).warm_up()
 late = [name for name in set(sys.modules) - before if name.startswith(("torch", "transformers"))]

@@ -6,8 +6,8 @@ import torch
 from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoProcessor
 
-from npu import images
 from npu.batch import Chunk, Sampling
+from npu.images import resize
 from npu.language import LanguageRunner
 from npu.spec import read_spec
 from npu.vision import VisionRunner
@@ -86,7 +86,7 @@ def test_a_huge_image_is_resized_in_strips_to_the_same_pixels(tiny_idefics, monk
     runner = VisionRunner(read_spec(tiny_idefics), tick=ticks.append)
     whole = runner.embed(image)
     resizes = ticks.count("resize")
-    monkeypatch.setattr(images, "_STRIP_PIXELS", 100_000)
+    monkeypatch.setattr(resize, "_CALL_PIXELS", 100_000)
     ticks.clear()
     assert runner.embed(image) == whole
     assert ticks.count("resize") > resizes + 10

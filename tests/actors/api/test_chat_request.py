@@ -15,7 +15,7 @@ from actors.api.errors import ApiError
 from actors.api.model_rules import Defaults, ModelRules
 from actors.api.options import MAX_N, MAX_STOP_STRINGS, Length
 from npu.batch import Sampling
-from npu.tiling import Tiling
+from npu.images.tiling import Tiling
 
 HELLO = [{"role": "user", "content": "Héllo"}]
 DATA = bytes(range(256))
@@ -108,15 +108,15 @@ def test_the_models_defaults_fill_in_only_what_the_request_leaves_out():
 
 
 @pytest.mark.parametrize(
-    ("kwargs", "tiling"),
+    ("kwargs", "resolution"),
     [
         ({"size": {"longest_edge": 512}}, Tiling(512, 512, split=True)),
         ({"do_image_splitting": False, "size": None}, Tiling(512, 1024, split=False)),
         ({"size": {"longest_edge": 1024}, "do_image_splitting": True}, None),
     ],
 )
-def test_a_request_may_ask_for_fewer_tiles(kwargs, tiling):
-    assert parse_chat(body(mm_processor_kwargs=kwargs)).tiling == tiling
+def test_a_request_may_ask_for_fewer_tiles(kwargs, resolution):
+    assert parse_chat(body(mm_processor_kwargs=kwargs)).resolution == resolution
 
 
 @pytest.mark.parametrize("arguments", ['{"a": 1}', {"a": 1}, "", None])

@@ -2,7 +2,7 @@ import pytest
 
 from actors.api.chat_messages import RequestImage
 from actors.api.query import Prompt, plan_queries
-from npu.tiling import Tiling
+from npu.images.tiling import Tiling
 
 
 @pytest.fixture
@@ -25,7 +25,7 @@ def test_whatever_an_actor_is_shown_changes_the_content_hash(plan):
         {},
         {"runs": [[3]]},
         {"images": [RequestImage(b"a", "")]},
-        {"tiling": Tiling(512, 512, split=False)},
+        {"resolution": Tiling(512, 512, split=False)},
         {"wants_scores": True},
         {"grammar": "a"},
     ]

@@ -4,41 +4,26 @@ Free of torch. The arithmetic repeats the processor's, float rounding included, 
 layout is known from its header.
 """
 
-import difflib
 import math
-from collections.abc import Iterator, Mapping
-from typing import Annotated, Any
+from collections.abc import Mapping
+from typing import Any
 
 import msgspec
+
+from npu.images.options import COMMON, OptionError, Options, Pixels, flatten
 
 _MAX_GRID = 6  # the vocabulary names tiles up to <row_6_col_6>
 _MAX_EDGE = 4096  # the processor shrinks anything longer
 
-_Edge = Annotated[int, msgspec.Meta(gt=0)]
-_Scale = Annotated[float, msgspec.Meta(ge=1e-6, le=1e6)]
-_Shift = Annotated[float, msgspec.Meta(ge=-1e6, le=1e6)]
-_PER_CHANNEL = msgspec.Meta(min_length=3, max_length=3)
-_OPTIONS: dict[str, Any] = {
-    "size.longest_edge": _Edge,
-    "max_image_size.longest_edge": _Edge,
-    "do_resize": bool,
+_OPTIONS: dict[str, Any] = COMMON | {
+    "size.longest_edge": Pixels,
+    "max_image_size.longest_edge": Pixels,
     "do_image_splitting": bool,
-    "resample": Annotated[int, msgspec.Meta(ge=0, le=5)],
-    "do_rescale": bool,
-    "rescale_factor": _Scale,
-    "do_normalize": bool,
-    "image_mean": _Shift | Annotated[list[_Shift], _PER_CHANNEL],
-    "image_std": _Scale | Annotated[list[_Scale], _PER_CHANNEL],
-    "do_convert_rgb": bool,
     "do_pad": bool,
 }
 
 
-class OptionError(Exception):
-    """A processor option is unknown or unusable. The message names it."""
-
-
-class Tiling(msgspec.Struct, frozen=True):
+class Tiling(msgspec.Struct, frozen=True, tag=True):
     tile: int  # pixels a side
     longest_edge: int | None  # None if images are not scaled first
     split: bool
@@ -54,7 +39,7 @@ class Tiling(msgspec.Struct, frozen=True):
         Raises OptionError, whose message begins with the option's name.
         """
         edge, split = self.longest_edge, self.split
-        for key, value in _flatten(options):
+        for key, value in flatten(options):
             if value is None or value == {}:
                 continue
             if key == "size.longest_edge" and self.longest_edge is not None:
@@ -95,26 +80,8 @@ class Tiling(msgspec.Struct, frozen=True):
 
 def read_tiling(saved: Mapping[str, Any], options: Mapping[str, Any], tile: int) -> Tiling:
     """Checks the operator's `options`, laid over those `saved` with the model."""
-    for key in options:
-        if "." in key:
-            raise OptionError(f"model.processor.{key} must be written without quotes")
-    asked = dict(_flatten(options))
-    for key in asked.keys() - _OPTIONS.keys():
-        within = [name for name in _OPTIONS if name.startswith(f"{key}.")]
-        (nearest,) = difflib.get_close_matches(key, within or _OPTIONS, n=1, cutoff=0)
-        raise OptionError(f"unknown key model.processor.{key}; nearest: model.processor.{nearest}")
-
-    def refuse(key: str, why: object) -> OptionError:
-        source = "model.processor." if key in asked else "the model's image processor: "
-        return OptionError(f"{source}{key}: {why}")
-
-    merged = {key: value for key, value in _flatten(saved) if key in _OPTIONS} | asked
-    for key, value in merged.items():
-        try:
-            msgspec.convert(value, _OPTIONS[key])
-        except msgspec.ValidationError as error:
-            raise refuse(key, error) from None
-
+    checked = Options(saved, options, _OPTIONS)
+    merged, refuse = checked.values, checked.refusal
     edge = merged.get("size.longest_edge", 4 * 364)
     resize, split = merged.get("do_resize", True), merged.get("do_image_splitting", True)
     if merged.get("max_image_size.longest_edge", 364) != tile:
@@ -140,11 +107,3 @@ def _with_longest_edge(width: int, height: int, edge: int, round_to: int) -> tup
     short = int(edge / aspect) if width >= height else int(edge * aspect)
     short = max(math.ceil(short / round_to) * round_to, 1)
     return (edge, short) if width >= height else (short, edge)
-
-
-def _flatten(table: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for key, value in table.items():
-        if isinstance(value, Mapping) and value:
-            yield from _flatten(value, f"{prefix}{key}.")
-        else:
-            yield f"{prefix}{key}", value

@@ -10,15 +10,13 @@ from PIL import Image
 from tokenizers import Tokenizer
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
+from npu.families.idefics3 import Idefics3VisionSpec
+from npu.images.resize import resize
+from npu.images.tiling import Tiling, typed_options
 from npu.layout import ImageLayout
-from npu.spec import ModelError, ModelSpec, VisionSpec
-from npu.tiling import Tiling, typed_options
+from npu.spec import ModelError, ModelSpec
 
 _WRAPPER = "<fake_token_around_image>"
-
-# The most that is resized in one call: about a tenth of a second, which leaves a much slower
-# machine room to tick in time.
-_STRIP_PIXELS = 1 << 24
 
 
 class _TickingProcessor(Idefics3ImageProcessorPil):
@@ -40,8 +38,9 @@ class _TickingProcessor(Idefics3ImageProcessorPil):
 
 
 class Idefics3Images:
-    def __init__(self, spec: ModelSpec, vision: VisionSpec, tick: Callable[[str], None]) -> None:
-        self._vision = vision
+    def __init__(
+        self, spec: ModelSpec, vision: Idefics3VisionSpec, tick: Callable[[str], None]
+    ) -> None:
         self._tick = tick
         self._processor = _TickingProcessor.from_pretrained(
             spec.folder, local_files_only=True, **typed_options(spec.processor)
@@ -55,23 +54,20 @@ class Idefics3Images:
         tokenizer.no_padding()
         tokenizer.no_truncation()
         # There are few grids, so all are laid out now, and the tokenizer is not kept.
-        sides = range(1, vision.tiling.grid(1, 1)[0] + 1)
+        sides = range(1, vision.resolution.grid(1, 1)[0] + 1)
         grids = [(0, 0), *((rows, columns) for rows in sides for columns in sides)]
         self._layouts = {grid: _lay_out(vision, tokenizer, *grid) for grid in grids}
 
-    def layout(self, width: int, height: int, tiling: Tiling | None = None) -> ImageLayout:
-        if width < 1 or height < 1:
-            raise ValueError(f"an image cannot be {width} by {height} pixels")
-        return self._layouts[(tiling or self._vision.tiling).grid(width, height)]
+    def layout(self, width: int, height: int, tiling: Tiling) -> ImageLayout:
+        return self._layouts[tiling.grid(width, height)]
 
-    def tiles(self, image: Image.Image, tiling: Tiling | None = None) -> list[NDArray[np.float32]]:
+    def pixels(self, image: Image.Image, tiling: Tiling) -> list[NDArray[np.float32]]:
         """Normalised [3, edge, edge] pixels, in the order of the layout's spans."""
-        tiling = tiling or self._vision.tiling
         # The first resize is done here, since its cost alone grows with what a client sends.
         size = tiling.scaled(*image.size) if tiling.longest_edge else (tiling.tile, tiling.tile)
         own: dict[str, Any] = {"do_image_splitting": tiling.split}
         batch = self._processor(
-            self._resize(image, *size),
+            resize(image, *size, self._processor.resample, self._tick),
             **own,
             do_resize=False,
             do_pad=False,
@@ -79,21 +75,10 @@ class Idefics3Images:
         )
         return [np.asarray(tile, np.float32) for tile in batch["pixel_values"][0]]
 
-    def _resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
-        """Pillow resizes one axis at a time, so a huge image's rows can go in strips."""
-        resample = Image.Resampling(self._processor.resample)
-        if image.width * image.height > _STRIP_PIXELS and width < image.width:
-            narrow = Image.new(image.mode, (width, image.height))
-            step = max(_STRIP_PIXELS // 4 // image.width, 1)
-            for top in range(0, image.height, step):
-                strip = image.crop((0, top, image.width, min(top + step, image.height)))
-                narrow.paste(strip.resize((width, strip.height), resample), (0, top))
-                self._tick("resize")
-            image = narrow
-        return image.resize((width, height), resample)
 
-
-def _lay_out(vision: VisionSpec, tokenizer: Tokenizer, rows: int, columns: int) -> ImageLayout:
+def _lay_out(
+    vision: Idefics3VisionSpec, tokenizer: Tokenizer, rows: int, columns: int
+) -> ImageLayout:
     def encode(text: str) -> list[int]:
         return list(tokenizer.encode(text, add_special_tokens=False).ids)
 

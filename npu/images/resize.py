@@ -1,0 +1,37 @@
+"""Pillow's resize, in pieces that leave time to report progress however large the image is."""
+
+from collections.abc import Callable, Iterator
+
+from PIL import Image
+
+# The most pixels read and written in one call: about a tenth of a second, which leaves a much
+# slower machine room to tick in time.
+_CALL_PIXELS = 1 << 24
+
+
+def resize(
+    image: Image.Image, width: int, height: int, resample: int, tick: Callable[[str], None]
+) -> Image.Image:
+    """Pillow resizes one axis at a time, so each pass can go in strips across the other."""
+    if image.width * image.height + width * height <= _CALL_PIXELS:
+        return image.resize((width, height), resample)
+    if image.width != width:
+        result = Image.new(image.mode, (width, image.height), None)
+        for top, bottom in _strips(image.height, image.width + width):
+            strip = image.crop((0, top, image.width, bottom))
+            result.paste(strip.resize((width, strip.height), resample), (0, top))
+            tick("resize")
+        image = result
+    if image.height != height:
+        result = Image.new(image.mode, (width, height), None)
+        for left, right in _strips(width, image.height + height):
+            strip = image.crop((left, 0, right, image.height))
+            result.paste(strip.resize((strip.width, height), resample), (left, 0))
+            tick("resize")
+        image = result
+    return image
+
+
+def _strips(lines: int, pixels_per_line: int) -> Iterator[tuple[int, int]]:
+    step = max(_CALL_PIXELS // 4 // pixels_per_line, 1)
+    return ((start, min(start + step, lines)) for start in range(0, lines, step))

@@ -1,0 +1,84 @@
+"""The language model of every family: Llama's decoder, with the variations that a TextSpec names.
+
+Each rank builds its shard alone: some heads, some of the MLP's width and some of the vocabulary.
+"""
+
+import torch
+from torch import Tensor
+
+from npu.backends.base import Backend, Linear, Norm, Projection
+from npu.models.layers import Block, Dense, Transformer
+from npu.models.rotary import Rotary
+from npu.shard import Shard, features
+from npu.spec import ModelSpec, TextSpec
+from npu.weights import Checkpoint
+
+
+class Decoder:
+    def __init__(
+        self, spec: ModelSpec, shard: Shard, weights: Checkpoint, backend: Backend
+    ) -> None:
+        text, prefix = spec.text, weights.prefix(*spec.family.text_prefixes)
+        self._shard, self._vocab = shard, text.vocab
+        self._table = weights.tensor(
+            f"{prefix}.embed_tokens.weight", text.vocab, text.hidden, rows=shard.vocab
+        )
+        blocks = (_block(text, shard, weights, backend, prefix, i) for i in range(text.layers))
+        self.transformer = Transformer(backend, blocks, len(shard.heads) * text.head_dim)
+        self.rotary = Rotary(text)
+
+        norm = weights.rms_norm(f"{prefix}.norm", text.hidden, text.norm_eps)
+        if text.tied_embeddings and "lm_head.weight" not in weights:
+            head = Projection(self._table)
+        else:
+            head = weights.projection("lm_head", text.vocab, text.hidden, rows=shard.vocab)
+        self.head = Dense(backend, Linear((head,), norm))
+
+    def embed(self, tokens: Tensor, out: Tensor) -> None:
+        """Another rank's tokens get zeros, so the sum over the ranks is the embedding."""
+        if self._shard.size == 1:
+            out.copy_(self._table.index_select(0, tokens))
+            return
+        if not 0 <= int(tokens.min()) <= int(tokens.max()) < self._vocab:
+            raise IndexError(f"a token is outside the vocabulary of {self._vocab}")
+        rows = tokens - self._shard.vocab.start
+        held = rows.clamp(0, len(self._table) - 1)
+        out.copy_(self._table.index_select(0, held)).masked_fill_((held != rows)[:, None], 0)
+
+
+def _block(
+    text: TextSpec, shard: Shard, weights: Checkpoint, backend: Backend, prefix: str, i: int
+) -> Block:
+    layer, hidden, head_dim = f"{prefix}.layers.{i}", text.hidden, text.head_dim
+
+    def norm(name: str, size: int = hidden) -> Norm:
+        return weights.rms_norm(f"{layer}.{name}", size, text.norm_eps)
+
+    def to_heads(name: str, total: int, own: range) -> Projection:
+        name, rows = f"{layer}.self_attn.{name}", features(own, head_dim)
+        return weights.projection(name, total * head_dim, hidden, text.qkv_bias, rows=rows)
+
+    def to_inner(name: str) -> Projection:
+        name, rows = f"{layer}.mlp.{name}", shard.intermediate
+        return weights.projection(name, text.intermediate, hidden, text.mlp_bias, rows=rows)
+
+    def to_hidden(name: str, total: int, own: range, bias: bool) -> Linear:
+        projection = weights.projection(f"{layer}.{name}", hidden, total, bias, columns=own)
+        return Linear((projection,), residual=True)
+
+    query = to_heads("q_proj", text.heads, shard.heads)
+    key, value = (to_heads(name, text.kv_heads, shard.kv_heads) for name in ("k_proj", "v_proj"))
+    qkv = Linear((query, key, value), norm("input_layernorm"))
+    attended = features(shard.heads, head_dim)
+    output = to_hidden("self_attn.o_proj", text.heads * head_dim, attended, text.output_bias)
+    gated = (to_inner("gate_proj"), to_inner("up_proj"))
+    up = Linear(gated, norm("post_attention_layernorm"), activation="swiglu")
+    down = to_hidden("mlp.down_proj", text.intermediate, shard.intermediate, text.mlp_bias)
+
+    head_norm = None
+    if text.qk_norm:
+        of_queries = norm("self_attn.q_norm", head_dim).weight.expand(len(shard.heads), -1)
+        of_keys = norm("self_attn.k_norm", head_dim).weight.expand(len(shard.kv_heads), -1)
+        head_norm = Norm(torch.cat([of_queries, of_keys]), None, text.norm_eps)
+    denses = (Dense(backend, linear) for linear in (qkv, output, up, down))
+    return Block(f"layer {i}", *denses, head_norm=head_norm)

@@ -1,0 +1,70 @@
+"""The language model's rotary embedding: its frequencies, their scalings, and M-RoPE."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from npu.batch import Chunk
+from npu.positions import positions
+from npu.text_spec import Llama3Scaling, TextSpec, Yarn
+
+
+class Rotary:
+    def __init__(self, text: TextSpec) -> None:
+        self._frequencies = frequencies(text.rope_theta, text.head_dim)
+        self._gain = 1.0
+        match scaling := text.rope_scaling:
+            case Llama3Scaling():
+                self._slow_down(scaling.factor, _kept_by_llama3(self._frequencies, scaling))
+            case Yarn():
+                self._slow_down(scaling.factor, _kept_by_yarn(text, scaling))
+                self._gain = scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
+        # Under M-RoPE: which of time, row and column each pair turns with.
+        self._axes = np.repeat(range(3), text.mrope_section) if text.mrope_section else None
+
+    def __call__(self, chunks: Sequence[Chunk], indexes: Tensor, out: Tensor) -> None:
+        """`indexes` has each row's place in its sequence. A row of `out` is cosines, then sines."""
+        if self._axes is None:
+            turns = indexes[:, None]
+        else:
+            places: list[tuple[int, int, int]] = []
+            for chunk in chunks:
+                places += positions(chunk.start, chunk.start + len(chunk.tokens), chunk.grids)
+            turns = torch.from_numpy(np.array(places, np.int32).take(self._axes, axis=1))
+        angles = turns * self._frequencies
+        torch.cat([angles.cos(), angles.sin()], dim=1, out=out)
+        if self._gain != 1:
+            out *= self._gain
+
+    def _slow_down(self, factor: float, kept: Tensor) -> None:
+        """A frequency stays where `kept` is 1, is divided where it is 0, and is blended between."""
+        self._frequencies = (1 - kept) * self._frequencies / factor + kept * self._frequencies
+
+
+def frequencies(theta: float, width: int) -> Tensor:
+    """Radians per position for each pair of `width` features, rounded as transformers does."""
+    result: Tensor = 1.0 / theta ** (torch.arange(0, width, 2).float() / width)
+    return result
+
+
+def _kept_by_llama3(frequencies: Tensor, scaling: Llama3Scaling) -> Tensor:
+    """By how many turns a pair makes in the trained context."""
+    turns: Tensor = scaling.trained_positions / (2 * math.pi / frequencies)
+    low, high = scaling.low_freq_factor, scaling.high_freq_factor
+    return ((turns - low) / (high - low)).clamp(0, 1)
+
+
+def _kept_by_yarn(text: TextSpec, scaling: Yarn) -> Tensor:
+    """Likewise, but the blend is linear in the pair's index."""
+
+    def pair_making(turns: float) -> float:
+        wavelength = scaling.trained_positions / (turns * 2 * math.pi)
+        return text.head_dim * math.log(wavelength) / (2 * math.log(text.rope_theta))
+
+    first = max(math.floor(pair_making(scaling.beta_fast)), 0)
+    last = min(math.ceil(pair_making(scaling.beta_slow)), text.head_dim - 1)
+    ramp = (torch.arange(text.head_dim // 2).float() - first) / (last - first or 0.001)
+    return 1 - ramp.clamp(0, 1)
