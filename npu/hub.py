@@ -26,13 +26,14 @@ _SMALL_FILES = [
 ]
 
 
-def locate(name: str) -> Path:
+def locate(name: str, *, for_plan: bool = False) -> Path:
     """The folder of the model's config and tokenizer files, which are fetched if need be.
 
-    A model that is cached whole needs no network. Raises ModelError.
+    A model that is cached whole needs no network. Raises ModelError, also for a local folder that
+    lacks weights, unless it is only `for_plan`.
     """
     if (folder := Path(name).expanduser()).is_dir():
-        if missing := missing_weights(folder):
+        if not for_plan and (missing := missing_weights(folder)):
             raise ModelError(f"model.name: the folder {name} has no {missing[0]}")
         return folder
     if name.startswith(("/", ".", "~")) or folder.exists():

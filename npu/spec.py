@@ -26,6 +26,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     architecture: str
     # Never "auto". KV and image embeddings are stored in it; arithmetic may be wider.
     dtype: DType
+    # Of the float weights in the files, if config.json is to be believed. Only the plan uses it.
+    stored_dtype: DType
     processor: dict[str, Any]
     text: TextSpec
     vision: VisionSpec | None
@@ -77,10 +79,12 @@ def read_spec(
     except ValueError as error:
         raise ModelError(f"config.json: quantization_config: {error}") from None
     family, settings = FAMILIES[architecture], section(config, "text_config") | config
+    stored = str(settings.get("dtype") or settings.get("torch_dtype") or "float32")
     return ModelSpec(
         folder=str(folder),
         architecture=architecture,
-        dtype=_choose_dtype(dtype, settings),
+        dtype=_choose_dtype(stored if dtype == "auto" else dtype),
+        stored_dtype=_choose_dtype(stored if stored in DTYPE_BYTES else "float32"),
         processor=dict(processor),
         text=family.read_text(config),
         vision=_read_vision(family, folder, config, processor),
@@ -111,9 +115,7 @@ def _read_vision(
         raise ModelError(str(error)) from None
 
 
-def _choose_dtype(asked: str, config: Config) -> DType:
-    if asked == "auto":
-        asked = str(config.get("dtype") or config.get("torch_dtype") or "float32")
+def _choose_dtype(asked: str) -> DType:
     if asked not in DTYPE_BYTES:
         raise ModelError(f"the dtype {asked} is not supported; supported: {', '.join(DTYPE_BYTES)}")
     return cast(DType, asked)

@@ -21,8 +21,9 @@ def main() -> int:
     # The slow imports, now that a signal is safe.
     import uvloop
 
+    from actors.plan_text import describe, require_fit
     from actors.topology import build_tree
-    from npu.hub import locate
+    from npu.hub import locate, missing_weights
     from supervisor.listeners import CannotListen, listen
     from supervisor.serve import serve
     from supervisor.spec import draw
@@ -30,11 +31,18 @@ def main() -> int:
 
     try:
         conf = load(flags.conf, flags.set)
-        folder = locate(conf.model.name)
+        folder = locate(conf.model.name, for_plan=flags.check)
         model = read_spec(folder, conf.model.dtype, conf.model.processor)
         if flags.check:
-            print(*draw(build_tree(conf, model)), "", render(conf), sep="\n")
+            on_cards = bool(conf.memory.cards_mb)
+            print(*draw(build_tree(conf, model)), sep="\n")
+            print(*describe(conf, model, on_cards=on_cards), sep="\n")
+            if missing := missing_weights(folder):
+                print(f"weight files that are not here yet: {len(missing)}, such as {missing[0]}")
+            require_fit(conf, model, on_cards=on_cards)
+            print("", render(conf), sep="\n")
             return 0
+        require_fit(conf, model)
         root = build_tree(conf, model, listen("api", conf.api.host, conf.api.port))
         admin = listen("admin", conf.admin.host, conf.admin.port)
         uvloop.run(serve(conf, folder, root, admin))
@@ -66,7 +74,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument(
         "--check",
         action="store_true",
-        help="checks the conf, prints the tree and the effective settings, and starts nothing",
+        help="checks the conf, prints the tree, memory plan and settings, and starts nothing",
     )
     return parser
 

@@ -1,0 +1,90 @@
+"""The memory plan: what each actor takes of its device, decided before anything is allocated.
+
+Arithmetic over bytes, free of torch. A device's *budget* holds its actors' weights, activations
+and KV. Their head-room, for what no formula counts, lies outside it.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+DEFAULT_FRACTION = 0.9
+
+
+@dataclass(frozen=True)
+class Need:
+    """One actor's bytes, but for the size of its KV cache."""
+
+    name: str
+    role: str
+    weights: int = 0
+    activations: int = 0
+    head_room: int = 0
+    # Of one block of KV. Every actor of a role has the same number of blocks.
+    block_bytes: int = 0
+
+    def kv(self, blocks: Mapping[str, int]) -> int:
+        return self.block_bytes * blocks.get(self.role, 0)
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    memory: int
+    needs: tuple[Need, ...]
+    # None: DEFAULT_FRACTION, or less if the head-room needs it.
+    fraction: float | None = None
+    # By how much the actors' weights overlap, since they map the same files.
+    shared: int = 0
+
+    @property
+    def weights(self) -> int:
+        return sum(need.weights for need in self.needs) - self.shared
+
+    @property
+    def activations(self) -> int:
+        return sum(need.activations for need in self.needs)
+
+    @property
+    def head_room(self) -> int:
+        return sum(need.head_room for need in self.needs)
+
+    @property
+    def budget(self) -> int:
+        if self.fraction is not None:
+            return int(self.memory * self.fraction)
+        return max(min(int(self.memory * DEFAULT_FRACTION), self.memory - self.head_room), 0)
+
+    def kv(self, blocks: Mapping[str, int]) -> int:
+        return sum(need.kv(blocks) for need in self.needs)
+
+    def used(self, blocks: Mapping[str, int]) -> int:
+        """Of the budget."""
+        return self.weights + self.activations + self.kv(blocks)
+
+    def fits(self, blocks: Mapping[str, int]) -> bool:
+        return self.used(blocks) <= min(self.budget, self.memory - self.head_room)
+
+    def blocks_each(self, roles: Sequence[str], given: Mapping[str, int]) -> int | None:
+        """How many blocks the budget has for each of `roles`, beside `given`. None: any number."""
+        cost = self.kv(dict.fromkeys(roles, 1))
+        return max(self.budget - self.used(given), 0) // cost if cost else None
+
+
+def deal_blocks(
+    devices: Sequence[Device], fixed: Mapping[str, int], most: Mapping[str, int]
+) -> dict[str, int]:
+    """The KV blocks of each role: those in `fixed` as they are, and the others up to their `most`.
+
+    The others' caches grow alike, and each stops when a device that it is on is full.
+    """
+    blocks, growing = dict(fixed), list(most)
+
+    def reach(role: str) -> int:
+        own = (device for device in devices if device.kv({role: 1}))
+        return min(most[role], *(device.blocks_each(growing, blocks) or 0 for device in own))
+
+    while growing:
+        first = min(growing, key=reach)
+        blocks[first] = reach(first)
+        growing.remove(first)
+    return blocks

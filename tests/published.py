@@ -1,0 +1,74 @@
+"""The config files of models that are too large to fetch, with their published shapes."""
+
+import json
+
+_QWEN = {"vocab_size": 152064, "rope_theta": 1e6, "rms_norm_eps": 1e-6, "torch_dtype": "bfloat16"}
+_QWEN_VL = _QWEN | {
+    "architectures": ["Qwen2_5_VLForConditionalGeneration"],
+    "model_type": "qwen2_5_vl",
+    "max_position_embeddings": 128000,
+    "rope_scaling": {"type": "mrope", "mrope_section": [16, 24, 24]},
+}
+GPTQ = {"quant_method": "gptq", "bits": 8, "group_size": 128, "desc_act": False, "sym": True}
+
+
+def _shape(layers, hidden, intermediate, heads, kv_heads):
+    return {
+        "num_hidden_layers": layers,
+        "hidden_size": hidden,
+        "intermediate_size": intermediate,
+        "num_attention_heads": heads,
+        "num_key_value_heads": kv_heads,
+    }
+
+
+def _tower(intermediate, outputs):
+    tower = {"depth": 32, "hidden_size": 1280, "num_heads": 16}
+    return {
+        "vision_config": tower | {"intermediate_size": intermediate, "out_hidden_size": outputs}
+    }
+
+
+# By the conf file that serves each.
+CONFIGS = {
+    "qwen2.5-vl-7b-epd": _QWEN_VL | _shape(28, 3584, 18944, 28, 4) | _tower(3420, 3584),
+    "qwen2.5-vl-72b-tp4": _QWEN_VL | _shape(80, 8192, 29568, 64, 8) | _tower(3456, 8192),
+    "qwen2-32b-gptq": {
+        **_QWEN,
+        **_shape(64, 5120, 27648, 40, 8),
+        "architectures": ["Qwen2ForCausalLM"],
+        "model_type": "qwen2",
+        "max_position_embeddings": 32768,
+        "torch_dtype": "float16",
+        "quantization_config": GPTQ,
+    },
+    "llama-3.2-1b-cpu": {
+        **_shape(16, 2048, 8192, 32, 8),
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "rms_norm_eps": 1e-5,
+        "rope_theta": 5e5,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 32.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        "tie_word_embeddings": True,
+        "torch_dtype": "bfloat16",
+    },
+}
+
+
+def write_config(folder, name, **changes):
+    """Returns `folder`, which then has the model's config files and nothing else."""
+    folder.mkdir(parents=True, exist_ok=True)
+    config = CONFIGS[name] | changes
+    (folder / "config.json").write_text(json.dumps(config))
+    if "vision_config" in config:
+        processor = {"min_pixels": 3136, "max_pixels": 12845056}
+        (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
