@@ -35,3 +35,12 @@ class EngineArgs(msgspec.Struct, frozen=True):
     decodes: bool
     num_blocks: int
     chunk_tokens: int
+    # With tensor parallel: the names of the replica's ranks, and which of them this is.
+    ranks: tuple[str, ...] = ()
+    rank: int = 0
+    # The tensor-parallel size of the stage at the other end of a hand-over.
+    other_size: int = 1
+
+    @property
+    def size(self) -> int:
+        return len(self.ranks) or 1

@@ -1,17 +1,20 @@
 """Turns a conf and a model into a supervision tree."""
 
+import dataclasses
 import socket
 
 import msgspec
+from msgspec.structs import replace
 
 from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
 from actors.sizing import Sizes
 from conf.schema import Conf
 from npu.preload import preload
+from npu.shard import Shard
 from npu.spec import BLOCK_SIZE, ModelSpec
 from npu.threads import worker_env
 from supervisor.admin.routes import Question
-from supervisor.spec import ActorSpec, Environment, GroupSpec, Timeouts
+from supervisor.spec import ActorSpec, Environment, GroupSpec, Node, Timeouts, actors
 
 API = "api-0"
 TRANSFER = "transfer-0"
@@ -30,11 +33,12 @@ _ENTRIES = {
     "transfer": "actors.transfer.actor:Transfer",
     "encoder": "actors.encoder.actor:Encoder",
     "engine_core": "actors.engine_core.actor:EngineCore",
+    "rank": "actors.engine_core.rank:Rank",
 }
 
 
 def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = None) -> GroupSpec:
-    """Raises ConfError if the conf does not suit the model."""
+    """Raises ConfError or ModelError if the conf does not suit the model."""
     sizes = Sizes.of(conf, model)
     counts = {"transfer": 1} | {role: stage.replicas for role, stage in conf.stages.items()}
     if model.vision is None:
@@ -43,7 +47,7 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
     # The API and the transfer actor stay free of torch: small, and quick to restart.
     light = _environment("api", "transfer")
     workers = ("encoder", "engine_core") if model.vision else ("engine_core",)
-    heavy = _environment(*workers, first=preload(model))
+    heavy = _environment(*workers, "rank", first=preload(model))
 
     def stage(role: str, kind: str, args: msgspec.Struct) -> GroupSpec:
         replicas = tuple(
@@ -65,9 +69,21 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
 
     def engines(role: str) -> GroupSpec:
         engine, blocks = conf.engine_for(role), sizes.kv_blocks[role]
+        own, other = (
+            (conf.decode, conf.prefill) if role == "decode" else (conf.prefill, conf.decode)
+        )
+        Shard.of(model, size=own.tensor_parallel)
         args = EngineArgs(model, engine, role == "decode", blocks, sizes.chunk_tokens)
-        return stage(role, "engine_core", args)
+        if other.replicas:
+            args = replace(args, other_size=other.tensor_parallel)
+        group = stage(role, "engine_core", args)
+        replicas = (_ranks(replica, own.tensor_parallel) for replica in actors(group))
+        return dataclasses.replace(group, children=tuple(replicas))
 
+    stages = [stage("encoder", "encoder", EncoderArgs(model))] if "encoder" in counts else []
+    stages += [engines(role) for role in sizes.kv_blocks]
+    # A replica is up, and down, to the API when its rank 0 is.
+    leaders = (actors(replica)[0].name for group in stages for replica in group.children)
     api = ActorSpec(
         name=API,
         entry=_ENTRIES["api"],
@@ -86,7 +102,7 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
         role="api",
         timeouts=_timeouts(conf, "api"),
         environment=light,
-        monitors=("root",),
+        monitors=(TRANSFER, *leaders),
         listener=listener,
         vital=True,
     )
@@ -100,9 +116,26 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
         environment=light,
         monitors=("root",),
     )
-    stages = [stage("encoder", "encoder", EncoderArgs(model))] if "encoder" in counts else []
-    stages += [engines(role) for role in sizes.kv_blocks]
     return GroupSpec("root", "one_for_one", (api, transfer, *stages))
+
+
+def _ranks(replica: ActorSpec, size: int) -> Node:
+    """The replica as a group of `size` actors, none of which is of any use without the others."""
+    if size == 1:
+        return replica
+    assert isinstance(replica.args, EngineArgs)
+    names = tuple(f"{replica.name}.rank-{rank}" for rank in range(size))
+    ranks = tuple(
+        dataclasses.replace(
+            replica,
+            name=name,
+            entry=_ENTRIES["rank"] if rank else replica.entry,
+            args=replace(replica.args, ranks=names, rank=rank),
+            monitors=(TRANSFER,) if rank else (*replica.monitors, replica.name),
+        )
+        for rank, name in enumerate(names)
+    )
+    return GroupSpec(replica.name, "one_for_all", ranks)
 
 
 def _environment(*kinds: str, first: tuple[str, ...] = ()) -> Environment:

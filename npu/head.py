@@ -10,12 +10,20 @@ from npu.batch import Chunk, Draw, Scoring
 from npu.logits import Logits, draw, rate
 from npu.models.layers import Dense
 from npu.pace import MIN_ROWS
+from npu.ranks import Collective, Ranks
 
 
 class Head:
-    def __init__(self, projection: Dense, backend: Backend) -> None:
+    """With several ranks, each computes its part of the logits, and rank 0 alone uses them."""
+
+    def __init__(
+        self, projection: Dense, backend: Backend, ranks: Ranks, widths: Sequence[int]
+    ) -> None:
+        """`widths` has each rank's share of the vocabulary."""
         self._projection = projection
         self._backend = backend
+        self._ranks = ranks
+        self._widths = widths
         self._logits = torch.empty(0, projection.outputs)
 
     def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[Draw | None]:
@@ -33,9 +41,17 @@ class Head:
         last = hidden if len(drawing) == len(hidden) else hidden[list(drawing)]
         return self._draw(last, drawing.values())
 
+    def collectives(self, chunks: Sequence[Chunk]) -> Iterator[Collective]:
+        """Those of a call with `chunks`."""
+        scored = (len(chunk.scoring.targets) for chunk in chunks if chunk.scoring is not None)
+        counts = [min(MIN_ROWS, left) for rows in scored for left in range(rows, 0, -MIN_ROWS)]
+        counts.append(sum(chunk.sampling is not None for chunk in chunks))
+        return (Collective("gather", count, max(self._widths)) for count in counts if count)
+
     def _draw(self, hidden: Tensor, chunks: Iterable[Chunk]) -> list[Draw | None]:
         draws = []
-        for (logits, best), chunk in zip(self._rows(hidden, "sampling"), chunks, strict=True):
+        rows = self._rows(hidden, "sampling")
+        for (logits, best), chunk in zip(rows, chunks, strict=not self._ranks.rank):
             assert chunk.sampling is not None
             position = chunk.start + len(chunk.tokens)
             draws.append(draw(logits, best, chunk.sampling, chunk.rules, position))
@@ -47,16 +63,26 @@ class Head:
         rows = (row for part in parts for row in self._rows(part, "scoring"))
         scoring.scores = [
             rate(logits, best, target, scoring.top_logprobs)
-            for (logits, best), target in zip(rows, scoring.targets, strict=True)
+            for (logits, best), target in zip(rows, scoring.targets, strict=not self._ranks.rank)
         ]
 
     def _rows(self, hidden: Tensor, label: str) -> Iterator[tuple[Logits, Draw]]:
-        """Each row's logits, which the next call overwrites, and its likeliest token."""
+        """Each row's logits, which the next call overwrites, and its likeliest token.
+
+        Only rank 0 gets any rows.
+        """
         pace = self._backend.pace
         pace.mark("logits")
         if len(self._logits) < len(hidden):
             self._logits = torch.empty(len(hidden), self._projection.outputs)
         logits = self._projection(hidden, self._logits[: len(hidden)])
+        if self._ranks.size > 1:
+            padding = max(self._widths) - self._projection.outputs
+            parts = self._ranks.gather(torch.nn.functional.pad(logits, (0, padding)))
+            if not parts:
+                return
+            shares = zip(parts, self._widths, strict=True)
+            logits = torch.cat([part[:, :width] for part, width in shares], dim=1)
         for row, best in zip(logits.numpy(), self._backend.greedy(logits), strict=True):
             pace.mark(label)
             yield row, Draw(*best)

@@ -2,7 +2,7 @@
 
 import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
@@ -15,6 +15,9 @@ from torch import Tensor
 _NEVER = timedelta(days=20)
 _DEVICE_LIBRARIES = {"cuda": "nccl", "npu": "hccl"}
 _REPORT_BYTES = 256
+# Gloo sums in a ring, whose 2 (size - 1) hops in a row are all the cost of a small tensor. Up to
+# this size, each rank sends its own to all the others instead, in one hop.
+_ONE_HOP_BYTES = 256 << 10
 
 
 class Collective(NamedTuple):
@@ -35,6 +38,10 @@ class RankError(Exception):
 
 class RankOutOfMemory(RankError, MemoryError):
     pass
+
+
+class OutOfStep(BaseException):
+    """No handler of a step's errors may catch it: the next step would meet the wrong collective."""
 
 
 class Witness(Protocol):
@@ -95,8 +102,20 @@ class Group(Ranks):
             self._peers = _process_group(self._device.type, store, self.rank, self.size)
 
     def all_reduce(self, tensor: Tensor) -> None:
-        self._take(Collective("all_reduce", *tensor.shape))
-        self._run(lambda: self._peers.allreduce([tensor]))
+        collective = Collective("all_reduce", *tensor.shape)
+        if tensor.nbytes > _ONE_HOP_BYTES or self._device.type != "cpu":
+            self._take(collective)
+            with self._waiting():
+                self._peers.allreduce([tensor]).wait()
+            return
+        parts = tensor.expand(self.size, -1, -1).clone()
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        self._take(collective)
+        with self._waiting():
+            receipts = [self._peers.recv([parts[rank]], rank, 0) for rank in others]
+            for work in receipts + [self._peers.send([tensor], rank, 0) for rank in others]:
+                work.wait()
+        torch.sum(parts, 0, out=tensor)
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
         if self.spoil:
@@ -134,20 +153,15 @@ class Group(Ranks):
             report = _encode(error).to(self._device)
             self._gather(report, reports := self._room_for(report))
         except Exception as second:
-            # No handler of a step's errors may catch this: the next step would meet these peers
-            # in the wrong collective.
-            raise SystemExit(f"could not stay in step after {error!r}: {second!r}") from second
+            raise OutOfStep(f"{second!r}, while ending a step after {error!r}") from second
         return next(filter(None, map(_decode, range(self.size), reports)), None)
 
     def _room_for(self, tensor: Tensor) -> list[Tensor]:
         return [] if self.rank else list(tensor.new_empty(self.size, *tensor.shape))
 
     def _gather(self, tensor: Tensor, parts: list[Tensor]) -> None:
-        self._run(lambda: self._peers.gather([parts] if parts else [], [tensor]))
-
-    def _run(self, start: Callable[[], Any]) -> None:
         with self._waiting():
-            start().wait()
+            self._peers.gather([parts] if parts else [], [tensor]).wait()
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:

@@ -47,6 +47,12 @@ class Down(Control, frozen=True):
     detail: str
     # What it had said that it was working on, if anything.
     subject: str = ""
+    # If it went down with its group: the verdict on the guilty member, or on the group itself.
+    cause: "Down | None" = None
+
+    @property
+    def origin(self) -> "Down":
+        return self.cause or self
 
 
 class Reaped(Control, frozen=True):
@@ -108,6 +114,12 @@ class Accuse(Control, frozen=True):
     detail: str
 
 
+class Stranded(Control, frozen=True):
+    """A collective of its group has broken. The actor waits for the verdict."""
+
+    detail: str
+
+
 class Note(Control, frozen=True):
     """An entry for the log of events."""
 
@@ -116,4 +128,4 @@ class Note(Control, frozen=True):
     detail: str
 
 
-FromActor = Ready | Load | Drained | Answer | Accuse | Note
+FromActor = Ready | Load | Drained | Answer | Accuse | Stranded | Note

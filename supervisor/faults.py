@@ -28,8 +28,12 @@ class Faults:
         return True
 
     def begin_work(self) -> None:
-        self._piece_began = time.monotonic()
+        self.end_wait()
         self.strike()
+
+    def end_wait(self) -> None:
+        """Only work is slowed. Two slow actors that wait for each other would never finish."""
+        self._piece_began = time.monotonic()
 
     def strike(self) -> None:
         """Called between pieces of work, on the thread that does them."""

@@ -39,6 +39,10 @@ class Life:
     def serving(self) -> bool:
         return self.up is not None and self.down is None
 
+    @property
+    def running(self) -> bool:
+        return self.process is not None and self.down is None
+
     def tell(self, message: Boot | ToActor) -> None:
         if self.link is not None:
             self.link.post(message)

@@ -144,6 +144,25 @@ def dial(address: str) -> socket.socket:
     return sock
 
 
+async def hand_out(listener: socket.socket, fd: int) -> None:
+    """Gives each caller a copy of `fd`. asyncio's transports cannot carry a descriptor."""
+    while True:
+        with await accept(listener) as sock:
+            try:
+                socket.send_fds(sock, [b"fd"], [fd])
+            except ConnectionError:
+                continue  # the caller has died, and that is reported by its own Down
+
+
+async def fetch_fd(address: str) -> int:
+    """From `hand_out`. Raises ConnectionError if its actor has died."""
+    with dial(address) as sock:
+        _, fds = await receive_fds(sock, 1)
+    if not fds:
+        raise ConnectionResetError("the descriptor was not handed over")
+    return fds[0]
+
+
 async def receive_fds(sock: socket.socket, most: int) -> tuple[bytes, list[int]]:
     """One message and its descriptors, from a non-blocking socket. Empty at end of stream."""
     loop = asyncio.get_running_loop()

@@ -11,11 +11,12 @@ from dataclasses import dataclass
 # A lane is one thread of work. Lane 0 is the event loop.
 LANES = 4
 _TEXT = 48
-# where, phase, subject, allowance in ms (0 while idle), ticks. The ticks are written first and read
-# last, so that a shorter allowance, or the end of a phase, never meets an old gap.
-_LANE = struct.Struct(f"{_TEXT}s{_TEXT}s{_TEXT}sQQ")
+# where, phase, subject, twice the last collective reached (plus one while in it), allowance in ms
+# (0 while idle), ticks. The ticks are written first and read last, so that a shorter allowance, or
+# the end of a phase or of a wait, never meets an old gap.
+_LANE = struct.Struct(f"{_TEXT}s{_TEXT}s{_TEXT}sQQQ")
 _WHERE, _PHASE, _SUBJECT = (index * _TEXT for index in range(3))
-_ALLOWANCE, _TICKS = -2, -1
+_COLLECTIVE, _ALLOWANCE, _TICKS = -3, -2, -1
 _write_text = struct.Struct(f"{_TEXT}s").pack_into
 
 
@@ -27,6 +28,9 @@ class LaneState:
     where: str = ""
     phase: str = ""
     subject: str = ""
+    # The number of the last collective that it reached, and whether it is still in it.
+    collective: int = 0
+    waiting: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -56,6 +60,15 @@ class Lane:
     def work_on(self, subject: str) -> None:
         _write_text(self._memory, _SUBJECT, subject.encode())
 
+    def reach(self, collective: int) -> None:
+        """Until `leave`, its progress is up to the other members of its group."""
+        self._words[_TICKS] += 1
+        self._words[_COLLECTIVE] = 2 * collective + 1
+
+    def leave(self) -> None:
+        self._words[_TICKS] += 1
+        self._words[_COLLECTIVE] &= ~1
+
 
 class Page:
     def __init__(self, fd: int) -> None:
@@ -74,18 +87,21 @@ class Page:
 
     def read(self) -> Vitals:
         lanes = _LANE.iter_unpack(self._memory[8 : 8 + LANES * _LANE.size])
-        return Vitals(
-            self._heartbeats[0],
-            tuple(
-                LaneState(ticks, allowance_ms / 1000 or None, *map(_text, texts))
-                if ticks
-                else _UNUSED
-                for *texts, allowance_ms, ticks in lanes
-            ),
-        )
+        return Vitals(self._heartbeats[0], tuple(_state(*fields) for fields in lanes))
 
 
 _UNUSED = LaneState(0, None)
+
+
+def _state(
+    where: bytes, phase: bytes, subject: bytes, collective: int, allowance_ms: int, ticks: int
+) -> LaneState:
+    if not ticks:
+        return _UNUSED
+    texts = _text(where), _text(phase), _text(subject)
+    return LaneState(
+        ticks, allowance_ms / 1000 or None, *texts, collective // 2, collective % 2 > 0
+    )
 
 
 def _text(field: bytes) -> str:

@@ -101,7 +101,10 @@ class Policy:
 
     def down(self, name: str, now: float) -> list[Action]:
         """There is a verdict on `name`. Those that it takes along are not reported again."""
+        replica = self._replicas[name]
         was_ready = self._stages[name] is _Stage.READY
+        if self._parents[name].strategy == "one_for_all":  # it has started only once all have
+            was_ready = replica.ready_since is not None
         taken = [
             other
             for other in self._restarts_with(name)
@@ -112,7 +115,6 @@ class Policy:
             self._has_died.add(each)
         actions: list[Action] = [Kill(other, name) for other in taken]
 
-        replica = self._replicas[name]
         why = self._count_death(replica, was_ready, now)
         if why is None:
             replica.backoff_s = 0.0

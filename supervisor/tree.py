@@ -17,6 +17,7 @@ from supervisor.control import (
     Drain,
     Drained,
     FromActor,
+    Identity,
     Load,
     Note,
     Notice,
@@ -24,13 +25,15 @@ from supervisor.control import (
     Reaped,
     Reason,
     Stop,
+    Stranded,
     Up,
 )
 from supervisor.events import Event, Events
 from supervisor.host import HostAgent, LaunchError, Process
 from supervisor.life import Life
 from supervisor.link import Link
-from supervisor.spec import ActorSpec, GroupSpec, Intensity, actors, walk
+from supervisor.lockstep import Lockstep
+from supervisor.spec import ActorSpec, GroupSpec, Intensity, actors, parents, walk
 from supervisor.watchdog import Verdict
 
 _WATCH_S = 0.1
@@ -70,6 +73,12 @@ class Supervisor:
             name: set().union(*(members[target] for target in spec.monitors))
             for name, spec in self.specs.items()
         }
+        self._parents = parents(root)
+        self._locksteps = [
+            Lockstep(group)
+            for group in walk(root)
+            if isinstance(group, GroupSpec) and group.strategy == "one_for_all"
+        ]
         # The last Up or Down of each actor, for monitors that start later.
         self._news: dict[str, Up | Down] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -234,30 +243,50 @@ class Supervisor:
             case Accuse(who, reason, detail):
                 if (accused := self.lives[who.name]).who == who:
                     self._judge(accused, Verdict(reason, detail))
+            case Stranded(detail):
+                self.spawn(self._await_cause(life, detail))
+
+    async def _await_cause(self, life: Life, detail: str) -> None:
+        """Nearly always a member has died, and its exit is about to take `life` along."""
+        await self._clock.sleep(_EXIT_S)
+        self._judge(life, Verdict("unreachable", f"{life.who.name}: {detail}", on_group=True))
 
     def _watch(self, elapsed_s: float) -> None:
-        for life in self.lives.values():
-            if (verdict := life.examine(elapsed_s)) is None:
-                life.reported = False
+        verdicts = {name: life.examine(elapsed_s) for name, life in self.lives.items()}
+        strides = {name: life.watchdog.stride for name, life in self.lives.items() if life.running}
+        for lockstep in self._locksteps:
+            verdicts |= lockstep.observe(strides, verdicts)
+        for name, verdict in verdicts.items():
+            if verdict is None:
+                self.lives[name].reported = False
             else:
-                self._judge(life, verdict)
+                self._judge(self.lives[name], verdict)
 
     def _judge(self, life: Life, verdict: Verdict) -> None:
+        name = self._parents[life.who.name].name if verdict.on_group else life.who.name
         if self._restart_hung or verdict.reason == "unreachable":
-            self._condemn(life, verdict.reason, verdict.detail)
+            who = Identity(name, life.who.incarnation)
+            down = Down(who, life.spec.role, verdict.reason, verdict.detail, life.subject())
+            self._condemn(life, verdict.reason, verdict.detail, down if verdict.on_group else None)
         elif not life.reported and life.process is not None:
             life.reported = True
-            event = self.events.record("report", life.who.name, verdict.detail, verdict.reason)
+            event = self.events.record("report", name, verdict.detail, verdict.reason)
             self.spawn(self._report_stacks(event, life.process))
 
     async def _report_stacks(self, event: Event, process: Process) -> None:
         self.events.add_stack(event, await process.stacks(wake=False))
 
-    def _condemn(self, life: Life, reason: Reason, detail: str) -> None:
-        if life.down is not None:
-            return
+    def _condemn(self, life: Life, reason: Reason, detail: str, cause: Down | None = None) -> None:
+        if life.down is None:
+            down = self._declare(life, reason, detail, cause)
+            if not self._ended.done():
+                self._act(down, self._policy.down(life.who.name, self._clock.now()))
+
+    def _declare(self, life: Life, reason: Reason, detail: str, cause: Down | None) -> Down:
         name = life.who.name
-        life.down = Down(life.who, life.spec.role, reason, detail, life.subject())
+        if cause is not None:
+            detail = f"{cause.who.name}: {detail}"
+        life.down = Down(life.who, life.spec.role, reason, detail, life.subject(), cause)
         if life.up is not None:
             self._news[name] = life.down
         self._broadcast(life, life.down)
@@ -265,14 +294,15 @@ class Supervisor:
         self.last_exits[name] = self.events.record(kind, name, detail, reason)
         life.verdict.set_result(self.last_exits[name])
         life.drained.set()
-        if reason != "sibling" and not self._ended.done():
-            self._act(life.down, self._policy.down(name, self._clock.now()))
+        return life.down
 
     def _act(self, down: Down, actions: Iterable[policy.Action]) -> None:
         for action in actions:
             match action:
-                case policy.Kill(name, cause):
-                    self._condemn(self.lives[name], "sibling", f"{cause}: {down.detail}")
+                case policy.Kill(name):
+                    # A verdict on the group is on each member alike.
+                    reason = down.reason if down.cause else "sibling"
+                    self._declare(self.lives[name], reason, down.origin.detail, down.origin)
                 case policy.Failed(name, why, retry_in_s):
                     self.events.record("failed", name, f"{why}; next try in {retry_in_s:g} s")
                 case policy.GiveUp(why):

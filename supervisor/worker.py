@@ -1,10 +1,11 @@
 """A thread for an actor's blocking work, whose progress the supervisor watches."""
 
 import asyncio
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import TypeVar
+from typing import NoReturn, TypeVar
 
 from supervisor.faults import Faults
 from supervisor.page import Lane
@@ -44,6 +45,10 @@ class Worker:
         self._lane.tick(where)
         self._faults.strike()
 
+    def witness(self, stranded: Callable[[str], None]) -> "Witness":
+        """For the first worker of a group's member. `stranded` is called on the event loop."""
+        return Witness(self._lane, self._faults, stranded)
+
     def _run(self, job: Callable[[], T], phase: Phase | None, subject: str) -> T:
         lane, phase = self._lane, phase or self._unannounced
         self.busy = True
@@ -58,3 +63,27 @@ class Worker:
             lane.expect(None)
             lane.work_on("")
             self.busy = False
+
+
+class Witness:
+    """How a worker's jobs show the supervisor that they wait for the rest of their group."""
+
+    def __init__(self, lane: Lane, faults: Faults, stranded: Callable[[str], None]) -> None:
+        self._lane = lane
+        self._faults = faults
+        self._stranded = stranded
+        self._loop = asyncio.get_running_loop()
+
+    def reach(self, collective: int) -> None:
+        self._faults.strike()
+        self._lane.reach(collective)
+
+    def leave(self) -> None:
+        self._lane.leave()
+        self._faults.end_wait()
+
+    def strand(self, cause: str) -> NoReturn:
+        """Waits to be killed. An exit could be seen ahead of the one that caused it."""
+        self._loop.call_soon_threadsafe(self._stranded, cause)
+        while True:
+            threading.Event().wait()

@@ -100,6 +100,7 @@ class Api(Actor):
                 flight.deliver(replica, each)
 
     def _suspect(self, replica: Replica, down: Down) -> None:
+        down = down.origin  # whichever rank it was, with the step that it was in
         if down.reason not in _SUSPICIOUS:
             return
         running = [

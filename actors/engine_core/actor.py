@@ -1,19 +1,23 @@
-"""The engine actor. Its event loop handles messages, and a worker thread runs the model."""
+"""The engine actor. Its event loop handles messages, and a worker thread runs the model.
+
+With tensor parallel this is rank 0, and its crew repeats each step and each move of KV.
+"""
 
 import asyncio
-import logging
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from functools import partial
 
 from msgspec.structs import replace
 
 from actors.args import EngineArgs
+from actors.engine_core.crew import Crew
 from actors.engine_core.grammar import Follower, GrammarError
 from actors.engine_core.handover import Handover, fetch_embeddings
 from actors.engine_core.job import Job
 from actors.engine_core.masks import Masks
 from actors.engine_core.scheduler import Batch, Limits, Scheduler, State
+from actors.engine_core.share import Share
 from actors.engine_core.step import Outcome, run_step
 from actors.messages import (
     Abort,
@@ -39,14 +43,12 @@ from actors.messages import (
 )
 from actors.transfer.client import StoreError, Stores
 from npu.batch import Chunk, Draw
-from npu.language import LanguageRunner
-from npu.spec import BLOCK_SIZE, ModelError
-from supervisor.actor import Actor, CannotStart
+from npu.ranks import RankError
+from npu.spec import BLOCK_SIZE
+from supervisor.actor import Actor
 from supervisor.context import Context
 from supervisor.control import Down, Identity, Load, Notice
 from supervisor.link import Link
-
-log = logging.getLogger(__name__)
 
 
 class EngineCore(Actor):
@@ -66,7 +68,8 @@ class EngineCore(Actor):
         )
         self._args = args
         self._scheduler = Scheduler(limits, decodes=args.decodes)
-        self._worker = context.worker("model")
+        self._share = Share(context, args)
+        self._crew = Crew(context, args, lambda why: self._end(self._jobs[why.id], why))
         self._masks = Masks(context, args.model)
         self._stores = Stores(context)
         self._jobs: dict[str, Job] = {}
@@ -74,17 +77,14 @@ class EngineCore(Actor):
         self._counters = Counter(steps=0, preemptions=0, late_masks=0)
 
     async def start(self) -> None:
-        args, context, worker = self._args, self.context, self._worker
-        load = partial(LanguageRunner, args.model, num_blocks=args.num_blocks, tick=worker.tick)
-        try:
-            self._runner = await worker.run(load, context.loading)
-        except ModelError as error:
-            raise CannotStart(str(error)) from None
-        await worker.run(self._runner.warm_up, context.warming_up)
-        heads, token_bytes = range(args.model.text.kv_heads), args.model.kv_bytes_per_token
-        self._handover = Handover(self._runner, worker, heads, token_bytes, args.chunk_tokens)
-        log.info("%s; KV for %d tokens", self._runner.description, args.num_blocks * BLOCK_SIZE)
-        context.spawn(self._run_rounds())
+        """The ranks warm up together, so this one's being ready says that all are."""
+        share = self._share
+        await share.load(share.worker.tick)
+        if self._crew:
+            await share.join(self._crew.rendezvous)
+        await share.warm_up()
+        self._handover = Handover(share.mover, self._crew)
+        self.context.spawn(self._run_rounds())
 
     def receive(self, message: ToEngine, sender: Identity, link: Link) -> None:
         match message:
@@ -96,8 +96,7 @@ class EngineCore(Actor):
                 job = self._accept(request, sender, link)
                 self._move_tensors(job, partial(self._prefill, job, store, skip))
             case Audit():
-                standings = [job.standing() for job in self._jobs.values()]
-                link.post(Roster(standings, self._counters["steps"], self._worker.busy))
+                self._crew.audit(self._roster, link.post)
             case _ if message.id not in self._jobs:
                 pass  # it ended here while the message was on its way
             case Compute(id, store):
@@ -113,6 +112,7 @@ class EngineCore(Actor):
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
+        self._crew.notice(notice)
         if isinstance(notice, Down):
             for job in [job for job in self._jobs.values() if job.owner == notice.who]:
                 self._end(job)
@@ -121,6 +121,10 @@ class EngineCore(Actor):
         pool = self._scheduler.pool
         blocks = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
         return Load(len(self._jobs), len(self._scheduler.waiting), {**blocks, **self._counters})
+
+    def _roster(self) -> Roster:
+        standings = [job.standing() for job in self._jobs.values()]
+        return Roster(standings, self._counters["steps"], self._share.worker.busy)
 
     # What happens to a request before it decodes.
 
@@ -181,10 +185,14 @@ class EngineCore(Actor):
                 job.started = True
                 job.link.post(Started(job.id, job.sequence.cached))
         chunks = [job.chunk(count) for job, count in work]
-        outcomes = await self._worker.run(
-            partial(run_step, self._runner.step, chunks, self.context.faults),
-            subject=work[0][0].id if len(work) == 1 else "",
-        )
+        subject = work[0][0].id if len(work) == 1 else ""
+
+        def model(chunks: Sequence[Chunk]) -> list[Draw | None]:
+            self._crew.announce(chunks, subject)
+            return self._share.runner.step(chunks)
+
+        step = partial(run_step, model, chunks, self.context.faults)
+        outcomes = await self._share.worker.run(step, subject=subject)
         tokens: defaultdict[Link, list[Token]] = defaultdict(list)
         for (job, _), chunk, outcome in zip(work, chunks, outcomes, strict=True):
             job.working -= 1
@@ -264,10 +272,15 @@ class EngineCore(Actor):
 
     def _fail(self, job: Job, error: Exception) -> None:
         self._scheduler.remove(job.sequence, spoiled=isinstance(error, FloatingPointError))
-        self._end(job, Failed.on_device(self.context.who, error, job.id))
+        if isinstance(error, RankError):
+            self._end(job, self._crew.failure(error, job.id))
+        else:
+            self._end(job, Failed.on_device(self.context.who, error, job.id))
 
     def _end(self, job: Job, reply: Reply | None = None) -> None:
-        del self._jobs[job.id]
+        if self._jobs.pop(job.id, None) is None:
+            return  # its transfer failed just as it was being cancelled
+        self._crew.abort(job.id)
         self._scheduler.remove(job.sequence)
         if job.follower is not None:
             self._masks.drop(job.follower)

@@ -1,28 +1,16 @@
-"""Moves a request's tensors between an engine and the store.
+"""Takes a request's tensors from the store, and its KV from prefill to decode, on every rank."""
 
-Copies to and from the KV cache run on the model's own thread, in order with its steps. That is what
-lets a request's blocks be reused the moment it is dropped: whatever was queued for it runs first.
-"""
-
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Protocol
 
+from actors.engine_core.crew import Crew
 from actors.engine_core.job import Job
-from actors.messages import kv_key
+from actors.engine_core.mover import Mover
+from actors.engine_core.orders import GetKv, PutKv
 from actors.transfer.client import Store
 from npu.batch import Draw
-from supervisor.worker import Worker
 
 # Chunks that one request may have copied out of the cache, and not yet put into the store.
 _CHUNKS_AHEAD = 4
-
-
-class KvCache(Protocol):
-    def read_kv(self, blocks: list[int], start: int, end: int) -> memoryview: ...
-
-    def write_kv(self, blocks: list[int], start: int, end: int, data: memoryview) -> None: ...
 
 
 async def fetch_embeddings(job: Job, store: Store) -> None:
@@ -34,40 +22,33 @@ async def fetch_embeddings(job: Job, store: Store) -> None:
 
 @dataclass(frozen=True)
 class Handover:
-    cache: KvCache
-    worker: Worker
-    kv_heads: range
-    bytes_per_token: int
-    chunk_tokens: int
+    mover: Mover
+    crew: Crew
 
     async def send(self, job: Job, store: Store, skip: int) -> Draw:
         """Streams the KV from position `skip` on, as it is computed. Returns the first token."""
-        sequence = job.sequence
-        job.shipped = skip
-        while job.shipped < len(sequence.tokens):
-            await job.until(lambda: sequence.computed > job.shipped)
-            end = min(sequence.computed, job.shipped + _CHUNKS_AHEAD * self.chunk_tokens)
-            read = self._reader(sequence.blocks, job.shipped, end)
-            for data in await job.run(self.worker, read):
-                await store.put(kv_key(job.id, job.shipped, self.kv_heads), data, job.id)
-                job.shipped += data.nbytes // self.bytes_per_token
+        sequence, start = job.sequence, skip
+        while start < len(sequence.tokens):
+            await job.until(lambda: sequence.computed > start)  # noqa: B023
+            end = min(sequence.computed, start + _CHUNKS_AHEAD * self.mover.chunk_tokens)
+            order = PutKv(job.id, store.who, sequence.blocks, start, end)
+            async with self.crew.moving(order):
+                await self.mover.put(order, store, job)
+            start = end
         assert job.first is not None
         return job.first
 
     async def receive(self, job: Job, store: Store) -> Draw:
         """Fills the blocks that the cache did not give. Returns the first token."""
         sequence = job.sequence
-        while (start := sequence.computed) < len(sequence.tokens):
-            data = await store.get(kv_key(job.id, start, self.kv_heads), job.id)
-            end = start + data.nbytes // self.bytes_per_token
-            write = partial(self.cache.write_kv, sequence.blocks, start, end, data)
-            await job.run(self.worker, write)
-            sequence.computed = end
+        if self.crew:
+            # A step that is still queued here may write to these blocks, for the request that had
+            # them before. The other ranks must hear of that step first.
+            await job.run(self.mover.worker, lambda: None)
+        order = GetKv(job.id, store.who, sequence.blocks, sequence.computed, len(sequence.tokens))
+        async with self.crew.moving(order):
+            await self.mover.get(order, store, job)
+        sequence.computed = order.end
         await job.until(lambda: job.first is not None)
         assert job.first is not None
         return job.first
-
-    def _reader(self, blocks: list[int], start: int, end: int) -> Callable[[], list[memoryview]]:
-        size = self.chunk_tokens
-        starts = range(start, end, size)
-        return lambda: [self.cache.read_kv(blocks, at, min(at + size, end)) for at in starts]

@@ -7,12 +7,12 @@ import msgspec
 
 from actors.args import TransferArgs
 from actors.messages import Abort, Audit, Failed, FromStore, Lease, Leased, Roster, Seal, ToTransfer
-from actors.transfer.arena import Arena, arena_address, hand_out
+from actors.transfer.arena import Arena, arena_address
 from actors.transfer.leases import EXPIRY_S, LeaseTable
 from supervisor.actor import Actor
 from supervisor.context import Context
 from supervisor.control import Down, Identity, Load, Notice, Reaped
-from supervisor.link import Link, listen
+from supervisor.link import Link, hand_out, listen
 
 
 class Transfer(Actor):

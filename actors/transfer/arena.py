@@ -2,7 +2,6 @@
 
 import mmap
 import os
-import socket
 
 import xxhash
 
@@ -46,22 +45,10 @@ def arena_address(mailbox: str) -> str:
     return f"{mailbox}-arena"
 
 
-async def hand_out(listener: socket.socket, fd: int) -> None:
-    while True:
-        with await link.accept(listener) as sock:
-            try:
-                socket.send_fds(sock, [b"arena"], [fd])
-            except ConnectionError:
-                continue  # the caller has died, and that is reported by its own Down
-
-
 async def fetch(mailbox: str) -> Arena:
     """Raises ConnectionError if the transfer actor has died."""
-    with link.dial(arena_address(mailbox)) as sock:
-        _, fds = await link.receive_fds(sock, 1)
-    if not fds:
-        raise ConnectionResetError("the arena was not handed over")
+    fd = await link.fetch_fd(arena_address(mailbox))
     try:
-        return Arena(fds[0])
+        return Arena(fd)
     finally:
-        os.close(fds[0])
+        os.close(fd)

@@ -58,9 +58,11 @@ class Store:
         link, _ = await self._connected()
         return isinstance(await self._call(link, lambda call: Has(call, key)), Done)
 
-    async def put(self, key: str, data: memoryview, lease: str | None = None) -> None:
+    async def put(
+        self, key: str, data: memoryview, lease: str | None = None, readers: int = 1
+    ) -> None:
         """Waits for room. A put of KV also ends when its lease does."""
-        await self._to_the_end(self._put(key, data, lease))
+        await self._to_the_end(self._put(key, data, lease, readers))
 
     async def get(self, key: str, lease: str) -> memoryview:
         """A verified copy. Waits until the item is written, or the lease ends."""
@@ -78,9 +80,9 @@ class Store:
             if not reply.done():
                 reply.set_exception(StoreError(down))
 
-    async def _put(self, key: str, data: memoryview, lease: str | None) -> None:
+    async def _put(self, key: str, data: memoryview, lease: str | None, readers: int) -> None:
         link, arena = await self._connected()
-        reply = await self._call(link, lambda call: Put(call, key, data.nbytes, lease))
+        reply = await self._call(link, lambda call: Put(call, key, data.nbytes, lease, readers))
         if isinstance(reply, Granted):
             handle = reply.handle
             checksum = await asyncio.to_thread(arena.write, handle, data)

@@ -41,6 +41,7 @@ class _Item:
     leases: set[str] = field(default_factory=set)
     pins: Counter[Identity] = field(default_factory=Counter)
     checksum: int | None = None  # set once it is written
+    readers: int = 1  # of KV: those that have yet to take it
 
 
 @dataclass(eq=False)
@@ -234,6 +235,7 @@ class LeaseTable:
             return None
         lease.calls += 1
         item = self._allocate(put.key, put.size, self._kv)
+        item.readers = put.readers
         self._hold(lease, item)
         return self._pin(caller, put.call, item)
 
@@ -263,7 +265,8 @@ class LeaseTable:
         if isinstance(call, Seal):
             item.checksum = call.checksum
         elif item.pool is self._kv:
-            while item.leases:
+            item.readers -= 1
+            while item.leases and not item.readers:
                 self._leases[item.leases.pop()].items.remove(item)
         elif call.damaged:
             item.checksum = None  # the next lease has it encoded again

@@ -74,3 +74,11 @@ def test_a_new_allowance_is_never_read_without_the_tick_that_came_with_it(fd):
                 assert round((lane.allowance_s or 0) * 1000) <= lane.ticks
         finally:
             writer.kill()
+
+
+def test_a_lane_shows_its_last_collective_and_both_ends_of_the_wait_are_progress(fd):
+    page = Page(fd)
+    page.lane(1).reach(7)
+    assert page.read().lanes[1] == LaneState(1, None, collective=7, waiting=True)
+    page.lane(1).leave()
+    assert page.read().lanes[1] == LaneState(2, None, collective=7, waiting=False)

@@ -126,3 +126,14 @@ def test_in_any_order_of_events_no_actor_runs_twice_and_the_tree_heals(random):
         advance(name)
         start_due()
     assert {policy.state(name) for name in states} == {"ready"}
+
+
+def test_a_death_before_all_of_a_one_for_all_group_are_ready_is_a_failed_start():
+    policy = policy_of(group("ab", "one_for_all"), max_restarts=100)
+    for _ in range(3):
+        policy.due(0)
+        policy.ready("b", 0)
+        _, *rest = policy.down("b", 0)
+        policy.reaped("a")
+        policy.reaped("b")
+    assert rest == [Failed("[ab]", "failed to start (3 in a row)", 1)]

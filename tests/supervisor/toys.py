@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from supervisor.actor import Actor, CannotStart
-from supervisor.control import Accuse, Load, Up
+from supervisor.control import Accuse, Load, Stranded, Up
 
 
 class Args(msgspec.Struct):
@@ -138,6 +138,20 @@ class Toy(Actor):
         self.worker.tick("layer 17")
         self.note("hanging")
         threading.Event().wait()
+
+    async def attend(self, breaks_with):
+        worker = self.context.worker("toil")
+        witness = worker.witness(self.strand)
+
+        def attend_for_ever():
+            witness.reach(1)
+            self.note("attending")
+            witness.strand(breaks_with) if breaks_with else threading.Event().wait()
+
+        await worker.run(attend_for_ever)
+
+    def strand(self, cause):
+        self.context.tell_supervisor(Stranded(cause))
 
     async def block_the_loop(self):
         threading.Event().wait()

@@ -266,7 +266,7 @@ async def test_a_costly_grammar_does_not_hold_up_a_cheap_one(engine, gate):
 async def test_a_mask_that_is_ready_by_the_draw_costs_no_step(engine, monkeypatch):
     """Each mask here can be worked out only once its step has begun, and the draw waits for it."""
     stepping, ready = threading.Semaphore(0), threading.Semaphore(0)
-    catch_up, runner = Follower.catch_up, engine.core._runner
+    catch_up, runner = Follower.catch_up, engine.core._share.runner
     step = runner.step
 
     def during_the_step(follower, *args):

@@ -5,8 +5,8 @@ import pytest
 from msgspec.structs import replace
 
 from actors.messages import Handle
-from actors.transfer.arena import Arena, arena_address, fetch, hand_out
-from supervisor.link import listen
+from actors.transfer.arena import Arena, arena_address, fetch
+from supervisor.link import hand_out, listen
 
 DATA = memoryview(bytes(range(1, 31)))
 

@@ -296,3 +296,14 @@ def test_in_any_order_of_events_readers_get_what_was_written_all_finish_and_noth
     assert [statistics[key] for key in ("leased_bytes", "leases", "waiting")] == [0, 0, 0]
     assert world.lease(100, whole=ROOM) == Leased("100", ["whole"])
     assert isinstance(world.call(WRITER, Put, "kv", ROOM, "100"), Granted)
+
+
+def test_a_chunk_of_kv_keeps_its_room_until_its_last_reader_has_it(store):
+    store.lease(1)
+    handle = store.call(WRITER, Put, "chunk", ROOM, "1", 2).handle
+    store.call(WRITER, Seal, handle, 77)
+    following = store.send(WRITER, Put, "next", ROOM, "1")
+    for reader in (READER, Identity("another reader", 0)):
+        assert following not in store.replies
+        store.call(reader, Unpin, store.call(reader, Get, "chunk", "1").handle)
+    assert isinstance(store.replies[following], Granted)

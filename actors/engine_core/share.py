@@ -1,0 +1,75 @@
+"""One rank's share of an engine: its part of the model and of the KV cache, and their thread."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from actors.args import EngineArgs
+from actors.engine_core.mover import Mover
+from actors.engine_core.pieces import Piece, split
+from npu.language import LanguageRunner
+from npu.ranks import ALONE, Group, RankError, Ranks, share_threads
+from npu.shard import Shard
+from npu.spec import BLOCK_SIZE, ModelError
+from supervisor.actor import CannotStart
+from supervisor.context import Context
+from supervisor.control import Stranded
+
+log = logging.getLogger(__name__)
+
+
+class Share:
+    runner: LanguageRunner
+    mover: Mover
+
+    def __init__(self, context: Context, args: EngineArgs) -> None:
+        self._context = context
+        self._args = args
+        self.worker = context.worker("model")
+        self.ranks: Ranks = ALONE
+        if args.size > 1:
+            witness = self.worker.witness(lambda cause: context.tell_supervisor(Stranded(cause)))
+            self.ranks = Group(args.rank, args.size, witness)
+
+    async def load(self, tick: Callable[[str], None]) -> None:
+        args = self._args
+
+        def load() -> LanguageRunner:
+            if args.size > 1:
+                share_threads(args.size)
+            return LanguageRunner(
+                args.model, num_blocks=args.num_blocks, tick=tick, ranks=self.ranks
+            )
+
+        try:
+            self.runner = await self.worker.run(load, self._context.loading)
+        except ModelError as error:
+            raise CannotStart(str(error)) from None
+        head_bytes = args.model.kv_bytes_per_token // args.model.text.kv_heads
+        self.mover = Mover(self.runner, self.worker, _pieces(args), head_bytes, args.chunk_tokens)
+
+    async def join(self, rendezvous: int) -> None:
+        """Returns when every rank has loaded its share."""
+        assert isinstance(self.ranks, Group)
+        await self.worker.run(partial(self.ranks.connect, rendezvous), self._context.loading)
+
+    async def warm_up(self) -> None:
+        """All ranks do so together."""
+        try:
+            await self.worker.run(self.runner.warm_up, self._context.warming_up)
+        except RankError:
+            await asyncio.Future()  # that rank crashes with its own error, and takes this along
+        log.info(
+            "%s; KV for %d tokens", self.runner.description, self._args.num_blocks * BLOCK_SIZE
+        )
+
+
+def _pieces(args: EngineArgs) -> list[Piece]:
+    ours, theirs = (
+        [Shard.of(args.model, rank, size).kv_heads for rank in range(size)]
+        for size in (args.size, args.other_size)
+    )
+    if args.decodes:
+        return [piece for piece in split(theirs, ours) if args.rank in piece.receivers]
+    return [piece for piece in split(ours, theirs) if args.rank == piece.sender]
