@@ -4,7 +4,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from tokenizers import AddedToken, Tokenizer, decoders, pre_tokenizers
+from tokenizers import AddedToken, Tokenizer
+
+from actors.api.tokenizer_classes import rebuild
+
+_TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 
 class TokenizerError(Exception):
@@ -32,17 +36,12 @@ class TokenizerFiles:
             raise TokenizerError(f"{file} is not a valid tokenizer: {error}") from None
         tokenizer.no_truncation()
         tokenizer.no_padding()
-
-        # For this class transformers 5 builds its own pipeline and ignores the file's. SmolLM's
-        # file has a Digits step, so the two split text such as "\n\n1." differently.
-        if self._config.get("tokenizer_class") in ("GPT2Tokenizer", "GPT2TokenizerFast"):
-            prefix_space = bool(self._config.get("add_prefix_space"))
-            tokenizer.normalizer = None
-            tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=prefix_space)
-            tokenizer.decoder = decoders.ByteLevel()
+        rebuild(tokenizer, self._config, self._json("config.json").get("model_type"))
+        self._add_listed_tokens(tokenizer)
 
         # The config may call a token special that tokenizer.json does not.
-        extra = self._config.get("additional_special_tokens")
+        config = self._config
+        extra = config.get("extra_special_tokens") or config.get("additional_special_tokens")
         listed = map(_spelling, extra if isinstance(extra, list) else [])
         added = {token.content: token for token in tokenizer.get_added_tokens_decoder().values()}
         for spelling in (*self.named_tokens().values(), *listed, image_placeholder):
@@ -69,6 +68,24 @@ class TokenizerFiles:
                         case {"name": "default", "template": str(source)}:
                             return source
         return None
+
+    def _add_listed_tokens(self, tokenizer: Tokenizer) -> None:
+        """The config's list wins over tokenizer.json's, which may lack some of its tokens."""
+        present = tokenizer.get_added_tokens_decoder()
+        try:
+            listed = {
+                int(i): AddedToken(
+                    each["content"], **{k: each[k] for k in _TOKEN_FLAGS if k in each}
+                )
+                for i, each in self._config.get("added_tokens_decoder", {}).items()
+            }
+        except (AttributeError, KeyError, TypeError, ValueError) as error:
+            file = self._folder / "tokenizer_config.json"
+            raise TokenizerError(f"{file}: added_tokens_decoder is malformed: {error!r}") from None
+        # Only the repr shows all of a token's flags.
+        tokenizer.add_tokens(
+            [listed[i] for i in sorted(listed) if repr(listed[i]) != repr(present.get(i))]
+        )
 
     def _text(self, name: str) -> str | None:
         file = self._folder / name

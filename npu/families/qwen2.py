@@ -16,6 +16,8 @@ DEFAULTS = {
 
 def require_full_attention(config: Config) -> None:
     """The published configs all set `sliding_window`, and then leave it unused."""
+    if "dual_chunk_attention_config" in config:
+        raise ModelError("config.json: dual_chunk_attention_config is not supported")
     if "layer_types" in config:
         windowed = any(
             kind != "full_attention" for kind in convert(config["layer_types"], list[str])

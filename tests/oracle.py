@@ -1,0 +1,67 @@
+"""What transformers makes of a checkpoint from `tests.checkpoints`, in float32."""
+
+import functools
+import io
+
+import numpy as np
+import torch
+import transformers
+from PIL import Image
+from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
+
+
+def noise(width, height, seed=0):
+    samples = np.random.default_rng(seed).integers(0, 256, (height, width, 3), np.uint8)
+    return Image.fromarray(samples)
+
+
+def png(image):
+    image.save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+class Oracle:
+    def __init__(self, folder, **processor_options):
+        self.tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        self._folder, self._options = folder, processor_options
+        sees = hasattr(transformers.AutoConfig.from_pretrained(folder), "vision_config")
+        auto = "AutoModelForImageTextToText" if sees else "AutoModelForCausalLM"
+        self.model = getattr(transformers, auto).from_pretrained(folder, dtype=torch.float32)
+
+    @functools.cached_property
+    def processor(self):
+        return Qwen2VLImageProcessorPil.from_pretrained(self._folder, **self._options)
+
+    def prompt(self, text, images=()):
+        """The tokens of one user message, whose images come first."""
+        parts = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
+        chat = [{"role": "user", "content": parts if images else text}]
+        tokens = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
+        if not images:
+            return tokens
+        # As Qwen2_5_VLProcessor does, which cannot be loaded without torchvision.
+        rows = iter((self._pixels(images)["image_grid_thw"].prod(1) // 4).tolist())
+        pad = self.model.config.image_token_id
+        return [each for token in tokens for each in [token] * (next(rows) if token == pad else 1)]
+
+    @torch.no_grad()
+    def logprobs(self, tokens, images=()):
+        """[tokens, vocabulary]: what follows each token, from one pass over them all."""
+        inputs = {"input_ids": torch.tensor([tokens])}
+        if images:
+            in_image = inputs["input_ids"] == self.model.config.image_token_id
+            inputs |= self._pixels(images) | {"mm_token_type_ids": in_image.int()}
+        return self.model(**inputs).logits[0].log_softmax(-1)
+
+    @torch.no_grad()
+    def embeddings(self, image):
+        pixels = self._pixels([image])
+        tower = self.model.model.visual
+        return tower(pixels["pixel_values"], pixels["image_grid_thw"]).pooler_output
+
+    def _pixels(self, images):
+        # Left to guess, it takes a height of 1 or 3 for the channels.
+        form = {"input_data_format": "channels_last"}
+        return dict(
+            self.processor([np.array(each) for each in images], return_tensors="pt", **form)
+        )
