@@ -11,7 +11,7 @@ from torch import Tensor
 from npu.backends.choice import choose_backend
 from npu.batch import Chunk, Draw, Sampling
 from npu.models.llama import Llama
-from npu.pace import MIN_ROWS
+from npu.pace import SLICE_ROWS
 from npu.paging import KVCache, Paging
 from npu.sampling import sample
 from npu.spec import BLOCK_SIZE, ModelSpec
@@ -65,7 +65,7 @@ class LanguageRunner:
         """Touches every weight and measures the machine. Overwrites block 0."""
         self.step([Chunk([0], 0, [0], Sampling(temperature=1.0))])
         tokens = min(BLOCK_SIZE, self._text.max_positions)
-        chunks = [Chunk([0] * tokens, 0, [0])] * (MIN_ROWS // tokens)
+        chunks = [Chunk([0] * tokens, 0, [0])] * (SLICE_ROWS // tokens)
         self._backend.pace.calibrate(lambda: self.step(chunks))
 
     def step(self, chunks: Sequence[Chunk]) -> list[Draw]:

@@ -5,8 +5,9 @@ from collections.abc import Callable, Iterator
 
 TICK_INTERVAL_S = 0.05
 
-# A slice is a multiple of this many rows: fewer would leave a matmul waiting for its weights.
-MIN_ROWS = 48
+# Matmuls are efficient at multiples of this many rows, which is worth a few late ticks.
+SLICE_ROWS = 48
+_MAX_OVERRUN = 4
 
 
 class Pace:
@@ -25,9 +26,13 @@ class Pace:
         self.tick(label)
 
     def slice_rows(self, flops_per_row: int, multiple: int) -> int:
-        return max(int(self._flops_per_tick / flops_per_row) // multiple, 1) * multiple
+        """A multiple of `multiple`, unless that many rows would take several intervals."""
+        fitting = self._flops_per_tick / flops_per_row
+        if fitting >= multiple:
+            return int(fitting) // multiple * multiple
+        return max(min(int(_MAX_OVERRUN * fitting), multiple), 1)
 
-    def slices(self, rows: int, flops_per_row: int, multiple: int = MIN_ROWS) -> Iterator[slice]:
+    def slices(self, rows: int, flops_per_row: int, multiple: int = SLICE_ROWS) -> Iterator[slice]:
         """Covers `rows` rows. The caller does each slice's work before it asks for the next."""
         step = self.slice_rows(flops_per_row, multiple)
         for start in range(0, rows, step):

@@ -10,7 +10,7 @@ from npu.backends.choice import choose_backend
 from npu.images import Idefics3Images
 from npu.layout import ImageLayout
 from npu.models.idefics3 import Idefics3Vision
-from npu.pace import MIN_ROWS
+from npu.pace import SLICE_ROWS
 from npu.spec import ModelError, ModelSpec
 from npu.weights import Checkpoint
 
@@ -34,7 +34,7 @@ class VisionRunner:
         """Touches every weight, then measures the machine on a corner of a tile."""
         square = self._vision.patch_size * self._vision.merge
         self._tower(torch.zeros(3, square, square))
-        squares = math.ceil(math.sqrt(MIN_ROWS) / self._vision.merge)
+        squares = math.ceil(math.sqrt(SLICE_ROWS) / self._vision.merge)
         edge = min(squares * square, self._vision.image_size)
         self._backend.pace.calibrate(lambda: self._tower(torch.zeros(3, edge, edge)))
 

@@ -57,7 +57,7 @@ def random_linear(kind, inputs, outputs, dtype):
 )
 def test_projections_match_the_reference(native, kind, stored, dtype):
     backend = native(dtype)
-    for inputs, outputs in [(6, 5), (33, 17), (64, 48), (70, 41), (602, 27)]:
+    for inputs, outputs in [(6, 5), (33, 17), (64, 48), (70, 41), (602, 27), (516, 35)]:
         linear = random_linear(kind, inputs, outputs, stored)
         for rows in [1, 2, 3, 5, 10, 11, 16, 21, 22, 49, 113]:
             x = torch.randn(rows, inputs) + 0.5

@@ -154,7 +154,7 @@ def test_a_slow_machine_ticks_within_layers_and_gives_the_same_answer(
     runner.warm_up()
     ticks.clear()
     (draw,) = runner.step([Chunk(TOKENS, 0, BLOCKS, GREEDY)])
-    assert ticks.count("layer 1") > 4 * (len(TOKENS) // pace.MIN_ROWS) + len(TOKENS) // 16
+    assert ticks.count("layer 1") > 4 * (len(TOKENS) // pace.SLICE_ROWS) + len(TOKENS) // 16
     assert_greedy(draw, oracle(tiny_llama, TOKENS)[-1])
 
 

@@ -54,6 +54,12 @@ class Arrays {
     return held_.back();
   }
 
+  template <class T>
+  T* output(const char* name, PyObject* object, std::initializer_list<int> shape) {
+    const char* format = std::is_same_v<T, float> ? kFloat32 : kInt32;
+    return hold(name, object, format, shape, PyBUF_WRITABLE).template data<T>();
+  }
+
   // Null for None.
   const float* optional(const char* name, PyObject* object, std::initializer_list<int> shape) {
     return object == Py_None ? nullptr : hold(name, object, kFloat32, shape).data<float>();

@@ -68,10 +68,7 @@ class AttentionKernel {
     load_queries(task, 0, Count, queries);
 
     for (int key = 0; key < keys; key += kLanes) {
-      // The next page's keys and values arrive while this one's keys are read.
-      const int next = key - key % kBlockSize + kBlockSize;
-      Lookahead ahead(kv_.key<T>(task.table, next < keys ? next : 0, task.kv_head),
-                      2 * sizeof(T) * dim_ * (key % kBlockSize), 2 * sizeof(T) * kLanes * A::kPerWord);
+      Lookahead ahead(upcoming(task, key), 0, sizeof(T) * kLanes * A::kPerWord);
       dots<A, Count>(kv_.key<T>(task.table, key, task.kv_head), std::min(kLanes, keys - key), dim_,
                      queries, scores + key / kLanes * Count, ahead);
     }
@@ -82,7 +79,11 @@ class AttentionKernel {
       Vec top = last, total{};
       for (int v = 0; v < vectors; v++) top = vmax(top, scores[v * Count + q]);
       top = splat(max_lanes(top));
-      for (int v = 0; v < vectors; v++) total += scores[v * Count + q] = pow2(scores[v * Count + q] - top);
+      for (int v = 0; v < vectors; v++) {
+        Vec& score = scores[v * Count + q];
+        score = pow2(score - top);
+        total += score;
+      }
       scales[q] = 1 / sum_lanes(total);
     }
     constexpr int kSpan = kRegisters / 8;
@@ -100,16 +101,28 @@ class AttentionKernel {
     Vec sums[Count][Span] = {};
     for (int key = 0; key < keys; key += kLanes, weights += Count) {
       const T* value = kv_.value<T>(task.table, key, task.kv_head) + first;
-      for (int k = 0; k < std::min(kLanes, keys - key); k++, value += dim_) {
+      const T* next = upcoming(task, ceil_div(keys, kLanes) * kLanes + key) + first;
+      for (int k = 0; k < std::min(kLanes, keys - key); k++, value += dim_, next += dim_) {
+        UNROLL for (int i = 0; i < Span * kLanes; i += kCacheLine / sizeof(T)) prefetch(next + i);
         UNROLL for (int s = 0; s < Span; s++) {
           const Vec v = load(value + s * kLanes, left);
-          UNROLL for (int q = 0; q < Count; q++) sums[q][s] = fmadd(splat(weights[q][k]), v, sums[q][s]);
+          UNROLL for (int q = 0; q < Count; q++)
+            sums[q][s] = fmadd(splat(weights[q][k]), v, sums[q][s]);
         }
       }
     }
     UNROLL for (int q = 0; q < Count; q++)
       UNROLL for (int s = 0; s < Span; s++)
         store(result(task, q) + first + s * kLanes, sums[q][s] * scales[q], left);
+  }
+
+  // What attend_few reads two pages after row `at`, counting its keys and then its values. Pages
+  // are scattered, so the hardware cannot guess.
+  const T* upcoming(const Task& task, int at) const {
+    const int keys = ceil_div(visible(task, 0), kLanes) * kLanes;
+    at += 2 * kBlockSize;
+    if (at < keys) return kv_.key<T>(task.table, at, task.kv_head);
+    return kv_.value<T>(task.table, std::min(at - keys, keys - kLanes), task.kv_head);
   }
 
   // Prefill and vision: an online softmax with queries in lanes, so that no step crosses lanes.
@@ -194,7 +207,9 @@ class AttentionKernel {
   }
 
   int row(const Task& task, int q) const { return (task.first + q) / group_; }
-  int head(const Task& task, int q) const { return task.kv_head * group_ + (task.first + q) % group_; }
+  int head(const Task& task, int q) const {
+    return task.kv_head * group_ + (task.first + q) % group_;
+  }
   int visible(const Task& task, int q) const { return kv_.rows[row(task, q)].visible; }
   float* result(const Task& task, int q) const {
     return out_ + (size_t(row(task, q)) * kv_.heads + head(task, q)) * dim_;

@@ -65,7 +65,8 @@ class LinearKernel {
         Lookahead ahead(rows, tile_bytes(), ceil_div(kLanes * A::kPerWord * sizeof(T), passes));
         for (int row = 0; row < op_.rows; row += kDotTokens)
           with_constant<kDotTokens>(op_.rows - row, [&](auto count) {
-            dots<A, count>(rows, tile.count, op_.inputs, tokens + row * vectors_, sums[side] + row, ahead);
+            dots<A, count>(rows, tile.count, op_.inputs, tokens + row * vectors_, sums[side] + row,
+                           ahead);
           });
       }
       finish(tile, 0, op_.rows, sums[0], sums[1]);
@@ -102,7 +103,7 @@ class LinearKernel {
   void multiply(const Tile& tile, const Vec* panel, int first_row) const {
     // Each row of the result is one cache line, far from the next.
     for (int row = first_row; row < std::min(first_row + Width * kLanes, op_.rows); row++)
-      __builtin_prefetch(op_.out + size_t(row) * op_.outputs + tile.column, 1, 2);
+      prefetch(op_.out + size_t(row) * op_.outputs + tile.column);
     Vec sums[2][kLanes * Width], spare[kProductRows * kWidenedElements / kLanes];
     for (int side = 0; side <= gated_; side++) {
       for (int r = 0; r < kLanes; r += kProductRows) {
@@ -153,7 +154,8 @@ class LinearKernel {
   void finish(const Tile& tile, int first_row, int count, const Vec* sums, const Vec* up) const {
     Vec bias[2] = {};
     for (int side = 0; side <= gated_; side++)
-      if (const float* b = tile.projection[side].bias) bias[side] = load(b + tile.first, tile.count);
+      if (const float* b = tile.projection[side].bias)
+        bias[side] = load(b + tile.first, tile.count);
     float* out = op_.out + size_t(first_row) * op_.outputs + tile.column;
     for (int t = 0; t < count; t++, out += op_.outputs) {
       Vec y = sums[t] + bias[0];

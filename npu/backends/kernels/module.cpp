@@ -51,13 +51,14 @@ void bind_linear(PyObject* args, Operation& operation) {
 
   char format = 0;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(projections); i++) {
-    PyObject *weight_object, *bias;
-    parse(PyTuple_GET_ITEM(projections, i), "OO", &weight_object, &bias);
+    PyObject *weight_object, *bias_object;
+    parse(PyTuple_GET_ITEM(projections, i), "OO", &weight_object, &bias_object);
     const Array& weight = arrays.hold("a weight", weight_object, kAnyFloat, {kAny, op.inputs});
     require(!format || format == weight.format(), "the weights differ in dtype");
     format = weight.format();
     const int outputs = weight.size(0);
-    op.projections.push_back({weight.view.buf, arrays.optional("a bias", bias, {outputs}), outputs});
+    const float* bias = arrays.optional("a bias", bias_object, {outputs});
+    op.projections.push_back({weight.view.buf, bias, outputs});
     op.outputs += outputs;
   }
   require(op.inputs > 0 && op.outputs > 0, "the weights are empty");
@@ -66,7 +67,7 @@ void bind_linear(PyObject* args, Operation& operation) {
     require(op.projections.size() == 2 && op.projections[0].outputs == op.projections[1].outputs,
             "SwiGLU takes two weights of one shape");
   }
-  op.out = arrays.hold("out", out, kFloat32, {op.rows, op.outputs}, PyBUF_WRITABLE).data<float>();
+  op.out = arrays.output<float>("out", out, {op.rows, op.outputs});
 
   with_type(format, [&](auto element) {
     using T = decltype(element);
@@ -93,7 +94,7 @@ struct PagedArguments {
     const Array& rows = arrays.hold("rows", objects[2], kInt32, {heads.size(0), 3});
     const Array& tables = arrays.hold("tables", objects[3], kInt32, {kAny});
     const int kv_heads = pages.size(1), dim = pages.size(4);
-    require(0 < dim && dim <= kMaxHeadDim && dim % 2 == 0, "head_dim must be even, and at most 256");
+    require(0 < dim && dim <= kMaxHeadDim && dim % 2 == 0, "head_dim must be even and at most 256");
     const int queries = heads.size(1) / dim - 2 * kv_heads;
     require(heads.size(1) % dim == 0 && kv_heads > 0 && queries > 0 && queries % kv_heads == 0,
             "qkv does not hold whole groups of the cache's heads");
@@ -106,7 +107,8 @@ struct PagedArguments {
 // store_kv(qkv, pages, rows, tables, rotary)
 void bind_store_kv(PyObject* args, Operation& operation) {
   const PagedArguments a(args, operation.arrays);
-  const float* rotary = operation.arrays.optional("rotary", a.other, {a.kv.row_count, a.kv.head_dim});
+  const int rows = a.kv.row_count;
+  const float* rotary = operation.arrays.optional("rotary", a.other, {rows, a.kv.head_dim});
   with_type(a.format, [&](auto element) {
     using T = decltype(element);
     operation.run = [a, rotary](Pool& pool) { store_kv<T>(pool, a.kv, a.qkv, rotary); };
@@ -117,10 +119,12 @@ void bind_store_kv(PyObject* args, Operation& operation) {
 void bind_attend(PyObject* args, Operation& operation) {
   const PagedArguments a(args, operation.arrays);
   const int rows = a.kv.row_count, width = a.kv.heads * a.kv.head_dim;
-  float* out = operation.arrays.hold("out", a.other, kFloat32, {rows, width}, PyBUF_WRITABLE).data<float>();
+  float* out = operation.arrays.output<float>("out", a.other, {rows, width});
   with_type(a.format, [&](auto element) {
     using T = decltype(element);
-    operation.run = [a, out](Pool& pool) { AttentionKernel<Fastest<T>, T>(a.kv, a.qkv, out).run(pool); };
+    operation.run = [a, out](Pool& pool) {
+      AttentionKernel<Fastest<T>, T>(a.kv, a.qkv, out).run(pool);
+    };
   });
 }
 
@@ -132,10 +136,12 @@ void bind_greedy(PyObject* args, Operation& operation) {
   const Array& logits = arrays.hold("logits", objects[0], kFloat32, {kAny, kAny});
   const int rows = logits.size(0), vocab = logits.size(1);
   require(vocab > 0, "the vocabulary is empty");
-  auto* tokens = arrays.hold("tokens", objects[1], kInt32, {rows}, PyBUF_WRITABLE).data<int32_t>();
-  auto* logprobs = arrays.hold("logprobs", objects[2], kFloat32, {rows}, PyBUF_WRITABLE).data<float>();
+  auto* tokens = arrays.output<int32_t>("tokens", objects[1], {rows});
+  auto* logprobs = arrays.output<float>("logprobs", objects[2], {rows});
   operation.run = [=, first = logits.data<float>()](Pool& pool) {
-    pool.for_each(rows, [&](int r) { greedy(first + size_t(r) * vocab, vocab, tokens + r, logprobs + r); });
+    pool.for_each(rows, [&](int r) {
+      greedy(first + size_t(r) * vocab, vocab, tokens + r, logprobs + r);
+    });
   };
 }
 
@@ -167,7 +173,8 @@ PyObject* run(PyObject* args) {
   require(threads > 0, "there must be a thread");
   std::vector<Operation*> operations(PyTuple_GET_SIZE(capsules));
   for (size_t i = 0; i < operations.size(); i++) {
-    operations[i] = static_cast<Operation*>(PyCapsule_GetPointer(PyTuple_GET_ITEM(capsules, i), kCapsule));
+    PyObject* capsule = PyTuple_GET_ITEM(capsules, i);
+    operations[i] = static_cast<Operation*>(PyCapsule_GetPointer(capsule, kCapsule));
     if (!operations[i]) throw PythonError{};
   }
   if (!team) team = new Team(threads);
@@ -215,7 +222,8 @@ PyMethodDef methods[] = {
 #define INIT(name) PASTE(PyInit_, name)
 
 PyMODINIT_FUNC INIT(MODULE)() {
-  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, Py_STRINGIFY(MODULE), nullptr, -1, methods};
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, Py_STRINGIFY(MODULE), nullptr, -1,
+                                   methods};
   pthread_atfork(nullptr, nullptr, [] { team = nullptr; });
   return PyModule_Create(&definition);
 }

@@ -26,7 +26,8 @@ struct Paged {
     if (table < 0 || position < 0 || position / kBlockSize >= table_entries - table)
       throw std::invalid_argument("a position lies outside its block table");
     const int block = tables[table + position / kBlockSize];
-    if (block < 0 || block >= blocks) throw std::invalid_argument("a block id is outside the cache");
+    if (block < 0 || block >= blocks)
+      throw std::invalid_argument("a block id is outside the cache");
   }
 
   template <class T>

@@ -66,6 +66,11 @@ using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
+constexpr int kCacheLine = 64;
+
+// Into L2, which can wait on more lines at once than L1.
+INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+
 // Every load and store takes the number of elements that are left. It touches none beyond them,
 // and missing lanes load as zero.
 template <class V, class T>
@@ -190,6 +195,14 @@ struct Pairs {
     const __v32hi order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
                            8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
     return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)join(part));
+  }
+  static INLINE Vec splat_two(const float* words) {
+    return (Vec)_mm512_set1_pd(load_raw<double>(words, 2));
+  }
+  // Lanes of a and b in turn, from their low (or high) halves: the inverse of `alternate`.
+  template <int High> static INLINE Vec mingle(Vec a, Vec b) {
+    const __v16si low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    return _mm512_permutex2var_ps(a, (__m512i)(low + 8 * High), b);
   }
 };
 

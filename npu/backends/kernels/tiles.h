@@ -43,9 +43,10 @@ struct Lookahead {
   uintptr_t address;
   int step;
 
-  Lookahead(const void* from, size_t skip, int step) : address(uintptr_t(from) + skip), step(step) {}
+  Lookahead(const void* from, size_t skip, int step)
+      : address(uintptr_t(from) + skip), step(step) {}
   INLINE void advance(int steps = 1) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+    prefetch(reinterpret_cast<const void*>(address));
     address += steps * step;
   }
 };
@@ -70,7 +71,8 @@ void dots(const T* rows, int count, int length, const Vec* tokens, Vec* out, Loo
   Vec partial[Tokens][kLanes];
   for (int first = 0; first < kLanes; first += kRows) {
     const T* row[kRows];
-    UNROLL for (int r = 0; r < kRows; r++) row[r] = rows + size_t(std::min(first + r, count - 1)) * length;
+    UNROLL for (int r = 0; r < kRows; r++)
+      row[r] = rows + size_t(std::min(first + r, count - 1)) * length;
     Vec sums[kRows][Tokens] = {};
     const auto step = [&](int v, int left) __attribute__((always_inline)) {
       UNROLL for (int r = 0; r < kRows; r++) {
@@ -123,10 +125,33 @@ INLINE Words as_words(const T* rows, int count, int stride, int length, Vec* spa
   return {reinterpret_cast<const float*>(spare), vectors * kLanes, 1};
 }
 
+// `product` for a panel one vector wide, where a broadcast for each multiplication would be the
+// bottleneck. It broadcasts two words at once, and gives each token two lanes.
+template <class A>
+INLINE void narrow_product(Words rows, const Vec* panel, int words, Vec* out, Lookahead ahead) {
+  Vec low[kProductRows] = {}, high[kProductRows] = {};
+  const float* word = rows.data;
+  for (const Vec* x = panel; x < panel + words; x += 2, word += 2) {
+    ahead.advance(2 * kProductRows);
+    const Vec x_low = A::template mingle<0>(x[0], x[1]), x_high = A::template mingle<1>(x[0], x[1]);
+    UNROLL for (int r = 0; r < kProductRows; r++) {
+      const Vec broadcast = A::splat_two(word + r * rows.row_stride);
+      low[r] = A::multiply_add(broadcast, x_low, low[r]);
+      high[r] = A::multiply_add(broadcast, x_high, high[r]);
+    }
+  }
+  UNROLL for (int r = 0; r < kProductRows; r++)
+    out[r] = alternate<0>(low[r], high[r]) + alternate<1>(low[r], high[r]);
+}
+
 // out[r * Width + v] = (or +=) the sum over k < words of rows[r][k] * panel[k * Width + v], for
 // kProductRows rows. `ahead` advances once for each word of `rows`.
 template <class A, int Width>
 void product(Words rows, const Vec* panel, int words, Vec* out, bool add, Lookahead ahead) {
+  if constexpr (Width == 1 && A::kPerWord == 2) {
+    if (!add && rows.word_stride == 1 && words % 2 == 0)
+      return narrow_product<A>(rows, panel, words, out, ahead);
+  }
   constexpr int kRows = (kProductRows + 1) * Width < kRegisters ? kProductRows : kProductRows / 2;
   for (int first = 0; first < kProductRows; first += kRows, out += kRows * Width) {
     Vec sums[kRows * Width];
