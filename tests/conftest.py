@@ -1,12 +1,17 @@
 """Fixtures for all tests: the models, and the outside data that some of them need."""
 
 import csv
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
 from npu import hub
+from npu.threads import worker_env
+
+# As in a worker, and before torch loads: spinning threads make a busy machine ten times slower.
+os.environ.update(worker_env())
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

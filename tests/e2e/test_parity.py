@@ -12,16 +12,16 @@ from transformers import AutoProcessor, Idefics3ForConditionalGeneration
 
 from bench.server import Server
 from tests.conftest import VISION_MODEL
-from tests.e2e.harness import counter, idle, picture, until, user
+from tests.e2e.harness import counter, idle, picture, user
 
-TOKENS = 20
+TOKENS = 36
 STORY = "The keeper of the lighthouse wrote down every ship that passed, and the weather too. "
-# One block of KV is 0.7 MB. Decode has 16: room for two prompts, but not for their answers.
-CRAMPED = ("decode.kv_cache_mb=11.3", "engine.max_batch_tokens=40")
+# One block of KV is 0.7 MB. Decode has 15: room for two prompts, but not for their answers.
+CRAMPED = ("decode.kv_cache_mb=10.6", "engine.max_batch_tokens=40")
 TREES = {
     "default": (),
     # A request with one image has about 4 MB of KV.
-    "cramped": (*CRAMPED, "transfer.capacity_mb=3.5"),
+    "cramped": (*CRAMPED, "transfer.capacity_mb=3.5", "decode.prefix_cache=false"),
     "no-prefill": (*CRAMPED, "prefill.replicas=0"),
 }
 
@@ -102,10 +102,12 @@ async def test_answers_equal_transformers_alone_in_a_batch_and_from_the_caches(
         warm = await asyncio.gather(*map(check, cases))
         assert min(cold) > 16 >= max(warm)
     else:
-        await idle(server)
         before = counter(server, "decode-0", "preemptions")
-        # Twice, so that images meet in decode: the first time, the encoder spaces them out.
-        await asyncio.gather(*map(check, cases))
-        await asyncio.gather(*map(check, cases))
-        await until(lambda: counter(server, "decode-0", "preemptions") > before)
-    await idle(server)
+        # On the first round the encoder and prefill may space them out, so that none meet.
+        for _ in range(5):
+            await asyncio.gather(*map(check, cases))
+            await idle(server)
+            if counter(server, "decode-0", "preemptions") > before:
+                break
+        else:
+            pytest.fail("no request was preempted")

@@ -1,18 +1,12 @@
 """Small random checkpoints, written by transformers, and the real models."""
 
-import os
 import shutil
 
 import pytest
-
-from npu import hub
-from npu.threads import worker_env
-
-# As in a worker, and before torch loads: spinning threads make a busy machine ten times slower.
-os.environ.update(worker_env())
-
 import torch
 import transformers
+
+from npu import hub
 
 
 def download(name):
