@@ -112,7 +112,8 @@ class ChatTemplate:
             prompt = self._render(chat)
         except ApiError:
             return False
-        return _PROBE in prompt and repr(_PROBE) not in prompt  # not the list, printed
+        printed = repr(_PROBE) in prompt or f'"text": "{_PROBE}"' in prompt  # the list itself
+        return _PROBE in prompt and not printed
 
 
 def _followed_by(message: Message, mark: str) -> Message:

@@ -44,10 +44,13 @@ class ControlTokens:
         self._raw_aliases = {s: a for s, a in self._aliases.items() if s != image_placeholder}
         self._escaped_or_control = re.compile(f"{_ESCAPE}(.)|{spellings}", re.DOTALL)
         self._beginnings = {s[:length] for s in controls for length in range(1, len(s))}
+        self._initials = {spelling[0] for spelling in (*controls, _ESCAPE)}
         self._longest = max(map(len, controls), default=0)
 
     def escape(self, text: str) -> str:
         """Makes a user's text safe to hand to the template."""
+        if self._initials.isdisjoint(text):
+            return text
         starts = {match.start() for match in self._starts.finditer(text)}
         # A second escape breaks the spelling, for a template that mangles escapes as repr does.
         starts.update([i + 1 for i in starts if text[i] != _ESCAPE and text[i + 1 : i + 2].strip()])

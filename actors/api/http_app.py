@@ -25,12 +25,23 @@ _RETRY_AFTER_S = "1"
 
 def app_runner(conf: ApiConf, routes: list[web.RouteDef]) -> web.AppRunner:
     access = Access(conf)
-    app = web.Application(middlewares=[_errors, access.guard], client_max_size=MAX_BODY_BYTES)
+    app = web.Application(middlewares=[_errors, access.guard])
     app.on_response_prepare.extend([_add_request_id, access.add_cors_headers])
     app.add_routes(routes)
     log.addFilter(_without_the_clients_bytes)
     # Cancelling the handler is what ends a request everywhere when its client leaves.
     return web.AppRunner(app, handler_cancellation=True, access_log=None, logger=log)
+
+
+async def read_body(request: web.Request) -> bytes:
+    """Unlike `request.read`, it keeps no copy for as long as the answer takes."""
+    pieces, size = [], 0
+    while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
+        if not (piece := await request.content.readany()):
+            return b"".join(pieces)
+        pieces.append(piece)
+        size += len(piece)
+    raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
 
 
 def request_id(request: web.Request) -> str:
@@ -57,8 +68,8 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         return await handler(request)
     except ApiError as caught:
         error = caught
-    except web.HTTPRequestEntityTooLarge:
-        error = ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
+        # Their frames hold the body, in a cycle that only a rare full collection would free.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
     except web.HTTPError as caught:
         path = request.rel_url.raw_path
         error = ApiError(caught.status, f"{caught.reason}: {request.method} {path!a}")

@@ -122,7 +122,8 @@ class Intake:
         return chat, prompt, constraint
 
     def _chat_prompt(self, chat: ChatRequest, max_tokens: int) -> Prompt:
-        return Prompt(self.tokenizer.encode_chat(chat, max_tokens), "messages", tiling=chat.tiling)
+        runs = self.tokenizer.encode_chat(chat, max_tokens)
+        return Prompt(runs, "messages", tiling=chat.tiling, has_tools=chat.tools is not None)
 
     def _read_completion(self, body: bytes) -> tuple[CompletionRequest, list[Prompt]]:
         request = parse_completion(body, self._rules)

@@ -185,10 +185,11 @@ class Pipeline:
             bound = f"This model's maximum context length is {args.max_len} tokens"
         else:
             bound = f"The server's KV cache holds {limit} tokens (engine.kv_cache_mb)"
+        parts = "messages and tools," if prompt.has_tools else prompt.param
         answer_param = "min_tokens" if length.max_tokens is None else length.param
         raise ApiError(
             400,
-            f"{bound}, and the request needs {needed}: {prompt_tokens} in the {prompt.param} and "
+            f"{bound}, and the request needs {needed}: {prompt_tokens} in the {parts} and "
             f"{needed - prompt_tokens} for the answer",
             code="context_length_exceeded",
             param=prompt.param if prompt_tokens >= limit else answer_param,

@@ -19,6 +19,9 @@ __all__ = ["ChatTokenizer", "TokenizerError"]
 # Text longer than one slice is measured before it is used, since tokenizing all of it would take
 # over a hundred bytes of memory for each of its own.
 _SLICE_CHARS = 32_768
+# Only runs of blanks come near this. Up to a point they are let through all the same.
+_MOST_CHARS_PER_TOKEN = 16
+_AFFORDABLE_CHARS = 2**21
 
 T = TypeVar("T")
 
@@ -87,7 +90,8 @@ class ChatTokenizer:
             raise invalid("messages", "need a chat template, which this model lacks")
         messages = adapt_messages(request.messages, request.tools, self.tool_format)
         tools = request.tools.definitions if request.tools else None
-        self._refuse_if_huge("".join(_strings(tools)), max_tokens, "tools")
+        if request.tools and (self.tool_format.native or request.tools.allowed):
+            self._refuse_if_huge("".join(_strings(tools)), max_tokens, "tools")
         self._refuse_if_huge("".join(_written(messages)), max_tokens, "messages")
         return self._template.render(
             self._escaped(messages),
@@ -119,7 +123,8 @@ class ChatTokenizer:
         """Takes time in proportion to `max_tokens`, however long the text is."""
         if len(text) <= max(_SLICE_CHARS, max_tokens // 4):
             return False
-        if len(text) > max_tokens * self.vocabulary.longest_token:
+        affordable = max(_AFFORDABLE_CHARS, max_tokens * _MOST_CHARS_PER_TOKEN)
+        if len(text) > min(max_tokens * self.vocabulary.longest_token, affordable):
             return True
         count = 0
         for start in range(0, len(text), _SLICE_CHARS):

@@ -25,6 +25,7 @@ class Prompt:
     param: str  # the field to name in an error about it
     images: list[RequestImage] = field(default_factory=list)
     tiling: Tiling | None = None  # None is the model's own
+    has_tools: bool = False
     wants_scores: bool = False
     # What its answers must follow, and the field that asked for that.
     grammar: str | None = None

@@ -8,12 +8,11 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from actors.api.admission import Admission
-from actors.api.body import MAX_BODY_BYTES
 from actors.api.choices import Choices
 from actors.api.delivery import Delivery
 from actors.api.errors import ApiError
 from actors.api.flight import Flight
-from actors.api.http_app import json_response, request_id
+from actors.api.http_app import json_response, read_body, request_id
 from actors.api.intake import Intake, Reader
 from actors.api.pipeline import Pipeline
 from actors.api.router import Router
@@ -136,7 +135,5 @@ class Routes:
 
 
 async def _body(request: web.Request, flight: Flight) -> bytes:
-    if (request.content_length or 0) > MAX_BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(MAX_BODY_BYTES, request.content_length or 0)
     with flight.waiting_here("the client to send its body"):
-        return await request.read()
+        return await read_body(request)

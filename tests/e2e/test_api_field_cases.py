@@ -1,12 +1,15 @@
 """Requests that other inference servers were caught out by."""
 
 import asyncio
+import gzip
 import io
 import json
 import os
 import random
+import resource
 import signal
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 from aiohttp import web
@@ -233,8 +236,23 @@ async def test_huge_bodies_are_refused_beside_a_stream_and_change_no_later_answe
             assert (reply.status, reply.json["error"]["param"]) == (400, param)
         declared = {"Content-Length": str(2**40)}
         assert call(tiny_server, CHAT, b"{", headers=declared).status == 413
+        packed = gzip.compress(bytes(2**26 + 1), compresslevel=1)
+        assert call(tiny_server, CHAT, packed, headers={"Content-Encoding": "gzip"}).status == 413
     await idle(tiny_server)
     assert fingerprint(tiny_server, probe) == alike(expected)
+
+
+def test_the_memory_of_refused_bodies_is_given_back(tiny_server):
+    def resident_mb():
+        pages = Path(f"/proc/{tiny_server.actors()['api-0']['pid']}/statm").read_text().split()[1]
+        return int(pages) * resource.getpagesize() / 2**20
+
+    body = json.dumps(chat("a" * 40 * 2**20)).encode()
+    call(tiny_server, CHAT, body)
+    before = resident_mb()
+    for _ in range(6):
+        assert call(tiny_server, CHAT, body).status == 400
+    assert resident_mb() < before + 3 * 40
 
 
 def test_a_body_as_windows_saves_it_gives_the_same_answer_or_names_the_cause(tiny_server):

@@ -171,6 +171,10 @@ def test_each_role_gets_its_content_in_the_form_that_the_template_reads(render):
     assert render(template, {"role": "system", "content": [text("a")]}, "b") == "a[b]"
 
 
+def test_a_template_that_would_write_a_list_of_parts_as_json_gets_their_text(render):
+    assert render("{{ messages[-1].content | tojson }}", [text("a")]) == '"a"'
+
+
 def test_a_template_that_takes_only_strings_can_place_images(render):
     template = "{{ messages[0].content }}"
     assert render(template, [text("<i>"), IMAGE], placeholder="<i>") == "<i>\n|"
