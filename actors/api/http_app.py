@@ -35,7 +35,8 @@ def app_runner(conf: ApiConf, routes: list[web.RouteDef]) -> web.AppRunner:
 
 async def read_body(request: web.Request) -> bytes:
     """Unlike `request.read`, it keeps no copy for as long as the answer takes."""
-    pieces, size = [], 0
+    pieces: list[bytes] = []
+    size = 0
     while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
         if not (piece := await request.content.readany()):
             return b"".join(pieces)
