@@ -1,21 +1,8 @@
-from types import SimpleNamespace
-
 import pytest
 
 from actors.api.errors import ApiError
-from actors.api.quarantine import Quarantine, content_hash
+from actors.api.quarantine import Quarantine
 from tests.seeded import seeded
-
-
-def hash_of(runs=([1], [2]), image=b"png", **options):
-    options = {"temperature": 1.0, "top_p": 1.0, "seed": None, "stream": False, **options}
-    return content_hash(SimpleNamespace(images=[SimpleNamespace(data=image)], **options), runs)
-
-
-def test_a_retry_has_the_same_hash_and_other_content_has_another():
-    assert hash_of() == hash_of(stream=True)
-    changes = {"runs": ([1, 2], []), "image": b"gif", "temperature": 0.0, "top_p": 0.5, "seed": 0}
-    assert hash_of() not in [hash_of(**{key: value}) for key, value in changes.items()]
 
 
 def test_a_request_runs_alone_after_two_deaths_and_its_copies_count_once():

@@ -15,7 +15,7 @@ def plan(chat_request):
 
 
 def test_a_retry_has_the_same_content_hash_though_it_draws_another_seed(plan):
-    [first], [retry] = plan(), plan()
+    [first], [retry] = plan(), plan(stream=True)
     assert first.content_hash == retry.content_hash
     assert first.sampling.seed != retry.sampling.seed
 
@@ -23,14 +23,18 @@ def test_a_retry_has_the_same_content_hash_though_it_draws_another_seed(plan):
 def test_whatever_an_actor_is_shown_changes_the_content_hash(plan):
     prompts = [
         {},
-        {"runs": [[3]]},
+        {"runs": [[1], [2]]},
+        {"runs": [[1, 2], []]},
+        {"images": [RequestImage(b"b", "")]},
         {"images": [RequestImage(b"a", "")]},
         {"tiling": Tiling(512, 512, split=False)},
         {"wants_scores": True},
         {"grammar": "a"},
     ]
     fields = [
-        {"seed": 1},
+        {"seed": 0},
+        {"temperature": 0},
+        {"top_p": 0.5},
         {"top_k": 1},
         {"logit_bias": {"1": 1}},
         {"frequency_penalty": 1},
