@@ -9,7 +9,7 @@ from npu.backends.base import Backend
 from npu.batch import Chunk, Draw, Scoring
 from npu.logits import Logits, draw, rate
 from npu.models.layers import Dense
-from npu.pace import MIN_ROWS
+from npu.pace import SLICE_ROWS
 
 
 class Head:
@@ -43,7 +43,7 @@ class Head:
 
     def _score(self, hidden: Tensor, scoring: Scoring) -> None:
         """Only a few rows' logits exist at a time."""
-        parts = (hidden[start : start + MIN_ROWS] for start in range(0, len(hidden), MIN_ROWS))
+        parts = (hidden[start : start + SLICE_ROWS] for start in range(0, len(hidden), SLICE_ROWS))
         rows = (row for part in parts for row in self._rows(part, "scoring"))
         scoring.scores = [
             rate(logits, best, target, scoring.top_logprobs)
