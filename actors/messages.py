@@ -23,6 +23,7 @@ import msgspec
 
 from npu.batch import Draw, Sampling
 from npu.layout import ImageLayout
+from npu.tiling import Tiling
 from supervisor.control import Down, Identity
 
 FaultCode = Literal[
@@ -63,6 +64,14 @@ class Request(msgspec.Struct, frozen=True):
     stop_tokens: tuple[int, ...]
     # It was there when actors died, so it runs in steps of its own.
     alone: bool = False
+    # How many of `tokens` are output. Penalties and the grammar's state derive from them.
+    generated: int = 0
+    # No stop token is drawn before this many tokens are generated.
+    min_tokens: int = 0
+    # An llguidance grammar, which the API has checked, that the output must follow.
+    grammar: str | None = None
+    # Whether to send Scored. The prefix cache cannot serve such a prompt.
+    score_prompt: bool = False
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -125,6 +134,7 @@ class Audit(Message, frozen=True):
 class Wait(StrEnum):
     STEP = "the next step"
     TURN = "its turn"
+    GRAMMAR = "its grammar"
     KV_BLOCKS = "free KV blocks"
     STORE_ROOM = "room in the store"
     PEER = "another actor"
@@ -154,6 +164,8 @@ class Roster(Message, frozen=True):
 class Measure(About, frozen=True):
     arrival: int
     images: list[bytes]
+    # The request's own, if it differs from the model's. It is part of each digest.
+    tiling: Tiling | None = None
 
 
 class Measured(About, frozen=True):
@@ -167,6 +179,7 @@ class Embed(About, frozen=True):
     index: int
     digest: str
     data: bytes
+    tiling: Tiling | None = None
 
 
 class Embedded(About, frozen=True):
@@ -225,12 +238,29 @@ class Token(msgspec.Struct, frozen=True, array_like=True):
     token: int
     logprob: float
     finish: FinishReason | None
+    top: tuple[tuple[int, float], ...] = ()
 
 
 class Tokens(Message, frozen=True):
     """One message a step, for all of its requests."""
 
     tokens: list[Token]
+
+
+class Scored(About, frozen=True):
+    """The log-probabilities of the prompt's tokens from position `start` on; the first has none.
+
+    They come chunk by chunk from whichever engine prefills, all before its Prefilled or Tokens.
+    """
+
+    start: int
+    scores: list[Draw]
+
+
+class GrammarFailed(About, frozen=True):
+    """The grammar turned out to be too costly to follow. The request is at fault."""
+
+    reason: str
 
 
 class Preempted(About, frozen=True):
@@ -332,6 +362,8 @@ Reply = (
     | Reserved
     | Prefilled
     | Preempted
+    | Scored
+    | GrammarFailed
     | Leased
 )
 ToApi = Reply | Tokens | Roster

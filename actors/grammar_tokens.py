@@ -1,0 +1,21 @@
+"""A model's vocabulary as llguidance sees it, the same in the API and in the engines."""
+
+from pathlib import Path
+
+from llguidance import LLParserLimits, LLTokenizer
+
+from npu.spec import ModelSpec
+
+# What the API has checked under these, an engine can build. A verbose error quotes the grammar.
+LIMITS = LLParserLimits(verbose_errors=False)
+
+
+def grammar_tokenizer(model: ModelSpec) -> LLTokenizer:
+    """Its masks are at least as wide as the logits, and end a grammar on the model's EOS tokens.
+
+    Takes a fraction of a second. Raises OSError or ValueError if tokenizer.json cannot be used.
+    """
+    source = (Path(model.folder) / "tokenizer.json").read_text(encoding="utf-8-sig")
+    # Each call keeps the GIL, so other threads get a turn between the two.
+    bare = LLTokenizer(source, model.text.vocab, list(model.eos_tokens) or None, slices=[])
+    return bare.with_slices(LLTokenizer.general_slices())
