@@ -9,7 +9,7 @@ from npu.backends.base import Backend
 from npu.batch import Chunk, Draw, Scoring
 from npu.logits import Logits, draw, rate
 from npu.models.layers import Dense
-from npu.pace import MIN_ROWS
+from npu.pace import SLICE_ROWS
 from npu.ranks import Collective, Ranks
 
 
@@ -44,7 +44,7 @@ class Head:
     def collectives(self, chunks: Sequence[Chunk]) -> Iterator[Collective]:
         """Those of a call with `chunks`."""
         scored = (len(chunk.scoring.targets) for chunk in chunks if chunk.scoring is not None)
-        counts = [min(MIN_ROWS, left) for rows in scored for left in range(rows, 0, -MIN_ROWS)]
+        counts = [min(SLICE_ROWS, left) for rows in scored for left in range(rows, 0, -SLICE_ROWS)]
         counts.append(sum(chunk.sampling is not None for chunk in chunks))
         return (Collective("gather", count, max(self._widths)) for count in counts if count)
 
@@ -59,7 +59,7 @@ class Head:
 
     def _score(self, hidden: Tensor, scoring: Scoring) -> None:
         """Only a few rows' logits exist at a time."""
-        parts = (hidden[start : start + MIN_ROWS] for start in range(0, len(hidden), MIN_ROWS))
+        parts = (hidden[start : start + SLICE_ROWS] for start in range(0, len(hidden), SLICE_ROWS))
         rows = (row for part in parts for row in self._rows(part, "scoring"))
         scoring.scores = [
             rate(logits, best, target, scoring.top_logprobs)

@@ -15,7 +15,7 @@ from npu.backends.base import Backend
 from npu.backends.choice import choose_backend
 from npu.images import Resolution
 from npu.layout import ImageLayout, UnusableSize
-from npu.pace import MIN_ROWS
+from npu.pace import SLICE_ROWS
 from npu.spec import ModelError, ModelSpec
 from npu.weights import Checkpoint
 
@@ -63,7 +63,7 @@ class VisionRunner:
         vision = self._vision
         square = vision.patch_size * vision.merge
         self._tower(torch.zeros(3, square, square))
-        edge = square * math.ceil(math.sqrt(min(MIN_ROWS, vision.max_patches)) / vision.merge)
+        edge = square * math.ceil(math.sqrt(min(SLICE_ROWS, vision.max_patches)) / vision.merge)
         self._backend.pace.calibrate(lambda: self._tower(torch.zeros(3, edge, edge)))
 
     def layout(self, width: int, height: int, resolution: Resolution | None = None) -> ImageLayout:

@@ -122,8 +122,9 @@ class Intake:
         return chat, prompt, constraint
 
     def _chat_prompt(self, chat: ChatRequest, max_tokens: int) -> Prompt:
+        runs = self.tokenizer.encode_chat(chat, max_tokens)
         return Prompt(
-            self.tokenizer.encode_chat(chat, max_tokens), "messages", resolution=chat.resolution
+            runs, "messages", resolution=chat.resolution, has_tools=chat.tools is not None
         )
 
     def _read_completion(self, body: bytes) -> tuple[CompletionRequest, list[Prompt]]:
