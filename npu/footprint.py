@@ -6,7 +6,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from npu.pace import MIN_ROWS
+from npu.pace import SLICE_ROWS
 from npu.shard import Shard
 from npu.spec import BLOCK_SIZE, DTYPE_BYTES, ModelSpec
 
@@ -51,7 +51,7 @@ def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: 
         # A partial sum and a padded share on each rank; on rank 0, all shares and their join.
         layer += text.hidden
         logits += len(shard.vocab) + (0 if shard.rank else 2 * text.vocab)
-    rows = min(max(sequences, MIN_ROWS), tokens)  # a prompt is scored so many rows at a time
+    rows = min(max(sequences, SLICE_ROWS), tokens)  # a prompt is scored so many rows at a time
     return _FLOAT * (tokens * layer + rows * logits + _SAMPLING_ROWS * text.vocab)
 
 
