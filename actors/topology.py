@@ -10,7 +10,6 @@ from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
 from actors.sizing import Sizes
 from conf.schema import Conf
 from npu.preload import preload
-from npu.shard import Shard
 from npu.spec import BLOCK_SIZE, ModelSpec
 from npu.threads import worker_env
 from supervisor.admin.routes import Question
@@ -38,7 +37,7 @@ _ENTRIES = {
 
 
 def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = None) -> GroupSpec:
-    """Raises ConfError or ModelError if the conf does not suit the model."""
+    """Raises ConfError if the conf does not suit the model."""
     sizes = Sizes.of(conf, model)
     counts = {"transfer": 1} | {role: stage.replicas for role, stage in conf.stages.items()}
     if model.vision is None:
@@ -72,7 +71,6 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
         own, other = (
             (conf.decode, conf.prefill) if role == "decode" else (conf.prefill, conf.decode)
         )
-        Shard.of(model, size=own.tensor_parallel)
         args = EngineArgs(model, engine, role == "decode", blocks, sizes.chunk_tokens)
         if other.replicas:
             args = replace(args, other_size=other.tensor_parallel)

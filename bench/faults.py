@@ -3,7 +3,8 @@
     python -m bench.faults
 
 It serves the default model with the default settings, max_restarts aside, under steady traffic. It
-prints the worst figures, and exits 1 if a bound is missed or anything else goes wrong.
+prints the worst figures, and exits 1 if a bound is missed or anything else goes wrong. For `ranks`,
+prefill and decode run at tensor parallel 3, and each error must name the rank that was struck.
 """
 
 import argparse
@@ -17,20 +18,22 @@ from bench.hardships import HARDSHIPS, Hardship
 from bench.load import LoadError, positive
 from bench.machine import describe_cpu
 from bench.server import Server, ServerError
-from bench.strikes import ACTORS, FAULTS, RECOVERY_S, strike
+from bench.strikes import ACTORS, FAULTS, RANK_FAULTS, RANKED, RANKS, RECOVERY_S, Fault, strike
 from bench.traffic import Traffic
 
 _SETTINGS = ("admin.faults=true", "supervisor.max_restarts=1000")
 
 
-async def strike_all(server: Server, kinds: Sequence[str], rounds: int) -> list[str]:
+async def strike_all(
+    server: Server, faults: Sequence[Fault], actors: Sequence[str], rounds: int
+) -> list[str]:
     """Prints the table, and returns what went wrong."""
-    _row("fault", *ACTORS, "bound")
-    _row(*["---"] * (len(ACTORS) + 2))
+    _row("fault", *actors, "bound")
+    _row(*["---"] * (len(actors) + 2))
     problems = []
     async with open_session() as session, (traffic := Traffic(server, session)).running():
-        for fault in (fault for fault in FAULTS if fault.kind in kinds):
-            cells = dict.fromkeys(ACTORS, "")
+        for fault in faults:
+            cells = dict.fromkeys(actors, "")
             for actor in fault.actors:
                 strikes = [await strike(traffic, actor, fault) for _ in range(rounds)]
                 error_s = max(each.error_s for each in strikes)
@@ -83,17 +86,21 @@ def main(argv: Sequence[str] | None = None) -> int:
         description=__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    kinds = [*(fault.kind for fault in FAULTS), "slowness"]
+    kinds = [*(fault.kind for fault in FAULTS), "ranks", "slowness"]
     parser.add_argument("--only", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--rounds", type=positive, default=2, help="strikes for each cell")
     args = parser.parse_args(argv)
     problems = []
     try:
-        if set(args.only) != {"slowness"}:
-            print("Seconds to the last error + from there to ready (and to a new answer):\n")
-            with Server(*_SETTINGS) as server:
-                problems += asyncio.run(strike_all(server, args.only, args.rounds))
-            print()
+        for settings, faults, actors in (
+            ((), [fault for fault in FAULTS if fault.kind in args.only], ACTORS),
+            (RANKED, RANK_FAULTS if "ranks" in args.only else (), RANKS),
+        ):
+            if faults:
+                print("Seconds to the last error + from there to ready (and to a new answer):\n")
+                with Server(*_SETTINGS, *settings) as server:
+                    problems += asyncio.run(strike_all(server, faults, actors, args.rounds))
+                print()
         if "slowness" in args.only:
             gaps = ("longest heartbeat gap, s", "longest progress gap, s")
             _row("hardship", "seconds", "requests", "failed", "restarts", *gaps)

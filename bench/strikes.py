@@ -4,13 +4,16 @@ import asyncio
 import os
 import signal
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from bench.traffic import Result, Traffic
 
 WORKERS = ("encoder-0", "prefill-0", "decode-0")
 ACTORS = ("api-0", "transfer-0", *WORKERS)
 RECOVERY_S = 3.0
+# SmolVLM's 9 heads allow no other size.
+RANKED = ("prefill.tensor_parallel=3", "decode.tensor_parallel=3")
+RANKS = ("prefill-0.rank-0", "prefill-0.rank-2", *(f"decode-0.rank-{rank}" for rank in range(3)))
 
 
 @dataclass(frozen=True)
@@ -34,6 +37,7 @@ FAULTS = (
     Fault("nan", "device_error", None, WORKERS, kills=False),
     Fault("oom", "device_error", None, WORKERS, kills=False),
 )
+RANK_FAULTS = tuple(replace(fault, actors=RANKS) for fault in FAULTS if fault.kills)
 
 
 @dataclass(frozen=True)
@@ -49,8 +53,9 @@ class Strike:
 async def strike(traffic: Traffic, actor: str, fault: Fault) -> Strike:
     before, first_result = await traffic.actors(), len(traffic.results)
     needs_image = actor == "encoder-0"
+    replica = [name for name in before if _replica_of(name) == _replica_of(actor)]
     if fault.kills:
-        victim = await _occupy(traffic, actor)
+        victim = await _occupy(traffic, replica[0])
     struck_at = time.perf_counter()
     if fault.kind.startswith("SIG"):
         os.kill(before[actor]["pid"], signal.Signals[fault.kind])
@@ -63,9 +68,12 @@ async def strike(traffic: Traffic, actor: str, fault: Fault) -> Strike:
         return [each for each in traffic.results[first_result:] if each.outcome.error]
 
     def has_healed() -> bool:
-        now = traffic.server.actors()[actor]
-        expected = before[actor]["restarts"] + fault.kills
-        return bool(now["state"] == "ready" and now["restarts"] >= expected)
+        now = traffic.server.actors()
+        return all(
+            now[name]["state"] == "ready"
+            and now[name]["restarts"] >= before[name]["restarts"] + fault.kills
+            for name in replica
+        )
 
     await traffic.until("an error", failures)
     newcomer = None if actor == "api-0" else traffic.send(8, 1, image=needs_image)
@@ -80,9 +88,10 @@ async def strike(traffic: Traffic, actor: str, fault: Fault) -> Strike:
         f"{each.outcome.error}: {each.outcome.error_message}"
         for each in failures()
         if each.outcome.error != code
+        or (len(replica) > 1 and not each.outcome.error_message.startswith(f"{actor} "))
     ]
     for name, now in (await traffic.actors()).items():
-        if now["restarts"] != before[name]["restarts"] + (fault.kills and name == actor):
+        if now["restarts"] != before[name]["restarts"] + (fault.kills and name in replica):
             problems.append(f"{name} was restarted: {now['last_exit']['detail']}")
     if answered.outcome.error is not None:
         problems.append(f"the next request failed: {answered.outcome.error_message}")
@@ -91,19 +100,24 @@ async def strike(traffic: Traffic, actor: str, fault: Fault) -> Strike:
     return Strike(erred_at - struck_at, ready_s, max(0.0, answered.ended_at - erred_at), problems)
 
 
+def _replica_of(actor: str) -> str:
+    return actor.partition(".")[0]
+
+
 async def _occupy(traffic: Traffic, actor: str) -> asyncio.Task[Result]:
     """Sends a request that will be at `actor` for a while, and returns once it is there."""
     server = traffic.server
     if actor == "encoder-0":
         victim = traffic.send(8, 1, image=True)
         await traffic.until("the encoder", lambda: server.actors()[actor]["in_flight"] >= 2)
-    elif actor in ("prefill-0", "transfer-0"):
+    elif _replica_of(actor) in ("prefill-0", "transfer-0"):
+        engine = "prefill-0" if actor == "transfer-0" else actor
 
         def kv_is_crossing() -> bool:
-            prefill = server.actors()["prefill-0"]["counters"]
+            prefill = server.actors()[engine]["counters"]
             return bool(prefill["kv_blocks_used"] > 200 and prefill["steps"] > steps + 1)
 
-        steps = (await traffic.actors())["prefill-0"]["counters"]["steps"]
+        steps = (await traffic.actors())[engine]["counters"]["steps"]
         victim = traffic.send(4000, 1)
         await traffic.until("the prefill", kv_is_crossing)
     else:

@@ -97,7 +97,8 @@ class Group(Ranks):
     def connect(self, rendezvous: int) -> None:
         """Waits for all ranks. They meet in one memfd, which needs no port and leaves no file."""
         with self._waiting():
-            store = dist.FileStore(f"/proc/self/fd/{rendezvous}", self.size)
+            path = f"/proc/self/fd/{rendezvous}"
+            store = dist.FileStore(path, self.size)  # type: ignore[attr-defined]
             store.set_timeout(_NEVER)
             self._peers = _process_group(self._device.type, store, self.rank, self.size)
 
@@ -179,7 +180,7 @@ def share_threads(size: int) -> None:
     torch.set_num_threads(max(1, torch.get_num_threads() // size))
 
 
-def _process_group(device: str, store: dist.Store, rank: int, size: int) -> Any:
+def _process_group(device: str, store: Any, rank: int, size: int) -> Any:
     if device in _DEVICE_LIBRARIES:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
         library = _DEVICE_LIBRARIES[device]
