@@ -91,7 +91,8 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
     layer = [projection(outputs, hidden) for outputs in (queries, keys, keys, inner, inner)]
     layer.append(projection(hidden, queries, text.heads * text.head_dim))
     layer.append(projection(hidden, inner, text.intermediate))
-    yield from [*layer, Weights(_FLOAT * vectors, 0)] * text.layers
+    for total, mapped in [*layer, Weights(_FLOAT * vectors, 0)]:
+        yield Weights(text.layers * total, text.layers * mapped)
 
     table = len(shard.vocab) * hidden
     yield _floats(spec, table)

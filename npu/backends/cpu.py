@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from npu.backends.base import Backend, Kernel, Linear, Norm
+from npu.backends.base import Backend, Kernel, Linear, Projection, Norm
 from npu.paging import Paging
 from npu.spec import DType
 
@@ -30,7 +30,8 @@ class CpuBackend(Backend):
         parts, norm = linear.projections, linear.norm
         common = reduce(torch.promote_types, (part.weight.dtype for part in parts))
         arguments = (
-            tuple((_array(part.weight.to(common)), _array(part.bias)) for part in parts),
+            tuple(_arrays(part, common) for part in parts),
+            linear.quantized,
             (_array(norm.weight), _array(norm.bias), norm.eps) if norm else (None, None, 0.0),
             linear.activation,
             linear.residual,
@@ -83,6 +84,12 @@ class CpuBackend(Backend):
             self._kernels.run((operation,), self._threads)
         else:
             self._recording.append(operation)
+
+
+def _arrays(projection: Projection, dtype: torch.dtype) -> tuple[NDArray[Any] | None, ...]:
+    groups = projection.groups
+    tables = (groups.of_input, groups.zeros, groups.scales) if groups else ()
+    return tuple(map(_array, (projection.weight.to(dtype), projection.bias, *tables)))
 
 
 def _array(tensor: Tensor | None) -> NDArray[Any] | None:

@@ -12,6 +12,7 @@ from npu.backends.builds import is_built, supported_instruction_sets
 from npu.backends.cpu import CpuBackend
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk
+from npu.gptq import Groups
 from npu.paging import KVCache, Paging
 from npu.spec import BLOCK_SIZE, ModelError
 
@@ -36,8 +37,16 @@ def assert_close(actual, expected, backend):
     assert (actual - expected).abs().max() <= bound
 
 
-def random_linear(kind, inputs, outputs, dtype):
+def random_linear(kind, inputs, outputs, dtype, groups=None):
+    """Given each input's group, the weights are quantized."""
+
     def projection(size, bias):
+        if groups is not None:
+            words = torch.randint(256, (inputs // 4, 4 * size), dtype=torch.uint8).view(torch.int32)
+            zeros = torch.randint(256, (int(groups.max()) + 1, size), dtype=torch.uint8)
+            scales = torch.rand(zeros.shape) / 50 / inputs**0.5
+            offsets = torch.randn(size) if bias else None
+            return Projection(words, offsets, Groups(groups.int(), zeros, scales))
         weight = (torch.randn(size, inputs) / inputs**0.5).to(getattr(torch, dtype))
         return Projection(weight, torch.randn(size) if bias else None)
 
@@ -68,6 +77,32 @@ def test_projections_match_the_reference(native, kind, stored, dtype):
             REFERENCE.prepare(linear)(x, expected[:rows])
             assert_close(guarded, expected, backend)
             assert torch.equal(guarded[rows], expected[rows])
+
+
+@pytest.mark.parametrize("kind", ["qkv", "swiglu", "gelu", "residual"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("desc_act", [False, True])
+def test_quantized_projections_match_the_reference(native, kind, dtype, desc_act):
+    backend = native(dtype)
+    for inputs, outputs, group_size in [(4, 5, 4), (100, 41, 24), (260, 112, 128), (68, 3301, 68)]:
+        order = torch.randperm(inputs) if desc_act else torch.arange(inputs)
+        linear = random_linear(kind, inputs, outputs, None, order // group_size)
+        for rows in [1, 2, 3, 4, 5, 17, 201 if outputs < 1000 else 8]:
+            x = torch.randn(rows, inputs) + 0.5
+            guarded = torch.randn(rows + 1, linear.outputs)
+            expected = guarded.clone()
+            backend.prepare(linear)(x, guarded[:rows])
+            REFERENCE.prepare(linear)(x, expected[:rows])
+            assert_close(guarded, expected, backend)
+            assert torch.equal(guarded[rows], expected[rows])
+
+
+@pytest.mark.parametrize("group", [-1, 2])
+def test_a_quantized_projection_refuses_a_group_that_has_no_scales(native, group):
+    linear = random_linear("residual", 8, 5, None, torch.arange(8) // 4)
+    linear.projections[0].groups.of_input[7] = group
+    with pytest.raises(ValueError, match="outside the scales"):
+        native().prepare(linear)(torch.zeros(1, 8), torch.zeros(1, 5))
 
 
 @pytest.mark.parametrize("rows", [3, 40])
@@ -133,6 +168,19 @@ def test_bidirectional_attention_matches_the_reference(native, dtype, tokens):
         each.attend(qkv, cache, paging, result)
     torch.testing.assert_close(pages, expected_pages, rtol=0, atol=0, equal_nan=True)
     assert_close(out, expected, backend)
+
+
+@pytest.mark.parametrize("dim", [2, 24, 128])
+def test_head_norm_matches_the_reference_and_leaves_the_values(native, dim):
+    backend, norm = native(), Norm(torch.randn(5, dim), None, 1e-2)
+    before = torch.randn(19, 7 * dim)
+    qkv, expected = before.clone(), before.clone()
+    backend.normalize_heads(qkv, norm)
+    REFERENCE.normalize_heads(expected, norm)
+    torch.testing.assert_close(qkv, expected)
+    assert torch.equal(qkv[:, 5 * dim :], before[:, 5 * dim :])
+    with pytest.raises(ValueError, match="fewer heads"):
+        backend.normalize_heads(torch.zeros(1, 4 * dim), norm)
 
 
 @pytest.mark.parametrize("vocab", [1, 7, 513, 49155])

@@ -21,7 +21,7 @@ inline void require(bool holds, const char* complaint) {
 constexpr int kAny = -1;
 
 // The struct module's codes. It has none for bfloat16, which arrives as uint16.
-constexpr const char *kFloat32 = "f", *kInt32 = "i", *kAnyFloat = "feH";
+constexpr const char *kFloat32 = "f", *kInt32 = "i", *kUint8 = "B", *kAnyFloat = "feH";
 
 struct Array {
   Py_buffer view{};

@@ -1,40 +1,16 @@
-// out = (or +=) activation(norm(x) @ weights^T + bias), over several weights as they are mapped.
+// A Linear over float weights, which are read as they are mapped, kLanes outputs to a task.
 #pragma once
 
-#include <cmath>
-#include <vector>
-
+#include "fused.h"
 #include "pool.h"
 #include "tiles.h"
-
-enum class Activation { kNone, kGelu, kSwiglu };
-
-struct Projection {
-  const void* weight;  // [outputs, inputs]
-  const float* bias;   // or null
-  int outputs;
-};
-
-struct Linear {
-  const float* x;
-  float* out;
-  int rows, inputs, outputs;
-  std::vector<Projection> projections;
-  const float* norm_weight;  // null for no norm
-  const float* norm_bias;    // null for RMSNorm
-  float norm_eps;
-  Activation activation;
-  bool residual;
-};
 
 template <class A, class T>
 class LinearKernel {
  public:
   explicit LinearKernel(const Linear& op)
-      : op_(op), gated_(op.activation == Activation::kSwiglu), vectors_(vectors_for<A>(op.inputs)) {
-    for (size_t i = 0; i < (gated_ ? 1 : op.projections.size()); i++)
-      tiles_ += ceil_div(op.projections[i].outputs, kLanes);
-  }
+      : op_(op), gated_(op.gated()), vectors_(vectors_for<A>(op.inputs)),
+        tiles_(op.tiles(kLanes)) {}
 
   void run(Pool& pool) const {
     // A token costs dots half as much again as a lane, but product pays for its empty lanes too.
@@ -46,19 +22,13 @@ class LinearKernel {
   static constexpr int kMaxFew = 2 * kLanes;
   static constexpr int kWidenedElements = 256;  // of a weight row at a time, to stay in L1
 
-  // Up to kLanes adjacent outputs of one projection: the unit of work.
-  struct Tile {
-    const Projection* projection;
-    int first, count, column;
-  };
-
   void run_few(Pool& pool) const {
     static thread_local Scratch scratch;
     Vec* tokens = scratch.reserve(size_t(op_.rows) * vectors_);
-    for (int row = 0; row < op_.rows; row++) normalize(row, tokens + row * vectors_);
+    for (int row = 0; row < op_.rows; row++) normalize<A>(op_, row, tokens + row * vectors_);
     const int passes = ceil_div(op_.rows, kDotTokens);
     pool.for_each(tiles_, [&](int index) {
-      const Tile tile = find_tile(index);
+      const Tile tile = op_.tile(index, kLanes);
       Vec sums[2][kMaxFew];
       for (int side = 0; side <= gated_; side++) {
         const T* rows = weight_rows(tile, side);
@@ -69,7 +39,7 @@ class LinearKernel {
                            ahead);
           });
       }
-      finish(tile, 0, op_.rows, sums[0], sums[1]);
+      finish(op_, tile, 0, op_.rows, sums[0], sums[1]);
     });
   }
 
@@ -86,7 +56,7 @@ class LinearKernel {
       const int first = first_column(panel), width = first_column(panel + 1) - first;
       for (int v = 0; v < width; v++) {
         const int row = (first + v) * kLanes, count = std::min(kLanes, op_.rows - row);
-        for (int t = 0; t < count; t++) normalize(row + t, tokens + t * vectors_);
+        for (int t = 0; t < count; t++) normalize<A>(op_, row + t, tokens + t * vectors_);
         interleave(tokens, count, vectors_, packed + first * words + v, width);
       }
     });
@@ -94,7 +64,7 @@ class LinearKernel {
     pool.for_each(panels * tiles_, [&](int task) {
       const int panel = task / tiles_, first = first_column(panel);
       with_constant<kPanelVectors>(first_column(panel + 1) - first, [&](auto width) {
-        multiply<width>(find_tile(task % tiles_), packed + first * words, first * kLanes);
+        multiply<width>(op_.tile(task % tiles_, kLanes), packed + first * words, first * kLanes);
       });
     });
   }
@@ -128,59 +98,8 @@ class LinearKernel {
         transpose(by_token[side]);
       }
       const int row = first_row + v * kLanes;
-      finish(tile, row, std::min(kLanes, op_.rows - row), by_token[0], by_token[1]);
+      finish(op_, tile, row, std::min(kLanes, op_.rows - row), by_token[0], by_token[1]);
     }
-  }
-
-  void normalize(int row, Vec* out) const {
-    const int n = op_.inputs;
-    const float *x = op_.x + size_t(row) * n, *weight = op_.norm_weight, *bias = op_.norm_bias;
-    if (!weight) return to_words<A>(n, out, [&](int i) { return load(x + i, n - i); });
-    Vec sum{}, squares{};
-    for (int i = 0; bias && i < n; i += kLanes) sum += load(x + i, n - i);
-    const float mean = sum_lanes(sum) / n;
-    for (int i = 0; i < n; i += kLanes) {
-      const Vec centred = keep_first(n - i, load(x + i, n - i) - mean, 0);
-      squares = fmadd(centred, centred, squares);
-    }
-    const float scale = 1 / std::sqrt(sum_lanes(squares) / n + op_.norm_eps);
-    to_words<A>(n, out, [&](int i) {
-      const Vec unit = (load(x + i, n - i) - mean) * scale;
-      return fmadd(unit, load(weight + i, n - i), bias ? load(bias + i, n - i) : Vec{});
-    });
-  }
-
-  // Bias, activation and residual, for `count` rows of one tile.
-  void finish(const Tile& tile, int first_row, int count, const Vec* sums, const Vec* up) const {
-    Vec bias[2] = {};
-    for (int side = 0; side <= gated_; side++)
-      if (const float* b = tile.projection[side].bias)
-        bias[side] = load(b + tile.first, tile.count);
-    float* out = op_.out + size_t(first_row) * op_.outputs + tile.column;
-    for (int t = 0; t < count; t++, out += op_.outputs) {
-      Vec y = sums[t] + bias[0];
-      if (gated_) y = times_sigmoid(y * (up[t] + bias[1]), y);
-      // GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
-      if (op_.activation == Activation::kGelu)
-        y = times_sigmoid(y, y * fmadd(y * y, splat(0.07135482f), splat(1.59576912f)));
-      store(out, op_.residual ? y + load(out, tile.count) : y, tile.count);
-    }
-  }
-
-  // The bound keeps the quotient from being denormal, which is slow.
-  static INLINE Vec times_sigmoid(Vec y, Vec of) {
-    return y / (1 + pow2(vmin(splat(64), of * -kLog2E)));
-  }
-
-  Tile find_tile(int index) const {
-    const Projection* projection = op_.projections.data();
-    int column = 0;
-    for (; index * kLanes >= projection->outputs; projection++) {
-      index -= ceil_div(projection->outputs, kLanes);
-      column += projection->outputs;
-    }
-    const int first = index * kLanes;
-    return {projection, first, std::min(kLanes, projection->outputs - first), column + first};
   }
 
   // Side 1 is SwiGLU's up projection.
@@ -193,5 +112,5 @@ class LinearKernel {
   const Linear& op_;
   const int gated_;
   const int vectors_;  // in one token's words
-  int tiles_ = 0;
+  const int tiles_;
 };

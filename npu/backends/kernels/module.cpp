@@ -12,6 +12,7 @@
 #include "attention.h"
 #include "greedy.h"
 #include "heads.h"
+#include "int8.h"
 #include "linear.h"
 
 namespace {
@@ -35,13 +36,39 @@ Activation activation_named(const std::string& name) {
   return Activation::kNone;
 }
 
-// linear(x, out, ((weight, bias), ...), (weight, bias, eps), activation, residual, may_round)
+// (words, bias, groups, zeros, scales)
+Projection packed_projection(PyObject* tuple, int inputs, Arrays& arrays) {
+  PyObject* objects[5];
+  parse(tuple, "OOOOO", &objects[0], &objects[1], &objects[2], &objects[3], &objects[4]);
+  require(inputs % kPacked == 0, "x has the wrong shape");
+  const Array& words = arrays.hold("a weight", objects[0], kInt32, {inputs / kPacked, kAny});
+  const int outputs = words.size(1);
+  const auto* groups = arrays.hold("groups", objects[2], kInt32, {inputs}).data<int32_t>();
+  const Array& zeros = arrays.hold("zeros", objects[3], kUint8, {kAny, outputs});
+  const Array& scales = arrays.hold("scales", objects[4], kFloat32, {zeros.size(0), outputs});
+  const auto exists = [count = zeros.size(0)](int group) { return 0 <= group && group < count; };
+  require(std::all_of(groups, groups + inputs, exists), "a group is outside the scales");
+  const float* bias = arrays.optional("a bias", objects[1], {outputs});
+  return {words.view.buf, bias, outputs, groups, zeros.data<uint8_t>(), scales.data<float>()};
+}
+
+// (weight, bias). `format` becomes the weight's.
+Projection float_projection(PyObject* tuple, int inputs, Arrays& arrays, char& format) {
+  PyObject *weight_object, *bias;
+  parse(tuple, "OO", &weight_object, &bias);
+  const Array& weight = arrays.hold("a weight", weight_object, kAnyFloat, {kAny, inputs});
+  require(!format || format == weight.format(), "the weights differ in dtype");
+  format = weight.format();
+  return {weight.view.buf, arrays.optional("a bias", bias, {weight.size(0)}), weight.size(0)};
+}
+
+// linear(x, out, (projection, ...), packed, (weight, bias, eps), activation, residual, may_round)
 void bind_linear(PyObject* args, Operation& operation) {
   PyObject *x_object, *out, *projections, *norm_weight, *norm_bias;
   const char* activation;
-  int residual, may_round;
+  int packed, residual, may_round;
   Linear op{};
-  parse(args, "OOO!(OOf)spp", &x_object, &out, &PyTuple_Type, &projections, &norm_weight,
+  parse(args, "OOO!p(OOf)spp", &x_object, &out, &PyTuple_Type, &projections, &packed, &norm_weight,
         &norm_bias, &op.norm_eps, &activation, &residual, &may_round);
   Arrays& arrays = operation.arrays;
   const Array& x = arrays.hold("x", x_object, kFloat32, {kAny, kAny});
@@ -52,15 +79,10 @@ void bind_linear(PyObject* args, Operation& operation) {
 
   char format = 0;
   for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(projections); i++) {
-    PyObject *weight_object, *bias_object;
-    parse(PyTuple_GET_ITEM(projections, i), "OO", &weight_object, &bias_object);
-    const Array& weight = arrays.hold("a weight", weight_object, kAnyFloat, {kAny, op.inputs});
-    require(!format || format == weight.format(), "the weights differ in dtype");
-    format = weight.format();
-    const int outputs = weight.size(0);
-    const float* bias = arrays.optional("a bias", bias_object, {outputs});
-    op.projections.push_back({weight.view.buf, bias, outputs});
-    op.outputs += outputs;
+    PyObject* item = PyTuple_GET_ITEM(projections, i);
+    op.projections.push_back(packed ? packed_projection(item, op.inputs, arrays)
+                                    : float_projection(item, op.inputs, arrays, format));
+    op.outputs += op.projections.back().outputs;
   }
   require(op.inputs > 0 && op.outputs > 0, "the weights are empty");
   if (op.activation == Activation::kSwiglu) {
@@ -70,6 +92,11 @@ void bind_linear(PyObject* args, Operation& operation) {
   }
   op.out = arrays.output<float>("out", out, {op.rows, op.outputs});
 
+  if (packed) {
+    if (may_round) operation.run = [op](Pool& pool) { Int8Kernel<Pairs>(op).run(pool); };
+    else operation.run = [op](Pool& pool) { Int8Kernel<Floats>(op).run(pool); };
+    return;
+  }
   with_type(format, [&](auto element) {
     using T = decltype(element);
     if (may_round && op.inputs % Fastest<T>::kPerWord == 0)
@@ -84,11 +111,13 @@ void bind_normalize_heads(PyObject* args, Operation& operation) {
   PyObject* objects[2];
   float eps;
   parse(args, "OOf", &objects[0], &objects[1], &eps);
-  const Array& qkv = operation.arrays.hold("qkv", objects[0], kFloat32, {kAny, kAny}, PyBUF_WRITABLE);
+  const Array& qkv =
+      operation.arrays.hold("qkv", objects[0], kFloat32, {kAny, kAny}, PyBUF_WRITABLE);
   const Array& weights = operation.arrays.hold("weights", objects[1], kFloat32, {kAny, kAny});
   const int heads = weights.size(0), dim = weights.size(1);
   require(int64_t(heads) * dim <= qkv.size(1), "qkv has fewer heads than the weights");
-  const HeadNorm op{qkv.data<float>(), weights.data<float>(), qkv.size(0), qkv.size(1), heads, dim, eps};
+  const HeadNorm op{qkv.data<float>(), weights.data<float>(), qkv.size(0), qkv.size(1),
+                    heads, dim, eps};
   operation.run = [op](Pool& pool) { op.run(pool); };
 }
 

@@ -56,6 +56,8 @@ class Pool {
     for (int id = 1; id < threads; id++) std::thread([this, id] { help(id); }).detach();
   }
 
+  int threads() const { return shares_.size(); }
+
   // Calls task(0) ... task(count - 1), which must not throw, and returns when all have.
   template <class F>
   void for_each(int count, const F& task) {

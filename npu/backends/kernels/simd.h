@@ -20,12 +20,16 @@ struct Float16 { uint16_t bits; };
 constexpr int kLanes = 16, kRegisters = 32;
 using Vec = __m512;
 using Halves = __m256i;  // kLanes values of 16 bits
+using Bytes = __m128i;   // and of 8
+using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE Vec fmadd(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec vmax(Vec a, Vec b) { return _mm512_max_ps(a, b); }  // b, if either is NaN
 INLINE Vec vmin(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 INLINE Vec zero_extend(Halves h) { return (Vec)_mm512_cvtepu16_epi32(h); }
+INLINE Vec from_integers(Bits b) { return _mm512_cvtepi32_ps((__m512i)b); }
+INLINE Vec from_bytes(Bytes b) { return from_integers((Bits)_mm512_cvtepu8_epi32(b)); }
 INLINE Vec from_float16(Halves h) { return _mm512_cvtph_ps(h); }
 INLINE Halves to_float16(Vec v) { return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Halves low_halves(Vec v) { return _mm512_cvtepi32_epi16((__m512i)v); }
@@ -42,12 +46,16 @@ INLINE Vec alternate(Vec a, Vec b) {
 constexpr int kLanes = 8, kRegisters = 16;
 using Vec = __m256;
 using Halves = __m128i;
+using Bytes = long long;
+using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE Vec fmadd(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec vmax(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec vmin(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 INLINE Vec zero_extend(Halves h) { return (Vec)_mm256_cvtepu16_epi32(h); }
+INLINE Vec from_integers(Bits b) { return _mm256_cvtepi32_ps((__m256i)b); }
+INLINE Vec from_bytes(Bytes b) { return from_integers((Bits)_mm256_cvtepu8_epi32(__m128i{b})); }
 INLINE Vec from_float16(Halves h) { return _mm256_cvtph_ps(h); }
 INLINE Halves to_float16(Vec v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Halves low_halves(Vec v) {
@@ -61,8 +69,6 @@ INLINE Vec alternate(Vec a, Vec b) {
 }
 
 #endif
-
-using Bits = uint32_t __attribute__((vector_size(sizeof(Vec))));
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 
@@ -99,6 +105,7 @@ INLINE void store_raw(T* p, V v, int left) {
 }
 
 INLINE Vec load(const float* p, int left) { return load_raw<Vec>(p, left); }
+INLINE Vec load(const uint8_t* p, int left) { return from_bytes(load_raw<Bytes>(p, left)); }
 INLINE Vec load(const Float16* p, int left) { return from_float16(load_raw<Halves>(p, left)); }
 INLINE Vec load(const BFloat16* p, int left) {
   return (Vec)((Bits)zero_extend(load_raw<Halves>(p, left)) << 16);

@@ -1,0 +1,101 @@
+// out = (or +=) activation(norm(x) @ weights^T + bias): the operation, and what comes before and
+// after its products, whatever form the weights have.
+#pragma once
+
+#include <cmath>
+#include <vector>
+
+#include "tiles.h"
+
+enum class Activation { kNone, kGelu, kSwiglu };
+
+struct Projection {
+  const void* weight;  // floats [outputs, inputs], or packed words [inputs / 4, outputs]
+  const float* bias;   // or null
+  int outputs;
+  // For packed words alone: each input's group, and two tables of [groups, outputs].
+  const int32_t* groups = nullptr;
+  const uint8_t* zeros = nullptr;
+  const float* scales = nullptr;
+};
+
+// Adjacent outputs of one projection, and the column of `out` at which they begin.
+struct Tile {
+  const Projection* projection;
+  int first, count, column;
+};
+
+struct Linear {
+  const float* x;
+  float* out;
+  int rows, inputs, outputs;
+  std::vector<Projection> projections;
+  const float* norm_weight;  // null for no norm
+  const float* norm_bias;    // null for RMSNorm
+  float norm_eps;
+  Activation activation;
+  bool residual;
+
+  int gated() const { return activation == Activation::kSwiglu; }
+
+  // How many tiles of up to `width` cover the outputs.
+  int tiles(int width) const {
+    int count = 0;
+    for (size_t i = 0; i < (gated() ? 1 : projections.size()); i++)
+      count += ceil_div(projections[i].outputs, width);
+    return count;
+  }
+
+  INLINE Tile tile(int index, int width) const {
+    const Projection* projection = projections.data();
+    int column = 0;
+    for (; index * width >= projection->outputs; projection++) {
+      index -= ceil_div(projection->outputs, width);
+      column += projection->outputs;
+    }
+    const int first = index * width;
+    return {projection, first, std::min(width, projection->outputs - first), column + first};
+  }
+};
+
+// The bound keeps the quotient from being denormal, which is slow.
+INLINE Vec times_sigmoid(Vec y, Vec of) {
+  return y / (1 + pow2(vmin(splat(64), of * -kLog2E)));
+}
+
+template <class A>
+void normalize(const Linear& op, int row, Vec* out) {
+  const int n = op.inputs;
+  const float *x = op.x + size_t(row) * n, *weight = op.norm_weight, *bias = op.norm_bias;
+  if (!weight) return to_words<A>(n, out, [&](int i) { return load(x + i, n - i); });
+  Vec sum{}, squares{};
+  for (int i = 0; bias && i < n; i += kLanes) sum += load(x + i, n - i);
+  const float mean = sum_lanes(sum) / n;
+  for (int i = 0; i < n; i += kLanes) {
+    const Vec centred = keep_first(n - i, load(x + i, n - i) - mean, 0);
+    squares = fmadd(centred, centred, squares);
+  }
+  const float scale = 1 / std::sqrt(sum_lanes(squares) / n + op.norm_eps);
+  to_words<A>(n, out, [&](int i) {
+    const Vec unit = (load(x + i, n - i) - mean) * scale;
+    return fmadd(unit, load(weight + i, n - i), bias ? load(bias + i, n - i) : Vec{});
+  });
+}
+
+// Bias, activation and residual, for `count` rows of one tile.
+inline void finish(const Linear& op, const Tile& tile, int first_row, int count, const Vec* sums,
+                   const Vec* up) {
+  Vec bias[2] = {};
+  for (int side = 0; side <= op.gated(); side++)
+    if (const float* b = tile.projection[side].bias)
+      bias[side] = load(b + tile.first, tile.count);
+  float* out = op.out + size_t(first_row) * op.outputs + tile.column;
+  for (int t = 0; t < count; t++, out += op.outputs) {
+    Vec y = sums[t] + bias[0];
+    if (op.gated()) y = times_sigmoid(y * (up[t] + bias[1]), y);
+    // GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
+    if (op.activation == Activation::kGelu)
+      y = times_sigmoid(y, y * fmadd(y * y, splat(0.07135482f), splat(1.59576912f)));
+    store(out, op.residual ? y + load(out, tile.count) : y, tile.count);
+  }
+}
