@@ -1,6 +1,15 @@
 """The config files of models that are too large to fetch, with their published shapes."""
 
 import json
+import math
+
+import torch
+
+from npu.backends.reference import ReferenceBackend
+from npu.models.decoder import Decoder
+from npu.shard import Shard
+from npu.spec import read_spec
+from npu.weights import ShapesOnly
 
 _QWEN = {"vocab_size": 152064, "rope_theta": 1e6, "rms_norm_eps": 1e-6, "torch_dtype": "bfloat16"}
 _QWEN_VL = _QWEN | {
@@ -71,4 +80,27 @@ def write_config(folder, name, **changes):
     if "vision_config" in config:
         processor = {"min_pixels": 3136, "max_pixels": 12845056}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
+    return folder
+
+
+def write_zeros(folder):
+    """Adds a language model's weights, as a sparse file: all zeros, in no time and no room."""
+    header, size = {}, 0
+
+    class Recorder(ShapesOnly):
+        def _check(self, name, shape, dtypes):
+            nonlocal size
+            dtype = super()._check(name, shape, dtypes)
+            kind = {torch.int32: "I32", torch.bfloat16: "BF16", torch.float16: "F16"}[dtype]
+            start, size = size, size + math.prod(shape) * dtype.itemsize
+            header[name] = {"dtype": kind, "shape": shape, "data_offsets": [start, size]}
+            return dtype
+
+    spec = read_spec(folder)
+    Decoder(spec, Shard.of(spec), Recorder(spec), ReferenceBackend(len))
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with (folder / "model.safetensors").open("wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        file.truncate(file.tell() + size)
     return folder

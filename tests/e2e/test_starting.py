@@ -3,6 +3,7 @@
 import asyncio
 import hashlib
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -18,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from bench.server import Server
 from tests.conftest import TEXT_MODEL
 from tests.e2e.harness import chat, healed, restarts, send, succeeds, until
+from tests.published import write_config
 
 COMMIT = "c0ffee" + "0" * 34
 
@@ -38,6 +40,27 @@ def test_check_prints_the_tree_and_the_settings():
     assert "dropped [model.processor]" in result.stderr
 
 
+def test_check_plans_for_cards_from_config_files_alone_and_serving_does_not(tmp_path):
+    name = "qwen2.5-vl-72b-tp4"
+    # Many layers, so that no host that runs these tests could hold it.
+    huge = write_config(tmp_path / "huge", name, num_hidden_layers=8000)
+    flags = ["--conf", f"conf/{name}.toml", "--set", f"model.name={write_config(tmp_path, name)}"]
+    result = run(*flags, "--check")
+    assert result.returncode == 0
+    assert re.search(r"card 0, of 65,536 .*\n  encoder-0 .*\n  decode-0.rank-3 ", result.stdout)
+
+    result = run(*flags, "--check", "--set", "memory.fraction=1.0")
+    assert result.returncode == 2
+    assert "card 3" in result.stdout
+    assert "It fits with memory.fraction=0.93" in result.stderr
+
+    assert "has no model.safetensors" in run(*flags).stderr
+    (huge / "model.safetensors").touch()
+    result = run(*flags, "--set", f"model.name={huge}")
+    assert result.returncode == 2
+    assert "the memory plan does not fit this host" in result.stderr
+
+
 @pytest.mark.parametrize(
     ("setting", "words"),
     [
@@ -46,6 +69,7 @@ def test_check_prints_the_tree_and_the_settings():
         ("model.max_len=100000", "model.max_len"),
         ("encoder.replicas=0", "encoder.replicas"),
         ("decode.kv_cache_mb=0.01", "decode.kv_cache_mb"),
+        ("decode.kv_cache_mb=900000000", "It fits with decode.kv_cache_mb="),
         ("transfer.capacity_mb=0.001", "transfer.capacity_mb"),
     ],
 )
