@@ -81,5 +81,4 @@ def _block(vision: Idefics3VisionSpec, weights: Checkpoint, backend: Backend, i:
         activation="gelu",
     )
     down = Linear((projection("mlp.fc2", hidden, inner),), residual=True)
-    label = f"vision layer {i}"
-    return Block(label, *(Dense(backend, linear) for linear in (qkv, output, up, down)))
+    return Block.of(f"vision layer {i}", backend, qkv, output, up, down)

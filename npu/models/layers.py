@@ -40,6 +40,13 @@ class Block:
     # Of each query and key head, before they are rotated.
     head_norm: Norm | None = None
 
+    @classmethod
+    def of(
+        cls, label: str, backend: Backend, *linears: Linear, head_norm: Norm | None = None
+    ) -> "Block":
+        qkv, output, up, down = (Dense(backend, linear) for linear in linears)
+        return cls(label, qkv, output, up, down, head_norm)
+
 
 class Transformer:
     def __init__(self, backend: Backend, blocks: Iterable[Block], attention_width: int) -> None:

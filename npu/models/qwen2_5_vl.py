@@ -91,11 +91,12 @@ class QwenVision:
         (first, second), hidden = self._merger, self._vision.hidden
         out = torch.empty(len(order), second.outputs, dtype=self._dtype)
         squares = x.view(len(order), -1, hidden)
-        for band, places in zip(squares.split(_BAND), order.split(_BAND), strict=True):
+        for start in range(0, len(order), _BAND):
             self._pace.mark("merger")
-            merged = functional.rms_norm(band, [hidden], self._norm, _NORM_EPS).flatten(1)
+            band = slice(start, start + _BAND)
+            merged = functional.rms_norm(squares[band], [hidden], self._norm, _NORM_EPS).flatten(1)
             # The exact GELU, where the back ends' is the tanh form.
-            out[places] = second(functional.gelu(first(merged))).to(self._dtype)
+            out[order[band]] = second(functional.gelu(first(merged))).to(self._dtype)
         return out
 
 
@@ -122,5 +123,4 @@ def _block(
     gated = (projection("mlp.gate_proj", inner), projection("mlp.up_proj", inner))
     up = Linear(gated, norm("norm2"), activation="swiglu")
     down = Linear((projection("mlp.down_proj", hidden, inner),), residual=True)
-    label = f"vision layer {i}"
-    return Block(label, *(Dense(backend, linear) for linear in (qkv, output, up, down)))
+    return Block.of(f"vision layer {i}", backend, qkv, output, up, down)

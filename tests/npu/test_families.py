@@ -6,15 +6,18 @@ import msgspec
 import pytest
 import torch
 from transformers import AutoConfig
+from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
 from npu.batch import Chunk, Sampling, Scoring
 from npu.language import LanguageRunner
+from npu.models.rotary import Rotary
 from npu.spec import ModelError, ModelSpec, read_spec
 from tests.checkpoints import FAMILIES, VOCAB, edit_json
 from tests.oracle import Oracle
 
-YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}
-YARN |= {"original_max_position_embeddings": 64}
+TRAINED = "original_max_position_embeddings"
+LLAMA_3_2_BAND = {"low_freq_factor": 1.0, "high_freq_factor": 4.0, TRAINED: 8192}
+YARN = {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0, TRAINED: 64}
 SHORT = {"max_position_embeddings": 256}
 VARIANTS = {
     "llama3": ("llama3", {}),
@@ -91,6 +94,25 @@ def test_a_key_that_is_left_out_has_transformers_default(family, published, copy
         shared = ours.keys() & expected.keys()
         assert len(shared) >= 9
         assert {key: ours[key] for key in shared} == {key: expected[key] for key in shared}
+
+
+@pytest.mark.parametrize(
+    ("family", "theta", "scaling"),
+    [
+        ("llama3", 5e5, {"rope_type": "llama3", "factor": 32.0, **LLAMA_3_2_BAND}),
+        ("qwen3", 1e6, {"rope_type": "yarn", "factor": 4.0, TRAINED: 32768}),
+    ],
+)
+def test_published_scalings_turn_as_transformers_does_to_the_contexts_end(
+    published, copy_of, family, theta, scaling
+):
+    folder, far = copy_of(published[family]), torch.arange(1, 131072, 1023, dtype=torch.int32)
+    real = {"head_dim": 128, "max_position_embeddings": 131072, "rope_theta": theta}
+    edit_json(folder / "config.json", rope_scaling=scaling, **real)
+    cos, sin = LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))(torch.ones(1), far[None])
+    Rotary(read_spec(folder).text)([], far, out := torch.empty(len(far), 128))
+    expected = torch.cat([cos[0, :, :64], sin[0, :, :64]], dim=1)
+    torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
 
 
 def test_yarn_stretches_the_context_as_qwen_says_to_turn_it_on(published, copy_of):

@@ -5,6 +5,7 @@ import sys
 import pytest
 
 from npu.threads import cpu_budget, worker_env
+from tests.checkpoints import qwen2_5_vl
 
 V1 = "cpu,cpuacct/cpu.cfs_"
 
@@ -60,6 +61,10 @@ assert not late, late
 """
 
 
-def test_a_worker_forked_after_the_preload_has_nothing_slow_to_import(tiny_idefics):
-    command = [sys.executable, "-c", FORK_SERVER, tiny_idefics]
+@pytest.mark.parametrize("family", ["idefics3", "qwen2.5-vl"])
+def test_a_worker_forked_after_the_preload_has_nothing_slow_to_import(
+    family, tiny_idefics, tmp_path
+):
+    folder = tiny_idefics if family == "idefics3" else qwen2_5_vl(tmp_path)
+    command = [sys.executable, "-c", FORK_SERVER, folder]
     subprocess.run(command, env=os.environ | worker_env(), check=True)
