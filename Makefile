@@ -7,8 +7,9 @@ INSTALLED := .venv/.installed
 serve: $(INSTALLED)
 	exec $(BIN)/python -m supervisor --conf conf/epd.toml $(ARGS)
 
+# Three at a time even on two cores, since the fault tests mostly wait for time-outs.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest $(ARGS)
+	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 install: $(INSTALLED)
 
