@@ -8,7 +8,7 @@ import asyncio
 from dataclasses import dataclass
 
 from actors.api.query import Prompt, Query
-from actors.api.text_stream import TextStream
+from actors.api.response.text_stream import TextStream
 from actors.messages import FinishReason, Token
 
 

@@ -11,9 +11,9 @@ from jinja2 import ext, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from actors.api.body import invalid
-from actors.api.chat_messages import Message, TextPart
 from actors.api.errors import ApiError
+from actors.api.request.body import invalid
+from actors.api.request.chat_messages import Message, TextPart
 from actors.api.tokenizer_files import TokenizerError
 
 _PROBE = "vigilprobe"

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 
 from actors.api.answer import Answer
 from actors.api.flight import Flight
-from actors.api.options import Options
 from actors.api.pipeline import Pipeline
 from actors.api.query import Query
-from actors.api.response import Usage
-from actors.api.text_stream import TextStream
+from actors.api.request.options import Options
+from actors.api.response.base import Usage
+from actors.api.response.text_stream import TextStream
 from actors.api.vocabulary import Vocabulary
 
 

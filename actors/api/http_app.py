@@ -10,8 +10,8 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler
 
 from actors.api.access import Access
-from actors.api.body import MAX_BODY_BYTES
 from actors.api.errors import ApiError
+from actors.api.request.body import MAX_BODY_BYTES
 from conf.schema import ApiConf
 
 log = logging.getLogger(__name__)

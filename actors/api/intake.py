@@ -11,25 +11,25 @@ from dataclasses import dataclass
 from functools import partial
 from typing import TypeVar
 
-from actors.api.body import invalid
-from actors.api.chat_messages import RemoteImage, RequestImage
-from actors.api.chat_request import ChatRequest, parse_chat
-from actors.api.chat_response import ChatResponse
-from actors.api.completion_request import CompletionRequest, parse_completion, prompt_param
-from actors.api.completion_response import CompletionResponse
-from actors.api.constraint import Constraint
 from actors.api.errors import ApiError
 from actors.api.flight import Flight
-from actors.api.grammars import GrammarCompiler
+from actors.api.grammar.compiler import GrammarCompiler
+from actors.api.grammar.constraint import Constraint
 from actors.api.media import MediaFetcher
 from actors.api.model_rules import ModelRules
-from actors.api.options import Options, check_tokens
 from actors.api.prompt import ChatTokenizer
 from actors.api.query import Prompt, Query, plan_queries
-from actors.api.response import Response
-from actors.api.tokenize_request import TokenizeRequest, parse_detokenize, parse_tokenize
-from actors.api.tool_calls import ToolCallStream
-from actors.api.tools import tool_constraint
+from actors.api.request.body import invalid
+from actors.api.request.chat import ChatRequest, parse_chat
+from actors.api.request.chat_messages import RemoteImage, RequestImage
+from actors.api.request.completion import CompletionRequest, parse_completion, prompt_param
+from actors.api.request.options import Options, check_tokens
+from actors.api.request.tokenize import TokenizeRequest, parse_detokenize, parse_tokenize
+from actors.api.response.base import Response
+from actors.api.response.chat import ChatResponse
+from actors.api.response.completion import CompletionResponse
+from actors.api.tools.calls import ToolCallStream
+from actors.api.tools.offer import tool_constraint
 from actors.args import ApiArgs
 from supervisor.clock import AwakeClock
 

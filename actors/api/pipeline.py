@@ -5,9 +5,9 @@ from typing import TypeVar
 from actors.api.answer import Answer
 from actors.api.errors import ApiError, Fault
 from actors.api.flight import Flight, Replica
-from actors.api.options import Length
 from actors.api.quarantine import Quarantine
 from actors.api.query import Prompt
+from actors.api.request.options import Length
 from actors.api.router import Router
 from actors.args import ApiArgs
 from actors.messages import (

@@ -4,14 +4,14 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar, cast
 
-from actors.api.body import invalid
-from actors.api.chat_messages import Message
-from actors.api.chat_request import ChatRequest
 from actors.api.chat_template import ChatTemplate
 from actors.api.control_tokens import IMAGE, ControlTokens
 from actors.api.errors import ApiError
+from actors.api.request.body import invalid
+from actors.api.request.chat import ChatRequest
+from actors.api.request.chat_messages import Message
 from actors.api.tokenizer_files import TokenizerError, TokenizerFiles
-from actors.api.tools import ToolFormat, adapt_messages
+from actors.api.tools.offer import ToolFormat, adapt_messages
 from actors.api.vocabulary import Vocabulary
 
 __all__ = ["ChatTokenizer", "TokenizerError"]

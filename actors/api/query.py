@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 
 import msgspec
 
-from actors.api.chat_messages import RequestImage
-from actors.api.options import Length, Options
+from actors.api.request.chat_messages import RequestImage
+from actors.api.request.options import Length, Options
 from npu.batch import Draw, Sampling
 from npu.layout import ImageLayout
 from npu.tiling import Tiling

@@ -9,12 +9,12 @@ from aiohttp import web
 
 from actors.api.admission import Admission
 from actors.api.choices import Choices
-from actors.api.delivery import Delivery
 from actors.api.errors import ApiError
 from actors.api.flight import Flight
 from actors.api.http_app import json_response, read_body, request_id
 from actors.api.intake import Intake, Reader
 from actors.api.pipeline import Pipeline
+from actors.api.response.delivery import Delivery
 from actors.api.router import Router
 from actors.args import ApiArgs
 from supervisor.context import Context

@@ -189,7 +189,7 @@ def slow_compilers(server):
             stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
         except (FileNotFoundError, ProcessLookupError):
             continue
-        if b"grammar_worker" in command and stat[0] == "R" and int(stat[16]) > os.nice(0):
+        if b"grammar.worker" in command and stat[0] == "R" and int(stat[16]) > os.nice(0):
             found.append(pid)
     return found
 

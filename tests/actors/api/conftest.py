@@ -4,9 +4,9 @@ from dataclasses import dataclass
 import pytest
 from huggingface_hub import snapshot_download
 
-from actors.api.chat_request import parse_chat
 from actors.api.model_rules import ModelRules
 from actors.api.prompt import ChatTokenizer
+from actors.api.request.chat import parse_chat
 
 
 @dataclass

@@ -1,7 +1,7 @@
 import pytest
 
-from actors.api.chat_messages import RequestImage
 from actors.api.query import Prompt, plan_queries
+from actors.api.request.chat_messages import RequestImage
 from npu.tiling import Tiling
 
 

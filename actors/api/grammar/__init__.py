@@ -1,0 +1,1 @@
+"""Structured output: what a request demands of its answer, compiled in processes of its own."""

@@ -1,0 +1,1 @@
+"""The bodies of requests, read and checked so that no value can harm an engine."""

@@ -1,0 +1,98 @@
+"""The body of POST /v1/chat/completions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from actors.api.errors import ApiError
+from actors.api.grammar.constraint import Constraint, parse_constraint
+from actors.api.model_rules import ModelRules
+from actors.api.request.body import clean_body, decode, invalid, whole
+from actors.api.request.chat_messages import (
+    Conversation,
+    Message,
+    RemoteImage,
+    RequestImage,
+    SentMessages,
+)
+from actors.api.request.options import MAX_TOP_LOGPROBS, Number, Options, SentOptions, read_options
+from actors.api.request.unsupported import NOT_IN_CHAT
+from actors.api.tools.offer import Tools, parse_tools
+from npu.tiling import OptionError, Tiling
+
+MAX_KWARGS_BYTES = 64 * 2**10
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRequest:
+    options: Options
+    messages: list[Message]
+    images: list[RequestImage | RemoteImage]  # one for each image part, in order
+    tiling: Tiling | None  # None is the model's own
+    tools: Tools | None
+    constraint: Constraint | None
+    template_variables: dict[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
+class _Body(SentOptions):
+    messages: SentMessages
+    logprobs: bool | None = None
+    top_logprobs: Number | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: msgspec.Raw = msgspec.Raw(b"null")
+    mm_processor_kwargs: msgspec.Raw = msgspec.Raw(b"null")
+
+
+_DECODER = msgspec.json.Decoder(_Body)
+
+
+def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
+    """Returns the request or raises ApiError, whatever the bytes. Pure; slow on large images."""
+    body = clean_body(body)
+    sent = decode(body, _DECODER)
+    NOT_IN_CHAT.refuse(body)
+    top_logprobs = whole(sent.top_logprobs or 0, "top_logprobs", 0, MAX_TOP_LOGPROBS)
+    if top_logprobs and not sent.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    options = read_options(sent, rules, top_logprobs=top_logprobs if sent.logprobs else None)
+    if sent.continue_final_message and sent.add_generation_prompt:
+        raise invalid("continue_final_message", "and add_generation_prompt cannot both be true")
+    conversation = Conversation(sent.messages)
+    return ChatRequest(
+        options=options,
+        messages=conversation.messages,
+        images=conversation.images,
+        tiling=_tiling(_kwargs(sent.mm_processor_kwargs, "mm_processor_kwargs"), rules),
+        tools=parse_tools(body),
+        constraint=parse_constraint(body),
+        template_variables=_kwargs(sent.chat_template_kwargs, "chat_template_kwargs"),
+        add_generation_prompt=sent.add_generation_prompt in (None, True)
+        and not sent.continue_final_message,
+        continue_final_message=bool(sent.continue_final_message),
+    )
+
+
+def _kwargs(sent: msgspec.Raw, param: str) -> dict[str, Any]:
+    if len(sent) > MAX_KWARGS_BYTES:
+        raise invalid(param, f"is over the limit of {MAX_KWARGS_BYTES:,} bytes")
+    try:
+        kwargs = msgspec.json.decode(sent, type=dict[str, Any] | None) or {}
+    except msgspec.DecodeError as error:
+        raise invalid(param, f"is invalid. {error}") from None
+    return {name: value for name, value in kwargs.items() if value is not None}
+
+
+def _tiling(kwargs: dict[str, Any], rules: ModelRules) -> Tiling | None:
+    if not kwargs:
+        return None
+    if rules.tiling is None:
+        raise invalid("mm_processor_kwargs", "is set, but the model takes no images")
+    try:
+        tiling = rules.tiling.narrowed(kwargs)
+    except OptionError as error:
+        raise ApiError(400, f"mm_processor_kwargs.{error}", param="mm_processor_kwargs") from None
+    return None if tiling == rules.tiling else tiling

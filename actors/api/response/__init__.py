@@ -1,0 +1,1 @@
+"""Generated tokens become text, and then OpenAI's JSON, whole or streamed."""
