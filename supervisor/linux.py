@@ -2,6 +2,7 @@
 
 import ctypes
 import os
+import resource
 import signal
 import time
 from collections.abc import Container
@@ -25,6 +26,13 @@ def reap_orphans(known: Container[int]) -> None:
         peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
         while (dead := os.waitid(os.P_ALL, 0, peek)) and dead.si_pid not in known:
             os.waitpid(dead.si_pid, 0)
+
+
+def raise_file_limit() -> None:
+    """The usual soft limit, 1,024, is less than a full queue's connections. Children inherit it."""
+    _, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):  # a hard limit above fs.nr_open cannot be set again
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def die_with_parent(parent: int) -> None:

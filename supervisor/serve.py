@@ -17,6 +17,7 @@ from npu.spec import ModelError
 from supervisor.admin.routes import make_app
 from supervisor.clock import AwakeClock
 from supervisor.fork_server import STOP_SIGNALS
+from supervisor.linux import raise_file_limit
 from supervisor.listeners import url
 from supervisor.local_host import LocalHost
 from supervisor.spec import GroupSpec, Intensity
@@ -30,6 +31,7 @@ _DRAIN_SLACK_S = 5.0
 
 async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket) -> None:
     """Returns after a signal. Raises GaveUp, or ModelError if the weights cannot be had."""
+    raise_file_limit()
     clock, settings = AwakeClock(), conf.supervisor
     supervisor = Supervisor(
         root,

@@ -22,13 +22,14 @@ class Admission:
         self._conf = conf
         self._clock = clock
         self._arrivals = itertools.count(incarnation * _ARRIVALS_PER_INCARNATION)
+        self._enforced_at = clock.now()
         self._accepting = True
         self._drain_is_over = False
         self._empty = asyncio.Event()
 
     @property
     def queued(self) -> int:
-        """The requests on which no model has begun to work."""
+        """The requests on which no engine has begun to work."""
         return sum(not flight.started for flight in self.flights.values())
 
     @contextmanager
@@ -62,7 +63,10 @@ class Admission:
 
     def enforce_deadlines(self) -> None:
         now = self._clock.now()
+        elapsed_s, self._enforced_at = now - self._enforced_at, now
         for flight in self.flights.values():
+            if flight.running_at:
+                flight.served_s += elapsed_s
             if (error := self._overdue(flight, now - flight.arrived_at)) is not None:
                 flight.fail(error)
 
@@ -106,7 +110,9 @@ class Admission:
         if conf.request_timeout_s is not None and age_s >= conf.request_timeout_s:
             message = f"The request took over {conf.request_timeout_s:g} s (api.request_timeout_s)"
             return ApiError(504, message, code="deadline_exceeded")
-        if age_s >= conf.queue_timeout_s and not any(each.started for each in flight.siblings):
+        # The first choice has the images encoded, and the others wait for it.
+        waited_s = age_s - flight.siblings[0].served_s
+        if waited_s >= conf.queue_timeout_s and not any(each.started for each in flight.siblings):
             message = (
                 f"The request could not start within {conf.queue_timeout_s:g} s "
                 f"(api.queue_timeout_s); it was waiting for {flight.waiting_for}"

@@ -50,7 +50,10 @@ class Flight:
         self.siblings = [self]
         self.content_hash = b""
         self.alone = False
+        # An engine has begun to work on it. Until then it is queued, its images encoded or not.
         self.started = False
+        # The part of its age in which a model worked on it, as against waiting.
+        self.served_s = 0.0
         self.cached_tokens: int | None = None
         # For the admin port, and for naming the actor that has lost it.
         self.stage = "api"
@@ -142,7 +145,7 @@ class Flight:
 
     def deliver(self, replica: Replica, message: Reply | Token) -> None:
         if isinstance(message, Started):
-            self.started = True
+            self.started |= replica.role != "encoder"
             self.running_at.add(replica)
             self.has_data_in_store |= replica.role == "prefill"
             if replica.role != "encoder" and self.cached_tokens is None:

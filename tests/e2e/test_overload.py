@@ -2,9 +2,11 @@
 
 import asyncio
 import json
+import resource
 import socket
 import urllib.error
 import urllib.parse
+from contextlib import ExitStack
 
 import pytest
 
@@ -20,20 +22,31 @@ from tests.e2e.harness import (
     waiting_for,
 )
 
+FEW_FILES = 256
+
 
 @pytest.fixture(scope="module")
 def narrow(tiny):
     """Decodes one request at a time. Its store is too small for two images."""
     limits = ["api.max_queue=2", "api.queue_timeout_s=2", "api.request_timeout_s=5"]
     sizes = ["decode.max_sequences=1", "decode.kv_cache_mb=32", "transfer.capacity_mb=0.05"]
-    with tiny(*limits, *sizes, "admin.faults=false", "api.host=::1") as server:
+    with ExitStack() as stack:
+        files = resource.getrlimit(resource.RLIMIT_NOFILE)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (FEW_FILES, files[1]))
+        try:
+            server = stack.enter_context(
+                tiny(*limits, *sizes, "admin.faults=false", "api.host=::1")
+            )
+        finally:
+            resource.setrlimit(resource.RLIMIT_NOFILE, files)
         yield server
 
 
 async def test_the_queue_refuses_beyond_its_length_and_its_time(narrow, session):
     running = send(session, narrow, endless())
     await waiting_for(narrow, "its next token")
-    queued = [send(session, narrow, chat()) for _ in range(2)]
+    # One that has been through the encoder is still queued.
+    queued = [send(session, narrow, body) for body in (chat(), chat(None, picture()))]
     await waiting_for(narrow, "free KV blocks", 2)
 
     async with session.post(f"{narrow.url}/v1/chat/completions", json=chat()) as response:
@@ -59,6 +72,15 @@ async def test_what_could_never_fit_is_refused_at_once(narrow, session):
     outcome = await send(session, narrow, chat(None, picture(), picture()))
     assert outcome.error == "transfer_failed"
     assert "transfer.capacity_mb" in outcome.error_message
+
+
+def test_a_low_soft_limit_on_open_files_does_not_bound_the_connections(narrow):
+    url = urllib.parse.urlsplit(narrow.url)
+    with ExitStack() as stack:
+        for _ in range(2 * FEW_FILES):
+            last = stack.enter_context(socket.create_connection((url.hostname, url.port)))
+        last.sendall(b"GET /health HTTP/1.0\r\n\r\n")
+        assert b" 200 " in last.recv(64)
 
 
 def test_faults_cannot_be_injected_unless_the_conf_allows_it(narrow):

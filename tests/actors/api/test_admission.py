@@ -43,3 +43,19 @@ def test_the_queue_time_out_ends_once_any_choice_has_started(admission, clock, s
         first.started, second.fail, clock.now = started, errors.append, lambda: 11.0
         admission.enforce_deadlines()
     assert [error.status for error in errors] == ([] if started else [429])
+
+
+def test_the_time_in_which_its_images_are_encoded_is_no_wait_for_any_choice(admission, clock):
+    errors = []
+    with admission.admit("a") as a:
+        first, second = admission.widen(a, 2)
+        first.fail = second.fail = errors.append
+        for now, running_at, failures in [
+            (4, [], 0),
+            (50, ["encoder"], 0),
+            (55, [], 0),
+            (56, [], 2),
+        ]:
+            first.running_at, clock.now = running_at, lambda now=now: now
+            admission.enforce_deadlines()
+            assert len(errors) == failures
