@@ -11,7 +11,8 @@ from actors.api.request.body import invalid
 from actors.api.request.chat import ChatRequest
 from actors.api.request.chat_messages import Message
 from actors.api.tokenizer_files import TokenizerError, TokenizerFiles
-from actors.api.tools.offer import ToolFormat, adapt_messages
+from actors.api.tools.format import ToolFormat
+from actors.api.tools.prompt import adapt_messages
 from actors.api.vocabulary import Vocabulary
 
 __all__ = ["ChatTokenizer", "TokenizerError"]

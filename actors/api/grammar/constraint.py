@@ -16,7 +16,7 @@ from actors.api.request.raw_fields import NULL, read_field
 from actors.api.request.unsupported import unsupported
 
 MAX_CONSTRAINT_BYTES = 2**20
-MAX_CHOICES = 10_000
+MAX_CHOICE_OPTIONS = 10_000
 MAX_WHITESPACE_PATTERN_LENGTH = 256
 
 
@@ -75,7 +75,7 @@ Constraint = Json | Regex | Choice | Grammar | Calls
 # The fields as they are sent.
 
 _Schema = dict[str, Any] | bool
-_Options = Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_CHOICES)]
+_Options = Annotated[tuple[str, ...], Meta(min_length=1, max_length=MAX_CHOICE_OPTIONS)]
 _Pattern = Annotated[str, Meta(max_length=MAX_WHITESPACE_PATTERN_LENGTH)]
 
 

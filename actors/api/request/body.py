@@ -64,7 +64,7 @@ def decode(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     try:
         return decoder.decode(body)
     except msgspec.ValidationError as error:
-        raise _from_validation(str(error)) from None
+        raise misfit(error) from None
     except msgspec.DecodeError as error:
         raise ApiError(400, f"The body is not valid JSON: {error}") from None
 
@@ -78,6 +78,20 @@ def whole(value: float, param: str, low: int, high: int) -> int:
 
 def invalid(param: str, words: str) -> ApiError:
     return ApiError(400, f"{param} {words}", param=param)
+
+
+def misfit(error: msgspec.ValidationError, within: str = "") -> ApiError:
+    """The error for a value in the field `within`, or else in the body.
+
+    msgspec names the place only in its message: "Expected `str` - at `$.messages[0].role`".
+    """
+    problem, _, place = re.sub(r" - at (`key` in )?`\$", "\0", str(error)).partition("\0")
+    param = (within + place).strip(".`").partition("[...]")[0]
+    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
+        return invalid(f"{param}.{missing[1]}".lstrip("."), "is required")
+    if not param or param.startswith("["):
+        return ApiError(400, f"The body must be a JSON object. {problem}")
+    return invalid(param, f"is invalid. {problem[:200]}")
 
 
 def _as_utf8(body: bytes, encoding: str) -> bytes:
@@ -95,14 +109,3 @@ def _as_utf8(body: bytes, encoding: str) -> bytes:
         if encoding != "utf-8":
             pieces.append(text.encode())
     return b"".join(pieces) if encoding != "utf-8" else body
-
-
-def _from_validation(report: str) -> ApiError:
-    """msgspec names the place only in its message: "Expected `str` - at `$.messages[0].role`"."""
-    problem, _, place = re.sub(r" - at (`key` in )?`\$", "\0", report).partition("\0")
-    param = place.strip(".`").partition("[...]")[0]
-    if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
-        return invalid(f"{param}.{missing[1]}".lstrip("."), "is required")
-    if not param or param.startswith("["):
-        return ApiError(400, f"The body must be a JSON object. {problem}")
-    return invalid(param, f"is invalid. {problem[:200]}")

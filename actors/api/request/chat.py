@@ -17,6 +17,7 @@ from actors.api.request.chat_messages import (
     SentMessages,
 )
 from actors.api.request.options import MAX_TOP_LOGPROBS, Number, Options, SentOptions, read_options
+from actors.api.request.raw_fields import NULL, read_field
 from actors.api.request.unsupported import NOT_IN_CHAT
 from actors.api.tools.offer import Tools, parse_tools
 from npu.tiling import OptionError, Tiling
@@ -43,8 +44,8 @@ class _Body(SentOptions):
     top_logprobs: Number | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
-    chat_template_kwargs: msgspec.Raw = msgspec.Raw(b"null")
-    mm_processor_kwargs: msgspec.Raw = msgspec.Raw(b"null")
+    chat_template_kwargs: msgspec.Raw = NULL
+    mm_processor_kwargs: msgspec.Raw = NULL
 
 
 _DECODER = msgspec.json.Decoder(_Body)
@@ -77,12 +78,7 @@ def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
 
 
 def _kwargs(sent: msgspec.Raw, param: str) -> dict[str, Any]:
-    if len(sent) > MAX_KWARGS_BYTES:
-        raise invalid(param, f"is over the limit of {MAX_KWARGS_BYTES:,} bytes")
-    try:
-        kwargs = msgspec.json.decode(sent, type=dict[str, Any] | None) or {}
-    except msgspec.DecodeError as error:
-        raise invalid(param, f"is invalid. {error}") from None
+    kwargs = read_field(sent, dict[str, Any], param, MAX_KWARGS_BYTES) or {}
     return {name: value for name, value in kwargs.items() if value is not None}
 
 

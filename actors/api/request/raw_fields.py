@@ -1,11 +1,10 @@
 """Fields that hold a client's own JSON, such as a schema: measured before they are built."""
 
-import re
 from typing import Any, TypeVar
 
 import msgspec
 
-from actors.api.request.body import invalid
+from actors.api.request.body import invalid, misfit
 
 # llguidance reads 128 levels, and a tool's schema is set a few levels down.
 MAX_FIELD_DEPTH = 100
@@ -35,11 +34,7 @@ def convert(value: object, shape: type[_T], param: str) -> _T:
     try:
         return msgspec.convert(value, shape)
     except msgspec.ValidationError as error:
-        problem, _, place = str(error).partition(" - at `$")
-        param += place.rstrip("`")
-        if missing := re.fullmatch(r"Object missing required field `(\w+)`", problem):
-            raise invalid(f"{param}.{missing[1]}", "is required") from None
-        raise invalid(param, f"is invalid. {problem[:200]}") from None
+        raise misfit(error, param) from None
 
 
 def _is_too_deep(value: object) -> bool:

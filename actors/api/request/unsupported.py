@@ -7,6 +7,7 @@ neutral. Fields that are only hints (user, metadata, reasoning_effort, ...) are 
 import msgspec
 
 from actors.api.errors import ApiError
+from actors.api.request.raw_fields import NULL
 
 _LONGEST_NEUTRAL_BYTES = 1024
 
@@ -18,7 +19,7 @@ class Unsupported:
     def __init__(self, neutral: Neutral) -> None:
         self._neutral = neutral
         # Raw, so that a huge value is skipped over and never built.
-        fields = [(name, msgspec.Raw, msgspec.Raw(b"null")) for name in neutral]
+        fields = [(name, msgspec.Raw, NULL) for name in neutral]
         self._decoder = msgspec.json.Decoder(msgspec.defstruct("Fields", fields))
 
     def refuse(self, body: bytes) -> None:

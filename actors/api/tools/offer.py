@@ -13,9 +13,6 @@ from actors.api.request.body import decode, invalid
 from actors.api.request.raw_fields import NULL, convert, read_field
 from actors.api.request.unsupported import unsupported
 from actors.api.tools.format import ToolFormat
-from actors.api.tools.prompt import adapt_messages
-
-__all__ = ["Tool", "ToolFormat", "Tools", "adapt_messages", "parse_tools", "tool_constraint"]
 
 MAX_TOOLS = 256
 MAX_TOOLS_BYTES = 4 * 2**20

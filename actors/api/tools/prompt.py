@@ -3,19 +3,16 @@
 import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
-from typing import TYPE_CHECKING
 
 from actors.api.request.chat_messages import ImagePart, Message, TextPart
 from actors.api.tools.format import HERMES_TAGS, ToolFormat
-
-if TYPE_CHECKING:
-    from actors.api.tools.offer import Tools
+from actors.api.tools.offer import Tools
 
 _Content = str | list[TextPart | ImagePart]
 
 
 def adapt_messages(
-    messages: Sequence[Message], tools: "Tools | None", format: ToolFormat
+    messages: Sequence[Message], tools: Tools | None, format: ToolFormat
 ) -> list[Message]:
     """Leaves its arguments unchanged, and images in their order.
 
@@ -31,7 +28,7 @@ def adapt_messages(
     return adapted
 
 
-def _instructions(tools: "Tools") -> str:
+def _instructions(tools: Tools) -> str:
     functions = (each["function"] for each in tools.definitions)
     lines = [json.dumps(f, ensure_ascii=False) for f in functions if f["name"] in tools.allowed]
     when = "You must call a tool now." if tools.forced else "If no tool is needed, just answer."

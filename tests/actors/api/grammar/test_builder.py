@@ -20,13 +20,8 @@ from actors.api.errors import ApiError
 from actors.api.grammar.builder import GrammarBuilder
 from actors.api.grammar.constraint import parse_constraint
 from actors.api.request.raw_fields import MAX_FIELD_DEPTH
-from actors.api.tools.offer import (
-    MAX_PARALLEL_CALLS,
-    MAX_TOOLS,
-    ToolFormat,
-    parse_tools,
-    tool_constraint,
-)
+from actors.api.tools.format import ToolFormat
+from actors.api.tools.offer import MAX_PARALLEL_CALLS, MAX_TOOLS, parse_tools, tool_constraint
 from actors.grammar_tokens import LIMITS
 
 EOS = 2

@@ -4,7 +4,7 @@ import pytest
 
 from actors.api.errors import ApiError
 from actors.api.grammar.constraint import (
-    MAX_CHOICES,
+    MAX_CHOICE_OPTIONS,
     MAX_CONSTRAINT_BYTES,
     Choice,
     Grammar,
@@ -100,7 +100,11 @@ def test_null_and_neutral_values_leave_the_output_free(fields):
         ({"guided_json": nested(MAX_FIELD_DEPTH + 1)}, "guided_json", f"{MAX_FIELD_DEPTH} levels"),
         ({"guided_regex": "a" * MAX_CONSTRAINT_BYTES}, "guided_regex", "1,048,576"),
         ({"guided_choice": []}, "guided_choice", ">= 1"),
-        ({"guided_choice": ["a"] * (MAX_CHOICES + 1)}, "guided_choice", str(MAX_CHOICES)),
+        (
+            {"guided_choice": ["a"] * (MAX_CHOICE_OPTIONS + 1)},
+            "guided_choice",
+            str(MAX_CHOICE_OPTIONS),
+        ),
         ({"structured_outputs": {"choice": ["a", 1]}}, "structured_outputs.choice[1]", "`str`"),
         (
             {"response_format": {"type": "json_object"}, "guided_regex": "a"},

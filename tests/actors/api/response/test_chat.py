@@ -9,7 +9,7 @@ from actors.api.query import Prompt
 from actors.api.response.base import Usage
 from actors.api.response.chat import ChatResponse
 from actors.api.tools.calls import ToolCallStream
-from actors.api.tools.offer import ToolFormat
+from actors.api.tools.format import ToolFormat
 from actors.messages import Token
 from tests.openai_schemas import validator
 

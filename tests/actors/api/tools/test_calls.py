@@ -5,7 +5,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.api.tools.calls import ToolCallStream
-from actors.api.tools.offer import ToolFormat, parse_tools
+from actors.api.tools.format import ToolFormat
+from actors.api.tools.offer import parse_tools
 
 HERMES, LLAMA3 = ToolFormat.HERMES, ToolFormat.LLAMA3
 F = '{"name": "f", "arguments": {"x": 1}}'

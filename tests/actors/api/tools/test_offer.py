@@ -5,13 +5,9 @@ import pytest
 
 from actors.api.errors import ApiError
 from actors.api.grammar.constraint import Regex
-from actors.api.tools.offer import (
-    MAX_TOOLS,
-    ToolFormat,
-    adapt_messages,
-    parse_tools,
-    tool_constraint,
-)
+from actors.api.tools.format import ToolFormat
+from actors.api.tools.offer import MAX_TOOLS, parse_tools, tool_constraint
+from actors.api.tools.prompt import adapt_messages
 
 
 def function(name, **fields):
