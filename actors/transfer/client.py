@@ -55,7 +55,7 @@ class Store:
         self._connecting: asyncio.Task[None] | None = None
 
     async def has(self, key: str) -> bool:
-        link, _ = await self._connected()
+        link = (await self._connected())[0]
         return isinstance(await self._call(link, lambda call: Has(call, key)), Done)
 
     async def put(self, key: str, data: memoryview, lease: str | None = None) -> None:
@@ -112,6 +112,8 @@ class Store:
             try:
                 result = await transfer
             except StoreError as error:
+                # Its frames hold the arena, in a cycle that an idle process would never collect.
+                error.__traceback__ = None
                 if not outcome.done():
                     outcome.set_exception(error)
             else:

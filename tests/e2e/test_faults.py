@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import urllib.error
+from pathlib import Path
 
 import pytest
 
@@ -94,6 +95,10 @@ async def test_the_death_of_the_store_fails_only_the_requests_with_data_in_it(se
     assert not decoding.done()
     decoding.cancel()
     await healed(server, before, "transfer-0")
+
+    # The dead store's memory is given back only when nobody maps it.
+    maps = [Path(f"/proc/{server.actors()[name]['pid']}/maps") for name in WORKERS]
+    await until(lambda: [each.read_text().count("vigil-arena") for each in maps] == [1, 1, 1])
 
 
 @pytest.mark.parametrize("actor", ["api-0", "transfer-0", *WORKERS])
