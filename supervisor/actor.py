@@ -43,3 +43,6 @@ class Actor:
 
     async def drain(self) -> None:
         """The tree is about to stop. Its actors are still supervised until this returns."""
+
+    async def stop(self, why: str) -> None:
+        """Its last words, drained or not. The process exits on return, or is killed in seconds."""

@@ -102,10 +102,15 @@ async def _drain(context: Context) -> None:
     context.tell_supervisor(Drained())
 
 
+async def _stop(context: Context, why: str) -> None:
+    await context.actor.stop(why)
+    os._exit(0)
+
+
 def _obey(context: Context, message: ToActor) -> None:
     match message:
-        case Stop():
-            os._exit(0)
+        case Stop(why):
+            context.spawn(_stop(context, why))
         case Drain():
             context.spawn(_drain(context))
         case Inject(kind):

@@ -60,7 +60,7 @@ class Drain(Control, frozen=True):
 
 
 class Stop(Control, frozen=True):
-    pass
+    why: str
 
 
 class Inject(Control, frozen=True):

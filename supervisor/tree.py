@@ -162,7 +162,7 @@ class Supervisor:
                 if verdict.reason in ("silent", "stalled"):
                     self.events.add_stack(verdict, await process.stacks(wake=True))
                 elif verdict.reason == "requested":
-                    life.tell(Stop())
+                    life.tell(Stop(verdict.detail))
                     with suppress(TimeoutError):
                         await asyncio.wait_for(process.wait(), _EXIT_S)
             finally:
@@ -299,7 +299,8 @@ class Supervisor:
     async def _stop_actor(self, spec: ActorSpec) -> None:
         if (life := self.lives.get(spec.name)) is None:
             return
-        self._condemn(life, "requested", "the tree is stopping")
+        cause = f", because {error}" if (error := self._ended.result()) else ""
+        self._condemn(life, "requested", f"the tree is stopping{cause}")
         if life.process is not None:
             try:
                 await asyncio.wait_for(life.process.wait(), 2 * _EXIT_S)

@@ -84,6 +84,9 @@ class Api(Actor):
         conf = self._args.supervisor
         await self._admission.drain(conf.drain_delay_s, conf.drain_s)
 
+    async def stop(self, why: str) -> None:
+        await self._admission.shut(f"The request could not finish: {why}")
+
     async def _connect(self, up: Up) -> None:
         link = await self.context.connect(up, ToApi, lambda got: self._hear(replica, got))
         if link is not None:

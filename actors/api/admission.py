@@ -24,7 +24,7 @@ class Admission:
         self._arrivals = itertools.count(incarnation * _ARRIVALS_PER_INCARNATION)
         self._enforced_at = clock.now()
         self._accepting = True
-        self._drain_is_over = False
+        self._why_shut: str | None = None
         self._empty = asyncio.Event()
 
     @property
@@ -75,9 +75,15 @@ class Admission:
         await asyncio.sleep(delay_s)
         self._accepting = False
         if not await self._empties_within(drain_s):
-            self._drain_is_over = True
-            self.enforce_deadlines()
-            await self._empties_within(_LAST_WORDS_S)
+            await self.shut(
+                "The server shut down before the request could finish (supervisor.drain_s)"
+            )
+
+    async def shut(self, message: str) -> None:
+        """Ends every request with `message`, and waits a little for it to reach the clients."""
+        self._accepting, self._why_shut = False, message
+        self.enforce_deadlines()
+        await self._empties_within(_LAST_WORDS_S)
 
     def _check_room(self, count: int, own: int = 0) -> None:
         """An empty queue takes any request, or one that is larger than it could never run."""
@@ -104,9 +110,8 @@ class Admission:
 
     def _overdue(self, flight: Flight, age_s: float) -> ApiError | None:
         conf = self._conf
-        if self._drain_is_over:
-            message = "The server shut down before the request could finish (supervisor.drain_s)"
-            return ApiError(503, message, code="shutting_down")
+        if self._why_shut is not None:
+            return ApiError(503, self._why_shut, code="shutting_down")
         if conf.request_timeout_s is not None and age_s >= conf.request_timeout_s:
             message = f"The request took over {conf.request_timeout_s:g} s (api.request_timeout_s)"
             return ApiError(504, message, code="deadline_exceeded")

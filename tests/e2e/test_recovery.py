@@ -79,7 +79,7 @@ async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny
         async with session.get(f"{server.url}/ready") as response:
             return response.status, (await response.json())["degraded"]
 
-    with tiny("supervisor.max_restarts=0") as server:
+    with tiny("supervisor.max_restarts=0", "router.on_failure=resume") as server:
         assert await readiness() == (200, [])
         for _ in range(4):  # until the back-off is 8 s
             await asyncio.to_thread(server.wait_ready)
@@ -98,7 +98,10 @@ async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny
         stream = send(session, server, endless())
         await waiting_for(server, "its next token")
         strike("decode-0")
-        assert (await stream).error == "actor_crashed"
+        # It would have been resumed, so it was waiting in the API when the tree gave up.
+        outcome = await stream
+        assert outcome.error == "shutting_down"
+        assert "decode-0 died" in outcome.error_message
         assert await asyncio.to_thread(server.process.wait, 60) == 1
         assert "vigil: giving up: decode-0 died" in server.log()
 
