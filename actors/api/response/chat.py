@@ -30,7 +30,7 @@ class _Choice:
             [each for each in said if not isinstance(each, str)],
             # A call that was cut short must not look complete.
             "tool_calls"
-            if piece.finish_reason == "stop" and self.calls.called
+            if piece.finish_reason == "stop" and self.calls.complete
             else piece.finish_reason,
         )
 

@@ -52,6 +52,7 @@ class ToolCallStream:
         self._tools = tools
         self._tagged = format.tags is not None
         self._calls = 0
+        self._in_arguments = False  # of a call that has been announced
         self._after_call = False  # no content has come since the last call
         self._char = _END  # the next character, not yet taken
         self._held: list[str] = []  # taken, and not yet known to be content or part of a call
@@ -62,6 +63,11 @@ class ToolCallStream:
     @property
     def called(self) -> bool:
         return self._calls > 0
+
+    @property
+    def complete(self) -> bool:
+        """Whether there are calls, and the text did not end within the arguments of one."""
+        return self.called and not self._in_arguments
 
     def push(self, text: str) -> list[str | ToolCallDelta]:
         """What is safe to send now, in order. A string is content."""
@@ -142,7 +148,9 @@ class ToolCallStream:
                     return False
             elif key in ("arguments", "parameters") and early is None and self._char == "{":
                 if name is not None:
-                    yield from self._nested(self._begin(name))
+                    announced = self._calls
+                    closed = yield from self._nested(self._begin(name))
+                    self._in_arguments = self._calls > announced and not closed
                     break
                 early = []
                 yield from self._nested(early.append)
@@ -160,8 +168,11 @@ class ToolCallStream:
         yield from self._nested(lambda char: None, depth=1)  # the rest of the object
         return True
 
-    def _nested(self, write: Callable[[str], None], depth: int = 0) -> _Reading[None]:
-        """Takes JSON up to its closing bracket, or to a tag if the model has left that out."""
+    def _nested(self, write: Callable[[str], None], depth: int = 0) -> _Reading[bool]:
+        """Takes JSON up to its closing bracket, or to a tag if the model has left that out.
+
+        False if the text ends first.
+        """
         quoted = escaped = False
         while (char := self._char) != _END and (quoted or char != _CLOSE[0]):
             if quoted:
@@ -172,7 +183,8 @@ class ToolCallStream:
             write(char)
             yield from self._take()
             if depth == 0:
-                return
+                return True
+        return char != _END
 
     def _string(self) -> _Reading[str | None]:
         """Takes a short JSON string, and the blanks around it."""

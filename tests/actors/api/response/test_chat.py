@@ -86,6 +86,22 @@ def test_a_call_is_reported_as_complete_only_if_the_model_ended_it(respond, ende
     assert (choice["message"]["content"], choice["finish_reason"]) == (None, reported)
 
 
+@pytest.mark.parametrize(
+    ("text", "fields", "reported"),
+    [
+        (CALL[: CALL.index("1")], {}, "stop"),
+        (CALL + CALL[: CALL.index("1")], {}, "stop"),
+        (CALL + CALL[: CALL.index("1")], {"parallel_tool_calls": False}, "tool_calls"),
+        (CALL[: CALL.index("}") + 1], {}, "tool_calls"),
+    ],
+)
+def test_a_call_whose_arguments_a_stop_string_cut_is_not_reported_as_complete(
+    respond, text, fields, reported
+):
+    whole = respond(tools=TOOLS, **fields).whole([piece(text, [], "stop")], USAGE)
+    assert json.loads(whole)["choices"][0]["finish_reason"] == reported
+
+
 def test_no_logprob_is_lost_while_text_is_held_back_as_a_possible_call(respond):
     pieces = [*(piece(char, [(5, -1.0)]) for char in CALL), piece("", [], "stop")]
     chunks = map(json.loads, respond(tools=TOOLS, logprobs=True).chunks(pieces, USAGE))
