@@ -90,17 +90,18 @@ def _close_objects(root: Schema) -> None:
     """An object that lists its properties gets no others, unless it asks for them.
 
     Where several schemas describe one object, closing each would forbid the others' keys. Then the
-    outermost is closed, over the keys of all, and the parts stay open.
+    outermost is closed, over the keys of all, and the parts stay open. Where such a part also
+    describes a value by itself, the reference to it is closed.
     """
-    values = {id(schema): schema for _, schema, in_place in _walk(root) if not in_place}
-    wholes: dict[int, Schema] = {}
-    for value in values.values():
-        wholes |= {id(whole): whole for whole in _alternatives(value, root, set())}
-    parts = {key: _parts(whole, root) for key, whole in wholes.items()}
-    shared = {id(part) for group in parts.values() for part in group[1:]}
+    values = [schema for _, schema, in_place in _walk(root) if not in_place]
 
-    for key, whole in wholes.items():
-        group = parts[key]
+    def wholes(shared: set[int]) -> dict[int, Schema]:
+        found = (each for value in values for each in _alternatives(value, root, shared, set()))
+        return {id(whole): whole for whole in found}
+
+    shared = {id(part) for whole in wholes(set()).values() for part in _parts(whole, root)[1:]}
+    for key, whole in wholes(shared).items():
+        group = _parts(whole, root)
         if key in shared or not any("properties" in part for part in group):
             continue
         if any(keyword in part for part in group for keyword in _ASKS_FOR_OTHER_KEYS):
@@ -112,8 +113,13 @@ def _close_objects(root: Schema) -> None:
             whole["additionalProperties"] = False
 
 
-def _alternatives(schema: Schema, root: Schema, seen: set[int]) -> Iterator[Schema]:
-    """The schemas that each describe a value in full: below a bare anyOf or $ref, its targets."""
+def _alternatives(
+    schema: Schema, root: Schema, shared: set[int], seen: set[int]
+) -> Iterator[Schema]:
+    """The schemas that each describe a value in full.
+
+    Below a bare anyOf or $ref they are its targets, unless one of those is `shared`.
+    """
     if id(schema) in seen:
         return
     seen.add(id(schema))
@@ -121,11 +127,11 @@ def _alternatives(schema: Schema, root: Schema, seen: set[int]) -> Iterator[Sche
     applicators = [keyword for keyword in (*_IN_PLACE, "$ref") if keyword in schema]
     is_conjunction = len(applicators) > 1 or (applicators == ["allOf"] and len(inner) > 1)
     speaks_of_keys = any(k in schema for k in ("properties", "required", *_ASKS_FOR_OTHER_KEYS))
-    if is_conjunction or speaks_of_keys or not inner:
+    if is_conjunction or speaks_of_keys or not inner or not shared.isdisjoint(map(id, inner)):
         yield schema
     else:
         for each in inner:
-            yield from _alternatives(each, root, seen)
+            yield from _alternatives(each, root, shared, seen)
 
 
 def _parts(whole: Schema, root: Schema) -> list[Schema]:
@@ -185,8 +191,14 @@ def _schemas(value: object, path: str) -> Iterator[tuple[str, Schema]]:
 
 
 def _resolve(root: Schema, reference: str) -> object:
-    """None for what is no pointer into `root`. llguidance resolves or refuses those."""
+    """None unless it is a pointer into `root`, or the anchor of one of its definitions.
+
+    llguidance resolves or refuses the others.
+    """
     start, *steps = unquote(reference).split("/")
+    if start.startswith("#") and start != "#" and isinstance(named := root.get("$defs"), dict):
+        definitions = (each for each in named.values() if isinstance(each, dict))
+        return next((each for each in definitions if each.get("$anchor") == start[1:]), None)
     target: object = root if start == "#" else None
     for step in steps:
         if isinstance(target, list):

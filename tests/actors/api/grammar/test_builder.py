@@ -209,6 +209,14 @@ ABX = '{"a":1,"b":1,"x":1}'
         ({"allOf": [obj(a=INT), obj(b=INT)]}, [AB]),
         ({"$ref": "#/parts/a~1b", "parts": {"a/b": obj(a=INT)}}, [A]),
         ({"$ref": "#/$defs/a", "$defs": {"a": obj(a=INT)}} | obj(b=INT), [AB]),
+        ({"$ref": "#it", "$defs": {"a": obj(a=INT) | {"$anchor": "it"}}}, [A]),
+        (
+            {
+                "anyOf": [{"$ref": "#/$defs/a"}, {"allOf": [{"$ref": "#/$defs/a"}, obj(b=INT)]}],
+                "$defs": {"a": obj(a=INT)},
+            },
+            [A, AB],
+        ),
         (obj(a=INT) | {"anyOf": [obj(b=INT), obj(x=INT)]}, [AB, AX, ABX]),
         ({"const": {"a": 1}, "default": {"not": {}}, "$defs": {"unused": {"not": {}}}}, [A]),
     ],
