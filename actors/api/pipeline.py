@@ -176,7 +176,7 @@ class Pipeline:
         cap = args.api.max_output_tokens or limit
         asked = length.min_tokens if length.max_tokens is None else length.max_tokens
         # An engine draws one token at the least.
-        needed = prompt_tokens + min(asked or 1, cap)
+        needed = prompt_tokens + max(1, min(asked, args.api.max_output_tokens or asked))
         if needed <= limit:
             if length.max_tokens is not None:
                 return needed

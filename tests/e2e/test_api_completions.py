@@ -85,6 +85,12 @@ async def test_one_prompt_that_is_too_long_fails_its_batch_and_leaves_nothing(gu
     await idle(guarded_server)
 
 
+def test_an_answer_that_cannot_fit_is_refused_with_the_clients_own_numbers(guarded_server):
+    error = refused(complete, guarded_server, [5, 6], max_tokens=1_000_000)
+    assert "context length is 131072 tokens" in error.message
+    assert "needs 1000002: 2 in the prompt and 1000000 for the answer" in error.message
+
+
 def test_the_tokenizers_routes_agree_with_transformers(tiny_server, tokenizer):
     answer = call(tiny_server, "/tokenize", {"prompt": TEXT, "return_token_strs": True}).json
     tokens = tokenizer.encode(TEXT)
