@@ -8,6 +8,7 @@ import os
 import re
 import reprlib
 import tomllib
+import unicodedata
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -87,14 +88,24 @@ def _read(file: Path) -> dict[str, Any]:
     # TOML is UTF-8 by its spec, but Notepad adds a BOM and PowerShell's `>` writes UTF-16.
     encoding = json.detect_encoding(data)
     try:
-        return tomllib.loads(io.TextIOWrapper(io.BytesIO(data), encoding).read())
+        text = io.TextIOWrapper(io.BytesIO(data), encoding).read()
+        return tomllib.loads(text)
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise ConfError(
             f"{file}, line {line}: not valid {error.encoding.upper()}; save the file as UTF-8"
         ) from None
     except ValueError as error:
-        raise ConfError(f"{file} is not valid TOML: {error}") from None
+        raise ConfError(f"{file} is not valid TOML: {error}{_lookalike(text, error)}") from None
+
+
+def _lookalike(text: str, error: ValueError) -> str:
+    """Names a curly quote or a no-break space, since the file looks right in an editor."""
+    if place := re.search(r"at line (\d+), column (\d+)", str(error)):
+        char = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not char.isascii():
+            return f"; the character there is {unicodedata.name(char, ascii(char))}"
+    return ""
 
 
 def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -55,13 +55,15 @@ def test_a_file_reads_the_same_however_an_editor_saved_it(write, encoding, newli
     [
         (TEXT.encode("cp1252"), "line 1: not valid UTF-8; save the file as UTF-8"),
         ("[model]\nname = x\n", "not valid TOML: Invalid value (at line 2"),
+        ('[model]\nname =\u00a0"x"', "the character there is NO-BREAK SPACE"),
+        ("[model]\r\nname = \u201cx\u201d", "LEFT DOUBLE QUOTATION MARK"),
         ("", "model.name is missing"),
         (TEXT + "[decod]\nreplicas = 1", "decod.replicas; the nearest valid one is decode.rep"),
         (TEXT + "[routers]", "unknown key routers"),
         (TEXT + "[[api]]\nport = 1", "api is a table"),
         ("a = " + "[" * 5000, "nested too deeply"),
     ],
-    ids=range(7),
+    ids=range(9),
 )
 def test_a_bad_file_is_one_line_that_names_the_cause(write, content, words):
     assert words in refusal(write(content))

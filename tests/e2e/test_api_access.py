@@ -54,6 +54,15 @@ async def test_the_key_is_in_no_log_and_no_admin_answer(guarded_server):
     assert KEY not in guarded_server.log() + answers
 
 
+async def test_a_body_that_is_not_the_gzip_it_claims_leaves_no_traceback_in_the_log(tiny_server):
+    before = len(tiny_server.log())
+    reply = call(tiny_server, "/tokenize", b"not gzip", headers={"Content-Encoding": "gzip"})
+    assert reply.status == 400
+    assert "gzip" in reply.json["error"]["message"]
+    await until(lambda: "RequestPayloadError" in tiny_server.log()[before:])
+    assert "Traceback" not in tiny_server.log()[before:]
+
+
 def test_a_listed_origin_may_call_from_a_browser_and_read_errors_and_streams(guarded_server):
     route, page = "/v1/chat/completions", {"Origin": ORIGIN}
     asks = {

@@ -66,7 +66,11 @@ def decode(body: bytes, decoder: msgspec.json.Decoder[T]) -> T:
     except msgspec.ValidationError as error:
         raise misfit(error) from None
     except msgspec.DecodeError as error:
-        raise ApiError(400, f"The body is not valid JSON: {error}") from None
+        cause = str(error) if body.strip() else "it is empty"
+        if place := re.search(r"\(byte (\d+)\)", cause):
+            at = int(place[1])
+            cause += f", near {body[max(0, at - 20) : at + 20].decode(errors='ignore')!r}"
+        raise ApiError(400, f"The body is not valid JSON: {cause}") from None
 
 
 def whole(value: float, param: str, low: int, high: int) -> int:

@@ -217,7 +217,7 @@ def test_a_bad_value_is_refused_with_the_path_to_it(fields, param):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (b"", "not valid JSON"),
+        (b"", "not valid JSON: it is empty"),
         (b"[]", "must be a JSON object"),
         (b"{}", "messages is required"),
         (b'{"x":' + b"[" * 100_000, "nested too deeply"),
@@ -226,7 +226,7 @@ def test_a_bad_value_is_refused_with_the_path_to_it(fields, param):
         (body(seed=1).replace(b"1", b"9" * 10_000), "seed"),
         (body(seed=1).replace(b"1", b"1e999"), "seed"),
         (body(n=1).replace(b"1", b"1e999"), "n is invalid"),
-        (body(temperature=float("nan")), "not valid JSON"),
+        (body(temperature=float("nan")), '"temperature": NaN'),
     ],
     ids=range(10),
 )
