@@ -11,8 +11,8 @@ from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-# Decoding reports no progress, so it must end well within the stall time-out. Each limit takes
-# about a second at worst. JPEG is several times faster, and is what 50-megapixel phones write.
+# Decoding cannot be interrupted, and the encoder's other images wait for it. Each limit takes
+# a second or two. JPEG is several times faster, and is what 50-megapixel phones write.
 MAX_PIXELS = 17_000_000
 MAX_JPEG_PIXELS = 51_000_000
 MAX_SIDE = 65_535
