@@ -5,9 +5,9 @@ from typing import TypeVar
 from actors.api.answer import Answer
 from actors.api.errors import ApiError, Fault
 from actors.api.flight import Flight, Replica
-from actors.api.options import Length
 from actors.api.quarantine import Quarantine
 from actors.api.query import Prompt
+from actors.api.request.options import Length
 from actors.api.router import Router
 from actors.args import ApiArgs
 from actors.messages import (
@@ -176,7 +176,7 @@ class Pipeline:
         cap = args.api.max_output_tokens or limit
         asked = length.min_tokens if length.max_tokens is None else length.max_tokens
         # An engine draws one token at the least.
-        needed = prompt_tokens + min(asked or 1, cap)
+        needed = prompt_tokens + max(1, min(asked, args.api.max_output_tokens or asked))
         if needed <= limit:
             if length.max_tokens is not None:
                 return needed
