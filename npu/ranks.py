@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import timedelta
 from typing import Any, Literal, NamedTuple, NoReturn, Protocol
 
@@ -189,9 +189,30 @@ def _process_group(device: str, store: Any, rank: int, size: int) -> Any:
     # Left to itself, Gloo listens on the address of the host's name.
     gloo: Any = dist.ProcessGroupGloo
     options = gloo._Options()
-    options._devices = [gloo.create_device(hostname="127.0.0.1")]
+    with _threads_that_yield():
+        options._devices = [gloo.create_device(hostname="127.0.0.1")]
     options._threads, options._timeout = 1, _NEVER
     return gloo(store, rank, size, options)
+
+
+@contextmanager
+def _threads_that_yield() -> Iterator[None]:
+    """Threads started in the block do not preempt another when they wake.
+
+    Gloo's socket thread spins on a lock that a sender holds. Where cores are short, taking that
+    sender's core would make each collective last a time slice.
+    """
+    policy, no_priority = os.sched_getscheduler(0), os.sched_param(0)
+    if policy != os.SCHED_OTHER:
+        yield  # the operator's choice stands
+        return
+    with suppress(OSError):  # a sandbox may forbid it, which costs only speed
+        os.sched_setscheduler(0, os.SCHED_BATCH, no_priority)
+    try:
+        yield
+    finally:
+        with suppress(OSError):
+            os.sched_setscheduler(0, policy, no_priority)
 
 
 def _encode(error: Exception | None) -> Tensor:
