@@ -15,6 +15,7 @@ from npu.ranks import Collective, Group, RankError
 from npu.shard import Shard
 from npu.spec import read_spec
 from tests import checkpoints
+from tests.gptq import write_gptq
 
 PROMPT = [(37 * at) % checkpoints.VOCAB for at in range(600)]
 BLOCKS = range(40)
@@ -117,6 +118,14 @@ def test_ranks_draw_and_score_as_one_runner_does(spec, replicas, alone, size):
         return draws + model.step([Chunk([draws[0].token], 540, BLOCKS, TOP)]) + scoring.scores
 
     assert_alike(run(replicas[size]), run(alone))
+
+
+@pytest.mark.parametrize("desc_act", [False, True])
+def test_ranks_with_uneven_shares_of_a_quantized_model_draw_as_one_runner_does(tmp_path, desc_act):
+    folder, _ = write_gptq(checkpoints.qwen2(tmp_path / "source"), tmp_path, desc_act=desc_act)
+    spec, chunks = read_spec(folder, "float32"), [Chunk(PROMPT[:40], 0, BLOCKS, TOP)]
+    alone = LanguageRunner(spec, num_blocks=len(BLOCKS), tick=lambda where: None)
+    assert_alike(Replica(spec, 4).step(chunks), alone.step(chunks))
 
 
 @pytest.mark.parametrize("where", ["layer 0", "layer 1", "logits"])
