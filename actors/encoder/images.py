@@ -7,14 +7,12 @@ from contextlib import contextmanager
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
-from PIL.JpegImagePlugin import JpegImageFile
 from PIL.TiffImagePlugin import TiffImageFile
 
 FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-# Decoding cannot be interrupted, and the encoder's other images wait for it. Each limit takes
-# a second or two. JPEG is several times faster, and is what 50-megapixel phones write.
-MAX_PIXELS = 17_000_000
-MAX_JPEG_PIXELS = 51_000_000
+# Enough for a 50-megapixel phone, or an A4 scan at 600 dpi. Decoding that takes seconds, cannot be
+# interrupted, and keeps the encoder's other images waiting.
+MAX_PIXELS = 51_000_000
 MAX_SIDE = 65_535
 
 _Tag = ExifTags.Base
@@ -29,10 +27,7 @@ _UPRIGHT = {
 }
 _SIDEWAYS = (5, 6, 7, 8)
 _PNG_BIT_DEPTH_OFFSET = 24
-_TOO_LARGE = (
-    f"the limit is {MAX_JPEG_PIXELS:,} pixels for JPEG, {MAX_PIXELS:,} for other formats, "
-    f"and {MAX_SIDE:,} on a side"
-)
+_TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
 
 
 class BadImage(Exception):
@@ -87,8 +82,7 @@ def _blaming_the_data() -> Iterator[None]:
 def _open(data: bytes) -> Image.Image:
     image = Image.open(io.BytesIO(data), formats=FORMATS)
     width, height = image.size
-    limit = MAX_JPEG_PIXELS if isinstance(image, JpegImageFile) else MAX_PIXELS
-    if width * height > limit or max(width, height) > MAX_SIDE:
+    if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise BadImage(f"the image is too large at {width}x{height}: {_TOO_LARGE}")
     return image
 

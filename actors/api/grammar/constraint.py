@@ -100,6 +100,7 @@ class _NamedSchema(Struct):
 class _ResponseFormat(Struct):
     type: Literal["text", "json_object", "json_schema", "structural_tag"] | None = None
     json_schema: _NamedSchema | None = None
+    schema: _Schema | str | None = None  # llama.cpp's place for it, beside json_object
 
 
 class _StructuredOutputs(Struct):
@@ -134,6 +135,8 @@ def parse_constraint(body: bytes) -> Constraint | None:
 
 def _of_openai(fields: _Fields) -> Iterator[Constraint]:
     match fields.read("response_format", _ResponseFormat):
+        case _ResponseFormat(type="json_object", schema=schema) if schema is not None:
+            yield _json("response_format.schema", schema)
         case _ResponseFormat(type="json_object"):
             yield _json("response_format", {"type": "object"})
         case _ResponseFormat(type="json_schema", json_schema=named):

@@ -144,15 +144,16 @@ def test_of_several_frames_the_first_is_taken(kind):
 
 
 @pytest.mark.filterwarnings("ignore::PIL.Image.DecompressionBombWarning")
-@pytest.mark.parametrize("size", [(6000, 6000), (10_000, 10_000), (60_000, 60_000), (1, 10**6)])
+@pytest.mark.parametrize("size", [(7200, 7200), (10_000, 10_000), (60_000, 60_000), (1, 10**6)])
 def test_too_many_pixels_are_refused_from_the_header(size):
     for read in (image_size, decode_image):
         with pytest.raises(BadImage, match="too large"):
             read(png(size, 8, 0, b""))
 
 
-def test_a_48_megapixel_photo_is_within_the_limit():
-    assert image_size(saved(Image.new("L", (8064, 6048)), "JPEG")) == (8064, 6048)
+@pytest.mark.parametrize("kind", ["JPEG", "PNG"])
+def test_a_48_megapixel_image_is_within_the_limit(kind):
+    assert image_size(saved(Image.new("L", (8064, 6048)), kind)) == (8064, 6048)
 
 
 @pytest.mark.parametrize("data", [b"", b"<svg/>", saved(NOISE, "PPM"), saved(NOISE, "ICO")])

@@ -33,6 +33,10 @@ def nested(depth):
     [
         ({"response_format": {"type": "json_object"}}, Json("response_format", OBJECT)),
         (
+            {"response_format": {"type": "json_object", "schema": {"type": "object"}}},
+            Json("response_format.schema", OBJECT),
+        ),
+        (
             {"response_format": {"type": "json_schema", "json_schema": {"schema": SCHEMA}}},
             Json("response_format.json_schema.schema", TEXT),
         ),
