@@ -46,7 +46,9 @@ async def test_the_queue_refuses_beyond_its_length_and_its_time(narrow, session)
     running = send(session, narrow, endless())
     await waiting_for(narrow, "its next token")
     # One that has been through the encoder is still queued.
-    queued = [send(session, narrow, body) for body in (chat(), chat(None, picture()))]
+    queued = [send(session, narrow, chat(None, picture()))]
+    await waiting_for(narrow, "free KV blocks")
+    queued.append(send(session, narrow, chat()))
     await waiting_for(narrow, "free KV blocks", 2)
 
     async with session.post(f"{narrow.url}/v1/chat/completions", json=chat()) as response:
