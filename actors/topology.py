@@ -82,6 +82,8 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
     stages += [engines(role) for role in sizes.kv_blocks]
     # A replica is up, and down, to the API when its rank 0 is.
     leaders = (actors(replica)[0].name for group in stages for replica in group.children)
+    # A request spans the stages, so it is starved only by the most patient one's measure.
+    longest_stall_s = max(conf.supervisor_for(role).stall_timeout_s for role in counts)
     api = ActorSpec(
         name=API,
         entry=_ENTRIES["api"],
@@ -89,7 +91,7 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
             model=model,
             names=conf.model.served_names,
             api=conf.api,
-            supervisor=conf.supervisor,
+            supervisor=replace(conf.supervisor, stall_timeout_s=longest_stall_s),
             resume=conf.router.on_failure == "resume",
             replicas=counts,
             max_len=sizes.max_len,

@@ -72,6 +72,6 @@ class Life:
 
     def subject(self) -> str:
         """What it is working on; nothing if that is several things, since any may be innocent."""
-        lanes = self.process.vitals().lanes if self.process is not None else ()
-        subjects = {lane.subject for lane in lanes if lane.subject}
+        workers = self.process.vitals().lanes[1:] if self.process is not None else ()
+        subjects = {lane.subject for lane in workers if lane.allowance_s is not None}
         return subjects.pop() if len(subjects) == 1 else ""
