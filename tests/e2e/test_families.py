@@ -79,7 +79,7 @@ def serve(folder, family, prefill, decode):
         "model.dtype=float32",
         f"prefill.tensor_parallel={prefill}",
         f"decode.tensor_parallel={decode}",
-        f"decode.kv_cache_mb={DECODE_KV_MB / min(decode, 2)}",
+        f"decode.kv_cache_mb={DECODE_KV_MB * max(decode // 2, 1)}",  # 2 KV heads, replicated
         "model.max_len=1024",
         # Chunks begin and end within images, and off the blocks' edges.
         "engine.max_batch_tokens=23",
