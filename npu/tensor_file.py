@@ -66,7 +66,7 @@ class TensorFile:
             data = torch.frombuffer(
                 self._map, dtype=torch.uint8, count=len(rows) * width, offset=first
             )
-            for piece in data.split(step * width):
+            for piece in torch.split(data, step * width):
                 piece.numpy()[:: mmap.PAGESIZE].max()  # the disk is read now, not in a request
                 tick()
             return data.view(dtype).view(len(rows), len(columns))

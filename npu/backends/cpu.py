@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from npu.backends.base import Backend, Kernel, Linear, Projection, Norm
+from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
 from npu.paging import Paging
 from npu.spec import DType
 

@@ -87,7 +87,7 @@ def test_quantized_projections_match_the_reference(native, kind, dtype, desc_act
     for inputs, outputs, group_size in [(4, 5, 4), (100, 41, 24), (260, 112, 128), (68, 3301, 68)]:
         order = torch.randperm(inputs) if desc_act else torch.arange(inputs)
         linear = random_linear(kind, inputs, outputs, None, order // group_size)
-        for rows in [1, 2, 3, 4, 5, 17, 201 if outputs < 1000 else 8]:
+        for rows in [1, 2, 4, 5, 8, 9, 201 if outputs < 1000 else 3]:
             x = torch.randn(rows, inputs) + 0.5
             guarded = torch.randn(rows + 1, linear.outputs)
             expected = guarded.clone()

@@ -22,7 +22,7 @@ class Int8Kernel {
   }
 
  private:
-  static constexpr int kMaxFew = 4;
+  static constexpr int kMaxFew = kRegisters / 4;
   static constexpr int kFewInputs = 32, kManyInputs = 64;  // at a time
   static constexpr int kMaxStrip = 48;                     // vectors: most of a page of each row
   static constexpr int kMaxTokens = 96;                    // in one task
@@ -57,7 +57,7 @@ class Int8Kernel {
   template <class F>
   static INLINE void widen(const Tile& tile, const Band& band, F use) {
     const Projection& p = *tile.projection;
-    const auto walk = [&](int left, auto grid_of) __attribute__((always_inline)) {
+    const auto walk = [&](int left, auto grid_of) INLINED {
       const size_t stride = p.outputs, next_band = band.count / kPacked * stride;
       const auto* row = static_cast<const uint32_t*>(p.weight) + band.first / kPacked * stride;
       row += tile.first;
@@ -71,12 +71,12 @@ class Int8Kernel {
     };
     const int32_t* groups = p.groups + band.first;
     if (tile.count < kLanes) {
-      walk(tile.count, [&](int k) { return Grid(tile, groups[k]); });
+      walk(tile.count, [&](int k) INLINED { return Grid(tile, groups[k]); });
     } else if (band.one_group) {
-      walk(kLanes, [grid = Grid(tile, *groups)](int) { return grid; });
+      walk(kLanes, [grid = Grid(tile, *groups)](int) INLINED { return grid; });
     } else {
       const Tile whole{&p, tile.first, kLanes, tile.column};
-      walk(kLanes, [&](int k) { return Grid(whole, groups[k]); });
+      walk(kLanes, [&](int k) INLINED { return Grid(whole, groups[k]); });
     }
   }
 
@@ -95,7 +95,8 @@ class Int8Kernel {
 
   template <int Tokens>
   void few(const Tile& strip, const float* tokens, int stride) const {
-    constexpr int kChains = Tokens > 2 ? 2 : 4;  // sums for each token, so that none waits
+    // Sums for each token, so that no addition waits for the one before.
+    constexpr int kChains = Tokens > 4 ? 1 : Tokens > 2 ? 2 : 4;
     const int vectors = ceil_div(strip.count, kLanes);
     Vec sums[2][kMaxStrip][Tokens];
     for (int side = 0; side <= op_.gated(); side++) {
@@ -103,7 +104,7 @@ class Int8Kernel {
         const Band band(strip.projection[side], first, std::min(kFewInputs, op_.inputs - first));
         for (int v = 0; v < vectors; v++) {
           Vec chains[Tokens][kChains] = {};
-          widen(part(strip, side, v), band, [&](int k, const Vec* weights) {
+          widen(part(strip, side, v), band, [&](int k, const Vec* weights) INLINED {
             UNROLL for (int i = 0; i < kPacked; i++)
               UNROLL for (int t = 0; t < Tokens; t++) {
                 Vec& chain = chains[t][i % kChains];
@@ -174,7 +175,7 @@ class Int8Kernel {
                        Words tokens, int rows, Vec* sums) {
     Vec panel[kManyInputs / A::kPerWord * Width];
     for (int v = 0; v < Width; v++)
-      widen(part(strip, side, first_vector + v), band, [&](int k, const Vec* weights) {
+      widen(part(strip, side, first_vector + v), band, [&](int k, const Vec* weights) INLINED {
         UNROLL for (int i = 0; i < kPacked; i += A::kPerWord)
           panel[(k + i) / A::kPerWord * Width + v] = A::zip([&](int j) { return weights[i + j]; });
       });

@@ -9,7 +9,8 @@
 #include <cstring>
 #include <type_traits>
 
-#define INLINE inline __attribute__((always_inline))
+#define INLINED __attribute__((always_inline))  // for a lambda
+#define INLINE inline INLINED
 #define UNROLL _Pragma("GCC unroll 16")
 
 struct BFloat16 { uint16_t bits; };
