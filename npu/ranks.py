@@ -97,7 +97,8 @@ class Group(Ranks):
     def connect(self, rendezvous: int) -> None:
         """Waits for all ranks. They meet in one memfd, which needs no port and leaves no file."""
         with self._waiting():
-            path = f"/proc/self/fd/{rendezvous}"
+            # Never closed: the store's destructor opens this path again, and aborts if it cannot.
+            path = f"/proc/self/fd/{os.dup(rendezvous)}"
             store = dist.FileStore(path, self.size)  # type: ignore[attr-defined]
             store.set_timeout(_NEVER)
             self._peers = _process_group(self._device.type, store, self.rank, self.size)

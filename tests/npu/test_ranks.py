@@ -1,6 +1,9 @@
 """Runners that share a model over real Gloo links, each on a thread of its own."""
 
+import gc
 import os
+import socket
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import msgspec
@@ -118,6 +121,13 @@ def test_ranks_draw_and_score_as_one_runner_does(spec, replicas, alone, size):
         return draws + model.step([Chunk([draws[0].token], 540, BLOCKS, TOP)]) + scoring.scores
 
     assert_alike(run(replicas[size]), run(alone))
+
+
+def test_a_group_can_be_dropped_after_its_rendezvous_was_closed(spec):
+    group = weakref.ref(Replica(spec, 2).groups[0])
+    with socket.socket():  # takes the closed descriptor's number
+        gc.collect()
+    assert group() is None
 
 
 @pytest.mark.parametrize("desc_act", [False, True])
