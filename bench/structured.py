@@ -6,7 +6,6 @@ The two crowds take turns, with prompts and answers of the same lengths. Pace is
 all 33 are decoding. Every schema is new to the server, so that none has a warm matcher.
 """
 
-import argparse
 import asyncio
 import itertools
 import statistics
@@ -19,7 +18,8 @@ from typing import Any
 import aiohttp
 
 from bench.client import open_session, stream_chat
-from bench.load import LoadError, chat_body, positive
+from bench.flags import parse_flags
+from bench.load import LoadError, chat_body
 from bench.prompts import Prompts
 from bench.server import Server, ServerError
 
@@ -139,16 +139,7 @@ async def _times(session: aiohttp.ClientSession, url: str, body: dict[str, Any])
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m bench.structured",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--rounds", type=positive, default=5, help="default: %(default)s")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to the server"
-    )
-    args = parser.parse_args(argv)
+    args = parse_flags("bench.structured", __doc__, argv)
     try:
         with Server(f"model.name={MODEL}", *args.set) as server:
             turns = asyncio.run(measure(server.url, args.rounds))

@@ -6,7 +6,6 @@ A shared machine's speed drifts, so the two take turns on the same prompts, and 
 counts is the ratio within a round. Both clocks include prefill.
 """
 
-import argparse
 import asyncio
 import multiprocessing
 import statistics
@@ -21,7 +20,8 @@ import aiohttp
 
 from bench.baseline import Turn, generate
 from bench.client import open_session
-from bench.load import LoadError, chat_body, positive, run_load, words_for
+from bench.flags import parse_flags
+from bench.load import LoadError, chat_body, run_load, words_for
 from bench.machine import describe_cpu
 from bench.prompts import Prompts
 from bench.server import Server, ServerError
@@ -135,16 +135,7 @@ def _progress(line: str) -> None:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m bench.throughput",
-        description=__doc__,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("--rounds", type=positive, default=5, help="default: %(default)s")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to the server"
-    )
-    args = parser.parse_args(argv)
+    args = parse_flags("bench.throughput", __doc__, argv)
     try:
         with Server(f"model.name={MODEL}", *args.set) as server:
             comparisons = asyncio.run(measure(server.url, args.rounds))

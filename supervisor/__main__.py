@@ -1,6 +1,7 @@
 """Vigil: an OpenAI-compatible inference server in which no request waits in silence."""
 
 import argparse
+import io
 import signal
 import sys
 
@@ -34,6 +35,8 @@ def main() -> int:
         folder = locate(conf.model.name, for_plan=flags.check)
         model = read_spec(folder, conf.model.dtype, conf.model.processor)
         if flags.check:
+            if isinstance(sys.stdout, io.TextIOWrapper):
+                sys.stdout.reconfigure(encoding="utf-8")  # as TOML must be, whatever the locale
             on_cards = bool(conf.memory.cards_mb)
             print(*draw(build_tree(conf, model)), sep="\n")
             print(*describe(conf, model, on_cards=on_cards), sep="\n")

@@ -31,7 +31,8 @@ def run(*flags, env=None):
 
 
 def test_check_prints_the_tree_and_the_settings():
-    result = run("--check", "--set", "decode.replicas=2", "--set", f"model.name={TEXT_MODEL}")
+    settings = ("--set", "decode.replicas=2", "--set", f"model.name={TEXT_MODEL}")
+    result = run("--check", *settings, env={"PYTHONIOENCODING": "ascii"})
     tree, _, settings = result.stdout.partition("\n\n")
     assert result.returncode == 0
     assert "decode-1" in tree
