@@ -31,6 +31,7 @@ BLANKS = (" ", *("\n" + " " * indent for indent in range(5)))
 MAX_BLANKS = 64  # under a client's own pattern
 
 _MAX_FORCED_TOKENS = 64
+_THINKING_TAGS = ("<think>", "</think>")
 # These need the engine to take tokens back, or to change how it samples.
 _RULE_OPTION = re.compile(r"(?m)^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(stop|temperature)\s*=")
 _GBNF_RULE = re.compile(r"(?m)^[ \t]*[\w-]+\s*::=")
@@ -144,6 +145,10 @@ class GrammarBuilder:
                     starts[0] = "PROSE_AND_TAG calls"
                     rules.append(f"PROSE_AND_TAG: PROSE {opening}")
             rules.append(f"PROSE: {prose}")
+            # Qwen3 thinks before it calls or answers, between tokens that no text matches.
+            if thinking := [self._tag(tag) for tag in _THINKING_TAGS if tag in self._special]:
+                rules.append(f"thoughts: (PROSE? ({' | '.join(thinking)}))*")
+                starts = [f"thoughts ({' | '.join(starts)})"]
         elif calls.otherwise is not None:
             starts.append("@answer")
             parts["answer"] = self._part(calls.otherwise)

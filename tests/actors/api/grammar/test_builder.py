@@ -69,7 +69,7 @@ def model():
 @pytest.fixture(scope="module")
 def qwen_like():
     """As in Qwen's tokenizer, the tags are added tokens that are not marked special."""
-    return Model("<tool_call>", "</tool_call>")
+    return Model("<tool_call>", "</tool_call>", "<think>", "</think>")
 
 
 def obj(**properties):
@@ -407,3 +407,12 @@ def test_the_most_tools_that_are_taken_can_be_followed(model):
     grammar = model.grammar(tools=tools, tool_choice="required")
     call = ToolFormat.PLAIN.write("t200", {"p200_7": "text"})
     assert model.admits(grammar, f"{call}\n{call}")
+
+
+def test_a_model_may_think_before_it_calls_a_strict_tool_or_answers(qwen_like):
+    function = {"name": "f", "strict": True, "parameters": obj(a=INT)}
+    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+    openings = ["", "<think>\nHm.\n</think>\n\n", "<think></think>", "Hm.</think>"]
+    good = [opening + rest for opening in openings for rest in (call, "No.", f"So: {call}")]
+    bad = [opening + call.replace("1", "true") for opening in openings]
+    assert qwen_like.admitted(good + bad, tools=[{"function": function}]) == good
