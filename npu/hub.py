@@ -77,7 +77,7 @@ def _is_whole(folder: Path) -> bool:
     """
     needed = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
     if b'"vision_config"' in (folder / "config.json").read_bytes():
-        needed.append("*processor_config.json")
+        needed += ["*processor_config.json", "chat_template.*"]
     return all(any(folder.glob(pattern)) for pattern in needed) and not missing_weights(folder)
 
 
