@@ -43,6 +43,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
         return self.family.vision.placeholder if self.family.vision else None
 
     @property
+    def image_frame(self) -> str:
+        return self.family.vision.frame if self.family.vision else "{}"
+
+    @property
     def vision_tensors(self) -> tuple[str, ...]:
         """How their names begin."""
         return self.family.vision.tensors if self.family.vision else ()

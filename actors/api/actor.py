@@ -45,7 +45,7 @@ class Api(Actor):
         context, args, model = self.context, self._args, self._args.model
         try:
             tokenizer = await asyncio.to_thread(
-                ChatTokenizer, model.folder, model.image_placeholder
+                ChatTokenizer, model.folder, model.image_placeholder, model.image_frame
             )
             rules = await asyncio.to_thread(ModelRules.of, model)
         except (TokenizerError, ModelError) as error:

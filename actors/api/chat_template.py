@@ -43,9 +43,8 @@ class ChatTemplate:
     and a message is converted only where its own form would not work.
     """
 
-    def __init__(
-        self, source: str, variables: Mapping[str, str], image_placeholder: str | None
-    ) -> None:
+    def __init__(self, source: str, variables: Mapping[str, str], image_text: str) -> None:
+        """`image_text` stands for an image where the template takes only strings."""
         try:
             self._template = _environment().from_string(source, globals=dict(variables))
         except jinja2.TemplateSyntaxError as error:
@@ -53,7 +52,7 @@ class ChatTemplate:
                 f"the chat template is broken at line {error.lineno}: {error.message}"
             ) from None
         self._reserved = _OWN_VARIABLES | variables.keys()
-        self._image_placeholder = image_placeholder or ""
+        self._image_text = image_text
         self._forms: dict[str, set[type]] = {}
         for role in _PROBE_CHATS:
             self._forms[role] = {form for form in (str, list) if self._reads(role, form)}
@@ -75,11 +74,12 @@ class ChatTemplate:
             return self._render(list(map(self._adapt, messages)), given)
         # The prompt is cut at a mark, since only the template knows how it closes a message.
         mark = secrets.token_hex(16)
-        marked = [*messages[:-1], _followed_by(messages[-1], mark)]
-        prompt, found, _ = self._render(list(map(self._adapt, marked)), given).partition(mark)
+        marked = [*messages[:-1], _followed_by(messages[-1], f"{mark} ")]
+        prompt, found, rest = self._render(list(map(self._adapt, marked)), given).partition(mark)
         if not found:
             raise invalid("continue_final_message", "is set, but the template omits that message")
-        return prompt
+        # A template that trims the space after the mark would have trimmed the message.
+        return prompt if rest.startswith(" ") else prompt.rstrip()
 
     def _render(self, messages: list[Message], variables: Mapping[str, object] = {}) -> str:
         usual = {"tools": None, "documents": None, "add_generation_prompt": True}
@@ -97,7 +97,7 @@ class ChatTemplate:
         if isinstance(content, str):
             return {**message, "content": [TextPart(type="text", text=content)]}
         # One part to a line, as vLLM joins them.
-        lines = (p["text"] if p["type"] == "text" else self._image_placeholder for p in content)
+        lines = (p["text"] if p["type"] == "text" else self._image_text for p in content)
         return {**message, "content": "\n".join(lines)}
 
     def _reads(self, role: str, form: type) -> bool:

@@ -34,16 +34,20 @@ class ChatTokenizer:
     tokens and the answer's, and is the caller's.
     """
 
-    def __init__(self, folder: str | Path, image_placeholder: str | None) -> None:
+    def __init__(
+        self, folder: str | Path, image_placeholder: str | None, image_frame: str = "{}"
+    ) -> None:
         """`image_placeholder` is what the template writes for an image; None for a text model.
 
+        `image_frame` goes around it where the template takes only strings.
         Raises TokenizerError if the files in `folder` cannot be used.
         """
         files = TokenizerFiles(Path(folder))
         self._vision = image_placeholder is not None
         self._tokenizer = files.tokenizer(image_placeholder)
         source, named_tokens = files.chat_template(vision=self._vision), files.named_tokens()
-        self._template = ChatTemplate(source, named_tokens, image_placeholder) if source else None
+        image_text = image_frame.format(image_placeholder or "")
+        self._template = ChatTemplate(source, named_tokens, image_text) if source else None
         self.tool_format = ToolFormat.of(source or "")
         unset = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"))
         self.info: dict[str, object] = {**unset, **named_tokens, "chat_template": source}

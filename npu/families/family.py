@@ -23,6 +23,8 @@ class VisionHalf:
     # The classes that run it, as "module:name", so that only a tree that needs them imports them.
     images: str
     tower: str
+    # What its own template writes around the placeholder, for a checkpoint that has a text model's.
+    frame: str = "{}"
 
 
 @dataclass(frozen=True, slots=True)

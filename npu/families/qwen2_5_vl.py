@@ -104,5 +104,6 @@ FAMILY = Family(
         tensors=("model.visual.", "visual."),
         images="npu.images.qwen2_5_vl:QwenImages",
         tower="npu.models.qwen2_5_vl:QwenVision",
+        frame="<|vision_start|>{}<|vision_end|>",
     ),
 )

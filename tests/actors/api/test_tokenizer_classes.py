@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from actors.api.prompt import ChatTokenizer, TokenizerError
+from npu.spec import read_spec
 from tests.checkpoints import FAMILIES, QWEN_TOKENS, edit_json
 
 TEXTS = [
@@ -89,3 +90,23 @@ def test_a_users_spelling_of_qwens_image_tokens_stays_text(published, chat_reque
         QWEN_TOKENS["im_start"],
         QWEN_TOKENS["im_end"],
     }
+
+
+def test_a_text_models_template_gives_qwens_images_their_frame(published, tmp_path, chat_request):
+    """As in Qwen2.5-VL-3B, whose template for images is only in chat_template.json."""
+    folder = shutil.copytree(published["qwen2.5-vl"], tmp_path / "model")
+    shutil.copy(published["qwen2"] / "tokenizer_config.json", folder)
+    spec = read_spec(folder)
+    tokenizer = ChatTokenizer(folder, spec.image_placeholder, spec.image_frame)
+    image = {"type": "image_url", "image_url": {"url": "data:;base64,AA"}}
+    before, after = tokenizer.encode_chat(chat_request([image]), 4096)
+    assert (before[-1], after[0]) == (QWEN_TOKENS["vision_start"], QWEN_TOKENS["vision_end"])
+
+
+@pytest.mark.parametrize("family", ["llama3", "qwen2"])
+def test_a_continued_message_is_trimmed_if_its_template_trims(published, chat_request, family):
+    messages = [{"role": "user", "content": "Count"}, {"role": "assistant", "content": "1, 2, "}]
+    theirs = AutoTokenizer.from_pretrained(published[family])
+    expected = theirs.apply_chat_template(messages, return_dict=False, continue_final_message=True)
+    request = chat_request(*messages, continue_final_message=True)
+    assert ChatTokenizer(published[family], None).encode_chat(request, 4096) == [expected]
