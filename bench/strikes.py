@@ -123,4 +123,13 @@ async def _occupy(traffic: Traffic, actor: str) -> asyncio.Task[Result]:
     else:
         victim = traffic.send(8, 4000)
         await asyncio.sleep(1)
+        sent_before = time.perf_counter() - 0.5
+
+        def is_decoding() -> bool:
+            """An injected fault waits for work, and that wait is not the detector's."""
+            age_s = time.perf_counter() - sent_before
+            older = (r for r in server.admin("/admin/requests")["requests"] if r["age_s"] > age_s)
+            return all(request["waiting_for"] == "its next token" for request in older)
+
+        await traffic.until("the decoding", is_decoding)
     return victim

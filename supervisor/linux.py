@@ -13,6 +13,7 @@ from supervisor.watchdog import Usage
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
+_POLICY = 38  # of scheduling, among the fields of `_stat`
 _CLOCK_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
@@ -60,7 +61,10 @@ class UsageMeter:
     def measure(self) -> Usage:
         if not (fields := _stat(self._folder)):
             return Usage()
-        states = {thread[0] for folder in self._folder.glob("task/*") if (thread := _stat(folder))}
+        # A helper that was put behind the others, such as Gloo's poller, is often found queued in
+        # a process that is hung. That is no sign of work that is kept from a CPU.
+        threads = filter(None, map(_stat, self._folder.glob("task/*")))
+        states = {thread[0] for thread in threads if thread[_POLICY] == fields[_POLICY]}
         at = time.monotonic()
         cpu_s = (int(fields[11]) + int(fields[12])) / _CLOCK_TICKS_PER_S
         disk_faults = int(fields[9])
