@@ -2,7 +2,7 @@
 
 import msgspec
 
-from conf.schema import ApiConf, EngineConf, SupervisorConf
+from conf.schema import ApiConf, EngineConf, RouterConf, SupervisorConf, TransferConf
 from npu.spec import ModelSpec
 
 
@@ -11,22 +11,26 @@ class ApiArgs(msgspec.Struct, frozen=True):
     names: tuple[str, ...]
     api: ApiConf
     supervisor: SupervisorConf
-    resume: bool
+    router: RouterConf
     # By role, for the stages that the tree has.
     replicas: dict[str, int]
     max_len: int
     # The tokens that one engine's KV cache holds.
     prefill_capacity: int
     decode_capacity: int
+    chat_template: str | None = None
 
 
 class TransferArgs(msgspec.Struct, frozen=True):
     embedding_bytes: int
     kv_bytes: int
+    conf: TransferConf
 
 
 class EncoderArgs(msgspec.Struct, frozen=True):
     model: ModelSpec
+    # Among the visible cards. None on the CPU.
+    card: int | None = None
 
 
 class EngineArgs(msgspec.Struct, frozen=True):
@@ -40,6 +44,8 @@ class EngineArgs(msgspec.Struct, frozen=True):
     rank: int = 0
     # The tensor-parallel size of the stage at the other end of a hand-over.
     other_size: int = 1
+    # Among the visible cards. None on the CPU.
+    card: int | None = None
 
     @property
     def size(self) -> int:

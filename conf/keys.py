@@ -30,7 +30,7 @@ class Key:
     def nearest_choice(self, value: object) -> str | None:
         for kind in self.kinds:
             if isinstance(kind, inspect.LiteralType) and len(kind.values) > 1:
-                spelled = str(value).lower().replace("fp", "float").replace("bf16", "bfloat16")
+                spelled = _NICKNAMES.get(str(value).lower(), str(value).lower())
                 close = difflib.get_close_matches(spelled, list(map(str, kind.values)), n=1)
                 return close[0] if close else None
         return None
@@ -42,7 +42,15 @@ KEYS = {
     for field in structs.fields(table.type)
 }
 # Their values are never shown.
-SECRET_KEYS = ("api.key",)
+SECRET_KEYS = ("api.key", "admin.key")
+_NICKNAMES = {
+    "fp32": "float32",
+    "fp16": "float16",
+    "bf16": "bfloat16",
+    "gpu": "cuda",
+    "ascend": "npu",
+    "redis": "valkey",
+}
 
 
 def nearest_key(unknown: str) -> str:
@@ -73,12 +81,16 @@ def _describe(kind: inspect.Type) -> str:
             return "a string of ASCII letters, digits and punctuation"
         case inspect.ListType(item_type=inspect.FloatType() as item):
             return f"a list, each item {_describe(item)}"
+        case inspect.ListType(item_type=inspect.ListType()):
+            return "a list of card numbers for each replica, such as [[0, 1], [2, 3]]"
         case inspect.ListType():
             return "a list of strings"
         case inspect.StrType():
             return "a string that is not empty"
         case inspect.VarTupleType():
             return "a list of one or more such strings"
+        case inspect.DictType(value_type=inspect.StrType()):
+            return "a table of strings"
         case inspect.DictType():
             return "a table"
     raise TypeError(f"no words for {kind}")

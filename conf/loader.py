@@ -208,11 +208,6 @@ def _build(values: dict[str, Any]) -> Conf:
 
 
 def _check_value(key: str, value: Any) -> None:
-    if key == "model.device" and value in ("npu", "cuda"):
-        raise ConfError(
-            f'model.device is "{value}", but this release has only the CPU back end; '
-            'use "cpu" or "auto"'
-        )
     try:
         msgspec.convert(value, KEYS[key].annotation)
     except msgspec.ValidationError:

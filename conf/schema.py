@@ -17,6 +17,7 @@ Replicas = Annotated[int, Meta(ge=0, le=1024)]
 Delay = Annotated[float, Meta(ge=0, le=_LARGEST)]
 Seconds = Annotated[float, Meta(gt=0, le=_LARGEST)]
 Megabytes = Annotated[float, Meta(gt=0, le=_LARGEST)]
+Cards = Annotated[list[Annotated[int, Meta(ge=0, le=1023)]], Meta(min_length=1)]
 
 
 class Table(Struct, frozen=True, forbid_unknown_fields=True):
@@ -26,9 +27,13 @@ class Table(Struct, frozen=True, forbid_unknown_fields=True):
 class ModelConf(Table, frozen=True):
     name: Name
     served_name: Name | Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
-    device: Literal["auto", "cpu"] = "auto"
+    device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
+    quantization: Literal["int8"] | None = None
+    kernels: Literal["auto", "avx2", "avx512", "avx512_bf16", "reference"] = "auto"
+    on_self_test_failure: Literal["fall_back", "refuse"] = "fall_back"
     max_len: Annotated[int, Meta(ge=2, le=_LARGEST)] | None = None
+    chat_template: Name | None = None
     processor: dict[str, Any] = {}
 
     @property
@@ -48,6 +53,10 @@ class ApiConf(Table, frozen=True):
     max_output_tokens: PositiveCount | None = None
     allowed_media_hosts: list[Name] = []
     cors_origins: list[Name] = []
+    max_images: Count | None = None
+    seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
+    tls_cert: Name | None = None
+    tls_key: Name | None = None
 
     @property
     def keys(self) -> tuple[str, ...]:
@@ -57,7 +66,16 @@ class ApiConf(Table, frozen=True):
 class AdminConf(Table, frozen=True):
     host: Name = "127.0.0.1"
     port: Port = 8001
+    key: Secret | None = None
     faults: bool = False
+    tls_cert: Name | None = None
+    tls_key: Name | None = None
+
+
+class LogConf(Table, frozen=True):
+    format: Literal["text", "json"] = "text"
+    incident_dir: Name | None = None
+    max_incidents: PositiveCount = 50
 
 
 class SupervisorConf(Table, frozen=True):
@@ -81,6 +99,7 @@ class EngineConf(Table, frozen=True):
     prefix_cache: bool = True
     max_batch_tokens: PositiveCount = 512
     max_sequences: PositiveCount = 256
+    graphs: bool = False
 
 
 class MemoryConf(Table, frozen=True):
@@ -92,6 +111,9 @@ class StageConf(Table, frozen=True):
     """A stage's own keys. None leaves the value to [supervisor]: see `Conf.supervisor_for`."""
 
     replicas: Replicas = 1
+    hosts: list[Name] = []
+    devices: list[Cards] = []
+    env: dict[Name, str] = {}
     heartbeat_timeout_s: Seconds | None = None
     stall_timeout_s: Seconds | None = None
     load_timeout_s: Seconds | None = None
@@ -107,6 +129,7 @@ class EngineStageConf(StageConf, frozen=True):
     prefix_cache: bool | None = None
     max_batch_tokens: PositiveCount | None = None
     max_sequences: PositiveCount | None = None
+    graphs: bool | None = None
 
 
 class EncoderConf(StageConf, frozen=True):
@@ -122,12 +145,17 @@ class DecodeConf(EngineStageConf, frozen=True):
 
 
 class TransferConf(Table, frozen=True):
-    backend: Literal["shm"] = "shm"
+    backend: Literal["shm", "valkey", "datasystem"] = "shm"
+    address: Name | None = None
     capacity_mb: Megabytes | None = None
 
 
+class ClusterConf(Table, frozen=True):
+    ray_address: Name | None = None
+
+
 class RouterConf(Table, frozen=True):
-    policy: Literal["least_loaded"] = "least_loaded"
+    policy: Literal["least_loaded", "random", "round_robin", "cache_aware"] = "least_loaded"
     on_failure: Literal["fail", "resume"] = "fail"
 
 
@@ -135,6 +163,7 @@ class Conf(Table, frozen=True):
     model: ModelConf
     api: ApiConf = ApiConf()
     admin: AdminConf = AdminConf()
+    log: LogConf = LogConf()
     supervisor: SupervisorConf = SupervisorConf()
     encoder: EncoderConf = EncoderConf()
     prefill: PrefillConf = PrefillConf()
@@ -142,6 +171,7 @@ class Conf(Table, frozen=True):
     engine: EngineConf = EngineConf()
     memory: MemoryConf = MemoryConf()
     transfer: TransferConf = TransferConf()
+    cluster: ClusterConf = ClusterConf()
     router: RouterConf = RouterConf()
 
     @property

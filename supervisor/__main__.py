@@ -1,19 +1,25 @@
 """Vigil: an OpenAI-compatible inference server in which no request waits in silence."""
 
 import argparse
+import importlib
 import io
 import signal
 import sys
 
-from conf.loader import ConfError, load, render
+from conf.loader import ConfError, render
 from npu.spec import ModelError, read_spec
 from supervisor import logs
+from supervisor.commands.settings import add_conf_flags, load_conf
 
 GAVE_UP = 1
 BAD_CONF = 2
+COMMANDS = ("status", "restart", "scale", "doctor", "verify")
 
 
 def main() -> int:
+    if sys.argv[1:] and sys.argv[1] in COMMANDS:
+        command = importlib.import_module(f"supervisor.commands.{sys.argv[1]}")
+        return int(command.main(sys.argv[2:]))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))  # until the tree runs, nothing needs a drain
     flags = _parser().parse_args()
@@ -31,7 +37,7 @@ def main() -> int:
     from supervisor.tree import GaveUp, StartRefused
 
     try:
-        conf = load(flags.conf, flags.set)
+        conf = load_conf(flags)
         folder = locate(conf.model.name, for_plan=flags.check)
         model = read_spec(folder, conf.model.dtype, conf.model.processor)
         if flags.check:
@@ -66,14 +72,7 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="python -m supervisor", description=__doc__, allow_abbrev=False
     )
-    parser.add_argument("--conf", metavar="FILE", help="a TOML file (default: conf/epd.toml)")
-    parser.add_argument(
-        "--set",
-        action="append",
-        default=[],
-        metavar="KEY=VALUE",
-        help="overrides one key, and may be repeated; the value is TOML, or else a bare string",
-    )
+    add_conf_flags(parser)
     parser.add_argument(
         "--check",
         action="store_true",

@@ -36,6 +36,7 @@ class Up(Control, frozen=True):
     who: Identity
     role: str
     address: str
+    host: str = ""
 
 
 class Down(Control, frozen=True):

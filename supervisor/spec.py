@@ -45,6 +45,8 @@ class ActorSpec:
     kind: str = "actor"
     role: str = "actor"
     devices: tuple[str, ...] = ()
+    # The hosts that it may run on, the preferred one first. None but the supervisor's, if empty.
+    hosts: tuple[str, ...] = ()
     timeouts: Timeouts = field(default_factory=Timeouts)
     environment: Environment = field(default_factory=Environment)
     # The actors, or whole groups, whose Up, Down and Reaped this one receives.

@@ -61,7 +61,8 @@ class Pipeline:
                 if fault.store_down and not flight.has_data_in_store:
                     continue  # it has lost nothing
                 moves += 1
-                if not (self._args.resume and fault.code in _RESUMABLE and moves <= MAX_MOVES):
+                resume = self._args.router.on_failure == "resume"
+                if not (resume and fault.code in _RESUMABLE and moves <= MAX_MOVES):
                     raise
         self._quarantine.absolve(flight.content_hash)
 
