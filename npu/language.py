@@ -49,14 +49,14 @@ class LanguageRunner:
         num_blocks: int,
         block_size: int = BLOCK_SIZE,
         tick: Callable[[str], None],
-        backend: str = "auto",
+        backend: str | None = None,
         ranks: Ranks = ALONE,
     ) -> None:
         if block_size != BLOCK_SIZE:
             raise ValueError(f"blocks hold {BLOCK_SIZE} tokens, not {block_size}")
         text = self._text = spec.text
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._backend = choose_backend(backend, spec.dtype, tick)
+        self._backend = choose_backend(backend or spec.kernels, spec.dtype, tick)
         self.description = self._backend.description
         shards = [Shard.of(spec, rank, ranks.size) for rank in range(ranks.size)]
         shard, self._ranks = shards[ranks.rank], ranks

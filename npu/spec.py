@@ -18,6 +18,7 @@ __all__ = ["ModelError", "TextSpec", "VisionSpec"]
 BLOCK_SIZE = 16  # tokens in one block of the KV cache
 
 DType = Literal["float32", "bfloat16", "float16"]
+DeviceKind = Literal["npu", "cuda", "cpu"]
 DTYPE_BYTES: Mapping[str, int] = {"float32": 4, "bfloat16": 2, "float16": 2}
 
 
@@ -33,6 +34,11 @@ class ModelSpec(msgspec.Struct, frozen=True):
     vision: VisionSpec | None
     eos_tokens: tuple[int, ...]
     quantization: Gptq | None = None
+    # How the conf wants it run. `device` is never "auto".
+    device: DeviceKind = "cpu"
+    kernels: str = "auto"
+    int8_at_load: bool = False
+    on_self_test_failure: Literal["fall_back", "refuse"] = "fall_back"
 
     @property
     def family(self) -> Family:

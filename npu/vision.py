@@ -44,14 +44,14 @@ class VisionRunner:
     """Loads the vision weights alone. Raises ModelError if the checkpoint does not match `spec`."""
 
     def __init__(
-        self, spec: ModelSpec, *, tick: Callable[[str], None], backend: str = "auto"
+        self, spec: ModelSpec, *, tick: Callable[[str], None], backend: str | None = None
     ) -> None:
         if spec.vision is None or spec.family.vision is None:
             raise ModelError("the model takes no images")
         self._vision = spec.vision
         self._tick = tick
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._backend = choose_backend(backend, spec.dtype, tick)
+        self._backend = choose_backend(backend or spec.kernels, spec.dtype, tick)
         self.description = self._backend.description
         self._images: Images = resolve_name(spec.family.vision.images)(spec, spec.vision, tick)
         weights = Checkpoint(spec, tick, only=spec.vision_tensors)
