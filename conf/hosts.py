@@ -1,4 +1,4 @@
-"""Which hosts an image URL may reach: public ones, and those in `api.allowed_media_hosts`."""
+"""Hosts as a conf spells them, and which of them an image URL may reach."""
 
 import re
 import socket
@@ -41,6 +41,23 @@ class AllowedHosts:
 def check_host_pattern(pattern: str) -> None:
     """Raises ValueError unless it is a name, `*.suffix`, an address or a CIDR."""
     _parse(pattern)
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """`host:port` or `[IPv6]:port`, as a host with no brackets and a port. Raises ValueError."""
+    parts = re.fullmatch(r"(?:\[([^\s/@]*:[^\s/@]*)\]|([\w.-]+)):([0-9]{1,5})", address)
+    if parts is None or not 0 < int(parts[3]) < 2**16:
+        raise ValueError("write host:port with no scheme, as in 10.0.0.5:6379 or [fd00::5]:6379")
+    return parts[1] or parts[2], int(parts[3])
+
+
+def is_loopback(host: str) -> bool:
+    """By its spelling alone: what another name resolves to can change."""
+    try:
+        address = literal_address(host)
+    except ValueError:
+        return False
+    return address.is_loopback if address else host.lower().removesuffix(".") == "localhost"
 
 
 def is_public(address: Address) -> bool:

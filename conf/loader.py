@@ -9,7 +9,7 @@ import re
 import reprlib
 import tomllib
 import unicodedata
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +17,8 @@ import msgspec
 import tomli_w
 from msgspec import inspect
 
-from conf.hosts import check_host_pattern
+from conf.combinations import conflicts
+from conf.hosts import check_host_pattern, split_address
 from conf.keys import KEYS, SECRET_KEYS, nearest_key
 from conf.schema import Conf, Secret
 
@@ -25,7 +26,9 @@ log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parent
 _PROCESSOR = "model.processor"
-_KEY_VARIABLE = "VIGIL_API_KEY"
+_ENVS = ("encoder.env", "prefill.env", "decode.env")
+_KEY_VARIABLES = {"api.key": "VIGIL_API_KEY", "admin.key": "VIGIL_ADMIN_KEY"}
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
 # No valid key, so a printed conf that is loaded again is refused, and not served unguarded.
 _HIDDEN = "(set, not shown)"
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^\s/*]+", re.IGNORECASE)
@@ -36,20 +39,22 @@ class ConfError(Exception):
 
 
 def load(path: str | None, overrides: Sequence[str] = ()) -> Conf:
-    """Reads `path` (None: the packaged epd.toml), then VIGIL_API_KEY, then each `key=value`."""
+    """Reads `path` (None: the packaged epd.toml), the keys' variables, then each `key=value`."""
     file = _locate(path)
     try:
         values = dict(_flatten(_read(file)))
         changes = [change for override in overrides for change in _parse_override(override)]
         _drop_foreign_processor(values, changes, file)
-        if _KEY_VARIABLE in os.environ and "api.key" not in dict(changes):
-            values["api.key"] = _key_from_environment()
+        for key, variable in _KEY_VARIABLES.items():
+            if variable in os.environ and key not in dict(changes):
+                values[key] = _key_from_environment(variable)
         for key, value in changes:
             _assign(values, key, value)
         conf = _build(values)
     except RecursionError:
         raise ConfError(f"{file} or a --set value is nested too deeply") from None
-    _check_combinations(conf)
+    if conflict := next(conflicts(conf), None):
+        raise ConfError(conflict)
     return conf
 
 
@@ -61,13 +66,19 @@ def render(conf: Conf) -> str:
     return tomli_w.dumps(
         {
             name: {
-                key: _HIDDEN if f"{name}.{key}" in SECRET_KEYS else value
+                key: _shown(f"{name}.{key}", value)
                 for key, value in table.items()
                 if value is not None
             }
             for name, table in msgspec.to_builtins(conf).items()
         }
     )
+
+
+def _shown(key: str, value: Any) -> Any:
+    if key in _ENVS:
+        return {name: _HIDDEN if _SECRET_VARIABLE.search(name) else value[name] for name in value}
+    return _HIDDEN if key in SECRET_KEYS else value
 
 
 def _locate(path: str | None) -> Path:
@@ -124,14 +135,14 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
             raise ConfError(f"unknown key {shown}; the nearest valid one is {nearest_key(key)}")
 
 
-def _key_from_environment() -> str:
+def _key_from_environment(variable: str) -> str:
     """An empty one is refused: as a rule it is a secret that failed to arrive."""
-    key = os.environ[_KEY_VARIABLE].strip()  # an env file from Windows leaves a CR
+    key = os.environ[variable].strip()  # an env file from Windows leaves a CR
     try:
         return msgspec.convert(key, Secret)
     except msgspec.ValidationError:
         raise ConfError(
-            f"{_KEY_VARIABLE} must be one or more ASCII letters, digits and punctuation marks; "
+            f"{variable} must be one or more ASCII letters, digits and punctuation marks; "
             "unset it to serve without a key"
         ) from None
 
@@ -150,6 +161,8 @@ def _parse_override(override: str) -> list[tuple[str, Any]]:
     value = _toml_or_string(text)
     if key.startswith(f"{_PROCESSOR}."):
         return [(key, value)]
+    if key.rpartition(".")[0] in _ENVS:
+        return [(key, value if isinstance(value, str) else text)]
     if key in KEYS and KEYS[key].takes(inspect.StrType) and not isinstance(value, str | list):
         value = text  # A model may be called 123, or true.
     return list(_flatten({key: value}))
@@ -179,11 +192,12 @@ def _drop_foreign_processor(
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
-    """Sets a key of the schema, or one option at any depth of the processor's table."""
+    """Sets a key of the schema, or one entry at any depth of a key that is a table."""
     if key in KEYS:
         values[key] = value
         return
-    *parents, leaf = _PROCESSOR, *key.removeprefix(f"{_PROCESSOR}.").split(".")
+    section, field, *path = key.split(".")
+    *parents, leaf = f"{section}.{field}", *path
     table = values
     for depth, name in enumerate(parents, start=1):
         table = table.setdefault(name, {})
@@ -202,6 +216,8 @@ def _build(values: dict[str, Any]) -> Conf:
             value = value.removeprefix("[").removesuffix("]")  # IPv6 as a URL writes it
         if KEYS[key].takes(inspect.ListType) and isinstance(value, str):
             value = [value]
+        if key in _ENVS and isinstance(value, dict):  # as in HCCL_BUFFSIZE = 200
+            value = {name: str(v) if type(v) is int else v for name, v in value.items()}
         _check_value(key, value)
         tables.setdefault(table, {})[name] = value
     return msgspec.convert(tables, Conf)
@@ -211,7 +227,7 @@ def _check_value(key: str, value: Any) -> None:
     try:
         msgspec.convert(value, KEYS[key].annotation)
     except msgspec.ValidationError:
-        if key in SECRET_KEYS:
+        if key in SECRET_KEYS or key in _ENVS:
             raise ConfError(f"{key} must be {KEYS[key].expected()}") from None
         choice = KEYS[key].nearest_choice(value)
         hint = f'; did you mean "{choice}"?' if choice else ""
@@ -222,7 +238,7 @@ def _check_value(key: str, value: Any) -> None:
         _check_option(key, value)
     elif key in _ITEM_CHECKS:
         try:
-            for item in value:
+            for item in [value] if isinstance(value, str) else value:
                 _ITEM_CHECKS[key](item)
         except ValueError as error:
             raise ConfError(f"{key}: {error}") from None
@@ -236,7 +252,18 @@ def _check_origin(origin: str) -> None:
         )
 
 
-_ITEM_CHECKS = {"api.allowed_media_hosts": check_host_pattern, "api.cors_origins": _check_origin}
+def _check_variable(name: str) -> None:
+    if not (name.isascii() and name.isidentifier()):
+        raise ValueError(f"{name!r} is not the name of an environment variable")
+
+
+_ITEM_CHECKS: dict[str, Callable[[str], object]] = {
+    "api.allowed_media_hosts": check_host_pattern,
+    "api.cors_origins": _check_origin,
+    "transfer.address": split_address,
+    "cluster.ray_address": split_address,
+    **dict.fromkeys(_ENVS, _check_variable),
+}
 
 
 def _check_option(key: str, value: Any) -> None:
@@ -259,18 +286,3 @@ def _check_option(key: str, value: Any) -> None:
                 f"{key} must be a string, a boolean or a finite 64-bit number, "
                 f"not {reprlib.repr(value)}"
             )
-
-
-def _check_combinations(conf: Conf) -> None:
-    interval_s = conf.supervisor.heartbeat_interval_s
-    timeouts = {name: stage.heartbeat_timeout_s for name, stage in conf.stages.items()}
-    for table, timeout_s in {"supervisor": conf.supervisor.heartbeat_timeout_s, **timeouts}.items():
-        if timeout_s is not None and timeout_s <= interval_s:
-            raise ConfError(
-                f"{table}.heartbeat_timeout_s ({timeout_s:g}) must be above "
-                f"supervisor.heartbeat_interval_s ({interval_s:g}), "
-                "or a healthy actor would be declared hung"
-            )
-    hosts = {host.replace("localhost", "127.0.0.1") for host in (conf.api.host, conf.admin.host)}
-    if conf.api.port == conf.admin.port and (len(hosts) == 1 or hosts & {"0.0.0.0", "::"}):
-        raise ConfError(f"api.port and admin.port are both {conf.api.port}; they must differ")

@@ -113,7 +113,7 @@ class StageConf(Table, frozen=True):
     replicas: Replicas = 1
     hosts: list[Name] = []
     devices: list[Cards] = []
-    env: dict[Name, str] = {}
+    env: dict[Name, Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]] = {}
     heartbeat_timeout_s: Seconds | None = None
     stall_timeout_s: Seconds | None = None
     load_timeout_s: Seconds | None = None
