@@ -28,6 +28,7 @@ from actors.messages import (
     ToEncoder,
     Wait,
 )
+from actors.stopwatch import Stopwatch
 from actors.transfer.client import StoreError, Stores
 from npu.images import Resolution
 from npu.layout import UnusableSize
@@ -65,6 +66,7 @@ class _Encoding:
 
     embed: Embed
     orders: list[_Order] = field(default_factory=list)
+    watch: Stopwatch = field(default_factory=Stopwatch)
 
 
 class Encoder(Actor):
@@ -83,7 +85,7 @@ class Encoder(Actor):
         self._encodings: dict[tuple[Identity, str], _Encoding] = {}
         self._running: _Encoding | None = None
         self._has_work = asyncio.Event()
-        self._counters = Counter(steps=0, images_encoded=0)
+        self._counters = Counter(steps=0, busy_us=0, started=0, queue_us=0, images_encoded=0)
         self._options = msgspec.json.encode(args.model.processor, order="sorted")
 
     async def start(self) -> None:
@@ -151,9 +153,11 @@ class Encoder(Actor):
                 self._encodings.values(),
                 key=lambda encoding: min(order.message.arrival for order in encoding.orders),
             )
+            watch = self._running.watch
+            self._counters.update(started=1, queue_us=watch.lap_us())
             await self._encode(self._running)
             self._running = None
-            self._counters["steps"] += 1
+            self._counters.update(steps=1, busy_us=watch.lap_us())
 
     async def _encode(self, encoding: _Encoding) -> None:
         embed, store = encoding.embed, self._stores[encoding.embed.store]

@@ -41,6 +41,7 @@ from actors.messages import (
     Token,
     Tokens,
 )
+from actors.stopwatch import Stopwatch
 from actors.transfer.client import StoreError, Stores
 from npu.batch import Chunk, Draw
 from npu.ranks import RankError
@@ -49,6 +50,16 @@ from supervisor.actor import Actor
 from supervisor.context import Context
 from supervisor.control import Down, Identity, Load, Notice
 from supervisor.link import Link
+
+_COUNTERS = (
+    *("steps", "busy_us", "preemptions", "late_masks"),
+    # Requests that have had their first step, and their waits for blocks and for that step.
+    *("started", "queue_us"),
+    # The tokens of the prompts that it has begun to compute, and those that the cache gave.
+    *("prefix_queries", "prefix_hits"),
+    # Hand-overs, and this side's share of what they took once the prompt was computed.
+    *("transfers", "transfer_us"),
+)
 
 
 class EngineCore(Actor):
@@ -74,7 +85,7 @@ class EngineCore(Actor):
         self._stores = Stores(context)
         self._jobs: dict[str, Job] = {}
         self._has_work = asyncio.Event()
-        self._counters = Counter(steps=0, preemptions=0, late_masks=0)
+        self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
 
     async def start(self) -> None:
         """The ranks warm up together, so this one's being ready says that all are."""
@@ -104,8 +115,7 @@ class EngineCore(Actor):
             case Receive(id, store):
                 self._move_tensors(self._jobs[id], partial(self._receive, self._jobs[id], store))
             case FirstToken(id, first):
-                self._jobs[id].first = first
-                self._jobs[id].wake()
+                self._jobs[id].drew_first(first)
             case Abort(id):
                 self._end(self._jobs[id])
         self._admit()
@@ -132,16 +142,19 @@ class EngineCore(Actor):
         await job.until(lambda: job.sequence.state is State.HELD)
         if store is not None:
             await fetch_embeddings(job, self._stores[store])
+        job.watch.lap_us()
         self._scheduler.begin_prompt(job.sequence)
         self._has_work.set()
 
     async def _prefill(self, job: Job, store: Identity, skip: int) -> None:
         await self._compute(job, store)
         first = await self._handover.send(job, self._stores[store], skip)
+        self._counters.update(transfers=1, transfer_us=job.watch.lap_us())
         self._end(job, Prefilled(job.id, first))
 
     async def _receive(self, job: Job, store: Identity) -> None:
         first = await self._handover.receive(job, self._stores[store])
+        self._counters.update(transfers=1, transfer_us=job.watch.lap_us())
         job.link.post(Tokens([self._append(job, first)]))
         self._has_work.set()
 
@@ -182,8 +195,7 @@ class EngineCore(Actor):
         for job, _ in work:
             job.working += 1
             if not job.started:
-                job.started = True
-                job.link.post(Started(job.id, job.sequence.cached))
+                self._start(job)
         chunks = [job.chunk(count) for job, count in work]
         subject = work[0][0].id if len(work) == 1 else ""
 
@@ -192,7 +204,9 @@ class EngineCore(Actor):
             return self._share.runner.step(chunks)
 
         step = partial(run_step, model, chunks, self.context.faults)
+        watch = Stopwatch()
         outcomes = await self._share.worker.run(step, subject=subject)
+        self._counters["busy_us"] += watch.lap_us()
         tokens: defaultdict[Link, list[Token]] = defaultdict(list)
         for (job, _), chunk, outcome in zip(work, chunks, outcomes, strict=True):
             job.working -= 1
@@ -203,6 +217,13 @@ class EngineCore(Actor):
             link.post(Tokens(drawn))
         for link in tokens:
             await link.room()
+
+    def _start(self, job: Job) -> None:
+        job.started, sequence = True, job.sequence
+        self._counters.update(started=1, queue_us=job.watch.lap_us())
+        if sequence.state is State.PROMPT:
+            self._counters.update(prefix_queries=len(sequence.tokens), prefix_hits=sequence.cached)
+        job.link.post(Started(job.id, sequence.cached))
 
     def _apply(self, job: Job, chunk: Chunk, outcome: Outcome) -> Token | None:
         if isinstance(outcome, Exception):
@@ -219,7 +240,7 @@ class EngineCore(Actor):
         job.embeddings.clear()
         if self._args.decodes:
             return self._append(job, outcome)
-        job.first = outcome
+        job.drew_first(outcome)
         self._scheduler.drew(job.sequence, outcome.token)
         return None
 
@@ -264,6 +285,7 @@ class EngineCore(Actor):
     def _admit(self) -> None:
         for sequence in self._scheduler.admit():
             job = self._jobs[sequence.request.id]
+            self._counters["queue_us"] += job.watch.lap_us()
             if sequence.request.grammar is not None:
                 self._follow(job, sequence.request.grammar)
             job.wake()
@@ -284,8 +306,7 @@ class EngineCore(Actor):
         self._scheduler.remove(job.sequence)
         if job.follower is not None:
             self._masks.drop(job.follower)
-        if job.task is not None:
-            job.task.cancel()
+        job.cancel()
         if reply is not None:
             job.link.post(reply)
         self._has_work.set()  # others may be admitted now

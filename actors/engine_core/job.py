@@ -4,17 +4,15 @@ import asyncio
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import TypeVar
 
+from actors.engine_core.cargo import Cargo
 from actors.engine_core.grammar import Follower
 from actors.engine_core.scheduler import Sequence, State
 from actors.messages import Standing, Wait
+from actors.stopwatch import Stopwatch
 from npu.batch import Chunk, Draw, Grid, Rules, Scoring
 from supervisor.control import Identity
 from supervisor.link import Link
-from supervisor.worker import Worker
-
-T = TypeVar("T")
 
 _WAITS = {
     State.WAITING: Wait.KV_BLOCKS,
@@ -25,43 +23,38 @@ _WAITS = {
 
 
 @dataclass(eq=False)
-class Job:
+class Job(Cargo):
     sequence: Sequence
     owner: Identity
     link: Link
-    # Moves its tensors to or from the store.
-    task: asyncio.Task[None] | None = None
     # Its images' rows by digest, until the prompt is computed.
     embeddings: dict[str, memoryview] = field(default_factory=dict)
     # The token that follows the prompt, on its way from prefill to decode.
     first: Draw | None = None
     # Its place in its grammar, from the time that it has blocks.
     follower: Follower | None = None
-    shipped: int = 0
     started: bool = False
-    # Pieces of its work that are on the worker thread, or queued for it.
-    working: int = 0
+    # Runs since its present wait began.
+    watch: Stopwatch = field(default_factory=Stopwatch)
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
-    @property
-    def id(self) -> str:
-        return self.sequence.request.id
+    def __post_init__(self) -> None:
+        super().__init__(self.sequence.request.id)
 
     def wake(self) -> None:
         self._changed.set()
+
+    def drew_first(self, first: Draw) -> None:
+        """From here on, the request waits for the hand-over alone."""
+        self.first = first
+        self.watch.lap_us()
+        self.wake()
 
     async def until(self, condition: Callable[[], bool]) -> None:
         """Ends when the condition holds, or by the cancellation that comes with the job's end."""
         while not condition():
             self._changed.clear()
             await self._changed.wait()
-
-    async def run(self, worker: Worker, work: Callable[[], T]) -> T:
-        self.working += 1
-        try:
-            return await worker.run(work, subject=self.id)
-        finally:
-            self.working -= 1
 
     def standing(self) -> Standing:
         sequence = self.sequence

@@ -5,18 +5,17 @@ lets a request's blocks be reused the moment it is dropped: whatever was queued 
 """
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Protocol, TypeVar
+from typing import Protocol
 
+from actors.engine_core.cargo import Cargo
 from actors.engine_core.orders import GetKv, PutKv
 from actors.engine_core.pieces import Piece
 from actors.messages import kv_key
 from actors.transfer.client import Store, StoreError
 from supervisor.worker import Worker
-
-T = TypeVar("T")
 
 
 class KvCache(Protocol):
@@ -25,15 +24,6 @@ class KvCache(Protocol):
     def write_kv(
         self, blocks: list[int], start: int, end: int, data: memoryview, heads: range
     ) -> None: ...
-
-
-class Cargo(Protocol):
-    """A request, as far as its audit goes."""
-
-    # Counts the chunks that have crossed.
-    shipped: int
-
-    async def run(self, worker: Worker, work: Callable[[], T]) -> T: ...
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,11 @@
 """A tensor-parallel rank other than the first. It decides nothing, and idles on its mailbox."""
 
-import asyncio
 import logging
-from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
-from typing import TypeVar
 
 from actors.args import EngineArgs
+from actors.engine_core.cargo import Cargo
 from actors.engine_core.orders import GetKv, Join, Moved, PutKv, Step, ToRank
 from actors.engine_core.share import Share
 from actors.messages import Abort, Audit, Failed, Roster, Standing, Wait
@@ -19,31 +16,8 @@ from supervisor.actor import Actor
 from supervisor.context import Context
 from supervisor.control import Identity, Load, Notice
 from supervisor.link import Link, fetch_fd
-from supervisor.worker import Worker
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-
-@dataclass(eq=False)
-class _Errand:
-    """A request whose KV this rank is moving."""
-
-    id: str
-    task: asyncio.Task[None] = field(init=False)
-    shipped: int = 0
-    working: int = 0
-
-    async def run(self, worker: Worker, work: Callable[[], T]) -> T:
-        self.working += 1
-        try:
-            return await worker.run(work, subject=self.id)
-        finally:
-            self.working -= 1
-
-    def standing(self) -> Standing:
-        return Standing(self.id, 0, Wait.PEER, self.shipped, self.working > 0)
 
 
 class Rank(Actor):
@@ -55,7 +29,8 @@ class Rank(Actor):
         super().__init__(context, args)
         self._share = Share(context, args)
         self._stores = Stores(context)
-        self._errands: dict[str, _Errand] = {}
+        # The requests whose KV this rank is moving.
+        self._errands: dict[str, Cargo] = {}
         self._steps = 0
         self._short_of_memory = False
 
@@ -71,13 +46,13 @@ class Rank(Actor):
             case Step():
                 self.context.spawn(self._step(message))
             case PutKv(id) | GetKv(id):
-                errand = self._errands[id] = _Errand(id)
+                errand = self._errands[id] = Cargo(id)
                 errand.task = self.context.spawn(self._move(message, errand, link))
             case Abort(id):
                 if id in self._errands:
-                    self._errands.pop(id).task.cancel()
+                    self._errands.pop(id).cancel()
             case Audit():
-                link.post(Roster([errand.standing() for errand in self._errands.values()]))
+                link.post(Roster([_standing(errand) for errand in self._errands.values()]))
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
@@ -95,7 +70,7 @@ class Rank(Actor):
         await self._share.worker.run(partial(self._compute, chunks), subject=step.subject)
         self._steps += 1
 
-    async def _move(self, order: PutKv | GetKv, errand: _Errand, link: Link) -> None:
+    async def _move(self, order: PutKv | GetKv, errand: Cargo, link: Link) -> None:
         mover, store = self._share.mover, self._stores[order.store]
         reply: Moved | Failed = Moved(order.id)
         try:
@@ -128,3 +103,7 @@ class Rank(Actor):
         if self._short_of_memory:
             self._short_of_memory = False
             raise MemoryError("out of memory (injected)")
+
+
+def _standing(errand: Cargo) -> Standing:
+    return Standing(errand.id, 0, Wait.PEER, errand.shipped, errand.working > 0)

@@ -168,6 +168,16 @@ async def test_a_plain_request_loads_no_grammar_tokenizer(engine, monkeypatch):
     assert len(await engine.generate(max_tokens=3)) == 3
 
 
+async def test_the_counters_tell_of_requests_steps_and_cached_tokens(engine):
+    for _ in range(2):
+        await engine.generate(max_tokens=3)
+    counters = engine.core.load().counters
+    assert (counters["started"], counters["prefix_queries"], counters["prefix_hits"]) == (2, 80, 32)
+    assert counters["busy_us"] > 0
+    assert counters["queue_us"] > 0
+    assert counters["transfers"] == 0
+
+
 async def test_bias_repetition_penalty_and_min_tokens_give_the_tokens_of_transformers(
     engine, oracle
 ):
