@@ -22,7 +22,7 @@ from npu.spec import ModelError
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
 from supervisor.control import Down, Load, Note, Notice, Up
-from supervisor.listeners import BACKLOG
+from supervisor.listeners import BACKLOG, CannotListen, tls_context
 
 _ROUND_S = 0.25
 # A lost host, or a stop that was asked for, is no request's doing.
@@ -48,7 +48,8 @@ class Api(Actor):
                 ChatTokenizer, model.folder, model.image_placeholder, model.image_frame
             )
             rules = await asyncio.to_thread(ModelRules.of, model)
-        except (TokenizerError, ModelError) as error:
+            tls = await asyncio.to_thread(tls_context, "api", args.api.tls_cert, args.api.tls_key)
+        except (TokenizerError, ModelError, CannotListen) as error:
             raise CannotStart(str(error)) from None
         pipeline = Pipeline(args, self._router, self._quarantine)
         intake = Intake(args, tokenizer, rules, context.clock)
@@ -56,7 +57,7 @@ class Api(Actor):
         runner = app_runner(args.api, routes.table())
         await runner.setup()
         assert context.listener is not None
-        await web.SockSite(runner, context.listener, backlog=BACKLOG).start()
+        await web.SockSite(runner, context.listener, backlog=BACKLOG, ssl_context=tls).start()
         context.spawn(self._watch_requests())
 
     def notice(self, notice: Notice) -> None:
