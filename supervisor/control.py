@@ -98,6 +98,25 @@ class Load(Control, frozen=True):
     counters: dict[str, int] = {}
 
 
+class Work(msgspec.Struct, frozen=True, array_like=True):
+    """One request's part in a step. It holds nothing of the prompt or of the images."""
+
+    # The attempt's id, as in a subject.
+    id: str
+    # Its length so far, and the step's share of that: `count` tokens from `start` on.
+    tokens: int = 0
+    start: int = 0
+    count: int = 0
+    # (frames, rows, columns) of each image's layout
+    grids: tuple[tuple[int, int, int], ...] = ()
+
+
+class Working(Control, frozen=True):
+    """Sent ahead of a step, unless all it does is to take the last step's requests one token on."""
+
+    batch: list[Work]
+
+
 class Drained(Control, frozen=True):
     pass
 
@@ -129,4 +148,4 @@ class Note(Control, frozen=True):
     detail: str
 
 
-FromActor = Ready | Load | Drained | Answer | Accuse | Stranded | Note
+FromActor = Ready | Load | Working | Drained | Answer | Accuse | Stranded | Note

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 
-from supervisor.control import Ask, Boot, Down, Identity, Load, ToActor, Up
+from supervisor.control import Ask, Boot, Down, Identity, Load, ToActor, Up, Work
 from supervisor.events import Event
 from supervisor.host import Process
 from supervisor.link import Link
@@ -24,6 +24,7 @@ class Life:
         self.link: Link | None = None
         self.watchdog = Watchdog(spec.timeouts)
         self.load = Load()
+        self.batch: list[Work] = []
         self.faults: tuple[str, ...] = ()
         self.up: Up | None = None
         self.down: Down | None = None

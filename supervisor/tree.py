@@ -27,6 +27,7 @@ from supervisor.control import (
     Stop,
     Stranded,
     Up,
+    Working,
 )
 from supervisor.events import Event, Events
 from supervisor.host import HostAgent, LaunchError, Process
@@ -234,6 +235,8 @@ class Supervisor:
                     self.all_ready.set()
             case Load():
                 life.load = message
+            case Working(batch):
+                life.batch = batch
             case Drained():
                 life.drained.set()
             case Answer(ticket, json):
