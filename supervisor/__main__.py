@@ -7,7 +7,7 @@ import signal
 import sys
 
 from conf.loader import ConfError, render
-from npu.spec import ModelError, read_spec
+from npu.spec import ModelError
 from supervisor import logs
 from supervisor.commands.settings import add_conf_flags, load_conf
 
@@ -28,6 +28,7 @@ def main() -> int:
     # The slow imports, now that a signal is safe.
     import uvloop
 
+    from actors.placement import model_for
     from actors.plan_text import describe, require_fit
     from actors.topology import build_tree
     from npu.hub import locate, missing_weights
@@ -39,7 +40,7 @@ def main() -> int:
     try:
         conf = load_conf(flags)
         folder = locate(conf.model.name, for_plan=flags.check)
-        model = read_spec(folder, conf.model.dtype, conf.model.processor)
+        model = model_for(conf, folder)
         if flags.check:
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(encoding="utf-8")  # as TOML must be, whatever the locale
