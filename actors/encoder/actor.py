@@ -36,7 +36,7 @@ from npu.spec import ModelError
 from npu.vision import VisionRunner
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
-from supervisor.control import Down, Identity, Load, Notice
+from supervisor.control import Down, Identity, Load, Notice, Work, Working
 from supervisor.link import Link
 from supervisor.worker import Phase
 
@@ -157,6 +157,7 @@ class Encoder(Actor):
             self._counters.update(started=1, queue_us=watch.lap_us())
             await self._encode(self._running)
             self._running = None
+            self.context.tell_supervisor(Working([]))
             self._counters.update(steps=1, busy_us=watch.lap_us())
 
     async def _encode(self, encoding: _Encoding) -> None:
@@ -190,6 +191,11 @@ class Encoder(Actor):
             raise _Unwanted
         run = partial(self._worker.run, subject=orders[0].message.id)
         width, height = await run(partial(image_size, embed.data))
+        layout = self._runner.layout(width, height, embed.resolution)
+        batch = [
+            Work(each.message.id, layout.rows, 0, layout.rows, (layout.grid,)) for each in orders
+        ]
+        self.context.tell_supervisor(Working(batch))
         timeouts = 1 + width * height / _PIXELS_PER_STALL_TIMEOUT
         decoding = Phase("image decoding", timeouts * self.context.timeouts.stall_timeout_s)
         image = await run(partial(decode_image, embed.data), decoding)

@@ -48,7 +48,7 @@ from npu.ranks import RankError
 from npu.spec import BLOCK_SIZE
 from supervisor.actor import Actor
 from supervisor.context import Context
-from supervisor.control import Down, Identity, Load, Notice
+from supervisor.control import Down, Identity, Load, Notice, Working
 from supervisor.link import Link
 
 _COUNTERS = (
@@ -85,6 +85,7 @@ class EngineCore(Actor):
         self._stores = Stores(context)
         self._jobs: dict[str, Job] = {}
         self._has_work = asyncio.Event()
+        self._reported: list[tuple[Job, int]] = []
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
 
     async def start(self) -> None:
@@ -179,6 +180,7 @@ class EngineCore(Actor):
                 self._end(self._jobs[sequence.request.id], Preempted(sequence.request.id))
             self._admit()
             if not batches:
+                self._report([])
                 self._has_work.clear()
                 await self._has_work.wait()
                 continue
@@ -196,6 +198,7 @@ class EngineCore(Actor):
             job.working += 1
             if not job.started:
                 self._start(job)
+        self._report(work)
         chunks = [job.chunk(count) for job, count in work]
         subject = work[0][0].id if len(work) == 1 else ""
 
@@ -217,6 +220,12 @@ class EngineCore(Actor):
             link.post(Tokens(drawn))
         for link in tokens:
             await link.room()
+
+    def _report(self, work: list[tuple[Job, int]]) -> None:
+        """Ahead of the step, since an actor that hangs in it can no longer say what it held."""
+        if work != self._reported or any(count > 1 for _, count in work):
+            self._reported = work
+            self.context.tell_supervisor(Working([job.work(count) for job, count in work]))
 
     def _start(self, job: Job) -> None:
         job.started, sequence = True, job.sequence

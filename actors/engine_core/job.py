@@ -11,7 +11,7 @@ from actors.engine_core.scheduler import Sequence, State
 from actors.messages import Standing, Wait
 from actors.stopwatch import Stopwatch
 from npu.batch import Chunk, Draw, Grid, Rules, Scoring
-from supervisor.control import Identity
+from supervisor.control import Identity, Work
 from supervisor.link import Link
 
 _WAITS = {
@@ -66,6 +66,11 @@ class Job(Cargo):
             working=self.working > 0 or sequence.paused,
             holds_room=bool(sequence.blocks),
         )
+
+    def work(self, count: int) -> Work:
+        sequence = self.sequence
+        grids = tuple(image.layout.grid for image in sequence.request.images)
+        return Work(self.id, len(sequence.tokens), sequence.computed, count, grids)
 
     def chunk(self, count: int) -> Chunk:
         """Its next `count` tokens, as the model takes them."""

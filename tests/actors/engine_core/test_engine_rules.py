@@ -34,7 +34,7 @@ from actors.messages import (
 from conf.schema import EngineConf
 from npu.batch import Sampling
 from npu.spec import read_spec
-from supervisor.control import Identity
+from supervisor.control import Identity, Work
 from supervisor.faults import Faults
 from supervisor.page import Page
 from supervisor.worker import Phase, Worker
@@ -50,7 +50,7 @@ class Engine:
     """Stands in for the runtime and for the API's link."""
 
     def __init__(self, spec):
-        self.spec, self.tasks = spec, []
+        self.spec, self.tasks, self.reports = spec, [], []
         self.heard, self._mail = defaultdict(list), asyncio.Event()
         with os.fdopen(os.memfd_create("page")) as file:
             lanes = map(Page(file.fileno()).lane, (1, 2, 3))
@@ -64,6 +64,7 @@ class Engine:
             compiling=phase,
             worker=lambda name: Worker(name, next(lanes), Faults(), 3),
             spawn=self._spawn,
+            tell_supervisor=self.reports.append,
         )
         self.core = EngineCore(
             context, EngineArgs(spec, EngineConf(max_batch_tokens=64), True, 64, 16)
@@ -176,6 +177,13 @@ async def test_the_counters_tell_of_requests_steps_and_cached_tokens(engine):
     assert counters["busy_us"] > 0
     assert counters["queue_us"] > 0
     assert counters["transfers"] == 0
+
+
+async def test_the_supervisor_hears_of_each_new_batch_but_not_of_each_token(engine):
+    id = engine.submit(list(range(1000, 1100)), max_tokens=20)
+    await engine.finish(id)
+    batches = [report.batch for report in engine.reports if report.batch]
+    assert batches == [[Work(id, 100, 0, 64)], [Work(id, 100, 64, 36)], [Work(id, 101, 100, 1)]]
 
 
 async def test_bias_repetition_penalty_and_min_tokens_give_the_tokens_of_transformers(
