@@ -8,12 +8,19 @@ import sys
 
 from conf.loader import ConfError, render
 from npu.spec import ModelError
-from supervisor import logs
+from supervisor import __version__, logs
 from supervisor.commands.settings import add_conf_flags, load_conf
+from supervisor.commands.vllm_flags import parse_flags
 
 GAVE_UP = 1
 BAD_CONF = 2
-COMMANDS = ("status", "restart", "scale", "doctor", "verify")
+COMMANDS = {
+    "status": "prints a running server's tree",
+    "restart": "drains and replaces one actor",
+    "scale": "sets a stage's number of replicas",
+    "doctor": "tests the device, and prints what a bug report needs",
+    "verify": "compares the answers of two servers",
+}
 
 
 def main() -> int:
@@ -22,7 +29,7 @@ def main() -> int:
         return int(command.main(sys.argv[2:]))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))  # until the tree runs, nothing needs a drain
-    flags = _parser().parse_args()
+    flags = parse_flags(_parser(), sys.argv[1:])
     logs.configure("supervisor")
 
     # The slow imports, now that a signal is safe.
@@ -69,10 +76,16 @@ def main() -> int:
 
 
 def _parser() -> argparse.ArgumentParser:
-    # No abbreviations: one that works today could become ambiguous with a later flag.
+    commands = (f"  {name:10}{meaning}" for name, meaning in COMMANDS.items())
     parser = argparse.ArgumentParser(
-        prog="python -m supervisor", description=__doc__, allow_abbrev=False
+        prog="python -m supervisor",
+        usage="%(prog)s [FLAG ...]      serves\n       %(prog)s COMMAND ...",
+        description=__doc__,
+        epilog="\n".join(["commands, each with its own --help:", *commands]),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,  # one that works today could become ambiguous with a later flag
     )
+    parser.add_argument("--version", action="version", version=f"vigil {__version__}")
     add_conf_flags(parser)
     parser.add_argument(
         "--check",

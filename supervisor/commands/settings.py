@@ -4,6 +4,7 @@ import argparse
 
 from conf.loader import load
 from conf.schema import Conf
+from supervisor.commands.vllm_flags import add_vllm_flags
 
 
 def add_conf_flags(parser: argparse.ArgumentParser) -> None:
@@ -15,6 +16,7 @@ def add_conf_flags(parser: argparse.ArgumentParser) -> None:
         metavar="KEY=VALUE",
         help="overrides one key, and may be repeated; the value is TOML, or else a bare string",
     )
+    add_vllm_flags(parser)
 
 
 def load_conf(flags: argparse.Namespace) -> Conf:
