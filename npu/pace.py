@@ -13,6 +13,9 @@ _MAX_OVERRUN = 4
 class Pace:
     """Counts floating-point operations, and ticks whenever an interval's worth is done."""
 
+    # Of work that is not paced by its arithmetic. A large image has tens of thousands.
+    rows_at_once = 4096
+
     def __init__(self, tick: Callable[[str], None]) -> None:
         self.tick = tick
         self._label = "start"

@@ -1,20 +1,22 @@
 """The operations that models are written against.
 
-Activations are contiguous float32 [rows, features]. Operations write into tensors that the caller
-owns, so that a sequence of them can be recorded once and replayed.
+Activations are contiguous [rows, features], in the back end's `dtype` and on its `device`.
+Operations write into tensors that the caller owns, so that a sequence of them can be recorded once
+and replayed.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
+import torch
 from torch import Tensor
 
 from npu.gptq import Groups
 from npu.pace import Pace
-from npu.paging import Paging
-from npu.spec import ModelError
+from npu.paging import KVCache, Paging
+from npu.spec import DType, ModelError
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +83,8 @@ class Backend(ABC):
     and `pages` is one layer of a KVCache."""
 
     description: str
+    device = torch.device("cpu")
+    dtype = torch.float32
 
     def __init__(self, tick: Callable[[str], None]) -> None:
         self.pace = Pace(tick)
@@ -114,3 +118,26 @@ class Backend(ABC):
         It must consist of this back end's operations alone, on the same tensors each time.
         """
         return work
+
+    def bidirectional(self, lengths: Sequence[int], head_dim: int) -> Paging:
+        """Sequences, end to end, whose every token sees all of its own."""
+        return Paging.bidirectional(*lengths)
+
+    def scratch_pages(self, paging: Paging, heads: int, head_dim: int, dtype: DType) -> Tensor:
+        """For sequences that are `bidirectional`, whose KV does not outlive its layer."""
+        return KVCache(1, len(paging.tables), heads, head_dim, getattr(torch, dtype)).layers[0]
+
+    def empty(self, *shape: int) -> Tensor:
+        return torch.empty(shape, dtype=self.dtype, device=self.device)
+
+    def place(self, tensor: Tensor) -> Tensor:
+        """A weight, on the device. This is for loading: it may wait."""
+        return tensor
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        """A step's input, on the device. It never waits."""
+        return tensor
+
+    def download(self, tensor: Tensor) -> Tensor:
+        """A result, on the host. It waits for all that was launched."""
+        return tensor

@@ -10,7 +10,6 @@ from npu.paging import Paging
 from npu.ranks import ALONE, Collective, Ranks
 
 _ATTENTION_ROWS = 16  # attention is cut at multiples of this
-_STORED_AT_ONCE = 4096  # rows, of which a large image has tens of thousands
 
 
 class Dense:
@@ -45,6 +44,8 @@ class Block:
         cls, label: str, backend: Backend, *linears: Linear, head_norm: Norm | None = None
     ) -> "Block":
         qkv, output, up, down = (Dense(backend, linear) for linear in linears)
+        if head_norm is not None:
+            head_norm = Norm(backend.place(head_norm.weight), None, head_norm.eps)
         return cls(label, qkv, output, up, down, head_norm)
 
 
@@ -96,9 +97,9 @@ class Transformer:
     def _store(
         self, block: Block, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging
     ) -> None:
-        if len(qkv) > _STORED_AT_ONCE:
-            for start in range(0, len(qkv), _STORED_AT_ONCE):
-                rows = slice(start, start + _STORED_AT_ONCE)
+        if len(qkv) > (at_once := self._backend.pace.rows_at_once):
+            for start in range(0, len(qkv), at_once):
+                rows = slice(start, start + at_once)
                 turns = None if rotary is None else rotary[rows]
                 self._store(block, qkv[rows], turns, pages, paging.select(rows))
                 self._backend.pace.mark(block.label)

@@ -1,0 +1,268 @@
+"""An accelerator's back end in plain torch. A device's own overrides what it can fuse.
+
+Activations are in the model's dtype. No operator reads a value back from the device, and none is
+given zero rows. Heads are [rows, heads, head_dim]: strided views of a row of `qkv`, unless they
+are `out`. `pages` is contiguous [2, blocks, block_size, kv_heads, page_width], keys first. It
+starts as zeros, but what lies beyond a sequence's last key may be anything, even NaN.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
+from npu.device.pace import EventPace
+from npu.device.paging import Batch, Segments
+from npu.gptq import Groups, dequantize
+from npu.paging import Paging
+from npu.spec import DType
+
+# What the self-test checks where it is overridden, and replaces with this class's if it fails.
+OPERATORS = (
+    "rms_norm",
+    "swiglu",
+    "int8",
+    "rotate",
+    "write_kv",
+    "paged_attention",
+    "segment_attention",
+    "keep_likeliest",
+)
+
+# Plain attention may hold all its scores in memory, so it takes this many at a time.
+_SCORES_AT_ONCE = 1 << 26
+
+Product = Callable[[Tensor], Tensor]
+
+
+class Accelerator(Backend):
+    """`device` may be the CPU, where the operators have stand-ins or an interpreter."""
+
+    pace: EventPace
+    # Tokens in one block of the KV cache.
+    block_size = 16
+
+    def __init__(self, device: torch.device, dtype: DType, tick: Callable[[str], None]) -> None:
+        self.device, self.dtype = device, getattr(torch, dtype)
+        # torch.cuda, or its like.
+        self.runtime: Any = torch.get_device_module(device)
+        self.pace = EventPace(tick, self.runtime.Event)
+        self.description = f"plain torch on {device}, {dtype}"
+
+    # The operators.
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        """Of contiguous [rows, width]. `weight` is [width], in the same dtype."""
+        wide = x.float()
+        return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype) * weight
+
+    def swiglu(self, x: Tensor, out: Tensor) -> None:
+        """A row of `x` is its gates, then as many values."""
+        gate, up = x.chunk(2, dim=1)
+        torch.mul(functional.silu(gate), up, out=out)
+
+    def int8(self, parts: Sequence[Projection]) -> Product:
+        """Moves quantized projections from the host. Their outputs, with bias, lie side by side."""
+        placed = []
+        for part in parts:
+            assert part.groups is not None
+            tables = (part.groups.of_input, part.groups.zeros, part.groups.scales)
+            placed.append((self.place(part.weight), Groups(*map(self.place, tables))))
+        bias = self.bias_of(parts)
+
+        def product(x: Tensor) -> Tensor:
+            y = torch.cat([x @ dequantize(*part).to(x.dtype) for part in placed], dim=1)
+            return y if bias is None else y.add_(bias)
+
+        return product
+
+    def rotate(self, heads: Tensor, rotary: Tensor) -> None:
+        """In place. A row of `rotary` is float32: head_dim / 2 cosines, then as many sines."""
+        cos, sin = rotary[:, None].chunk(2, dim=2)
+        low, high = heads.float().chunk(2, dim=2)
+        heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))
+
+    def write_kv(self, keys: Tensor, values: Tensor, pages: Tensor, batch: Batch) -> None:
+        slots, padding = batch.slots.long(), (0, pages.shape[-1] - batch.head_dim)
+        for cache, new in zip(pages, (keys, values), strict=True):
+            cache.flatten(0, 1).index_copy_(0, slots, functional.pad(new, padding))
+
+    def paged_attention(self, queries: Tensor, pages: Tensor, batch: Batch, out: Tensor) -> None:
+        row = 0
+        for i, (count, length) in enumerate(
+            zip(batch.query_lengths, batch.kv_lengths, strict=True)
+        ):
+            blocks = batch.block_table[i, : -(-length // pages.shape[2])]
+            keys, values = pages.index_select(1, blocks).flatten(1, 2)[:, :length]
+            rows = slice(row, row + count)
+            heads = (queries[rows], keys[..., : batch.head_dim], values[..., : batch.head_dim])
+            self._attend(*(each[None] for each in (*heads, out[rows])), batch.rows[rows, 1])
+            row += count
+
+    def segment_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments, out: Tensor
+    ) -> None:
+        """There are as many key heads as query heads."""
+        row = 0
+        for length, run in groupby(segments.lengths):
+            rows = slice(row, row := row + length * len(list(run)))
+            tensors = (queries, keys, values, out)
+            self._attend(*(torch.unflatten(each[rows], 0, (-1, length)) for each in tensors))
+
+    def keep_likeliest(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+        """Float32 logits, with -inf for all but each row's `top_k` and, of those, its nucleus.
+
+        `top_k` is int32 from 1 to the whole row, and 0 < `top_p` <= 1. The likeliest token stays.
+        """
+        ordered = logits.sort(dim=1, descending=True).values
+        kth = ordered.gather(1, top_k.long()[:, None] - 1)
+        shares = ordered.masked_fill(ordered < kth, -torch.inf).softmax(dim=1)
+        outside = (shares.cumsum(dim=1) - shares >= top_p[:, None]) & (top_p[:, None] < 1)
+        least = ordered.masked_fill(outside, torch.inf).amin(dim=1, keepdim=True)
+        return logits.masked_fill(logits < torch.maximum(least, kth), -torch.inf)
+
+    def page_width(self, head_dim: int) -> int:
+        """How wide a head is in the cache. Beyond `head_dim` it is zeros."""
+        return head_dim
+
+    def capture(self, work: Callable[[], object]) -> Callable[[Batch], None]:
+        """Captures `work` as a graph, and returns what replays it.
+
+        `work` has run before, and is a step of one row for each sequence. A replay is given that
+        step's Batch, refilled, and the replay before it has finished.
+        """
+        raise NotImplementedError(f"{self.device.type} has no graphs")
+
+    # What models call, in terms of the operators.
+
+    def prepare(self, linear: Linear) -> Kernel:
+        normalize = self._normalizer(linear.norm)
+        if linear.quantized:
+            return self._kernel(linear, normalize, self.int8(linear.projections))
+        weights = [self.place(part.weight).to(self.dtype) for part in linear.projections]
+        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        bias = self.bias_of(linear.projections)
+        if linear.activation != "none" or (linear.residual and bias is not None):
+            product = partial(functional.linear, weight=weight, bias=bias)
+            return self._kernel(linear, normalize, product)
+        columns, residual = weight.t(), linear.residual  # `linear` would keep the host's copy alive
+
+        def kernel(x: Tensor, out: Tensor) -> None:
+            if residual:
+                out.addmm_(normalize(x), columns)
+            elif bias is None:
+                torch.mm(normalize(x), columns, out=out)
+            else:
+                torch.addmm(bias, normalize(x), columns, out=out)
+
+        return kernel
+
+    def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
+        count, head_dim = norm.weight.shape
+        heads = qkv.view(len(qkv), -1, head_dim)[:, :count]
+        flat = heads.contiguous().view(-1, head_dim)
+        unit = self.rms_norm(flat, qkv.new_ones(head_dim), norm.eps)
+        heads.copy_(unit.view(heads.shape) * norm.weight)
+
+    def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
+        assert isinstance(paging, Batch | Segments)
+        heads, kv_heads = qkv.view(len(qkv), -1, paging.head_dim), pages.shape[3]
+        if rotary is not None:
+            self.rotate(heads[:, :-kv_heads], rotary)
+        if isinstance(paging, Batch):
+            self.write_kv(heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:], pages, paging)
+
+    def attend(self, qkv: Tensor, pages: Tensor, paging: Paging, out: Tensor) -> None:
+        assert isinstance(paging, Batch | Segments)
+        heads, out = (each.view(len(qkv), -1, paging.head_dim) for each in (qkv, out))
+        if isinstance(paging, Batch):
+            self.paged_attention(heads[:, : out.shape[1]], pages, paging, out)
+        else:
+            queries, keys, values = heads.chunk(3, dim=1)
+            self.segment_attention(queries, keys, values, paging, out)
+
+    def bidirectional(self, lengths: Sequence[int], head_dim: int) -> Paging:
+        return Segments.of(lengths, head_dim, self.upload)
+
+    def scratch_pages(self, paging: Paging, heads: int, head_dim: int, dtype: DType) -> Tensor:
+        return torch.empty(2, 0, self.block_size, heads, head_dim)
+
+    def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
+        raise NotImplementedError("an accelerator draws on the device: see npu.device.head")
+
+    # Between the host and the device.
+
+    def place(self, tensor: Tensor) -> Tensor:
+        return tensor.to(self.device)
+
+    def upload(self, tensor: Tensor) -> Tensor:
+        if self.device.type == "cpu":
+            return tensor
+        # torch keeps pinned memory for reuse, and hands out none that a copy is still reading.
+        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+
+    def download(self, tensor: Tensor) -> Tensor:
+        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self.device.type != "cpu")
+        host.copy_(tensor, non_blocking=True)
+        self.pace.finish("results")
+        return host
+
+    def bias_of(self, parts: Sequence[Projection]) -> Tensor | None:
+        """On the device and in its dtype, unless none of `parts` has one."""
+        if all(part.bias is None for part in parts):
+            return None
+        biases = [torch.zeros(part.outputs) if part.bias is None else part.bias for part in parts]
+        return self.place(torch.cat(biases).to(self.dtype))
+
+    def _normalizer(self, norm: Norm | None) -> Product:
+        if norm is None:
+            return lambda x: x
+        weight, eps = self.place(norm.weight.to(self.dtype)), norm.eps
+        if norm.bias is None:
+            return lambda x: self.rms_norm(x, weight, eps)
+        bias = self.place(norm.bias.to(self.dtype))
+        return lambda x: functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def _kernel(self, linear: Linear, normalize: Product, product: Product) -> Kernel:
+        activation, residual = linear.activation, linear.residual
+
+        def kernel(x: Tensor, out: Tensor) -> None:
+            y = product(normalize(x))
+            if activation == "swiglu":
+                gated = torch.empty_like(out) if residual else out
+                self.swiglu(y, gated)
+                y = gated
+            elif activation == "gelu":
+                y = functional.gelu(y, approximate="tanh")
+            if residual:
+                out.add_(y)
+            elif y is not out:
+                out.copy_(y)
+
+        return kernel
+
+    def _attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, seen: Tensor | None = None
+    ) -> None:
+        """All are [sequences, tokens, heads, head_dim]. Each query sees `seen` keys, or all."""
+        sequences, count, heads, _ = queries.shape
+        length, group = keys.shape[1], heads // keys.shape[2]
+        keys, values = (
+            each.transpose(1, 2)[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2)
+            for each in (keys, values)
+        )
+        step = max(_SCORES_AT_ONCE // (sequences * heads * length), 1)
+        for start in range(0, count, step):
+            if start:
+                self.pace.mark("attention")
+            rows, mask = slice(start, start + step), None
+            if seen is not None:
+                mask = torch.arange(length, device=self.device) < seen[rows, None]
+            some = queries[:, rows].transpose(1, 2)
+            attended = functional.scaled_dot_product_attention(some, keys, values, mask)
+            out[:, rows].copy_(attended.transpose(1, 2))

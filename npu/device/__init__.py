@@ -1,0 +1,1 @@
+"""What all accelerators share, apart from their operators. Only some modules here load torch."""

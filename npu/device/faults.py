@@ -1,0 +1,56 @@
+"""Which of a device's errors a process survives. Free of torch.
+
+After a failed launch, torch_npu drops every later one with a mere log line. So a process that
+caught the error and went on could serve stale tokens, and the rule is to survive almost nothing.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+_REFUSED_ALLOCATION = re.compile(r"(NPU|CUDA) out of memory\. Tried to allocate")
+# Any of these means that the runtime has failed, whatever the error's type.
+_RUNTIME = re.compile(
+    r"The Inner error is reported as above|NPU function error|error code is \d|EL0004|CUDA error"
+)
+_MEMORY = re.compile(
+    r"\b50705[345]\b|UCE ERROR|HBM MULTI BIT ECC ERROR|SUSPECT MEM ERROR|uncorrectable ECC error"
+)
+_MEMORY_MARK = "memory fault: "
+
+
+class DeviceFault(BaseException):
+    """Ends the process. No handler of a request's errors may catch it."""
+
+
+def is_memory_fault(cause: str) -> bool:
+    """Of the one line with which a worker ended. A card that has had two is not to be trusted."""
+    return cause.startswith(f"{DeviceFault.__name__}: {_MEMORY_MARK}")
+
+
+def sort(error: Exception, device: str) -> BaseException:
+    """What to raise in place of an error from work on `device`: perhaps itself."""
+    text = " ".join(str(error).split())
+    is_torchs = isinstance(error, RuntimeError)
+    if not is_torchs and isinstance(error, MemoryError | ValueError | IndexError):
+        return error  # from the host, which checks a step before it launches any of it
+    if memory := _MEMORY.search(text):
+        # First, since the cause of a crash is cut short, and the runtime's reports are long.
+        return DeviceFault(f"{_MEMORY_MARK}{memory[0]} on {device}: {text}")
+    is_refusal = type(error).__name__ == "OutOfMemoryError" and _REFUSED_ALLOCATION.match(text)
+    if is_refusal and not _RUNTIME.search(text):
+        return MemoryError(text)
+    return DeviceFault(f"{type(error).__name__} on {device}: {text}")
+
+
+@contextmanager
+def sorting(device: str, *passed: type[Exception]) -> Iterator[None]:
+    """Sorts what its block raises, unless that is one of `passed`."""
+    try:
+        yield
+    except passed:
+        raise
+    except Exception as error:
+        if (verdict := sort(error, device)) is error:
+            raise
+        raise verdict from error

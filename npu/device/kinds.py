@@ -1,0 +1,62 @@
+"""The kinds of accelerator, as far as they can be known without torch.
+
+A new one is a row here and a module in `npu.backends`.
+"""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Kind:
+    # The module whose import teaches torch this device, and "module:Class" of its back end.
+    extension: str
+    backend: str
+    # Tokens in one block of the KV cache.
+    block_size: int
+    collectives: str
+    # A host that has such cards has files under /dev that match.
+    files: str
+    # Lists the cards that a process may see, and so renumbers them from 0.
+    visible: str
+    # Whether the vendor's tool keeps the host's numbers in a container that has only some cards.
+    ids_survive_containers: bool
+    install: str
+    # Whether "auto" may pass over cards that torch cannot use.
+    optional: bool
+    # Commands whose output has a card's health, and its PCI address. {} is its physical id.
+    health: str
+    board: str
+    # The variable that names the folder of a process's logs, its default, and the files in it.
+    logs: tuple[str, str, str] | None = None
+
+
+# In the order of preference.
+KINDS = {
+    "npu": Kind(
+        extension="torch_npu",
+        backend="npu.backends.ascend:AscendBackend",
+        block_size=128,
+        collectives="hccl",
+        files="davinci[0-9]*",
+        visible="ASCEND_RT_VISIBLE_DEVICES",
+        ids_survive_containers=True,
+        install="CANN and the torch_npu that matches torch, and source CANN's set_env.sh",
+        optional=False,
+        health="npu-smi info -i {} -t health",
+        board="npu-smi info -i {} -t board",
+        logs=("ASCEND_PROCESS_LOG_PATH", "~/ascend/log", "debug/plog/plog-{pid}_*.log"),
+    ),
+    "cuda": Kind(
+        extension="torch.cuda",
+        backend="npu.backends.cuda:CudaBackend",
+        block_size=16,
+        collectives="nccl",
+        files="nvidia[0-9]*",
+        visible="CUDA_VISIBLE_DEVICES",
+        ids_survive_containers=False,
+        install="NVIDIA's driver and a CUDA build of torch",
+        optional=True,
+        health="nvidia-smi -i {} --format=csv --query-gpu=ecc.errors.uncorrected.volatile.total",
+        board="nvidia-smi -i {} --format=csv,noheader --query-gpu=pci.bus_id",
+    ),
+}
