@@ -1,12 +1,14 @@
 """A request while the API owns it: what it holds at which actor, and what it waits for."""
 
 import asyncio
+import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 from actors.api.errors import ApiError, Fault
+from actors.api.timeline import Timeline
 from actors.messages import (
     Abort,
     Embedded,
@@ -46,6 +48,7 @@ class Flight:
         self.name = name  # the client's x-request-id
         self.arrival = arrival
         self.arrived_at = now
+        self.timeline = Timeline(time.monotonic())
         # One for each choice of its HTTP request, itself included.
         self.siblings = [self]
         self.content_hash = b""

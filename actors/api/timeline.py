@@ -51,7 +51,7 @@ class Timeline:
                     self.actors.append(actor)
                 if role == "encoder":
                     self.enter("encode", now)
-                elif self.phase != "transfer":  # decode may begin with the last of the KV
+                elif self.phase in ("queue", "encode"):  # decode also starts after a hand-over
                     self.enter("prefill", now)
             case Prefilled():
                 self.enter("transfer", now)
