@@ -45,7 +45,9 @@ def main() -> int:
     from supervisor.tree import GaveUp, StartRefused
 
     try:
-        conf = load_conf(flags)
+        with logs.held_back():
+            conf = load_conf(flags)
+            logs.configure("supervisor", conf.log.format)
         folder = locate(conf.model.name, for_plan=flags.check)
         model = model_for(conf, folder)
         if flags.check:
@@ -62,12 +64,13 @@ def main() -> int:
         require_fit(conf, model)
         root = build_tree(conf, model, listen("api", conf.api.host, conf.api.port))
         admin = listen("admin", conf.admin.host, conf.admin.port)
-        uvloop.run(serve(conf, folder, root, admin))
+        with logs.own_output_logged():
+            uvloop.run(serve(conf, folder, root, admin))
     except (ConfError, ModelError, CannotListen, StartRefused) as error:
-        print(f"vigil: {error}", file=sys.stderr)
+        logs.last_line(str(error))
         return BAD_CONF
     except GaveUp as error:
-        print(f"vigil: giving up: {error}", file=sys.stderr)
+        logs.last_line(f"giving up: {error}")
         return GAVE_UP
     finally:
         for number in (signal.SIGINT, signal.SIGTERM):
