@@ -104,6 +104,7 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
         timeouts=_timeouts(conf, "api"),
         environment=light,
         monitors=(TRANSFER, *leaders),
+        dispatches=True,
         listener=listener,
         vital=True,
     )

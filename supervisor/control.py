@@ -62,6 +62,40 @@ class Reaped(Control, frozen=True):
     who: Identity
 
 
+class Leaving(Control, frozen=True):
+    """To a dispatcher: give `who`, which may be yourself, no new work, and answer `Released`."""
+
+    who: Identity
+
+
+class Row(msgspec.Struct, frozen=True):
+    """One actor in the census."""
+
+    name: str
+    role: str
+    state: str
+    # False for every member of a group but its first, whose work the others only share.
+    leads: bool
+    in_flight: int
+    mailbox_depth: int
+    # Its Load's counters: as they stand, and summed over all of its lives.
+    counters: dict[str, int]
+    totals: dict[str, int]
+    restarts: dict[str, int]  # by reason
+
+
+class Census(Control, frozen=True):
+    """The whole tree in numbers. A dispatcher gets it several times a second."""
+
+    actors: list[Row] = []
+    # By role: the replicas that ought to serve, and the sum of their leaders' totals. That sum
+    # includes the replicas that were scaled away, so it never falls.
+    replicas: dict[str, int] = {}
+    totals: dict[str, dict[str, int]] = {}
+    # (role, reason, verdicts within each of ledger.DETECTION_BOUNDS_S and in all, seconds in all)
+    detections: list[tuple[str, str, list[int], float]] = []
+
+
 class Drain(Control, frozen=True):
     pass
 
@@ -79,7 +113,7 @@ class Ask(Control, frozen=True):
     topic: str
 
 
-Notice = Up | Down | Reaped
+Notice = Up | Down | Reaped | Leaving | Census
 ToActor = Notice | Drain | Stop | Inject | Ask
 
 
@@ -121,6 +155,19 @@ class Drained(Control, frozen=True):
     pass
 
 
+class Released(Control, frozen=True):
+    """None of the sender's work is left with `who`."""
+
+    who: Identity
+
+
+class Cost(Control, frozen=True):
+    """From a dispatcher: the requests that `who` held at its death. Their names, by attempt id."""
+
+    who: Identity
+    requests: dict[str, str]
+
+
 class Answer(Control, frozen=True):
     ticket: int
     json: bytes
@@ -148,4 +195,4 @@ class Note(Control, frozen=True):
     detail: str
 
 
-FromActor = Ready | Load | Working | Drained | Answer | Accuse | Stranded | Note
+FromActor = Ready | Load | Working | Drained | Released | Cost | Answer | Accuse | Stranded | Note

@@ -6,10 +6,12 @@ from collections import deque
 
 import msgspec
 
+from supervisor.logs import about
+
 log = logging.getLogger(__name__)
 
 _KEPT = 1000
-_ROUTINE = ("start", "restart", "ready", "stop")
+_ROUTINE = ("start", "restart", "ready", "stop", "change", "incident")
 
 
 class Event(msgspec.Struct):
@@ -19,6 +21,8 @@ class Event(msgspec.Struct):
     detail: str
     reason: str | None = None
     stack: str = ""
+    # Those that a verdict's actor held, by their x-request-id.
+    requests: list[str] = []
 
 
 class Events:
@@ -28,10 +32,11 @@ class Events:
     def record(self, event: str, actor: str, detail: str, reason: str | None = None) -> Event:
         self.latest.append(Event(time.time(), event, actor, detail, reason))
         level = logging.INFO if event in _ROUTINE else logging.WARNING
-        log.log(level, "%s %s: %s", actor, f"{event} {reason}" if reason else event, detail)
+        what = f"{event} {reason}" if reason else event
+        log.log(level, "%s: %s", what, detail, extra=about(actor=actor, event=event))
         return self.latest[-1]
 
     def add_stack(self, event: Event, stack: str) -> None:
         event.stack = stack
         if stack:
-            log.warning("%s was here:\n%s", event.actor, stack.rstrip())
+            log.warning("was here", extra=about(actor=event.actor, stack=stack.rstrip()))

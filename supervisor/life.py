@@ -7,7 +7,8 @@ from supervisor.control import Ask, Boot, Down, Identity, Load, ToActor, Up, Wor
 from supervisor.events import Event
 from supervisor.host import Process
 from supervisor.link import Link
-from supervisor.spec import ActorSpec
+from supervisor.lockstep import Lockstep
+from supervisor.spec import ActorSpec, GroupSpec, Node
 from supervisor.watchdog import Usage, Verdict, Watchdog
 
 
@@ -20,6 +21,7 @@ class Life:
         self.spec = spec
         self.who = Identity(spec.name, incarnation)
         self.born_at = now
+        self.host = ""
         self.process: Process | None = None
         self.link: Link | None = None
         self.watchdog = Watchdog(spec.timeouts)
@@ -29,6 +31,16 @@ class Life:
         self.up: Up | None = None
         self.down: Down | None = None
         self.verdict: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
+        # The one whose verdict took this one along.
+        self.fell_with: Life | None = None
+        # Set once its stacks are in its verdict, as far as they could be had.
+        self.examined = asyncio.Event()
+        # Its process is reaped, or has been given up on.
+        self.gone = False
+        # While it is leaving: the dispatchers that have no work left with it.
+        self.released_by: set[Identity] | None = None
+        # The requests that its death cost: their names, by attempt id.
+        self.cost: dict[str, str] = {}
         # Set when it has drained, and also when it dies, since nothing is left to wait for.
         self.drained = asyncio.Event()
         # Whether its present hang is on record already, when hangs are only reported.
@@ -76,3 +88,27 @@ class Life:
         workers = self.process.vitals().lanes[1:] if self.process is not None else ()
         subjects = {lane.subject for lane in workers if lane.allowance_s is not None}
         return subjects.pop() if len(subjects) == 1 else ""
+
+
+class Shift:
+    """A replica's latest lives. A planned restart begins a new shift, and two may overlap."""
+
+    def __init__(self, node: Node) -> None:
+        self.name = node.name
+        self.lives: dict[str, Life] = {}
+        # The latest verdict on any of its lives.
+        self.last_down: Down | None = None
+        in_step = isinstance(node, GroupSpec) and node.strategy == "one_for_all"
+        self._lockstep = Lockstep(node) if isinstance(node, GroupSpec) and in_step else None
+
+    @property
+    def gone(self) -> bool:
+        return all(life.gone for life in self.lives.values())
+
+    def examine(self, elapsed_s: float) -> dict[str, Verdict | None]:
+        lives = self.lives.items()
+        verdicts = {name: life.examine(elapsed_s) for name, life in lives}
+        if self._lockstep is not None:
+            strides = {name: life.watchdog.stride for name, life in lives if life.running}
+            verdicts |= self._lockstep.observe(strides, verdicts)
+        return verdicts

@@ -40,7 +40,7 @@ class Lockstep:
             detail += f"short of collective {min(waits)}, where others wait"
         if tied:
             detail += f"; {', '.join(behind)} are equally far"
-        return {name: Verdict("stalled", detail, on_group=bool(tied))}
+        return {name: Verdict("stalled", detail, on_group=bool(tied), after_s=self._still_s)}
 
 
 def _position(stride: Stride) -> tuple[int, bool]:

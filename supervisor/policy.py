@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
 
-from supervisor.spec import ActorSpec, GroupSpec, Intensity, Node, actors, parents, walk
+from supervisor.spec import ActorSpec, GroupSpec, Intensity, Node, actors, parents, replicas, walk
 
 MAX_FAILED_STARTS = 3
 FIRST_BACKOFF_S = 1.0
@@ -61,34 +61,61 @@ class _Replica:
     failed: bool = False
     backoff_s: float = 0.0
     retry_at: float = -math.inf
+    held: bool = False
 
 
 class Policy:
     def __init__(self, root: GroupSpec, intensity: Intensity) -> None:
-        self._root = root
         self._intensity = intensity
-        self._parents = parents(root)
-        self._specs = {spec.name: spec for spec in actors(root)}
-        self._stages = dict.fromkeys(self._specs, _Stage.WAITING)
+        self._stages: dict[str, _Stage] = {}
         self._has_died: set[str] = set()
         self._provided: set[str | None] = {None}
+        # By the name of each member.
         self._replicas: dict[str, _Replica] = {}
+        self.reshape(root)
+
+    def reshape(self, root: GroupSpec) -> None:
+        """Replicas that are new in `root` become due, and those that it lacks are forgotten."""
+        self._root = root
+        self._parents = parents(root)
         for child in walk(root):
             group = self._parents.get(child.name)
             if isinstance(child, GroupSpec) and group and group.strategy != "one_for_one":
                 raise ValueError(f"{group.name} is {group.strategy}, so it can hold only actors")
-        units: dict[str, _Replica] = {}
-        for name, spec in self._specs.items():
-            parent = self._parents[name]
-            unit: Node = spec if parent.strategy == "one_for_one" else parent
-            self._replicas[name] = units.setdefault(unit.name, _Replica(unit.name, _names(unit)))
+        self._specs = {spec.name: spec for spec in actors(root)}
+        self._stages = {name: self._stages.get(name, _Stage.WAITING) for name in self._specs}
+        self._has_died &= self._specs.keys()
+        known, self._replicas = self._replicas, {}
+        for node in replicas(root).values():
+            members = _names(node)
+            replica = known.get(members[0]) or _Replica(node.name, members)
+            self._replicas |= dict.fromkeys(members, replica)
 
-    def state(self, name: str) -> Literal["starting", "ready", "restarting", "failed"]:
+    def state(self, name: str) -> Literal["starting", "ready", "restarting", "stopped", "failed"]:
         if self._stages[name] is _Stage.READY:
             return "ready"
+        if self._replicas[name].held:
+            return "stopped"
         if self._replicas[name].failed:
             return "failed"
         return "restarting" if name in self._has_died else "starting"
+
+    def hold(self, name: str) -> None:
+        """The replica of `name` is out of the policy's hands, and its record is wiped clean."""
+        old = self._replicas[name]
+        self._replicas |= dict.fromkeys(old.members, _Replica(old.name, old.members, held=True))
+        self._stages |= dict.fromkeys(old.members, _Stage.WAITING)
+        self._has_died.update(old.members)
+
+    def release(self, name: str) -> None:
+        """Ends `hold`. Its members are due, unless they are now reported ready."""
+        self._replicas[name].held = False
+
+    def retire(self, name: str, why: str) -> list[Action]:
+        """The replica of `name`, which is down, is not tried again until `hold` and `release`."""
+        replica = self._replicas[name]
+        replica.backoff_s = replica.retry_at = math.inf
+        return [self._fail(replica, why)]
 
     def provide(self, need: str) -> None:
         self._provided.add(need)
@@ -119,12 +146,9 @@ class Policy:
         if why is None:
             replica.backoff_s = 0.0
             return actions
-        replica.failed = True
         replica.backoff_s = min(2 * replica.backoff_s or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
         replica.retry_at = now + replica.backoff_s
-        if any(node.vital and self._has_failed(node) for node in walk(self._root)):
-            return [*actions, GiveUp(f"{replica.name} {why}")]
-        return [*actions, Failed(replica.name, why, replica.backoff_s)]
+        return [*actions, self._fail(replica, why)]
 
     def reaped(self, name: str) -> None:
         self._stages[name] = _Stage.WAITING
@@ -139,6 +163,12 @@ class Policy:
         for start in starts:
             self._stages[start.name] = _Stage.STARTING
         return starts
+
+    def _fail(self, replica: _Replica, why: str) -> Failed | GiveUp:
+        replica.failed = True
+        if any(node.vital and self._has_failed(node) for node in walk(self._root)):
+            return GiveUp(f"{replica.name} {why}")
+        return Failed(replica.name, why, replica.backoff_s)
 
     def _count_death(self, replica: _Replica, was_ready: bool, now: float) -> str | None:
         """Says why the replica has now failed, if it has."""
@@ -159,7 +189,7 @@ class Policy:
 
     def _may_start(self, spec: ActorSpec, now: float) -> bool:
         replica = self._replicas[spec.name]
-        if spec.needs not in self._provided or now < replica.retry_at:
+        if replica.held or spec.needs not in self._provided or now < replica.retry_at:
             return False
         # A successor never runs beside a predecessor, which may still hold the device.
         if any(self._stages[member] is _Stage.DYING for member in replica.members):

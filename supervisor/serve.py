@@ -4,8 +4,6 @@ import asyncio
 import logging
 import socket
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future
 from pathlib import Path
 
 from aiohttp import web
@@ -15,6 +13,7 @@ from conf.schema import Conf
 from npu import hub
 from npu.spec import ModelError
 from supervisor.admin.routes import make_app
+from supervisor.background import in_background
 from supervisor.clock import AwakeClock
 from supervisor.fork_server import STOP_SIGNALS
 from supervisor.linux import raise_file_limit
@@ -81,7 +80,7 @@ async def _download(conf: Conf, folder: Path, clock: AwakeClock) -> None:
     name, allowance_s = conf.model.name, conf.supervisor.download_timeout_s
     log.info("downloading the weights of %s; the API is up meanwhile", name)
     moved = threading.Event()
-    download = _in_background(lambda: hub.fetch_weights(name, folder, moved.set))
+    download = in_background("download", lambda: hub.fetch_weights(name, folder, moved.set))
     moved_at = clock.now()
     try:
         while not download.done():
@@ -97,19 +96,3 @@ async def _download(conf: Conf, folder: Path, clock: AwakeClock) -> None:
         download.result()
     finally:
         download.cancel()
-
-
-def _in_background(work: Callable[[], None]) -> asyncio.Future[None]:
-    """Not an executor, whose threads the interpreter would wait for at exit."""
-    outcome: Future[None] = Future()
-
-    def run() -> None:
-        if outcome.set_running_or_notify_cancel():
-            try:
-                work()
-                outcome.set_result(None)
-            except BaseException as error:
-                outcome.set_exception(error)
-
-    threading.Thread(target=run, name="download", daemon=True).start()
-    return asyncio.wrap_future(outcome)

@@ -51,6 +51,8 @@ class ActorSpec:
     environment: Environment = field(default_factory=Environment)
     # The actors, or whole groups, whose Up, Down and Reaped this one receives.
     monitors: tuple[str, ...] = ()
+    # It hands out work to those that it monitors, so it also receives Leaving and the Census.
+    dispatches: bool = False
     # Not started until `Supervisor.provide` is called with this name.
     needs: str | None = None
     # Held by the supervisor and lent to each incarnation, so that it outlives them.
@@ -88,6 +90,13 @@ def actors(node: Node) -> list[ActorSpec]:
 def parents(root: GroupSpec) -> Mapping[str, GroupSpec]:
     groups = (node for node in walk(root) if isinstance(node, GroupSpec))
     return {child.name: group for group in groups for child in group.children}
+
+
+def replicas(node: Node) -> dict[str, Node]:
+    """What restarts as one, by name: a lone actor, or a group that is not `one_for_one`."""
+    if isinstance(node, ActorSpec) or node.strategy != "one_for_one":
+        return {node.name: node}
+    return {name: each for child in node.children for name, each in replicas(child).items()}
 
 
 def draw(node: Node) -> list[str]:

@@ -1,6 +1,6 @@
 """Decides whether a live process is frozen, stalled or merely slow. Pure: no clock and no I/O."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from supervisor.control import Reason
 from supervisor.page import LANES, LaneState, Vitals
@@ -19,6 +19,8 @@ class Verdict:
     detail: str
     # No one member is to blame, so it is on the actor's whole group.
     on_group: bool = False
+    # Since the sign of life whose absence gave it away, if that is not its heartbeat.
+    after_s: float | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True)
@@ -96,11 +98,12 @@ class Watchdog:
                 self.longest_progress_gap_s = max(self.longest_progress_gap_s, gap_s)
             if gap_s >= lane.allowance_s:
                 phase = f", over the allowance of its {lane.phase} phase" if lane.phase else ""
-                return Verdict("stalled", f"no progress for {gap_s:.1f} s in {lane.where}{phase}")
+                detail = f"no progress for {gap_s:.1f} s in {lane.where}{phase}"
+                return Verdict("stalled", detail, after_s=gap_s)
 
         if not ready and self._quiet_s >= announced_s and not self.stride.waiting:
             detail = f"no progress for {self._quiet_s:.1f} s while starting (load_timeout_s)"
-            return Verdict("stalled", detail)
+            return Verdict("stalled", detail, after_s=self._quiet_s)
         return None
 
     @property

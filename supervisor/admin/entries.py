@@ -32,26 +32,26 @@ class ActorEntry(msgspec.Struct):
 
 
 def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
-    groups = parents(supervisor.root)
+    groups = parents(supervisor.roll.root)
     entries = {}
-    for name, spec in supervisor.specs.items():
+    for name, spec in supervisor.roll.specs.items():
         entry = entries[name] = ActorEntry(
             name=name,
             kind=spec.kind,
             role=spec.role,
             parent=groups[name].name,
             state=supervisor.state(name),
-            host=supervisor.host.name,
+            host=spec.hosts[0] if spec.hosts else supervisor.host.name,
             devices=spec.devices,
+            restarts=supervisor.ledger.restarts(name),
         )
         if (last := supervisor.last_exits.get(name)) is not None:
             entry.last_exit = LastExit(last.reason, last.detail, last.stack)
-        if (life := supervisor.lives.get(name)) is None:
-            continue
-        entry.restarts = life.who.incarnation
-        if life.process is not None and life.down is None:
+        # During a planned restart, the predecessor until it has gone.
+        life = next((each for each in supervisor.roll.lives_of(name) if each.running), None)
+        if life is not None and life.process is not None:
             watchdog, load = life.watchdog, life.load
-            entry.pid = life.process.pid
+            entry.pid, entry.host = life.process.pid, life.host
             entry.heartbeat_age_s = round(watchdog.heartbeat_gap_s, 2)
             entry.longest_heartbeat_gap_s = round(watchdog.longest_heartbeat_gap_s, 2)
             entry.longest_progress_gap_s = round(watchdog.longest_progress_gap_s, 2)

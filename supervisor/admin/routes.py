@@ -6,10 +6,12 @@ from dataclasses import dataclass
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from supervisor.admin.entries import describe
 from supervisor.control import Inject
 from supervisor.life import Life, Unavailable
+from supervisor.metrics import SupervisionCollector
 from supervisor.tree import Supervisor
 
 _ANSWER_S = 2.0
@@ -41,8 +43,8 @@ def make_app(
 ) -> web.Application:
     def named(request: web.Request) -> str:
         name = request.match_info["name"]
-        if name not in supervisor.specs:
-            known = ", ".join(supervisor.specs)
+        if name not in supervisor.roll.specs:
+            known = ", ".join(supervisor.roll.specs)
             raise _Refusal(404, "actor_not_found", f"no actor is named {name!r}; there are {known}")
         return name
 
@@ -60,6 +62,10 @@ def make_app(
 
     async def events(request: web.Request) -> web.Response:
         return _json({"events": list(supervisor.events.latest)})
+
+    async def metrics(request: web.Request) -> web.Response:
+        body = generate_latest(SupervisionCollector(supervisor.census))
+        return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def fault(request: web.Request) -> web.Response:
         if not faults:
@@ -84,6 +90,7 @@ def make_app(
         return handler
 
     app = web.Application(middlewares=[_errors])
+    app.router.add_get("/metrics", metrics)
     app.router.add_get("/admin/actors", all_actors)
     app.router.add_get("/admin/actors/{name}", one_actor)
     app.router.add_post("/admin/actors/{name}/fault", fault)

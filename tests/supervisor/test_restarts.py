@@ -138,7 +138,7 @@ async def test_actors_stop_one_by_one_in_the_reverse_of_their_order(tree):
 
 
 async def test_a_stop_leaves_no_frozen_or_starting_actor_behind(tree, monkeypatch):
-    monkeypatch.setattr("supervisor.tree._EXIT_S", 0.5)
+    monkeypatch.setattr("supervisor.attendant.EXIT_S", 0.5)
     tree.launch(tree.toy("frozen"), tree.toy("starting", "wait_for", "never"))
     await tree.ready("frozen")
     await tree.noted("starting#0 starting")
