@@ -34,6 +34,8 @@ class Environment:
 
     preload: tuple[str, ...] = ()
     variables: tuple[tuple[str, str], ...] = ()
+    # Never forked: a spare process does the imports ahead of time, and becomes the actor.
+    spawn: bool = False
 
 
 @dataclass(frozen=True)
