@@ -1,6 +1,7 @@
 """The API actor: serves HTTP, monitors the other actors, and hands their words to each request."""
 
 import asyncio
+import time
 
 from aiohttp import web
 
@@ -10,6 +11,8 @@ from actors.api.errors import Fault
 from actors.api.flight import Flight, Replica
 from actors.api.http_app import app_runner
 from actors.api.intake import Intake
+from actors.api.ledger import Ledger
+from actors.api.metrics import Metrics
 from actors.api.model_rules import ModelRules
 from actors.api.pipeline import Pipeline
 from actors.api.prompt import ChatTokenizer, TokenizerError
@@ -17,7 +20,7 @@ from actors.api.quarantine import Quarantine
 from actors.api.router import Router
 from actors.api.routes import Routes
 from actors.args import ApiArgs
-from actors.messages import Failed, Roster, ToApi, Tokens
+from actors.messages import Failed, Preempted, Roster, ToApi, Tokens
 from npu.spec import ModelError
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
@@ -40,21 +43,36 @@ class Api(Actor):
         self._router = Router(args.replicas, context.clock)
         self._auditor = Auditor(context, args)
         self._quarantine = Quarantine()
+        self._ledger = Ledger(args.max_len)
+        self._metrics = Metrics(args, self._admission, self._ledger)
 
     async def start(self) -> None:
         context, args, model = self.context, self._args, self._args.model
         try:
             tokenizer = await asyncio.to_thread(
-                ChatTokenizer, model.folder, model.image_placeholder, model.image_frame
+                ChatTokenizer,
+                model.folder,
+                model.image_placeholder,
+                model.image_frame,
+                args.chat_template,
             )
-            rules = await asyncio.to_thread(ModelRules.of, model)
+            rules = await asyncio.to_thread(ModelRules.of, model, args.api.max_images)
             tls = await asyncio.to_thread(tls_context, "api", args.api.tls_cert, args.api.tls_key)
         except (TokenizerError, ModelError, CannotListen) as error:
             raise CannotStart(str(error)) from None
         pipeline = Pipeline(args, self._router, self._quarantine)
         intake = Intake(args, tokenizer, rules, context.clock)
-        routes = Routes(context, args, intake, self._admission, self._router, pipeline)
-        runner = app_runner(args.api, routes.table())
+        routes = Routes(
+            context,
+            args,
+            intake,
+            self._admission,
+            self._router,
+            pipeline,
+            self._ledger,
+            self._metrics,
+        )
+        runner = app_runner(args.api, routes.table(), self._ledger.record)
         await runner.setup()
         assert context.listener is not None
         await web.SockSite(runner, context.listener, backlog=BACKLOG, ssl_context=tls).start()
@@ -72,7 +90,7 @@ class Api(Actor):
                         flight.fail(Fault(Failed.by(notice, flight.id)))
 
     def load(self) -> Load:
-        return Load(len(self._admission.flights), self._admission.queued)
+        return Load(len(self._admission.flights), self._admission.queued, self._ledger.counters())
 
     def answer(self, topic: str) -> object:
         if topic == "requests":
@@ -95,13 +113,20 @@ class Api(Actor):
             self._router.add(replica)
 
     def _hear(self, replica: Replica, message: ToApi) -> None:
-        if isinstance(message, Roster):
+        """Words about an attempt that has ended concern nobody."""
+        if isinstance(message, Tokens):
+            for token in message.tokens:
+                if (flight := replica.flights.get(token.id)) is not None:
+                    flight.deliver(replica, token)
+        elif isinstance(message, Roster):
             self._auditor.heard(replica, message)
-            return
-        for each in message.tokens if isinstance(message, Tokens) else (message,):
-            # Words about an attempt that has ended concern nobody.
-            if (flight := replica.flights.get(each.id)) is not None:
-                flight.deliver(replica, each)
+        elif (flight := replica.flights.get(message.id)) is not None:
+            flight.deliver(replica, message)
+            working = bool(flight.running_at)
+            flight.timeline.heard(
+                replica.who.name, replica.role, message, time.monotonic(), working=working
+            )
+            self._ledger.preemptions += isinstance(message, Preempted)
 
     def _suspect(self, replica: Replica, down: Down) -> None:
         down = down.origin  # whichever rank it was, with the step that it was in

@@ -7,6 +7,7 @@ from contextlib import contextmanager
 
 from actors.api.errors import ApiError
 from actors.api.flight import Flight
+from actors.api.timeline import Timeline
 from conf.schema import ApiConf
 from supervisor.clock import AwakeClock
 
@@ -57,6 +58,7 @@ class Admission:
             self._check_room(count, own=1)
         for _ in range(count - 1):
             sibling = self._add(first.name, first.arrived_at)
+            sibling.timeline = Timeline(first.timeline.arrived_at)
             sibling.siblings = first.siblings
             first.siblings.append(sibling)
         return list(first.siblings)

@@ -5,6 +5,7 @@ the request's `max_tokens`.
 """
 
 import asyncio
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from actors.api.query import Prompt, Query
@@ -24,15 +25,26 @@ class Piece:
 
 
 class Answer:
-    def __init__(self, index: int, query: Query, text: TextStream, changed: asyncio.Event) -> None:
-        """A request's answers share `changed`."""
+    def __init__(
+        self,
+        index: int,
+        query: Query,
+        text: TextStream,
+        changed: asyncio.Event,
+        on_token: "Callable[[Answer], None]",
+        *,
+        leads: bool,
+    ) -> None:
+        """A request's answers share `changed`. The first choice of each prompt `leads`."""
         self.index = index
+        self.leads = leads
         self.query = query
         self.tokens: list[int] = []
         self.finish_reason: FinishReason | None = None
         # Set once its prompt has been through the model.
         self.begun = asyncio.Event()
         self._changed = changed
+        self._on_token = on_token
         self._text = text
         self._unsent_text: list[str] = []
         self._unsent_draws: list[Token] = []
@@ -47,8 +59,10 @@ class Answer:
         length = self.query.length
         if length.max_tokens == 0:  # an engine draws a token even where only the prompt is wanted
             self.finish_reason = "length"
+            self._on_token(self)
             return
         self.tokens.append(token.token)
+        self._on_token(self)
         self._unsent_draws.append(token)
         if token.finish == "stop":
             text = self._text.finish(stop_token=token.token)

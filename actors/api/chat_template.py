@@ -4,9 +4,11 @@ import json
 import secrets
 from collections.abc import Mapping, Sequence
 from datetime import datetime
-from typing import Any, NoReturn
+from pathlib import Path
+from typing import Any, NoReturn, Self
 
 import jinja2
+import msgspec
 from jinja2 import ext, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -37,6 +39,10 @@ _OWN_VARIABLES = frozenset(
 )
 
 
+class _TemplateJson(msgspec.Struct):
+    chat_template: str
+
+
 class ChatTemplate:
     """Some templates read content only as a string and some only as a list of parts. Given the
     other form they fail, or worse, drop the text. So each role's forms are found by trial, once,
@@ -51,11 +57,31 @@ class ChatTemplate:
             raise TokenizerError(
                 f"the chat template is broken at line {error.lineno}: {error.message}"
             ) from None
+        self.source = source
         self._reserved = _OWN_VARIABLES | variables.keys()
         self._image_text = image_text
         self._forms: dict[str, set[type]] = {}
         for role in _PROBE_CHATS:
             self._forms[role] = {form for form in (str, list) if self._reads(role, form)}
+
+    @classmethod
+    def from_file(cls, file: str, variables: Mapping[str, str], image_text: str) -> Self:
+        """The operator's own. Raises TokenizerError."""
+        named = f"{file[:200]} (model.chat_template)"
+        try:
+            source = Path(file).expanduser().read_text(encoding="utf-8-sig")
+            if file.endswith(".json"):  # as the hub keeps one
+                source = msgspec.json.decode(source, type=_TemplateJson).chat_template
+            template = cls(source, variables, image_text)
+            if not template._forms["user"]:
+                template._render([Message(role="user", content=_PROBE)])  # for its error, if any
+                raise TokenizerError("it does not write a user's message into the prompt")
+        except OSError as error:
+            raise TokenizerError(f"cannot read {named}: {error.strerror}") from None
+        except (ValueError, msgspec.DecodeError, TokenizerError, ApiError) as error:
+            cause = error.__cause__ if isinstance(error, ApiError) else error
+            raise TokenizerError(f"cannot use {named}: {cause}") from None
+        return template
 
     def render(
         self,

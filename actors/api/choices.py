@@ -1,7 +1,9 @@
 """The choices of one HTTP request. Each is a flight of its own, and they fail together."""
 
 import asyncio
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
 
 from actors.api.answer import Answer
 from actors.api.flight import Flight
@@ -20,6 +22,7 @@ class Choices:
         queries: Sequence[Query],
         options: Options,
         vocabulary: Vocabulary,
+        on_token: Callable[[Flight, Answer], None],
         *,
         continues_prompt: bool,
     ) -> None:
@@ -37,7 +40,8 @@ class Choices:
                 skip_special_tokens=options.skip_special_tokens,
                 continues=continues_prompt,
             )
-            self.answers.append(Answer(index, query, text, self.changed))
+            heard, leads = partial(on_token, flight), index % options.n == 0
+            self.answers.append(Answer(index, query, text, self.changed, heard, leads=leads))
 
     async def generate(self, pipeline: Pipeline) -> None:
         """Completes every answer. The first to fail ends the others, and its error is raised."""
@@ -61,9 +65,10 @@ class Choices:
         )
 
     async def _generate(self, pipeline: Pipeline, flight: Flight, answer: Answer) -> None:
+        flight.timeline.enter("queue", time.monotonic())
         # A prompt's first choice goes ahead, and the others find its work in the caches.
-        first = self.answers[answer.index - answer.index % self._n]
-        if first is not answer:
+        if not answer.leads:
+            first = self.answers[answer.index - answer.index % self._n]
             with flight.waiting_here("the first choice of its prompt"):
                 await first.begun.wait()
         await pipeline.run(flight, answer)

@@ -3,16 +3,18 @@
 import logging
 import re
 import secrets
+import traceback
 
 import msgspec
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
-from aiohttp.typedefs import Handler
+from aiohttp.typedefs import Handler, Middleware
 
 from actors.api.access import Access
 from actors.api.errors import ApiError
 from actors.api.request.body import MAX_BODY_BYTES
 from conf.schema import ApiConf
+from supervisor.logs import about
 
 log = logging.getLogger(__name__)
 
@@ -20,12 +22,13 @@ _REQUEST_ID = "x-request-id"
 # What is safe to echo in a header, and to show in a log.
 _USABLE_ID = re.compile(r"[ -~]{1,256}")
 _ID_KEY = web.RequestKey("request_id", str)
+_ERROR_KEY = web.RequestKey("error", ApiError)
 _RETRY_AFTER_S = "1"
 
 
-def app_runner(conf: ApiConf, routes: list[web.RouteDef]) -> web.AppRunner:
+def app_runner(conf: ApiConf, routes: list[web.RouteDef], outermost: Middleware) -> web.AppRunner:
     access = Access(conf)
-    app = web.Application(middlewares=[_errors, access.guard])
+    app = web.Application(middlewares=[outermost, _errors, access.guard])
     app.on_response_prepare.extend([_add_request_id, access.add_cors_headers])
     app.add_routes(routes)
     log.addFilter(_without_the_clients_bytes)
@@ -50,6 +53,16 @@ def request_id(request: web.Request) -> str:
         theirs = request.headers.get(_REQUEST_ID, "")
         request[_ID_KEY] = theirs if _USABLE_ID.fullmatch(theirs) else secrets.token_hex(16)
     return request[_ID_KEY]
+
+
+def note_error(request: web.Request, error: ApiError) -> None:
+    """Keeps a copy, since the frames of the error itself hold the request."""
+    request[_ERROR_KEY] = ApiError(error.status, error.message, code=error.code)
+
+
+def error_of(request: web.Request) -> ApiError | None:
+    """What its client was told, with the status line or in the stream."""
+    return request.get(_ERROR_KEY)
 
 
 def json_response(body: object, status: int = 200) -> web.Response:
@@ -80,10 +93,14 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         return web.Response(status=499)  # the client has left, and nobody will see this
     except Exception as caught:
         # A bug in one request's handling ends that request, and spares the others.
-        log.exception("request %a failed", request_id(request))
-        if request.writer.output_size:
-            raise
+        # The log gets the frames alone: the error's own words may quote a prompt.
+        stack = "".join(traceback.format_tb(caught.__traceback__))
+        where = about(request=request_id(request), stack=stack)
+        log.error("%s in the handling of a request", type(caught).__name__, extra=where)
         error = ApiError(500, f"Internal error: {caught!a}", code="internal_error")
+        if request.writer.output_size and request.transport is not None:
+            request.transport.abort()  # too late for a status line
+    note_error(request, error)
     return json_response(error.body(), error.status)
 
 

@@ -4,6 +4,7 @@ The cheap refusals come first, and nothing slow runs on the event loop.
 """
 
 import asyncio
+import random
 import reprlib
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
@@ -62,6 +63,8 @@ class Intake:
         self.tokenizer = tokenizer
         self._args = args
         self._rules = rules
+        # Drawn from as each request arrives, before any thread can change their order.
+        self._seeds = random.Random(args.api.seed)
         self._grammars = GrammarCompiler(args.model, clock)
         self._media = MediaFetcher(args.api.allowed_media_hosts)
         # Large bodies queue among themselves, so that they delay no ordinary request. More threads
@@ -79,6 +82,7 @@ class Intake:
         return asked or names[0]
 
     async def chat(self, flight: Flight, body: bytes) -> Plan:
+        seed = self._seeds.getrandbits(64)
         chat, prompt, constraint = await self._off_loop(flight, len(body), self._read_chat, body)
         await self._constrain(flight, [prompt], constraint)
         prompt.images = await self._download(flight, chat)
@@ -87,17 +91,18 @@ class Intake:
             tool_calls = partial(ToolCallStream, chat.tools, self.tokenizer.tool_format)
         name, vocabulary = self.model_name(chat.options.model), self.tokenizer.vocabulary
         return Plan(
-            await self._queries(flight, [prompt], chat.options),
+            await self._queries(flight, [prompt], chat.options, seed),
             ChatResponse(name, chat.options, vocabulary, tool_calls),
             chat.continue_final_message,
         )
 
     async def completion(self, flight: Flight, body: bytes) -> Plan:
+        seed = self._seeds.getrandbits(64)
         request, prompts = await self._off_loop(flight, len(body), self._read_completion, body)
         await self._constrain(flight, prompts, request.constraint)
         name, vocabulary = self.model_name(request.options.model), self.tokenizer.vocabulary
         return Plan(
-            await self._queries(flight, prompts, request.options),
+            await self._queries(flight, prompts, request.options, seed),
             CompletionResponse(name, request, vocabulary),
             continues_prompt=True,
         )
@@ -189,9 +194,10 @@ class Intake:
         ]
 
     async def _queries(
-        self, flight: Flight, prompts: list[Prompt], options: Options
+        self, flight: Flight, prompts: list[Prompt], options: Options, seed: int
     ) -> list[Query]:
-        plan = partial(plan_queries, options=options, eos_tokens=self._args.model.eos_tokens)
+        eos_tokens = self._args.model.eos_tokens
+        plan = partial(plan_queries, options=options, eos_tokens=eos_tokens, spare_seed=seed)
         if (size := sum(prompt.size for prompt in prompts)) < _LARGE_BYTES:
             return plan(prompts)
         return await self._off_loop(flight, size, plan, prompts)

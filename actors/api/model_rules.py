@@ -36,12 +36,14 @@ class ModelRules:
     # None if it takes no images.
     resolution: Resolution | None = None
     defaults: Defaults = field(default_factory=Defaults)
+    # api.max_images
+    max_images: int | None = None
 
     @classmethod
-    def of(cls, model: ModelSpec) -> Self:
+    def of(cls, model: ModelSpec, max_images: int | None = None) -> Self:
         """Raises ModelError if generation_config.json cannot be used."""
         resolution = model.vision.resolution if model.vision else None
-        return cls(model.text.vocab, resolution, _read_defaults(Path(model.folder)))
+        return cls(model.text.vocab, resolution, _read_defaults(Path(model.folder)), max_images)
 
 
 def _read_defaults(folder: Path) -> Defaults:

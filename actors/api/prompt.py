@@ -35,11 +35,16 @@ class ChatTokenizer:
     """
 
     def __init__(
-        self, folder: str | Path, image_placeholder: str | None, image_frame: str = "{}"
+        self,
+        folder: str | Path,
+        image_placeholder: str | None,
+        image_frame: str = "{}",
+        template_file: str | None = None,
     ) -> None:
         """`image_placeholder` is what the template writes for an image; None for a text model.
 
-        `image_frame` goes around it where the template takes only strings.
+        `image_frame` goes around it where the template takes only strings. `template_file` has
+        a chat template to use in place of the model's own.
         Raises TokenizerError if the files in `folder` cannot be used.
         """
         files = TokenizerFiles(Path(folder))
@@ -47,7 +52,12 @@ class ChatTokenizer:
         self._tokenizer = files.tokenizer(image_placeholder)
         source, named_tokens = files.chat_template(vision=self._vision), files.named_tokens()
         image_text = image_frame.format(image_placeholder or "")
-        self._template = ChatTemplate(source, named_tokens, image_text) if source else None
+        self._template: ChatTemplate | None = None
+        if template_file is not None:
+            self._template = ChatTemplate.from_file(template_file, named_tokens, image_text)
+        elif source:
+            self._template = ChatTemplate(source, named_tokens, image_text)
+        source = self._template.source if self._template else None
         self.tool_format = ToolFormat.of(source or "")
         unset = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"))
         self.info: dict[str, object] = {**unset, **named_tokens, "chat_template": source}

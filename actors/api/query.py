@@ -1,7 +1,6 @@
 """What the pipeline is asked for: one choice of one prompt."""
 
 import hashlib
-import secrets
 from dataclasses import dataclass, field
 
 import msgspec
@@ -63,21 +62,24 @@ class Query:
 
 
 def plan_queries(
-    prompts: list[Prompt], options: Options, eos_tokens: tuple[int, ...]
+    prompts: list[Prompt], options: Options, eos_tokens: tuple[int, ...], spare_seed: int
 ) -> list[Query]:
     """`n` for each prompt in turn. Slow on large images.
 
     A choice's seed follows from the request's and from its place among the `n`, so a prompt gets
     the same answers in a batch as alone, and its first choice is the answer of `n = 1`.
+    Without a seed of its own, the request draws from `spare_seed`, and no two choices alike.
     """
     stop_tokens = (*options.stop_tokens, *(() if options.ignore_eos else eos_tokens))
     common = _hash((options.sampling, options.seed, options.length.min_tokens, options.stop_tokens))
-    queries = []
+    queries: list[Query] = []
     for prompt in prompts:
         images = [hashlib.sha256(image.data).digest() for image in prompt.images]
         asked = prompt.resolution, prompt.wants_scores, prompt.grammar
         content_hash = _hash((common, prompt.runs, images, asked))
-        first_seed = secrets.randbits(64) if options.seed is None else options.seed
+        first_seed = (
+            spare_seed + len(queries) * _SEED_STRIDE if options.seed is None else options.seed
+        )
         for place in range(options.n):
             seed = (first_seed + place * _SEED_STRIDE) % 2**64
             sampling = msgspec.structs.replace(options.sampling, seed=seed)

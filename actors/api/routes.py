@@ -13,6 +13,8 @@ from actors.api.errors import ApiError
 from actors.api.flight import Flight
 from actors.api.http_app import json_response, read_body, request_id
 from actors.api.intake import Intake, Reader
+from actors.api.ledger import CHAT, COMPLETIONS, ENTRY, Ledger
+from actors.api.metrics import CONTENT_TYPE, Metrics
 from actors.api.pipeline import Pipeline
 from actors.api.response.delivery import Delivery
 from actors.api.router import Router
@@ -29,6 +31,8 @@ class Routes:
         admission: Admission,
         router: Router,
         pipeline: Pipeline,
+        ledger: Ledger,
+        metrics: Metrics,
     ) -> None:
         self._context = context
         self._args = args
@@ -36,12 +40,14 @@ class Routes:
         self._admission = admission
         self._router = router
         self._pipeline = pipeline
+        self._ledger = ledger
+        self._metrics = metrics
         self._created = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
         return [
-            web.post("/v1/chat/completions", self._chat),
-            web.post("/v1/completions", self._completions),
+            web.post(CHAT, self._chat),
+            web.post(COMPLETIONS, self._completions),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{id:.+}", self._model),  # a hub id has a slash
             web.post("/tokenize", self._tokenize),
@@ -49,6 +55,7 @@ class Routes:
             web.get("/tokenizer_info", self._tokenizer_info),
             web.get("/health", self._health),
             web.get("/ready", self._ready),
+            web.get("/metrics", self._scrape),
         ]
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
@@ -58,17 +65,21 @@ class Routes:
         return await self._generate(request, self._intake.completion)
 
     async def _generate(self, request: web.Request, read: Reader) -> web.StreamResponse:
-        with self._admission.admit(request_id(request)) as first:
+        entry = request[ENTRY]
+        with self._admission.admit(entry.id) as first:
+            entry.flights = [first]
             async with first.attempt():
                 plan = await read(first, await _body(request, first))
                 if self._context.faults.take("drop"):
                     await first.next()  # nothing will come
             response, options = plan.response, plan.response.options
-            choices = Choices(
-                self._admission.widen(first, len(plan.queries)),
+            entry.flights = self._admission.widen(first, len(plan.queries))
+            entry.choices = choices = Choices(
+                entry.flights,
                 plan.queries,
                 options,
                 self._intake.tokenizer.vocabulary,
+                self._ledger.token,
                 continues_prompt=plan.continues_prompt,
             )
             delivery = Delivery(request, choices, response, self._context.clock)
@@ -105,6 +116,9 @@ class Routes:
 
     async def _health(self, request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._metrics.page(), headers={"Content-Type": CONTENT_TYPE})
 
     async def _ready(self, request: web.Request) -> web.Response:
         degraded = self._router.degraded()

@@ -33,15 +33,18 @@ class Timeline:
     def __init__(self, now: float) -> None:
         self.arrived_at = self._since = now
         self.phase: Phase = "intake"
-        self.spent_s: dict[Phase, float] = {}
+        self.spent_s = dict.fromkeys(PHASES, 0.0)
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
         # Those that have worked on it, in order.
         self.actors: list[str] = []
 
     def enter(self, phase: Phase, now: float) -> None:
-        self.spent_s[self.phase] = self.spent_s.get(self.phase, 0.0) + now - self._since
+        self.spent_s[self.phase] += now - self._since
         self.phase, self._since = phase, now
+
+    def end(self, now: float) -> None:
+        self.enter(self.phase, max(now, self._since))
 
     def heard(self, actor: str, role: str, reply: Reply, now: float, *, working: bool) -> None:
         """`working` is whether any model is still at work on it, after these words."""

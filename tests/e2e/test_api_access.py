@@ -21,7 +21,8 @@ def test_every_route_but_the_probes_needs_the_key(guarded_server):
         for method, path in routes
     }
     assert len(statuses) > 9
-    assert {path: s for path, s in statuses.items() if s != 401} == {"/health": 200, "/ready": 200}
+    unguarded = {path: status for path, status in statuses.items() if status != 401}
+    assert unguarded == {"/health": 200, "/ready": 200, "/metrics": 200}
 
 
 @pytest.mark.parametrize("wrong", [KEY[:-1], KEY + "0", KEY.upper()])

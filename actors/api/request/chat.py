@@ -63,7 +63,7 @@ def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
     options = read_options(sent, rules, top_logprobs=top_logprobs if sent.logprobs else None)
     if sent.continue_final_message and sent.add_generation_prompt:
         raise invalid("continue_final_message", "and add_generation_prompt cannot both be true")
-    conversation = Conversation(sent.messages)
+    conversation = Conversation(sent.messages, rules.max_images)
     return ChatRequest(
         options=options,
         messages=conversation.messages,

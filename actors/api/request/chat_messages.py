@@ -15,7 +15,7 @@ from actors.api.request.unsupported import unsupported
 
 MAX_MESSAGES = 16_384
 MAX_PARTS_PER_MESSAGE = 16_384
-MAX_IMAGES = 256
+MAX_IMAGES = 256  # unless api.max_images is set
 # Of all tool calls in the history. Each is JSON in a string, which the body's limits do not see.
 MAX_ARGUMENT_BYTES = 8 * 2**20
 
@@ -117,7 +117,8 @@ SentMessages = Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSA
 class Conversation:
     """Raises ApiError for the first field that is wrong. Slow on large images."""
 
-    def __init__(self, sent: SentMessages) -> None:
+    def __init__(self, sent: SentMessages, max_images: int | None) -> None:
+        self._max_images = MAX_IMAGES if max_images is None else max_images
         # One for each image part, in order.
         self.images: list[RequestImage | RemoteImage] = []
         self._argument_bytes = 0
@@ -160,8 +161,9 @@ class Conversation:
             case _Part(type="text", text=str(text)) | _Part(type="refusal", refusal=str(text)):
                 return TextPart(type="text", text=text)
             case _Part(type="image_url", image_url=_ImageUrl(url=url) | str(url)):
-                if len(self.images) == MAX_IMAGES:
-                    raise invalid(param, f"is one image too many: a request may have {MAX_IMAGES}")
+                if len(self.images) == self._max_images:
+                    most = f"a request may have {self._max_images} (api.max_images)"
+                    raise invalid(param, f"is one image too many: {most}")
                 self.images.append(_image(url, f"{param}.image_url.url"))
                 return ImagePart(type="image")
             case _Part(type="text" | "refusal" | "image_url"):

@@ -10,6 +10,7 @@ from aiohttp import web
 from actors.api.answer import Piece
 from actors.api.choices import Choices
 from actors.api.errors import ApiError
+from actors.api.http_app import note_error
 from actors.api.response.base import Response, Usage
 from supervisor.clock import AwakeClock
 
@@ -94,6 +95,7 @@ class Delivery:
         try:
             task.result()
         except ApiError as error:
+            note_error(self._request, error)
             return [*await self._chunks_so_far(), msgspec.json.encode(error.body())]
         pieces = [answer.take(last=True) for answer in self._choices.answers]
         chunks = await self._render(self._response.chunks, pieces)

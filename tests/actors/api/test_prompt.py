@@ -238,6 +238,36 @@ def test_the_template_is_found_where_transformers_looks_first(render, folder):
     assert render("tokenizer's", "a", placeholder="<i>") == "processor's"
 
 
+@pytest.mark.parametrize("name", ["mine.jinja", "mine.json"])
+def test_the_operators_template_replaces_the_models(folder, sentencepiece, chat_request, name):
+    source = "b{{ messages[0].content }}{{ eos_token }}"
+    (folder / name).write_text(json.dumps({"chat_template": source}) if "json" in name else source)
+    tokenizer = ChatTokenizer(sentencepiece.folder, None, template_file=str(folder / name))
+    [run] = tokenizer.encode_chat(chat_request("a"), CONTEXT)
+    assert sentencepiece.oracle.decode(run) == "ba</s>"
+    assert tokenizer.info["chat_template"] == source
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "words"),
+    [
+        ("gone.jinja", None, "cannot read .*gone.jinja .*: No such file"),
+        ("mine.jinja", b"\xe9", "can't decode"),
+        ("mine.jinja", b"\n{% if %}", "broken at line 2"),
+        ("mine.jinja", b"{{ 1 | no_such_filter }}", "No filter named"),
+        ("mine.jinja", b"{{ chat.turns }}", "'chat' is undefined"),
+        ("mine.jinja", b"", "does not write a user's message"),
+        ("mine.json", b"{}", "missing required field `chat_template`"),
+    ],
+)
+def test_a_bad_template_file_is_named_with_its_conf_key(folder, name, content, words):
+    if content is not None:
+        (folder / name).write_bytes(content)
+    with pytest.raises(TokenizerError, match=words) as caught:
+        ChatTokenizer(folder, None, template_file=str(folder / name))
+    assert "(model.chat_template)" in str(caught.value)
+
+
 def test_of_several_named_templates_the_default_is_used(folder, sentencepiece, chat_request):
     named = [{"name": "tool_use", "template": "a"}, {"name": "default", "template": "b"}]
     (folder / "tokenizer_config.json").write_text(json.dumps({"chat_template": named}))

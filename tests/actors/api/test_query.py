@@ -1,3 +1,5 @@
+import secrets
+
 import pytest
 
 from actors.api.query import Prompt, plan_queries
@@ -9,7 +11,9 @@ from npu.images.tiling import Tiling
 def plan(chat_request):
     def plan(prompt={}, **fields):  # noqa: B006
         prompts = [Prompt(**{"runs": [[1]], "param": "prompt", **prompt})]
-        return plan_queries(prompts, chat_request("a", **fields).options, eos_tokens=(2,))
+        return plan_queries(
+            prompts, chat_request("a", **fields).options, (2,), secrets.randbits(64)
+        )
 
     return plan
 
