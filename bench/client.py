@@ -80,13 +80,20 @@ def open_session(api_key: str | None = None) -> aiohttp.ClientSession:
 
 
 async def stream_chat(
-    session: aiohttp.ClientSession, url: str, body: Mapping[str, Any], timeout_s: float = 600
+    session: aiohttp.ClientSession,
+    url: str,
+    body: Mapping[str, Any],
+    timeout_s: float = 600,
+    outcome: Outcome | None = None,
 ) -> Outcome:
-    """Sends `body` as a stream with usage. A failure is in the outcome, never raised."""
+    """Sends `body` as a stream with usage. A failure is in the outcome, never raised.
+
+    A caller who gives the `outcome` can watch it fill.
+    """
     payload = msgspec.json.encode(
         {**body, "stream": True, "stream_options": {"include_usage": True}}
     )
-    outcome = Outcome()
+    outcome = outcome or Outcome()
     sent = time.perf_counter()
     try:
         async with (

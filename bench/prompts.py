@@ -1,12 +1,17 @@
 """Prompts of a chosen length that no cache has seen."""
 
 import base64
+import io
 import itertools
 import mimetypes
 import random
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
+
+from PIL import Image
+
+Chat = list[dict[str, Any]]
 
 # Each is one token in the usual vocabularies, with or without a space before it.
 _COMMON_NOUNS = (
@@ -22,14 +27,12 @@ WORDS = _COMMON_NOUNS.split()
 class Prompts:
     """Unseeded, so that a second run against the same server is as cold as the first."""
 
-    def __init__(self, images: Sequence[Path] = ()) -> None:
+    def __init__(self, images: Sequence[Path | bytes] = ()) -> None:
         self._random = random.Random()
         self._openers = itertools.cycle(self._random.sample(WORDS, len(WORDS)))
-        self._images = itertools.cycle(
-            [(mimetypes.guess_type(file)[0] or "image/jpeg", file.read_bytes()) for file in images]
-        )
+        self._images = itertools.cycle(list(map(_typed, images)))
 
-    def messages(self, words: int) -> list[dict[str, Any]]:
+    def messages(self, words: int) -> Chat:
         """A chat of `words` words (at least 2), and the next image if there are any.
 
         It opens with a system message, or the template's own would be a prefix that all share.
@@ -45,3 +48,16 @@ class Prompts:
         # Decoders ignore bytes after the image's end, and a cache keyed by content does not.
         encoded = base64.b64encode(data + self._random.randbytes(16)).decode()
         return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{encoded}"}}
+
+
+def made_up_photo() -> bytes:
+    """A JPEG of 800 by 800 pixels."""
+    noise = Image.frombytes("RGB", (64, 64), random.randbytes(64 * 64 * 3))
+    noise.resize((800, 800)).save(jpeg := io.BytesIO(), "JPEG")
+    return jpeg.getvalue()
+
+
+def _typed(image: Path | bytes) -> tuple[str, bytes]:
+    if isinstance(image, bytes):
+        return "image/jpeg", image
+    return mimetypes.guess_type(image)[0] or "image/jpeg", image.read_bytes()

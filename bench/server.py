@@ -39,6 +39,7 @@ class Server:
         self,
         *overrides: str,
         conf: str = "conf/epd.toml",
+        module: str = "supervisor",
         wait: bool = True,
         env: Mapping[str, str] | None = None,
         cwd: Path = _CHECKOUT,
@@ -49,7 +50,7 @@ class Server:
         settings = _spare_addresses() | dict(o.partition("=")[::2] for o in overrides)
         self.url = _url(settings["api.host"], settings["api.port"])
         self.admin_url = _url(settings["admin.host"], settings["admin.port"])
-        self._command = [sys.executable, "-m", "supervisor", "--conf", conf]
+        self._command = [sys.executable, "-m", module, "--conf", conf]
         for key, value in settings.items():
             self._command += ["--set", f"{key}={value}"]
         self._wait = wait

@@ -1,22 +1,18 @@
 """Steady mixed traffic against a Vigil of our own, for the fault benchmarks."""
 
 import asyncio
-import io
 import random
-import tempfile
 import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import aiohttp
-from PIL import Image
 
 from bench.client import Outcome, stream_chat
 from bench.load import LoadError
-from bench.prompts import Prompts
+from bench.prompts import Prompts, made_up_photo
 from bench.server import Server
 
 # A request with no outcome after this long has waited in silence.
@@ -41,11 +37,7 @@ class Traffic:
         self.results: list[Result] = []
         self._session = session
         self._texts = Prompts()
-        noise = Image.frombytes("RGB", (64, 64), random.randbytes(64 * 64 * 3))
-        noise.resize((800, 800)).save(jpeg := io.BytesIO(), "JPEG")
-        with tempfile.NamedTemporaryFile(suffix=".jpeg") as file:
-            Path(file.name).write_bytes(jpeg.getvalue())
-            self._images = Prompts([Path(file.name)])
+        self._images = Prompts([made_up_photo()])
 
     def send(self, words: int, tokens: int, *, image: bool = False) -> asyncio.Task[Result]:
         messages = (self._images if image else self._texts).messages(words)

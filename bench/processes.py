@@ -1,0 +1,52 @@
+"""The CPU time and the memory of a process and all its descendants, from /proc."""
+
+from collections import defaultdict
+from collections.abc import Iterable
+from pathlib import Path
+
+
+def family(pid: int) -> list[int]:
+    children = defaultdict(list)
+    for file in Path("/proc").glob("[0-9]*/stat"):
+        if fields := _read(file).rpartition(")")[2].split():
+            children[int(fields[1])].append(int(file.parent.name))
+    members = [pid]
+    for member in members:
+        members += children[member]
+    return members
+
+
+def cpu_s(pids: Iterable[int]) -> float:
+    """Of their living threads. The scheduler counts nanoseconds, where `stat` counts ticks."""
+    files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    return sum(int(ns) for file in files for ns in _read(file).split()[:1]) / 1e9
+
+
+def summed_pss_bytes(pids: Iterable[int]) -> int:
+    """PSS would bill part of a library or of the weights to any other server that maps them too.
+
+    So a file counts for at least what the one process holds that holds most of it.
+    """
+    shares: defaultdict[str, int] = defaultdict(int)
+    resident: defaultdict[tuple[str, int], int] = defaultdict(int)
+    for pid in pids:
+        file = ""
+        for line in Path(f"/proc/{pid}/smaps").read_text().splitlines():
+            key, *values = line.split()
+            if not key.endswith(":"):
+                device, inode = values[2:4]
+                file = "" if inode == "0" else f"{device}/{inode}"
+            elif key == "Pss:":
+                shares[file] += int(values[0])
+            elif key == "Rss:" and file:
+                resident[file, pid] += int(values[0])
+    for (file, _), kilobytes in resident.items():
+        shares[file] = max(shares[file], kilobytes)
+    return 1024 * sum(shares.values())
+
+
+def _read(file: Path) -> str:
+    try:
+        return file.read_text(errors="replace")
+    except (FileNotFoundError, ProcessLookupError):  # it has ended
+        return ""
