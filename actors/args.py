@@ -19,12 +19,16 @@ class ApiArgs(msgspec.Struct, frozen=True):
     prefill_capacity: int
     decode_capacity: int
     chat_template: str | None = None
+    # Whether tensors cross an outside store, and not shared memory alone.
+    uses_store: bool = False
 
 
 class TransferArgs(msgspec.Struct, frozen=True):
     embedding_bytes: int
     kv_bytes: int
     conf: TransferConf
+    # How many transfer actors share the store's room, this one included.
+    peers: int = 1
 
 
 class EncoderArgs(msgspec.Struct, frozen=True):

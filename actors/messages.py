@@ -12,6 +12,9 @@ With no prefill replica, Compute takes the place of the Prefill and Receive line
 may end in Failed instead, and Abort ends it from the API's side. An Abort never overtakes its
 request: the API sends it only after the request has either been written or withdrawn.
 
+With an outside store, tensors cross between two transfer actors, or from one to itself. They never
+talk to each other: the API passes each Parcel on to the one, and each Collected back to the other.
+
 `id` names one attempt at a request. After a preemption or a fault it sets out under a new one, so
 that what is left of the old attempt concerns nobody.
 
@@ -107,7 +110,9 @@ class Failed(About, frozen=True):
     def by(cls, down: Down, id: str) -> "Failed":
         down = down.origin
         code, verb = _DOWN[down.reason]
-        return cls(id, code, f"{down.who.name} {verb}: {down.detail}", down.role == "transfer")
+        # A lost host takes the request's workers along, so it is more than the store.
+        store_down = down.role == "transfer" and down.reason != "unreachable"
+        return cls(id, code, f"{down.who.name} {verb}: {down.detail}", store_down)
 
     @classmethod
     def on_device(cls, who: Identity, error: Exception, id: str) -> "Failed":
@@ -281,11 +286,49 @@ class Lease(About, frozen=True):
     arrival: int
     # Bytes, by digest.
     embeddings: dict[str, int]
+    # With an outside store: for what workers read here, as against what they write.
+    inbound: bool = False
 
 
 class Leased(About, frozen=True):
     # The digests that are not cached.
     missing: list[str]
+
+
+class Ship(About, frozen=True):
+    """Send these embeddings through the outside store. KV is sent unasked."""
+
+    digests: list[str]
+
+
+class Item(msgspec.Struct, frozen=True, array_like=True):
+    """Embeddings, or a chunk of KV, between two transfer actors."""
+
+    key: str
+    size: int
+    # Of the key and the data, as their writer had them.
+    checksum: int
+    # How many ranks will get this chunk of KV. None for embeddings.
+    readers: int | None
+
+
+class Parcel(About, frozen=True):
+    """These bytes of an item lie in the outside store, under `name`. They come in order."""
+
+    item: Item
+    name: str
+    offset: int
+    length: int
+
+
+class Collected(About, frozen=True):
+    """The parcel is needed no more."""
+
+    name: str
+
+
+class Delivered(About, frozen=True):
+    """One image's embeddings have crossed."""
 
 
 # Between a worker and the transfer actor. Each call gets one Granted, Done or Refused.
@@ -355,7 +398,7 @@ class Refused(Call, frozen=True):
 
 StoreCall = Has | Put | Seal | Get | Unpin
 FromStore = Granted | Done | Refused
-ToTransfer = Lease | Abort | Audit | StoreCall
+ToTransfer = Lease | Ship | Parcel | Collected | Abort | Audit | StoreCall
 
 Reply = (
     Started
@@ -369,8 +412,9 @@ Reply = (
     | Scored
     | GrammarFailed
     | Leased
+    | Delivered
 )
-ToApi = Reply | Tokens | Roster
+ToApi = Reply | Tokens | Roster | Parcel | Collected
 
 
 def kv_key(id: str, start: int, kv_heads: range) -> str:

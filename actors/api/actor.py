@@ -40,7 +40,7 @@ class Api(Actor):
         super().__init__(context, args)
         self._args = args
         self._admission = Admission(args.api, context.clock, context.who.incarnation)
-        self._router = Router(args.replicas, context.clock)
+        self._router = Router(args, context.clock)
         self._auditor = Auditor(context, args)
         self._quarantine = Quarantine()
         self._ledger = Ledger(args.max_len)
@@ -109,7 +109,7 @@ class Api(Actor):
     async def _connect(self, up: Up) -> None:
         link = await self.context.connect(up, ToApi, lambda got: self._hear(replica, got))
         if link is not None:
-            replica = Replica(up.who, up.role, link)
+            replica = Replica(up.who, up.role, link, up.host)
             self._router.add(replica)
 
     def _hear(self, replica: Replica, message: ToApi) -> None:

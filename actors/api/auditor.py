@@ -46,7 +46,11 @@ class Auditor:
         for replica in replicas:
             if replica.flights and replica not in self._unanswered:
                 self._unanswered.add(replica)
-                replica.audited = {id for id, each in replica.flights.items() if not each.sending}
+                replica.audited = {
+                    id
+                    for id, each in replica.flights.items()
+                    if replica in each.holds and not each.sending
+                }
                 replica.link.post(Audit(list(replica.flights)))
 
     def heard(self, replica: Replica, roster: Roster) -> None:

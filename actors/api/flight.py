@@ -8,15 +8,18 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 from actors.api.errors import ApiError, Fault
+from actors.api.policies import History
 from actors.api.timeline import Timeline
 from actors.messages import (
     Abort,
+    Collected,
     Embedded,
     Failed,
     GrammarFailed,
     ImageRefused,
     Measured,
     Message,
+    Parcel,
     Preempted,
     Prefilled,
     Reply,
@@ -30,6 +33,10 @@ from supervisor.link import Link
 _LAST_WORDS = (Failed, Measured, Embedded, ImageRefused, Prefilled, Preempted, GrammarFailed)
 
 
+class Moved(Exception):
+    """The attempt is given up through nobody's fault, and the request sets out again."""
+
+
 @dataclass(eq=False)
 class Replica:
     """One incarnation of a worker or of the transfer actor, as the API sees it."""
@@ -37,10 +44,16 @@ class Replica:
     who: Identity
     role: str
     link: Link
-    # The requests that it holds, by the id of their attempt.
+    host: str = ""
+    # The requests that it holds, or that have claimed it, by the id of their attempt.
     flights: "dict[str, Flight]" = field(default_factory=dict)
     # Those that its next Roster has to list.
     audited: set[str] = field(default_factory=set)
+    history: History = field(default_factory=History)
+
+    @property
+    def load(self) -> int:
+        return len(self.flights)
 
 
 class Flight:
@@ -71,18 +84,21 @@ class Flight:
         self.running_at: set[Replica] = set()
         self.has_data_in_store = False
         self.sending = False
+        # The transfer actors between which its parcels cross now: from, and to.
+        self.way: tuple[Replica, Replica] | None = None
+        self._claimed: Replica | None = None
         self._attempts = 0
         self._inbox: deque[Reply | Token] = deque()
         self._mail = asyncio.Event()
         self._scope: asyncio.Timeout | None = None
-        self._error: ApiError | None = None
+        self._error: ApiError | Moved | None = None
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
         """The block that `fail` interrupts. However it is left, all that it held is released."""
         self._attempts += 1
         self.id = f"{self.arrival}.{self._attempts}"
-        self.has_data_in_store, self._error = False, None
+        self.has_data_in_store, self.way, self._error = False, None, None
         try:
             async with asyncio.timeout(None) as self._scope:
                 yield
@@ -92,6 +108,7 @@ class Flight:
             raise self._error from None
         finally:
             self._scope = None
+            self.unclaim()
             for replica in list(self.holds):
                 self.release(replica)
             self._inbox.clear()
@@ -103,9 +120,22 @@ class Flight:
 
     def fail(self, error: ApiError) -> None:
         """Raises `error` out of the running attempt, wherever it waits. The first error wins."""
-        if self._scope is not None and self._error is None:
-            self._error = error
-            self._scope.reschedule(0)
+        # The death of a replica that had none of its work yet has cost it nothing.
+        forestalled = self._claimed is not None and self._claimed.link.closed
+        self._interrupt(Moved() if forestalled and isinstance(error, Fault) else error)
+
+    def move(self) -> None:
+        """Raises Moved out of the running attempt."""
+        self._interrupt(Moved())
+
+    def claim(self, replica: Replica) -> None:
+        """Counts as the replica's load while the way to it is prepared, until `give`."""
+        self._claimed, replica.flights[self.id] = replica, self
+
+    def unclaim(self) -> None:
+        if (claimed := self._claimed) is not None and claimed not in self.holds:
+            del claimed.flights[self.id]
+        self._claimed = None
 
     def wait_on(self, replica: Replica, waiting_for: str) -> None:
         self.stage, self.actor, self.waiting_for = replica.role, replica.who, waiting_for
@@ -123,6 +153,8 @@ class Flight:
         """From now until the work ends, the replica's death fails this attempt."""
         self.wait_on(replica, waiting_for)
         self.holds[replica] += 1
+        if replica is self._claimed:
+            self.unclaim()
         replica.flights[self.id] = self
         replica.audited.discard(self.id)  # the Audit went out before this work
         self.sending = True
@@ -146,7 +178,12 @@ class Flight:
             raise Fault(message)
         return message
 
-    def deliver(self, replica: Replica, message: Reply | Token) -> None:
+    def deliver(self, replica: Replica, message: Reply | Token | Parcel | Collected) -> None:
+        if isinstance(message, Parcel | Collected):
+            assert self.way is not None
+            source, sink = self.way
+            (sink if isinstance(message, Parcel) else source).link.post(message)
+            return
         if isinstance(message, Started):
             self.started |= replica.role != "encoder"
             self.running_at.add(replica)
@@ -156,12 +193,19 @@ class Flight:
             return
         if isinstance(message, Token):
             self.running_at.add(replica)
-        if message.finish if isinstance(message, Token) else isinstance(message, _LAST_WORDS):
+        if isinstance(message, Failed) and replica.role == "transfer":
+            self.release(replica)  # it keeps the lease, so that its word on the cause comes first
+        elif message.finish if isinstance(message, Token) else isinstance(message, _LAST_WORDS):
             self.holds[replica] -= 1
             if not self.holds[replica]:
                 self._forget(replica)
         self._inbox.append(message)
         self._mail.set()
+
+    def _interrupt(self, error: ApiError | Moved) -> None:
+        if self._scope is not None and self._error is None:
+            self._error = error
+            self._scope.reschedule(0)
 
     def _forget(self, replica: Replica) -> None:
         del self.holds[replica], replica.flights[self.id]

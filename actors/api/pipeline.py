@@ -1,40 +1,31 @@
 """The way of one request through the stages."""
 
-from typing import TypeVar
-
 from actors.api.answer import Answer
 from actors.api.errors import ApiError, Fault
-from actors.api.flight import Flight, Replica
+from actors.api.flight import Flight, Moved, Replica
+from actors.api.freight import Encodings, Freight
+from actors.api.policies import Trail
 from actors.api.quarantine import Quarantine
 from actors.api.query import Prompt
+from actors.api.replies import expect, next_reply
 from actors.api.request.options import Length
 from actors.api.router import Router
 from actors.args import ApiArgs
 from actors.messages import (
     Compute,
-    Embed,
-    Embedded,
     FirstToken,
-    GrammarFailed,
     Image,
-    ImageRefused,
-    Lease,
-    Leased,
     Measure,
     Measured,
     Preempted,
     Prefill,
     Prefilled,
     Receive,
-    Reply,
     Request,
     Reserve,
     Reserved,
-    Scored,
     Token,
 )
-
-T = TypeVar("T")
 
 MAX_MOVES = 2
 _RESUMABLE = ("actor_crashed", "actor_hung", "actor_unreachable", "request_lost", "transfer_failed")
@@ -45,8 +36,7 @@ class Pipeline:
         self._args = args
         self._router = router
         self._quarantine = quarantine
-        # The encoder that is at work on each image, and the attempt that gave it the work.
-        self._encoding: dict[str, tuple[Replica, str]] = {}
+        self._encodings: Encodings = {}
 
     async def run(self, flight: Flight, answer: Answer) -> None:
         """Completes `answer`, or raises ApiError. Either way, or if cancelled, it holds nothing."""
@@ -56,10 +46,14 @@ class Pipeline:
             try:
                 async with flight.attempt():
                     await self._generate(flight, answer)
+            except Moved:
+                continue
             except Fault as fault:
                 self._quarantine.check(flight.content_hash)
                 if fault.store_down and not flight.has_data_in_store:
                     continue  # it has lost nothing
+                if fault.code == "shutting_down":
+                    continue  # a replica was stopped on purpose
                 moves += 1
                 resume = self._args.router.on_failure == "resume"
                 if not (resume and fault.code in _RESUMABLE and moves <= MAX_MOVES):
@@ -69,11 +63,11 @@ class Pipeline:
     async def lay_out(self, flight: Flight, prompt: Prompt) -> tuple[list[int], tuple[Image, ...]]:
         """The prompt's tokens with its images in their places. Runs in an attempt."""
         if prompt.images and not prompt.layouts:
-            encoder = await self._router.pick("encoder", flight)
+            encoder = await self._router.least_loaded("encoder", flight)
             images = [image.data for image in prompt.images]
             measure = Measure(flight.id, flight.arrival, images, prompt.resolution)
             await flight.give(encoder, measure, "the layout of its images")
-            prompt.layouts = (await _expect(flight, Measured, prompt)).images
+            prompt.layouts = (await expect(flight, Measured, prompt)).images
         tokens, placed = list(prompt.runs[0]), []
         for (digest, layout), run in zip(prompt.layouts, prompt.runs[1:], strict=True):
             placed.append(Image(digest, len(tokens), layout))
@@ -99,76 +93,42 @@ class Pipeline:
             grammar=prompt.grammar,
             score_prompt=prompt.wants_scores and len(prompt.scores) < len(tokens) - 1,
         )
-        store = await self._embed(flight, prompt, request) if request.images else None
+        freight = Freight(self._args, self._router, self._encodings, flight, prompt)
+        if images:
+            await freight.embed(images)
 
-        decode = await self._router.pick("decode", flight)
+        follows = self._router.policy.follows_trails
+        trail = Trail.of_prompt(request.tokens, images) if follows else Trail()
+        decode = self._router.choose(await self._router.ready("decode", flight), trail)
         await flight.give(decode, Reserve(request), "free KV blocks")
-        reserved = await _expect(flight, Reserved, prompt)
+        reserved = await expect(flight, Reserved, prompt)
 
-        if store is None and self._prefill_for(request):
-            store, _ = await self._lease(flight, prompt, {})
-        if store is not None and (prefill := self._prefill_for(request)):
-            decode.link.post(Receive(flight.id, store.who))
-            work = Prefill(request, store.who, reserved.cached_tokens)
+        if prefill := self._prefill_for(request, trail):
+            flight.claim(prefill)
+            source, sink = await freight.open_way(prefill, decode)
+            decode.link.post(Receive(flight.id, sink))
+            work = Prefill(request, source, reserved.cached_tokens)
             await flight.give(prefill, work, "its prefill")
-            prefilled = await _expect(flight, Prefilled, prompt)
+            prefilled = await expect(flight, Prefilled, prompt)
             decode.link.post(FirstToken(flight.id, prefilled.first))
             flight.wait_on(decode, "the last of its KV")
         else:
-            decode.link.post(Compute(flight.id, store.who if store else None))
+            decode.link.post(Compute(flight.id, await freight.bring_embeddings(decode)))
             flight.wait_on(decode, "its prefill")
 
-        while not isinstance(token := await _next(flight, prompt), Preempted):
+        while not isinstance(token := await next_reply(flight, prompt), Preempted):
             assert isinstance(token, Token)
-            if store is not None:
-                flight.release(store)
-                store = None
+            freight.release()
             flight.waiting_for = "its next token"
             answer.append(token)
             if answer.finish_reason is not None:
                 return
 
-    async def _embed(self, flight: Flight, prompt: Prompt, request: Request) -> Replica:
-        """Gets the embeddings of all its images into the store, and returns that."""
-        row_bytes = self._args.model.embedding_bytes_per_token
-        sizes = {image.digest: image.layout.rows * row_bytes for image in request.images}
-        store, missing = await self._lease(flight, prompt, sizes)
-        flight.has_data_in_store = len(missing) < len(sizes)
-        indices = {image.digest: index for index, image in enumerate(request.images)}
-        try:
-            for digest in missing:
-                encoder, index = await self._encoder_for(digest, flight), indices[digest]
-                data = prompt.images[index].data
-                work = Embed(
-                    flight.id, flight.arrival, store.who, index, digest, data, prompt.resolution
-                )
-                await flight.give(encoder, work, "the embeddings of its images")
-            for _ in missing:
-                await _expect(flight, Embedded, prompt)
-                flight.has_data_in_store = True
-        finally:
-            for digest in missing:
-                if digest in self._encoding and self._encoding[digest][1] == flight.id:
-                    del self._encoding[digest]
-        return store
-
-    async def _encoder_for(self, digest: str, flight: Flight) -> Replica:
-        """An image that is on its way already goes to the same encoder, which encodes it once."""
-        if digest not in self._encoding or self._encoding[digest][0].link.closed:
-            self._encoding[digest] = await self._router.pick("encoder", flight), flight.id
-        return self._encoding[digest][0]
-
-    async def _lease(
-        self, flight: Flight, prompt: Prompt, embeddings: dict[str, int]
-    ) -> tuple[Replica, list[str]]:
-        store = await self._router.pick("transfer", flight)
-        await flight.give(store, Lease(flight.id, flight.arrival, embeddings), "room in the store")
-        return store, (await _expect(flight, Leased, prompt)).missing
-
-    def _prefill_for(self, request: Request) -> Replica | None:
+    def _prefill_for(self, request: Request, trail: Trail) -> Replica | None:
         """Nobody waits for prefill, since decode can do the same work."""
         fits = len(request.tokens) <= self._args.prefill_capacity
-        return self._router.least_loaded("prefill") if fits else None
+        candidates = self._router.candidates("prefill") if fits else []
+        return self._router.choose(candidates, trail) if candidates else None
 
     def _max_len(self, prompt: Prompt, length: Length) -> int:
         """Refuses at once what could never be finished."""
@@ -195,25 +155,3 @@ class Pipeline:
             code="context_length_exceeded",
             param=prompt.param if prompt_tokens >= limit else answer_param,
         )
-
-
-async def _expect(flight: Flight, kind: type[T], prompt: Prompt) -> T:
-    reply = await _next(flight, prompt)
-    assert isinstance(reply, kind), reply
-    return reply
-
-
-async def _next(flight: Flight, prompt: Prompt) -> Reply | Token:
-    """Files the prompt's scores as they pass. Raises ApiError where the request is at fault."""
-    while True:
-        match reply := await flight.next():
-            case Scored(start=start, scores=scores):
-                prompt.scores[start - 1 :] = scores
-            case ImageRefused(index=index, reason=reason):
-                param = prompt.images[index].param
-                raise ApiError(400, f"{param}: {reason}", code="invalid_image", param=param)
-            case GrammarFailed(reason=reason):
-                message = f"The output's grammar could not be followed: {reason}"
-                raise ApiError(400, message, code="invalid_grammar", param=prompt.grammar_param)
-            case _:
-                return reply

@@ -1,65 +1,104 @@
 """Which replicas can serve now, and which of them gets a piece of work."""
 
 import asyncio
+from collections import defaultdict
 from collections.abc import Mapping
 
 from actors.api.errors import Fault
 from actors.api.flight import Flight, Replica
+from actors.api.policies import Policy, Trail
+from actors.args import ApiArgs
 from actors.messages import Failed
+from npu.spec import BLOCK_SIZE
 from supervisor.clock import AwakeClock
-from supervisor.control import Down
+from supervisor.control import Down, Identity
 
 STAGE_WAIT_S = 5.0
 
 
 class Router:
-    def __init__(self, replicas: Mapping[str, int], clock: AwakeClock) -> None:
-        self._expected = replicas
+    def __init__(self, args: ApiArgs, clock: AwakeClock) -> None:
         self._clock = clock
-        self._ready: dict[str, list[Replica]] = {role: [] for role in replicas}
-        self._has_started: set[str] = set()
-        self._last_down: dict[str, Down] = {}
+        self.policy = Policy(args.router.policy)
+        self._expected: Mapping[str, int] = args.replicas
+        self._cache_tokens = {"prefill": args.prefill_capacity, "decode": args.decode_capacity}
+        self._ready: defaultdict[str, list[Replica]] = defaultdict(list)
+        self._leaving: list[Replica] = []
+        self._yet_to_start = set(args.replicas)
+        self._last_down: dict[tuple[str, str | None], Down] = {}
         self._changed = asyncio.Event()
 
     def replicas(self) -> list[Replica]:
-        return [replica for stage in self._ready.values() for replica in stage]
+        return [replica for stage in (*self._ready.values(), self._leaving) for replica in stage]
 
     def add(self, replica: Replica) -> None:
+        if tokens := self._cache_tokens.get(replica.role):
+            replica.history.most_marks = tokens // BLOCK_SIZE
         self._ready[replica.role].append(replica)
-        self._has_started.add(replica.role)
+        self._yet_to_start.discard(replica.role)
         self._changed.set()
 
-    def remove(self, down: Down) -> Replica | None:
-        self._has_started.add(down.role)  # only an actor that was ready has a Down
-        self._last_down[down.role] = down
-        stage = self._ready[down.role]
-        replica = next((each for each in stage if each.who == down.who), None)
-        if replica is not None:
-            stage.remove(replica)
+    def retire(self, who: Identity) -> Replica | None:
+        """It gets no new work. What it has is still audited, and fails with its Down."""
+        if (replica := self._take(who)) is not None:
+            self._leaving.append(replica)
         return replica
 
+    def remove(self, down: Down) -> Replica | None:
+        self._yet_to_start.discard(down.role)  # only an actor that was ready has a Down
+        self._last_down[down.role, None] = down
+        if (replica := self._take(down.who)) is not None:
+            self._last_down[down.role, replica.host] = down
+        return replica
+
+    def expect(self, counts: Mapping[str, int]) -> None:
+        """The tree has been scaled. Readiness waits for no stage that came, or went, since."""
+        self._expected = counts
+        self._yet_to_start &= {role for role, count in counts.items() if count}
+
     def can_serve(self) -> bool:
-        return bool(self._ready["decode"]) and self._has_started >= self._expected.keys()
+        return bool(self._ready["decode"]) and not self._yet_to_start
 
     def degraded(self) -> list[str]:
         return [role for role, count in self._expected.items() if len(self._ready[role]) < count]
 
-    def least_loaded(self, role: str) -> Replica | None:
-        return min(self._ready.get(role, ()), key=lambda each: len(each.flights), default=None)
+    def candidates(self, role: str, host: str | None = None) -> list[Replica]:
+        """Those with a transfer actor beside them, if there are any: the others cannot use it."""
+        stage = [each for each in self._ready[role] if host in (None, each.host)]
+        served = {each.host for each in self._ready["transfer"]}
+        return [each for each in stage if each.host in served] or stage
 
-    async def pick(self, role: str, flight: Flight) -> Replica:
-        """Waits a little for a stage that is restarting."""
-        if (replica := self.least_loaded(role)) is not None:
-            return replica
+    def choose(self, candidates: list[Replica], trail: Trail) -> Replica:
+        """The caller gives it the work, or claims it, before it next waits."""
+        chosen = self.policy.choose(candidates, trail)
+        self.policy.record(chosen, trail)
+        return chosen
+
+    async def least_loaded(self, role: str, flight: Flight, host: str | None = None) -> Replica:
+        """For work that is too light to count as a replica's turn."""
+        return min(await self.ready(role, flight, host), key=lambda each: each.load)
+
+    async def ready(self, role: str, flight: Flight, host: str | None = None) -> list[Replica]:
+        """The candidates. Waits a little for a stage that is restarting, and then raises Fault."""
+        if candidates := self.candidates(role, host):
+            return candidates
         try:
             with flight.waiting_here(f"a {role} replica to start"):
                 async with self._clock.timeout(STAGE_WAIT_S):
-                    while (replica := self.least_loaded(role)) is None:
+                    while not (candidates := self.candidates(role, host)):
                         self._changed.clear()
                         await self._changed.wait()
-                    return replica
+                    return candidates
         except TimeoutError:
-            down = self._last_down.get(role)
+            down = self._last_down.get((role, host)) or self._last_down.get((role, None))
             why = Failed.by(down, flight.id).message if down else "the model is still loading"
             message = f"no {role} replica was ready within {STAGE_WAIT_S:g} s; {why}"
             raise Fault(Failed(flight.id, "stage_unavailable", message)) from None
+
+    def _take(self, who: Identity) -> Replica | None:
+        for stage in (*self._ready.values(), self._leaving):
+            for replica in stage:
+                if replica.who == who:
+                    stage.remove(replica)
+                    return replica
+        return None

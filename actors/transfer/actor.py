@@ -6,7 +6,18 @@ import os
 import msgspec
 
 from actors.args import TransferArgs
-from actors.messages import Abort, Audit, Failed, FromStore, Lease, Leased, Roster, Seal, ToTransfer
+from actors.messages import (
+    Abort,
+    Audit,
+    Call,
+    Failed,
+    FromStore,
+    Lease,
+    Leased,
+    Roster,
+    Seal,
+    ToTransfer,
+)
 from actors.transfer.arena import Arena, arena_address
 from actors.transfer.leases import EXPIRY_S, LeaseTable
 from supervisor.actor import Actor
@@ -45,7 +56,7 @@ class Transfer(Actor):
             case Audit(ids):
                 table.renew(ids, self.context.clock.now())
                 link.post(Roster(table.standings()))
-            case _:
+            case Call():
                 if isinstance(message, Seal) and faults.take("corrupt"):
                     self._arena.damage(message.handle)
                 table.call(sender, message)
@@ -60,7 +71,8 @@ class Transfer(Actor):
 
     def load(self) -> Load:
         statistics = self._table.statistics()
-        return Load(statistics.pop("leases"), statistics.pop("waiting"), statistics)
+        waiting = statistics.pop("waiting")
+        return Load(statistics["leases"], waiting, {**statistics, **self._table.counters})
 
     def answer(self, topic: str) -> object:
         statistics = self._table.statistics()

@@ -77,6 +77,7 @@ class LeaseTable:
         # Both in order of arrival.
         self._waiting_leases: list[_Lease] = []
         self._waiting_calls: list[tuple[Identity, Put | Get]] = []
+        self.counters = Counter(embedding_queries=0, embedding_hits=0)
 
     def lease(self, owner: Identity, asked: Lease, now: float) -> None:
         if (size := sum(asked.embeddings.values())) > self._embeddings.size:
@@ -214,6 +215,8 @@ class LeaseTable:
             self._hold(lease, self._items[key])
         lease.granted = True
         missing = [key for key in wanted if self._items[key].checksum is None]
+        self.counters["embedding_queries"] += len(wanted)
+        self.counters["embedding_hits"] += len(wanted) - len(missing)
         self._reply(lease.owner, Leased(lease.asked.id, missing))
 
     def _put_embeddings(self, caller: Identity, put: Put) -> FromStore | None:
