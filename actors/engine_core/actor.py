@@ -19,6 +19,7 @@ from actors.engine_core.masks import Masks
 from actors.engine_core.scheduler import Batch, Limits, Scheduler, State
 from actors.engine_core.share import Share
 from actors.engine_core.step import Outcome, run_step
+from actors.engine_core.stride import Stride
 from actors.messages import (
     Abort,
     Audit,
@@ -79,6 +80,7 @@ class EngineCore(Actor):
         )
         self._args = args
         self._scheduler = Scheduler(limits, decodes=args.decodes)
+        self._stride = Stride()
         self._share = Share(context, args)
         self._crew = Crew(context, args, lambda why: self._end(self._jobs[why.id], why))
         self._masks = Masks(context, args.model)
@@ -174,7 +176,7 @@ class EngineCore(Actor):
 
     async def _run_rounds(self) -> None:
         while True:
-            batches, preempted = self._scheduler.plan()
+            batches, preempted = self._scheduler.plan(self._stride)
             for sequence in preempted:
                 self._counters["preemptions"] += 1
                 self._end(self._jobs[sequence.request.id], Preempted(sequence.request.id))
@@ -209,7 +211,7 @@ class EngineCore(Actor):
         step = partial(run_step, model, chunks, self.context.faults)
         watch = Stopwatch()
         outcomes = await self._share.worker.run(step, subject=subject)
-        self._counters["busy_us"] += watch.lap_us()
+        self._time(work, watch.lap_us())
         tokens: defaultdict[Link, list[Token]] = defaultdict(list)
         for (job, _), chunk, outcome in zip(work, chunks, outcomes, strict=True):
             job.working -= 1
@@ -226,6 +228,11 @@ class EngineCore(Actor):
         if work != self._reported or any(count > 1 for _, count in work):
             self._reported = work
             self.context.tell_supervisor(Working([job.work(count) for job, count in work]))
+
+    def _time(self, work: list[tuple[Job, int]], step_us: int) -> None:
+        self._counters["busy_us"] += step_us
+        counts = [count for _, count in work]
+        self._stride.observe(sum(counts), sum(counts) - counts.count(1), step_us / 1e6)
 
     def _start(self, job: Job) -> None:
         job.started, sequence = True, job.sequence

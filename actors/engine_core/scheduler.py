@@ -5,7 +5,12 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from actors.engine_core.blocks import BlockPool, block_hash
+from actors.engine_core.stride import Stride
 from actors.messages import FinishReason, Request
+
+# Kernels may take a few rows by another path than many. A prompt's last chunk has at least this
+# many, so that its answer does not depend on where the clock had it cut.
+_SHORTEST_TAIL = 16
 
 
 class State(Enum):
@@ -33,6 +38,10 @@ class Sequence:
     @property
     def generated(self) -> int:
         return self.request.generated + len(self.tokens) - len(self.request.tokens)
+
+    @property
+    def left(self) -> int:
+        return len(self.tokens) - self.computed
 
 
 # Sequences, each with the number of its tokens to compute.
@@ -79,33 +88,25 @@ class Scheduler:
     def begin_prompt(self, sequence: Sequence) -> None:
         sequence.state = State.PROMPT
 
-    def plan(self) -> tuple[list[Batch], list[Sequence]]:
+    def plan(self, stride: Stride | None = None) -> tuple[list[Batch], list[Sequence]]:
         """The batches of the next round, and the sequences that were preempted to make room.
 
         Every decoding sequence is in the round, and so is the earliest prompt, unless paused.
         """
         preempted = self._grow()
-        shared: Batch = []
-        alone: list[Batch] = []
-        budget = self._limits.max_batch_tokens
-        decoding = sum(sequence.state is State.DECODING for sequence in self.holders)
-        prompt_budget = max(budget - decoding, (budget + 3) // 4)
-        for sequence in self.holders:
-            if sequence.paused:
-                continue
-            if sequence.state is State.DECODING:
-                count = 1
-            elif sequence.state is State.PROMPT and (prompt_budget or sequence.request.alone):
+        active = [each for each in self.holders if not each.paused]
+        counts = {each: 1 for each in active if each.state is State.DECODING}
+        if prompts := [each for each in active if each.state is State.PROMPT]:
+            most = self._limits.max_batch_tokens
+            budget = max(most - len(counts), (most + 3) // 4)
+            if stride is not None:
+                budget = min(budget, stride.tokens(beside_streams=bool(counts)))
+            for sequence in prompts:
                 self._adopt_cached(sequence)
-                left = len(sequence.tokens) - sequence.computed
-                count = min(left, budget if sequence.request.alone else prompt_budget)
-                prompt_budget -= 0 if sequence.request.alone else count
-            else:
-                continue
-            if sequence.request.alone:
-                alone.append([(sequence, count)])
-            else:
-                shared.append((sequence, count))
+            counts |= _share_out([each for each in prompts if not each.request.alone], budget)
+            counts |= {each: _cut(each, budget) for each in prompts if each.request.alone}
+        shared = [work for work in counts.items() if not work[0].request.alone]
+        alone = [[work] for work in counts.items() if work[0].request.alone]
         return ([shared, *alone] if shared else alone), preempted
 
     def drew(self, sequence: Sequence, token: int) -> FinishReason | None:
@@ -201,6 +202,37 @@ class Scheduler:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._limits.block_size)
+
+
+def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
+    """In order of arrival, but far shorter prompts may pass one that needs more than this step.
+
+    It then gets as much as they do, so it is slowed by half at most, and their step is short.
+    """
+    if not prompts:
+        return {}
+    first, *later = prompts
+    shorter = [each for each in later if 2 * each.left <= first.left]
+    if first.left > budget and (passing := _in_turn(shorter, budget // 2)):
+        share = max(sum(passing.values()), min(_SHORTEST_TAIL, budget // 2))
+        return {first: _cut(first, share), **passing}
+    return _in_turn(prompts, budget)
+
+
+def _in_turn(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
+    counts: dict[Sequence, int] = {}
+    for sequence in prompts:
+        if not budget:
+            break
+        counts[sequence] = _cut(sequence, budget)
+        budget = max(0, budget - sequence.left)
+    return counts
+
+
+def _cut(sequence: Sequence, budget: int) -> int:
+    if sequence.left <= budget:
+        return sequence.left
+    return min(budget, sequence.left - _SHORTEST_TAIL) if budget >= 2 * _SHORTEST_TAIL else budget
 
 
 def _arrival(sequence: Sequence) -> int:

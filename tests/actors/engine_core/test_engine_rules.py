@@ -180,10 +180,10 @@ async def test_the_counters_tell_of_requests_steps_and_cached_tokens(engine):
 
 
 async def test_the_supervisor_hears_of_each_new_batch_but_not_of_each_token(engine):
-    id = engine.submit(list(range(1000, 1100)), max_tokens=20)
+    id = engine.submit(list(range(1000, 1080)), max_tokens=20)
     await engine.finish(id)
     batches = [report.batch for report in engine.reports if report.batch]
-    assert batches == [[Work(id, 100, 0, 64)], [Work(id, 100, 64, 36)], [Work(id, 101, 100, 1)]]
+    assert batches == [[Work(id, 80, 0, 48)], [Work(id, 80, 48, 32)], [Work(id, 81, 80, 1)]]
 
 
 async def test_bias_repetition_penalty_and_min_tokens_give_the_tokens_of_transformers(

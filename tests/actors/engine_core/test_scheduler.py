@@ -1,6 +1,7 @@
 import pytest
 
 from actors.engine_core.scheduler import Limits, Scheduler, State
+from actors.engine_core.stride import Stride
 from actors.messages import Image
 from tests.actors.engine_core.simulation import LAYOUT, STOP_TOKEN, Engine, request
 from tests.seeded import seeded
@@ -48,6 +49,54 @@ def test_a_long_prompt_is_cut_to_what_the_decoding_sequences_leave_of_the_budget
     for prompt in prompts:
         scheduler.begin_prompt(prompt)
     assert scheduler.plan() == ([[(first, 1), (prompts[0], 7)]], [])
+
+
+def prompts_of(scheduler, *lengths):
+    prompts = [admitted(scheduler, request(n, [n] * length)) for n, length in enumerate(lengths)]
+    for prompt in prompts:
+        scheduler.begin_prompt(prompt)
+    return prompts
+
+
+@pytest.mark.parametrize(
+    ("lengths", "counts"),
+    [
+        ([1000, 30], [30, 30]),
+        ([1000, 5], [16, 5]),
+        ([1000, 900, 30, 40], [50, 0, 30, 20]),
+        ([1000, 600], [100, 0]),
+        ([80, 5, 200], [80, 5, 15]),
+        ([103], [87]),
+    ],
+    ids=["passes", "tiny", "half-at-most", "not-far-shorter", "first-ends-now", "no-tiny-tail"],
+)
+def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(lengths, counts):
+    scheduler = scheduler_of(1000)
+    prompts = prompts_of(scheduler, *lengths)
+    ((batch,), _) = scheduler.plan()
+    assert [dict(batch).get(prompt, 0) for prompt in prompts] == counts
+
+
+@pytest.mark.parametrize(
+    ("fixed_s", "token_s", "beside_streams", "alone"),
+    [(0.005, 0.001, 144, 480), (0.02, 1e-5, 511, 512), (0.3, 1e-4, 511, 512), (0.5, 0.1, 48, 48)],
+    ids=["cpu", "accelerator", "slow-to-launch", "large-model-on-a-cpu"],
+)
+def test_chunks_settle_at_what_fits_a_steps_time(fixed_s, token_s, beside_streams, alone):
+    scheduler, stride = scheduler_of(10_000, batch_tokens=512), Stride()
+    stream, (prompt,) = decoding(scheduler, request(9, [9])), prompts_of(scheduler, 30_000)
+    stride.observe(1, 0, fixed_s + token_s)
+
+    def settled():
+        for _ in range(10):
+            ((batch,), _) = scheduler.plan(stride)
+            tokens = sum(count for _, count in batch)
+            stride.observe(tokens, dict(batch)[prompt], fixed_s + tokens * token_s)
+        return dict(batch)[prompt]
+
+    assert settled() == beside_streams
+    scheduler.remove(stream)
+    assert settled() == alone
 
 
 def test_a_full_cache_preempts_the_latest_arrival():
