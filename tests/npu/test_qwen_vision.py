@@ -206,7 +206,7 @@ def test_resizing_in_strips_gives_pillows_pixels(resample, monkeypatch):
 
 def test_no_operation_between_two_ticks_grows_with_the_image(folder, oracle, monkeypatch):
     """Counts the rows that the back end is given between ticks, on a machine that seems slow."""
-    monkeypatch.setattr("npu.models.layers._STORED_AT_ONCE", 128)
+    monkeypatch.setattr("npu.pace.Pace.rows_at_once", 128)
     monkeypatch.setattr("npu.models.qwen2_5_vl._BAND", 32)
     monkeypatch.setattr(Pace, "slice_rows", lambda self, flops, multiple: multiple)
     rows = [0]
