@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import re
 import signal
 
 from tests.e2e.harness import (
@@ -82,7 +83,7 @@ async def test_sigkill_of_the_supervisor_leaves_nothing_not_even_a_frozen_actor(
 
 async def test_a_signal_while_the_model_loads_exits_cleanly(tiny):
     with tiny(wait=False) as server:
-        await until(lambda: "api-0 start" in server.log())
+        await until(lambda: re.search("api-0 +start", server.log()))
         os.killpg(server.process.pid, signal.SIGTERM)
         assert await exit_status(server) == 0
         assert "Traceback" not in server.log()
