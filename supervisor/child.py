@@ -19,7 +19,9 @@ from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
 from supervisor.control import Answer, Ask, Boot, Drain, Drained, Inject, Ready, Stop, ToActor
 from supervisor.link import Link
+from supervisor.linux import set_title
 from supervisor.page import Page
+from supervisor.tcp import Site
 
 CRASHED = 1
 REFUSED = 2
@@ -27,9 +29,17 @@ REFUSED = 2
 CAUSE_MARK = "\0"
 
 
-def main(name: str, control: int, page: int, last_words: int, listener: int = -1) -> NoReturn:
-    child = _Child(last_words)
+class Birth(msgspec.Struct, frozen=True):
+    """What a host tells a new process."""
+
+    name: str
+    site: Site | None
+
+
+def main(birth: Birth, control: int, page: int, last_words: int, listener: int = -1) -> NoReturn:
+    child, name = _Child(last_words, birth.site), birth.name
     try:
+        set_title(name)
         faulthandler.enable(last_words)
         faulthandler.register(signal.SIGUSR1, last_words)
         logs.configure(name)
@@ -41,8 +51,9 @@ def main(name: str, control: int, page: int, last_words: int, listener: int = -1
 
 
 class _Child:
-    def __init__(self, last_words: int) -> None:
+    def __init__(self, last_words: int, site: Site | None) -> None:
         self._last_words = last_words
+        self._site = site
 
     def crash(self, error: BaseException) -> NoReturn:
         """Leaves one line of cause and the traceback. No clean-up: the device may be hung."""
@@ -63,7 +74,7 @@ class _Child:
         interval_s = boot.timeouts.heartbeat_interval_s
         threading.Thread(target=_beat, args=(page, interval_s), daemon=True).start()
         try:
-            context = Context(boot, page, control, listener, self.crash)
+            context = Context(boot, page, control, listener, self.crash, self._site)
             actor_type: type[Actor] = pkgutil.resolve_name(boot.entry)
             args = msgspec.msgpack.decode(boot.args, type=actor_type.args_type)
             context.actor = actor_type(context, args)

@@ -6,16 +6,20 @@ from collections.abc import Callable, Coroutine
 from typing import Any, NoReturn
 
 from supervisor import link as links
+from supervisor import tcp
 from supervisor.actor import Actor
 from supervisor.clock import AwakeClock
 from supervisor.control import Accuse, Boot, Down, FromActor, Identity, Notice, Up
 from supervisor.faults import Faults
 from supervisor.link import Link
 from supervisor.page import Page
+from supervisor.tcp import Site, TcpLink
 from supervisor.worker import Phase, Worker
 
 # How long a broken link may go without the supervisor's word on why.
 _DOWN_GRACE_S = 1.0
+# After a link's time-out, during which the supervisor's own on that host has been running too.
+_LOST_GRACE_S = 0.5
 
 
 class Context:
@@ -28,6 +32,7 @@ class Context:
         control: Link,
         listener: socket.socket | None,
         crash: Callable[[BaseException], NoReturn],
+        site: Site | None = None,
     ) -> None:
         self.who = boot.who
         self.timeouts = boot.timeouts
@@ -37,7 +42,9 @@ class Context:
         self.loading = Phase("load", boot.timeouts.load_timeout_s)
         self.warming_up = Phase("warm_up", boot.timeouts.warm_up_timeout_s)
         self.compiling = Phase("compile", boot.timeouts.compile_timeout_s)
+        # A Unix socket's name and, in a tree of several hosts, "@" and a TCP endpoint.
         self._mailbox, self.address = links.listen()
+        self._site = site
         self._page = page
         self._control = control
         self._crash = crash
@@ -45,7 +52,13 @@ class Context:
         self._tasks: set[asyncio.Task[None]] = set()
         self._links: dict[Link, Identity] = {}
         self._last_down: dict[str, int] = {}
+        # A successor may run beside its predecessor, and go down first.
+        self._alive: set[Identity] = set()
         self.spawn(self._accept())
+        if site is not None:
+            sock, endpoint = tcp.listen(site.ip)
+            self.address += f"@{endpoint}"
+            self.spawn(self._accept_remote(sock))
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs a task that the actor owns. If it raises, the actor crashes."""
@@ -64,7 +77,11 @@ class Context:
         self._control.post(message)
 
     def is_down(self, who: Identity) -> bool:
-        return who.incarnation <= self._last_down.get(who.name, -1)
+        return who not in self._alive and who.incarnation <= self._last_down.get(who.name, -1)
+
+    def is_local(self, peer: Up) -> bool:
+        """Whether it runs on this host, and so can share memory with this actor."""
+        return self._site is None or peer.host == self._site.host
 
     async def connect(self, peer: Up, inbox: Any, handler: Callable[[Any], None]) -> Link | None:
         """A link on which the peer's messages, of the union `inbox`, go to `handler`.
@@ -74,32 +91,43 @@ class Context:
 
         def lost(cause: str) -> None:
             self._links.pop(link, None)
-            self.spawn(self._expect_down(peer, cause))
+            timed_out = isinstance(link, TcpLink) and link.timed_out
+            self.spawn(
+                self._expect_down(peer, cause, _LOST_GRACE_S if timed_out else _DOWN_GRACE_S)
+            )
 
-        link = Link(inbox, lambda message: self._deliver(handler, message), lost)
+        remote = not self.is_local(peer)
+        link = self._link(remote, inbox, lambda message: self._deliver(handler, message), lost)
         self._links[link] = peer.who
+        name, _, endpoint = peer.address.partition("@")
         try:
-            await link.attach(links.dial(peer.address))
+            if isinstance(link, TcpLink):
+                await link.dial(endpoint)
+            else:
+                await link.attach(links.dial(name))
         except OSError as error:
             lost(str(error))
             return None
-        if self.is_down(peer.who):
+        if self.is_down(peer.who) or link.closed:
             link.close()
             return None
         link.post(self.who)
         return link
 
     def notify(self, notice: Notice) -> None:
-        if isinstance(notice, Down):
-            if self.is_down(notice.who):
+        if isinstance(notice, Up):
+            self._alive.add(notice.who)
+        elif isinstance(notice, Down):
+            if self.is_down(dead := notice.who):
                 return
-            self._last_down[notice.who.name] = notice.who.incarnation
+            self._alive.discard(dead)
+            self._last_down[dead.name] = max(dead.incarnation, self._last_down.get(dead.name, -1))
             for link in [link for link, who in self._links.items() if self.is_down(who)]:
                 link.close()
         self.actor.notice(notice)
 
-    async def _expect_down(self, peer: Up, cause: str) -> None:
-        await self.clock.sleep(_DOWN_GRACE_S)
+    async def _expect_down(self, peer: Up, cause: str, grace_s: float) -> None:
+        await self.clock.sleep(grace_s)
         if not self.is_down(peer.who):
             # A restart is the one way back to a state that both ends agree on.
             detail = f"its link with {self.who.name} broke: {cause}"
@@ -109,9 +137,21 @@ class Context:
     async def _accept(self) -> None:
         while True:
             sock = await links.accept(self._mailbox)
-            await self._greet().attach(sock)
+            await self._greet(remote=False).attach(sock)
 
-    def _greet(self) -> Link:
+    async def _accept_remote(self, sock: socket.socket) -> None:
+        loop = asyncio.get_running_loop()
+        server = await loop.create_server(lambda: self._greet(remote=True), sock=sock)
+        await server.serve_forever()
+
+    def _link(
+        self, remote: bool, inbox: Any, heard: Callable[[Any], None], lost: Callable[[str], None]
+    ) -> Link:
+        if remote and self._site is not None:
+            return TcpLink(self._site, self.clock, inbox, heard, lost)
+        return Link(inbox, heard, lost)
+
+    def _greet(self, *, remote: bool) -> Link:
         """The first frame on a link says who is calling."""
 
         def greeted(who: Identity) -> None:
@@ -125,7 +165,7 @@ class Context:
         def lost(cause: str) -> None:
             self._links.pop(link, None)  # the caller reports it
 
-        link = Link(Identity, greeted, lost)
+        link = self._link(remote, Identity, greeted, lost)
         return link
 
     def _deliver(self, handler: Callable[..., None], *args: object) -> None:

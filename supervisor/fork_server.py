@@ -2,6 +2,8 @@
 
 It may only import. After a single threaded matmul here, its children would hang in OpenMP.
 It forks twice and the supervisor adopts the actor, so that losing this process costs no actor.
+
+A spare never forks, since an accelerator's libraries do not survive that. It becomes the actor.
 """
 
 import gc
@@ -13,18 +15,22 @@ import sys
 import time
 from typing import NoReturn
 
+import msgspec
+
 from supervisor import child
-from supervisor.linux import die_with_parent
+from supervisor.linux import die_with_parent, set_title
 
 # Only the supervisor acts on these, also when they are sent to the whole process group.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-def serve(supervisor: int, requests: socket.socket, preload: list[str]) -> None:
+def serve(supervisor: int, requests: socket.socket, preload: list[str], *, spare: bool) -> None:
     for number in STOP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
     die_with_parent(supervisor)
+    set_title("spare" if spare else "fork server")
+    requests.set_inheritable(False)
     try:
         for module in preload:
             importlib.import_module(module)
@@ -35,15 +41,22 @@ def serve(supervisor: int, requests: socket.socket, preload: list[str]) -> None:
     gc.freeze()
     requests.send(b"0")
     while True:
-        name, fds, _, _ = socket.recv_fds(requests, 4096, 8)
-        if not name:
+        request, fds, _, _ = socket.recv_fds(requests, 4096, 8)
+        if not request:
             return
-        requests.send(str(_fork_twice(supervisor, requests, name.decode(), fds)).encode())
+        birth = msgspec.msgpack.decode(request, type=child.Birth)
+        if spare:
+            with requests:
+                requests.send(str(os.getpid()).encode())
+            child.main(birth, *fds)
+        requests.send(str(_fork_twice(supervisor, requests, birth, fds)).encode())
         for fd in fds:
             os.close(fd)
 
 
-def _fork_twice(supervisor: int, requests: socket.socket, name: str, fds: list[int]) -> int:
+def _fork_twice(
+    supervisor: int, requests: socket.socket, birth: child.Birth, fds: list[int]
+) -> int:
     reader, writer = os.pipe()
     if (between := os.fork()) == 0:
         try:
@@ -52,7 +65,7 @@ def _fork_twice(supervisor: int, requests: socket.socket, name: str, fds: list[i
             between = os.getpid()
             if (pid := os.fork()) == 0:
                 os.close(writer)
-                _become_actor(supervisor, between, name, fds)
+                _become_actor(supervisor, between, birth, fds)
             os.write(writer, str(pid).encode())
         finally:
             os._exit(0)
@@ -62,12 +75,13 @@ def _fork_twice(supervisor: int, requests: socket.socket, name: str, fds: list[i
         return int(pipe.read())
 
 
-def _become_actor(supervisor: int, between: int, name: str, fds: list[int]) -> NoReturn:
+def _become_actor(supervisor: int, between: int, birth: child.Birth, fds: list[int]) -> NoReturn:
     while os.getppid() == between:
         time.sleep(0.001)
     die_with_parent(supervisor)
-    child.main(name, *fds)
+    child.main(birth, *fds)
 
 
 if __name__ == "__main__":
-    serve(int(sys.argv[1]), socket.socket(fileno=int(sys.argv[2])), sys.argv[3:])
+    mode, parent, requests_fd, *modules = sys.argv[1:]
+    serve(int(parent), socket.socket(fileno=int(requests_fd)), modules, spare=mode == "spare")

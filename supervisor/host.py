@@ -4,6 +4,8 @@ import socket
 from dataclasses import dataclass
 from typing import Protocol
 
+import msgspec
+
 from supervisor.page import Vitals
 from supervisor.spec import ActorSpec
 from supervisor.watchdog import Usage
@@ -13,16 +15,25 @@ class LaunchError(Exception):
     pass
 
 
+class HostLost(LaunchError):
+    """It says nothing about the actor."""
+
+
 @dataclass(frozen=True)
 class Ending:
     detail: str
     stack: str
     # The actor said that it can never start, so trying again is pointless.
     refused: bool = False
+    # Its host is out of reach. If the process still runs, its agent is about to kill it.
+    lost: bool = False
 
 
 class Process(Protocol):
     pid: int
+    host: str
+    # The spec's, as they apply on that host.
+    args: msgspec.Struct | None
     control: socket.socket
 
     def vitals(self) -> Vitals: ...
@@ -43,6 +54,12 @@ class HostAgent(Protocol):
 
     def prepare(self, spec: ActorSpec) -> None:
         """Begins whatever makes a later `launch` fast."""
+
+    def forget(self, spec: ActorSpec) -> None:
+        """Undoes `prepare`."""
+
+    async def reachable(self, spec: ActorSpec) -> None:
+        """Waits, for as long as it takes, until one of the spec's hosts can launch it."""
 
     async def launch(self, spec: ActorSpec) -> Process:
         """Raises LaunchError. No wait in it is longer than the spec's `load_timeout_s`."""

@@ -22,6 +22,8 @@ class Link(asyncio.Protocol):
     As in Erlang, sending to the dead is no error: the message is dropped, and a `Down` follows.
     """
 
+    _limit_bytes = MAX_FRAME_BYTES
+
     def __init__(
         self,
         inbox: Any,
@@ -47,14 +49,7 @@ class Link(asyncio.Protocol):
 
     def post(self, message: msgspec.Struct) -> None:
         """Writes a small message now, ahead of all that wait in `send`."""
-        if self.closed:
-            return
-        assert self._transport is not None
-        if self._transport.get_write_buffer_size() > MAX_FRAME_BYTES:
-            self.close("the peer has stopped reading")
-        elif not self._transport.is_closing():
-            body = _encode(message)
-            self._transport.write(_LENGTH.pack(len(body)) + body)
+        self._write(_encode(message))
 
     async def send(self, message: msgspec.Struct) -> None:
         """Waits in turn for room, or for the link to close. If cancelled, it has sent nothing."""
@@ -97,18 +92,31 @@ class Link(asyncio.Protocol):
         while len(received) >= _LENGTH.size and not self.closed:
             (length,) = _LENGTH.unpack_from(received)
             end = _LENGTH.size + length
-            if length > MAX_FRAME_BYTES:
+            if length > self._limit_bytes:
                 self.close(f"a frame of {length} bytes is over the limit")
                 return
             if len(received) < end:
                 return
-            try:
-                message = self._decode(received[_LENGTH.size : end])
-            except msgspec.DecodeError as error:
-                self.close(f"malformed message: {error}")
-                return
+            body = received[_LENGTH.size : end]
             del received[:end]
+            self._read(body)
+
+    def _read(self, body: bytearray) -> None:
+        try:
+            message = self._decode(body)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+            self.close(f"malformed message: {error}")
+        else:
             self._on_message(message)
+
+    def _write(self, body: bytes) -> None:
+        if self.closed:
+            return
+        assert self._transport is not None
+        if self._transport.get_write_buffer_size() > MAX_FRAME_BYTES:
+            self.close("the peer has stopped reading")
+        elif not self._transport.is_closing():
+            self._transport.write(_LENGTH.pack(len(body)) + body)
 
 
 def listen(address: str | None = None) -> tuple[socket.socket, str]:

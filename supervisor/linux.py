@@ -9,6 +9,8 @@ from collections.abc import Container
 from contextlib import suppress
 from pathlib import Path
 
+import setproctitle
+
 from supervisor.watchdog import Usage
 
 _PR_SET_PDEATHSIG = 1
@@ -41,6 +43,12 @@ def die_with_parent(parent: int) -> None:
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
+
+
+def set_title(title: str) -> None:
+    """What `ps` and `top` show."""
+    os.environ["SPT_NOENV"] = "1"  # or else the title overwrites /proc/PID/environ
+    setproctitle.setproctitle(f"vigil {title}")
 
 
 def _prctl(option: int, value: int) -> None:

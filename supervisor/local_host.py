@@ -8,10 +8,13 @@ import socket
 import sys
 import threading
 from collections import defaultdict
+from collections.abc import Mapping
 from pathlib import Path
 from typing import ClassVar
 
-from supervisor.child import CAUSE_MARK, REFUSED
+import msgspec
+
+from supervisor.child import CAUSE_MARK, REFUSED, Birth
 from supervisor.clock import AwakeClock
 from supervisor.fork_server import STOP_SIGNALS
 from supervisor.host import Ending, LaunchError
@@ -19,6 +22,7 @@ from supervisor.link import receive_fds
 from supervisor.linux import UsageMeter, adopt_orphans, reap_orphans
 from supervisor.page import Page, Vitals
 from supervisor.spec import ActorSpec, Environment
+from supervisor.tcp import Site
 from supervisor.watchdog import Usage
 
 log = logging.getLogger(__name__)
@@ -57,12 +61,15 @@ class _Pid:
 
 
 class LocalProcess:
-    def __init__(self, pid: int, control: socket.socket, page: Page, last_words: int) -> None:
-        self.pid = pid
+    host: str
+    args: msgspec.Struct | None
+
+    def __init__(self, process: _Pid, control: socket.socket, page: Page, last_words: int) -> None:
+        self.pid = process.pid
         self.control = control
-        self._process = _Pid(pid)
+        self._process = process
         self._page: Page | Vitals = page
-        self._meter = UsageMeter(pid)
+        self._meter = UsageMeter(self.pid)
         # Where the process writes its stacks, or the traceback that ended it.
         self._last_words = os.fdopen(last_words, "rb", buffering=0)
         self._read_bytes = 0
@@ -117,38 +124,47 @@ def _explain(status: int, words: str) -> Ending:
     return Ending(cause, stack, refused=status == REFUSED)
 
 
+def with_our_modules(variables: Mapping[str, str]) -> dict[str, str]:
+    """With these and -P, a new Python finds this Vigil, whatever the current folder holds."""
+    path = [str(Path(__file__).parents[1]), *filter(None, [variables.get("PYTHONPATH")])]
+    return {**variables, "PYTHONPATH": os.pathsep.join(path)}
+
+
 class _ServerLost(LaunchError):
     """The fork server died or froze, which says nothing about the actor."""
 
 
 class _ForkServer:
-    def __init__(self, environment: Environment) -> None:
+    def __init__(self, environment: Environment, inherited: Mapping[str, str]) -> None:
+        self.is_spare = environment.spawn
         self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
         self._requests.setblocking(False)
         self.has_served = False
-        # -P and PYTHONPATH: the child finds our modules, whatever the current folder holds.
-        variables = {**os.environ, **dict(environment.variables)}
-        path = [str(Path(__file__).parents[1]), *filter(None, [variables.get("PYTHONPATH")])]
-        command = [sys.executable, "-P", "-m", "supervisor.fork_server"]
+        mode = "spare" if self.is_spare else "fork"
+        command = [sys.executable, "-P", "-m", "supervisor.fork_server", mode]
         with theirs:
             theirs.set_inheritable(True)
             pid = os.posix_spawn(
                 sys.executable,
                 [*command, str(os.getpid()), str(theirs.fileno()), *environment.preload],
-                {**variables, "PYTHONPATH": os.pathsep.join(path)},
+                with_our_modules({**os.environ, **inherited, **dict(environment.variables)}),
                 setsigmask=STOP_SIGNALS,
             )
         self.process = _Pid(pid)
 
-    async def fork(self, spec: ActorSpec, fds: list[int], clock: AwakeClock) -> int:
+    async def fork(self, spec: ActorSpec, birth: Birth, fds: list[int], clock: AwakeClock) -> _Pid:
         try:
             if not self.has_served:
                 await self._reply(clock, spec.timeouts.load_timeout_s)
                 self.has_served = True
-            socket.send_fds(self._requests, [spec.name.encode()], fds)
-            return await self._reply(clock, _FORK_S)
+            socket.send_fds(self._requests, [msgspec.msgpack.encode(birth)], fds)
+            pid = await self._reply(clock, _FORK_S)
         except OSError as error:
             raise _ServerLost(f"its fork server died: {error}") from None
+        if not self.is_spare:
+            return _Pid(pid)
+        self._requests.close()
+        return self.process
 
     def close(self) -> None:
         self.process.signal(signal.SIGKILL)
@@ -168,31 +184,52 @@ class _ForkServer:
         return int(reply)
 
 
+# Actors with equal environments share a fork server. A spare is for the actor of one name.
+_Key = tuple[Environment, str]
+
+
+def _key(spec: ActorSpec) -> _Key:
+    return spec.environment, spec.name if spec.environment.spawn else ""
+
+
 class LocalHost:
     """Make it on the main thread: children die with the thread that started them."""
 
-    def __init__(self, clock: AwakeClock) -> None:
+    def __init__(self, clock: AwakeClock, site: Site | None = None) -> None:
         adopt_orphans()
-        self.name = socket.gethostname()
+        self.name = site.host if site else socket.gethostname()
+        # For every process that is started from now on, under its spec's own.
+        self.variables: dict[str, str] = {}
+        self._site = site
         self._clock = clock
-        self._servers: dict[Environment, _ForkServer] = {}
-        self._turns: defaultdict[Environment, asyncio.Lock] = defaultdict(asyncio.Lock)
-        # The exits of all fork servers that are not yet reaped, replaced ones too.
+        self._servers: dict[_Key, _ForkServer] = {}
+        self._turns: defaultdict[_Key, asyncio.Lock] = defaultdict(asyncio.Lock)
+        # The exits of all our processes that are not yet reaped, replaced fork servers too.
         self._exits: set[asyncio.Future[int]] = set()
 
     def prepare(self, spec: ActorSpec) -> None:
-        self._server(spec.environment)
+        self._server(_key(spec))
+
+    def forget(self, spec: ActorSpec) -> None:
+        key = _key(spec)
+        if spec.environment.spawn and key in self._servers and not self._turns[key].locked():
+            self._servers.pop(key).close()
+
+    async def reachable(self, spec: ActorSpec) -> None:
+        pass
 
     async def launch(self, spec: ActorSpec) -> LocalProcess:
         # A dead actor's own children fall to us. During a launch, a stranger may be the new actor.
         if not any(turn.locked() for turn in self._turns.values()):
             reap_orphans(_Pid.watched)
-        async with self._turns[spec.environment]:
+        async with self._turns[_key(spec)]:
             try:
-                return await self._launch(spec)
+                process = await self._launch(spec)
             except _ServerLost as error:
                 log.warning("launching %s again: %s", spec.name, error)
-                return await self._launch(spec)
+                process = await self._launch(spec)
+        process.host, process.args = self.name, spec.args
+        return process
 
     async def close(self) -> None:
         while self._servers:
@@ -201,18 +238,22 @@ class LocalHost:
             await asyncio.wait(self._exits, timeout=_FORK_S)
 
     async def _launch(self, spec: ActorSpec) -> LocalProcess:
-        server = self._server(spec.environment)
+        server = self._server(key := _key(spec))
         control, theirs = socket.socketpair()
         page, last_words = os.memfd_create("vigil-page"), os.memfd_create("vigil-stacks")
         fds = [theirs.fileno(), page, last_words]
         if spec.listener is not None:
             fds.append(spec.listener.fileno())
         try:
-            pid = await server.fork(spec, fds, self._clock)
+            pid = await server.fork(spec, Birth(spec.name, self._site), fds, self._clock)
+            self._exits.add(pid.status)
+            pid.status.add_done_callback(self._exits.discard)
+            if server.is_spare and self._servers.pop(key, None):
+                self._server(key)
             return LocalProcess(pid, control, Page(page), last_words)
         except BaseException:
             # Its late answer would be taken for the next request's.
-            self._servers.pop(spec.environment, None)
+            self._servers.pop(key, None)
             server.close()
             # A child that was forked all the same finds its control link closed, and exits.
             control.close()
@@ -222,18 +263,18 @@ class LocalHost:
             theirs.close()
             os.close(page)
 
-    def _server(self, environment: Environment) -> _ForkServer:
-        if environment not in self._servers:
-            server = self._servers[environment] = _ForkServer(environment)
+    def _server(self, key: _Key) -> _ForkServer:
+        if key not in self._servers:
+            server = self._servers[key] = _ForkServer(key[0], self.variables)
             self._exits.add(server.process.status)
-            server.process.status.add_done_callback(lambda _: self._replace(environment, server))
-        return self._servers[environment]
+            server.process.status.add_done_callback(lambda _: self._replace(key, server))
+        return self._servers[key]
 
-    def _replace(self, environment: Environment, server: _ForkServer) -> None:
+    def _replace(self, key: _Key, server: _ForkServer) -> None:
         """Keeps the next restart fast. One that died importing, or in use, is left to `launch`."""
         self._exits.discard(server.process.status)
-        is_idle = server.has_served and not self._turns[environment].locked()
-        if is_idle and self._servers.get(environment) is server:
+        is_idle = server.has_served and not self._turns[key].locked()
+        if is_idle and self._servers.get(key) is server:
             log.warning("a fork server died; starting another")
-            self._servers.pop(environment).close()
-            self._server(environment)
+            self._servers.pop(key).close()
+            self._server(key)
