@@ -36,13 +36,22 @@ class Birth(msgspec.Struct, frozen=True):
     site: Site | None
 
 
-def main(birth: Birth, control: int, page: int, last_words: int, listener: int = -1) -> NoReturn:
+def main(
+    birth: Birth,
+    control: int,
+    page: int,
+    last_words: int,
+    log: int,
+    output: int,
+    listener: int = -1,
+) -> NoReturn:
     child, name = _Child(last_words, birth.site), birth.name
     try:
         set_title(name)
         faulthandler.enable(last_words)
         faulthandler.register(signal.SIGUSR1, last_words)
-        logs.configure(name)
+        logs.redirect(output)
+        logs.configure(name, fd=log)
         lent = socket.socket(fileno=listener) if listener >= 0 else None
         uvloop.run(child.run(socket.socket(fileno=control), Page(page), lent))
     except BaseException as error:
@@ -63,6 +72,7 @@ class _Child:
         if not refused:
             words += "".join(traceback.format_exception(error))
         os.write(self._last_words, words.encode(errors="replace"))
+        logs.flush()
         os._exit(REFUSED if refused else CRASHED)
 
     async def run(self, sock: socket.socket, page: Page, listener: socket.socket | None) -> None:
@@ -115,6 +125,7 @@ async def _drain(context: Context) -> None:
 
 async def _stop(context: Context, why: str) -> None:
     await context.actor.stop(why)
+    logs.flush()
     os._exit(0)
 
 

@@ -14,6 +14,7 @@ from typing import ClassVar
 
 import msgspec
 
+from supervisor import logs
 from supervisor.child import CAUSE_MARK, REFUSED, Birth
 from supervisor.clock import AwakeClock
 from supervisor.fork_server import STOP_SIGNALS
@@ -27,6 +28,7 @@ from supervisor.watchdog import Usage
 
 log = logging.getLogger(__name__)
 
+_STDERR = 2
 _STACKS_S = 0.5
 _FORK_S = 5.0
 _MAX_STACK_BYTES = 64 << 10
@@ -142,12 +144,13 @@ class _ForkServer:
         self.has_served = False
         mode = "spare" if self.is_spare else "fork"
         command = [sys.executable, "-P", "-m", "supervisor.fork_server", mode]
-        with theirs:
+        with theirs, open(logs.relay("fork-server"), "wb") as output:
             theirs.set_inheritable(True)
             pid = os.posix_spawn(
                 sys.executable,
                 [*command, str(os.getpid()), str(theirs.fileno()), *environment.preload],
                 with_our_modules({**os.environ, **inherited, **dict(environment.variables)}),
+                file_actions=[(os.POSIX_SPAWN_DUP2, output.fileno(), fd) for fd in (1, 2)],
                 setsigmask=STOP_SIGNALS,
             )
         self.process = _Pid(pid)
@@ -241,7 +244,8 @@ class LocalHost:
         server = self._server(key := _key(spec))
         control, theirs = socket.socketpair()
         page, last_words = os.memfd_create("vigil-page"), os.memfd_create("vigil-stacks")
-        fds = [theirs.fileno(), page, last_words]
+        output = logs.relay(spec.name)
+        fds = [theirs.fileno(), page, last_words, _STDERR, output]
         if spec.listener is not None:
             fds.append(spec.listener.fileno())
         try:
@@ -262,6 +266,7 @@ class LocalHost:
         finally:
             theirs.close()
             os.close(page)
+            os.close(output)
 
     def _server(self, key: _Key) -> _ForkServer:
         if key not in self._servers:

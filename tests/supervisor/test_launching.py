@@ -11,13 +11,17 @@ def title(pid):
     return Path(f"/proc/{pid}/cmdline").read_bytes().rstrip(b"\0 ").decode()
 
 
+def variables(pid):
+    return Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+
+
 async def test_ps_names_each_actor_and_still_shows_its_environment(tree):
     environment = dataclasses.replace(TOYS, variables=(("CARD", "3"),))
     await tree.start(tree.toy("decode-0.rank-1", environment=environment))
     pid = tree.pid("decode-0.rank-1")
     assert [*map(title, tree.fork_servers())] == ["vigil fork server"]
     assert title(pid) == "vigil decode-0.rank-1"
-    assert b"CARD=3" in Path(f"/proc/{pid}/environ").read_bytes().split(b"\0")
+    assert b"CARD=3" in variables(pid)
 
 
 async def test_a_spawned_actor_is_the_spare_that_was_waiting_and_not_a_fork_of_it(tree):
