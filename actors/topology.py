@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
 from actors.sizing import Sizes
+from actors.transfer.placement import transfer_hosts
 from conf.schema import Conf
 from npu.preload import preload
 from npu.spec import BLOCK_SIZE, ModelSpec
@@ -16,15 +17,14 @@ from supervisor.admin.routes import Question
 from supervisor.spec import ActorSpec, Environment, GroupSpec, Node, Timeouts, actors
 
 API = "api-0"
-TRANSFER = "transfer-0"
 # What the workers wait for, while the API is up already.
 WEIGHTS = "weights"
 
 QUESTIONS = (
-    Question("GET", "/admin/requests", API, "requests"),
-    Question("GET", "/admin/quarantine", API, "quarantine"),
-    Question("DELETE", "/admin/quarantine", API, "clear_quarantine"),
-    Question("GET", "/admin/transfer", TRANSFER, "statistics"),
+    Question("GET", "/admin/requests", "api", "requests"),
+    Question("GET", "/admin/quarantine", "api", "quarantine"),
+    Question("DELETE", "/admin/quarantine", "api", "clear_quarantine"),
+    Question("GET", "/admin/transfer", "transfer", "statistics"),
 )
 
 _ENTRIES = {
@@ -36,10 +36,16 @@ _ENTRIES = {
 }
 
 
-def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = None) -> GroupSpec:
-    """Raises ConfError if the conf does not suit the model."""
-    sizes = Sizes.of(conf, model)
-    counts = {"transfer": 1} | {role: stage.replicas for role, stage in conf.stages.items()}
+def build_tree(
+    conf: Conf,
+    model: ModelSpec,
+    listener: socket.socket | None = None,
+    sizes: Sizes | None = None,
+) -> GroupSpec:
+    """Raises ConfError if the conf does not suit the model. A running tree keeps its `sizes`."""
+    sizes = sizes or Sizes.of(conf, model)
+    stores = transfer_hosts(conf)
+    counts = {"transfer": len(stores)} | {role: each.replicas for role, each in conf.stages.items()}
     if model.vision is None:
         del counts["encoder"]
     counts = {role: count for role, count in counts.items() if count}
@@ -57,9 +63,10 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
                 kind=kind,
                 role=role,
                 devices=("cpu",),
+                hosts=_rotated(conf.stages[role].hosts, index),
                 timeouts=_timeouts(conf, role),
                 environment=heavy,
-                monitors=(API, TRANSFER),
+                monitors=(API, *stores),
                 needs=WEIGHTS,
             )
             for index in range(counts[role])
@@ -72,18 +79,19 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
             (conf.decode, conf.prefill) if role == "decode" else (conf.prefill, conf.decode)
         )
         args = EngineArgs(model, engine, role == "decode", blocks, sizes.chunk_tokens)
-        if other.replicas:
+        if len(sizes.kv_blocks) > 1:
             args = replace(args, other_size=other.tensor_parallel)
         group = stage(role, "engine_core", args)
         replicas = (_ranks(replica, own.tensor_parallel) for replica in actors(group))
         return dataclasses.replace(group, children=tuple(replicas))
 
     stages = [stage("encoder", "encoder", EncoderArgs(model))] if "encoder" in counts else []
-    stages += [engines(role) for role in sizes.kv_blocks]
+    stages += [engines(role) for role in ("prefill", "decode") if role in counts]
     # A replica is up, and down, to the API when its rank 0 is.
     leaders = (actors(replica)[0].name for group in stages for replica in group.children)
     # A request spans the stages, so it is starved only by the most patient one's measure.
-    longest_stall_s = max(conf.supervisor_for(role).stall_timeout_s for role in counts)
+    roles = {*counts, *sizes.kv_blocks}
+    longest_stall_s = max(conf.supervisor_for(role).stall_timeout_s for role in roles)
     api = ActorSpec(
         name=API,
         entry=_ENTRIES["api"],
@@ -98,27 +106,38 @@ def build_tree(conf: Conf, model: ModelSpec, listener: socket.socket | None = No
             prefill_capacity=sizes.kv_blocks.get("prefill", 0) * BLOCK_SIZE,
             decode_capacity=sizes.kv_blocks["decode"] * BLOCK_SIZE,
             chat_template=conf.model.chat_template,
+            uses_store=conf.transfer.backend != "shm",
         ),
         kind="api",
         role="api",
         timeouts=_timeouts(conf, "api"),
         environment=light,
-        monitors=(TRANSFER, *leaders),
+        monitors=(*stores, *leaders),
         dispatches=True,
         listener=listener,
         vital=True,
     )
-    transfer = ActorSpec(
-        name=TRANSFER,
-        entry=_ENTRIES["transfer"],
-        args=TransferArgs(sizes.embedding_bytes, sizes.kv_bytes, conf.transfer),
-        kind="transfer",
-        role="transfer",
-        timeouts=_timeouts(conf, "transfer"),
-        environment=light,
-        monitors=("root",),
+    transfers = (
+        ActorSpec(
+            name=name,
+            entry=_ENTRIES["transfer"],
+            args=TransferArgs(sizes.embedding_bytes, sizes.kv_bytes, conf.transfer, len(stores)),
+            kind="transfer",
+            role="transfer",
+            hosts=hosts,
+            timeouts=_timeouts(conf, "transfer"),
+            environment=light,
+            monitors=("root",),
+        )
+        for name, hosts in stores.items()
     )
-    return GroupSpec("root", "one_for_one", (api, transfer, *stages))
+    return GroupSpec("root", "one_for_one", (api, *transfers, *stages))
+
+
+def _rotated(hosts: list[str], index: int) -> tuple[str, ...]:
+    """Replicas are dealt out to the hosts in turn, and each may fall back on the others."""
+    turn = index % len(hosts) if hosts else 0
+    return (*hosts[turn:], *hosts[:turn])
 
 
 def _ranks(replica: ActorSpec, size: int) -> Node:
@@ -127,13 +146,14 @@ def _ranks(replica: ActorSpec, size: int) -> Node:
         return replica
     assert isinstance(replica.args, EngineArgs)
     names = tuple(f"{replica.name}.rank-{rank}" for rank in range(size))
+    stores = tuple(name for name in replica.monitors if name != API)
     ranks = tuple(
         dataclasses.replace(
             replica,
             name=name,
             entry=_ENTRIES["rank"] if rank else replica.entry,
             args=replace(replica.args, ranks=names, rank=rank),
-            monitors=(TRANSFER,) if rank else (*replica.monitors, replica.name),
+            monitors=stores if rank else (*replica.monitors, replica.name),
         )
         for rank, name in enumerate(names)
     )

@@ -11,7 +11,7 @@ from supervisor.logs import about
 log = logging.getLogger(__name__)
 
 _KEPT = 1000
-_ROUTINE = ("start", "restart", "ready", "stop", "change", "incident")
+_ROUTINE = ("start", "restart", "ready", "stop", "change", "incident", "host_joined")
 
 
 class Event(msgspec.Struct):

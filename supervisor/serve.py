@@ -2,55 +2,82 @@
 
 import asyncio
 import logging
+import platform
 import socket
 import threading
+from importlib import metadata
 from pathlib import Path
 
 from aiohttp import web
 
+from actors.growth import Growth
+from actors.placement import model_for
 from actors.topology import QUESTIONS, WEIGHTS
+from conf.hosts import is_loopback
+from conf.loader import ConfError, render
 from conf.schema import Conf
 from npu import hub
+from npu.device import cards, faults
 from npu.spec import ModelError
+from supervisor import __version__, greeting
+from supervisor.admin.guard import Guard
 from supervisor.admin.routes import make_app
+from supervisor.admin.status import Status
+from supervisor.aftermath import Devices
 from supervisor.background import in_background
+from supervisor.changes import Changes
 from supervisor.clock import AwakeClock
 from supervisor.fork_server import STOP_SIGNALS
+from supervisor.incidents import Incidents
 from supervisor.linux import raise_file_limit
-from supervisor.listeners import url
+from supervisor.listeners import tls_context
 from supervisor.local_host import LocalHost
-from supervisor.spec import GroupSpec, Intensity
+from supervisor.spec import GroupSpec, Intensity, actors
 from supervisor.tree import Supervisor
 
 log = logging.getLogger(__name__)
 
 # After the drain, for the last errors to reach their clients.
 _DRAIN_SLACK_S = 5.0
+_PACKAGES = ("torch", "torch_npu", "triton", "transformers", "tokenizers", "llguidance", "ray")
 
 
 async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket) -> None:
-    """Returns after a signal. Raises GaveUp, or ModelError if the weights cannot be had."""
+    """Returns after a signal. Raises GaveUp, ModelError, ConfError or CannotListen."""
+    growth = Growth(conf, model_for(conf, folder), actors(root)[0].listener)
     raise_file_limit()
-    clock, settings = AwakeClock(), conf.supervisor
+    api_tls = tls_context("api", conf.api.tls_cert, conf.api.tls_key)  # the API loads its own
+    admin_tls = tls_context("admin", conf.admin.tls_cert, conf.admin.tls_key)
+    incidents = _incidents(conf)
+    clock, settings, name = AwakeClock(), conf.supervisor, conf.model.served_names[0]
+    host = LocalHost(clock)
     supervisor = Supervisor(
-        root,
-        LocalHost(clock),
+        growth.tree(growth.counts),
+        host,
         clock,
         Intensity(settings.max_restarts, settings.restart_window_s),
         restart_hung=settings.on_hang == "restart",
+        devices=_Cards(host.name),
+        incidents=incidents,
     )
-    app = make_app(supervisor, QUESTIONS, faults=conf.admin.faults)
+    changes = Changes(supervisor, growth, settings.drain_s)
+    # Beyond loopback it has names that we cannot know, and always a key.
+    guard = Guard(conf.admin.key, is_loopback if is_loopback(conf.admin.host) else lambda _: True)
+    app = make_app(supervisor, QUESTIONS, changes=changes, guard=guard, faults=conf.admin.faults)
+    app.add_routes((status := Status(supervisor, name, "api")).routes())
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
-    await web.SockSite(runner, admin).start()
+    await web.SockSite(runner, admin, ssl_context=admin_tls).start()
 
     async def start() -> None:
+        api = greeting.address(conf.api.host, conf.api.port, tls=api_tls is not None)
+        page = greeting.address(conf.admin.host, conf.admin.port, tls=admin_tls is not None)
+        log.info("starting %d actors; %s/ shows how far they are", len(supervisor.roll.specs), page)
         if hub.missing_weights(folder):
             await _download(conf, folder, clock)
         supervisor.provide(WEIGHTS)
-        await supervisor.all_ready.wait()
-        api, admin = url(conf.api.host, conf.api.port), url(conf.admin.host, conf.admin.port)
-        log.info("serving %s at %s/v1; admin at %s/admin/actors", conf.model.name, api, admin)
+        await greeting.show_progress(supervisor)
+        greeting.greet(name, api, page, keyed=bool(conf.api.keys))
 
     async def drain() -> None:
         log.info("draining; a second signal stops at once")
@@ -70,10 +97,43 @@ async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket)
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
     supervisor.spawn(start())
+    supervisor.spawn(status.keep_history())
     try:
         await supervisor.run()
     finally:
         await runner.cleanup()
+
+
+class _Cards(Devices):
+    """The driver's tools and logs speak only of the host that they are on."""
+
+    def __init__(self, own_host: str) -> None:
+        self._own_host = own_host
+
+    def is_memory_fault(self, cause: str) -> bool:
+        return faults.is_memory_fault(cause)
+
+    def health(self, host: str, device: str) -> str:
+        if host != self._own_host or device == "cpu":
+            return f"{device} of {host}"
+        return f"{device}, physical id {cards.physical_id(device)}; {cards.health_line(device)}"
+
+    def log_tail(self, host: str, device: str, pid: int) -> str:
+        return cards.log_tail(device, pid) if host == self._own_host and device != "cpu" else ""
+
+
+def _incidents(conf: Conf) -> Incidents | None:
+    if (folder := conf.log.incident_dir) is None:
+        return None
+    versions = [f"vigil {__version__}", f"python {platform.python_version()}", platform.platform()]
+    for package in _PACKAGES:
+        versions += [f"{package} {each.version}" for each in metadata.distributions(name=package)]
+    common = {"conf.toml": render(conf), "versions.txt": "\n".join(versions) + "\n"}
+    try:
+        return Incidents(Path(folder).expanduser(), conf.log.max_incidents, common)
+    except (OSError, ValueError, RuntimeError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ConfError(f"cannot write to {folder} (log.incident_dir): {cause}") from None
 
 
 async def _download(conf: Conf, folder: Path, clock: AwakeClock) -> None:

@@ -72,6 +72,16 @@ class Watchdog:
         longest = max(self.heartbeat_gap_s, *self._lane_gaps_s)
         return longest > 1.5 * self._timeouts.heartbeat_interval_s
 
+    def slowest_lane(self) -> tuple[LaneState, float] | None:
+        """Of those that have work: the one longest without progress, and that time."""
+        lanes = zip(self._last.lanes, self._lane_gaps_s, strict=True)
+        working = [(lane, gap_s) for lane, gap_s in lanes if lane.allowance_s is not None]
+        # The event loop always has work, and ticks only as often as the heartbeat.
+        if working and self._last.lanes[0].allowance_s is not None:
+            idling = working[0][1] <= 2 * self._timeouts.heartbeat_interval_s
+            working = working[idling:]
+        return max(working, key=lambda each: each[1], default=None)
+
     def observe(
         self, vitals: Vitals, elapsed_s: float, usage: Usage, *, ready: bool
     ) -> Verdict | None:

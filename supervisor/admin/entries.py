@@ -2,6 +2,7 @@
 
 import msgspec
 
+from supervisor.page import LaneState
 from supervisor.spec import parents
 from supervisor.tree import Supervisor
 
@@ -24,6 +25,9 @@ class ActorEntry(msgspec.Struct):
     restarts: int = 0
     last_exit: LastExit | None = None
     heartbeat_age_s: float | None = None
+    # Where its slowest thread is at work, if any is, and since when it has not moved on.
+    activity: str | None = None
+    progress_age_s: float | None = None
     longest_heartbeat_gap_s: float | None = None
     longest_progress_gap_s: float | None = None
     mailbox_depth: int = 0
@@ -57,4 +61,11 @@ def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
             entry.longest_progress_gap_s = round(watchdog.longest_progress_gap_s, 2)
             entry.mailbox_depth, entry.in_flight = load.mailbox_depth, load.in_flight
             entry.counters = load.counters
+            if (slowest := watchdog.slowest_lane()) is not None:
+                entry.activity, entry.progress_age_s = _activity(slowest[0]), round(slowest[1], 2)
     return entries
+
+
+def _activity(lane: LaneState) -> str:
+    where = f"collective {lane.collective}, after {lane.where}" if lane.waiting else lane.where
+    return f"{lane.phase.replace('_', '-')}, {where}" if lane.phase else where

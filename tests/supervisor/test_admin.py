@@ -6,7 +6,7 @@ from aiohttp.test_utils import TestClient, TestServer
 from supervisor.admin.routes import Question, make_app
 from supervisor.spec import Environment, GroupSpec
 
-QUESTION = Question("GET", "/admin/colour", "a", '["variable", "COLOUR"]')
+QUESTION = Question("GET", "/admin/colour", "actor", '["variable", "COLOUR"]')
 
 
 @asynccontextmanager
@@ -36,6 +36,7 @@ async def test_the_list_has_every_actor_and_no_group_with_its_state_load_and_las
 
     for gap in ("heartbeat_age_s", "longest_heartbeat_gap_s", "longest_progress_gap_s"):
         assert a.pop(gap) >= 0
+    assert (a.pop("activity") is None) == (a.pop("progress_age_s") is None)
     assert a == {
         "name": "a",
         "kind": "engine_core",

@@ -1,0 +1,72 @@
+"""How a running tree may change: its shape at other counts of replicas, and the memory for it."""
+
+import dataclasses
+import socket
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from actors.sizing import Sizes
+from actors.topology import build_tree
+from conf.loader import ConfError
+from conf.schema import Conf
+from npu.plan import Device, Need
+from npu.spec import ModelSpec
+from supervisor.changes import Impossible
+from supervisor.spec import GroupSpec
+
+
+class Growth:
+    """The supervisor's `Blueprint`. Every engine of a role has the KV cache that the first had."""
+
+    def __init__(self, conf: Conf, model: ModelSpec, listener: socket.socket | None = None) -> None:
+        self._conf, self._model, self._listener = conf, model, listener
+        counts = {role: stage.replicas for role, stage in conf.stages.items()}
+        if model.vision is None:
+            del counts["encoder"]
+        self.counts: Mapping[str, int] = counts
+        self._sizes = sizes = Sizes.of(conf, model)
+        if not conf.prefill.replicas:
+            with suppress(ConfError):  # it is raised again if prefill is ever asked for
+                later = Sizes.of(self._scaled({"prefill": 1}), model).kv_blocks
+                self._sizes = dataclasses.replace(sizes, kv_blocks=later | sizes.kv_blocks)
+
+    def tree(self, counts: Mapping[str, int]) -> GroupSpec:
+        try:
+            conf = self._scaled(counts)
+            Sizes.of(conf, self._model)
+            return build_tree(conf, self._model, self._listener, self._sizes)
+        except ConfError as error:
+            raise Impossible(str(error)) from None
+
+    def has_room(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
+        *cards, host = Sizes.of(self._scaled(counts), self._model).devices
+        if cards:  # a successor goes onto its predecessor's cards
+            return all(_with_twins(card, doubled).fits(self._sizes.kv_blocks) for card in cards)
+        # On the host it is one more replica, which maps the same weights as the others.
+        twins = Counter(name.rpartition("-")[0] for name in doubled)
+        more = {role: count + twins[role] for role, count in counts.items()}
+        [host] = Sizes.of(self._scaled(more, checked=False), self._model).devices
+        arenas = twins["transfer"] * (self._sizes.embedding_bytes + self._sizes.kv_bytes)
+        needs = *host.needs, Need("a second store", "", head_room=arenas)
+        return dataclasses.replace(host, needs=needs).fits(self._sizes.kv_blocks)
+
+    def _scaled(self, counts: Mapping[str, int], *, checked: bool = True) -> Conf:
+        stages = {}
+        for role, count in counts.items():
+            stage = stages[role] = replace(self._conf.stages[role], replicas=count)
+            try:
+                if checked:
+                    msgspec.convert({"replicas": count}, type(stage))
+            except msgspec.ValidationError as error:
+                expected = str(error).partition(" - ")[0].replace("Expected `int`", "must be")
+                raise ConfError(f"the replicas of {role} {expected}, and not {count}") from None
+        return replace(self._conf, **stages)
+
+
+def _with_twins(card: Device, doubled: Collection[str]) -> Device:
+    twins = (need for need in card.needs if need.name.partition(".")[0] in doubled)
+    return dataclasses.replace(card, needs=(*card.needs, *twins))

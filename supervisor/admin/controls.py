@@ -1,0 +1,63 @@
+"""The routes that change the tree."""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from supervisor.admin.answers import Refusal, json, read
+from supervisor.changes import Changes, Outcome
+from supervisor.roll import Roll
+
+# Most changes are over by then, and no client's time-out is.
+_PATIENCE_S = 5.0
+
+
+# A misspelt "force" must not pass for a choice.
+class _Options(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
+    force: bool = False
+    wait: bool = False
+
+
+class _Scale(_Options):
+    stage: str
+    replicas: int
+
+
+def control_routes(roll: Roll, changes: Changes) -> list[web.RouteDef]:
+    def on_replica(change: Callable[[str, bool], Outcome]) -> Handler:
+        async def handler(request: web.Request) -> web.Response:
+            options, name = await read(request, _Options), request.match_info["name"]
+            if (replica := roll.replica_of.get(name, name)) not in roll.replicas:
+                raise not_found(roll, name)
+            return await _answer(change(replica, options.force), options, {"replica": replica})
+
+        return handler
+
+    async def scale(request: web.Request) -> web.Response:
+        body = await read(request, _Scale)
+        outcome = changes.scale(body.stage, body.replicas, body.force)
+        return await _answer(outcome, body, {"stage": body.stage, "replicas": body.replicas})
+
+    return [
+        web.post("/admin/actors/{name}/restart", on_replica(changes.restart)),
+        web.post("/admin/actors/{name}/stop", on_replica(changes.stop)),
+        web.post("/admin/actors/{name}/start", on_replica(lambda name, _: changes.start(name))),
+        web.post("/admin/scale", scale),
+    ]
+
+
+def not_found(roll: Roll, name: str) -> Refusal:
+    known = ", ".join(roll.specs)
+    return Refusal(404, "actor_not_found", f"no actor is named {name!r}; there are {known}")
+
+
+async def _answer(outcome: Outcome, options: _Options, body: dict[str, object]) -> web.Response:
+    await asyncio.wait([outcome], timeout=None if options.wait else _PATIENCE_S)
+    if not outcome.done():
+        return json(body | {"done": False}, 202)
+    if (failure := outcome.result()) is not None:
+        raise Refusal(503, "change_failed", failure)
+    return json(body | {"done": True})
