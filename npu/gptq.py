@@ -1,9 +1,11 @@
-"""GPTQ's 8-bit weights, which stay in memory as the checkpoint packs them.
+"""GPTQ's 8-bit weights, which stay in memory as a checkpoint packs them.
 
 A packed weight is int32 [inputs / 4, outputs], and a word's bytes, lowest first, belong to four
 adjacent inputs. The byte `q` of input `k` and output `n` stands for
 
     (q - zeros[of_input[k], n]) * scales[of_input[k], n]
+
+For the CPU, npu.int8 cuts it into strips of outputs: [strips, inputs / 4, width].
 """
 
 from dataclasses import dataclass
@@ -29,8 +31,11 @@ def unpack_zeros(words: Tensor, offset: int) -> Tensor:
 def dequantize(words: Tensor, groups: Groups, inputs: slice = slice(None)) -> Tensor:
     """Float32 [inputs, outputs]. `inputs` covers whole words."""
     start, stop, _ = inputs.indices(len(groups.of_input))
-    packed = words[start // PACKED : stop // PACKED].view(torch.uint8)
-    weight = torch.empty(stop - start, words.shape[1], device=words.device)
+    words, outputs = words[..., start // PACKED : stop // PACKED, :], groups.scales.shape[1]
+    if words.ndim == 3:
+        words = words.transpose(0, 1).flatten(1)[:, :outputs].contiguous()
+    packed = words.view(torch.uint8)
+    weight = torch.empty(stop - start, outputs, device=words.device)
     weight.view(len(packed), PACKED, -1).copy_(packed.view(len(packed), -1, PACKED).mT)
     group = groups.of_input[inputs]
     weight -= groups.zeros.index_select(0, group)

@@ -30,6 +30,13 @@ class Entry(msgspec.Struct, frozen=True):
         return _DTYPES.get(self.kind)
 
 
+def page_in(data: Tensor, tick: Callable[[], None]) -> None:
+    """Has the disk read mapped bytes now, and not in a request."""
+    for piece in torch.split(data, _PIECE_BYTES):
+        piece.numpy()[:: mmap.PAGESIZE].max()
+        tick()
+
+
 class TensorFile:
     """Raises ModelError for a file that is unreadable, malformed or cut short."""
 
@@ -66,9 +73,7 @@ class TensorFile:
             data = torch.frombuffer(
                 self._map, dtype=torch.uint8, count=len(rows) * width, offset=first
             )
-            for piece in torch.split(data, step * width):
-                piece.numpy()[:: mmap.PAGESIZE].max()  # the disk is read now, not in a request
-                tick()
+            page_in(data, tick)
             return data.view(dtype).view(len(rows), len(columns))
 
         block = torch.empty(len(rows), len(columns), dtype=dtype)

@@ -4,6 +4,7 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from functools import cached_property, partial
 from pathlib import Path
 
 import torch
@@ -11,9 +12,11 @@ from torch import Tensor
 
 from npu.backends.base import Norm, Projection
 from npu.gptq import Groups, unpack_zeros
+from npu.int8 import Int8Form
 from npu.quantization import PACKED, Gptq
 from npu.spec import ModelError, ModelSpec, weight_files
 from npu.tensor_file import TensorFile
+from npu.weight_cache import WeightCache
 
 log = logging.getLogger(__name__)
 
@@ -80,7 +83,7 @@ class Checkpoint:
         rows: range | None = None,
         columns: range | None = None,
     ) -> Projection:
-        """`rows` selects outputs and `columns` inputs. Quantized, if the checkpoint has it so.
+        """`rows` selects outputs and `columns` inputs. Quantized, if the file or the spec say so.
 
         The results of all the column slices are to be summed, so the first alone has the bias.
         """
@@ -88,11 +91,13 @@ class Checkpoint:
         groups = None
         if self._is_quantized(name):
             weight, groups = self._quantized(name, outputs, inputs, rows, columns)
+        elif self._quantizes(name, columns):
+            weight, groups = self._quantize(f"{name}.weight", outputs, inputs, rows, columns)
         else:
             weight = self.tensor(f"{name}.weight", outputs, inputs, rows=rows, columns=columns)
         offsets = self.vector(f"{name}.bias", outputs, rows=rows) if bias else None
         # AutoGPTQ writes a bias of zeros for a layer that has none.
-        spare = groups is not None and not bias and f"{name}.bias" in self
+        spare = self._is_quantized(name) and not bias and f"{name}.bias" in self
         if spare and self.vector(f"{name}.bias", outputs).any():
             raise ModelError(f"the checkpoint has {name}.bias, which config.json does not imply")
         return Projection(weight, None if columns.start else offsets, groups)
@@ -137,6 +142,34 @@ class Checkpoint:
         packed = self._integers(f"{name}.qzeros", shape, used, _words(rows))
         zeros = unpack_zeros(packed, gptq.zero_offset)[:, rows.start % PACKED :][:, : len(rows)]
         return words, Groups((of_input - used.start).to(words.device), zeros.contiguous(), scales)
+
+    def _quantizes(self, name: str, columns: range) -> bool:
+        """A vision tower does not: it sees a thousand rows at once, and would gain no time."""
+        is_language = not name.startswith(self._spec.vision_tensors)
+        return self._spec.int8_at_load and is_language and len(columns) % PACKED == 0
+
+    def _quantize(
+        self, name: str, outputs: int, inputs: int, rows: range, columns: range
+    ) -> tuple[Tensor, Groups]:
+        self._check(name, (outputs, inputs), _FLOATS)
+        form = Int8Form(len(rows), columns, strips=self._spec.device == "cpu")
+        data = self._int8_bytes(name, inputs, rows, form)
+        self.bytes_read += data.nbytes
+        return form.unpack(data)
+
+    def _int8_bytes(self, name: str, inputs: int, rows: range, form: Int8Form) -> Tensor:
+        def read(part: slice) -> Tensor:
+            return self._files[name].read(name, rows[part], range(inputs), torch.float32, advance)
+
+        advance = partial(self._advance, name)
+        key = f"{name}.{rows.start}.{form}"
+        data = self._cache.get(key, form.size, lambda: form.make(read, inputs), advance)
+        self._unread.discard(name)
+        return data
+
+    @cached_property
+    def _cache(self) -> WeightCache:
+        return WeightCache(self._spec.folder)
 
     def _groups_of(
         self, name: str, gptq: Gptq, inputs: int, columns: range
@@ -201,14 +234,14 @@ class Checkpoint:
         return block.view(len(rows), *trailing)
 
     def _block(self, name: str, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
-        def advance() -> None:
-            self._tick(name)
-            if time.monotonic() - self._reported >= _REPORT_INTERVAL_S:
-                self._report()
-
-        block = self._files[name].read(name, rows, columns, dtype, advance)
+        block = self._files[name].read(name, rows, columns, dtype, partial(self._advance, name))
         self._unread.discard(name)
         return block
+
+    def _advance(self, name: str) -> None:
+        self._tick(name)
+        if time.monotonic() - self._reported >= _REPORT_INTERVAL_S:
+            self._report()
 
     def _report(self) -> None:
         self._reported = time.monotonic()
@@ -240,6 +273,9 @@ class ShapesOnly(Checkpoint):
 
     def _block(self, name: str, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
         return torch.empty(len(rows), len(columns), dtype=dtype, device="meta")
+
+    def _int8_bytes(self, name: str, inputs: int, rows: range, form: Int8Form) -> Tensor:
+        return torch.empty(form.size, dtype=torch.uint8, device="meta")
 
 
 def _words(values: range) -> range:

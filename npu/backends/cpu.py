@@ -14,6 +14,8 @@ from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
 from npu.paging import Paging
 from npu.spec import DType
 
+_FORMATS = {"float32": "f", "float16": "e", "bfloat16": "H"}  # as kernels/arrays.h has them
+
 
 class CpuBackend(Backend):
     """Raises ValueError for a shape or a block id that would take a kernel out of bounds."""
@@ -22,7 +24,8 @@ class CpuBackend(Backend):
         super().__init__(tick)
         self._kernels = import_module(f"npu.backends._{instruction_set}")
         self._threads = torch.get_num_threads()
-        self._may_round = dtype == "bfloat16"
+        self._rounding = _FORMATS[dtype]
+        self._in_fixed_point = (instruction_set, dtype) == ("avx2", "bfloat16")
         self._recording: list[object] | None = None
         self.description = f"native {instruction_set} kernels, {dtype}, {self._threads} threads"
 
@@ -30,12 +33,12 @@ class CpuBackend(Backend):
         parts, norm = linear.projections, linear.norm
         common = reduce(torch.promote_types, (part.weight.dtype for part in parts))
         arguments = (
-            tuple(_arrays(part, common) for part in parts),
+            tuple(self._arrays(part, common) for part in parts),
             linear.quantized,
             (_array(norm.weight), _array(norm.bias), norm.eps) if norm else (None, None, 0.0),
             linear.activation,
             linear.residual,
-            self._may_round,
+            self._rounding,
         )
         return lambda x, out: self._run(self._kernels.linear(x.numpy(), out.numpy(), *arguments))
 
@@ -85,11 +88,16 @@ class CpuBackend(Backend):
         else:
             self._recording.append(operation)
 
-
-def _arrays(projection: Projection, dtype: torch.dtype) -> tuple[NDArray[Any] | None, ...]:
-    groups = projection.groups
-    tables = (groups.of_input, groups.zeros, groups.scales) if groups else ()
-    return tuple(map(_array, (projection.weight.to(dtype), projection.bias, *tables)))
+    def _arrays(self, part: Projection, dtype: torch.dtype) -> tuple[NDArray[Any] | None, ...]:
+        if groups := part.groups:
+            strips = part.weight.view(-1, *part.weight.shape[-2:])
+            tensors = (strips, part.bias, groups.of_input, groups.zeros, groups.scales)
+            return tuple(map(_array, tensors))
+        weight, units = _array(part.weight.to(dtype)), None
+        if self._in_fixed_point and dtype == torch.bfloat16:
+            units = np.empty(part.outputs, np.float32)
+            self._run(self._kernels.find_units(weight, units))
+        return weight, _array(part.bias), units
 
 
 def _array(tensor: Tensor | None) -> NDArray[Any] | None:

@@ -2,6 +2,7 @@
 
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from npu.backends.cpu import CpuBackend
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk
 from npu.gptq import Groups
+from npu.int8 import Int8Form
 from npu.paging import KVCache, Paging
 from npu.spec import BLOCK_SIZE, ModelError
 
@@ -30,11 +32,29 @@ def native(request):
     return lambda dtype="float32": CpuBackend(request.param, dtype, lambda label: None)
 
 
-def assert_close(actual, expected, backend):
-    """Only one build rounds operands, and only to bfloat16, which keeps 8 bits."""
-    rounds = "avx512_bf16 kernels, bfloat16" in backend.description
-    bound = (2**-6 if rounds else 1e-5) * expected.abs().max()
-    assert (actual - expected).abs().max() <= bound
+def assert_close(actual, expected, backend, linear=None):
+    """One build rounds operands to bfloat16's 8 bits. Fixed point must keep float16's 11."""
+    bound, described = 1e-5, backend.description
+    if linear and "float32" not in described:
+        bound = 2**-11 if linear.quantized or "avx2 kernels, bfloat16" in described else bound
+    if "avx512_bf16 kernels, bfloat16" in described:
+        bound = 2**-6
+    assert (actual - expected).abs().max() <= bound * expected.abs().max()
+
+
+def assert_projects(backend, linear, x):
+    guarded = torch.randn(len(x) + 1, linear.outputs)
+    expected = guarded.clone()
+    backend.prepare(linear)(x, guarded[:-1])
+    REFERENCE.prepare(linear)(x, expected[:-1])
+    assert_close(guarded, expected, backend, linear)
+    assert torch.equal(guarded[-1], expected[-1])
+
+
+def at_load(weight, strips=True):
+    form = Int8Form(len(weight), range(weight.shape[1]), strips)
+    words, groups = form.unpack(form.make(weight.float().__getitem__, weight.shape[1]))
+    return Projection(words, None, groups)
 
 
 def random_linear(kind, inputs, outputs, dtype, groups=None):
@@ -47,8 +67,10 @@ def random_linear(kind, inputs, outputs, dtype, groups=None):
             scales = torch.rand(zeros.shape) / 50 / inputs**0.5
             offsets = torch.randn(size) if bias else None
             return Projection(words, offsets, Groups(groups.int(), zeros, scales))
-        weight = (torch.randn(size, inputs) / inputs**0.5).to(getattr(torch, dtype))
-        return Projection(weight, torch.randn(size) if bias else None)
+        weight, offsets = torch.randn(size, inputs) / inputs**0.5, torch.randn(size)
+        if dtype == "int8":
+            return replace(at_load(weight), bias=offsets if bias else None)
+        return Projection(weight.to(getattr(torch, dtype)), offsets if bias else None)
 
     rms = Norm(torch.randn(inputs), None, 1e-5)
     layer = Norm(torch.randn(inputs), torch.randn(inputs), 1e-5)
@@ -67,20 +89,14 @@ def random_linear(kind, inputs, outputs, dtype, groups=None):
 )
 def test_projections_match_the_reference(native, kind, stored, dtype):
     backend = native(dtype)
-    for inputs, outputs in [(6, 5), (33, 17), (64, 48), (70, 41), (602, 27), (516, 35)]:
+    for inputs, outputs in [(6, 5), (33, 17), (64, 48), (70, 41), (602, 27), (1610, 35)]:
         linear = random_linear(kind, inputs, outputs, stored)
-        for rows in [1, 2, 3, 5, 10, 11, 16, 21, 22, 49, 113]:
-            x = torch.randn(rows, inputs) + 0.5
-            guarded = torch.randn(rows + 1, linear.outputs)
-            expected = guarded.clone()
-            backend.prepare(linear)(x, guarded[:rows])
-            REFERENCE.prepare(linear)(x, expected[:rows])
-            assert_close(guarded, expected, backend)
-            assert torch.equal(guarded[rows], expected[rows])
+        for rows in [1, 2, 3, 5, 10, 11, 16, 21, 22, 49, 213]:
+            assert_projects(backend, linear, torch.randn(rows, inputs) + 0.5)
 
 
 @pytest.mark.parametrize("kind", ["qkv", "swiglu", "gelu", "residual"])
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("desc_act", [False, True])
 def test_quantized_projections_match_the_reference(native, kind, dtype, desc_act):
     backend = native(dtype)
@@ -88,13 +104,34 @@ def test_quantized_projections_match_the_reference(native, kind, dtype, desc_act
         order = torch.randperm(inputs) if desc_act else torch.arange(inputs)
         linear = random_linear(kind, inputs, outputs, None, order // group_size)
         for rows in [1, 2, 4, 5, 8, 9, 201 if outputs < 1000 else 3]:
-            x = torch.randn(rows, inputs) + 0.5
-            guarded = torch.randn(rows + 1, linear.outputs)
-            expected = guarded.clone()
-            backend.prepare(linear)(x, guarded[:rows])
-            REFERENCE.prepare(linear)(x, expected[:rows])
-            assert_close(guarded, expected, backend)
-            assert torch.equal(guarded[rows], expected[rows])
+            assert_projects(backend, linear, torch.randn(rows, inputs) + 0.5)
+
+
+@pytest.mark.parametrize("kind", ["qkv", "swiglu", "gelu", "residual"])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_projections_quantized_at_load_match_the_reference(native, kind, dtype):
+    backend = native(dtype)
+    for inputs, outputs in [(4, 5), (36, 16), (100, 41), (64, 128), (1604, 83)]:
+        linear = random_linear(kind, inputs, outputs, "int8")
+        for rows in [1, 2, 3, 4, 7, 9, 101]:
+            assert_projects(backend, linear, torch.randn(rows, inputs) + 0.5)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+@pytest.mark.parametrize("size", [1e-6, 0.99, 1.0, 3e4])
+def test_fixed_point_survives_the_largest_sums_and_values(native, quantized, size):
+    """A token that is parallel to a row of weights has the largest sum that lengths allow."""
+    backend = native("bfloat16")
+    for inputs in [16, 64, 256, 768, 3072]:
+        rows = torch.stack([torch.ones(inputs), torch.eye(inputs)[3], torch.randn(inputs)])
+        rows = torch.cat([rows, -rows, 0 * rows, rows * 0.995]).bfloat16()
+        weight = rows * size
+        linear = Linear((at_load(weight) if quantized else Projection(weight),))
+        for x in (rows.float(), rows[1].float().repeat(12, 1)):
+            out, expected = torch.empty(2, 12, 12)
+            backend.prepare(linear)(x, out)
+            REFERENCE.prepare(linear)(x, expected)
+            assert_close(out, expected, backend, linear)
 
 
 @pytest.mark.parametrize("group", [-1, 2])
@@ -106,12 +143,26 @@ def test_a_quantized_projection_refuses_a_group_that_has_no_scales(native, group
 
 
 @pytest.mark.parametrize("rows", [3, 40])
-def test_a_row_of_nan_stays_in_its_row(native, rows):
-    x, out = torch.randn(rows, 70), torch.empty(rows, 41)
-    x[1, 69] = math.nan
-    native("bfloat16").prepare(random_linear("swiglu", 70, 41, "bfloat16"))(x, out)
-    assert out[1].isnan().all()
-    assert out.isnan().sum() == 41
+@pytest.mark.parametrize("stored", ["bfloat16", "int8"])
+@pytest.mark.parametrize("kind", ["swiglu", "residual"])
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+def test_a_row_that_is_not_finite_shows_and_stays_in_its_row(native, rows, stored, kind, bad):
+    x, out = torch.randn(rows, 68), torch.zeros(rows, 41)
+    x[1, 67] = bad
+    native("bfloat16").prepare(random_linear(kind, 68, 41, stored))(x, out)
+    assert not out[1].isfinite().any()
+    assert (~out.isfinite()).sum() == 41
+
+
+@pytest.mark.parametrize("rows", [3, 40])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_weight_of_nan_shows_in_its_output(native, rows, quantized):
+    weight, out = torch.randn(41, 68).bfloat16(), torch.empty(rows, 41)
+    weight[7, 67] = math.nan
+    linear = Linear((at_load(weight) if quantized else Projection(weight),))
+    native("bfloat16").prepare(linear)(torch.randn(rows, 68), out)
+    assert out[:, 7].isnan().all()
+    assert out.isnan().sum() == rows
 
 
 def causal(cache, ranges):

@@ -9,20 +9,41 @@
 
 enum class Activation { kNone, kGelu, kSwiglu };
 
+constexpr int kPacked = 4;  // 8-bit weights in a word
+
 struct Projection {
-  const void* weight;  // floats [outputs, inputs], or packed words [inputs / 4, outputs]
+  const void* weight;  // floats [outputs, inputs], or packed words [strips, inputs / 4, width]
   const float* bias;   // or null
   int outputs;
-  // For packed words alone: each input's group, and two tables of [groups, outputs].
-  const int32_t* groups = nullptr;
-  const uint8_t* zeros = nullptr;
+  // For packed words, [groups, outputs]. For floats, each row's unit in fixed point, or null.
   const float* scales = nullptr;
+  // For packed words alone.
+  const int32_t* groups = nullptr;  // of each input
+  const uint8_t* zeros = nullptr;   // [groups, outputs]
+  int width = 0, depth = 0;         // of a strip, in words
+
+  const uint32_t* word(int input, int output) const {
+    const size_t row = size_t(output / width) * depth + input / kPacked;
+    return static_cast<const uint32_t*>(weight) + row * width + output % width;
+  }
 };
 
 // Adjacent outputs of one projection, and the column of `out` at which they begin.
 struct Tile {
   const Projection* projection;
   int first, count, column;
+
+  // One vector of it, which may be empty. Side 1 is SwiGLU's up projection.
+  INLINE Tile part(int side, int v) const {
+    const int skip = v * kLanes;
+    return {projection + side, first + skip, std::min(kLanes, count - skip), column + skip};
+  }
+
+  // Its first row of float weights.
+  template <class T>
+  INLINE const T* rows(int side, int inputs) const {
+    return static_cast<const T*>(projection[side].weight) + size_t(first) * inputs;
+  }
 };
 
 struct Linear {

@@ -8,15 +8,12 @@
 #include "fused.h"
 #include "pool.h"
 
-constexpr int kPacked = 4;  // inputs in a word
-
 template <class A>
 class Int8Kernel {
  public:
   explicit Int8Kernel(const Linear& op) : op_(op) {}
 
   void run(Pool& pool) const {
-    if (op_.rows == 0) return;
     if (op_.rows <= kMaxFew) run_few(pool);
     else run_many(pool);
   }
@@ -58,9 +55,8 @@ class Int8Kernel {
   static INLINE void widen(const Tile& tile, const Band& band, F use) {
     const Projection& p = *tile.projection;
     const auto walk = [&](int left, auto grid_of) INLINED {
-      const size_t stride = p.outputs, next_band = band.count / kPacked * stride;
-      const auto* row = static_cast<const uint32_t*>(p.weight) + band.first / kPacked * stride;
-      row += tile.first;
+      const size_t stride = p.width, next_band = band.count / kPacked * stride;
+      const uint32_t* row = p.word(band.first, tile.first);
       for (int k = 0; k < band.count; k += kPacked, row += stride) {
         prefetch(row + next_band);
         const Bits words = load_raw<Bits>(row, left);
@@ -104,7 +100,7 @@ class Int8Kernel {
         const Band band(strip.projection[side], first, std::min(kFewInputs, op_.inputs - first));
         for (int v = 0; v < vectors; v++) {
           Vec chains[Tokens][kChains] = {};
-          widen(part(strip, side, v), band, [&](int k, const Vec* weights) INLINED {
+          widen(strip.part(side, v), band, [&](int k, const Vec* weights) INLINED {
             UNROLL for (int i = 0; i < kPacked; i++)
               UNROLL for (int t = 0; t < Tokens; t++) {
                 Vec& chain = chains[t][i % kChains];
@@ -120,7 +116,7 @@ class Int8Kernel {
       }
     }
     for (int v = 0; v < vectors; v++)
-      finish(op_, part(strip, 0, v), 0, Tokens, sums[0][v], sums[1][v]);
+      finish(op_, strip.part(0, v), 0, Tokens, sums[0][v], sums[1][v]);
   }
 
   // A few kilobytes of weights are widened into a panel, which then serves all the task's tokens.
@@ -166,7 +162,7 @@ class Int8Kernel {
       for (int side = 0; side <= op_.gated(); side++)
         for (int t = 0; t < count; t++)
           by_token[side][t] = sums[(side * vectors + panel) * rows + t * width + v - panel];
-      finish(op_, part(strip, 0, v), first_row, count, by_token[0], by_token[1]);
+      finish(op_, strip.part(0, v), first_row, count, by_token[0], by_token[1]);
     }
   }
 
@@ -175,7 +171,7 @@ class Int8Kernel {
                        Words tokens, int rows, Vec* sums) {
     Vec panel[kManyInputs / A::kPerWord * Width];
     for (int v = 0; v < Width; v++)
-      widen(part(strip, side, first_vector + v), band, [&](int k, const Vec* weights) INLINED {
+      widen(strip.part(side, first_vector + v), band, [&](int k, const Vec* weights) INLINED {
         UNROLL for (int i = 0; i < kPacked; i += A::kPerWord)
           panel[(k + i) / A::kPerWord * Width + v] = A::zip([&](int j) { return weights[i + j]; });
       });
@@ -192,13 +188,6 @@ class Int8Kernel {
     const int panels = ceil_div(op_.outputs, kPanelVectors * kLanes), least = 2 * pool.threads();
     const int strips = ceil_div(ceil_div(panels, kMaxStrip / kPanelVectors), least) * least;
     return ceil_div(panels, strips) * kPanelVectors * kLanes;
-  }
-
-  // One vector of a strip. Side 1 is SwiGLU's up projection.
-  static INLINE Tile part(const Tile& strip, int side, int v) {
-    const int skip = v * kLanes;
-    return {strip.projection + side, strip.first + skip, std::min(kLanes, strip.count - skip),
-            strip.column + skip};
   }
 
   const Linear& op_;

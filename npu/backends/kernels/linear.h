@@ -1,4 +1,4 @@
-// A Linear over float weights, which are read as they are mapped, kLanes outputs to a task.
+// A Linear of many tokens over float weights, read as they are mapped, kLanes outputs to a task.
 #pragma once
 
 #include "fused.h"
@@ -13,37 +13,6 @@ class LinearKernel {
         tiles_(op.tiles(kLanes)) {}
 
   void run(Pool& pool) const {
-    // A token costs dots half as much again as a lane, but product pays for its empty lanes too.
-    if (3 * op_.rows < 2 * kLanes * ceil_div(op_.rows, kLanes)) run_few(pool);
-    else run_many(pool);
-  }
-
- private:
-  static constexpr int kMaxFew = 2 * kLanes;
-  static constexpr int kWidenedElements = 256;  // of a weight row at a time, to stay in L1
-
-  void run_few(Pool& pool) const {
-    static thread_local Scratch scratch;
-    Vec* tokens = scratch.reserve(size_t(op_.rows) * vectors_);
-    for (int row = 0; row < op_.rows; row++) normalize<A>(op_, row, tokens + row * vectors_);
-    const int passes = ceil_div(op_.rows, kDotTokens);
-    pool.for_each(tiles_, [&](int index) {
-      const Tile tile = op_.tile(index, kLanes);
-      Vec sums[2][kMaxFew];
-      for (int side = 0; side <= gated_; side++) {
-        const T* rows = weight_rows(tile, side);
-        Lookahead ahead(rows, tile_bytes(), ceil_div(kLanes * A::kPerWord * sizeof(T), passes));
-        for (int row = 0; row < op_.rows; row += kDotTokens)
-          with_constant<kDotTokens>(op_.rows - row, [&](auto count) {
-            dots<A, count>(rows, tile.count, op_.inputs, tokens + row * vectors_, sums[side] + row,
-                           ahead);
-          });
-      }
-      finish(op_, tile, 0, op_.rows, sums[0], sums[1]);
-    });
-  }
-
-  void run_many(Pool& pool) const {
     static thread_local Scratch scratch;
     const int columns = ceil_div(op_.rows, kLanes), panels = ceil_div(columns, kPanelVectors);
     const size_t words = vectors_ * kLanes;
@@ -69,6 +38,9 @@ class LinearKernel {
     });
   }
 
+ private:
+  static constexpr int kWidenedElements = 256;  // of a weight row at a time, to stay in L1
+
   template <int Width>
   void multiply(const Tile& tile, const Vec* panel, int first_row) const {
     // Each row of the result is one cache line, far from the next.
@@ -77,7 +49,8 @@ class LinearKernel {
     Vec sums[2][kLanes * Width], spare[kProductRows * kWidenedElements / kLanes];
     for (int side = 0; side <= gated_; side++) {
       for (int r = 0; r < kLanes; r += kProductRows) {
-        const T* rows = weight_rows(tile, side) + size_t(std::min(r, tile.count - 1)) * op_.inputs;
+        const T* rows = tile.rows<T>(side, op_.inputs);
+        rows += size_t(std::min(r, tile.count - 1)) * op_.inputs;
         const int count = std::max(tile.count - r, 1);
         const bool in_place = std::is_same_v<T, typename A::Element> && count >= kProductRows;
         const int step = in_place ? op_.inputs : kWidenedElements;
@@ -100,11 +73,6 @@ class LinearKernel {
       const int row = first_row + v * kLanes;
       finish(op_, tile, row, std::min(kLanes, op_.rows - row), by_token[0], by_token[1]);
     }
-  }
-
-  // Side 1 is SwiGLU's up projection.
-  const T* weight_rows(const Tile& tile, int side) const {
-    return static_cast<const T*>(tile.projection[side].weight) + size_t(tile.first) * op_.inputs;
   }
 
   size_t tile_bytes() const { return sizeof(T) * kLanes * op_.inputs; }

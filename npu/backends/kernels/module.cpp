@@ -10,10 +10,13 @@
 
 #include "arrays.h"
 #include "attention.h"
+#include "fixed_int8.h"
+#include "fixed_linear.h"
 #include "greedy.h"
 #include "heads.h"
 #include "int8.h"
 #include "linear.h"
+#include "stream.h"
 
 namespace {
 
@@ -41,35 +44,77 @@ Projection packed_projection(PyObject* tuple, int inputs, Arrays& arrays) {
   PyObject* objects[5];
   parse(tuple, "OOOOO", &objects[0], &objects[1], &objects[2], &objects[3], &objects[4]);
   require(inputs % kPacked == 0, "x has the wrong shape");
-  const Array& words = arrays.hold("a weight", objects[0], kInt32, {inputs / kPacked, kAny});
-  const int outputs = words.size(1);
+  const Array& words = arrays.hold("a weight", objects[0], kInt32, {kAny, inputs / kPacked, kAny});
   const auto* groups = arrays.hold("groups", objects[2], kInt32, {inputs}).data<int32_t>();
-  const Array& zeros = arrays.hold("zeros", objects[3], kUint8, {kAny, outputs});
+  const Array& zeros = arrays.hold("zeros", objects[3], kUint8, {kAny, kAny});
+  const int outputs = zeros.size(1), strips = words.size(0), width = words.size(2);
+  require(width > 0 && strips == ceil_div(outputs, width) && (strips == 1 || width == kStripWidth),
+          "a weight has the wrong shape");
   const Array& scales = arrays.hold("scales", objects[4], kFloat32, {zeros.size(0), outputs});
   const auto exists = [count = zeros.size(0)](int group) { return 0 <= group && group < count; };
   require(std::all_of(groups, groups + inputs, exists), "a group is outside the scales");
   const float* bias = arrays.optional("a bias", objects[1], {outputs});
-  return {words.view.buf, bias, outputs, groups, zeros.data<uint8_t>(), scales.data<float>()};
+  return {words.view.buf, bias,  outputs,         scales.data<float>(), groups,
+          zeros.data<uint8_t>(), width, inputs / kPacked};
 }
 
-// (weight, bias). `format` becomes the weight's.
+// (weight, bias, units). `format` becomes the weight's.
 Projection float_projection(PyObject* tuple, int inputs, Arrays& arrays, char& format) {
-  PyObject *weight_object, *bias;
-  parse(tuple, "OO", &weight_object, &bias);
+  PyObject *weight_object, *bias, *units;
+  parse(tuple, "OOO", &weight_object, &bias, &units);
   const Array& weight = arrays.hold("a weight", weight_object, kAnyFloat, {kAny, inputs});
   require(!format || format == weight.format(), "the weights differ in dtype");
   format = weight.format();
-  return {weight.view.buf, arrays.optional("a bias", bias, {weight.size(0)}), weight.size(0)};
+  const int outputs = weight.size(0);
+  return {weight.view.buf, arrays.optional("a bias", bias, {outputs}), outputs,
+          arrays.optional("units", units, {outputs})};
 }
 
-// linear(x, out, (projection, ...), packed, (weight, bias, eps), activation, residual, may_round)
+// With 512-bit vectors, pairs of integers are multiplied no faster than floats are.
+constexpr bool kFixedPointIsFaster = kLanes == 8;
+
+using Run = std::function<void(Pool&)>;
+
+template <class Kernel>
+Run running(const Linear& op) {
+  return [op](Pool& pool) { Kernel(op).run(pool); };
+}
+
+// `rounding` is the model's dtype, to whose precision a kernel may round its operands.
+Run packed_kernel(const Linear& op, char rounding) {
+  // A few tokens wait on the widening of the weights, which is quickest to integers.
+  if (rounding != 'f' && (kFixedPointIsFaster || op.rows <= 8) && FixedInt8Kernel::suits(op))
+    return [kernel = FixedInt8Kernel(op)](Pool& pool) { kernel.run(pool); };
+  return rounding == 'H' ? running<Int8Kernel<Pairs>>(op) : running<Int8Kernel<Floats>>(op);
+}
+
+template <class A, class T>
+Run float_kernel(const Linear& op) {
+  // A token costs a stream half as much again as a lane, but a panel pays for its empty lanes too.
+  if (3 * op.rows < 2 * kLanes * ceil_div(op.rows, kLanes)) return running<StreamKernel<A, T>>(op);
+  return running<LinearKernel<A, T>>(op);
+}
+
+template <class T>
+Run float_kernel(const Linear& op, char rounding) {
+  const auto has_units = [](const Projection& p) { return p.scales; };
+  if constexpr (kFixedPointIsFaster && std::is_same_v<T, BFloat16>) {
+    if (std::all_of(op.projections.begin(), op.projections.end(), has_units))
+      return op.rows < 11 ? running<StreamKernel<Floats, T>>(op) : running<FixedKernel>(op);
+  }
+  if (rounding == 'H' && op.inputs % Fastest<T>::kPerWord == 0)
+    return float_kernel<Fastest<T>, T>(op);
+  return float_kernel<Floats, T>(op);
+}
+
+// linear(x, out, (projection, ...), packed, (weight, bias, eps), activation, residual, rounding)
 void bind_linear(PyObject* args, Operation& operation) {
   PyObject *x_object, *out, *projections, *norm_weight, *norm_bias;
   const char* activation;
-  int packed, residual, may_round;
+  int packed, residual, rounding;
   Linear op{};
-  parse(args, "OOO!p(OOf)spp", &x_object, &out, &PyTuple_Type, &projections, &packed, &norm_weight,
-        &norm_bias, &op.norm_eps, &activation, &residual, &may_round);
+  parse(args, "OOO!p(OOf)spC", &x_object, &out, &PyTuple_Type, &projections, &packed, &norm_weight,
+        &norm_bias, &op.norm_eps, &activation, &residual, &rounding);
   Arrays& arrays = operation.arrays;
   const Array& x = arrays.hold("x", x_object, kFloat32, {kAny, kAny});
   op.x = x.data<float>(), op.rows = x.size(0), op.inputs = x.size(1);
@@ -92,18 +137,22 @@ void bind_linear(PyObject* args, Operation& operation) {
   }
   op.out = arrays.output<float>("out", out, {op.rows, op.outputs});
 
-  if (packed) {
-    if (may_round) operation.run = [op](Pool& pool) { Int8Kernel<Pairs>(op).run(pool); };
-    else operation.run = [op](Pool& pool) { Int8Kernel<Floats>(op).run(pool); };
-    return;
-  }
-  with_type(format, [&](auto element) {
-    using T = decltype(element);
-    if (may_round && op.inputs % Fastest<T>::kPerWord == 0)
-      operation.run = [op](Pool& pool) { LinearKernel<Fastest<T>, T>(op).run(pool); };
-    else
-      operation.run = [op](Pool& pool) { LinearKernel<Floats, T>(op).run(pool); };
-  });
+  if (op.rows == 0) operation.run = [](Pool&) {};
+  else if (packed) operation.run = packed_kernel(op, rounding);
+  else with_type(format, [&](auto t) { operation.run = float_kernel<decltype(t)>(op, rounding); });
+}
+
+// find_units(weight, units)
+void bind_find_units(PyObject* args, Operation& operation) {
+  PyObject* objects[2];
+  parse(args, "OO", &objects[0], &objects[1]);
+  const Array& weight = operation.arrays.hold("a weight", objects[0], "H", {kAny, kAny});
+  const int outputs = weight.size(0), inputs = weight.size(1);
+  require(inputs > 0, "the weights are empty");
+  float* units = operation.arrays.output<float>("units", objects[1], {outputs});
+  operation.run = [=, rows = weight.data<BFloat16>()](Pool& pool) {
+    pool.for_each(outputs, [&](int r) { units[r] = unit_of_row(rows + size_t(r) * inputs, inputs); });
+  };
 }
 
 // normalize_heads(qkv, weights, eps)
@@ -252,6 +301,7 @@ PyObject* exported(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {
     {"linear", exported<bind<bind_linear>>, METH_VARARGS, nullptr},
+    {"find_units", exported<bind<bind_find_units>>, METH_VARARGS, nullptr},
     {"normalize_heads", exported<bind<bind_normalize_heads>>, METH_VARARGS, nullptr},
     {"store_kv", exported<bind<bind_store_kv>>, METH_VARARGS, nullptr},
     {"attend", exported<bind<bind_attend>>, METH_VARARGS, nullptr},

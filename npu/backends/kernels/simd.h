@@ -30,6 +30,10 @@ INLINE Vec vmax(Vec a, Vec b) { return _mm512_max_ps(a, b); }  // b, if either i
 INLINE Vec vmin(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 INLINE Vec zero_extend(Halves h) { return (Vec)_mm512_cvtepu16_epi32(h); }
 INLINE Vec from_integers(Bits b) { return _mm512_cvtepi32_ps((__m512i)b); }
+INLINE Bits pair_products(Bits a, Bits b) { return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+INLINE Bits blend_halves(Bits low, Bits high) {
+  return (Bits)_mm512_mask_blend_epi16(0xAAAAAAAA, (__m512i)low, (__m512i)high);
+}
 INLINE Vec from_bytes(Bytes b) { return from_integers((Bits)_mm512_cvtepu8_epi32(b)); }
 INLINE Vec from_float16(Halves h) { return _mm512_cvtph_ps(h); }
 INLINE Halves to_float16(Vec v) { return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
@@ -56,6 +60,10 @@ INLINE Vec vmax(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec vmin(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 INLINE Vec zero_extend(Halves h) { return (Vec)_mm256_cvtepu16_epi32(h); }
 INLINE Vec from_integers(Bits b) { return _mm256_cvtepi32_ps((__m256i)b); }
+INLINE Bits pair_products(Bits a, Bits b) { return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE Bits blend_halves(Bits low, Bits high) {
+  return (Bits)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xAA);
+}
 INLINE Vec from_bytes(Bytes b) { return from_integers((Bits)_mm256_cvtepu8_epi32(__m128i{b})); }
 INLINE Vec from_float16(Halves h) { return _mm256_cvtph_ps(h); }
 INLINE Halves to_float16(Vec v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
@@ -118,6 +126,28 @@ INLINE void store(BFloat16* p, Vec v, int left) {
   const Bits bits = (Bits)v, nearest_even = (bits + 0x7FFF + (bits >> 16 & 1)) >> 16;
   store_raw(p, low_halves((Vec)(v == v ? nearest_even : Bits{} + 0x7FC0)), left);
 }
+
+// The even (or odd) of 2 * kLanes bfloat16, which takes one instruction where `load` takes two.
+INLINE Vec widen_alternate(Bits pairs, int odd) {
+  return (Vec)(odd ? pairs & 0xFFFF0000 : pairs << 16);
+}
+
+using Shorts = uint16_t __attribute__((vector_size(sizeof(Vec))));
+using Longs = uint64_t __attribute__((vector_size(sizeof(Vec))));
+
+// The even (or odd) bytes, each widened to 16 bits.
+INLINE Bits alternate_bytes(Bits bytes, int odd) {
+  return (Bits)(odd ? (Shorts)bytes >> 8 : (Shorts)bytes & 0xFF);
+}
+
+// Of every four 16-bit values, the second and third change places.
+INLINE Bits swap_middles(Bits b) {
+  const Longs fours = (Longs)b, difference = (fours ^ fours >> 16) & 0xFFFF0000;
+  return (Bits)(fours ^ difference ^ difference << 16);
+}
+
+// The compiler must have the value in a register here, and may assume nothing of it afterwards.
+INLINE void pin(Bits& b) { asm("" : "+v"(b)); }
 
 // Replaces the lanes from `left` on.
 INLINE Vec keep_first(int left, Vec v, float rest) {
