@@ -20,11 +20,11 @@ from actors.api.quarantine import Quarantine
 from actors.api.router import Router
 from actors.api.routes import Routes
 from actors.args import ApiArgs
-from actors.messages import Failed, Preempted, Roster, ToApi, Tokens
+from actors.messages import Failed, Roster, ToApi, Tokens
 from npu.spec import ModelError
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
-from supervisor.control import Down, Load, Note, Notice, Up
+from supervisor.control import Census, Down, Load, Note, Notice, Up
 from supervisor.listeners import BACKLOG, CannotListen, tls_context
 
 _ROUND_S = 0.25
@@ -88,6 +88,8 @@ class Api(Actor):
                     self._suspect(replica, notice)
                     for flight in replica.flights.values():
                         flight.fail(Fault(Failed.by(notice, flight.id)))
+            case Census():
+                self._metrics.census = notice
 
     def load(self) -> Load:
         return Load(len(self._admission.flights), self._admission.queued, self._ledger.counters())
@@ -126,7 +128,6 @@ class Api(Actor):
             flight.timeline.heard(
                 replica.who.name, replica.role, message, time.monotonic(), working=working
             )
-            self._ledger.preemptions += isinstance(message, Preempted)
 
     def _suspect(self, replica: Replica, down: Down) -> None:
         down = down.origin  # whichever rank it was, with the step that it was in

@@ -68,7 +68,7 @@ class Ledger:
         self.requests = 0
         self.failures = Counter(dict.fromkeys(_SERVER_CODES, 0))
         self.finishes = Counter(dict.fromkeys((*get_args(FinishReason), "abort"), 0))
-        self.prompt_tokens = self.cached_tokens = self.generated_tokens = self.preemptions = 0
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.first_token_s = Histogram(_FIRST_TOKEN_S)
         self.token_gap_s = Histogram(_TOKEN_S)
         # The rest are of choices that were completed.

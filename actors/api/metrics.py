@@ -18,6 +18,8 @@ from actors.api.histogram import Histogram
 from actors.api.ledger import Ledger
 from actors.args import ApiArgs
 from npu.spec import BLOCK_SIZE
+from supervisor.control import Census
+from supervisor.metrics import SupervisionCollector
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 # Writing all the series takes milliseconds, and a gateway scrapes twenty times a second.
@@ -46,21 +48,28 @@ class _Part(Collector):
 
 class Metrics:
     def __init__(self, args: ApiArgs, admission: Admission, ledger: Ledger) -> None:
+        # The supervisor's latest, which it sends unasked.
+        self.census = Census()
         self._args = args
         self._admission = admission
         self._ledger = ledger
         self._labels = {"model_name": args.names[0], "engine": "0"}
         self._load = _Part(self._load_series, self._load_now)
-        self._totals = _Part(self._total_series, lambda: (ledger.counters(), ledger.preemptions))
+        self._totals = _Part(self._total_series, ledger.counters)
+        self._tree = _Part(self._tree_series, lambda: self.census)
 
     def page(self) -> bytes:
         """What a gateway routes by is always new. The rest may lag while there are requests."""
         may_lag_s = _BUSY_REFRESH_S if self._admission.flights else 0.0
-        return self._load.read(0.0) + self._totals.read(may_lag_s)
+        return self._load.read(0.0) + self._totals.read(may_lag_s) + self._tree.read(may_lag_s)
 
     def _load_now(self) -> tuple[int, int, float]:
         waiting = self._admission.queued
-        return waiting, len(self._admission.flights) - waiting, 0.0
+        engines = [row.counters for row in self.census.actors if row.role == "decode" and row.leads]
+        used, blocks = (
+            sum(each.get(key, 0) for each in engines) for key in ("kv_blocks_used", "kv_blocks")
+        )
+        return waiting, len(self._admission.flights) - waiting, used / (blocks or 1)
 
     def _load_series(self) -> Iterator[Metric]:
         waiting, running, kv_use = self._load_now()
@@ -69,19 +78,24 @@ class Metrics:
         for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
             yield self._gauge(name, "The part of decode's KV blocks in use, from 0 to 1", kv_use)
 
-    def _total_series(self) -> Iterator[Metric]:
-        ledger = self._ledger
-        blocks = self._args.decode_capacity // BLOCK_SIZE * self._args.replicas["decode"]
+    def _tree_series(self) -> Iterator[Metric]:
+        replicas = (self.census.replicas or self._args.replicas).get("decode", 0)
+        blocks = replicas * (self._args.decode_capacity // BLOCK_SIZE)
         shape = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(blocks)}
         yield self._gauge("cache_config_info", "Decode's KV cache, in the labels", 1, shape)
         yield self._gauge("num_requests_swapped", "Always 0: preemption recomputes", 0)
         yield self._gauge("cpu_cache_usage_perc", "Always 0: there is no swap space", 0)
+        preemptions = sum(stage.get("preemptions", 0) for stage in self.census.totals.values())
+        yield self._counter("num_preemptions", "Requests that lost their KV blocks", preemptions)
+        yield from SupervisionCollector(lambda: self.census).collect()
+
+    def _total_series(self) -> Iterator[Metric]:
+        ledger = self._ledger
         hit_rate = ledger.cached_tokens / (ledger.prompt_tokens or 1)
         yield self._gauge("gpu_prefix_cache_hit_rate", "Hits over queries, so far", hit_rate)
 
         yield self._counter("prompt_tokens", "Tokens of prompts", ledger.prompt_tokens)
         yield self._counter("generation_tokens", "Tokens generated", ledger.generated_tokens)
-        yield self._counter("num_preemptions", "Preemptions", ledger.preemptions)
         for cache in ("prefix_cache", "gpu_prefix_cache"):
             yield self._counter(f"{cache}_queries", "Tokens looked up", ledger.prompt_tokens)
             yield self._counter(f"{cache}_hits", "Tokens found cached", ledger.cached_tokens)
