@@ -127,6 +127,13 @@ def flush() -> None:
         handler.flush()
 
 
+def pass_on(line: str) -> None:
+    """Writes a line that a process of another host has finished."""
+    for handler in logging.root.handlers:
+        if isinstance(handler, _Handler):
+            handler.sink.write(line)
+
+
 def relay(actor: str) -> int:
     """A descriptor to be a process's standard output and error. The caller closes its own copy.
 
