@@ -12,6 +12,9 @@ from npu.threads import worker_env
 
 # As in a worker, and before torch loads: spinning threads make a busy machine ten times slower.
 os.environ.update(worker_env())
+# Before anything imports Triton, which reads it then.
+if not Path("/dev/nvidiactl").exists():
+    os.environ.setdefault("TRITON_INTERPRET", "1")
 
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"

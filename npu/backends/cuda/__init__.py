@@ -1,0 +1,63 @@
+"""The CUDA back end: Triton kernels, and cuBLAS for products of many rows.
+
+No kernel is specialised on what changes from step to step, since a new variant would be compiled
+in the middle of a request.
+"""
+
+from collections.abc import Callable
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from npu.backends.accelerator import Accelerator
+from npu.backends.base import Kernel, Linear, Norm
+from npu.backends.cuda import attention, rows
+from npu.backends.cuda.card import Card
+from npu.backends.cuda.linear import CudaLinear
+from npu.device.paging import Batch, Segments
+from npu.spec import DType
+
+
+class CudaBackend(Accelerator):
+    def __init__(self, device: torch.device, dtype: DType, tick: Callable[[str], None]) -> None:
+        super().__init__(device, dtype, tick)
+        self.card = Card.of(device)
+        self.description = f"Triton kernels on {device} (sm_{self.card.capability}), {dtype}"
+
+    def prepare(self, linear: Linear) -> Kernel:
+        return CudaLinear(linear, self.card, self)
+
+    def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
+        rows.normalize(qkv, norm, qkv)
+
+    def rotate(self, heads: Tensor, rotary: Tensor) -> None:
+        rows.rotate(heads, rotary)
+
+    def write_kv(self, keys: Tensor, values: Tensor, pages: Tensor, batch: Batch) -> None:
+        rows.write_kv(keys, values, pages, batch.slots)
+
+    def paged_attention(self, queries: Tensor, pages: Tensor, batch: Batch, out: Tensor) -> None:
+        keys, values = pages.flatten(1, 2)
+        attention.attend(self.card, queries, keys, values, batch, pages.shape[2], out)
+
+    def segment_attention(
+        self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments, out: Tensor
+    ) -> None:
+        if len(segments.lengths) == 1 and not self.card.has_matrix_units:
+            # torch's own kernel still uses a V100's tensor cores.
+            super().segment_attention(queries, keys, values, segments, out)
+        else:
+            attention.attend(self.card, queries, keys, values, segments, 0, out)
+
+    def capture(self, work: Callable[[], object]) -> Callable[[Batch], None]:
+        """The kernels read every length from the device, so a replay needs nothing more."""
+        graph = self.runtime.CUDAGraph()
+        # Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
+        with self.runtime.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
+            work()
+        return lambda batch: graph.replay()
+
+    @cached_property
+    def _pool(self) -> object:
+        return self.runtime.graph_pool_handle()

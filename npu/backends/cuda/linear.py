@@ -1,0 +1,142 @@
+"""Which kernels a Linear takes, by its number of rows.
+
+One row is bound by memory: a single kernel reads the weights once and does all the rest on the
+way. More rows go to cuBLAS. Int8 weights are widened in registers for a few rows, and for many, a
+slab at a time in memory.
+"""
+
+import torch
+import triton
+from torch import Tensor
+
+from npu.backends.accelerator import Accelerator
+from npu.backends.base import Linear, Norm
+from npu.backends.cuda import products
+from npu.backends.cuda.card import Card
+from npu.backends.cuda.rows import normalize
+from npu.backends.int8 import Int8Matrix, regroup
+
+FEW_ROWS = 64
+_GROUP_SIZES = (128, 64, 32)
+_SLAB = 1 << 25  # weights that are widened at a time
+_MAX_SPLITS = 8
+
+
+class CudaLinear:
+    def __init__(self, linear: Linear, card: Card, backend: Accelerator) -> None:
+        parts, norm, place = linear.projections, linear.norm, backend.place
+        self._card, self._outputs = card, linear.outputs
+        self._columns = sum(part.outputs for part in parts)
+        self._activation, self._residual = linear.activation, linear.residual
+        self._norm = norm and Norm(
+            place(norm.weight), None if norm.bias is None else place(norm.bias), norm.eps
+        )
+        self._bias = backend.bias_of(parts)
+        self._matrices: list[Int8Matrix] = []
+        self._weight: Tensor | None = None
+        if linear.quantized:
+            self._matrices = regroup(parts, _GROUP_SIZES, backend.device)
+        else:
+            weights = [place(part.weight).to(backend.dtype).contiguous() for part in parts]
+            self._weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+
+    def __call__(self, x: Tensor, out: Tensor) -> None:
+        norm, is_one_row = self._norm, len(x) == 1 and len(self._matrices) <= 1
+        if norm is not None and not (is_one_row and norm.bias is None):
+            normalize(x, norm, x := torch.empty_like(x))
+            norm = None
+        if is_one_row:
+            self._one_row(x, norm, out)
+        elif self._weight is not None:
+            self._floats(x, self._weight.T, out)
+        elif len(x) <= FEW_ROWS:
+            self._finish(self._few_rows(x), out)
+        else:
+            self._finish(self._many_rows(x)[None], out)
+
+    def _one_row(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
+        if self._weight is not None:
+            tensors = (self._weight, None, None, None)
+            inputs, group, at_once = x.shape[1], 128, 1024
+        else:
+            (matrix,) = self._matrices
+            tensors = (matrix.levels, matrix.zeros, matrix.scales, matrix.order)
+            inputs, group, at_once = matrix.levels.shape[1], matrix.group_size, 2048
+        # A thread loads 16 bytes from each of 4 rows at a time, and the card is full of programs.
+        at_once = max(min(at_once, triton.next_power_of_2(inputs)), group)
+        tile = 4096 // min(at_once, 1024) // (2 if self._activation == "swiglu" else 1)
+        products.one_row[(triton.cdiv(self._outputs, tile),)](
+            *(x, norm and norm.weight, *tensors, self._bias, out, norm.eps if norm else 0.0),
+            WIDTH=x.shape[1],
+            INPUTS=inputs,
+            OUTPUTS=self._outputs,
+            ACTIVATION=self._activation,
+            RESIDUAL=self._residual,
+            GROUP=group,
+            TILE_GROUPS=at_once // group,
+            TILE_OUTPUTS=tile,
+        )
+
+    def _floats(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
+        if self._activation != "none" or (self._residual and self._bias is not None):
+            self._finish(torch.mm(x, weight)[None], out)
+        elif self._residual:
+            out.addmm_(x, weight)
+        elif self._bias is None:
+            torch.mm(x, weight, out=out)
+        else:
+            torch.addmm(self._bias, x, weight, out=out)
+
+    def _few_rows(self, x: Tensor) -> Tensor:
+        tile, row_tiles = 64, triton.cdiv(len(x), 16)
+        splits = self._card.splits(row_tiles * triton.cdiv(self._columns, tile), _MAX_SPLITS)
+        sums = x.new_empty(splits, len(x), self._columns, dtype=torch.float32)
+        for matrix, own in zip(self._matrices, self._shares(sums), strict=True):
+            outputs, inputs = matrix.levels.shape
+            products.few_rows[(row_tiles, triton.cdiv(outputs, tile), splits)](
+                *(_ordered(x, matrix), matrix.levels, matrix.zeros, matrix.scales, own, len(x)),
+                INPUTS=inputs,
+                OUTPUTS=outputs,
+                ROW=self._columns,
+                GROUP=matrix.group_size,
+                TILE_ROWS=16,
+                TILE_INPUTS=matrix.group_size if self._card.has_matrix_units else 32,
+                TILE_OUTPUTS=tile,
+            )
+        return sums
+
+    def _many_rows(self, x: Tensor) -> Tensor:
+        sums = x.new_empty(len(x), self._columns)
+        for matrix, own in zip(self._matrices, self._shares(sums), strict=True):
+            (outputs, inputs), ordered = matrix.levels.shape, _ordered(x, matrix)
+            step = max(_SLAB // inputs // 256, 1) * 256
+            slab = x.new_empty(min(step, outputs), inputs)
+            for first in range(0, outputs, step):
+                count = min(step, outputs - first)
+                products.widen[(triton.cdiv(count, 16), triton.cdiv(inputs, 256))](
+                    *(matrix.levels, matrix.zeros, matrix.scales, slab, first, count),
+                    INPUTS=inputs,
+                    GROUP=matrix.group_size,
+                    TILE_GROUPS=256 // matrix.group_size,
+                    TILE_OUTPUTS=16,
+                )
+                torch.mm(ordered, slab[:count].T, out=own[:, first : first + count])
+        return sums
+
+    def _shares(self, sums: Tensor) -> tuple[Tensor, ...]:
+        return torch.split(sums, [len(matrix.levels) for matrix in self._matrices], dim=-1)
+
+    def _finish(self, sums: Tensor, out: Tensor) -> None:
+        tile = min(triton.next_power_of_2(self._outputs), 1024)
+        products.finish[(triton.cdiv(len(out), 2048 // tile), triton.cdiv(self._outputs, tile))](
+            *(sums, self._bias, out, len(out), len(sums)),
+            OUTPUTS=self._outputs,
+            ACTIVATION=self._activation,
+            RESIDUAL=self._residual,
+            TILE_ROWS=2048 // tile,
+            TILE_OUTPUTS=tile,
+        )
+
+
+def _ordered(x: Tensor, matrix: Int8Matrix) -> Tensor:
+    return x if matrix.order is None else x.index_select(1, matrix.order)

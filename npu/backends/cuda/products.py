@@ -1,0 +1,190 @@
+"""The kernels of a Linear. Weights are [outputs, inputs]: floats, or an Int8Matrix's levels."""
+
+import triton
+import triton.language as tl
+
+
+@triton.jit
+def _centred(levels: tl.tensor, zeros: tl.tensor) -> tl.tensor:
+    """`levels - zeros` as float32. A card converts integers slower than its memory delivers them,
+    so each byte is made the mantissa of 2**23 instead."""
+    raised = (levels.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+    return raised - (zeros.to(tl.int32) | 0x4B000000).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _activate(y: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
+    if ACTIVATION == "swiglu":
+        y = y * tl.sigmoid(y) * up
+    elif ACTIVATION == "gelu":
+        y = y * tl.sigmoid(1.5957691216057308 * (y + 0.044715 * y * y * y))
+    return y
+
+
+@triton.jit
+def _weights(
+    weight: tl.tensor,
+    zeros: tl.tensor,
+    scales: tl.tensor | None,
+    output: tl.tensor,
+    group: tl.tensor,
+    column: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> tl.tensor:
+    """A float32 tile [outputs, groups, GROUP], which is zero beyond the inputs."""
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    place = output.to(tl.int64) * INPUTS + column
+    tile = tl.load(weight + place, column < INPUTS, 0, eviction_policy="evict_first")
+    if scales is not None:
+        zero = tl.load(zeros + output * GROUPS + group, group < GROUPS, 0)
+        scale = tl.load(scales + output * GROUPS + group, group < GROUPS, 0.0)
+        tile = _centred(tile, zero) * scale
+    return tile.to(tl.float32)
+
+
+@triton.jit(do_not_specialize=["out"])
+def one_row(
+    x: tl.tensor,
+    gamma: tl.tensor | None,
+    weight: tl.tensor,
+    zeros: tl.tensor,
+    scales: tl.tensor | None,
+    order: tl.tensor | None,
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    eps: tl.tensor,
+    WIDTH: tl.constexpr,  # of x, which `order` may stretch to INPUTS
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+) -> None:
+    """A whole Linear in one pass over its weights. RMSNorm's factor is applied to the sums."""
+    target = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    own = tl.minimum(target, OUTPUTS - 1)
+    output = own[:, None, None]
+    sums = tl.zeros((TILE_OUTPUTS, TILE_GROUPS, GROUP), tl.float32)
+    ups = tl.zeros((TILE_OUTPUTS, TILE_GROUPS, GROUP), tl.float32)
+    for first in range(0, (INPUTS + GROUP - 1) // GROUP, TILE_GROUPS):
+        group = first + tl.arange(0, TILE_GROUPS)[None, :, None]
+        column = group * GROUP + tl.arange(0, GROUP)[None, None, :]
+        source = column if order is None else tl.load(order + column, column < INPUTS, 0)
+        inputs = tl.load(x + source, column < INPUTS, 0.0).to(tl.float32)
+        if gamma is not None:
+            inputs *= tl.load(gamma + source, column < INPUTS, 0.0)
+        sums += inputs * _weights(weight, zeros, scales, output, group, column, INPUTS, GROUP)
+        if ACTIVATION == "swiglu":
+            other = output + OUTPUTS
+            ups += inputs * _weights(weight, zeros, scales, other, group, column, INPUTS, GROUP)
+
+    y, up = tl.sum(tl.sum(sums, 2), 1), tl.sum(tl.sum(ups, 2), 1)
+    if gamma is not None:
+        squares = tl.zeros((1024,), tl.float32)
+        for start in range(0, WIDTH, 1024):
+            feature = start + tl.arange(0, 1024)
+            values = tl.load(x + feature, feature < WIDTH, 0.0).to(tl.float32)
+            squares += values * values
+        factor = tl.rsqrt(tl.sum(squares, 0) / WIDTH + eps)
+        y, up = y * factor, up * factor
+    if bias is not None:
+        y += tl.load(bias + own).to(tl.float32)
+        if ACTIVATION == "swiglu":
+            up += tl.load(bias + OUTPUTS + own).to(tl.float32)
+    y = _activate(y, up, ACTIVATION)
+    if RESIDUAL:
+        y += tl.load(out + target, target < OUTPUTS, 0.0).to(tl.float32)
+    tl.store(out + target, y, target < OUTPUTS)
+
+
+@triton.jit(do_not_specialize=["rows"])
+def few_rows(
+    x: tl.tensor,
+    levels: tl.tensor,
+    zeros: tl.tensor,
+    scales: tl.tensor,
+    sums: tl.tensor,  # float32 [splits, rows, ROW]
+    rows: tl.tensor,
+    INPUTS: tl.constexpr,
+    OUTPUTS: tl.constexpr,
+    ROW: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_INPUTS: tl.constexpr,  # divides GROUP
+    TILE_OUTPUTS: tl.constexpr,
+) -> None:
+    """A centred level is exact in 16 bits, so only the sums are scaled, in float32."""
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
+    row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
+    target = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+    output, split = tl.minimum(target, OUTPUTS - 1), tl.program_id(2)
+    span = tl.cdiv(INPUTS, tl.num_programs(2) * TILE_INPUTS)
+    y = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
+    for step in range(split * span, tl.minimum((split + 1) * span, tl.cdiv(INPUTS, TILE_INPUTS))):
+        column = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
+        exists, group = column < INPUTS, output * GROUPS + step * TILE_INPUTS // GROUP
+        inputs = tl.load(x + row * INPUTS + column[None, :], (row < rows) & exists[None, :], 0.0)
+        tile = tl.load(levels + output.to(tl.int64) * INPUTS + column[:, None], exists[:, None], 0)
+        centred = _centred(tile, tl.load(zeros + group)).to(inputs.dtype)
+        y += tl.dot(inputs, centred, input_precision="ieee") * tl.load(scales + group)
+    tl.store(sums + (split * rows + row) * ROW + target, y, (row < rows) & (target < OUTPUTS))
+
+
+@triton.jit(do_not_specialize=["first", "count"])
+def widen(
+    levels: tl.tensor,
+    zeros: tl.tensor,
+    scales: tl.tensor,
+    out: tl.tensor,
+    first: tl.tensor,
+    count: tl.tensor,
+    INPUTS: tl.constexpr,
+    GROUP: tl.constexpr,
+    TILE_GROUPS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+) -> None:
+    """The weights of `count` outputs from `first` on, as floats."""
+    target = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None, None]
+    group = tl.program_id(1) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)[None, :, None]
+    column = group * GROUP + tl.arange(0, GROUP)[None, None, :]
+    output = first + tl.minimum(target, count - 1)
+    tile = _weights(levels, zeros, scales, output, group, column, INPUTS, GROUP)
+    tl.store(out + target * INPUTS + column, tile, (target < count) & (column < INPUTS))
+
+
+@triton.jit(do_not_specialize=["rows", "splits"])
+def finish(
+    sums: tl.tensor,  # [splits, rows, ROW]
+    bias: tl.tensor | None,
+    out: tl.tensor,
+    rows: tl.tensor,
+    splits: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    ACTIVATION: tl.constexpr,
+    RESIDUAL: tl.constexpr,
+    TILE_ROWS: tl.constexpr,
+    TILE_OUTPUTS: tl.constexpr,
+) -> None:
+    """What follows the product. The splits are added in order, so a result can be repeated."""
+    ROW: tl.constexpr = 2 * OUTPUTS if ACTIVATION == "swiglu" else OUTPUTS
+    row = (tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]).to(tl.int64)
+    output = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
+    inside = (row < rows) & (output < OUTPUTS)
+    y = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
+    up = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
+    for split in range(splits):
+        source = sums + (split * rows + row) * ROW + output
+        y += tl.load(source, inside, 0.0).to(tl.float32)
+        if ACTIVATION == "swiglu":
+            up += tl.load(source + OUTPUTS, inside, 0.0).to(tl.float32)
+    if bias is not None:
+        y += tl.load(bias + output, output < OUTPUTS, 0.0).to(tl.float32)
+        if ACTIVATION == "swiglu":
+            up += tl.load(bias + OUTPUTS + output, output < OUTPUTS, 0.0).to(tl.float32)
+    y = _activate(y, up, ACTIVATION)
+    if RESIDUAL:
+        y += tl.load(out + row * OUTPUTS + output, inside, 0.0).to(tl.float32)
+    tl.store(out + row * OUTPUTS + output, y, inside)
