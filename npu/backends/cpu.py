@@ -1,6 +1,7 @@
 """The tuned CPU back end: the kernels in `kernels/`, on weights as they are mapped."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import reduce
 from importlib import import_module
 from typing import Any
@@ -13,6 +14,8 @@ from torch import Tensor
 from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
 from npu.paging import Paging
 from npu.spec import DType
+from npu.threads import cpu_budget
+from npu.turns import Turns
 
 _FORMATS = {"float32": "f", "float16": "e", "bfloat16": "H"}  # as kernels/arrays.h has them
 
@@ -21,13 +24,19 @@ class CpuBackend(Backend):
     """Raises ValueError for a shape or a block id that would take a kernel out of bounds."""
 
     def __init__(self, instruction_set: str, dtype: DType, tick: Callable[[str], None]) -> None:
-        super().__init__(tick)
+        self._turns = Turns(tick)
+        super().__init__(self._turns.tick)
         self._kernels = import_module(f"npu.backends._{instruction_set}")
         self._threads = torch.get_num_threads()
+        # Workers that were given few threads each fit side by side.
+        self._takes_turns = 2 * self._threads > cpu_budget()
         self._rounding = _FORMATS[dtype]
         self._in_fixed_point = (instruction_set, dtype) == ("avx2", "bfloat16")
         self._recording: list[object] | None = None
         self.description = f"native {instruction_set} kernels, {dtype}, {self._threads} threads"
+
+    def turn(self, decodes: bool = False) -> AbstractContextManager[None]:
+        return self._turns.take(decodes) if self._takes_turns else nullcontext()
 
     def prepare(self, linear: Linear) -> Kernel:
         parts, norm = linear.projections, linear.norm

@@ -1,0 +1,125 @@
+"""The workers of a host take turns at its cores, each with all of them. Free of torch.
+
+Two teams of threads on the same cores wait for one another at every operation. So one worker runs
+and the others sleep. Turns are advice, not a lock: a race or a hung worker costs a little time, and
+no wait outlasts `_LONGEST_WAIT_S`.
+"""
+
+import ctypes
+import mmap
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+
+# How long a worker keeps the cores from one that waits. A decode step is seldom cut, and comes
+# between any two turns of prefill or vision, which bounds the gaps in a stream.
+TURN_S, DECODE_TURN_S = 0.06, 0.2
+_STALE_S = 0.25  # a worker that has not ticked for so long is passed over
+_LONGEST_WAIT_S = 1.0
+_LOOK_NS = 50_000_000  # a waiting worker ticks, and looks for itself, this often
+_NOBODY = -1
+
+
+class Claim(ctypes.Structure):
+    """A worker that has the cores, or wants them."""
+
+    _fields_ = (("asked", ctypes.c_double), ("seen", ctypes.c_double), ("decodes", ctypes.c_bool))
+
+    def is_live(self, now: float) -> bool:
+        return bool(self.seen and now - self.seen < _STALE_S)
+
+
+class Board(ctypes.Structure):
+    """The holder comes first, since its address is the futex."""
+
+    _fields_ = (("holder", ctypes.c_int32), ("claims", Claim * 16))
+
+    @classmethod
+    def shared(cls) -> "Board":
+        """With the processes that are forked from here on."""
+        board = cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
+        board.holder = _NOBODY
+        return board
+
+
+# The fork server imports this, and so every worker has the same one.
+_BOARD = Board.shared()
+
+
+def next_up(claims: Sequence[Claim], leaving: int, now: float) -> int:
+    """The longest waiting, but decode first unless it has just run, so that nobody starves."""
+    prefer_decode = not claims[leaving].decodes
+    waiting = [
+        (prefer_decode and not claim.decodes, claim.asked, index)
+        for index, claim in enumerate(claims)
+        if index != leaving and claim.is_live(now)
+    ]
+    return min(waiting)[2] if waiting else _NOBODY
+
+
+class Turns:
+    """One worker's side. Its `tick` stands in for the one that it is given."""
+
+    def __init__(self, tick: Callable[[str], None], board: Board = _BOARD) -> None:
+        self._tick = tick
+        self._board = board
+        self._claims: list[Claim] = list(board.claims)
+        self._own = _NOBODY
+        self._ends = 0.0
+
+    @contextmanager
+    def take(self, decodes: bool) -> Iterator[None]:
+        now, count = time.monotonic(), len(self._claims)
+        places = ((os.getpid() + i) % count for i in range(count))
+        self._own = next((i for i in places if not self._claims[i].is_live(now)), _NOBODY)
+        if self._own == _NOBODY:
+            yield
+            return
+        claim = self._claims[self._own]
+        claim.decodes = decodes
+        try:
+            self._wait(claim, "waiting for the cores")
+            yield
+        finally:
+            claim.seen = 0
+            self._pass_to(next_up(self._claims, self._own, time.monotonic()))
+            self._own = _NOBODY
+
+    def tick(self, label: str) -> None:
+        """Within a turn that has run out, waits for the next, if another worker wants the cores."""
+        self._tick(label)
+        if self._own == _NOBODY:
+            return
+        claim = self._claims[self._own]
+        now = claim.seen = time.monotonic()
+        if now > self._ends and (following := next_up(self._claims, self._own, now)) != _NOBODY:
+            self._pass_to(following)
+            self._wait(claim, label)
+
+    def _wait(self, claim: Claim, label: str) -> None:
+        board = self._board
+        now = claim.asked = claim.seen = time.monotonic()
+        while (holder := board.holder) != self._own and now - claim.asked < _LONGEST_WAIT_S:
+            if holder == _NOBODY or not self._claims[holder].is_live(now):
+                board.holder = self._own
+                break
+            if _futex(board, _FUTEX_WAIT, holder) < 0:
+                self._tick(label)
+            now = claim.seen = time.monotonic()
+        self._ends = now + (DECODE_TURN_S if claim.decodes else TURN_S)
+
+    def _pass_to(self, following: int) -> None:
+        if self._board.holder == self._own:
+            self._board.holder = following
+            _futex(self._board, _FUTEX_WAKE, len(self._claims))
+
+
+_SYS_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = 202, 0, 1  # on x86-64, as the kernels are
+_TIMEOUT = (ctypes.c_long * 2)(0, _LOOK_NS)
+_syscall = ctypes.CDLL(None).syscall
+
+
+def _futex(board: Board, operation: int, value: int) -> int:
+    """Negative if a wait ended without a wake-up."""
+    return int(_syscall(ctypes.c_long(_SYS_FUTEX), ctypes.byref(board), operation, value, _TIMEOUT))
