@@ -7,6 +7,7 @@ from aiohttp import web
 
 from actors.api.admission import Admission
 from actors.api.auditor import Auditor
+from actors.api.departures import Departures
 from actors.api.errors import Fault
 from actors.api.flight import Flight, Replica
 from actors.api.http_app import app_runner
@@ -24,7 +25,7 @@ from actors.messages import Failed, Roster, ToApi, Tokens
 from npu.spec import ModelError
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
-from supervisor.control import Census, Down, Load, Note, Notice, Up
+from supervisor.control import Census, Cost, Down, Leaving, Load, Note, Notice, Up
 from supervisor.listeners import BACKLOG, CannotListen, tls_context
 
 _ROUND_S = 0.25
@@ -43,6 +44,7 @@ class Api(Actor):
         self._router = Router(args, context.clock)
         self._auditor = Auditor(context, args)
         self._quarantine = Quarantine()
+        self._departures = Departures(context, self._router, self._admission)
         self._ledger = Ledger(args.max_len)
         self._metrics = Metrics(args, self._admission, self._ledger)
 
@@ -73,6 +75,7 @@ class Api(Actor):
             self._metrics,
         )
         runner = app_runner(args.api, routes.table(), self._ledger.record)
+        self._departures.watch(runner)
         await runner.setup()
         assert context.listener is not None
         await web.SockSite(runner, context.listener, backlog=BACKLOG, ssl_context=tls).start()
@@ -81,15 +84,21 @@ class Api(Actor):
     def notice(self, notice: Notice) -> None:
         match notice:
             case Up():
-                self.context.spawn(self._connect(notice))
+                self._departures.connecting(self.context.spawn(self._connect(notice)))
+            case Leaving(who):
+                self.context.spawn(self._departures.release(who))
+            case Census():
+                self._router.expect(notice.replicas)
+                self._metrics.census = notice
             case Down():
                 if (replica := self._router.remove(notice)) is not None:
                     self._auditor.forget(replica)
                     self._suspect(replica, notice)
+                    if replica.flights and notice.reason != "requested":
+                        names = {id: flight.name for id, flight in replica.flights.items()}
+                        self.context.tell_supervisor(Cost(notice.who, names))
                     for flight in replica.flights.values():
                         flight.fail(Fault(Failed.by(notice, flight.id)))
-            case Census():
-                self._metrics.census = notice
 
     def load(self) -> Load:
         return Load(len(self._admission.flights), self._admission.queued, self._ledger.counters())
