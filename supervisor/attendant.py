@@ -22,7 +22,7 @@ from supervisor.control import (
     Stranded,
     Working,
 )
-from supervisor.host import LaunchError, Process
+from supervisor.host import HostLost, LaunchError, Process
 from supervisor.life import Life, Shift
 from supervisor.link import Link
 from supervisor.watchdog import Verdict
@@ -48,12 +48,10 @@ class Attendant:
     async def run(self) -> None:
         """Returns when a successor may start."""
         life = self._life
-        try:
-            process = life.process = await self._supervisor.host.launch(life.spec)
-        except LaunchError as error:
-            self._supervisor.condemn(life, "crashed", f"could not be launched: {error}")
+        if (process := await self._launch()) is None:
             life.examined.set()
             return
+        life.process, life.host = process, process.host
         try:
             await self._boot(process)
             await self._last_words(process)
@@ -68,10 +66,24 @@ class Attendant:
             self._events.record("unkillable", life.who.name, detail)
             self._supervisor.spawn(self._reap(process))
 
+    async def _launch(self) -> Process | None:
+        life, host = self._life, self._supervisor.host
+        reachable = self._supervisor.spawn(host.reachable(life.spec))
+        await asyncio.wait([reachable, life.verdict], return_when=asyncio.FIRST_COMPLETED)
+        reachable.cancel()
+        try:
+            return await host.launch(life.spec) if life.down is None else None
+        except HostLost as error:
+            self._supervisor.lost_host(life, f"could not be launched: {error}")
+        except LaunchError as error:
+            self._supervisor.condemn(life, "crashed", f"could not be launched: {error}")
+        return None
+
     async def _boot(self, process: Process) -> None:
         life, spec, supervisor = self._life, self._life.spec, self._supervisor
         kind = "restart" if supervisor.ledger.restarts(spec.name) else "start"
-        self._events.record(kind, spec.name, f"pid {process.pid}")
+        where = f" on {process.host}" if spec.hosts else ""
+        self._events.record(kind, spec.name, f"pid {process.pid}{where}")
 
         def closed(cause: str) -> None:
             supervisor.spawn(self._lost_link(process, cause))
@@ -79,7 +91,7 @@ class Attendant:
         link = Link(FromActor, self._receive, closed)
         await link.attach(process.control)
         life.link = link
-        life.tell(Boot(life.who, spec.entry, msgspec.msgpack.encode(spec.args), spec.timeouts))
+        life.tell(Boot(life.who, spec.entry, msgspec.msgpack.encode(process.args), spec.timeouts))
         supervisor.monitors.catch_up(self._shift, life)
         supervisor.spawn(self._await_exit(process))
 
@@ -101,7 +113,9 @@ class Attendant:
 
     async def _await_exit(self, process: Process) -> None:
         life, ending = self._life, await process.wait()
-        if life.down is None and not (ending.refused and self._supervisor.refused(life, ending)):
+        if ending.lost:
+            self._supervisor.lost_host(life, ending.detail)
+        elif life.down is None and not (ending.refused and self._supervisor.refused(life, ending)):
             self._supervisor.condemn(life, "crashed", ending.detail)
             self._events.add_stack(life.verdict.result(), ending.stack)
 

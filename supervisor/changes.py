@@ -55,6 +55,7 @@ class Changes:
             if self._blueprint.has_room(self._counts, {*self._doubled, replica}):
                 self._doubled.add(replica)
                 old = self._relieve(replica, "restart, with its successor started first")
+                self._roll.shifts[replica].on_trial = True
                 self._release(replica)
                 return self._begin(replica, self._replace(old, force))
             if not force and not self._has_stand_in(replica):
@@ -112,6 +113,7 @@ class Changes:
             await self._supervisor.until(
                 lambda: roll.is_serving(new) or new.last_down or not roll.is_serving(old)
             )
+            new.on_trial = False
             if (death := new.last_down) is not None and roll.is_serving(old):
                 # It has not been told to leave yet, so it simply stays.
                 policy.hold(roll.members[replica][0])

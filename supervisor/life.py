@@ -31,6 +31,8 @@ class Life:
         self.up: Up | None = None
         self.down: Down | None = None
         self.verdict: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
+        # It went with its host.
+        self.blameless = False
         # The one whose verdict took this one along.
         self.fell_with: Life | None = None
         # Set once its stacks are in its verdict, as far as they could be had.
@@ -98,6 +100,8 @@ class Shift:
         self.lives: dict[str, Life] = {}
         # The latest verdict on any of its lives.
         self.last_down: Down | None = None
+        # A successor is not restarted while it is open whether its predecessor stays instead.
+        self.on_trial = False
         in_step = isinstance(node, GroupSpec) and node.strategy == "one_for_all"
         self._lockstep = Lockstep(node) if isinstance(node, GroupSpec) and in_step else None
 

@@ -126,7 +126,7 @@ class Policy:
         if all(self._stages[member] is _Stage.READY for member in replica.members):
             replica.ready_since, replica.failed_starts, replica.failed = now, 0, False
 
-    def down(self, name: str, now: float) -> list[Action]:
+    def down(self, name: str, now: float, *, blameless: bool = False) -> list[Action]:
         """There is a verdict on `name`. Those that it takes along are not reported again."""
         replica = self._replicas[name]
         was_ready = self._stages[name] is _Stage.READY
@@ -142,8 +142,12 @@ class Policy:
             self._has_died.add(each)
         actions: list[Action] = [Kill(other, name) for other in taken]
 
-        why = self._count_death(replica, was_ready, now)
-        if why is None:
+        if replica.ready_since is not None:
+            replica.ready_s += now - replica.ready_since
+            replica.ready_since = None
+        if blameless:
+            return actions
+        if (why := self._count_death(replica, was_ready)) is None:
             replica.backoff_s = 0.0
             return actions
         replica.backoff_s = min(2 * replica.backoff_s or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
@@ -170,11 +174,8 @@ class Policy:
             return GiveUp(f"{replica.name} {why}")
         return Failed(replica.name, why, replica.backoff_s)
 
-    def _count_death(self, replica: _Replica, was_ready: bool, now: float) -> str | None:
+    def _count_death(self, replica: _Replica, was_ready: bool) -> str | None:
         """Says why the replica has now failed, if it has."""
-        if replica.ready_since is not None:
-            replica.ready_s += now - replica.ready_since
-            replica.ready_since = None
         if not was_ready:
             replica.failed_starts += 1
             if replica.failed or replica.failed_starts >= MAX_FAILED_STARTS:

@@ -110,7 +110,11 @@ class Supervisor:
     def reshape(self, root: GroupSpec) -> None:
         """Starts the actors that are new in `root`. Those that it lacks must be gone already."""
         names = {spec.name for spec in actors(root)}
+        for spec in actors(root):
+            if spec.name not in self.roll.specs:
+                self.host.prepare(spec)
         for name in self.roll.specs.keys() - names:
+            self.host.forget(self.roll.specs[name])
             self.ledger.close(self.roll.specs[name], leads=self.roll.leads(name))
             self.last_exits.pop(name, None)
         self._unproven &= names
@@ -167,7 +171,6 @@ class Supervisor:
             if self.roll.lives_of(name) or name in self.last_exits:
                 self.ledger.restarted(name, last.down.reason if last and last.down else "requested")
             shift, life = self.roll.enrol(name, self.clock.now())
-            life.host = self.host.name
             self.spawn(self._live(shift, life))
 
     def ready(self, life: Life, address: str) -> None:
@@ -189,6 +192,11 @@ class Supervisor:
         self.stop(StartRefused(f"{life.who.name} cannot start: {ending.detail}"))
         self.condemn(life, "requested", ending.detail)
         return True
+
+    def lost_host(self, life: Life, detail: str) -> None:
+        """It is not held against the replica, or a flapping link would end the tree."""
+        life.blameless = True
+        self.condemn(life, "unreachable", detail)
 
     def judge(self, life: Life, verdict: Verdict) -> None:
         if life.down is not None:
@@ -225,13 +233,15 @@ class Supervisor:
             others = (name for name, other in shift.lives.items() if other.down is None)
             self._act(shift, life, [policy.Kill(name, life.who.name) for name in others])
         else:
-            self._act(shift, life, self.policy.down(life.who.name, self.clock.now()))
+            actions = self.policy.down(life.who.name, self.clock.now(), blameless=life.blameless)
+            self._act(shift, life, actions)
         self._aftermath.condemned(shift, life)
 
     async def _live(self, shift: Shift, life: Life) -> None:
         await Attendant(self, shift, life).run()
         why = await self._aftermath.unfit(life)
         life.gone = True
+        await self.until(lambda: not shift.on_trial)
         if shift is self.roll.shifts.get(shift.name):
             if why is not None:
                 self._act(shift, life, self.policy.retire(life.who.name, why))

@@ -11,7 +11,7 @@ from pathlib import Path
 import msgspec
 
 from supervisor.actor import Actor, CannotStart
-from supervisor.control import Accuse, Load, Stranded, Up
+from supervisor.control import Accuse, Census, Leaving, Load, Released, Stranded, Up
 
 
 class Args(msgspec.Struct):
@@ -69,9 +69,13 @@ class Toy(Actor):
         link.post(Pong(message.text))
 
     def notice(self, notice):
+        if isinstance(notice, Census):
+            return
         who = notice.who
         if isinstance(notice, Up):
             self.peers[who.name] = notice
+        elif isinstance(notice, Leaving):
+            self.context.spawn(self._release(who))
         details = (getattr(notice, field, "") for field in ("reason", "subject"))
         self.note(type(notice).__name__, f"{who.name}#{who.incarnation}", *filter(None, details))
 
@@ -86,6 +90,10 @@ class Toy(Actor):
     async def drain(self):
         self.note("draining")
         await self.wait_for("drained")
+
+    async def _release(self, who):
+        await self.wait_for("released")
+        self.context.tell_supervisor(Released(who))
 
     def _greet_client(self, reader, writer):
         writer.write(str(self.context.who.incarnation).encode())
