@@ -6,13 +6,11 @@ import logging
 import shlex
 
 from supervisor.admin.entries import describe
-from supervisor.listeners import url
 from supervisor.tree import Supervisor
 
 log = logging.getLogger(__name__)
 
 _PROGRESS_S = 5.0
-_ANYWHERE = {"0.0.0.0": "127.0.0.1", "::": "::1"}
 
 
 async def show_progress(supervisor: Supervisor) -> None:
@@ -26,11 +24,6 @@ async def show_progress(supervisor: Supervisor) -> None:
         late = [each for each in entries if each.state != "ready"]
         places = "; ".join(f"{each.name}: {each.activity or each.state}" for each in late[:8])
         log.info("%d of %d actors are ready; %s", len(entries) - len(late), len(entries), places)
-
-
-def address(host: str, port: int, *, tls: bool) -> str:
-    """The URL at which a client on this host finds the port."""
-    return url(_ANYWHERE.get(host, host), port, tls=tls)
 
 
 def greet(model: str, api: str, admin: str, *, keyed: bool) -> None:

@@ -27,6 +27,7 @@ from supervisor.aftermath import Devices
 from supervisor.background import in_background
 from supervisor.changes import Changes
 from supervisor.clock import AwakeClock
+from supervisor.commands.admin_port import url_of
 from supervisor.fork_server import STOP_SIGNALS
 from supervisor.incidents import Incidents
 from supervisor.linux import raise_file_limit
@@ -46,7 +47,7 @@ async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket)
     """Returns after a signal. Raises GaveUp, ModelError, ConfError or CannotListen."""
     growth = Growth(conf, model_for(conf, folder), actors(root)[0].listener)
     raise_file_limit()
-    api_tls = tls_context("api", conf.api.tls_cert, conf.api.tls_key)  # the API loads its own
+    tls_context("api", conf.api.tls_cert, conf.api.tls_key)  # the API loads its own
     admin_tls = tls_context("admin", conf.admin.tls_cert, conf.admin.tls_key)
     incidents = _incidents(conf)
     clock, settings, name = AwakeClock(), conf.supervisor, conf.model.served_names[0]
@@ -70,8 +71,7 @@ async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket)
     await web.SockSite(runner, admin, ssl_context=admin_tls).start()
 
     async def start() -> None:
-        api = greeting.address(conf.api.host, conf.api.port, tls=api_tls is not None)
-        page = greeting.address(conf.admin.host, conf.admin.port, tls=admin_tls is not None)
+        api, page = url_of(conf.api), url_of(conf.admin)
         log.info("starting %d actors; %s/ shows how far they are", len(supervisor.roll.specs), page)
         if hub.missing_weights(folder):
             await _download(conf, folder, clock)

@@ -14,6 +14,7 @@ from aiohttp import web
 from supervisor import __version__
 from supervisor.admin.answers import json
 from supervisor.admin.entries import describe
+from supervisor.spec import ActorSpec, Node
 from supervisor.tree import Supervisor
 
 _SAMPLE_S = 1.0
@@ -60,6 +61,7 @@ class Status:
                 "began": self._began,
                 "now": time.time(),
                 "actors": list(describe(supervisor).values()),
+                "paths": _paths(supervisor.roll.root),
                 "replica_of": supervisor.roll.replica_of,
                 "events": list(supervisor.events.latest)[-_EVENTS:],
                 "history": list(self._history),
@@ -69,3 +71,11 @@ class Status:
     def _hash(self, tag: str) -> str:
         [inline] = re.findall(f"<{tag}>(.*?)</{tag}>", self._html, re.DOTALL)
         return f"'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
+
+
+def _paths(node: Node, above: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:
+    """The groups that each actor is in, from the root down."""
+    if isinstance(node, ActorSpec):
+        return {node.name: above}
+    below = (_paths(child, (*above, node.name)) for child in node.children)
+    return {name: path for paths in below for name, path in paths.items()}

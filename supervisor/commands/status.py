@@ -1,0 +1,53 @@
+"""Prints the actors of a running server."""
+
+import json
+from typing import Any
+
+from supervisor.commands.admin_port import AdminPort, parser_for, printable, run
+
+_HEAD = "ACTOR,STATE,HOST,DEVICE,PID,RESTARTS,HEARTBEAT,IN FLIGHT,QUEUED,USE,AT WORK IN"
+
+
+def main(argv: list[str]) -> int:
+    parser = parser_for("status", __doc__)
+    parser.add_argument("--json", action="store_true", help="prints GET /admin/actors instead")
+    flags = parser.parse_args(argv)
+
+    def status(port: AdminPort) -> str:
+        answer = port.call("/admin/actors")
+        return json.dumps(answer, indent=2) if flags.json else table(answer["actors"])
+
+    return run(flags, status)
+
+
+def table(actors: list[dict[str, Any]]) -> str:
+    rows = [_HEAD.split(","), *map(_row, actors)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+    exits = [
+        f"{actor['name']} last ended as {last['reason']}: {last['detail']}"
+        for actor in actors
+        if (last := actor["last_exit"]) is not None
+    ]
+    return "\n".join(map(printable, [*lines, *([""] if exits else []), *exits]))
+
+
+def _row(actor: dict[str, Any]) -> list[str]:
+    counters, age_s, activity = actor["counters"], actor["heartbeat_age_s"], actor["activity"]
+    use = None
+    if counters.get("kv_blocks"):
+        use = f"KV {counters['kv_blocks_used'] / counters['kv_blocks']:.0%}"
+    elif counters.get("capacity_bytes"):
+        use = f"store {counters['leased_bytes'] / counters['capacity_bytes']:.0%}"
+    if activity and actor["progress_age_s"] >= 1:
+        activity += f", for {actor['progress_age_s']:.1f} s"
+    cells = (
+        *(actor[key] for key in ("name", "state", "host")),
+        ",".join(actor["devices"]) or None,
+        *(actor[key] for key in ("pid", "restarts")),
+        None if age_s is None else f"{age_s:.1f} s",
+        *(actor[key] for key in ("in_flight", "mailbox_depth")),
+        use,
+        activity,
+    )
+    return ["-" if cell is None else str(cell) for cell in cells]
