@@ -6,15 +6,15 @@ the request's `max_tokens`.
 
 import asyncio
 from collections.abc import Callable
-from dataclasses import dataclass
+
+import msgspec
 
 from actors.api.query import Prompt, Query
 from actors.api.response.text_stream import TextStream
 from actors.messages import FinishReason, Token
 
 
-@dataclass(frozen=True, slots=True)
-class Piece:
+class Piece(msgspec.Struct, frozen=True):
     """The next part of one choice."""
 
     index: int
@@ -54,7 +54,8 @@ class Answer:
         return bool(self._unsent_text)
 
     def append(self, token: Token) -> None:
-        self.begun.set()
+        if not self.tokens:
+            self.begun.set()
         self._changed.set()
         length = self.query.length
         if length.max_tokens == 0:  # an engine draws a token even where only the prompt is wanted

@@ -52,6 +52,11 @@ class Choices:
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
+    @property
+    def unfinished(self) -> bool:
+        last = self.answers[-1]  # as a rule the only one
+        return last.finish_reason is None or not all(each.finish_reason for each in self.answers)
+
     def usage(self) -> Usage:
         """A prompt counts once, however many choices it has."""
         prompts = [answer.query.prompt for answer in self.answers[:: self._n]]

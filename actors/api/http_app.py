@@ -1,13 +1,15 @@
 """What every route of the API port shares: request ids, JSON answers, and the shape of errors."""
 
+import asyncio
 import logging
 import re
 import secrets
 import traceback
 
 import msgspec
-from aiohttp import web
+from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
+from aiohttp.http_exceptions import LineTooLong
 from aiohttp.typedefs import Handler, Middleware
 
 from actors.api.access import Access
@@ -32,8 +34,44 @@ def app_runner(conf: ApiConf, routes: list[web.RouteDef], outermost: Middleware)
     app.on_response_prepare.extend([_add_request_id, access.add_cors_headers])
     app.add_routes(routes)
     log.addFilter(_without_the_clients_bytes)
-    # Cancelling the handler is what ends a request everywhere when its client leaves.
-    return web.AppRunner(app, handler_cancellation=True, access_log=None, logger=log)
+    return _Runner(app)
+
+
+class _Runner(web.AppRunner):
+    async def _make_server(self) -> web.Server:
+        usual = await super()._make_server()
+        # Cancelling the handler is what ends a request everywhere when its client leaves.
+        return _Server(
+            usual.request_handler, request_factory=usual.request_factory, handler_cancellation=True
+        )
+
+
+class _Server(web.Server):
+    def __call__(self) -> web.RequestHandler:
+        loop = asyncio.get_running_loop()
+        return _Connection(self, loop=loop, logger=log, access_log=None)  # type: ignore[arg-type]
+
+
+class _Connection(web.RequestHandler):
+    def handle_error(
+        self,
+        request: web.BaseRequest,
+        status: int = 500,
+        exc: BaseException | None = None,
+        message: str | None = None,
+    ) -> web.StreamResponse:
+        """For what reaches no middleware. aiohttp's own words would quote the line, key and all."""
+        super().handle_error(request, status, exc, message)  # which logs it
+        if isinstance(exc, LineTooLong):
+            error = ApiError(status, f"The URL or a header is over {self.max_line_size:,} bytes")
+        elif isinstance(exc, HttpProcessingError):
+            error = ApiError(status, f"The request is not valid HTTP/1.1: {type(exc).__name__}")
+        else:
+            error = ApiError(status, f"Internal error: {exc!a}", code="internal_error")
+        response = json_response(error.body(), status)
+        response.headers[_REQUEST_ID] = request_id(request)
+        response.force_close()
+        return response
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -48,7 +86,7 @@ async def read_body(request: web.Request) -> bytes:
     raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
 
 
-def request_id(request: web.Request) -> str:
+def request_id(request: web.BaseRequest) -> str:
     if _ID_KEY not in request:
         theirs = request.headers.get(_REQUEST_ID, "")
         request[_ID_KEY] = theirs if _USABLE_ID.fullmatch(theirs) else secrets.token_hex(16)
@@ -78,6 +116,7 @@ def json_response(body: object, status: int = 200) -> web.Response:
 
 @web.middleware
 async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    allowed = None
     try:
         return await handler(request)
     except ApiError as caught:
@@ -85,7 +124,7 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         # Their frames hold the body, in a cycle that only a rare full collection would free.
         error.__traceback__ = error.__context__ = error.__cause__ = None
     except web.HTTPError as caught:
-        path = request.rel_url.raw_path
+        path, allowed = request.rel_url.raw_path, caught.headers.get(hdrs.ALLOW)
         error = ApiError(caught.status, f"{caught.reason}: {request.method} {path!a}")
     except (web.RequestPayloadError, HttpProcessingError) as caught:
         error = ApiError(400, f"The body could not be read: {caught!a}")
@@ -101,7 +140,10 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.writer.output_size and request.transport is not None:
             request.transport.abort()  # too late for a status line
     note_error(request, error)
-    return json_response(error.body(), error.status)
+    response = json_response(error.body(), error.status)
+    if allowed is not None:
+        response.headers[hdrs.ALLOW] = allowed
+    return response
 
 
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:

@@ -22,11 +22,22 @@ class Vocabulary:
         self._special = {i for i, t in tokenizer.get_added_tokens_decoder().items() if t.special}
         self._decoder = tokenizer.decoder or decoders.Fuse()
         self._byte_level = isinstance(self._decoder, decoders.ByteLevel)
+        self._texts: dict[int, str] = {}
         self.longest_token = max(map(len, self._pieces.values()), default=1)  # in characters
 
     def is_text(self, token: int) -> bool:
         """False for a special token, and for an id that only pads the model's logits."""
         return token in self._pieces and token not in self._special
+
+    def text_of(self, token: int) -> str:
+        """Within a text. Empty unless the token is text, and holds only whole characters."""
+        if (text := self._texts.get(token)) is None:
+            try:
+                text = self.bytes_of(token).decode() if self.is_text(token) else ""
+            except UnicodeDecodeError:
+                text = ""
+            self._texts[token] = text
+        return text
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
         """As the tokenizer's own file spells them."""

@@ -1,5 +1,6 @@
 """The key, and the origins of browsers' pages."""
 
+import http.client
 import json
 import socket
 from urllib.parse import urlsplit
@@ -53,6 +54,34 @@ async def test_the_key_is_in_no_log_and_no_admin_answer(guarded_server):
     topics = ("actors", "requests", "events", "transfer", "quarantine")
     answers = json.dumps([guarded_server.admin(f"/admin/{topic}") for topic in topics])
     assert KEY not in guarded_server.log() + answers
+
+
+@pytest.mark.parametrize(
+    ("head", "words"),
+    [
+        (f"GET /v1/models HTTP/1.1\r\nAuthorization: Bearer {KEY}\r\r\n", "not valid HTTP"),
+        (f"GET /v1/models HTTP/1.1\r\nAuthorization: {KEY * 999}\r\n", "over 8,190 bytes"),
+        ("Hello there\r\n", "not valid HTTP"),
+    ],
+    ids=["bad header", "long header", "no HTTP"],
+)
+def test_bad_http_gets_openais_error_body_without_its_own_bytes(guarded_server, head, words):
+    url = urlsplit(guarded_server.url)
+    with socket.create_connection((url.hostname, url.port)) as connection:
+        connection.sendall(f"{head}\r\n".encode())
+        response = http.client.HTTPResponse(connection)
+        response.begin()
+        error = json.load(response)["error"]
+    assert (response.status, error["type"]) == (400, "invalid_request_error")
+    assert words in error["message"]
+    assert KEY not in error["message"]
+    assert response.headers["x-request-id"]
+
+
+def test_a_wrong_method_is_told_the_right_one(guarded_server):
+    reply = call(guarded_server, "/v1/completions")
+    assert (reply.status, reply.headers["Allow"]) == (405, "POST")
+    assert reply.json["error"]["type"] == "invalid_request_error"
 
 
 async def test_a_body_that_is_not_the_gzip_it_claims_leaves_no_traceback_in_the_log(tiny_server):

@@ -2,6 +2,7 @@
 
 import binascii
 import re
+from contextlib import suppress
 
 # The media type is often wrong or missing, so it is not read: the bytes say what they are.
 _HEADER = re.compile(r"\s*data:[^,]{0,256}?;\s*base64\s*,", re.IGNORECASE)
@@ -23,6 +24,9 @@ def decode_data_url(url: str) -> bytes:
     header = _HEADER.match(url)
     if header is None:
         raise ValueError(f"must be an http(s) URL or a base64 data URL, as in {_FORM}")
+    with suppress(ValueError):  # the usual spelling, which needs no more passes
+        if data := binascii.a2b_base64(url[header.end() :], strict_mode=True):
+            return data
     payload = url[header.end() :].encode()
     if b"%" in payload:
         for escape, byte in _PERCENT_ESCAPES.items():

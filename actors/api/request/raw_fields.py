@@ -15,6 +15,8 @@ _T = TypeVar("_T")
 
 def read_field(raw: msgspec.Raw | bytes, shape: Any, param: str, max_bytes: int) -> Any:
     """The value, converted to the type `shape`; None for null. Raises ApiError."""
+    if raw is NULL:
+        return None
     if len(raw) > max_bytes:
         raise invalid(param, f"has {len(raw):,} bytes, and the limit is {max_bytes:,}")
     too_deep = invalid(param, f"is nested more than {MAX_FIELD_DEPTH} levels deep")
@@ -47,4 +49,6 @@ def _is_too_deep(value: object) -> bool:
             for inner in (outer.values() if isinstance(outer, dict) else outer)
             if isinstance(inner, dict | list)
         ]
-    return bool(level)
+        if not level:
+            return False
+    return True

@@ -74,6 +74,8 @@ def unsupported(param: str, words: str) -> ApiError:
 
 
 def _is_neutral(raw: msgspec.Raw, neutral: tuple[object, ...]) -> bool:
+    if raw is NULL:
+        return True
     if len(raw) > _LONGEST_NEUTRAL_BYTES:
         return False
     try:

@@ -51,18 +51,27 @@ class Response(ABC):
             "created": int(time.time()),
             "model": model,
         }
+        # All that stands before a chunk's choice.
+        self._opening = self._encode(self.chunk_object, choices=[]).removesuffix(b"]}")
 
     def whole(self, pieces: Sequence[Piece], usage: Usage) -> bytes:
         choices = [frozen(self._whole_choice(piece)) for piece in pieces]
         return self._encode(self.whole_object, choices=choices, usage=usage.json())
 
-    def chunks(self, pieces: Sequence[Piece], usage: Usage) -> list[bytes]:
-        """Without SSE framing. Each has one choice, since many clients read only the first."""
-        so_far = {}
+    def chunks(self, pieces: Sequence[Piece], usage: Usage | None) -> list[bytes]:
+        """Without SSE framing. Each has one choice, since many clients read only the first.
+
+        `usage` is needed only with `continuous_usage`.
+        """
+        closing = b"]}"
         if self.options.include_usage:  # null until the last chunk, unless it is asked for in all
-            so_far = {"usage": usage.json() if self.options.continuous_usage else None}
-        choices = filter(None, map(self._chunk_choice, pieces))
-        return [self._encode(self.chunk_object, choices=[choice], **so_far) for choice in choices]
+            so_far = usage.json() if usage and self.options.continuous_usage else None
+            closing = b'],"usage":%b}' % msgspec.json.encode(so_far)
+        chunks = []
+        for piece in pieces:
+            if (choice := self._chunk_choice(piece)) is not None:
+                chunks.append(self._opening + msgspec.json.encode(choice) + closing)
+        return chunks
 
     def usage_chunk(self, usage: Usage) -> bytes:
         return self._encode(self.chunk_object, choices=[], usage=usage.json())

@@ -49,6 +49,7 @@ class ChatResponse(Response):
     ) -> None:
         super().__init__(model, options)
         self._vocabulary = vocabulary
+        self._only_text = tool_calls is None and not options.logprobs
         self._choices = [_Choice(tool_calls() if tool_calls else None) for _ in range(options.n)]
 
     def _whole_choice(self, piece: Piece) -> Json:
@@ -61,12 +62,15 @@ class ChatResponse(Response):
 
     def _chunk_choice(self, piece: Piece) -> Json | None:
         choice = self._choices[piece.index]
+        if choice.role_sent and self._only_text and piece.text and not piece.finish_reason:
+            delta: Json = {"content": piece.text}
+            return {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": None}
         content, calls, finish_reason = choice.read(piece)
         choice.unsent_draws += piece.draws
         if not (content or calls or finish_reason):
             return None
         # The role comes with the first text, since benchmarks time the first chunk as a token.
-        delta: Json = {} if choice.role_sent else {"role": "assistant"}
+        delta = {} if choice.role_sent else {"role": "assistant"}
         if content or not (choice.calls and choice.calls.called):
             delta["content"] = content
         if calls:

@@ -11,7 +11,7 @@ from actors.api.answer import Piece
 from actors.api.choices import Choices
 from actors.api.errors import ApiError
 from actors.api.http_app import note_error
-from actors.api.response.base import Response, Usage
+from actors.api.response.base import Response
 from supervisor.clock import AwakeClock
 
 # The status line waits this long for the first token, so that an early failure is an HTTP error.
@@ -23,6 +23,7 @@ WRITE_TIMEOUT_S = 60.0
 _MOST_COST_ON_THE_LOOP = 2000
 
 T = TypeVar("T")
+U = TypeVar("U")
 Generation = Coroutine[Any, Any, None]
 
 
@@ -41,7 +42,7 @@ class Delivery:
     async def whole(self, generation: Generation) -> web.StreamResponse:
         await generation
         pieces = [answer.take(last=True) for answer in self._choices.answers]
-        body = await self._render(self._response.whole, pieces)
+        body = await self._render(self._response.whole, pieces, self._choices.usage())
         http = web.StreamResponse(headers={"Content-Type": "application/json"})
         http.content_length = len(body)
         self._watch(WRITE_TIMEOUT_S)
@@ -53,7 +54,7 @@ class Delivery:
 
     async def stream(self, generation: Generation) -> web.StreamResponse:
         """Raises ApiError only while the status line is still held back."""
-        answers, changed = self._choices.answers, self._choices.changed
+        changed = self._choices.changed
         task = asyncio.create_task(generation)
         task.add_done_callback(lambda _: changed.set())
         arrived_at = self._choices.flights[0].arrived_at
@@ -73,8 +74,7 @@ class Delivery:
             await http.prepare(self._request)
             while not task.done():
                 changed.clear()
-                going = any(answer.finish_reason is None for answer in answers)
-                if going and (chunks := await self._chunks_so_far()):
+                if self._choices.unfinished and (chunks := await self._chunks(last=False)):
                     await self._write(http, _events(chunks))
                 elif self._clock.now() - self._written_at >= KEEP_ALIVE_S:
                     await self._write(http, b": keep-alive\n\n")
@@ -86,9 +86,11 @@ class Delivery:
             if task.cancel() is False and not task.cancelled():
                 task.exception()  # raised or written above, unless the client has left
 
-    async def _chunks_so_far(self) -> list[bytes]:
-        pieces = [answer.take() for answer in self._choices.answers if answer.has_text_to_send]
-        return await self._render(self._response.chunks, pieces) if pieces else []
+    async def _chunks(self, *, last: bool) -> list[bytes]:
+        answers, response = self._choices.answers, self._response
+        pieces = [each.take(last=last) for each in answers if last or each.has_text_to_send]
+        usage = self._choices.usage() if response.options.continuous_usage else None
+        return await self._render(response.chunks, pieces, usage)
 
     async def _last_chunks(self, task: asyncio.Task[None]) -> list[bytes]:
         """No choice has a finish reason until all have, since a failed request has none."""
@@ -96,15 +98,15 @@ class Delivery:
             task.result()
         except ApiError as error:
             note_error(self._request, error)
-            return [*await self._chunks_so_far(), msgspec.json.encode(error.body())]
-        pieces = [answer.take(last=True) for answer in self._choices.answers]
-        chunks = await self._render(self._response.chunks, pieces)
+            return [*await self._chunks(last=False), msgspec.json.encode(error.body())]
+        chunks = await self._chunks(last=True)
         if self._response.options.include_usage:
             chunks.append(self._response.usage_chunk(self._choices.usage()))
         return chunks
 
-    async def _render(self, render: Callable[[list[Piece], Usage], T], pieces: list[Piece]) -> T:
-        usage = self._choices.usage()
+    async def _render(
+        self, render: Callable[[list[Piece], U], T], pieces: list[Piece], usage: U
+    ) -> T:
         if sum(map(self._response.cost, pieces)) <= _MOST_COST_ON_THE_LOOP:
             return render(pieces, usage)
         return await asyncio.to_thread(render, pieces, usage)
@@ -138,4 +140,4 @@ class Delivery:
 
 
 def _events(chunks: list[bytes]) -> bytes:
-    return b"".join(b"data: " + chunk + b"\n\n" for chunk in chunks)
+    return b"data: %b\n\n" % b"\n\ndata: ".join(chunks)

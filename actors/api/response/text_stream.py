@@ -29,6 +29,7 @@ class TextStream:
         self._skip_special_tokens = skip_special_tokens
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._first = not continues
+        self._between_characters = continues
         self._held = ""  # the beginning of a stop string, perhaps
 
     def push(self, token: int, *, may_stop: bool = True) -> str:
@@ -36,12 +37,15 @@ class TextStream:
 
         Unless it `may_stop`, a stop string that this token completes is ordinary text.
         """
+        if self._between_characters and (text := self._vocabulary.text_of(token)):
+            return "" if self.stopped else self._release(text, may_stop)
         is_text = self._vocabulary.is_text(token)
         if self.stopped or (self._skip_special_tokens and not is_text):
             return ""
         data = self._vocabulary.bytes_of(token, first=self._first)
-        self._first = False
-        return self._release(self._utf8.decode(data), may_stop)
+        text = self._utf8.decode(data)
+        self._first, self._between_characters = False, not self._utf8.getstate()[0]
+        return self._release(text, may_stop)
 
     def finish(self, stop_token: int | None = None) -> str:
         """What was held back for tokens that will now never come."""
