@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from npu.pace import SLICE_ROWS
 from npu.shard import Shard
-from npu.spec import BLOCK_SIZE, DTYPE_BYTES, ModelSpec
+from npu.spec import DTYPE_BYTES, ModelSpec
 
 _FLOAT = 4  # activations, biases, norms and scales are float32
 _INDEX = 4
@@ -37,7 +37,7 @@ def vision_weights(spec: ModelSpec, widened: bool = False) -> Weights:
 
 
 def kv_block_bytes(spec: ModelSpec, shard: Shard) -> int:
-    return spec.kv_bytes_per_token // spec.text.kv_heads * len(shard.kv_heads) * BLOCK_SIZE
+    return spec.kv_bytes_per_token // spec.text.kv_heads * len(shard.kv_heads) * spec.block_size
 
 
 def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: int) -> int:

@@ -67,22 +67,23 @@ class Head:
         ]
 
     def _rows(self, hidden: Tensor, label: str) -> Iterator[tuple[Logits, Draw]]:
-        """Each row's logits, which the next call overwrites, and its likeliest token.
-
-        Only rank 0 gets any rows.
-        """
-        pace = self._backend.pace
-        pace.mark("logits")
-        if len(self._logits) < len(hidden):
-            self._logits = torch.empty(len(hidden), self._projection.outputs)
-        logits = self._projection(hidden, self._logits[: len(hidden)])
-        if self._ranks.size > 1:
-            padding = max(self._widths) - self._projection.outputs
-            parts = self._ranks.gather(torch.nn.functional.pad(logits, (0, padding)))
-            if not parts:
-                return
-            shares = zip(parts, self._widths, strict=True)
-            logits = torch.cat([part[:, :width] for part, width in shares], dim=1)
+        """Each row's logits and its likeliest token."""
+        if (logits := self._logits_of(hidden)) is None:
+            return
         for row, best in zip(logits.numpy(), self._backend.greedy(logits), strict=True):
-            pace.mark(label)
+            self._backend.pace.mark(label)
             yield row, Draw(*best)
+
+    def _logits_of(self, hidden: Tensor) -> Tensor | None:
+        """The next call overwrites them. Only rank 0 gets any."""
+        self._backend.pace.mark("logits")
+        if len(self._logits) < len(hidden):
+            self._logits = self._backend.empty(len(hidden), self._projection.outputs)
+        logits = self._projection(hidden, self._logits[: len(hidden)])
+        if self._ranks.size == 1:
+            return logits
+        padding = max(self._widths) - self._projection.outputs
+        if not (parts := self._ranks.gather(torch.nn.functional.pad(logits, (0, padding)))):
+            return None
+        shares = zip(parts, self._widths, strict=True)
+        return torch.cat([part[:, :width] for part, width in shares], dim=1)

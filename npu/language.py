@@ -1,79 +1,87 @@
 """The language model as an engine sees it: chunks in, tokens out, and KV that can be moved."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from functools import partial
 
-import numpy as np
-import torch
-from torch import Tensor
-
-from npu.backends.choice import choose_backend
-from npu.batch import Chunk, Draw, Sampling
+from npu import footprint
+from npu.backends.accelerator import Accelerator
+from npu.batch import Chunk, Draw
+from npu.checks import Shapes
+from npu.device.forward import DeviceForward, Steps
+from npu.device.head import DeviceHead
+from npu.forward import Forward
 from npu.head import Head
 from npu.models.decoder import Decoder
-from npu.pace import SLICE_ROWS
-from npu.paging import KVCache, Paging
+from npu.opening import guard, open_tested
 from npu.ranks import ALONE, Collective, Ranks
+from npu.self_test import Finding, act_on, explain
 from npu.shard import Shard
-from npu.spec import BLOCK_SIZE, ModelSpec
+from npu.spec import ModelSpec
 from npu.weights import Checkpoint
-
-# A step of up to this many rows is recorded and replayed. In a larger one, Python's share is small.
-_MAX_REPLAYED_ROWS = 32
-
-
-@dataclass(slots=True)
-class _Inputs:
-    """A step's tensors. A small step's are kept, and refilled for the next of its size."""
-
-    x: Tensor
-    rotary: Tensor
-    paging: Paging
-    replay: Callable[[], object] | None = None
 
 
 class LanguageRunner:
-    """Loads the language weights alone. To be called from one thread at a time.
+    """Loads the language weights alone. To be called from one thread, the one that made it.
 
-    `block_size` can be left out: it must be `npu.spec.BLOCK_SIZE`. Raises ModelError if the
-    checkpoint does not match `spec`.
+    Raises ModelError if the checkpoint does not match `spec`. On an accelerator, `card` counts
+    among the visible ones, and any method may raise DeviceFault.
 
     With several `ranks` it holds one rank's shard. They all warm up and step together: rank 0 with
     the chunks, and the others with those of their Outlines.
     """
+
+    _forward: Forward | DeviceForward
 
     def __init__(
         self,
         spec: ModelSpec,
         *,
         num_blocks: int,
-        block_size: int = BLOCK_SIZE,
         tick: Callable[[str], None],
         backend: str | None = None,
         ranks: Ranks = ALONE,
+        card: int = 0,
+        steps: Steps | None = None,
     ) -> None:
-        if block_size != BLOCK_SIZE:
-            raise ValueError(f"blocks hold {BLOCK_SIZE} tokens, not {block_size}")
-        text = self._text = spec.text
-        self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._backend = choose_backend(backend or spec.kernels, spec.dtype, tick)
-        self.description = self._backend.description
+        self._spec, self._text, self._ranks = spec, spec.text, ranks
+        self._guard = partial(guard, spec, card)
         shards = [Shard.of(spec, rank, ranks.size) for rank in range(ranks.size)]
-        shard, self._ranks = shards[ranks.rank], ranks
-        weights = Checkpoint(spec, tick, without=spec.vision_tensors)
-        self._model = Decoder(spec, shard, weights, self._backend)
-        weights.finish()
-        self._kv_heads, kv_heads = shard.kv_heads, len(shard.kv_heads)
-        self._cache = KVCache(text.layers, num_blocks, kv_heads, text.head_dim, self._dtype)
-        self._kept: dict[int, _Inputs] = {}
-        self._head = Head(self._model.head, self._backend, ranks, [len(s.vocab) for s in shards])
+        shard, widths = shards[ranks.rank], [len(each.vocab) for each in shards]
+        self._kv_heads = shard.kv_heads
+        need = footprint.language_weights(spec, shard).total
+        need += num_blocks * footprint.kv_block_bytes(spec, shard)
+        with self._guard():
+            shapes = Shapes.of_shard(spec, shard)
+            opened = self._backend = open_tested(spec, backend, card, shapes, need, tick)
+            weights = Checkpoint(spec, tick, without=spec.vision_tensors)
+            model = Decoder(spec, shard, weights, opened)
+            weights.finish()
+            if isinstance(opened, Accelerator):
+                ranks.run_on(opened)
+                self._forward = DeviceForward(model, opened, ranks, num_blocks, steps or Steps())
+                self._head: Head = DeviceHead(model.head, opened, ranks, widths)
+            else:
+                self._forward = Forward(model, opened, ranks, num_blocks)
+                self._head = Head(model.head, opened, ranks, widths)
+
+    @property
+    def description(self) -> str:
+        return self._backend.description
 
     def warm_up(self) -> None:
-        """Touches every weight and measures the machine. Overwrites block 0."""
-        self.step([Chunk([0], 0, [0], Sampling(temperature=1.0))])
-        tokens = min(BLOCK_SIZE, self._text.max_positions)
-        chunks = [Chunk([0] * tokens, 0, [0])] * (SLICE_ROWS // tokens)
-        self._backend.pace.calibrate(lambda: self.step(chunks))
+        """Overwrites blocks, so it comes before any sequence."""
+        self._forward.warm_up(self.step)
+
+    def capture_graphs(self) -> None:
+        """After the warm-up, if its `steps` ask for them. The self-test's policy applies."""
+        if isinstance(self._forward, DeviceForward):
+            with self._guard():
+                try:
+                    self._forward.capture_graphs()
+                except Exception as error:
+                    device = self._backend.device
+                    finding = Finding("the decode graph", explain(error, device))
+                    act_on(finding, device, self._spec.on_self_test_failure)
 
     def step(self, chunks: Sequence[Chunk]) -> list[Draw | None]:
         """One forward pass, and a Draw for each chunk that has `sampling`, in order.
@@ -85,15 +93,18 @@ class LanguageRunner:
         if not chunks:
             return []
         wanted: list[int] = []
-        rows = 0
+        rows = longest = 0
         for chunk in chunks:
             if chunk.scoring is not None:
                 wanted += range(rows, rows + len(chunk.scoring.targets))
             rows += len(chunk.tokens)
+            longest = max(longest, chunk.start + len(chunk.tokens))
             if chunk.sampling is not None:
                 wanted.append(rows - 1)
-        with self._ranks.step(self._collectives(chunks, rows, len(wanted))):
-            return self._head(self._forward(self._load(chunks, rows), wanted), chunks)
+        with self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard():
+            if longest > self._text.max_positions:
+                raise ValueError(f"{longest} tokens exceed the model's {self._text.max_positions}")
+            return self._head(self._forward(chunks, rows, wanted), chunks)
 
     def read_kv(
         self, blocks: Sequence[int], start: int, end: int, heads: range | None = None
@@ -102,7 +113,8 @@ class LanguageRunner:
 
         `heads` are numbered as in the whole model. By default they are all that this rank holds.
         """
-        return self._cache.read(blocks, start, end, self._place_of(heads))
+        with self._guard():
+            return self._forward.cache.read(blocks, start, end, self._place_of(heads))
 
     def write_kv(
         self,
@@ -113,7 +125,8 @@ class LanguageRunner:
         heads: range | None = None,
     ) -> None:
         """The inverse of `read_kv`."""
-        self._cache.write(blocks, start, end, data, self._place_of(heads))
+        with self._guard():
+            self._forward.cache.write(blocks, start, end, data, self._place_of(heads))
 
     def _place_of(self, heads: range | None) -> slice:
         own = self._kv_heads
@@ -124,51 +137,5 @@ class LanguageRunner:
 
     def _collectives(self, chunks: Sequence[Chunk], rows: int, wanted: int) -> Iterator[Collective]:
         yield Collective("all_reduce", rows, self._text.hidden)
-        yield from self._model.transformer.collectives(rows, wanted)
+        yield from self._forward.collectives(rows, wanted)
         yield from self._head.collectives(chunks)
-
-    def _load(self, chunks: Sequence[Chunk], rows: int) -> _Inputs:
-        longest = max(chunk.start + len(chunk.tokens) for chunk in chunks)
-        if longest > self._text.max_positions:
-            raise ValueError(f"{longest} tokens exceed the model's {self._text.max_positions}")
-        if rows > _MAX_REPLAYED_ROWS:
-            inputs = self._allocate(rows, len(chunks), longest)
-        elif rows in self._kept:
-            inputs = self._kept[rows]
-        else:
-            inputs = self._kept[rows] = self._allocate(rows, rows, self._text.max_positions)
-
-        inputs.paging.load_causal(chunks, self._cache)
-        self._model.rotary(chunks, inputs.paging.rows[:, 0], inputs.rotary)
-        tokens = np.array([token for chunk in chunks for token in chunk.tokens], np.int64)
-        self._model.embed(torch.from_numpy(tokens), inputs.x)
-        row = 0
-        for chunk in chunks:
-            for offset, data in chunk.embeddings:
-                image = torch.frombuffer(data, dtype=self._dtype).view(-1, self._text.hidden)
-                if not 0 <= offset <= len(chunk.tokens) - len(image):
-                    raise ValueError(f"{len(image)} embedding rows at {offset} overrun their chunk")
-                inputs.x[row + offset : row + offset + len(image)] = image
-            row += len(chunk.tokens)
-        self._ranks.all_reduce(inputs.x)
-        return inputs
-
-    def _allocate(self, rows: int, sequences: int, longest: int) -> _Inputs:
-        return _Inputs(
-            torch.empty(rows, self._text.hidden),
-            torch.empty(rows, self._text.head_dim),
-            Paging.empty(rows, sequences * -(-longest // BLOCK_SIZE)),
-        )
-
-    def _forward(self, inputs: _Inputs, wanted: list[int]) -> Tensor:
-        """The hidden states of the `wanted` rows."""
-        transformer, x = self._model.transformer, inputs.x
-        arguments = (x, self._cache.layers, inputs.paging, inputs.rotary)
-        # A recording holds the back end's operations alone, and so no collective.
-        is_small = len(x) <= _MAX_REPLAYED_ROWS and self._ranks.size == 1
-        if not is_small or transformer.cuts_attention(inputs.paging):
-            return transformer(*arguments, torch.tensor(wanted, dtype=torch.int64), self._ranks)
-        if inputs.replay is None:
-            inputs.replay = self._backend.replayable(lambda: transformer(*arguments))
-        inputs.replay()
-        return x if len(wanted) == len(x) else x[wanted]

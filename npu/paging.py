@@ -15,6 +15,18 @@ from npu.spec import BLOCK_SIZE
 _LONE_QUERY_COST = 8
 
 
+def blocks_holding(
+    blocks: Sequence[int], start: int, end: int, block_size: int, cache_blocks: int
+) -> Sequence[int]:
+    """The part of a block table that holds tokens [start, end); ValueError if it cannot."""
+    if not 0 <= start <= end <= len(blocks) * block_size:
+        raise ValueError(f"tokens [{start}, {end}) do not fit in {len(blocks)} blocks")
+    used = blocks[start // block_size : -(-end // block_size)]
+    if used and not 0 <= min(used) <= max(used) < cache_blocks:
+        raise ValueError(f"a block id is outside the cache of {cache_blocks} blocks")
+    return used
+
+
 class KVCache:
     """`layers[i]` is [blocks, kv_heads, 2, BLOCK_SIZE, head_dim]. Untouched until first used."""
 
@@ -28,13 +40,7 @@ class KVCache:
         self._bytes = pages.view(torch.uint8).numpy().transpose(1, 2, 0, 3, 4, 5)
 
     def blocks_for(self, blocks: Sequence[int], start: int, end: int) -> Sequence[int]:
-        """The part of a block table that holds tokens [start, end); ValueError if it cannot."""
-        if not 0 <= start <= end <= len(blocks) * BLOCK_SIZE:
-            raise ValueError(f"tokens [{start}, {end}) do not fit in {len(blocks)} blocks")
-        used = blocks[start // BLOCK_SIZE : -(-end // BLOCK_SIZE)]
-        if used and not 0 <= min(used) <= max(used) < self._blocks:
-            raise ValueError(f"a block id is outside the cache of {self._blocks} blocks")
-        return used
+        return blocks_holding(blocks, start, end, BLOCK_SIZE, self._blocks)
 
     def read(self, blocks: Sequence[int], start: int, end: int, heads: slice) -> memoryview:
         pieces = list(self._pieces(blocks, start, end, heads))

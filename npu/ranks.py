@@ -11,9 +11,12 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from npu.backends.accelerator import Accelerator
+from npu.device.faults import is_memory_fault_text, sort
+from npu.device.kinds import KINDS
+
 # Whether a wait has lasted too long is for the supervisor to say, which sees every rank.
 _NEVER = timedelta(days=20)
-_DEVICE_LIBRARIES = {"cuda": "nccl", "npu": "hccl"}
 _REPORT_BYTES = 256
 # Gloo sums in a ring, whose 2 (size - 1) hops in a row are all the cost of a small tensor. Up to
 # this size, each rank sends its own to all the others instead, in one hop.
@@ -21,7 +24,7 @@ _ONE_HOP_BYTES = 256 << 10
 
 
 class Collective(NamedTuple):
-    """One entry of a step's plan: what is done to a float32 [rows, width]."""
+    """One entry of a step's plan: what is done to activations [rows, width]."""
 
     kind: Literal["all_reduce", "gather"]
     rows: int
@@ -62,6 +65,9 @@ class Ranks:
     rank = 0
     size = 1
 
+    def run_on(self, card: Accelerator) -> None:
+        """Says that the tensors will be on this card. It comes before all else."""
+
     def all_reduce(self, tensor: Tensor) -> None:
         """Replaces `tensor`, on every rank, with the sum of all the ranks' tensors."""
 
@@ -85,14 +91,20 @@ ALONE = Ranks()
 class Group(Ranks):
     """One rank of several. To be called from one thread, and `connect` first."""
 
-    def __init__(self, rank: int, size: int, witness: Witness, device: str = "cpu") -> None:
+    def __init__(self, rank: int, size: int, witness: Witness) -> None:
         self.rank, self.size = rank, size
         # For fault injection: the next share that is gathered from this rank is NaN.
         self.spoil = False
         self._witness = witness
-        self._device = torch.device(device)
+        self._card: Accelerator | None = None
+        self._device, self._dtype = torch.device("cpu"), torch.float32
         self._reached = 0
+        self._in_step = False
         self._plan: deque[Collective] = deque()
+
+    def run_on(self, card: Accelerator) -> None:
+        self._card, self._device, self._dtype = card, card.device, card.dtype
+        card.pace.waiting = self._waiting_for_card
 
     def connect(self, rendezvous: int) -> None:
         """Waits for all ranks. They meet in one memfd, which needs no port and leaves no file."""
@@ -105,7 +117,7 @@ class Group(Ranks):
 
     def all_reduce(self, tensor: Tensor) -> None:
         collective = Collective("all_reduce", *tensor.shape)
-        if tensor.nbytes > _ONE_HOP_BYTES or self._device.type != "cpu":
+        if tensor.nbytes > _ONE_HOP_BYTES or self._card is not None:
             self._take(collective)
             with self._waiting():
                 self._peers.allreduce([tensor]).wait()
@@ -125,11 +137,11 @@ class Group(Ranks):
         parts = self._room_for(tensor)  # while a failure still leaves this collective in the plan
         self._take(Collective("gather", *tensor.shape))
         self._gather(tensor, parts)
-        return parts
+        return [] if self.rank else parts
 
     @contextmanager
     def step(self, plan: Iterable[Collective]) -> Iterator[None]:
-        self._plan = deque(plan)
+        self._plan, self._in_step = deque(plan), True
         try:
             yield
             if self._plan:
@@ -150,20 +162,33 @@ class Group(Ranks):
         try:
             while self._plan:
                 kind, rows, width = self._plan[0]
-                share = torch.full((rows, width), torch.nan, device=self._device)
+                share = torch.full((rows, width), torch.nan, dtype=self._dtype, device=self._device)
                 (self.all_reduce if kind == "all_reduce" else self.gather)(share)
-            report = _encode(error).to(self._device)
-            self._gather(report, reports := self._room_for(report))
+            reports = self._exchange(_encode(error))
         except Exception as second:
+            self._raise_memory_fault(second)
             raise OutOfStep(f"{second!r}, while ending a step after {error!r}") from second
+        self._in_step = False
         return next(filter(None, map(_decode, range(self.size), reports)), None)
 
+    def _exchange(self, report: Tensor) -> list[Tensor]:
+        """Every rank's report, on rank 0's host."""
+        card = self._card
+        report = card.upload(report) if card else report
+        self._gather(report, reports := self._room_for(report))
+        reports = list(card.download(torch.stack(reports))) if card else reports
+        return [] if self.rank else reports
+
     def _room_for(self, tensor: Tensor) -> list[Tensor]:
-        return [] if self.rank else list(tensor.new_empty(self.size, *tensor.shape))
+        is_needed = self._card is not None or not self.rank
+        return list(tensor.new_empty(self.size, *tensor.shape)) if is_needed else []
 
     def _gather(self, tensor: Tensor, parts: list[Tensor]) -> None:
         with self._waiting():
-            self._peers.gather([parts] if parts else [], [tensor]).wait()
+            if self._card is not None:
+                self._peers.allgather([parts], [tensor]).wait()  # older HCCLs have no gather
+            else:
+                self._peers.gather([parts] if parts else [], [tensor]).wait()
 
     @contextmanager
     def _waiting(self) -> Iterator[None]:
@@ -172,8 +197,26 @@ class Group(Ranks):
         try:
             yield
         except Exception as error:
+            self._raise_memory_fault(error)
             self._witness.strand(f"collective {self._reached} broke: {error}")
         self._witness.leave()
+
+    @contextmanager
+    def _waiting_for_card(self) -> Iterator[None]:
+        """A card's collectives are only launched. It is here that a rank waits for the others."""
+        if not self._in_step:
+            yield
+            return
+        self._witness.reach(self._reached)
+        try:
+            yield
+        finally:
+            self._witness.leave()
+
+    def _raise_memory_fault(self, error: Exception) -> None:
+        """Wherever it comes to light, it is this card's own, and must count against it."""
+        if self._card is not None and is_memory_fault_text(str(error)):
+            raise sort(error, str(self._device)) from error
 
 
 def share_threads(size: int) -> None:
@@ -182,9 +225,9 @@ def share_threads(size: int) -> None:
 
 
 def _process_group(device: str, store: Any, rank: int, size: int) -> Any:
-    if device in _DEVICE_LIBRARIES:
+    if device in KINDS:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        library = _DEVICE_LIBRARIES[device]
+        library = KINDS[device].collectives
         dist.init_process_group(library, store=store, rank=rank, world_size=size, timeout=_NEVER)
         return dist.group.WORLD
     # Left to itself, Gloo listens on the address of the host's name.
@@ -220,10 +263,10 @@ def _encode(error: Exception | None) -> Tensor:
     kind = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
     text = b"" if error is None else f"{kind}: {error}".encode(errors="replace")
     padded = bytearray(text[:_REPORT_BYTES].ljust(_REPORT_BYTES, b"\0"))
-    return torch.frombuffer(padded, dtype=torch.uint8)
+    return torch.frombuffer(padded, dtype=torch.int32)  # a type that every library carries
 
 
 def _decode(rank: int, report: Tensor) -> RankError | None:
-    if not (cause := report.cpu().numpy().tobytes().rstrip(b"\0").decode(errors="replace")):
+    if not (cause := report.numpy().tobytes().rstrip(b"\0").decode(errors="replace")):
         return None
     return (RankOutOfMemory if cause.startswith("MemoryError:") else RankError)(rank, cause)

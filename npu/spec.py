@@ -7,6 +7,7 @@ from typing import Any, Literal, cast
 import msgspec
 
 from npu.config_file import Config, ModelError, convert, read_json, section
+from npu.device.kinds import KINDS
 from npu.families import FAMILIES, VisionSpec
 from npu.families.family import Family
 from npu.images.options import OptionError
@@ -15,7 +16,7 @@ from npu.text_spec import TextSpec
 
 __all__ = ["ModelError", "TextSpec", "VisionSpec"]
 
-BLOCK_SIZE = 16  # tokens in one block of the KV cache
+BLOCK_SIZE = 16  # tokens in one block of the KV cache, on the CPU
 
 DType = Literal["float32", "bfloat16", "float16"]
 DeviceKind = Literal["npu", "cuda", "cpu"]
@@ -56,6 +57,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def vision_tensors(self) -> tuple[str, ...]:
         """How their names begin."""
         return self.family.vision.tensors if self.family.vision else ()
+
+    @property
+    def block_size(self) -> int:
+        return BLOCK_SIZE if self.device == "cpu" else KINDS[self.device].block_size
 
     @property
     def kv_bytes_per_token(self) -> int:

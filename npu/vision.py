@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from pkgutil import resolve_name
 from typing import Protocol
 
@@ -11,10 +12,13 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
+from npu import footprint
+from npu.backends.accelerator import Accelerator
 from npu.backends.base import Backend
-from npu.backends.choice import choose_backend
+from npu.checks import Shapes
 from npu.images import Resolution
 from npu.layout import ImageLayout, UnusableSize
+from npu.opening import guard, open_tested
 from npu.pace import SLICE_ROWS
 from npu.spec import ModelError, ModelSpec
 from npu.weights import Checkpoint
@@ -41,30 +45,49 @@ def build_tower(spec: ModelSpec, weights: Checkpoint, backend: Backend) -> Tower
 
 
 class VisionRunner:
-    """Loads the vision weights alone. Raises ModelError if the checkpoint does not match `spec`."""
+    """Loads the vision weights alone. Raises ModelError if the checkpoint does not match `spec`.
+
+    On an accelerator, `card` counts among the visible ones, and the tower may raise DeviceFault.
+    """
 
     def __init__(
-        self, spec: ModelSpec, *, tick: Callable[[str], None], backend: str | None = None
+        self,
+        spec: ModelSpec,
+        *,
+        tick: Callable[[str], None],
+        backend: str | None = None,
+        card: int = 0,
     ) -> None:
         if spec.vision is None or spec.family.vision is None:
             raise ModelError("the model takes no images")
         self._vision = spec.vision
         self._tick = tick
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._backend = choose_backend(backend or spec.kernels, spec.dtype, tick)
-        self.description = self._backend.description
+        self._guard = partial(guard, spec, card)
         self._images: Images = resolve_name(spec.family.vision.images)(spec, spec.vision, tick)
-        weights = Checkpoint(spec, tick, only=spec.vision_tensors)
-        self._tower = build_tower(spec, weights, self._backend)
-        weights.finish()
+        need = footprint.vision_weights(spec).total + footprint.vision_activations(spec)
+        with self._guard():
+            self._backend = open_tested(spec, backend, card, Shapes.of_tower(spec), need, tick)
+            weights = Checkpoint(spec, tick, only=spec.vision_tensors)
+            self._tower = build_tower(spec, weights, self._backend)
+            weights.finish()
+        self.description = self._backend.description
 
     def warm_up(self) -> None:
-        """Touches every weight, then measures the machine on a small image."""
+        """Touches every weight. Then it measures a CPU, or gives a card the largest image."""
         vision = self._vision
-        square = vision.patch_size * vision.merge
-        self._tower(torch.zeros(3, square, square))
-        edge = square * math.ceil(math.sqrt(min(SLICE_ROWS, vision.max_patches)) / vision.merge)
-        self._backend.pace.calibrate(lambda: self._tower(torch.zeros(3, edge, edge)))
+        self.try_blank()
+        if isinstance(self._backend, Accelerator):
+            squares = vision.max_patches // vision.merge**2
+            self.try_blank(math.isqrt(squares), squares // math.isqrt(squares))
+        else:
+            side = math.ceil(math.sqrt(min(SLICE_ROWS, vision.max_patches)) / vision.merge)
+            self._backend.pace.calibrate(lambda: self.try_blank(side, side))
+
+    def try_blank(self, rows: int = 1, columns: int = 1) -> memoryview:
+        """The embeddings of a grey image with so many rows and columns of them."""
+        square = self._vision.patch_size * self._vision.merge
+        return self._embed([torch.zeros(3, rows * square, columns * square)])
 
     def layout(self, width: int, height: int, resolution: Resolution | None = None) -> ImageLayout:
         """Cheap, and safe to call from another thread while `embed` runs. Raises UnusableSize.
@@ -80,9 +103,7 @@ class VisionRunner:
         if image.mode != "RGB":
             raise ValueError(f"the image is {image.mode}, not RGB")
         views = self._images.pixels(image, resolution or self._vision.resolution)
-        spans = [self._tower(torch.from_numpy(pixels)).to(self._dtype) for pixels in views]
-        rows = spans[0] if len(spans) == 1 else torch.cat(spans)
-        return rows.view(torch.uint8).flatten().numpy().data
+        return self._embed([torch.from_numpy(pixels) for pixels in views])
 
     def is_finite(self, rows: memoryview) -> bool:
         values = torch.frombuffer(rows, dtype=self._dtype)
@@ -91,3 +112,9 @@ class VisionRunner:
             if not values[start : start + _CHECKED_AT_ONCE].isfinite().all():
                 return False
         return True
+
+    def _embed(self, views: list[Tensor]) -> memoryview:
+        with self._guard():
+            spans = [self._tower(pixels).to(self._dtype) for pixels in views]
+            rows = self._backend.download(spans[0] if len(spans) == 1 else torch.cat(spans))
+        return rows.view(torch.uint8).flatten().numpy().data

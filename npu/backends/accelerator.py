@@ -32,6 +32,9 @@ OPERATORS = (
     "paged_attention",
     "segment_attention",
     "keep_likeliest",
+    # Last, since the plain versions of these call the others.
+    "normalize_heads",
+    "prepare",
 )
 
 # Plain attention may hold all its scores in memory, so it takes this many at a time.
@@ -114,10 +117,13 @@ class Accelerator(Backend):
             tensors = (queries, keys, values, out)
             self._attend(*(torch.unflatten(each[rows], 0, (-1, length)) for each in tensors))
 
-    def keep_likeliest(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
+    def keep_likeliest(
+        self, logits: Tensor, top_k: Tensor, top_p: Tensor, largest_k: int
+    ) -> Tensor:
         """Float32 logits, with -inf for all but each row's `top_k` and, of those, its nucleus.
 
         `top_k` is int32 from 1 to the whole row, and 0 < `top_p` <= 1. The likeliest token stays.
+        `largest_k` is the largest that is less than the whole row, or 0 if none is.
         """
         ordered = logits.sort(dim=1, descending=True).values
         kth = ordered.gather(1, top_k.long()[:, None] - 1)

@@ -8,6 +8,7 @@ and replayed.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from types import MethodType
 from typing import Literal
 
 import torch
@@ -85,6 +86,8 @@ class Backend(ABC):
     description: str
     device = torch.device("cpu")
     dtype = torch.float32
+    # The operators that have failed their self-test.
+    replaced: tuple[str, ...] = ()
 
     def __init__(self, tick: Callable[[str], None]) -> None:
         self.pace = Pace(tick)
@@ -118,6 +121,12 @@ class Backend(ABC):
         It must consist of this back end's operations alone, on the same tensors each time.
         """
         return work
+
+    def fall_back(self, operator: str, plain: type["Backend"]) -> None:
+        """From now on the operator is `plain`'s, which a recording could not hold."""
+        self.replaced += (operator,)
+        for name, owner in ((operator, plain), ("replayable", Backend)):
+            setattr(self, name, MethodType(getattr(owner, name), self))
 
     def bidirectional(self, lengths: Sequence[int], head_dim: int) -> Paging:
         """Sequences, end to end, whose every token sees all of its own."""

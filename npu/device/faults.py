@@ -16,6 +16,8 @@ _RUNTIME = re.compile(
 _MEMORY = re.compile(
     r"\b50705[345]\b|UCE ERROR|HBM MULTI BIT ECC ERROR|SUSPECT MEM ERROR|uncorrectable ECC error"
 )
+# Faults of a core, time-outs, broken links, and a failed launch that was queued.
+_LASTING = re.compile(r"The Inner error is reported as above|\b(5070\d\d|107022)\b|CUDA error")
 _MEMORY_MARK = "memory fault: "
 
 
@@ -26,6 +28,15 @@ class DeviceFault(BaseException):
 def is_memory_fault(cause: str) -> bool:
     """Of the one line with which a worker ended. A card that has had two is not to be trusted."""
     return cause.startswith(f"{DeviceFault.__name__}: {_MEMORY_MARK}")
+
+
+def is_memory_fault_text(text: str) -> bool:
+    return _MEMORY.search(text) is not None
+
+
+def is_lasting(error: Exception) -> bool:
+    """Whether it is more than an operator that is missing, or that refuses its arguments."""
+    return bool(_LASTING.search(str(error)) or _MEMORY.search(str(error)))
 
 
 def sort(error: Exception, device: str) -> BaseException:

@@ -89,12 +89,6 @@ class Segments(_Whole):
         return cls(rows, rows, head_dim=head_dim, lengths=list(lengths), starts=starts)
 
 
-def slots_of(blocks: Sequence[int], start: int, end: int, block_size: int) -> NDArray[np.int64]:
-    block, offset = np.divmod(np.arange(start, end), block_size)
-    slots: NDArray[np.int64] = np.asarray(blocks, np.int64)[block] * block_size + offset
-    return slots
-
-
 def _tables(spans: Sequence[Span], block_size: int, width: int) -> list[NDArray[np.int64]]:
     table = np.zeros((len(spans), width), np.int64)
     for row, (_, _, blocks) in zip(table, spans, strict=True):

@@ -3,10 +3,14 @@
 Each rank builds its shard alone: some heads, some of the MLP's width and some of the vocabulary.
 """
 
+from collections.abc import Sequence
+
+import numpy as np
 import torch
 from torch import Tensor
 
 from npu.backends.base import Backend, Linear, Norm, Projection
+from npu.batch import Chunk
 from npu.models.layers import Block, Dense, Transformer
 from npu.models.rotary import Rotary
 from npu.shard import Shard, features
@@ -19,9 +23,13 @@ class Decoder:
         self, spec: ModelSpec, shard: Shard, weights: Checkpoint, backend: Backend
     ) -> None:
         text, prefix = spec.text, weights.prefix(*spec.family.text_prefixes)
-        self._shard, self._vocab = shard, text.vocab
-        self._table = weights.tensor(
-            f"{prefix}.embed_tokens.weight", text.vocab, text.hidden, rows=shard.vocab
+        self.text, self.kv_heads = text, len(shard.kv_heads)
+        # Of KV and of images' embeddings.
+        self.dtype: torch.dtype = getattr(torch, spec.dtype)
+        self._shard, self._backend = shard, backend
+        table = f"{prefix}.embed_tokens.weight"
+        self._table = backend.place(
+            weights.tensor(table, text.vocab, text.hidden, rows=shard.vocab)
         )
         blocks = (_block(text, shard, weights, backend, prefix, i) for i in range(text.layers))
         self.transformer = Transformer(backend, blocks, len(shard.heads) * text.head_dim)
@@ -34,16 +42,28 @@ class Decoder:
             head = weights.projection("lm_head", text.vocab, text.hidden, rows=shard.vocab)
         self.head = Dense(backend, Linear((head,), norm))
 
-    def embed(self, tokens: Tensor, out: Tensor) -> None:
+    def embed(self, chunks: Sequence[Chunk], out: Tensor) -> None:
         """Another rank's tokens get zeros, so the sum over the ranks is the embedding."""
+        upload, own = self._backend.upload, self._shard.vocab
+        tokens = [token for chunk in chunks for token in chunk.tokens]
+        # Checked on the host, since on a card an index out of range ends the process.
+        if not 0 <= min(tokens) <= max(tokens) < self.text.vocab:
+            raise IndexError(f"a token is outside the vocabulary of {self.text.vocab}")
+        rows = torch.from_numpy(np.array(tokens, np.int64))
         if self._shard.size == 1:
-            out.copy_(self._table.index_select(0, tokens))
-            return
-        if not 0 <= int(tokens.min()) <= int(tokens.max()) < self._vocab:
-            raise IndexError(f"a token is outside the vocabulary of {self._vocab}")
-        rows = tokens - self._shard.vocab.start
-        held = rows.clamp(0, len(self._table) - 1)
-        out.copy_(self._table.index_select(0, held)).masked_fill_((held != rows)[:, None], 0)
+            out.copy_(self._table.index_select(0, upload(rows)))
+        else:
+            held = rows.clamp(own.start, own.stop - 1)
+            out.copy_(self._table.index_select(0, upload(held - own.start)))
+            out.masked_fill_(upload(held != rows)[:, None], 0)
+        row = 0
+        for chunk in chunks:
+            for offset, data in chunk.embeddings:
+                image = torch.frombuffer(data, dtype=self.dtype).view(-1, self.text.hidden)
+                if not 0 <= offset <= len(chunk.tokens) - len(image):
+                    raise ValueError(f"{len(image)} embedding rows at {offset} overrun their chunk")
+                out[row + offset : row + offset + len(image)].copy_(upload(image))
+            row += len(chunk.tokens)
 
 
 def _block(

@@ -9,8 +9,7 @@ from torch.nn import functional
 from npu.backends.base import Backend, Linear, Projection
 from npu.families.idefics3 import Idefics3VisionSpec
 from npu.models.layers import Block, Dense, Transformer
-from npu.paging import KVCache, Paging
-from npu.spec import BLOCK_SIZE, ModelSpec
+from npu.spec import ModelSpec
 from npu.weights import Checkpoint
 
 _TOWER = "model.vision_model"
@@ -20,7 +19,7 @@ class Idefics3Vision:
     def __init__(
         self, spec: ModelSpec, vision: Idefics3VisionSpec, weights: Checkpoint, backend: Backend
     ) -> None:
-        self._vision = vision
+        self._vision, self._backend = vision, backend
         hidden, patch = vision.hidden, vision.patch_size
         patches = (vision.image_size // patch) ** 2
 
@@ -29,29 +28,33 @@ class Idefics3Vision:
         convolution = Projection(filters, weights.vector(f"{name}.bias", hidden))
         self._patches = Dense(backend, Linear((convolution,), residual=True))
         table = weights.tensor(f"{_TOWER}.embeddings.position_embedding.weight", patches, hidden)
-        self._positions = table[_position_ids(vision.image_size // patch)].float()
+        table = table[_position_ids(vision.image_size // patch)]
+        self._positions = backend.place(table.to(backend.dtype))
 
         blocks = (_block(vision, weights, backend, i) for i in range(vision.layers))
         self._transformer = Transformer(backend, blocks, hidden)
-        self._norm = weights.layer_norm(f"{_TOWER}.post_layernorm", hidden, vision.norm_eps)
+        norm = (weights.vector(f"{_TOWER}.post_layernorm.{n}", hidden) for n in ("weight", "bias"))
+        self._norm = [backend.place(vector.to(backend.dtype)) for vector in norm]
         connector = weights.projection(
             "model.connector.modality_projection.proj", spec.text.hidden, hidden * vision.merge**2
         )
         self._connector = Dense(backend, Linear((connector,)))
 
         # No layer's KV outlives it, so all use the same pages.
-        pages, dtype = -(-patches // BLOCK_SIZE), getattr(torch, spec.dtype)
-        (self._pages,) = KVCache(1, pages, vision.heads, hidden // vision.heads, dtype).layers
+        self._head_dim = hidden // vision.heads
+        whole = backend.bidirectional([patches], self._head_dim)
+        self._pages = backend.scratch_pages(whole, vision.heads, self._head_dim, spec.dtype)
 
     def __call__(self, tile: Tensor) -> Tensor:
         """Normalised pixels [3, edge, edge] to embedding rows. Only warm-up passes a small tile."""
-        patch, merge, norm = self._vision.patch_size, self._vision.merge, self._norm
+        patch, merge, backend = self._vision.patch_size, self._vision.merge, self._backend
         side = tile.shape[1] // patch
         patches = tile.reshape(3, side, patch, side, patch).permute(1, 3, 0, 2, 4)
         x = self._positions[: side**2].clone()
-        self._patches(patches.reshape(side**2, -1).contiguous(), x)
-        self._transformer(x, repeat(self._pages), Paging.bidirectional(len(x)))
-        x = functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
+        self._patches(backend.upload(patches.reshape(side**2, -1).contiguous()).to(x.dtype), x)
+        self._transformer(x, repeat(self._pages), backend.bidirectional([len(x)], self._head_dim))
+        weight, bias = self._norm
+        x = functional.layer_norm(x, x.shape[1:], weight, bias, self._vision.norm_eps)
         squares = x.view(side // merge, merge, side // merge, -1).transpose(1, 2)
         return self._connector(squares.reshape((side // merge) ** 2, -1))
 

@@ -15,7 +15,6 @@ from npu.backends.base import Backend, Linear, Norm, Projection
 from npu.families.qwen2_5_vl import QwenVisionSpec
 from npu.models.layers import Block, Dense, Transformer
 from npu.models.rotary import frequencies
-from npu.paging import KVCache, Paging
 from npu.spec import ModelSpec
 from npu.weights import Checkpoint
 
@@ -28,7 +27,8 @@ class QwenVision:
     def __init__(
         self, spec: ModelSpec, vision: QwenVisionSpec, weights: Checkpoint, backend: Backend
     ) -> None:
-        self._vision, self._pace = vision, backend.pace
+        self._vision, self._backend, self._pace = vision, backend, backend.pace
+        self._stored = spec.dtype
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         tower = weights.prefix("model.visual", "visual")
         hidden, patch = vision.hidden, vision.patch_size
@@ -46,7 +46,8 @@ class QwenVision:
             self._runs.append((Transformer(backend, blocks, hidden), full))
 
         merged = hidden * vision.merge**2
-        self._norm = weights.vector(f"{tower}.merger.ln_q.weight", hidden)
+        norm = weights.vector(f"{tower}.merger.ln_q.weight", hidden)
+        self._norm = backend.place(norm.to(backend.dtype))
         first = weights.projection(f"{tower}.merger.mlp.0", merged, merged, bias=True)
         second = weights.projection(f"{tower}.merger.mlp.2", spec.text.hidden, merged, bias=True)
         self._merger = Dense(backend, Linear((first,))), Dense(backend, Linear((second,)))
@@ -59,11 +60,11 @@ class QwenVision:
         order, counts = _by_window(rows, columns, vision.window_size // square)
         x, rotary = self._embed(pixels, order // columns, order % columns)
 
-        whole = Paging.bidirectional(len(x))
-        windows = Paging.bidirectional(*(counts * vision.merge**2).tolist())
+        backend, head_dim = self._backend, vision.hidden // vision.heads
+        whole = backend.bidirectional([len(x)], head_dim)
+        windows = backend.bidirectional((counts * vision.merge**2).tolist(), head_dim)
         # No layer's KV outlives it, so all use the same pages.
-        head_dim = vision.hidden // vision.heads
-        (pages,) = KVCache(1, len(windows.tables), vision.heads, head_dim, self._dtype).layers
+        pages = backend.scratch_pages(windows, vision.heads, head_dim, self._stored)
         for transformer, full in self._runs:
             transformer(x, repeat(pages), whole if full else windows, rotary)
         return self._merge(x, order)
@@ -74,29 +75,30 @@ class QwenVision:
         cut = pixels.view(3, pixels.shape[1] // (merge * patch), merge, patch, -1, merge, patch)
         squares = cut.permute(1, 4, 2, 5, 0, 3, 6)
         within = torch.cartesian_prod(torch.arange(merge), torch.arange(merge))
-        x = torch.empty(len(rows), merge**2, vision.hidden)
+        x = self._backend.empty(len(rows), merge**2, vision.hidden)
         rotary = torch.empty(len(rows), merge**2, vision.hidden // vision.heads)
         for start in range(0, len(rows), _BAND):
             self._pace.mark("patches")
             band = slice(start, start + _BAND)
             patches = squares[rows[band], columns[band]].contiguous().view(-1, 3 * patch**2)
-            self._patches(patches, x[band].flatten(0, 1))
+            self._patches(self._backend.upload(patches).to(x.dtype), x[band].flatten(0, 1))
             places = torch.stack([rows[band], columns[band]], 1)[:, None] * merge + within
             angles = (places[..., None] * self._frequencies).flatten(2)
             torch.cat([angles.cos(), angles.sin()], dim=2, out=rotary[band])
-        return x.flatten(0, 1), rotary.flatten(0, 1)
+        return x.flatten(0, 1), self._backend.upload(rotary.flatten(0, 1))
 
     def _merge(self, x: Tensor, order: Tensor) -> Tensor:
         """A row for each square, back in reading order."""
         (first, second), hidden = self._merger, self._vision.hidden
-        out = torch.empty(len(order), second.outputs, dtype=self._dtype)
+        out = x.new_empty(len(order), second.outputs, dtype=self._dtype)
+        order = self._backend.upload(order)
         squares = x.view(len(order), -1, hidden)
         for start in range(0, len(order), _BAND):
             self._pace.mark("merger")
             band = slice(start, start + _BAND)
             merged = functional.rms_norm(squares[band], [hidden], self._norm, _NORM_EPS).flatten(1)
             # The exact GELU, where the back ends' is the tanh form.
-            out[order[band]] = second(functional.gelu(first(merged))).to(self._dtype)
+            out.index_copy_(0, order[band], second(functional.gelu(first(merged))).to(self._dtype))
         return out
 
 
