@@ -104,7 +104,8 @@ class Accelerator(Backend):
             keys, values = pages.index_select(1, blocks).flatten(1, 2)[:, :length]
             rows = slice(row, row + count)
             heads = (queries[rows], keys[..., : batch.head_dim], values[..., : batch.head_dim])
-            self._attend(*(each[None] for each in (*heads, out[rows])), batch.rows[rows, 1])
+            query, keys, values, result = (each[None] for each in (*heads, out[rows]))
+            self._attend(query, keys, values, result, batch.rows[rows, 1])
             row += count
 
     def segment_attention(
