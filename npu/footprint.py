@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from npu.pace import SLICE_ROWS
+from npu.quantization import PACKED
 from npu.shard import Shard
 from npu.spec import DTYPE_BYTES, ModelSpec
 
@@ -80,6 +81,8 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
     def projection(outputs: int, inputs: int, all_inputs: int | None = None) -> Weights:
         """Only a slice of a file's whole rows is mapped, and GPTQ's rows are inputs."""
         by_inputs = all_inputs is not None
+        if gptq is None and spec.int8_at_load and inputs % PACKED == 0:
+            return _int8(outputs, inputs)
         if gptq is None:
             return _floats(spec, outputs * inputs, copied=cut and by_inputs, widened=widened)
         groups = gptq.groups((all_inputs or inputs) if gptq.desc_act else inputs)
@@ -97,8 +100,16 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
     table = len(shard.vocab) * hidden
     yield _floats(spec, table)
     yield Weights(_FLOAT * hidden, 0)
-    if widened or not text.tied_embeddings:
+    if spec.int8_at_load and hidden % PACKED == 0:
+        yield _int8(len(shard.vocab), hidden)
+    elif widened or not text.tied_embeddings:
         yield _floats(spec, table, widened=widened)
+
+
+def _int8(outputs: int, inputs: int) -> Weights:
+    """Quantized at load, and mapped from the weight cache."""
+    mapped = outputs * (inputs + _FLOAT)
+    return Weights(mapped + outputs + inputs * _INDEX, mapped)
 
 
 def _floats(spec: ModelSpec, count: int, *, copied: bool = False, widened: bool = False) -> Weights:

@@ -1,6 +1,7 @@
 """The language model as an engine sees it: chunks in, tokens out, and KV that can be moved."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
 from functools import partial
 
 from npu import footprint
@@ -101,7 +102,9 @@ class LanguageRunner:
             longest = max(longest, chunk.start + len(chunk.tokens))
             if chunk.sampling is not None:
                 wanted.append(rows - 1)
-        with self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard():
+        # Ranks wait for one another, so they must run side by side.
+        turn = self._backend.turn(rows == len(chunks)) if self._ranks.size == 1 else nullcontext()
+        with turn, self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard():
             if longest > self._text.max_positions:
                 raise ValueError(f"{longest} tokens exceed the model's {self._text.max_positions}")
             return self._head(self._forward(chunks, rows, wanted), chunks)

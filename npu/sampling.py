@@ -24,8 +24,8 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
             weights *= weights >= min(sampling.min_p, 1)
         if 0 < sampling.top_k < len(logits):
             weights *= logits >= _kth_largest(logits, sampling.top_k)
-        scores = weights / _exponential_noise(sampling.seed, position, len(logits))
-        token = int(scores.argmax())
+        uniform = _uniform(sampling.seed, position, len(logits))
+        token = _race(weights, uniform)
         if sampling.top_p >= 1:
             return token
 
@@ -33,12 +33,19 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
         # it rules out itself and all that are no likelier, so a few rounds replace a sort.
         nucleus = sampling.top_p * float(weights.sum())
         while True:
-            likelier = weights > weights[token]
-            mass = float((weights * likelier).sum())
+            likelier = np.flatnonzero(weights > weights[token])
+            mass = float(weights[likelier].sum())
             if mass == 0 or mass < nucleus:
                 return token
-            scores *= likelier
-            token = int(scores.argmax())
+            token = int(likelier[_race(weights[likelier], uniform[likelier])])
+
+
+def _race(weights: NDArray[np.float32], uniform: NDArray[np.float32]) -> int:
+    """The noise is never below its uniform draw, so only a few tokens need its logarithm."""
+    bounds = weights / uniform
+    lead = bounds.argmax()
+    close = np.flatnonzero(bounds >= 0.999 * weights[lead] / -np.log1p(-uniform[lead]))
+    return int(close[(weights[close] / -np.log1p(-uniform[close])).argmax()])
 
 
 def _kth_largest(logits: NDArray[np.float32], k: int) -> float:
@@ -47,10 +54,11 @@ def _kth_largest(logits: NDArray[np.float32], k: int) -> float:
     return float(np.partition(finite, -k)[-k]) if k < len(finite) else -np.inf
 
 
-def _exponential_noise(seed: int, position: int, size: int) -> NDArray[np.float32]:
-    """Positive and finite. Built on raw bits, which numpy keeps stable across its versions."""
+def _uniform(seed: int, position: int, size: int) -> NDArray[np.float32]:
+    """Between 0 and 1. Built on raw bits, which numpy keeps stable across its versions."""
     bits = np.random.SFC64(position << 64 | seed).random_raw((size + 1) // 2).view(np.uint32)
-    # The winners are the smallest values, so the uniform draw is kept precise near zero.
-    uniform = (bits[:size].astype(np.float32) + np.float32(0.5)) * np.float32(0.9999999 * 2**-32)
-    noise: NDArray[np.float32] = -np.log1p(-uniform)
-    return noise
+    # The winners are the smallest values, so the draw is kept precise near zero.
+    uniform = bits[:size].astype(np.float32)
+    uniform += np.float32(0.5)
+    uniform *= np.float32(0.9999999 * 2**-32)
+    return uniform

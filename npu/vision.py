@@ -114,7 +114,7 @@ class VisionRunner:
         return True
 
     def _embed(self, views: list[Tensor]) -> memoryview:
-        with self._guard():
+        with self._guard(), self._backend.turn():
             spans = [self._tower(pixels).to(self._dtype) for pixels in views]
             rows = self._backend.download(spans[0] if len(spans) == 1 else torch.cat(spans))
         return rows.view(torch.uint8).flatten().numpy().data

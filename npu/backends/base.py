@@ -7,6 +7,7 @@ and replayed.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MethodType
 from typing import Literal
@@ -29,7 +30,7 @@ class Projection:
 
     @property
     def outputs(self) -> int:
-        return self.weight.shape[1 if self.groups else 0]
+        return self.groups.scales.shape[1] if self.groups else len(self.weight)
 
     @property
     def inputs(self) -> int:
@@ -114,6 +115,10 @@ class Backend(ABC):
     @abstractmethod
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
         """Each row's first likeliest token and its logprob: NaN if any logit is not finite."""
+
+    def turn(self, decodes: bool = False) -> AbstractContextManager[None]:
+        """Around a step, for a device whose workers do best one at a time. A tick may then wait."""
+        return nullcontext()
 
     def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
         """A cheaper way to call `work` again and again.

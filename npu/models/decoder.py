@@ -36,10 +36,12 @@ class Decoder:
         self.rotary = Rotary(text)
 
         norm = weights.rms_norm(f"{prefix}.norm", text.hidden, text.norm_eps)
-        if text.tied_embeddings and "lm_head.weight" not in weights:
+        tied = text.tied_embeddings and "lm_head.weight" not in weights
+        if tied and not spec.int8_at_load:
             head = Projection(self._table)
         else:
-            head = weights.projection("lm_head", text.vocab, text.hidden, rows=shard.vocab)
+            name = f"{prefix}.embed_tokens" if tied else "lm_head"
+            head = weights.projection(name, text.vocab, text.hidden, rows=shard.vocab)
         self.head = Dense(backend, Linear((head,), norm))
 
     def embed(self, chunks: Sequence[Chunk], out: Tensor) -> None:
