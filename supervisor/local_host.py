@@ -252,7 +252,7 @@ class LocalHost:
             pid = await server.fork(spec, Birth(spec.name, self._site), fds, self._clock)
             self._exits.add(pid.status)
             pid.status.add_done_callback(self._exits.discard)
-            if server.is_spare and self._servers.pop(key, None):
+            if server.is_spare and self._servers.pop(key, None) is not None:
                 self._server(key)
             return LocalProcess(pid, control, Page(page), last_words)
         except BaseException:

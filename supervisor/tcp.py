@@ -16,6 +16,8 @@ from supervisor.link import MAX_FRAME_BYTES, Link
 _NONCE_BYTES = 32
 _PROOF_S = 30.0
 _PULSES_PER_TIMEOUT = 10
+# A kernel whose process has stopped reading answers at most one window probe in half a second.
+_IGNORED_PROBES = 2
 # Of Linux's tcp_info: unanswered window probes, unacknowledged segments, acknowledged bytes.
 _TCP_INFO = struct.Struct("=3xB20xI92xQ")
 
@@ -141,7 +143,7 @@ class TcpLink(Link):
         probes, unacknowledged, acknowledged = _TCP_INFO.unpack(info.ljust(_TCP_INFO.size, b"\0"))
         if acknowledged != self._acknowledged or not (probes or unacknowledged):
             self._acknowledged, self._heard_at = acknowledged, now
-        if now - self._heard_at >= timeout_s:
+        if now - self._heard_at >= timeout_s and (unacknowledged or probes > _IGNORED_PROBES):
             self.timed_out = True
             self.close(f"nothing was acknowledged for {now - self._heard_at:.1f} s")
         elif not (self.proven or self._calling) and now - self._made_at >= _PROOF_S:

@@ -1,0 +1,235 @@
+"""The agent of another host: launches, observes and kills there, on the supervisor's word.
+
+`python -m` runs it, with an invitation on its standard input. It judges only one thing itself: when
+its link to the supervisor is down, it kills its actors. Then it calls again.
+"""
+
+import asyncio
+import logging
+import os
+import pkgutil
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+
+import msgspec
+import uvloop
+
+from supervisor import logs
+from supervisor.actor import CannotStart
+from supervisor.clock import AwakeClock
+from supervisor.cluster import messages as m
+from supervisor.cluster.relay import Relay
+from supervisor.fork_server import STOP_SIGNALS
+from supervisor.host import LaunchError
+from supervisor.linux import die_with_parent, raise_file_limit, set_title
+from supervisor.local_host import LocalHost, LocalProcess
+from supervisor.page import Vitals
+from supervisor.tcp import TcpLink
+
+log = logging.getLogger("supervisor.cluster.agent")
+
+_CALL_AGAIN_S = 0.5
+# After this long with no supervisor the agent exits, which gives its cards back to Ray.
+_PATIENCE_S = 120.0
+_REAP_S = 10.0
+# When a whole node is killed an actor may go just before its agent, and is not the cause.
+_LAST_RITES_S = 0.05
+_LONGEST_LINE_BYTES = 1 << 20
+_CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
+
+
+class Agent:
+    def __init__(self, invitation: m.Invitation) -> None:
+        self.site = invitation.site
+        self.clock = AwakeClock()
+        self.host = LocalHost(self.clock, self.site)
+        self._supervisor = invitation.supervisor
+        self._session: _Session | None = None
+        self._providing: asyncio.Task[bytes] | None = None
+
+    async def run(self) -> str:
+        """Returns, with the reason, when there is no supervisor to go back to."""
+        heard_at = self.clock.now()
+        try:
+            while self.clock.now() - heard_at < _PATIENCE_S:
+                session = _Session(self)
+                try:
+                    await session.link.dial(self._supervisor)
+                except ConnectionRefusedError:
+                    return f"no supervisor listens at {self._supervisor}"
+                except OSError:
+                    pass  # the network is down, and the loop's condition bounds that
+                else:
+                    if session.link.proven:
+                        self._session = session
+                        await session.serve()
+                        heard_at = self.clock.now()
+                    elif not session.link.timed_out:
+                        return f"another tree's supervisor listens at {self._supervisor}"
+                await asyncio.sleep(_CALL_AGAIN_S)
+            return f"the supervisor at {self._supervisor} was out of reach for {_PATIENCE_S:g} s"
+        finally:
+            await self.host.close()
+
+    async def provide(self, welcome: m.Welcome) -> bytes:
+        """A download goes on while the link is down."""
+
+        async def provide() -> bytes:
+            function = await asyncio.to_thread(pkgutil.resolve_name, welcome.entry)
+            with logs.own_output_logged():
+                return bytes(await function(welcome.args, self.clock))
+
+        if not welcome.entry:
+            return b""
+        if self._providing is None or self._providing.done():
+            self._providing = asyncio.create_task(provide())
+        return await asyncio.shield(self._providing)
+
+    def forward(self, line: bytes) -> bool:
+        if self._session is None or self._session.link.closed:
+            return False
+        self._session.link.post(m.Output(line))
+        return True
+
+
+class _Session:
+    """One link to the supervisor. No process outlives it."""
+
+    def __init__(self, agent: Agent) -> None:
+        self._agent = agent
+        self.link = TcpLink(agent.site, agent.clock, m.ToAgent, self._receive, self._lost)
+        self._tasks = asyncio.TaskGroup()
+        self._joining: asyncio.Task[None] | None = None
+        self._processes: dict[int, LocalProcess] = {}
+        self._relays: dict[int, Relay] = {}
+        # Launched or being launched, and not told to die.
+        self._wanted: set[int] = set()
+
+    async def serve(self) -> None:
+        """Returns once the link is down and the processes are gone."""
+        with suppress(TimeoutError):  # a process that cannot be killed must not keep the host out
+            async with asyncio.timeout(None) as reaping, self._tasks:
+                self.link.post(m.Hello(self._agent.site.host, m.version()))
+                await self._report()
+                if self._joining is not None:
+                    self._joining.cancel()
+                reaping.reschedule(asyncio.get_running_loop().time() + _REAP_S)
+
+    async def _report(self) -> None:
+        reported: dict[int, Vitals] = {}
+        while not self.link.closed:
+            if not self.link.backed_up:
+                now = {number: process.vitals() for number, process in self._processes.items()}
+                self.link.post(m.Report({n: v for n, v in now.items() if v != reported.get(n)}))
+                reported = now
+            await asyncio.sleep(m.report_interval_s(self._agent.site))
+
+    def _lost(self, cause: str) -> None:
+        if self._wanted:
+            log.warning("killing this host's actors: the link to the supervisor broke: %s", cause)
+        self._wanted.clear()
+        for process in self._processes.values():
+            process.kill()
+
+    def _receive(self, message: m.ToAgent) -> None:
+        host, spawn = self._agent.host, self._tasks.create_task
+        match message:
+            case m.Welcome():
+                self._joining = spawn(self._join(message))
+            case m.Prepare(recipe):
+                host.prepare(recipe.spec())
+            case m.Forget(recipe):
+                host.forget(recipe.spec())
+            case m.Launch(number, recipe):
+                self._wanted.add(number)
+                spawn(self._live(number, recipe))
+            case m.Relayed(number, data) if number in self._relays:
+                self._relays[number].deliver(data)
+            case m.Measure(number) if number in self._processes:
+                self.link.post(m.Measured(number, self._processes[number].usage()))
+            case m.Dump(number, wake) if number in self._processes:
+                spawn(self._dump(number, self._processes[number], wake))
+            case m.Kill(number):
+                self._wanted.discard(number)
+                if number in self._processes:
+                    self._processes[number].kill()
+
+    async def _join(self, welcome: m.Welcome) -> None:
+        try:
+            facts = await self._agent.provide(welcome)
+        except CannotStart as error:
+            self.link.post(m.Unfit(str(error)))
+        else:
+            cards = {name: os.environ[name] for name in _CARD_VARIABLES if name in os.environ}
+            self.link.post(m.Joined(facts, cards))
+
+    async def _live(self, number: int, recipe: m.Recipe) -> None:
+        try:
+            process = await self._agent.host.launch(recipe.spec())
+        except LaunchError as error:
+            self._wanted.discard(number)
+            self.link.post(m.NotLaunched(number, str(error)))
+            return
+        self._processes[number] = process
+        relay = self._relays[number] = Relay(number, self.link)
+        try:
+            await relay.attach(process.control)
+            self.link.post(m.Launched(number, process.pid))
+            if number not in self._wanted:
+                process.kill()
+            ending = await process.wait()
+            if number in self._wanted and ending.detail.endswith(signal.SIGKILL.name):
+                await asyncio.sleep(_LAST_RITES_S)
+            self.link.post(m.Exited(number, ending, process.vitals()))
+        finally:
+            process.kill()
+            relay.close()
+            self._wanted.discard(number)
+            del self._processes[number], self._relays[number]
+
+    async def _dump(self, number: int, process: LocalProcess, wake: bool) -> None:
+        self.link.post(m.Dumped(number, await process.stacks(wake=wake)))
+
+
+def _capture_output(forward: Callable[[bytes], bool]) -> None:
+    """Takes what this process and its children write. What `forward` declines goes the old way."""
+    loop, (reader, writer), old = asyncio.get_running_loop(), os.pipe(), os.dup(2)
+    for fd in (1, 2):
+        os.dup2(writer, fd)
+    os.close(writer)
+
+    def read() -> None:  # on a thread, since the event loop writes to this pipe too
+        with open(reader, "rb") as pipe:
+            while line := pipe.readline(_LONGEST_LINE_BYTES):
+                loop.call_soon_threadsafe(lambda line: forward(line) or os.write(old, line), line)
+
+    threading.Thread(target=read, name="output", daemon=True).start()
+
+
+async def _main(invitation: m.Invitation) -> None:
+    """Its last line says why it has ended."""
+    last_words, agent = os.dup(2), Agent(invitation)
+    _capture_output(agent.forward)
+    logs.configure(f"agent-{invitation.site.host}", invitation.log_format)
+    try:
+        why = await agent.run()
+    except BaseException as error:
+        while isinstance(error, BaseExceptionGroup):
+            error = error.exceptions[0]
+        why = f"{type(error).__name__}: {error}"
+    os.write(last_words, f"{why}\n".encode(errors="replace"))
+    os._exit(1)  # a download's thread may still be running
+
+
+if __name__ == "__main__":
+    die_with_parent(int(sys.argv[1]))
+    for stop_signal in STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
+    invited = msgspec.json.decode(sys.stdin.buffer.readline(), type=m.Invitation)
+    set_title(f"agent {invited.site.host}")
+    raise_file_limit()
+    m.version()  # of the code that it has loaded, not of a later upgrade
+    uvloop.run(_main(invited))

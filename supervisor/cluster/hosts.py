@@ -1,0 +1,215 @@
+"""All the hosts of a tree, behind the interface of one: which are there, and who runs where."""
+
+import asyncio
+from collections.abc import Collection
+from typing import Protocol
+
+from supervisor import tcp
+from supervisor.clock import AwakeClock
+from supervisor.cluster import messages as m
+from supervisor.cluster.remote import RemoteHost
+from supervisor.events import Events
+from supervisor.host import HostLost, Process
+from supervisor.local_host import LocalHost
+from supervisor.spec import ActorSpec
+from supervisor.tcp import Site, TcpLink
+from supervisor.tree import StartRefused
+
+# For an agent that is importing or checking files, and has no actors yet.
+_JOINING_SILENCE_S = 60.0
+# For a host that has never called, before the next one on an actor's list is tried.
+_FIRST_CALL_S = 60.0
+
+
+class ClusterError(StartRefused):
+    """The tree cannot start on this cluster. The message is one line."""
+
+
+class Provision(Protocol):
+    """What actors need of a host, such as their model. The runtime does not look inside."""
+
+    welcome: m.Welcome
+
+    def adapt(self, spec: ActorSpec, facts: bytes) -> ActorSpec:
+        """The spec for a host whose agent answered the welcome with `facts`."""
+
+
+class Hosts:
+    """A HostAgent. `agents` names the hosts from which one will call.
+
+    The supervisor's own may be among them. That agent launches nothing: it holds the cards that
+    were reserved for the actors here.
+    """
+
+    def __init__(
+        self, clock: AwakeClock, site: Site, agents: Collection[str], provision: Provision
+    ) -> None:
+        self.name = site.host
+        self.site = site
+        self.local = LocalHost(clock, site)
+        self._listener, self.endpoint = tcp.listen(site.ip)
+        self._clock = clock
+        self._provision = provision
+        self._version = m.version()
+        self._agents = agents
+        self._remotes: dict[str, RemoteHost] = {}
+        self._links: set[TcpLink] = set()
+        # Not waited for, if an actor has another host.
+        self._lost: set[str] = set()
+        self._has_joined: set[str] = set()
+        self._prepared: dict[str, ActorSpec] = {}
+        self._troubles: dict[str, str] = {}
+        self._refusal: str | None = None
+        self._changed = asyncio.Event()
+        self._events = Events()
+        self._server: asyncio.Server | None = None
+
+    async def run(self, events: Events) -> None:
+        """Takes the agents' calls and watches them. Raises ClusterError."""
+        self._events = events
+        loop, began = asyncio.get_running_loop(), self._clock.now()
+        self._server = await loop.create_server(self._answer, sock=self._listener)
+        while self._refusal is None:
+            for remote in self._remotes.values():
+                limit_s = _JOINING_SILENCE_S if remote.facts is None else self.site.timeout_s
+                if remote.silent_s >= limit_s:
+                    remote.link.close(f"no word from its agent for {remote.silent_s:.1f} s")
+            if self._clock.now() - began > _FIRST_CALL_S:
+                for name in {*self._agents} - self._remotes.keys() - self._lost:
+                    self.lose(name, "no agent has called; its cards may be in use (ray status)")
+            await asyncio.sleep(m.report_interval_s(self.site))
+        raise ClusterError(self._refusal)
+
+    def lose(self, name: str, why: str) -> None:
+        if name not in self._lost:
+            self._lost.add(name)
+            self._events.record("host_lost", name, why)
+            self._changed.set()
+
+    def refuse(self, name: str, why: str) -> None:
+        """Stops a tree that is starting. One that has served goes on without the host."""
+        if name not in self._has_joined and name not in self._lost:
+            self._refusal = f"the host {name} cannot join: {why}"
+        elif self._troubles.get(name) != why:
+            self._troubles[name] = why
+            self._events.record("host_refused", name, why)
+
+    def prepare(self, spec: ActorSpec) -> None:
+        self._prepared[spec.name] = spec
+        if self._is_there(name := self._choices(spec)[0], spec):
+            if name == self.name:
+                self.local.prepare(spec)
+            else:
+                self._remotes[name].link.post(m.Prepare(m.Recipe.of(self._adapt(spec, name))))
+
+    def forget(self, spec: ActorSpec) -> None:
+        self._prepared.pop(spec.name, None)
+        self.local.forget(spec)
+        for name, remote in self._remotes.items():
+            if name != self.name and name in spec.hosts and remote.facts is not None:
+                remote.link.post(m.Forget(m.Recipe.of(self._adapt(spec, name))))
+
+    async def reachable(self, spec: ActorSpec) -> None:
+        while self._choose(spec) is None:
+            self._changed.clear()
+            await self._changed.wait()
+
+    async def launch(self, spec: ActorSpec) -> Process:
+        if (name := self._choose(spec)) is None:
+            raise HostLost(f"its host {self._choices(spec)[0]} is out of reach")
+        if name == self.name:
+            return await self.local.launch(spec)
+        return await self._remotes[name].launch(self._adapt(spec, name))
+
+    async def close(self) -> None:
+        """An agent that finds the port closed exits."""
+        if self._server is not None:
+            self._server.close()
+        self._listener.close()
+        self._lost.update(self._agents)
+        for link in self._links:
+            link.close()
+        await self.local.close()
+
+    def _choices(self, spec: ActorSpec) -> tuple[str, ...]:
+        return spec.hosts or (self.name,)
+
+    def _choose(self, spec: ActorSpec) -> str | None:
+        """The first that is not lost. Ranks that start in one turn of the loop so get one host."""
+        for name in self._choices(spec):
+            if self._is_there(name, spec):
+                return name
+            if name not in self._lost:
+                break
+        return None
+
+    def _is_there(self, name: str, spec: ActorSpec) -> bool:
+        if name == self.name:
+            return name not in self._agents or name in self._has_joined or not cards(spec)
+        remote = self._remotes.get(name)
+        return remote is not None and remote.facts is not None and not remote.link.closed
+
+    def _adapt(self, spec: ActorSpec, name: str) -> ActorSpec:
+        return self._provision.adapt(spec, self._remotes[name].facts or b"")
+
+    def _answer(self) -> TcpLink:
+        remote: RemoteHost | None = None
+
+        def greeted(hello: m.Hello) -> None:
+            nonlocal remote
+            if hello.host not in self._agents or hello.host in self._remotes:
+                link.close()  # it calls again, and by then a dead predecessor has been found out
+            elif hello.version != self._version:
+                why = f"it runs Vigil {hello.version}, and the supervisor runs {self._version}"
+                self.refuse(hello.host, why)
+                link.close()
+            else:
+                remote = self._welcome(hello.host, link)
+
+        def lost(cause: str) -> None:
+            self._links.discard(link)
+            if remote is not None:
+                del self._remotes[remote.name]
+                if self._refusal is None:
+                    self.lose(remote.name, cause)
+                remote.lost(cause)
+
+        link = TcpLink(self.site, self._clock, m.Hello, greeted, lost)
+        self._links.add(link)
+        return link
+
+    def _welcome(self, name: str, link: TcpLink) -> RemoteHost:
+        def receive(message: m.FromAgent) -> None:
+            match message:
+                case m.Joined():
+                    self._join(remote, message)
+                case m.Unfit(why):
+                    self.refuse(name, why)
+                    link.close(why)
+                case _:
+                    remote.receive(message)
+
+        remote = RemoteHost(name, link, self._clock, m.report_interval_s(self.site))
+        self._remotes[name] = remote
+        link.expect(m.FromAgent, receive)
+        link.post(m.Welcome() if name == self.name else self._provision.welcome)
+        return remote
+
+    def _join(self, remote: RemoteHost, joined: m.Joined) -> None:
+        name, remote.facts, remote.heard_at = remote.name, joined.facts, self._clock.now()
+        if name == self.name and name not in self._has_joined:
+            self.local.variables = joined.cards
+        self._has_joined.add(name)
+        self._lost.discard(name)
+        self._troubles.pop(name, None)
+        self._events.record("host_joined", name, f"Vigil {self._version}")
+        for spec in list(self._prepared.values()):
+            if self._choices(spec)[0] == name:
+                self.prepare(spec)
+        self._changed.set()
+
+
+def cards(spec: ActorSpec) -> list[tuple[str, int]]:
+    """The kind and the index of each device such as "npu:3"."""
+    parts = (device.partition(":") for device in spec.devices)
+    return [(kind, int(index)) for kind, _, index in parts if index]

@@ -1,0 +1,148 @@
+"""Another host and its processes, as the supervisor sees them through that host's agent."""
+
+import asyncio
+import itertools
+import math
+import socket
+
+from supervisor import logs
+from supervisor.clock import AwakeClock
+from supervisor.cluster import messages as m
+from supervisor.cluster.relay import Relay
+from supervisor.host import Ending, HostLost, LaunchError
+from supervisor.page import LANES, LaneState, Vitals
+from supervisor.spec import ActorSpec
+from supervisor.tcp import TcpLink
+from supervisor.watchdog import Usage
+
+_STACKS_S = 1.0
+# In report intervals: the age at which news of a process is no longer held against it.
+_STALE = 2.5
+
+
+class RemoteHost:
+    """One link to a host's agent, which kills the processes that it launched when that ends."""
+
+    def __init__(self, name: str, link: TcpLink, clock: AwakeClock, interval_s: float) -> None:
+        self.name = name
+        self.link = link
+        self.clock = clock
+        self.stale_s = _STALE * interval_s
+        # What the agent found when it got its host ready. None until then.
+        self.facts: bytes | None = None
+        self.heard_at = clock.now()
+        self._numbers = itertools.count()
+        self._processes: dict[int, RemoteProcess] = {}
+
+    @property
+    def silent_s(self) -> float:
+        return self.clock.now() - self.heard_at
+
+    async def launch(self, spec: ActorSpec) -> "RemoteProcess":
+        number = next(self._numbers)
+        ours, theirs = socket.socketpair()
+        process = RemoteProcess(self, number, spec, theirs)
+        try:
+            await process.relay.attach(ours)
+            if self.link.closed:
+                raise HostLost(f"its host {self.name} is out of reach")
+            self._processes[number] = process
+            self.link.post(m.Launch(number, m.Recipe.of(spec)))
+            await process.settled.wait()
+            if not process.pid:
+                ending = await process.wait()
+                raise (HostLost if ending.lost else LaunchError)(ending.detail)
+        except BaseException:
+            process.kill()
+            process.relay.close()
+            theirs.close()
+            raise
+        return process
+
+    def receive(self, message: m.Report | m.Output | m.AboutProcess) -> None:
+        self.heard_at = self.clock.now()
+        match message:
+            case m.Report(vitals):
+                for number, latest in vitals.items():
+                    self._processes[number].latest = latest
+            case m.Output(line):
+                logs.pass_on(line.decode(errors="backslashreplace").removesuffix("\n"))
+            case _ if (process := self._processes.get(message.process)) is not None:
+                process.receive(message)
+                if isinstance(message, m.Exited | m.NotLaunched):
+                    del self._processes[message.process]
+
+    def lost(self, cause: str) -> None:
+        ending = Ending(f"its host {self.name} is out of reach: {cause}", "", lost=True)
+        for process in self._processes.values():
+            process.end(ending)
+        self._processes.clear()
+
+
+class RemoteProcess:
+    def __init__(self, host: RemoteHost, number: int, spec: ActorSpec, control: socket.socket):
+        self.pid = 0
+        self.host = host.name
+        self.args = spec.args
+        self.control = control
+        self.relay = Relay(number, host.link)
+        self.latest = Vitals(0, (LaneState(0, None),) * LANES)
+        # It has been launched, or never will be.
+        self.settled = asyncio.Event()
+        self._host = host
+        self._number = number
+        self._usage, self._measured_at = Usage(), -math.inf
+        self._ending: asyncio.Future[Ending] = asyncio.get_running_loop().create_future()
+        self._dumps: asyncio.Queue[str] = asyncio.Queue()
+
+    def vitals(self) -> Vitals:
+        return self.latest
+
+    def usage(self) -> Usage:
+        host = self._host
+        if host.silent_s > host.stale_s:
+            # Its vitals stand still because no report comes. That is a case against its host.
+            return Usage(cpu_share=0.0)
+        host.link.post(m.Measure(self._number))
+        return self._usage if host.clock.now() - self._measured_at < 1.0 else Usage()
+
+    async def stacks(self, *, wake: bool) -> str:
+        if self._ending.done():
+            return ""
+        self._dumps = dumps = asyncio.Queue[str]()
+        self._host.link.post(m.Dump(self._number, wake))
+        try:
+            async with self._host.clock.timeout(_STACKS_S):
+                return await dumps.get()
+        except TimeoutError:
+            return ""
+
+    def kill(self) -> None:
+        if not self._ending.done():
+            self._host.link.post(m.Kill(self._number))
+
+    async def wait(self) -> Ending:
+        return await asyncio.shield(self._ending)
+
+    def receive(self, message: m.AboutProcess) -> None:
+        match message:
+            case m.Relayed(_, data):
+                self.relay.deliver(data)
+            case m.Launched(_, pid):
+                self.pid = pid
+                self.settled.set()
+            case m.NotLaunched(_, why):
+                self.end(Ending(why, ""))
+            case m.Measured(_, usage):
+                self._usage, self._measured_at = usage, self._host.clock.now()
+            case m.Dumped(_, stacks):
+                self._dumps.put_nowait(stacks)
+            case m.Exited(_, ending, vitals):
+                self.latest = vitals
+                self.end(ending)
+
+    def end(self, ending: Ending) -> None:
+        self._ending.set_result(ending)
+        self.settled.set()
+        self._dumps.put_nowait("")
+        self.relay.close()
