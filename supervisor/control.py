@@ -88,7 +88,7 @@ class Census(Control, frozen=True):
     """The whole tree in numbers. A dispatcher gets it several times a second."""
 
     actors: list[Row] = []
-    # By role: the replicas that ought to serve, and the sum of their leaders' totals. That sum
+    # By role: the replicas that ought to take work, and the sum of their leaders' totals. That sum
     # includes the replicas that were scaled away, so it never falls.
     replicas: dict[str, int] = {}
     totals: dict[str, dict[str, int]] = {}

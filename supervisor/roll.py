@@ -58,8 +58,9 @@ class Roll:
         return self.specs[self.members[replica][0]].role
 
     def wanted(self) -> Counter[str]:
-        """The number of replicas, by role."""
-        return Counter(self.role(name) for name in self.replicas if name not in self.dismissed)
+        """The number of replicas, by role, that the dispatchers ought to have at their call."""
+        firsts = (self.specs[v[0]] for k, v in self.members.items() if k not in self.dismissed)
+        return Counter(spec.role for spec in firsts if not spec.dispatches)
 
     def is_serving(self, shift: Shift) -> bool:
         serving = sum(life.serving for life in shift.lives.values())

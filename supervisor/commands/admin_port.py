@@ -9,9 +9,8 @@ from collections.abc import Callable, Mapping
 from http.client import HTTPException
 from typing import Any
 
-from conf.loader import ConfError
+from conf.loader import ConfError, load
 from conf.schema import AdminConf, ApiConf
-from supervisor.commands.settings import add_conf_flags, load_conf
 from supervisor.listeners import url
 
 FAILED = 1
@@ -26,7 +25,7 @@ class Failure(Exception):
 class AdminPort:
     def __init__(self, flags: argparse.Namespace) -> None:
         """Raises ConfError."""
-        admin = load_conf(flags).admin
+        admin = load(flags.conf, flags.set).admin
         own = url_of(admin)
         self._url, self._key = (flags.url or own).rstrip("/"), admin.key
         if not self._url.startswith(("http://", "https://")):
@@ -82,7 +81,11 @@ def parser_for(command: str, description: str | None) -> argparse.ArgumentParser
         prog=f"python -m supervisor {command}", description=description, allow_abbrev=False
     )
     parser.add_argument("--url", help="of the admin port (default: where the conf puts it)")
-    add_conf_flags(parser)
+    # Not vLLM's shorthands, whose --port would be taken for this one.
+    parser.add_argument("--conf", metavar="FILE", help="the server's, for its [admin] table")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="such as admin.port=9001"
+    )
     return parser
 
 

@@ -181,7 +181,7 @@ async def test_replicas_that_are_scaled_away_vanish_and_their_counts_stay(tree, 
     assert await ended(changes.scale("work", 3)) is None
     await tree.until(lambda: supervisor.census().totals["work"] == {"toys": 3})
     outcome = changes.scale("work", 1)
-    assert supervisor.census().replicas == {"boss": 1, "work": 1}
+    assert supervisor.census().replicas == {"work": 1}
     with pytest.raises(Conflict, match="work-1 is still draining"):
         changes.scale("work", 4)
 
