@@ -4,7 +4,7 @@ import asyncio
 import statistics
 import time
 import timeit
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from os import fdopen, memfd_create
@@ -126,7 +126,7 @@ def footprint(stage: Stage) -> Iterator[Row]:
 
 
 def _ratios(
-    stage: Stage, turns: dict[str, Turn], new_chats: Callable[[], Sequence[Chat]]
+    stage: Stage, turns: Mapping[str, Turn], new_chats: Callable[[], Sequence[Chat]]
 ) -> list[float]:
     """The first's figure over the second's."""
     return asyncio.run(take_turns(turns, new_chats, stage.rounds, more_is_better=True)).ratios

@@ -26,7 +26,8 @@ class Side:
 
     name: str
     url: str
-    knows_ignore_eos: bool = True
+    # `transformers serve` refuses ignore_eos, and ends a stream with its usage, and no [DONE].
+    is_transformers: bool = False
     # The tokens that its chat template adds to a prompt's words.
     template_tokens: int = 0
 
@@ -35,13 +36,13 @@ class Side:
         words = 40
         async with open_session() as session:
             probe = await stream_chat(session, self.url, self.body(Prompts().messages(2), 2))
-        self.knows_ignore_eos = probe.status != 422  # `transformers serve` refuses the field
+        self.is_transformers = probe.status == 422
         report = await self.run([Prompts().messages(words)], 8)
         self.template_tokens = (report.outcomes[0].prompt_tokens or words) - words
 
     def body(self, chat: Chat, tokens: int) -> dict[str, Any]:
         body = {"messages": chat, "max_tokens": tokens, "temperature": 0}
-        if self.knows_ignore_eos:
+        if not self.is_transformers:
             return body | {"ignore_eos": True}
         return body | {"generation_config": json.dumps({"eos_token_id": None})}
 
@@ -50,6 +51,9 @@ class Side:
         async with open_session() as session:
             bodies = [self.body(chat, tokens) for chat in chats]
             report = await run_load(session, self.url, bodies, len(bodies))
+        for each in report.failed if self.is_transformers else ():
+            if each.error == "incomplete_stream" and each.finish_reason and each.output_tokens:
+                each.error = None
         if report.failed:
             raise LoadError(f"{self.name}: {report.summary()}")
         if (counts := {each.output_tokens for each in report.outcomes}) != {tokens}:
