@@ -55,6 +55,7 @@ class Lines(logging.Formatter):
                 "message": message,
             }
             return json.dumps(head | fields, default=str)
+        fields.pop("event", None)  # for programs: the message begins with it
         when = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')}.{int(record.msecs):03d}"
         pairs = "".join(f" {name}={_quoted(value)}" for name, value in fields.items())
         return _printable(f"{when} {record.levelname:<7} {actor:<10} {message}{pairs}")
