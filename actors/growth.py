@@ -22,7 +22,14 @@ from supervisor.spec import GroupSpec
 class Growth:
     """The supervisor's `Blueprint`. Every engine of a role has the KV cache that the first had."""
 
-    def __init__(self, conf: Conf, model: ModelSpec, listener: socket.socket | None = None) -> None:
+    def __init__(
+        self,
+        conf: Conf,
+        model: ModelSpec,
+        listener: socket.socket | None = None,
+        own_host: str | None = None,
+    ) -> None:
+        self._own_host = own_host
         self._conf, self._model, self._listener = conf, model, listener
         counts = {role: stage.replicas for role, stage in conf.stages.items()}
         if model.vision is None:
@@ -38,7 +45,7 @@ class Growth:
         try:
             conf = self._scaled(counts)
             Sizes.of(conf, self._model)
-            return build_tree(conf, self._model, self._listener, self._sizes)
+            return build_tree(conf, self._model, self._listener, self._sizes, self._own_host)
         except ConfError as error:
             raise Impossible(str(error)) from None
 

@@ -41,10 +41,11 @@ def build_tree(
     model: ModelSpec,
     listener: socket.socket | None = None,
     sizes: Sizes | None = None,
+    own_host: str | None = None,
 ) -> GroupSpec:
     """Raises ConfError if the conf does not suit the model. A running tree keeps its `sizes`."""
     sizes = sizes or Sizes.of(conf, model)
-    stores = transfer_hosts(conf)
+    stores = transfer_hosts(conf, own_host)
     counts = {"transfer": len(stores)} | {role: each.replicas for role, each in conf.stages.items()}
     if model.vision is None:
         del counts["encoder"]

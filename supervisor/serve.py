@@ -4,7 +4,6 @@ import asyncio
 import logging
 import platform
 import socket
-import threading
 from importlib import metadata
 from pathlib import Path
 
@@ -12,23 +11,24 @@ from aiohttp import web
 
 from actors.growth import Growth
 from actors.placement import model_for
+from actors.provision import ModelProvision, download
 from actors.topology import QUESTIONS, WEIGHTS
 from conf.hosts import is_loopback
 from conf.loader import ConfError, render
 from conf.schema import Conf
 from npu import hub
 from npu.device import cards, faults
-from npu.spec import ModelError
 from supervisor import __version__, greeting
 from supervisor.admin.guard import Guard
 from supervisor.admin.routes import make_app
 from supervisor.admin.status import Status
 from supervisor.aftermath import Devices
-from supervisor.background import in_background
 from supervisor.changes import Changes
 from supervisor.clock import AwakeClock
+from supervisor.cluster.placement import Placement
 from supervisor.commands.admin_port import url_of
 from supervisor.fork_server import STOP_SIGNALS
+from supervisor.host import HostAgent
 from supervisor.incidents import Incidents
 from supervisor.linux import raise_file_limit
 from supervisor.listeners import tls_context
@@ -45,15 +45,23 @@ _PACKAGES = ("torch", "torch_npu", "triton", "transformers", "tokenizers", "llgu
 
 async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket) -> None:
     """Returns after a signal. Raises GaveUp, ModelError, ConfError or CannotListen."""
-    growth = Growth(conf, model_for(conf, folder), actors(root)[0].listener)
+    placement = Placement(conf.cluster.ray_address) if conf.cluster.ray_address else None
+    listed = [host for stage in conf.stages.values() for host in stage.hosts]
+    own_host = await placement.connect(listed) if placement else None
+    growth = Growth(conf, model_for(conf, folder), actors(root)[0].listener, own_host)
     raise_file_limit()
     tls_context("api", conf.api.tls_cert, conf.api.tls_key)  # the API loads its own
     admin_tls = tls_context("admin", conf.admin.tls_cert, conf.admin.tls_key)
     incidents = _incidents(conf)
     clock, settings, name = AwakeClock(), conf.supervisor, conf.model.served_names[0]
-    host = LocalHost(clock)
+    root = growth.tree(growth.counts)
+    if placement is None:
+        host: HostAgent = LocalHost(clock)
+    else:
+        provision = ModelProvision(conf, folder)
+        host = placement.hosts(clock, actors(root), provision, settings.heartbeat_timeout_s)
     supervisor = Supervisor(
-        growth.tree(growth.counts),
+        root,
         host,
         clock,
         Intensity(settings.max_restarts, settings.restart_window_s),
@@ -74,7 +82,8 @@ async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket)
         api, page = url_of(conf.api), url_of(conf.admin)
         log.info("starting %d actors; %s/ shows how far they are", len(supervisor.roll.specs), page)
         if hub.missing_weights(folder):
-            await _download(conf, folder, clock)
+            log.info("downloading the weights of %s; the API is up meanwhile", conf.model.name)
+            await download(conf.model.name, folder, clock, settings.download_timeout_s)
         supervisor.provide(WEIGHTS)
         await greeting.show_progress(supervisor)
         greeting.greet(name, api, page, keyed=bool(conf.api.keys))
@@ -96,6 +105,8 @@ async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket)
 
     for number in STOP_SIGNALS:
         asyncio.get_running_loop().add_signal_handler(number, on_signal)
+    if placement is not None:
+        supervisor.spawn(placement.run(supervisor.events))
     supervisor.spawn(start())
     supervisor.spawn(status.keep_history())
     try:
@@ -134,25 +145,3 @@ def _incidents(conf: Conf) -> Incidents | None:
     except (OSError, ValueError, RuntimeError) as error:
         cause = getattr(error, "strerror", None) or error
         raise ConfError(f"cannot write to {folder} (log.incident_dir): {cause}") from None
-
-
-async def _download(conf: Conf, folder: Path, clock: AwakeClock) -> None:
-    name, allowance_s = conf.model.name, conf.supervisor.download_timeout_s
-    log.info("downloading the weights of %s; the API is up meanwhile", name)
-    moved = threading.Event()
-    download = in_background("download", lambda: hub.fetch_weights(name, folder, moved.set))
-    moved_at = clock.now()
-    try:
-        while not download.done():
-            await asyncio.wait([download], timeout=0.25)
-            if moved.is_set():
-                moved.clear()
-                moved_at = clock.now()
-            elif clock.now() - moved_at > allowance_s:
-                raise ModelError(
-                    f"the download of {name} made no progress for {allowance_s:g} s "
-                    "(supervisor.download_timeout_s)"
-                )
-        download.result()
-    finally:
-        download.cancel()
