@@ -1,19 +1,137 @@
 """Where the model runs: the device that the conf asks for, and each worker's card."""
 
+import logging
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from functools import partial
 from pathlib import Path
+from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
-from conf.schema import Conf
-from npu.spec import ModelSpec, read_spec
+from conf.loader import ConfError
+from conf.schema import Conf, EngineStageConf
+from npu.device.kinds import KINDS
+from npu.device.survey import Card, choose_device, survey
+from npu.spec import DeviceKind, DType, ModelSpec, read_spec
+
+log = logging.getLogger(__name__)
+
+MB = 1 << 20
 
 
-def model_for(conf: Conf, folder: str | Path) -> ModelSpec:
-    """The model in `folder`, as the conf wants it run. Raises ModelError."""
-    asked = conf.model
+class Seat(NamedTuple):
+    # The host that its replica prefers, or "" for the supervisor's.
+    host: str
+    card: int
+
+
+def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> ModelSpec:
+    """The model in `folder`, as the conf wants it run. Raises ModelError or ConfError.
+
+    It asks the cards, unless the conf describes them and they may be in another machine.
+    """
+    asked, model = conf.model, read_spec(folder, conf.model.dtype, conf.model.processor)
+    _check_environments(conf)
+    is_remote = conf.cluster.ray_address is not None and asked.device in KINDS
+    if conf.memory.cards_mb and (for_plan or is_remote):
+        kind = asked.device if asked.device in KINDS else "cpu"
+        sizes_mb = conf.memory.cards_mb if kind in KINDS else []
+        cards = tuple(Card(kind, int(size * MB)) for size in sizes_mb)
+    else:
+        look = partial(survey, timeout_s=conf.supervisor.load_timeout_s)
+        kind, found = choose_device(asked.device, look)
+        cards = found.cards
+        _check_keys(conf, kind)
+    dtype = dtype_on(kind, cards, asked.dtype, model.dtype)
     return replace(
-        read_spec(folder, asked.dtype, asked.processor),
+        model,
+        dtype=dtype,
+        device=cast(DeviceKind, kind),
+        card_bytes=tuple(card.memory_bytes for card in cards),
         kernels=asked.kernels,
         int8_at_load=asked.quantization == "int8",
         on_self_test_failure=asked.on_self_test_failure,
     )
+
+
+def log_choice(conf: Conf, model: ModelSpec) -> None:
+    sizes = Counter(model.card_bytes).items()
+    cards = "".join(f"; {count} x {size // MB:,} MB" for size, count in sizes)
+    log.info(
+        'model.device = "%s": %s, in %s%s', conf.model.device, model.device, model.dtype, cards
+    )
+
+
+def dtype_on(kind: str, cards: tuple[Card, ...], asked: str, dtype: DType) -> DType:
+    """`dtype` is the one asked for, or under "auto" the checkpoint's."""
+    lack: DType | None = None
+    if dtype == "float32" and kind in KINDS and not KINDS[kind].has_float32:
+        lack, dtype = dtype, "bfloat16"
+    if dtype == "bfloat16" and not all(card.has_bfloat16 for card in cards):
+        lack, dtype = dtype, "float16"
+    if lack and asked != "auto":
+        raise ConfError(f'model.dtype is "{asked}", which these cards lack; "auto" takes {dtype}')
+    return dtype
+
+
+def deal_cards(
+    conf: Conf, model: ModelSpec, count: int, source: str, kept: Mapping[str, Seat] = {}
+) -> dict[str, Seat]:
+    """Each worker's card, of `count` on every host, as `source` says. Raises ConfError.
+
+    Those that are `kept`, or in the conf, stay. The others take the cards with the fewest workers.
+    """
+    seats: dict[str, Seat] = {}
+    unseated: list[tuple[str, list[str]]] = []
+    for role, index, names in _replicas(conf, model):
+        stage = conf.stages[role]
+        host = stage.hosts[index % len(stage.hosts)] if stage.hosts else ""
+        if len(names) > count:
+            raise ConfError(
+                f"{role}.tensor_parallel is {len(names)}, but each rank needs a card of its own, "
+                f"and {source} {count}"
+            )
+        if index < len(stage.devices):
+            if (last := max(stage.devices[index])) >= count:
+                raise ConfError(f"{role}.devices names card {last}, but {source} {count}, from 0")
+            seats |= {n: Seat(host, c) for n, c in zip(names, stage.devices[index], strict=True)}
+        elif names[0] in kept:
+            seats |= {name: kept[name] for name in names}
+        else:
+            unseated.append((host, names))
+    for host, names in unseated:
+        taken = Counter(seats.values())
+        emptiest = sorted((Seat(host, card) for card in range(count)), key=taken.__getitem__)
+        seats |= dict(zip(names, emptiest, strict=False))
+    return seats
+
+
+def _replicas(conf: Conf, model: ModelSpec) -> Iterator[tuple[str, int, list[str]]]:
+    """Each one's role, index and workers, in the order of the tree."""
+    for role, stage in conf.stages.items():
+        size = stage.tensor_parallel if isinstance(stage, EngineStageConf) else 1
+        for index in range(stage.replicas if model.vision or role != "encoder" else 0):
+            ranks = [f".rank-{rank}" for rank in range(size)] if size > 1 else [""]
+            yield role, index, [f"{role}-{index}{rank}" for rank in ranks]
+
+
+def _check_keys(conf: Conf, kind: str) -> None:
+    if kind != "cpu" and (kernels := conf.model.kernels) not in ("auto", "reference"):
+        raise ConfError(f'model.kernels is "{kernels}", which is for the CPU, and not for {kind}')
+    for role, stage in conf.stages.items():
+        if kind == "cpu" and stage.devices:
+            raise ConfError(f"{role}.devices names cards, but the model runs on the CPU")
+
+
+def _check_environments(conf: Conf) -> None:
+    for role, stage in conf.stages.items():
+        for name, value in stage.env.items():
+            if re.search(r"[=\0]", name) or "\0" in value:
+                raise ConfError(f"{role}.env: no environment can hold {name!r} = {value!r}")
+            if any(name == kind.visible for kind in KINDS.values()):
+                raise ConfError(
+                    f"{role}.env sets {name}, which would hide from the memory plan where its "
+                    f"workers are; set it for the whole server, and choose with {role}.devices"
+                )

@@ -6,18 +6,20 @@ from collections.abc import Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
-from actors.sizing import MB, Sizes, engine_sizes, kv_cache_key
+from actors.placement import MB
+from actors.sizing import Sizes, engine_sizes, kv_cache_key
 from conf.loader import ConfError
 from conf.schema import Conf
 from npu.plan import Device
 from npu.shard import workable_sizes
-from npu.spec import BLOCK_SIZE, ModelSpec
+from npu.spec import ModelSpec
 
 _Change = Mapping[str, float]
 
 
 def require_fit(conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> None:
     """Raises ConfError with the numbers, and with changes that were tried and do fit."""
+    on_cards = on_cards or bool(model.card_bytes)
     sizes = Sizes.of(conf, model, on_cards=on_cards)
     blocks = sizes.kv_blocks
     if not (full := [device for device in sizes.devices if not device.fits(blocks)]):
@@ -68,11 +70,11 @@ def describe(conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> list[st
     total = host.used(sizes.kv_blocks) + host.head_room
     lines.append(f"host memory: {_mb(total)} MB, of which the store is {_mb(store)}")
     lines += _capacities(conf, model, sizes)
-    if on_cards:
+    if on_cards and not model.card_bytes:
         verdict = "also fits" if Sizes.of(conf, model).fits else "does not fit"
         lines.append(
-            f"this release serves on the CPU alone, where the model {verdict} in this host's "
-            "memory; --set memory.cards_mb=[] prints that plan"
+            f"without cards, the model {verdict} in this host's memory; "
+            "--set memory.cards_mb=[] plans for what this host has"
         )
     return lines
 
@@ -92,9 +94,11 @@ def _rows(device: Device, blocks: Mapping[str, int]) -> Iterator[tuple[str, ...]
 def _capacities(conf: Conf, model: ModelSpec, sizes: Sizes) -> Iterator[str]:
     max_len, token = sizes.max_len, model.kv_bytes_per_token
     for role, blocks in sizes.kv_blocks.items():
-        requests = min(blocks // -(-max_len // BLOCK_SIZE), conf.engine_for(role).max_sequences)
+        requests = min(
+            blocks // -(-max_len // model.block_size), conf.engine_for(role).max_sequences
+        )
         yield (
-            f"each {role} engine: KV for {blocks * BLOCK_SIZE:,} tokens; "
+            f"each {role} engine: KV for {blocks * model.block_size:,} tokens; "
             f"requests of max_len ({max_len:,}) at once: {requests}"
         )
     if "prefill" in sizes.kv_blocks:
@@ -124,7 +128,7 @@ class _Remedies:
 
     def others(self) -> list[_Change]:
         conf, roles = self._conf, engine_sizes(self._conf)
-        found = self._largest("model.max_len", self._sizes.max_len, BLOCK_SIZE)
+        found = self._largest("model.max_len", self._sizes.max_len, self._model.block_size)
         stated = {kv_cache_key(conf, role): conf.engine_for(role).kv_cache_mb for role in roles}
         for key, size_mb in (stated | {"transfer.capacity_mb": conf.transfer.capacity_mb}).items():
             found += self._largest(key, size_mb or 0, 1)

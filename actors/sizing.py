@@ -1,9 +1,10 @@
 """How large the KV caches and the store are: what the conf says, or else what the plan leaves."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from actors.placement import MB, Seat, deal_cards
 from conf.loader import ConfError
 from conf.schema import Conf
 from npu import footprint
@@ -11,9 +12,8 @@ from npu.backends.builds import is_built, supported_instruction_sets
 from npu.memory import host_memory_bytes
 from npu.plan import Device, Need, deal_blocks
 from npu.shard import Shard
-from npu.spec import BLOCK_SIZE, ModelError, ModelSpec
+from npu.spec import ModelError, ModelSpec
 
-MB = 1 << 20
 # Of the host's memory, for all KV caches together, unless memory.fraction says how much is ours.
 _KV_SHARE = 0.25
 _DEFAULT_ROOM_BYTES = 128 * MB
@@ -39,12 +39,17 @@ class Sizes:
     chunk_tokens: int
     # The cards, if the plan is for cards, and last the host.
     devices: tuple[Device, ...]
+    # Each worker's card, by its name. Empty on the CPU.
+    seats: Mapping[str, Seat]
 
     @classmethod
-    def of(cls, conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> Self:
+    def of(
+        cls, conf: Conf, model: ModelSpec, *, on_cards: bool = False, kept: Mapping[str, Seat] = {}
+    ) -> Self:
         """Raises ConfError for sizes with which nothing could be served, in any memory.
 
         A cache whose size is left to the plan holds one request, whether or not that `fits`.
+        `on_cards` plans for memory.cards_mb, if the model has no cards. Running workers are `kept`.
         """
         max_len = conf.model.max_len or model.text.max_positions
         if max_len > model.text.max_positions:
@@ -55,16 +60,25 @@ class Sizes:
         embedding_bytes, kv_bytes = _store_bytes(conf, model, max_len)
         rest_bytes = _SERVER_BYTES + embedding_bytes + kv_bytes
         rest = Need("supervisor, API and store", "", head_room=rest_bytes)
-        devices = (_cards if on_cards else _host)(conf, model, rest)
+        seats: dict[str, Seat] = {}
+        if model.card_bytes or on_cards:
+            stated = tuple(int(size_mb * MB) for size_mb in conf.memory.cards_mb)
+            memories = model.card_bytes or stated
+            source = "memory.cards_mb lists" if memories == stated else "the visible cards are"
+            seats = deal_cards(conf, model, len(memories), source, kept)
+            devices = _cards(conf, model, rest, memories, seats)
+        else:
+            devices = _host(conf, model, rest)
         # Several chunks fit at once, so that one is written while another is read.
         chunk_bytes = min(kv_bytes // 4, _LARGEST_CHUNK_BYTES)
         return cls(
             max_len,
-            _kv_blocks(conf, model, devices, -(-max_len // BLOCK_SIZE)),
+            _kv_blocks(conf, model, devices, -(-max_len // model.block_size)),
             embedding_bytes,
             kv_bytes,
             max(1, chunk_bytes // model.kv_bytes_per_token),
             devices,
+            seats,
         )
 
     @property
@@ -84,7 +98,7 @@ def kv_cache_key(conf: Conf, role: str) -> str:
 
 
 def _host(conf: Conf, model: ModelSpec, rest: Need) -> tuple[Device, ...]:
-    widened = not any(map(is_built, supported_instruction_sets()))
+    widened = model.kernels == "reference" or not any(map(is_built, supported_instruction_sets()))
     workers = list(_workers(conf, model, widened))
     sizes = engine_sizes(conf).values()
     once = max(footprint.mapped_by_ranks(model, size, widened) for size in sizes)
@@ -94,20 +108,20 @@ def _host(conf: Conf, model: ModelSpec, rest: Need) -> tuple[Device, ...]:
     return (Device("this host", host_memory_bytes(), needs, conf.memory.fraction, shared),)
 
 
-def _cards(conf: Conf, model: ModelSpec, rest: Need) -> tuple[Device, ...]:
-    """The workers are dealt out in turn, in the order of the tree."""
-    cards = conf.memory.cards_mb
-    for role, size in engine_sizes(conf).items():
-        if size > len(cards):
-            raise ConfError(
-                f"{role}.tensor_parallel is {size}, but each rank needs a card of its own, "
-                f"and memory.cards_mb lists {len(cards)}"
-            )
+def _cards(
+    conf: Conf, model: ModelSpec, rest: Need, memories: Sequence[int], seats: Mapping[str, Seat]
+) -> tuple[Device, ...]:
     workers = [need for need, _ in _workers(conf, model, widened=False)]
     needs = [replace(need, head_room=_CARD_ACTOR_BYTES) for need in workers]
     devices = (
-        Device(f"card {i}", int(size_mb * MB), tuple(needs[i :: len(cards)]), conf.memory.fraction)
-        for i, size_mb in enumerate(cards)
+        Device(
+            f"card {card}" + (f" of {host}" if host else ""),
+            memory,
+            tuple(need for need in needs if seats[need.name] == (host, card)),
+            conf.memory.fraction,
+        )
+        for host in sorted({seat.host for seat in seats.values()})
+        for card, memory in enumerate(memories)
     )
     processes = Need("the workers", "", head_room=sum(need.head_room for need in workers))
     # The cards may be in another machine, so their host is taken to have what it needs.

@@ -114,6 +114,8 @@ def _int8(outputs: int, inputs: int) -> Weights:
 
 def _floats(spec: ModelSpec, count: int, *, copied: bool = False, widened: bool = False) -> Weights:
     stored, widest = DTYPE_BYTES[spec.stored_dtype], DTYPE_BYTES[spec.dtype]
+    if spec.device != "cpu":
+        return Weights(count * widest, 0)
     total = count * (_FLOAT if widened else min(stored, widest))
     return Weights(total, 0 if copied or widened or stored > widest else total)
 

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
-from functools import partial
 
 from npu import footprint
 from npu.backends.accelerator import Accelerator
@@ -45,13 +44,13 @@ class LanguageRunner:
         steps: Steps | None = None,
     ) -> None:
         self._spec, self._text, self._ranks = spec, spec.text, ranks
-        self._guard = partial(guard, spec, card)
+        self._guard = guard(spec, card)
         shards = [Shard.of(spec, rank, ranks.size) for rank in range(ranks.size)]
         shard, widths = shards[ranks.rank], [len(each.vocab) for each in shards]
         self._kv_heads = shard.kv_heads
         need = footprint.language_weights(spec, shard).total
         need += num_blocks * footprint.kv_block_bytes(spec, shard)
-        with self._guard():
+        with self._guard:
             shapes = Shapes.of_shard(spec, shard)
             opened = self._backend = open_tested(spec, backend, card, shapes, need, tick)
             weights = Checkpoint(spec, tick, without=spec.vision_tensors)
@@ -76,7 +75,7 @@ class LanguageRunner:
     def capture_graphs(self) -> None:
         """After the warm-up, if its `steps` ask for them. The self-test's policy applies."""
         if isinstance(self._forward, DeviceForward):
-            with self._guard():
+            with self._guard:
                 try:
                     self._forward.capture_graphs()
                 except Exception as error:
@@ -104,7 +103,7 @@ class LanguageRunner:
                 wanted.append(rows - 1)
         # Ranks wait for one another, so they must run side by side.
         turn = self._backend.turn(rows == len(chunks)) if self._ranks.size == 1 else nullcontext()
-        with turn, self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard():
+        with turn, self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard:
             if longest > self._text.max_positions:
                 raise ValueError(f"{longest} tokens exceed the model's {self._text.max_positions}")
             return self._head(self._forward(chunks, rows, wanted), chunks)
@@ -116,7 +115,7 @@ class LanguageRunner:
 
         `heads` are numbered as in the whole model. By default they are all that this rank holds.
         """
-        with self._guard():
+        with self._guard:
             return self._forward.cache.read(blocks, start, end, self._place_of(heads))
 
     def write_kv(
@@ -128,7 +127,7 @@ class LanguageRunner:
         heads: range | None = None,
     ) -> None:
         """The inverse of `read_kv`."""
-        with self._guard():
+        with self._guard:
             self._forward.cache.write(blocks, start, end, data, self._place_of(heads))
 
     def _place_of(self, heads: range | None) -> slice:

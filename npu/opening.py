@@ -13,7 +13,7 @@ from npu.backends.reference import ReferenceBackend
 from npu.checks import HostChecks, Shapes
 from npu.device.checks import DeviceChecks
 from npu.device.claim import claim
-from npu.device.faults import sorting
+from npu.device.faults import Guard
 from npu.device.kinds import KINDS
 from npu.ranks import RankError
 from npu.self_test import Finding, act_on, examine
@@ -62,7 +62,7 @@ def guard(spec: ModelSpec, card: int) -> AbstractContextManager[None]:
     """Surrounds all work on a card. What it raises, if not a DeviceFault, can be survived."""
     if spec.device == "cpu":
         return nullcontext()
-    return sorting(f"{spec.device}:{card}", ModelError, RankError)
+    return Guard(f"{spec.device}:{card}", ModelError, RankError)
 
 
 def _ignore(label: str) -> None:

@@ -1,13 +1,18 @@
 """What a fork server imports, so that a forked worker imports nothing slow. Free of torch.
 
 Importing these starts no thread and runs no tensor operation: neither would survive the fork.
+An accelerator's workers are never forked. A spare process imports these, and opens no card.
 """
 
+from npu.device.kinds import KINDS
 from npu.spec import ModelSpec
 
 
 def preload(spec: ModelSpec) -> tuple[str, ...]:
+    common: tuple[str, ...] = ("npu.language",)
+    if kind := KINDS.get(spec.device):
+        common += (kind.extension, kind.backend.partition(":")[0])
     if (vision := spec.family.vision) is None:
-        return ("npu.language",)
+        return common
     own = (name.partition(":")[0] for name in (vision.images, vision.tower))
-    return ("npu.language", "npu.vision", *own)
+    return (*common, "npu.vision", *own)

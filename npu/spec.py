@@ -37,6 +37,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     quantization: Gptq | None = None
     # How the conf wants it run. `device` is never "auto".
     device: DeviceKind = "cpu"
+    # The memory of each visible card of a host.
+    card_bytes: tuple[int, ...] = ()
     kernels: str = "auto"
     int8_at_load: bool = False
     on_self_test_failure: Literal["fall_back", "refuse"] = "fall_back"

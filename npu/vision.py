@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from pkgutil import resolve_name
 from typing import Protocol
 
@@ -63,10 +62,10 @@ class VisionRunner:
         self._vision = spec.vision
         self._tick = tick
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._guard = partial(guard, spec, card)
+        self._guard = guard(spec, card)
         self._images: Images = resolve_name(spec.family.vision.images)(spec, spec.vision, tick)
         need = footprint.vision_weights(spec).total + footprint.vision_activations(spec)
-        with self._guard():
+        with self._guard:
             self._backend = open_tested(spec, backend, card, Shapes.of_tower(spec), need, tick)
             weights = Checkpoint(spec, tick, only=spec.vision_tensors)
             self._tower = build_tower(spec, weights, self._backend)
@@ -114,7 +113,7 @@ class VisionRunner:
         return True
 
     def _embed(self, views: list[Tensor]) -> memoryview:
-        with self._guard(), self._backend.turn():
+        with self._guard, self._backend.turn():
             spans = [self._tower(pixels).to(self._dtype) for pixels in views]
             rows = self._backend.download(spans[0] if len(spans) == 1 else torch.cat(spans))
         return rows.view(torch.uint8).flatten().numpy().data

@@ -5,8 +5,6 @@ caught the error and went on could serve stale tokens, and the rule is to surviv
 """
 
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 _REFUSED_ALLOCATION = re.compile(r"(NPU|CUDA) out of memory\. Tried to allocate")
 # Any of these means that the runtime has failed, whatever the error's type.
@@ -54,14 +52,22 @@ def sort(error: Exception, device: str) -> BaseException:
     return DeviceFault(f"{type(error).__name__} on {device}: {text}")
 
 
-@contextmanager
-def sorting(device: str, *passed: type[Exception]) -> Iterator[None]:
-    """Sorts what its block raises, unless that is one of `passed`."""
-    try:
-        yield
-    except passed:
-        raise
-    except Exception as error:
-        if (verdict := sort(error, device)) is error:
-            raise
-        raise verdict from error
+class Guard:
+    """Surrounds all work on a card, and sorts what that raises, unless it is one of `passed`."""
+
+    def __init__(self, device: str, *passed: type[Exception]) -> None:
+        self._device, self._passed = device, passed
+        self._fault: DeviceFault | None = None
+
+    def __enter__(self) -> None:
+        if self._fault is not None:
+            raise self._fault  # whoever waited for the work that failed had been cancelled
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if not isinstance(error, Exception) or isinstance(error, self._passed):
+            return
+        verdict = sort(error, self._device)
+        if isinstance(verdict, DeviceFault):
+            self._fault = verdict
+        if verdict is not error:
+            raise verdict from error

@@ -14,6 +14,9 @@ class Kind:
     # Tokens in one block of the KV cache.
     block_size: int
     collectives: str
+    # Whether its attention takes float32, and the first major version of a card with bfloat16.
+    has_float32: bool
+    bfloat16_since: int
     # A host that has such cards has files under /dev that match.
     files: str
     # Lists the cards that a process may see, and so renumbers them from 0.
@@ -37,6 +40,8 @@ KINDS = {
         backend="npu.backends.ascend:AscendBackend",
         block_size=128,
         collectives="hccl",
+        has_float32=False,
+        bfloat16_since=0,
         files="davinci[0-9]*",
         visible="ASCEND_RT_VISIBLE_DEVICES",
         ids_survive_containers=True,
@@ -51,6 +56,8 @@ KINDS = {
         backend="npu.backends.cuda:CudaBackend",
         block_size=16,
         collectives="nccl",
+        has_float32=True,
+        bfloat16_since=8,
         files="nvidia[0-9]*",
         visible="CUDA_VISIBLE_DEVICES",
         ids_survive_containers=False,

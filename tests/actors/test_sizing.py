@@ -6,8 +6,9 @@ from pathlib import Path
 import pytest
 
 from actors import sizing
+from actors.placement import MB
 from actors.plan_text import describe, require_fit
-from actors.sizing import MB, Sizes
+from actors.sizing import Sizes
 from actors.topology import build_tree
 from conf.loader import ConfError, load
 from npu.plan import Device, Need, deal_blocks
@@ -35,7 +36,7 @@ def scenario(tmp_path, monkeypatch):
 
 def test_every_shipped_conf_has_its_model_here():
     shipped = {path.stem for path in (Path(__file__).parents[2] / "conf").glob("*.toml")}
-    assert shipped == {"epd", *CONFIGS}
+    assert shipped == {"epd", "epd-two-hosts", *CONFIGS}
 
 
 @pytest.mark.parametrize("name", CONFIGS)
@@ -142,4 +143,4 @@ def test_the_plan_says_what_a_request_and_an_image_take(scenario):
     assert "57,344 bytes a token, 1,792 MB for max_len" in text
     assert re.search(r"decode engine: .* max_len \(32,768\) at once: 3\n", text)
     assert "at most 4,096 tokens" in text
-    assert "CPU alone, where the model also fits" in text
+    assert "without cards, the model also fits" in text
