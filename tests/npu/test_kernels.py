@@ -1,12 +1,15 @@
 """Every build of the kernels that this CPU can run, against the reference, on odd shapes."""
 
 import math
+import os
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
 
+from npu import backends
 from npu.backends import choice
 from npu.backends.base import Linear, Norm, Projection
 from npu.backends.builds import is_built, supported_instruction_sets
@@ -20,11 +23,16 @@ from npu.spec import BLOCK_SIZE, ModelError
 
 DTYPES = ["float32", "bfloat16", "float16"]
 REFERENCE = ReferenceBackend(lambda label: None)
+# From test_kernels_sanitized.py: a folder of builds that take the place of the installed ones.
+if SANITIZED := os.environ.get("SANITIZED_KERNELS"):
+    backends.__path__.insert(0, SANITIZED)
 
 
 @pytest.fixture(params=["avx2", "avx512", "avx512_bf16"])
 def native(request):
-    if request.param not in supported_instruction_sets():
+    if SANITIZED and not Path(SANITIZED, f"_{request.param}.so").exists():
+        pytest.skip(f"{request.param} was not built with the sanitizer")
+    if not SANITIZED and request.param not in supported_instruction_sets():
         pytest.skip(f"this CPU lacks {request.param}")
     if not is_built(request.param) and not shutil.which("c++"):
         pytest.skip("there is no compiler to build the kernels with")
@@ -43,6 +51,8 @@ def assert_close(actual, expected, backend, linear=None):
 
 
 def assert_projects(backend, linear, x):
+    if SANITIZED:  # those builds are a hundred times slower
+        x = x[: max(2_000_000 // linear.flops_per_row, 1)]
     guarded = torch.randn(len(x) + 1, linear.outputs)
     expected = guarded.clone()
     backend.prepare(linear)(x, guarded[:-1])
