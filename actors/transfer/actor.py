@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import secrets
 
 import msgspec
 
@@ -9,16 +10,18 @@ from actors.args import TransferArgs
 from actors.messages import (
     Abort,
     Audit,
-    Call,
+    Collected,
     Failed,
-    FromStore,
     Lease,
-    Leased,
+    Parcel,
     Roster,
     Seal,
+    Ship,
     ToTransfer,
 )
 from actors.transfer.arena import Arena, arena_address
+from actors.transfer.couriers import Couriers
+from actors.transfer.exchange import Exchange, Word
 from actors.transfer.leases import EXPIRY_S, LeaseTable
 from supervisor.actor import Actor
 from supervisor.context import Context
@@ -34,15 +37,25 @@ class Transfer(Actor):
     def __init__(self, context: Context, args: TransferArgs) -> None:
         super().__init__(context, args)
         self._links: dict[Identity, Link] = {}
-        self._table = LeaseTable(
-            context.who.incarnation, args.embedding_bytes, args.kv_bytes, self._reply
-        )
         fd = os.memfd_create("vigil-arena")
         os.ftruncate(fd, args.embedding_bytes + args.kv_bytes)
         self._arena = Arena(fd)
+        self._table: LeaseTable | Exchange
+        self._couriers: Couriers | None = None
+        if args.conf.backend == "shm":
+            sizes = args.embedding_bytes, args.kv_bytes
+            self._table = LeaseTable(context.who.incarnation, *sizes, self._reply)
+        else:
+            prefix = f"vigil-{secrets.token_hex(8)}"  # other trees may share the store
+            self._table = Exchange(context.who, args, prefix, self._reply, context.clock.now)
+            self._couriers = Couriers(context, args.conf, self._table, fd)
         listener, _ = listen(arena_address(context.address))
         context.spawn(hand_out(listener, fd))
         context.spawn(self._expire())
+
+    async def start(self) -> None:
+        if self._couriers is not None:
+            await self._couriers.start()
 
     def receive(self, message: ToTransfer, sender: Identity, link: Link) -> None:
         self._links[sender] = link
@@ -56,10 +69,14 @@ class Transfer(Actor):
             case Audit(ids):
                 table.renew(ids, self.context.clock.now())
                 link.post(Roster(table.standings()))
-            case Call():
+            case Ship() | Parcel() | Collected():
+                assert isinstance(table, Exchange)
+                table.hear(message)
+            case _:
                 if isinstance(message, Seal) and faults.take("corrupt"):
                     self._arena.damage(message.handle)
                 table.call(sender, message)
+        self._wake()
 
     def notice(self, notice: Notice) -> None:
         match notice:
@@ -68,6 +85,7 @@ class Transfer(Actor):
                 self._links.pop(who, None)
             case Reaped(who):
                 self._table.reaped(who)
+        self._wake()
 
     def load(self) -> Load:
         statistics = self._table.statistics()
@@ -79,7 +97,11 @@ class Transfer(Actor):
         del statistics["waiting"]
         return statistics
 
-    def _reply(self, to: Identity, message: FromStore | Leased | Failed) -> None:
+    def _wake(self) -> None:
+        if self._couriers is not None:
+            self._couriers.wake()
+
+    def _reply(self, to: Identity, message: Word) -> None:
         if isinstance(message, Failed):
             named = f"{self.context.who.name}: {message.message}"
             message = msgspec.structs.replace(message, message=named)

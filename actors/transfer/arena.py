@@ -2,11 +2,16 @@
 
 import mmap
 import os
+from collections.abc import Iterable
+from typing import TYPE_CHECKING
 
 import xxhash
 
-from actors.messages import Handle
+from actors.transfer.extents import Extents
 from supervisor import link
+
+if TYPE_CHECKING:  # a porter starts sooner without the messages
+    from actors.messages import Handle
 
 
 class Arena:
@@ -15,29 +20,42 @@ class Arena:
     def __init__(self, fd: int) -> None:
         self._memory = memoryview(mmap.mmap(fd, 0))
 
-    def write(self, handle: Handle, data: memoryview) -> int:
+    def write(self, handle: "Handle", data: memoryview) -> int:
         """Returns the checksum."""
-        done = 0
-        for offset, length in handle.extents:
-            self._memory[offset : offset + length] = data[done : done + length]
-            done += length
-        return _checksum(handle, data)
+        self.fill(handle.extents, data)
+        return bind(content_checksum(handle.key, [data]), handle)
 
-    def read(self, handle: Handle) -> memoryview | None:
+    def read(self, handle: "Handle") -> memoryview | None:
         """None if it does not verify. The copy is what is checked, since the arena may change."""
-        pieces = (self._memory[offset : offset + length] for offset, length in handle.extents)
-        data = memoryview(bytearray().join(pieces))
-        return data if _checksum(handle, data) == handle.checksum else None
+        data = memoryview(bytearray().join(self.pieces(handle.extents)))
+        sound = bind(content_checksum(handle.key, [data]), handle) == handle.checksum
+        return data if sound else None
 
-    def damage(self, handle: Handle) -> None:
+    def pieces(self, extents: Extents) -> list[memoryview]:
+        return [self._memory[offset : offset + length] for offset, length in extents]
+
+    def fill(self, extents: Extents, data: memoryview) -> None:
+        done = 0
+        for piece in self.pieces(extents):
+            piece[:] = data[done : done + piece.nbytes]
+            done += piece.nbytes
+
+    def damage(self, handle: "Handle") -> None:
         offset, length = handle.extents[0]
         self._memory[offset + length // 2] ^= 1
 
 
-def _checksum(handle: Handle, data: memoryview) -> int:
-    """Covers the item's identity too, so that another item's sound bytes do not pass."""
-    identity = f"{handle.key}/{handle.incarnation}/{handle.generation}"
-    return xxhash.xxh3_64_intdigest(data, xxhash.xxh3_64_intdigest(identity.encode()))
+def content_checksum(key: str, pieces: Iterable[memoryview]) -> int:
+    """Covers the key too, so that another item's sound bytes do not pass."""
+    checksum = xxhash.xxh3_64(seed=xxhash.xxh3_64_intdigest(key.encode()))
+    for piece in pieces:
+        checksum.update(piece)
+    return checksum.intdigest()
+
+
+def bind(checksum: int, handle: "Handle") -> int:
+    """Ties a content checksum to one use of the arena's room. A second time, it unties it."""
+    return checksum ^ xxhash.xxh3_64_intdigest(f"{handle.incarnation}/{handle.generation}".encode())
 
 
 def arena_address(mailbox: str) -> str:

@@ -155,27 +155,27 @@ class Store:
 
 
 class Stores:
-    """Follows the transfer actor through its restarts. A request names the incarnation to use."""
+    """Follows this host's transfer actor through restarts. A request names the one to use."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._stores: dict[Identity, Store] = {}
-        self._last_down: Down | None = None
+        self._last_down: dict[str, Down] = {}
 
     def __getitem__(self, who: Identity) -> Store:
         """The API may hear of an incarnation before this actor does, or after it has died."""
         store = self._stores.get(who) or Store(self._context, who)
-        if self._last_down is not None and self._context.is_down(who):
-            store.down(self._last_down)
+        if who.name in self._last_down and self._context.is_down(who):
+            store.down(self._last_down[who.name])
         else:
             self._stores[who] = store
         return store
 
     def notice(self, notice: Notice) -> None:
         match notice:
-            case Up(who, "transfer"):
+            case Up(who, "transfer") if self._context.is_local(notice):
                 self[who].up(notice)
             case Down(role="transfer"):
-                self._last_down = notice
+                self._last_down[notice.who.name] = notice
                 for who in [who for who in self._stores if self._context.is_down(who)]:
                     self._stores.pop(who).down(notice)

@@ -5,6 +5,17 @@ from bisect import bisect_left
 Extents = tuple[tuple[int, int], ...]
 
 
+def cut(extents: Extents, start: int, size: int) -> Extents:
+    """Where the bytes [start, start + size) of an item lie."""
+    found = []
+    for offset, length in extents:
+        low, high = max(start, 0), min(start + size, length)
+        if low < high:
+            found.append((offset + low, high - low))
+        start -= length
+    return tuple(found)
+
+
 class ExtentPool:
     """An item may lie in several pieces, so whatever is free can be used: nothing fragments."""
 

@@ -63,10 +63,11 @@ class LeaseTable:
         embedding_bytes: int,
         kv_bytes: int,
         reply: Callable[[Identity, FromStore | Leased | Failed], None],
+        start: int = 0,
     ) -> None:
         self._incarnation = incarnation
-        self._embeddings = ExtentPool(0, embedding_bytes)
-        self._kv = ExtentPool(embedding_bytes, kv_bytes)
+        self._embeddings = ExtentPool(start, embedding_bytes)
+        self._kv = ExtentPool(start + embedding_bytes, kv_bytes)
         self._reply = reply
         self._generations = itertools.count()
         self._items: dict[str, _Item] = {}
@@ -78,6 +79,9 @@ class LeaseTable:
         self._waiting_leases: list[_Lease] = []
         self._waiting_calls: list[tuple[Identity, Put | Get]] = []
         self.counters = Counter(embedding_queries=0, embedding_hits=0)
+
+    def __contains__(self, id: str) -> bool:
+        return id in self._leases
 
     def lease(self, owner: Identity, asked: Lease, now: float) -> None:
         if (size := sum(asked.embeddings.values())) > self._embeddings.size:

@@ -1,0 +1,1 @@
+"""The outside stores. Each is one module, named as in `transfer.backend`, with a `Client`."""

@@ -1,0 +1,26 @@
+"""What Vigil asks of an outside store."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+
+class StoreFault(Exception):
+    """The message is the store's own reason, on one line."""
+
+
+class Backend(Protocol):
+    """Every method may raise StoreFault, and should within `timeout_s`.
+
+    They block, and may hold the GIL or overrun, so they are called only in a porter's process.
+    """
+
+    def __init__(self, host: str, port: int, timeout_s: float) -> None:
+        """Connects."""
+
+    def put(self, name: str, data: memoryview, expiry_s: int) -> None: ...
+
+    def get(self, name: str) -> bytes | None:
+        """None if the store does not have it."""
+
+    def delete(self, names: Sequence[str]) -> None:
+        """A name that is not there is no error."""

@@ -1,0 +1,57 @@
+"""What a transfer actor asks of a porter. Each errand gets one Outcome."""
+
+import msgspec
+
+from actors.transfer.extents import Extents
+
+# For one call, which moves one parcel at most. The client is asked to keep to the first, and its
+# process is killed at the second.
+CLIENT_TIMEOUT_S = 1.5
+DEADLINE_S = 2.0
+# A call that fails after more than this has found the store hanging. Whoever has waited as long
+# behind it fails with it, so that no request sits through two time-outs.
+HANGING_S = 0.5
+# Only a backstop, for the parcels of a transfer actor that has died.
+PARCEL_EXPIRY_S = 120
+
+
+class Setup(msgspec.Struct, frozen=True):
+    parent: int
+    arena_fd: int
+    backend: str
+    host: str
+    port: int
+
+
+class _Errand(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Connect(_Errand, frozen=True):
+    pass
+
+
+class Verify(_Errand, frozen=True):
+    key: str
+    extents: Extents
+    checksum: int
+
+
+class Upload(_Errand, frozen=True):
+    name: str
+    extents: Extents
+    expiry_s: int = PARCEL_EXPIRY_S
+
+
+class Download(_Errand, frozen=True):
+    name: str
+    extents: Extents
+
+
+class Delete(_Errand, frozen=True):
+    names: list[str]
+
+
+Errand = Connect | Verify | Upload | Download | Delete
+# Why it failed, if it did.
+Outcome = str | None

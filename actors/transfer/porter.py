@@ -1,0 +1,94 @@
+"""The transfer actor's side of a process that talks to the outside store."""
+
+import asyncio
+import os
+import subprocess
+import sys
+from pathlib import Path
+from socket import socket, socketpair
+
+import msgspec
+
+from actors.transfer.errands import DEADLINE_S, HANGING_S, Errand, Outcome, Setup
+from conf.hosts import split_address
+from conf.schema import TransferConf
+from supervisor.clock import AwakeClock
+
+_START_S = 20.0
+_REAP_S = 2.0
+_REAP_POLL_S = 0.002
+_decode = msgspec.json.Decoder[Outcome](Outcome).decode
+
+
+class Porter:
+    """Runs one errand at a time. Make it on the event loop: a child dies with its thread."""
+
+    process: subprocess.Popen[bytes]
+    _socket: socket
+    # None until the process has said that it is ready.
+    _streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None
+
+    def __init__(self, conf: TransferConf, arena_fd: int, clock: AwakeClock) -> None:
+        assert conf.address is not None
+        self._setup = Setup(os.getpid(), arena_fd, conf.backend, *split_address(conf.address))
+        self._clock = clock
+        self._launch()
+
+    async def run(self, errand: Errand) -> Outcome:
+        """Once this returns, the errand will touch the arena no more, however it went."""
+        if self.process.poll() is not None:
+            await self._replace()
+        if self._streams is None:
+            self._streams = await asyncio.open_connection(sock=self._socket)
+            if (failure := await self._outcome(_START_S)) is not None:
+                await self._replace()
+                return failure
+        began = self._clock.now()
+        self._streams[1].write(msgspec.json.encode(errand) + b"\n")
+        failure = await self._outcome(DEADLINE_S)
+        # A call that timed out may yet complete, and its client may never be sound again.
+        if failure is not None and self._clock.now() - began > HANGING_S:
+            await self._replace()
+        return failure
+
+    async def close(self) -> None:
+        """Raises TimeoutError if it will not die. Only a new arena is safe from it then."""
+        self.process.kill()
+        if self._streams is None:
+            self._socket.close()
+        else:
+            self._streams[1].transport.abort()
+        await self._reap()
+
+    async def _outcome(self, deadline_s: float) -> Outcome:
+        assert self._streams is not None
+        try:
+            async with self._clock.timeout(deadline_s):
+                return _decode(await self._streams[0].readuntil())
+        except TimeoutError:
+            return f"no answer came within {deadline_s:g} s"
+        except (asyncio.IncompleteReadError, ConnectionError):
+            return f"its client's process ended with status {await self._reap()}"
+
+    async def _reap(self) -> int:
+        async with self._clock.timeout(_REAP_S):
+            while (status := self.process.poll()) is None:  # noqa: ASYNC110 - no pidfd needed
+                await asyncio.sleep(_REAP_POLL_S)
+        return status
+
+    async def _replace(self) -> None:
+        await self.close()
+        self._launch()
+
+    def _launch(self) -> None:
+        self._streams = None
+        self._socket, theirs = socketpair()
+        setup = msgspec.json.encode(self._setup).decode()
+        path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
+        with theirs:
+            self.process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "actors.transfer.porter_process", setup],
+                stdin=theirs.fileno(),
+                pass_fds=[self._setup.arena_fd],
+                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+            )

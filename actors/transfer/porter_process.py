@@ -1,0 +1,79 @@
+"""A process that carries bytes between the arena and an outside store, and may be killed any time.
+
+Its standard input is a socket, and a message is one line of JSON. It answers its Setup, which is
+its argument, and then each Errand with an Outcome.
+"""
+
+import importlib
+import os
+import socket
+import sys
+from collections.abc import Callable
+from functools import cache, partial
+from typing import NoReturn
+
+import msgspec
+from setproctitle import setproctitle
+
+from actors.transfer.arena import Arena, content_checksum
+from actors.transfer.backends.base import Backend, StoreFault
+from actors.transfer.errands import (
+    CLIENT_TIMEOUT_S,
+    Connect,
+    Delete,
+    Download,
+    Errand,
+    Outcome,
+    Setup,
+    Upload,
+    Verify,
+)
+from supervisor.linux import die_with_parent
+
+
+def serve(actor: socket.socket, setup: Setup) -> NoReturn:
+    def answer(outcome: Outcome) -> None:
+        actor.sendall(msgspec.json.encode(outcome) + b"\n")
+
+    die_with_parent(setup.parent)
+    setproctitle(f"vigil {setup.backend} porter")
+    try:
+        client = importlib.import_module(f"actors.transfer.backends.{setup.backend}").Client
+    except ImportError as error:
+        answer(f"its client is missing ({error}); install Vigil with the extra {setup.backend}")
+    else:
+        answer(None)
+        store = cache(partial(client, setup.host, setup.port, CLIENT_TIMEOUT_S))
+        arena, decoder = Arena(setup.arena_fd), msgspec.json.Decoder[Errand](Errand)
+        for line in actor.makefile("rb"):
+            try:
+                answer(run_errand(decoder.decode(line), arena, store))
+            except StoreFault as fault:
+                answer(str(fault))
+    os._exit(0)  # a client may hang while it closes
+
+
+def run_errand(errand: Errand, arena: Arena, store: Callable[[], Backend]) -> Outcome:
+    match errand:
+        case Connect():
+            store()
+        case Verify(key, extents, checksum):
+            if content_checksum(key, arena.pieces(extents)) != checksum:
+                return "the data does not match its checksum"
+        case Upload(name, extents, expiry_s):
+            pieces = arena.pieces(extents)
+            whole = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
+            store().put(name, whole, expiry_s)
+        case Download(name, extents):
+            if (data := store().get(name)) is None:
+                return f"the key {name} is gone: it was evicted, or expired, or lost in a restart"
+            if len(data) != (length := sum(length for _, length in extents)):
+                return f"the key {name} holds {len(data)} bytes, and {length} were put"
+            arena.fill(extents, memoryview(data))
+        case Delete(names):
+            store().delete(names)
+    return None
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=0), msgspec.json.decode(sys.argv[1], type=Setup))
