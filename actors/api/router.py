@@ -92,6 +92,8 @@ class Router:
         except TimeoutError:
             down = self._last_down.get((role, host)) or self._last_down.get((role, None))
             why = Failed.by(down, flight.id).message if down else "the model is still loading"
+            if leaving := [each.who.name for each in self._leaving if each.role == role]:
+                why = f"{leaving[0]} is draining, at the operator's wish"
             message = f"no {role} replica was ready within {STAGE_WAIT_S:g} s; {why}"
             raise Fault(Failed(flight.id, "stage_unavailable", message)) from None
 

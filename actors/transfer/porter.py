@@ -1,6 +1,7 @@
 """The transfer actor's side of a process that talks to the outside store."""
 
 import asyncio
+import math
 import os
 import subprocess
 import sys
@@ -9,12 +10,14 @@ from socket import socket, socketpair
 
 import msgspec
 
-from actors.transfer.errands import DEADLINE_S, HANGING_S, Errand, Outcome, Setup
+from actors.transfer.errands import DEADLINE_S, Errand, Outcome, Setup
 from conf.hosts import split_address
 from conf.schema import TransferConf
 from supervisor.clock import AwakeClock
 
 _START_S = 20.0
+# A client that fails for this long may itself be what is wrong.
+_FAILING_S = 5.0
 _REAP_S = 2.0
 _REAP_POLL_S = 0.002
 _decode = msgspec.json.Decoder[Outcome](Outcome).decode
@@ -27,6 +30,9 @@ class Porter:
     _socket: socket
     # None until the process has said that it is ready.
     _streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None
+    # It is still in a call, which may yet write to the arena.
+    _overran: bool
+    _failing_since: float
 
     def __init__(self, conf: TransferConf, arena_fd: int, clock: AwakeClock) -> None:
         assert conf.address is not None
@@ -43,11 +49,10 @@ class Porter:
             if (failure := await self._outcome(_START_S)) is not None:
                 await self._replace()
                 return failure
-        began = self._clock.now()
         self._streams[1].write(msgspec.json.encode(errand) + b"\n")
-        failure = await self._outcome(DEADLINE_S)
-        # A call that timed out may yet complete, and its client may never be sound again.
-        if failure is not None and self._clock.now() - began > HANGING_S:
+        failure, now = await self._outcome(DEADLINE_S), self._clock.now()
+        self._failing_since = math.inf if failure is None else min(self._failing_since, now)
+        if self._overran or now - self._failing_since > _FAILING_S:
             await self._replace()
         return failure
 
@@ -66,6 +71,7 @@ class Porter:
             async with self._clock.timeout(deadline_s):
                 return _decode(await self._streams[0].readuntil())
         except TimeoutError:
+            self._overran = True
             return f"no answer came within {deadline_s:g} s"
         except (asyncio.IncompleteReadError, ConnectionError):
             return f"its client's process ended with status {await self._reap()}"
@@ -81,7 +87,7 @@ class Porter:
         self._launch()
 
     def _launch(self) -> None:
-        self._streams = None
+        self._streams, self._overran, self._failing_since = None, False, math.inf
         self._socket, theirs = socketpair()
         setup = msgspec.json.encode(self._setup).decode()
         path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]

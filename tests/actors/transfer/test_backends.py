@@ -126,6 +126,15 @@ async def test_a_dead_store_fails_a_call_in_time_and_its_successor_serves_at_onc
 
 
 @pytest.mark.parametrize("store", ["valkey"], indirect=True)
+async def test_a_porter_that_keeps_failing_is_replaced(porter, monkeypatch):
+    monkeypatch.setattr("actors.transfer.porter._FAILING_S", 0)
+    first = porter.process
+    for replaced in (False, True):
+        assert await porter.run(Download("absent", TARGET)) is not None
+        assert (porter.process is not first) == replaced
+
+
+@pytest.mark.parametrize("store", ["valkey"], indirect=True)
 async def test_a_porter_that_hangs_is_gone_before_its_errand_fails(porter, fd):
     hung = porter.process
     hung.send_signal(signal.SIGSTOP)

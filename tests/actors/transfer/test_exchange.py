@@ -193,7 +193,9 @@ def test_in_any_order_of_events_all_arrives_whole_within_the_quota_and_nothing_i
             items = dict([random.choice(list(images.items()))])
             requests[id] = world.image(id, *way, *next(iter(items.items())), got)
         else:
-            items = {f"{id}/{index}": random.randbytes(random.randint(1, ROOM)) for index in range(4)}
+            items = {
+                f"{id}/{index}": random.randbytes(random.randint(1, ROOM)) for index in range(4)
+            }
             requests[id] = world.kv(id, *way, items, got)
         sent |= {(id, key): data for key, data in items.items()}
     aborted, hardship = set(), random.choice([0, 0.02])
