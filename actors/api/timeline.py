@@ -3,12 +3,12 @@
 from typing import Literal, get_args
 
 from actors.messages import (
+    About,
     Embedded,
     Leased,
     Measured,
     Preempted,
     Prefilled,
-    Reply,
     Reserved,
     Started,
 )
@@ -46,7 +46,7 @@ class Timeline:
     def end(self, now: float) -> None:
         self.enter(self.phase, max(now, self._since))
 
-    def heard(self, actor: str, role: str, reply: Reply, now: float, *, working: bool) -> None:
+    def heard(self, actor: str, role: str, reply: About, now: float, *, working: bool) -> None:
         """`working` is whether any model is still at work on it, after these words."""
         match reply:
             case Started():
