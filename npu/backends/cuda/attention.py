@@ -162,7 +162,7 @@ def _attend(
         )
 
     total = tl.where(total == 0, 1.0, total)
-    result /= total[:, None]
+    result *= (1 / total)[:, None]
     index, wanted = row * HEADS + head, is_live[:, None] & (feature < DIM)
     if splits == 1:
         tl.store(out + index[:, None] * DIM + feature, result, wanted)

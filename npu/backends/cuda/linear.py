@@ -28,9 +28,10 @@ class CudaLinear:
         self._card, self._outputs = card, linear.outputs
         self._columns = sum(part.outputs for part in parts)
         self._activation, self._residual = linear.activation, linear.residual
-        self._norm = norm and Norm(
-            place(norm.weight), None if norm.bias is None else place(norm.bias), norm.eps
-        )
+        self._norm = None
+        if norm is not None:
+            shift = None if norm.bias is None else place(norm.bias.to(backend.dtype))
+            self._norm = Norm(place(norm.weight.to(backend.dtype)), shift, norm.eps)
         self._bias = backend.bias_of(parts)
         self._matrices: list[Int8Matrix] = []
         self._weight: Tensor | None = None
@@ -39,10 +40,12 @@ class CudaLinear:
         else:
             weights = [place(part.weight).to(backend.dtype).contiguous() for part in parts]
             self._weight = weights[0] if len(weights) == 1 else torch.cat(weights)
+        is_in_order = all(matrix.order is None for matrix in self._matrices)
+        self._fuses_norm = is_in_order and norm is not None and norm.bias is None
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
         norm, is_one_row = self._norm, len(x) == 1 and len(self._matrices) <= 1
-        if norm is not None and not (is_one_row and norm.bias is None):
+        if norm is not None and not (is_one_row and self._fuses_norm):
             normalize(x, norm, x := torch.empty_like(x))
             norm = None
         if is_one_row:
@@ -55,25 +58,28 @@ class CudaLinear:
             self._finish(self._many_rows(x)[None], out)
 
     def _one_row(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
-        if self._weight is not None:
-            tensors = (self._weight, None, None, None)
-            inputs, group, at_once = x.shape[1], 128, 1024
+        tensors: tuple[Tensor | None, ...]
+        if (weight := self._weight) is not None:
+            tensors, group = (weight, None, None), 0
         else:
             (matrix,) = self._matrices
-            tensors = (matrix.levels, matrix.zeros, matrix.scales, matrix.order)
-            inputs, group, at_once = matrix.levels.shape[1], matrix.group_size, 2048
-        # A thread loads 16 bytes from each of 4 rows at a time, and the card is full of programs.
-        at_once = max(min(at_once, triton.next_power_of_2(inputs)), group)
-        tile = 4096 // min(at_once, 1024) // (2 if self._activation == "swiglu" else 1)
+            weight, group = matrix.levels, matrix.group_size
+            tensors = (weight, matrix.zeros, matrix.scales)
+            x = _ordered(x, matrix)
+        # Each of a program's 128 threads has four loads of 16 bytes under way, and even the
+        # narrowest projection of a 7B model has enough programs to fill a card with them.
+        inputs, run = weight.shape[1], 16 // weight.element_size()
+        runs = min(triton.next_power_of_2(triton.cdiv(inputs, run)), 128)
+        tile = 512 // runs // (2 if self._activation == "swiglu" else 1)
         products.one_row[(triton.cdiv(self._outputs, tile),)](
             *(x, norm and norm.weight, *tensors, self._bias, out, norm.eps if norm else 0.0),
-            WIDTH=x.shape[1],
             INPUTS=inputs,
             OUTPUTS=self._outputs,
             ACTIVATION=self._activation,
             RESIDUAL=self._residual,
             GROUP=group,
-            TILE_GROUPS=at_once // group,
+            RUN=run,
+            TILE_RUNS=runs,
             TILE_OUTPUTS=tile,
         )
 

@@ -22,25 +22,28 @@ def _activate(y: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def _weights(
+def _run_sums(
+    inputs: tl.tensor,
     weight: tl.tensor,
     zeros: tl.tensor,
     scales: tl.tensor | None,
     output: tl.tensor,
-    group: tl.tensor,
-    column: tl.tensor,
+    first: tl.tensor,
     INPUTS: tl.constexpr,
     GROUP: tl.constexpr,
+    RUN: tl.constexpr,
 ) -> tl.tensor:
-    """A float32 tile [outputs, groups, GROUP], which is zero beyond the inputs."""
-    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
-    place = output.to(tl.int64) * INPUTS + column
+    """[outputs, runs] of the runs of inputs that begin at `first`. A run is one thread's load."""
+    column = first[:, :, None] + tl.arange(0, RUN)[None, None, :]
+    place = output.to(tl.int64)[:, :, None] * INPUTS + column
     tile = tl.load(weight + place, column < INPUTS, 0, eviction_policy="evict_first")
-    if scales is not None:
-        zero = tl.load(zeros + output * GROUPS + group, group < GROUPS, 0)
-        scale = tl.load(scales + output * GROUPS + group, group < GROUPS, 0.0)
-        tile = _centred(tile, zero) * scale
-    return tile.to(tl.float32)
+    if scales is None:
+        sums = tl.sum(inputs * tile.to(tl.float32), 2)
+    else:
+        group = output * tl.cdiv(INPUTS, GROUP) + tl.minimum(first, INPUTS - 1) // GROUP
+        centred = _centred(tile, tl.load(zeros + group[:, :, None]))
+        sums = tl.sum(inputs * centred, 2) * tl.load(scales + group)
+    return sums
 
 
 @triton.jit(do_not_specialize=["out"])
@@ -50,45 +53,42 @@ def one_row(
     weight: tl.tensor,
     zeros: tl.tensor,
     scales: tl.tensor | None,
-    order: tl.tensor | None,
     bias: tl.tensor | None,
     out: tl.tensor,
     eps: tl.tensor,
-    WIDTH: tl.constexpr,  # of x, which `order` may stretch to INPUTS
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     RESIDUAL: tl.constexpr,
     GROUP: tl.constexpr,
-    TILE_GROUPS: tl.constexpr,
+    RUN: tl.constexpr,  # divides GROUP
+    TILE_RUNS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
     """A whole Linear in one pass over its weights. RMSNorm's factor is applied to the sums."""
     target = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     own = tl.minimum(target, OUTPUTS - 1)
-    output = own[:, None, None]
-    sums = tl.zeros((TILE_OUTPUTS, TILE_GROUPS, GROUP), tl.float32)
-    ups = tl.zeros((TILE_OUTPUTS, TILE_GROUPS, GROUP), tl.float32)
-    for first in range(0, (INPUTS + GROUP - 1) // GROUP, TILE_GROUPS):
-        group = first + tl.arange(0, TILE_GROUPS)[None, :, None]
-        column = group * GROUP + tl.arange(0, GROUP)[None, None, :]
-        source = column if order is None else tl.load(order + column, column < INPUTS, 0)
-        inputs = tl.load(x + source, column < INPUTS, 0.0).to(tl.float32)
+    sums = tl.zeros((TILE_OUTPUTS, TILE_RUNS), tl.float32)
+    ups = tl.zeros((TILE_OUTPUTS, TILE_RUNS), tl.float32)
+    for step in range(tl.cdiv(INPUTS, TILE_RUNS * RUN)):
+        first = (step * TILE_RUNS + tl.arange(0, TILE_RUNS)[None, :]) * RUN
+        column = first[:, :, None] + tl.arange(0, RUN)[None, None, :]
+        inputs = tl.load(x + column, column < INPUTS, 0.0).to(tl.float32)
         if gamma is not None:
-            inputs *= tl.load(gamma + source, column < INPUTS, 0.0)
-        sums += inputs * _weights(weight, zeros, scales, output, group, column, INPUTS, GROUP)
+            inputs *= tl.load(gamma + column, column < INPUTS, 0.0).to(tl.float32)
+        sums += _run_sums(inputs, weight, zeros, scales, own[:, None], first, INPUTS, GROUP, RUN)
         if ACTIVATION == "swiglu":
-            other = output + OUTPUTS
-            ups += inputs * _weights(weight, zeros, scales, other, group, column, INPUTS, GROUP)
+            other = own[:, None] + OUTPUTS
+            ups += _run_sums(inputs, weight, zeros, scales, other, first, INPUTS, GROUP, RUN)
 
-    y, up = tl.sum(tl.sum(sums, 2), 1), tl.sum(tl.sum(ups, 2), 1)
+    y, up = tl.sum(sums, 1), tl.sum(ups, 1)
     if gamma is not None:
         squares = tl.zeros((1024,), tl.float32)
-        for start in range(0, WIDTH, 1024):
+        for start in range(0, INPUTS, 1024):
             feature = start + tl.arange(0, 1024)
-            values = tl.load(x + feature, feature < WIDTH, 0.0).to(tl.float32)
+            values = tl.load(x + feature, feature < INPUTS, 0.0).to(tl.float32)
             squares += values * values
-        factor = tl.rsqrt(tl.sum(squares, 0) / WIDTH + eps)
+        factor = tl.rsqrt(tl.sum(squares, 0) / INPUTS + eps)
         y, up = y * factor, up * factor
     if bias is not None:
         y += tl.load(bias + own).to(tl.float32)
@@ -147,11 +147,14 @@ def widen(
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
     """The weights of `count` outputs from `first` on, as floats."""
+    GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     target = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None, None]
     group = tl.program_id(1) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)[None, :, None]
     column = group * GROUP + tl.arange(0, GROUP)[None, None, :]
     output = first + tl.minimum(target, count - 1)
-    tile = _weights(levels, zeros, scales, output, group, column, INPUTS, GROUP)
+    tile = tl.load(levels + output.to(tl.int64) * INPUTS + column, column < INPUTS, 0)
+    entry = output * GROUPS + tl.minimum(group, GROUPS - 1)
+    tile = _centred(tile, tl.load(zeros + entry)) * tl.load(scales + entry)
     tl.store(out + target * INPUTS + column, tile, (target < count) & (column < INPUTS))
 
 

@@ -38,9 +38,9 @@ def npu_fused_infer_attention_score(
     require(tokens > 0, "the query is not empty")
     require(dim in (64, 128, 192), "the head dim is 64, 128 or 192")
     require(heads == num_heads, "num_heads is the query's")
+    require(kv_heads * dim <= 65535, "the KV heads are at most 65535 wide")
     require(heads <= 256, "at most 256 query heads")
     require(heads % kv_heads == 0 and heads // kv_heads <= 64, "a whole group of at most 64 heads")
-    require(kv_heads * dim <= 65535, "the KV heads are at most 65535 wide")
     require(block_size == BLOCK, "the block size is 128")
     require(sparse_mode in (0, 3), "the sparse mode is 0 or 3")
     if sparse_mode == 3:
