@@ -125,12 +125,14 @@ class AscendBackend(Accelerator):
                 num_key_value_heads=heads,
             )
 
-    def keep_likeliest(self, logits: Tensor, top_k: Tensor, top_p: Tensor) -> Tensor:
-        """The operator's own k ends at 1024, so it finds the nucleus alone."""
-        ordered = logits.sort(dim=1, descending=True).values
-        logits = logits.masked_fill(
-            logits < ordered.gather(1, top_k.long()[:, None] - 1), -torch.inf
-        )
+    def keep_likeliest(
+        self, logits: Tensor, top_k: Tensor, top_p: Tensor, largest_k: int
+    ) -> Tensor:
+        """The operator's own k ends at 1024 and cannot exempt a row, so it gets only p."""
+        if largest_k:
+            k = top_k.long()[:, None]
+            kth = logits.topk(largest_k, dim=1).values.gather(1, k.clamp(max=largest_k) - 1)
+            logits = logits.masked_fill((logits < kth) & (k <= largest_k), -torch.inf)
         kept = _ops.npu_top_k_top_p(logits, top_p, None)
         # It keeps only some of the tokens that tie at the edge, as 16-bit logits often do.
         least = kept.masked_fill(kept == -torch.inf, torch.inf).amin(dim=1, keepdim=True)

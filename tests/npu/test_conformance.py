@@ -118,7 +118,8 @@ def test_sampling_keeps_the_likeliest_tokens_and_all_their_equals(
     logits = random(dtype, 4, 3000) * 2
     logits[:, ::7] = -math.inf
     limits = torch.tensor(top_ks, dtype=torch.int32), torch.full((4,), top_p)
-    kept = accelerator.keep_likeliest(*map(accelerator.place, (logits, *limits))).cpu()
+    largest_k = max(top_k % 3000 for top_k in top_ks)
+    kept = accelerator.keep_likeliest(*map(accelerator.place, (logits, *limits)), largest_k).cpu()
     for row, top_k, actual in zip(logits.double(), top_ks, kept, strict=True):
         falling = row.sort(descending=True).values
         likelier = torch.searchsorted(-falling, -row)

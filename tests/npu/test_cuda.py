@@ -48,7 +48,7 @@ def test_a_warm_up_compiles_every_kernel_and_each_fits_the_card(capability, dtyp
             assert kernel["uses_matrix_units"] == Card(capability, 1).has_matrix_units, kernel
 
 
-@pytest.mark.parametrize("card", [Card(70, 1), Card(70, 80), Card(90, 1), Card(90, 132)], ids=str)
+@pytest.mark.parametrize("card", [Card(70, 4), Card(90, 1)], ids=str)
 def test_each_cards_tiles_and_splits_give_the_same_results(build, card):
     backend = build()
     backend.card = card
@@ -58,6 +58,12 @@ def test_each_cards_tiles_and_splits_give_the_same_results(build, card):
         conformance.check_segment_attention(backend, "float16", 1, 80, lengths)
     quantized = random_linear("swiglu", 320, 9, "float16", torch.arange(320) // 128)
     conformance.check_linear(backend, "float16", quantized, [3])
+
+
+def test_one_stream_on_a_large_card_splits_its_keys_the_most_ways(build):
+    backend = build()
+    backend.card = Card(90, 132)
+    conformance.check_paged_attention(backend, "float16", (2, 1, 16), [(2040, 2041)])
 
 
 def test_float32_is_as_precise_as_on_the_cpu(build):
