@@ -28,6 +28,9 @@ class IdleModel:
     def warm_up(self) -> None:
         pass
 
+    def capture_graphs(self) -> None:
+        pass
+
     def step(self, chunks: Sequence[Chunk]) -> list[Draw | None]:
         ends = (chunk.start + len(chunk.tokens) for chunk in chunks if chunk.sampling is not None)
         return [Draw(TOKENS[end % len(TOKENS)], 0.0) for end in ends]

@@ -29,6 +29,7 @@ from actors.messages import (
     Wait,
 )
 from actors.stopwatch import Stopwatch
+from actors.streak import Streak, Unsound
 from actors.transfer.client import StoreError, Stores
 from npu.images import Resolution
 from npu.layout import UnusableSize
@@ -76,7 +77,8 @@ class Encoder(Actor):
 
     def __init__(self, context: Context, args: EncoderArgs) -> None:
         super().__init__(context, args)
-        self._model = args.model
+        self._model, self._card = args.model, args.card or 0
+        self._streak = Streak()
         self._worker = context.worker("vision")
         # Measuring is quick, and must not wait for the tower.
         self._measurer = context.worker("layout")
@@ -89,7 +91,7 @@ class Encoder(Actor):
         self._options = msgspec.json.encode(args.model.processor, order="sorted")
 
     async def start(self) -> None:
-        load = partial(VisionRunner, self._model, tick=self._tick)
+        load = partial(VisionRunner, self._model, tick=self._tick, card=self._card)
         try:
             self._runner = await self._worker.run(load, self.context.loading)
         except ModelError as error:
@@ -185,6 +187,9 @@ class Encoder(Actor):
         for order in orders:
             assert isinstance(order.message, Embed)
             order.link.post(self._reply(order.message, error))
+        if not isinstance(error, BadImage | StoreError | None) and self._streak.failed():
+            self._running = None
+            await self._worker.run(self._require_sound)
 
     async def _embed(self, embed: Embed, orders: list[_Order]) -> memoryview:
         if not orders:
@@ -201,6 +206,7 @@ class Encoder(Actor):
         image = await run(partial(decode_image, embed.data), decoding)
         rows = await run(partial(self._run_tower, image, embed.resolution))
         self._counters["images_encoded"] += 1
+        self._streak.succeeded()
         return rows
 
     def _run_tower(self, image: Image.Image, resolution: Resolution | None) -> memoryview:
@@ -213,6 +219,11 @@ class Encoder(Actor):
         if not self._runner.is_finite(rows):
             raise FloatingPointError("the embeddings were NaN")
         return rows
+
+    def _require_sound(self) -> None:
+        """Whatever this raises ends the actor."""
+        if not self._runner.is_finite(self._runner.try_blank()):
+            raise Unsound("its images keep failing, and a blank one's embeddings were NaN")
 
     def _tick(self, where: str) -> None:
         self._worker.tick(where)

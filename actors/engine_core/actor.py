@@ -18,7 +18,7 @@ from actors.engine_core.job import Job
 from actors.engine_core.masks import Masks
 from actors.engine_core.scheduler import Batch, Limits, Scheduler, State
 from actors.engine_core.share import Share
-from actors.engine_core.step import Outcome, run_step
+from actors.engine_core.step import Outcome, require_sound, run_step
 from actors.engine_core.stride import Stride
 from actors.messages import (
     Abort,
@@ -43,10 +43,10 @@ from actors.messages import (
     Tokens,
 )
 from actors.stopwatch import Stopwatch
+from actors.streak import Streak
 from actors.transfer.client import StoreError, Stores
 from npu.batch import Chunk, Draw
 from npu.ranks import RankError
-from npu.spec import BLOCK_SIZE
 from supervisor.actor import Actor
 from supervisor.context import Context
 from supervisor.control import Down, Identity, Load, Notice, Working
@@ -73,7 +73,7 @@ class EngineCore(Actor):
         engine = args.engine
         limits = Limits(
             args.num_blocks,
-            BLOCK_SIZE,
+            args.model.block_size,
             engine.max_batch_tokens,
             engine.max_sequences,
             engine.prefix_cache,
@@ -81,6 +81,7 @@ class EngineCore(Actor):
         self._args = args
         self._scheduler = Scheduler(limits, decodes=args.decodes)
         self._stride = Stride()
+        self._streak = Streak()
         self._share = Share(context, args)
         self._crew = Crew(context, args, lambda why: self._end(self._jobs[why.id], why))
         self._masks = Masks(context, args.model)
@@ -204,10 +205,7 @@ class EngineCore(Actor):
         chunks = [job.chunk(count) for job, count in work]
         subject = work[0][0].id if len(work) == 1 else ""
 
-        def model(chunks: Sequence[Chunk]) -> list[Draw | None]:
-            self._crew.announce(chunks, subject)
-            return self._share.runner.step(chunks)
-
+        model = partial(self._model, subject)
         step = partial(run_step, model, chunks, self.context.faults)
         watch = Stopwatch()
         outcomes = await self._share.worker.run(step, subject=subject)
@@ -222,6 +220,15 @@ class EngineCore(Actor):
             link.post(Tokens(drawn))
         for link in tokens:
             await link.room()
+        if any(isinstance(outcome, Draw) for outcome in outcomes):
+            self._streak.succeeded()
+        elif any(outcomes) and self._streak.failed():
+            trial = partial(require_sound, partial(self._model, ""), self._args.num_blocks)
+            await self._share.worker.run(trial)
+
+    def _model(self, subject: str, chunks: Sequence[Chunk]) -> list[Draw | None]:
+        self._crew.announce(chunks, subject)
+        return self._share.runner.step(chunks)
 
     def _report(self, work: list[tuple[Job, int]]) -> None:
         """Ahead of the step, since an actor that hangs in it can no longer say what it held."""

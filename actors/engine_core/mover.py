@@ -15,6 +15,7 @@ from actors.engine_core.orders import GetKv, PutKv
 from actors.engine_core.pieces import Piece
 from actors.messages import kv_key
 from actors.transfer.client import Store, StoreError
+from npu.device.faults import DeviceFault
 from supervisor.worker import Worker
 
 
@@ -76,7 +77,9 @@ class Mover:
             async with asyncio.TaskGroup() as streams:
                 for piece in self.pieces:
                     streams.create_task(stream(piece.heads))
-        except ExceptionGroup as errors:
+        except BaseExceptionGroup as errors:
+            if faults := errors.subgroup(DeviceFault):
+                raise faults.exceptions[0] from None  # the supervisor reads its cause
             expected, bugs = errors.split((StoreError, MemoryError))
             if expected is None or bugs is not None:
                 raise

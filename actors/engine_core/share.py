@@ -8,10 +8,11 @@ from functools import partial
 from actors.args import EngineArgs
 from actors.engine_core.mover import Mover
 from actors.engine_core.pieces import Piece, split
+from npu.device.forward import Steps
 from npu.language import LanguageRunner
 from npu.ranks import ALONE, Group, RankError, Ranks, share_threads
 from npu.shard import Shard
-from npu.spec import BLOCK_SIZE, ModelError
+from npu.spec import ModelError
 from supervisor.actor import CannotStart
 from supervisor.context import Context
 from supervisor.control import Stranded
@@ -38,8 +39,16 @@ class Share:
         def load() -> LanguageRunner:
             if args.size > 1:
                 share_threads(args.size)
+            engine = args.engine
             return LanguageRunner(
-                args.model, num_blocks=args.num_blocks, tick=tick, ranks=self.ranks
+                args.model,
+                num_blocks=args.num_blocks + 1,  # the last is for `require_sound`
+                tick=tick,
+                ranks=self.ranks,
+                card=args.card or 0,
+                steps=Steps(
+                    engine.max_batch_tokens, engine.max_sequences, engine.graphs and args.decodes
+                ),
             )
 
         try:
@@ -58,11 +67,13 @@ class Share:
         """All ranks do so together."""
         try:
             await self.worker.run(self.runner.warm_up, self._context.warming_up)
+            await self.worker.run(self.runner.capture_graphs, self._context.compiling)
+        except ModelError as error:
+            raise CannotStart(str(error)) from None
         except RankError:
             await asyncio.Future()  # that rank crashes with its own error, and takes this along
-        log.info(
-            "%s; KV for %d tokens", self.runner.description, self._args.num_blocks * BLOCK_SIZE
-        )
+        tokens = self._args.num_blocks * self._args.model.block_size
+        log.info("%s; KV for %d tokens", self.runner.description, tokens)
 
 
 def _pieces(args: EngineArgs) -> list[Piece]:

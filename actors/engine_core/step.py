@@ -4,7 +4,8 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 
-from npu.batch import Chunk, Draw
+from actors.streak import Unsound
+from npu.batch import Chunk, Draw, Sampling
 from supervisor.faults import Faults
 
 log = logging.getLogger(__name__)
@@ -34,6 +35,13 @@ def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome]
     if any(draws) and faults.take("nan"):
         outcomes = [draw and Draw(draw.token, math.nan) for draw in outcomes]
     return [_checked(chunk, draw) for chunk, draw in zip(chunks, outcomes, strict=True)]
+
+
+def require_sound(model: Model, spare_block: int) -> None:
+    """Raises Unsound unless a step of one plain token succeeds."""
+    [outcome] = run_step(model, [Chunk([0], 0, [spare_block], Sampling())], Faults())
+    if isinstance(outcome, Exception):
+        raise Unsound(f"its steps keep failing, and so did a trial: {outcome!r}") from outcome
 
 
 def _checked(chunk: Chunk, draw: Draw | None) -> Outcome:
