@@ -102,3 +102,21 @@ async def test_a_fault_is_injected_only_if_allowed_and_well_formed(tree):
         assert (await request("POST", "actors/a/fault", data=crash))[0] == 200
     tree.cast("a", "work", "sleep")
     assert (await tree.event("verdict", "a")).detail == "killed by SIGSEGV"
+
+
+async def test_with_no_key_only_loopback_names_and_the_ports_own_pages_get_in(tree):
+    await tree.start(tree.toy("a"))
+    async with admin(tree, faults=True) as request:
+        for headers, code in [
+            ({"Host": "localhost:9"}, None),
+            ({"Host": "[::1]:9", "Origin": "http://[::1]:9"}, None),
+            ({"Host": "rebound.example"}, "foreign_host"),
+            ({"Host": "localhost.rebound.example:9"}, "foreign_host"),
+            ({"Host": "[::1"}, "foreign_host"),
+            ({"Origin": "http://elsewhere.example"}, "foreign_origin"),
+            ({"Host": "localhost:9", "Origin": "http://localhost:10"}, "foreign_origin"),
+        ]:
+            body = {"json": {"kind": "drop"}, "headers": headers}
+            status, answer = await request("POST", "actors/a/fault", **body)
+            assert (status, answer.get("error", {}).get("code")) == (403 if code else 200, code)
+    assert len(tree.events("fault_injected")) == 2

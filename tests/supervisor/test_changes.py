@@ -9,6 +9,7 @@ from supervisor.admin.entries import describe
 from supervisor.changes import Changes, Conflict, Impossible
 from supervisor.spec import GroupSpec
 from tests.supervisor.harness import DEADLINE_S
+from tests.supervisor.test_admin import admin
 
 
 class Toys:
@@ -222,3 +223,22 @@ async def test_a_stop_of_the_tree_during_a_change_ends_it_and_leaves_no_process(
     tree.supervisor.stop()
     await tree.ended()
     assert (await ended(outcome), tree.processes()) == ("the server stopped", set())
+
+
+async def test_the_port_answers_202_while_a_change_goes_on_and_says_why_one_is_refused(
+    tree, staffed, monkeypatch
+):
+    monkeypatch.setattr("supervisor.admin.controls._PATIENCE_S", 0.01)
+    changes = await staffed(room=False)
+    async with admin(tree, changes=changes) as request:
+        status, body = await request("POST", "actors/work-0/restart")
+        assert (status, body["error"]["code"]) == (409, "last_replica")
+        answer = await request("POST", "actors/work-0/restart", json={"force": True})
+        assert answer == (202, {"replica": "work-0", "done": False})
+        tree.touch("released")
+        await tree.ready("work-0", 1)
+
+        tree.touch("broken")
+        forced = {"force": True, "wait": True}
+        status, body = await request("POST", "actors/work-0/restart", json=forced)
+        assert (status, body["error"]["code"]) == (503, "change_failed")

@@ -137,3 +137,13 @@ def test_a_death_before_all_of_a_one_for_all_group_are_ready_is_a_failed_start()
         policy.reaped("a")
         policy.reaped("b")
     assert rest == [Failed("[ab]", "failed to start (3 in a row)", 1)]
+
+
+def test_deaths_with_a_lost_host_never_make_a_replica_fail():
+    policy = policy_of(group("a", vital=True), max_restarts=0)
+    for at in range(10):
+        assert policy.due(at) == [Start("a")]
+        if at % 2:
+            policy.ready("a", at)
+        assert policy.down("a", at, blameless=True) == []
+        policy.reaped("a")
