@@ -44,13 +44,14 @@ class Growth:
     def tree(self, counts: Mapping[str, int]) -> GroupSpec:
         try:
             conf = self._scaled(counts)
-            Sizes.of(conf, self._model)
+            seats = Sizes.of(conf, self._model, kept=self._sizes.seats).seats
+            self._sizes = dataclasses.replace(self._sizes, seats={**self._sizes.seats, **seats})
             return build_tree(conf, self._model, self._listener, self._sizes, self._own_host)
         except ConfError as error:
             raise Impossible(str(error)) from None
 
     def has_room(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
-        *cards, host = Sizes.of(self._scaled(counts), self._model).devices
+        *cards, host = Sizes.of(self._scaled(counts), self._model, kept=self._sizes.seats).devices
         if cards:  # a successor goes onto its predecessor's cards
             return all(_with_twins(card, doubled).fits(self._sizes.kv_blocks) for card in cards)
         # On the host it is one more replica, which maps the same weights as the others.

@@ -2,16 +2,19 @@
 
 import dataclasses
 import socket
+from collections.abc import Mapping
 
 import msgspec
 from msgspec.structs import replace
 
 from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
+from actors.placement import Seat
 from actors.sizing import Sizes
 from actors.transfer.placement import transfer_hosts
 from conf.schema import Conf
+from npu.device.survey import NO_AUTOLOAD
 from npu.preload import preload
-from npu.spec import BLOCK_SIZE, ModelSpec
+from npu.spec import ModelSpec
 from npu.threads import worker_env
 from supervisor.admin.routes import Question
 from supervisor.spec import ActorSpec, Environment, GroupSpec, Node, Timeouts, actors
@@ -54,6 +57,7 @@ def build_tree(
     light = _environment("api", "transfer")
     workers = ("encoder", "engine_core") if model.vision else ("engine_core",)
     heavy = _environment(*workers, "rank", first=preload(model))
+    heavy = dataclasses.replace(heavy, spawn=model.device != "cpu")
 
     def stage(role: str, kind: str, args: msgspec.Struct) -> GroupSpec:
         replicas = tuple(
@@ -66,7 +70,7 @@ def build_tree(
                 devices=("cpu",),
                 hosts=_rotated(conf.stages[role].hosts, index),
                 timeouts=_timeouts(conf, role),
-                environment=heavy,
+                environment=_with(heavy, conf.stages[role].env),
                 monitors=(API, *stores),
                 needs=WEIGHTS,
             )
@@ -88,6 +92,8 @@ def build_tree(
 
     stages = [stage("encoder", "encoder", EncoderArgs(model))] if "encoder" in counts else []
     stages += [engines(role) for role in ("prefill", "decode") if role in counts]
+    if sizes.seats:
+        stages = [_seated(group, model.device, sizes.seats) for group in stages]
     # A replica is up, and down, to the API when its rank 0 is.
     leaders = (actors(replica)[0].name for group in stages for replica in group.children)
     # A request spans the stages, so it is starved only by the most patient one's measure.
@@ -104,8 +110,8 @@ def build_tree(
             router=conf.router,
             replicas=counts,
             max_len=sizes.max_len,
-            prefill_capacity=sizes.kv_blocks.get("prefill", 0) * BLOCK_SIZE,
-            decode_capacity=sizes.kv_blocks["decode"] * BLOCK_SIZE,
+            prefill_capacity=sizes.kv_blocks.get("prefill", 0) * model.block_size,
+            decode_capacity=sizes.kv_blocks["decode"] * model.block_size,
             chat_template=conf.model.chat_template,
             uses_store=conf.transfer.backend != "shm",
         ),
@@ -161,10 +167,27 @@ def _ranks(replica: ActorSpec, size: int) -> Node:
     return GroupSpec(replica.name, "one_for_all", ranks)
 
 
+def _seated(group: GroupSpec, kind: str, seats: Mapping[str, Seat]) -> GroupSpec:
+    def seat(node: Node) -> Node:
+        if isinstance(node, GroupSpec):
+            return _seated(node, kind, seats)
+        assert node.args is not None
+        card = seats[node.name].card
+        args = replace(node.args, card=card)
+        return dataclasses.replace(node, args=args, devices=(f"{kind}:{card}",))
+
+    return dataclasses.replace(group, children=tuple(map(seat, group.children)))
+
+
+def _with(environment: Environment, variables: Mapping[str, str]) -> Environment:
+    merged = {**dict(environment.variables), **variables}
+    return dataclasses.replace(environment, variables=tuple(merged.items()))
+
+
 def _environment(*kinds: str, first: tuple[str, ...] = ()) -> Environment:
     modules = tuple(_ENTRIES[kind].partition(":")[0] for kind in kinds)
     # The weights are on disk before a worker starts, so it has no reason to ask the hub.
-    variables = worker_env() | {"HF_HUB_OFFLINE": "1"}
+    variables = worker_env() | NO_AUTOLOAD | {"HF_HUB_OFFLINE": "1"}
     return Environment(first + modules, tuple(variables.items()))
 
 
