@@ -116,7 +116,8 @@ class Store:
         }
         words = [f"--{name}={value}" for name, value in options.items()]
         command = [str(package / "datasystem_worker"), *words]
-        return command, {"LD_LIBRARY_PATH": str(package / "lib")}
+        # It keeps its database and its logs under HOME.
+        return command, {"LD_LIBRARY_PATH": str(package / "lib"), "HOME": str(self._folder)}
 
     def _is_ready(self) -> bool:
         if self.backend == "datasystem":

@@ -21,7 +21,7 @@ from actors.api.quarantine import Quarantine
 from actors.api.router import Router
 from actors.api.routes import Routes
 from actors.args import ApiArgs
-from actors.messages import Failed, Roster, ToApi, Tokens
+from actors.messages import Collected, Failed, Parcel, Roster, ToApi, Tokens
 from npu.spec import ModelError
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
@@ -131,7 +131,11 @@ class Api(Actor):
                     flight.deliver(replica, token)
         elif isinstance(message, Roster):
             self._auditor.heard(replica, message)
-        elif (flight := replica.flights.get(message.id)) is not None:
+        elif (flight := replica.flights.get(message.id)) is None:
+            pass
+        elif isinstance(message, Parcel | Collected):
+            flight.relay(message)
+        else:
             flight.deliver(replica, message)
             working = bool(flight.running_at)
             flight.timeline.heard(

@@ -178,12 +178,12 @@ class Flight:
             raise Fault(message)
         return message
 
-    def deliver(self, replica: Replica, message: Reply | Token | Parcel | Collected) -> None:
-        if isinstance(message, Parcel | Collected):
-            assert self.way is not None
-            source, sink = self.way
-            (sink if isinstance(message, Parcel) else source).link.post(message)
-            return
+    def relay(self, message: Parcel | Collected) -> None:
+        assert self.way is not None
+        source, sink = self.way
+        (sink if isinstance(message, Parcel) else source).link.post(message)
+
+    def deliver(self, replica: Replica, message: Reply | Token) -> None:
         if isinstance(message, Started):
             self.started |= replica.role != "encoder"
             self.running_at.add(replica)

@@ -1,4 +1,4 @@
-"""What a transfer actor asks of a porter. Each errand gets one Outcome."""
+"""What a transfer actor asks of a porter. Each errand gets one Report."""
 
 import msgspec
 
@@ -8,8 +8,8 @@ from actors.transfer.extents import Extents
 # process is killed at the second.
 CLIENT_TIMEOUT_S = 1.5
 DEADLINE_S = 2.0
-# A call that fails after more than this has found the store hanging. Whoever has waited as long
-# behind it fails with it, so that no request sits through two time-outs.
+# A call that fails after more than this has found the store hanging. Those who wait behind it fail
+# with it, so that no request sits through two time-outs.
 HANGING_S = 0.5
 # Only a backstop, for the parcels of a transfer actor that has died.
 PARCEL_EXPIRY_S = 120
@@ -55,3 +55,9 @@ class Delete(_Errand, frozen=True):
 Errand = Connect | Verify | Upload | Download | Delete
 # Why it failed, if it did.
 Outcome = str | None
+
+
+class Report(msgspec.Struct, frozen=True, array_like=True):
+    failure: Outcome = None
+    # The process is of no more use.
+    spent: bool = False

@@ -90,7 +90,7 @@ class Exchange:
         match call:
             case Get() | Unpin():
                 self._inbox.call(caller, call)
-            case Put(key=key, lease=str(id), readers=readers):
+            case Put(key=key, lease=str(id), readers=readers) if id in self._outbox:
                 self._outbox.call(caller, replace(call, readers=1))
                 self._ship(id, key, readers)
             case _:
@@ -105,7 +105,7 @@ class Exchange:
                 for digest in digests:
                     self._ship(id, digest, None)
             case Parcel():
-                self.receiver.add(message, self._now())
+                self.receiver.add(message)
             case Collected(name=name):
                 self.sender.collected(name, self._now())
         self._settle()
@@ -177,8 +177,9 @@ class Exchange:
             assert handle.checksum is not None
             size = sum(length for _, length in handle.extents)
             item = Item(key, size, bind(handle.checksum, handle), readers)
-            self.sender.add(Shipment(id, item, handle, self._now(), verified=readers is not None))
+            self.sender.add(Shipment(id, item, handle, verified=readers is not None))
 
+        self.sender.expect(id, key, self._now())
         self._outbox.call(self._who, Get(self._expect(written), key, id))
 
     def _ask_room(self, arrival: Arrival) -> None:

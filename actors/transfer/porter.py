@@ -10,7 +10,7 @@ from socket import socket, socketpair
 
 import msgspec
 
-from actors.transfer.errands import DEADLINE_S, Errand, Outcome, Setup
+from actors.transfer.errands import DEADLINE_S, Errand, Outcome, Report, Setup
 from conf.hosts import split_address
 from conf.schema import TransferConf
 from supervisor.clock import AwakeClock
@@ -20,7 +20,7 @@ _START_S = 20.0
 _FAILING_S = 5.0
 _REAP_S = 2.0
 _REAP_POLL_S = 0.002
-_decode = msgspec.json.Decoder[Outcome](Outcome).decode
+_decode = msgspec.json.Decoder(Report).decode
 
 
 class Porter:
@@ -30,8 +30,6 @@ class Porter:
     _socket: socket
     # None until the process has said that it is ready.
     _streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None
-    # It is still in a call, which may yet write to the arena.
-    _overran: bool
     _failing_since: float
 
     def __init__(self, conf: TransferConf, arena_fd: int, clock: AwakeClock) -> None:
@@ -46,13 +44,14 @@ class Porter:
             await self._replace()
         if self._streams is None:
             self._streams = await asyncio.open_connection(sock=self._socket)
-            if (failure := await self._outcome(_START_S)) is not None:
+            if (failure := (await self._report(_START_S)).failure) is not None:
                 await self._replace()
                 return failure
         self._streams[1].write(msgspec.json.encode(errand) + b"\n")
-        failure, now = await self._outcome(DEADLINE_S), self._clock.now()
+        report = await self._report(DEADLINE_S)
+        failure, now = report.failure, self._clock.now()
         self._failing_since = math.inf if failure is None else min(self._failing_since, now)
-        if self._overran or now - self._failing_since > _FAILING_S:
+        if report.spent or now - self._failing_since > _FAILING_S:
             await self._replace()
         return failure
 
@@ -65,16 +64,16 @@ class Porter:
             self._streams[1].transport.abort()
         await self._reap()
 
-    async def _outcome(self, deadline_s: float) -> Outcome:
+    async def _report(self, deadline_s: float) -> Report:
         assert self._streams is not None
         try:
             async with self._clock.timeout(deadline_s):
                 return _decode(await self._streams[0].readuntil())
         except TimeoutError:
-            self._overran = True
-            return f"no answer came within {deadline_s:g} s"
+            return Report(f"no answer came within {deadline_s:g} s", spent=True)
         except (asyncio.IncompleteReadError, ConnectionError):
-            return f"its client's process ended with status {await self._reap()}"
+            status = await self._reap()
+            return Report(f"its client's process ended with status {status}", spent=True)
 
     async def _reap(self) -> int:
         async with self._clock.timeout(_REAP_S):
@@ -87,7 +86,7 @@ class Porter:
         self._launch()
 
     def _launch(self) -> None:
-        self._streams, self._overran, self._failing_since = None, False, math.inf
+        self._streams, self._failing_since = None, math.inf
         self._socket, theirs = socketpair()
         setup = msgspec.json.encode(self._setup).decode()
         path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]

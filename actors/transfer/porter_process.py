@@ -1,7 +1,7 @@
 """A process that carries bytes between the arena and an outside store, and may be killed any time.
 
 Its standard input is a socket, and a message is one line of JSON. It answers its Setup, which is
-its argument, and then each Errand with an Outcome.
+its argument, and then each Errand with a Report.
 """
 
 import importlib
@@ -9,8 +9,8 @@ import os
 import socket
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
-from typing import NoReturn
 
 import msgspec
 from setproctitle import setproctitle
@@ -24,6 +24,7 @@ from actors.transfer.errands import (
     Download,
     Errand,
     Outcome,
+    Report,
     Setup,
     Upload,
     Verify,
@@ -31,11 +32,10 @@ from actors.transfer.errands import (
 from supervisor.linux import die_with_parent
 
 
-def serve(actor: socket.socket, setup: Setup) -> NoReturn:
-    def answer(outcome: Outcome) -> None:
-        actor.sendall(msgspec.json.encode(outcome) + b"\n")
+def serve(actor: socket.socket, setup: Setup) -> None:
+    def answer(failure: Outcome, spent: bool = False) -> None:
+        actor.sendall(msgspec.json.encode(Report(failure, spent)) + b"\n")
 
-    die_with_parent(setup.parent)
     setproctitle(f"vigil {setup.backend} porter")
     try:
         client = importlib.import_module(f"actors.transfer.backends.{setup.backend}").Client
@@ -43,14 +43,18 @@ def serve(actor: socket.socket, setup: Setup) -> NoReturn:
         answer(f"its client is missing ({error}); install Vigil with the extra {setup.backend}")
     else:
         answer(None)
-        store = cache(partial(client, setup.host, setup.port, CLIENT_TIMEOUT_S))
+        store = partial(_connected, client, setup)
         arena, decoder = Arena(setup.arena_fd), msgspec.json.Decoder[Errand](Errand)
         for line in actor.makefile("rb"):
             try:
                 answer(run_errand(decoder.decode(line), arena, store))
             except StoreFault as fault:
-                answer(str(fault))
-    os._exit(0)  # a client may hang while it closes
+                answer(str(fault), fault.spent)
+
+
+@cache
+def _connected(client: type[Backend], setup: Setup) -> Backend:
+    return client(setup.host, setup.port, CLIENT_TIMEOUT_S)
 
 
 def run_errand(errand: Errand, arena: Arena, store: Callable[[], Backend]) -> Outcome:
@@ -75,5 +79,13 @@ def run_errand(errand: Errand, arena: Arena, store: Callable[[], Backend]) -> Ou
     return None
 
 
+def main() -> None:
+    setup = msgspec.json.decode(sys.argv[1], type=Setup)
+    die_with_parent(setup.parent)
+    with suppress(ConnectionError):  # its actor has died, and that is reported by its own Down
+        serve(socket.socket(fileno=0), setup)
+    os._exit(0)  # a client may hang while it closes
+
+
 if __name__ == "__main__":
-    serve(socket.socket(fileno=0), msgspec.json.decode(sys.argv[1], type=Setup))
+    main()

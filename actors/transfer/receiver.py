@@ -13,8 +13,8 @@ from actors.transfer.extents import cut
 class Arrival:
     id: str
     item: Item
-    # Those that are in the store, each with the time of its news.
-    parcels: deque[tuple[Parcel, float]] = field(default_factory=deque)
+    # Those that are in the store.
+    parcels: deque[Parcel] = field(default_factory=deque)
     # Its pin in the inbox, once it has room.
     handle: Handle | None = None
     # Another request has brought the same embeddings meanwhile.
@@ -35,13 +35,13 @@ class Receiver:
         # For whom the errand is, and when it began.
         self._running: tuple[Arrival, float] | None = None
 
-    def add(self, parcel: Parcel, now: float) -> None:
+    def add(self, parcel: Parcel) -> None:
         key = parcel.id, parcel.item.key
         if parcel.offset == 0:
             self._arrivals[key] = Arrival(parcel.id, parcel.item)
             self._ask_room(self._arrivals[key])
         if (arrival := self._arrivals.get(key)) is not None:  # or else its request has failed
-            arrival.parcels.append((parcel, now))
+            arrival.parcels.append(parcel)
             self._skip_needless(arrival)
 
     def granted(self, arrival: Arrival, handle: Handle | None) -> None:
@@ -72,7 +72,7 @@ class Receiver:
         """Each errand is followed by `done`."""
         for arrival in self._ready():
             assert arrival.handle is not None
-            self._running, parcel = (arrival, now), arrival.parcels[0][0]
+            self._running, parcel = (arrival, now), arrival.parcels[0]
             return Download(parcel.name, cut(arrival.handle.extents, parcel.offset, parcel.length))
         return None
 
@@ -87,7 +87,7 @@ class Receiver:
         if failure is not None:
             victims = [arrival]
             if now - began > HANGING_S:
-                victims += [each for each in self._ready() if now - each.parcels[0][1] > HANGING_S]
+                victims += self._ready()
             for victim in victims:
                 self.refused(victim, failure)
 
@@ -102,7 +102,7 @@ class Receiver:
             self._collect(arrival)
 
     def _collect(self, arrival: Arrival) -> None:
-        parcel, item = arrival.parcels.popleft()[0], arrival.item
+        parcel, item = arrival.parcels.popleft(), arrival.item
         self._tell(Collected(arrival.id, parcel.name))
         if parcel.offset + parcel.length == item.size:
             del self._arrivals[arrival.id, item.key]

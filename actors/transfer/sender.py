@@ -21,7 +21,6 @@ class Shipment:
     item: Item
     # Its pin in the outbox.
     handle: Handle
-    queued_at: float
     # Embeddings stay cached, so damage to them has to be found at this end too.
     verified: bool
     sent: int = 0
@@ -46,12 +45,18 @@ class Sender:
         self._parcel_bytes = max(1, min(PARCEL_BYTES, quota_bytes // 2))
         self._announce, self._unpin, self._fail = announce, unpin, fail
         self._queue: deque[Shipment] = deque()
+        # Since when each item that is not yet sent has been waiting, for room or in the queue.
+        self._due: dict[tuple[str, str], float] = {}
         self._uncollected: dict[str, Parcel] = {}
         # The length of each parcel that is to be deleted, and when it will have expired anyway.
         self._litter: dict[str, tuple[int, float]] = {}
         self._sweep_at = 0.0
         # The errand, when it began, and for whom.
         self._running: tuple[Verify | Upload | Delete, float, Shipment | None] | None = None
+
+    def expect(self, id: str, key: str, now: float) -> None:
+        """Comes before `add`, as soon as the item's writer asks for room."""
+        self._due[id, key] = now
 
     def add(self, shipment: Shipment) -> None:
         self._queue.append(shipment)
@@ -63,6 +68,7 @@ class Sender:
     def drop(self, id: str, now: float) -> None:
         for name in [name for name, parcel in self._uncollected.items() if parcel.id == id]:
             self.collected(name, now)
+        self._due = {due: since for due, since in self._due.items() if due[0] != id}
         for shipment in [each for each in self._queue if each.id == id]:
             self._queue.remove(shipment)
             if self._running is None or self._running[2] is not shipment:
@@ -119,13 +125,15 @@ class Sender:
             shipment.verified = True
             if not wanted or failure is not None or shipment.sent == shipment.item.size:
                 if wanted:
-                    self._queue.popleft()
+                    self._due.pop((shipment.id, self._queue.popleft().item.key), None)
                 self._unpin(shipment.handle, failure is not None and isinstance(errand, Verify))
         if failure is not None:
-            victims = [shipment] if shipment and wanted else []
+            victims = {shipment.id: shipment.item.key} if shipment and wanted else {}
             if now - began > HANGING_S:
-                victims += [each for each in self._queue if now - each.queued_at > HANGING_S]
-            for id, key in {each.id: each.item.key for each in reversed(victims)}.items():
+                # A sweep may have begun long before the store's return, and before they came.
+                latest = now - (HANGING_S if shipment is None else 0.0)
+                victims = dict(due for due, since in self._due.items() if since <= latest) | victims
+            for id, key in victims.items():
                 self._fail(id, key, failure)
                 self.drop(id, now)
 

@@ -7,6 +7,11 @@ from typing import Protocol
 class StoreFault(Exception):
     """The message is the store's own reason, on one line."""
 
+    def __init__(self, reason: str, *, spent: bool = False) -> None:
+        """`spent` says that this client is not to be trusted again."""
+        super().__init__(reason)
+        self.spent = spent
+
 
 class Backend(Protocol):
     """Every method may raise StoreFault, and should within `timeout_s`.

@@ -6,13 +6,17 @@ Its client holds the GIL in every call, and takes a minute to close if its worke
 import os
 import re
 import socket
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 from yr.datasystem import KVClient  # type: ignore[import-untyped,import-not-found,unused-ignore]
 
 from actors.transfer.backends.base import StoreFault
 
+T = TypeVar("T")
+
+# When the client finds its worker back, it reconnects, and loses the answer to a running call.
+_TRIES = 2
 # Or else each porter leaves log files of its own, with a line for every call.
 _QUIET = {
     "DATASYSTEM_CLIENT_LOG_WITHOUT_PID": "true",
@@ -24,38 +28,49 @@ _QUIET = {
 class Client:
     def __init__(self, host: str, port: int, timeout_s: float) -> None:
         os.environ.update(_QUIET | os.environ)
-        timeout_ms = round(timeout_s * 1000)
-        with _faults():
+        try:
             ip = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0]
-            self._worker = KVClient(ip, port, timeout_ms, req_timeout_ms=timeout_ms)
-            self._worker.init()
+        except OSError as error:
+            raise StoreFault(str(error)) from None
+        try_ms = round(timeout_s * 1000 / _TRIES)
+        self._worker = _call(lambda: _connect(ip, port, try_ms))
 
     def put(self, name: str, data: memoryview, expiry_s: int) -> None:
-        with _faults():
-            self._worker.set(name, data, ttl_second=expiry_s)
+        _call(lambda: self._worker.set(name, data, ttl_second=expiry_s))
 
     def get(self, name: str) -> bytes | None:
-        with _faults():
-            try:
-                data: bytes | None = self._worker.get([name])[0]
-            except RuntimeError as error:
-                if str(error).startswith("code: [Key not found]"):
-                    return None
-                raise
-        return data
+        return _call(lambda: self._find(name))
 
     def delete(self, names: Sequence[str]) -> None:
-        with _faults():
-            if kept := self._worker.delete(list(names)):
-                raise StoreFault(f"{len(kept)} of {len(names)} keys could not be deleted")
+        if kept := _call(lambda: self._worker.delete(list(names))):
+            raise StoreFault(f"{len(kept)} of {len(names)} keys could not be deleted")
+
+    def _find(self, name: str) -> bytes | None:
+        try:
+            data: bytes | None = self._worker.get([name])[0]
+        except RuntimeError as error:
+            if str(error).startswith("code: [Key not found]"):
+                return None
+            raise
+        return data
 
 
-@contextmanager
-def _faults() -> Iterator[None]:
-    try:
-        yield
-    except (RuntimeError, OSError) as error:
-        raise StoreFault(_gist(" ".join(str(error).split()))) from None
+def _connect(ip: object, port: int, timeout_ms: int) -> Any:
+    worker = KVClient(ip, port, timeout_ms, req_timeout_ms=timeout_ms)
+    worker.init()
+    return worker
+
+
+def _call(call: Callable[[], T]) -> T:
+    reasons = []
+    for _ in range(_TRIES):
+        try:
+            return call()
+        except RuntimeError as error:
+            reasons.append(_gist(" ".join(str(error).split())))
+            if "RPC_RECV_TIMEOUT" not in str(error):
+                raise StoreFault(reasons[-1]) from None
+    raise StoreFault(max(reasons, key=len), spent=True)
 
 
 def _gist(error: str) -> str:

@@ -274,7 +274,7 @@ def queue_up(world, *ids):
                     world.relay(host)
 
 
-@pytest.mark.parametrize(("seconds", "failed"), [(0.001, {"1"}), (1.5, {"1", "2"})])
+@pytest.mark.parametrize(("seconds", "failed"), [(0.001, {"1"}), (1.5, {"1", "2", "3"})])
 def test_a_hanging_store_also_fails_those_who_waited_and_a_refusal_does_not(world, seconds, failed):
     host = world.hosts[0]
     queue_up(world, "1", "2")
@@ -284,6 +284,28 @@ def test_a_hanging_store_also_fails_those_who_waited_and_a_refusal_does_not(worl
     queue_up(world, "3")
     host.done(host.sender, "no")
     assert {message.id for message in world.mail[host]} == failed
+
+
+def test_a_hanging_store_also_fails_those_who_wait_for_room_to_write(world):
+    host, ids = world.hosts[0], {str(number) for number in range(ROOM)}
+    queue_up(world, *ids)
+    assert host.statistics()["leased_bytes"] == ROOM < 2 * len(ids)
+    assert world.work(host, host.sender)
+    world.now += 1.5
+    assert world.work(host, host.sender, "no")
+    assert {message.id for message in world.mail[host]} == ids
+
+
+def test_a_sweep_that_hung_does_not_fail_a_request_that_has_only_just_come(world):
+    sender = (host := world.hosts[0]).sender
+    queue_up(world, "1")
+    assert world.work(host, sender) and world.work(host, sender, "no")
+    assert isinstance(sender.next(world.now), Delete)
+    queue_up(world, "2")
+    world.now += 1.5
+    queue_up(world, "3")
+    host.done(sender, "no")
+    assert {message.id for message in world.mail[host]} == {"2"}
 
 
 def test_what_cannot_be_deleted_counts_until_it_has_expired_and_is_not_retried_in_a_spin(world):
