@@ -181,7 +181,7 @@ async def test_the_page_shows_a_fault_its_cost_the_recovery_and_the_loss_of_the_
             await until(lambda: re.search(r"Output tokens a second\s+[1-9]", text("#charts")))
             os.kill(server.actors()["decode-0"]["pid"], signal.SIGSEGV)
             assert (await request).error == "actor_crashed"
-        await shows("#events", "decode-0 crashed killed by SIGSEGV")
+        await shows("#events", "decode-0 crashed: killed by SIGSEGV")
         await until(lambda: re.search(r"(?s)decode-0 ready.*decode-0 crashed", text("#events")))
         await shows("#banner", "All 5 actors are ready decode-0 crashed")
         find("#events summary").click()
@@ -191,7 +191,7 @@ async def test_the_page_shows_a_fault_its_cost_the_recovery_and_the_loss_of_the_
 
         find("button[data-replica=encoder-0]").click()
         browser.switch_to.alert.accept()
-        await shows("#events", "encoder-0 stop the operator restarted it")
+        await shows("#events", "encoder-0 stop: the operator restarted it")
         assert text("#events details[open] pre")  # still open, though it has moved down
         assert [each for each in browser.get_log("browser") if each["source"] != "network"] == []
 
