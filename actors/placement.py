@@ -1,7 +1,6 @@
 """Where the model runs: the device that the conf asks for, and each worker's card."""
 
 import logging
-import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import partial
@@ -127,9 +126,7 @@ def _check_keys(conf: Conf, kind: str) -> None:
 
 def _check_environments(conf: Conf) -> None:
     for role, stage in conf.stages.items():
-        for name, value in stage.env.items():
-            if re.search(r"[=\0]", name) or "\0" in value:
-                raise ConfError(f"{role}.env: no environment can hold {name!r} = {value!r}")
+        for name in stage.env:
             if any(name == kind.visible for kind in KINDS.values()):
                 raise ConfError(
                     f"{role}.env sets {name}, which would hide from the memory plan where its "

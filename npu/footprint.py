@@ -6,6 +6,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from npu.device.kinds import KINDS
 from npu.pace import SLICE_ROWS
 from npu.quantization import PACKED
 from npu.shard import Shard
@@ -38,7 +39,9 @@ def vision_weights(spec: ModelSpec, widened: bool = False) -> Weights:
 
 
 def kv_block_bytes(spec: ModelSpec, shard: Shard) -> int:
-    return spec.kv_bytes_per_token // spec.text.kv_heads * len(shard.kv_heads) * spec.block_size
+    text, kind = spec.text, KINDS.get(spec.device)
+    width = kind.page_width(text.head_dim) if kind else text.head_dim
+    return text.layers * 2 * len(shard.kv_heads) * width * spec.block_size * DTYPE_BYTES[spec.dtype]
 
 
 def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: int) -> int:

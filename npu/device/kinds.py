@@ -31,6 +31,13 @@ class Kind:
     board: str
     # The variable that names the folder of a process's logs, its default, and the files in it.
     logs: tuple[str, str, str] | None = None
+    # The head sizes that its attention takes. Others are padded, though never to the first.
+    head_dims: tuple[int, ...] = ()
+
+    def page_width(self, head_dim: int) -> int:
+        """How wide a head is in the KV cache."""
+        wider = (size for size in self.head_dims[1:] if size > head_dim)
+        return head_dim if head_dim in self.head_dims else next(wider, head_dim)
 
 
 # In the order of preference.
@@ -50,6 +57,7 @@ KINDS = {
         health="npu-smi info -i {} -t health",
         board="npu-smi info -i {} -t board",
         logs=("ASCEND_PROCESS_LOG_PATH", "~/ascend/log", "debug/plog/plog-{pid}_*.log"),
+        head_dims=(64, 128, 192),
     ),
     "cuda": Kind(
         extension="torch.cuda",

@@ -1,0 +1,46 @@
+"""A host with two simulated NPUs, for the processes that a test starts."""
+
+import os
+from pathlib import Path
+
+import pytest
+
+from tests.npu.ascend import wheels
+
+_NPU_SMI = """#!/bin/sh
+printf '\\tNPU ID : %s\\n\\tHealth : Alarm on %s\\n\\tPCIe Bus Info : 0000:FF:1F.7\\n' "$3" "$3"
+"""
+
+
+class Machine:
+    """`flaws` are WRONG or MISSING with an operator's name, or STALE_GRAPHS."""
+
+    def __init__(self, folder, version=wheels.VERSIONS[0], **flaws):
+        if reason := wheels.why_missing(version):
+            pytest.skip(reason)
+        self.folder = folder
+        (folder / "npu-smi").write_text(_NPU_SMI)
+        (folder / "npu-smi").chmod(0o755)
+        own = {"FOLDER": str(folder), "VERSION": version, **flaws}
+        self.env = {f"SIMULATED_NPU_{name}": value for name, value in own.items()} | {
+            "PYTHONPATH": str(Path(__file__).parent),
+            "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
+            "ASCEND_RT_VISIBLE_DEVICES": "4,5",
+            "ASCEND_PROCESS_LOG_PATH": str(folder),
+            "OMP_NUM_THREADS": "1",
+        }
+
+    def strike(self, pid, fault):
+        """At its next wait: "hang", "nan" for ever, "read back", or an error with this text."""
+        (draft := self.folder / "draft").write_text(fault)
+        draft.rename(self.folder / f"fault-{pid}")
+
+    def taken(self, card):
+        """While this file exists, the card has no free memory."""
+        return self.folder / f"taken-{card}"
+
+    def has_replayed(self, pid):
+        """Since the last call."""
+        if found := (mark := self.folder / f"replayed-{pid}").exists():
+            mark.unlink()
+        return found

@@ -1,0 +1,21 @@
+"""What `import torch_npu` finds in a server under test: an NPU that the CPU simulates.
+
+`torch.device("npu:0")` works, and the operators are the stand-ins behind one real wheel's schemas.
+See `tests.npu.simulated.machine` for what steers it.
+"""
+
+import os
+
+import torch
+from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
+
+from tests.npu.ascend import stand_ins
+from tests.npu.simulated import runtime as npu
+from tests.npu.simulated import tensors
+
+__version__ = os.environ["SIMULATED_NPU_VERSION"]
+
+_setup_privateuseone_for_python_backend("npu", npu)
+tensors.install()
+stand_ins.install(__version__)
+torch.distributed.Backend.register_backend("hccl", npu.Hccl, devices=["npu"])
