@@ -86,7 +86,7 @@ def _suffer(text):
 
 
 class NPUGraph:
-    """A replay repeats the captured operations, on the same memory and with the same host values."""
+    """A replay repeats the operations, on the same memory and with the same host values."""
 
     def __init__(self):
         self.operations = []
