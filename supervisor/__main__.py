@@ -35,7 +35,7 @@ def main() -> int:
     # The slow imports, now that a signal is safe.
     import uvloop
 
-    from actors.placement import model_for
+    from actors.placement import log_choice, model_for
     from actors.plan_text import describe, require_fit
     from actors.topology import build_tree
     from npu.hub import locate, missing_weights
@@ -49,7 +49,7 @@ def main() -> int:
             conf = load_conf(flags)
             logs.configure("supervisor", conf.log.format)
         folder = locate(conf.model.name, for_plan=flags.check)
-        model = model_for(conf, folder)
+        model = model_for(conf, folder, for_plan=flags.check)
         if flags.check:
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(encoding="utf-8")  # as TOML must be, whatever the locale
@@ -64,6 +64,7 @@ def main() -> int:
         require_fit(conf, model)
         root = build_tree(conf, model, listen("api", conf.api.host, conf.api.port))
         admin = listen("admin", conf.admin.host, conf.admin.port)
+        log_choice(conf, model)
         with logs.own_output_logged():
             uvloop.run(serve(conf, folder, root, admin))
     except (ConfError, ModelError, CannotListen, StartRefused) as error:

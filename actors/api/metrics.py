@@ -17,7 +17,6 @@ from actors.api.admission import Admission
 from actors.api.histogram import Histogram
 from actors.api.ledger import Ledger
 from actors.args import ApiArgs
-from npu.spec import BLOCK_SIZE
 from supervisor.control import Census
 from supervisor.metrics import SupervisionCollector
 
@@ -80,8 +79,9 @@ class Metrics:
 
     def _tree_series(self) -> Iterator[Metric]:
         replicas = (self.census.replicas or self._args.replicas).get("decode", 0)
-        blocks = replicas * (self._args.decode_capacity // BLOCK_SIZE)
-        shape = {"block_size": str(BLOCK_SIZE), "num_gpu_blocks": str(blocks)}
+        block_size = self._args.model.block_size
+        blocks = replicas * (self._args.decode_capacity // block_size)
+        shape = {"block_size": str(block_size), "num_gpu_blocks": str(blocks)}
         yield self._gauge("cache_config_info", "Decode's KV cache, in the labels", 1, shape)
         yield self._gauge("num_requests_swapped", "Always 0: preemption recomputes", 0)
         yield self._gauge("cpu_cache_usage_perc", "Always 0: there is no swap space", 0)
