@@ -62,11 +62,11 @@ def main() -> int:
             print("", render(conf), sep="\n")
             return 0
         require_fit(conf, model)
-        root = build_tree(conf, model, listen("api", conf.api.host, conf.api.port))
+        api = listen("api", conf.api.host, conf.api.port)
         admin = listen("admin", conf.admin.host, conf.admin.port)
         log_choice(conf, model)
         with logs.own_output_logged():
-            uvloop.run(serve(conf, folder, root, admin))
+            uvloop.run(serve(conf, model, api, admin))
     except (ConfError, ModelError, CannotListen, StartRefused) as error:
         logs.last_line(str(error))
         return BAD_CONF

@@ -10,7 +10,6 @@ from pathlib import Path
 from aiohttp import web
 
 from actors.growth import Growth
-from actors.placement import model_for
 from actors.provision import ModelProvision, download
 from actors.topology import QUESTIONS, WEIGHTS
 from conf.hosts import is_loopback
@@ -18,6 +17,7 @@ from conf.loader import ConfError, render
 from conf.schema import Conf
 from npu import hub
 from npu.device import cards, faults
+from npu.spec import ModelSpec
 from supervisor import __version__, greeting
 from supervisor.admin.guard import Guard
 from supervisor.admin.routes import make_app
@@ -33,7 +33,7 @@ from supervisor.incidents import Incidents
 from supervisor.linux import raise_file_limit
 from supervisor.listeners import tls_context
 from supervisor.local_host import LocalHost
-from supervisor.spec import GroupSpec, Intensity, actors
+from supervisor.spec import Intensity, actors
 from supervisor.tree import Supervisor
 
 log = logging.getLogger(__name__)
@@ -43,12 +43,13 @@ _DRAIN_SLACK_S = 5.0
 _PACKAGES = ("torch", "torch_npu", "triton", "transformers", "tokenizers", "llguidance", "ray")
 
 
-async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket) -> None:
+async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.socket) -> None:
     """Returns after a signal. Raises GaveUp, ModelError, ConfError or CannotListen."""
     placement = Placement(conf.cluster.ray_address) if conf.cluster.ray_address else None
     listed = [host for stage in conf.stages.values() for host in stage.hosts]
     own_host = await placement.connect(listed) if placement else None
-    growth = Growth(conf, model_for(conf, folder), actors(root)[0].listener, own_host)
+    growth = Growth(conf, model, api, own_host)
+    folder = Path(model.folder)
     raise_file_limit()
     tls_context("api", conf.api.tls_cert, conf.api.tls_key)  # the API loads its own
     admin_tls = tls_context("admin", conf.admin.tls_cert, conf.admin.tls_key)
@@ -79,14 +80,14 @@ async def serve(conf: Conf, folder: Path, root: GroupSpec, admin: socket.socket)
     await web.SockSite(runner, admin, ssl_context=admin_tls).start()
 
     async def start() -> None:
-        api, page = url_of(conf.api), url_of(conf.admin)
+        url, page = url_of(conf.api), url_of(conf.admin)
         log.info("starting %d actors; %s/ shows how far they are", len(supervisor.roll.specs), page)
         if hub.missing_weights(folder):
             log.info("downloading the weights of %s; the API is up meanwhile", conf.model.name)
             await download(conf.model.name, folder, clock, settings.download_timeout_s)
         supervisor.provide(WEIGHTS)
         await greeting.show_progress(supervisor)
-        greeting.greet(name, api, page, keyed=bool(conf.api.keys))
+        greeting.greet(name, url, page, keyed=bool(conf.api.keys))
 
     async def drain() -> None:
         log.info("draining; a second signal stops at once")
