@@ -5,7 +5,7 @@ With tensor parallel this is rank 0, and its crew repeats each step and each mov
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 from msgspec.structs import replace
@@ -18,8 +18,8 @@ from actors.engine_core.job import Job
 from actors.engine_core.masks import Masks
 from actors.engine_core.scheduler import Batch, Limits, Scheduler, State
 from actors.engine_core.share import Share
-from actors.engine_core.step import Outcome, require_sound, run_step
-from actors.engine_core.stride import Stride
+from actors.engine_core.step import Outcome
+from actors.engine_core.stepper import Stepper
 from actors.messages import (
     Abort,
     Audit,
@@ -42,18 +42,16 @@ from actors.messages import (
     Token,
     Tokens,
 )
-from actors.stopwatch import Stopwatch
-from actors.streak import Streak
 from actors.transfer.client import StoreError, Stores
 from npu.batch import Chunk, Draw
 from npu.ranks import RankError
 from supervisor.actor import Actor
 from supervisor.context import Context
-from supervisor.control import Down, Identity, Load, Notice, Working
+from supervisor.control import Down, Identity, Load, Notice
 from supervisor.link import Link
 
 _COUNTERS = (
-    *("steps", "busy_us", "preemptions", "late_masks"),
+    *("steps", "preemptions", "late_masks"),
     # Requests that have had their first step, and their waits for blocks and for that step.
     *("started", "queue_us"),
     # The tokens of the prompts that it has begun to compute, and those that the cache gave.
@@ -80,15 +78,13 @@ class EngineCore(Actor):
         )
         self._args = args
         self._scheduler = Scheduler(limits, decodes=args.decodes)
-        self._stride = Stride()
-        self._streak = Streak()
         self._share = Share(context, args)
         self._crew = Crew(context, args, lambda why: self._end(self._jobs[why.id], why))
+        self._stepper = Stepper(context, self._share, self._crew, spare_block=args.num_blocks)
         self._masks = Masks(context, args.model)
         self._stores = Stores(context)
         self._jobs: dict[str, Job] = {}
         self._has_work = asyncio.Event()
-        self._reported: list[tuple[Job, int]] = []
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
 
     async def start(self) -> None:
@@ -133,8 +129,9 @@ class EngineCore(Actor):
 
     def load(self) -> Load:
         pool = self._scheduler.pool
-        blocks = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
-        return Load(len(self._jobs), len(self._scheduler.waiting), {**blocks, **self._counters})
+        counters = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
+        counters |= {"busy_us": self._stepper.busy_us, **self._counters}
+        return Load(len(self._jobs), len(self._scheduler.waiting), counters)
 
     def _roster(self) -> Roster:
         standings = [job.standing() for job in self._jobs.values()]
@@ -177,13 +174,13 @@ class EngineCore(Actor):
 
     async def _run_rounds(self) -> None:
         while True:
-            batches, preempted = self._scheduler.plan(self._stride)
+            batches, preempted = self._scheduler.plan(self._stepper.stride)
             for sequence in preempted:
                 self._counters["preemptions"] += 1
                 self._end(self._jobs[sequence.request.id], Preempted(sequence.request.id))
             self._admit()
             if not batches:
-                self._report([])
+                self._stepper.rest()
                 self._has_work.clear()
                 await self._has_work.wait()
                 continue
@@ -198,21 +195,11 @@ class EngineCore(Actor):
         if not work:
             return
         for job, _ in work:
-            job.working += 1
             if not job.started:
                 self._start(job)
-        self._report(work)
-        chunks = [job.chunk(count) for job, count in work]
-        subject = work[0][0].id if len(work) == 1 else ""
-
-        model = partial(self._model, subject)
-        step = partial(run_step, model, chunks, self.context.faults)
-        watch = Stopwatch()
-        outcomes = await self._share.worker.run(step, subject=subject)
-        self._time(work, watch.lap_us())
+        results = await self._stepper.run(work)
         tokens: defaultdict[Link, list[Token]] = defaultdict(list)
-        for (job, _), chunk, outcome in zip(work, chunks, outcomes, strict=True):
-            job.working -= 1
+        for job, chunk, outcome in results:
             if job.id in self._jobs and (token := self._apply(job, chunk, outcome)):
                 tokens[job.link].append(token)
         # Posted at once, so that no Roster can miss a finished request ahead of its last token.
@@ -220,26 +207,7 @@ class EngineCore(Actor):
             link.post(Tokens(drawn))
         for link in tokens:
             await link.room()
-        if any(isinstance(outcome, Draw) for outcome in outcomes):
-            self._streak.succeeded()
-        elif any(outcomes) and self._streak.failed():
-            trial = partial(require_sound, partial(self._model, ""), self._args.num_blocks)
-            await self._share.worker.run(trial)
-
-    def _model(self, subject: str, chunks: Sequence[Chunk]) -> list[Draw | None]:
-        self._crew.announce(chunks, subject)
-        return self._share.runner.step(chunks)
-
-    def _report(self, work: list[tuple[Job, int]]) -> None:
-        """Ahead of the step, since an actor that hangs in it can no longer say what it held."""
-        if work != self._reported or any(count > 1 for _, count in work):
-            self._reported = work
-            self.context.tell_supervisor(Working([job.work(count) for job, count in work]))
-
-    def _time(self, work: list[tuple[Job, int]], step_us: int) -> None:
-        self._counters["busy_us"] += step_us
-        counts = [count for _, count in work]
-        self._stride.observe(sum(counts), sum(counts) - counts.count(1), step_us / 1e6)
+        await self._stepper.review([outcome for _, _, outcome in results])
 
     def _start(self, job: Job) -> None:
         job.started, sequence = True, job.sequence
