@@ -9,7 +9,7 @@ serve: $(INSTALLED)
 
 # Three at a time even on two cores, since the fault tests mostly wait for time-outs.
 test: $(INSTALLED)
-	$(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 install: $(INSTALLED)
 
