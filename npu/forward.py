@@ -42,7 +42,7 @@ class Forward:
         chunks = [Chunk([0] * tokens, 0, [0])] * (SLICE_ROWS // tokens)
         self._backend.pace.calibrate(lambda: step(chunks))
 
-    def collectives(self, rows: int, wanted: int) -> Iterator[Collective]:
+    def collectives(self, sequences: int, rows: int, wanted: int) -> Iterator[Collective]:
         """The transformer's, in a call with so many rows, of which so many are wanted."""
         return self._model.transformer.collectives(rows, wanted)
 

@@ -139,5 +139,5 @@ class LanguageRunner:
 
     def _collectives(self, chunks: Sequence[Chunk], rows: int, wanted: int) -> Iterator[Collective]:
         yield Collective("all_reduce", rows, self._text.hidden)
-        yield from self._forward.collectives(rows, wanted)
+        yield from self._forward.collectives(len(chunks), rows, wanted)
         yield from self._head.collectives(chunks)

@@ -84,6 +84,18 @@ class Ranks:
         """
         yield
 
+    @contextmanager
+    def unplanned(self, instead_of: int = 0, *, launches: bool = True) -> Iterator[None]:
+        """A block whose all-reduces are in no plan, or stand for the plan's next few, as a graph's.
+
+        Nobody knows how many it had launched when it raised, so that is OutOfStep.
+        """
+        yield
+
+    def all_agree(self, assents: bool) -> bool:
+        """Between steps, on a card. Every rank gets the same answer."""
+        return assents
+
 
 ALONE = Ranks()
 
@@ -99,7 +111,7 @@ class Group(Ranks):
         self._card: Accelerator | None = None
         self._device, self._dtype = torch.device("cpu"), torch.float32
         self._reached = 0
-        self._in_step = False
+        self._in_step = self._is_unplanned = False
         self._plan: deque[Collective] = deque()
 
     def run_on(self, card: Accelerator) -> None:
@@ -152,7 +164,30 @@ class Group(Ranks):
         if (failure := self._finish(None)) is not None:
             raise failure
 
+    @contextmanager
+    def unplanned(self, instead_of: int = 0, *, launches: bool = True) -> Iterator[None]:
+        for _ in range(instead_of):
+            self._plan.popleft()
+        was_in_step, self._in_step, self._is_unplanned = self._in_step, True, True
+        try:
+            yield
+        except Exception as error:
+            self._raise_memory_fault(error)
+            if launches:
+                raise OutOfStep(f"{error!r}, among collectives that had no plan") from error
+            raise
+        finally:
+            self._in_step, self._is_unplanned = was_in_step, False
+
+    def all_agree(self, assents: bool) -> bool:
+        assert self._card is not None
+        with self.unplanned():
+            self.all_reduce(dissent := self._card.upload(torch.tensor([[float(not assents)]])))
+            return not self._card.download(dissent).item()
+
     def _take(self, collective: Collective) -> None:
+        if self._is_unplanned:
+            return
         if not self._plan or self._plan[0] != collective:
             raise RuntimeError(f"{collective} is not next in the step's plan")
         self._plan.popleft()

@@ -17,6 +17,8 @@ log = logging.getLogger(__name__)
 # A driver frees a dead process's memory in its own time, which can be most of a minute.
 MEMORY_WAIT_S = 60.0
 _POLL_S = 0.1
+# The host's share of a step is small, and waking a hundred threads for it would take longer.
+_HOST_THREADS = 4
 _MB = 1 << 20
 
 
@@ -25,6 +27,7 @@ def claim(kind: str, card: int, need_bytes: int, tick: Callable[[str], None]) ->
     name = f"{kind}:{card}"
     tick(f"opening {name}")
     _stay_near(name)  # first, so that the runtime's threads and pinned memory begin there
+    torch.set_num_threads(min(torch.get_num_threads(), _HOST_THREADS))
     import_module(KINDS[kind].extension)
     runtime = torch.get_device_module(kind)
     runtime.set_device(card)

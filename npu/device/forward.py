@@ -39,7 +39,8 @@ class DeviceForward:
         self.cache = DeviceCache(
             backend, text.layers, num_blocks, model.kv_heads, text.head_dim, spare
         )
-        self._graphs = Graphs(backend, text, num_blocks, self._transform)
+        self._collectives = len(list(model.transformer.collectives(1, 1)))
+        self._graphs = Graphs(backend, ranks, text, num_blocks, self._transform)
 
     def warm_up(self, step: Callable[[Sequence[Chunk]], object]) -> None:
         """Steps of every kind and the largest, so that no request is the first to compile one."""
@@ -60,22 +61,23 @@ class DeviceForward:
         if not self._steps.graphs:
             return
         backend = self._backend
-        if self._ranks.size > 1:
-            log.warning("engine.graphs has no effect with tensor parallel")
-        elif "paged_attention" in backend.replaced or type(backend) is Accelerator:
+        is_fused = "paged_attention" not in backend.replaced and type(backend) is not Accelerator
+        if not self._ranks.all_agree(is_fused):
             log.warning("engine.graphs has no effect, since plain attention cannot be captured")
         else:
             self._graphs.capture(self._most_sequences, self._compare)
             backend.description += "; decode graphs"
 
-    def collectives(self, rows: int, wanted: int) -> Iterator[Collective]:
+    def collectives(self, sequences: int, rows: int, wanted: int) -> Iterator[Collective]:
+        rows = (rows == sequences and self._graphs.size_for(rows)) or rows
         return self._model.transformer.collectives(rows, rows)
 
     def __call__(self, chunks: Sequence[Chunk], rows: int, wanted: list[int]) -> Tensor:
         """The hidden states of the `wanted` rows."""
         x, rotary, spans = self._load(chunks, rows)
-        if rows == len(chunks) and self._graphs.cover(rows):
-            x = self._graphs.replay(x, rotary, spans)
+        if rows == len(chunks) and self._graphs.size_for(rows):
+            with self._ranks.unplanned(instead_of=self._collectives):
+                x = self._graphs.replay(x, rotary, spans)
         else:
             self._transform(x, rotary, self._batch(spans))
         if len(wanted) == rows:

@@ -4,15 +4,18 @@ A graph fixes its tensors' shapes and addresses. So there is one for each of a f
 step is copied into the next larger one's inputs, and padded with sequences in spare blocks.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from npu.backends.accelerator import Accelerator
+from npu.device.faults import is_lasting
 from npu.device.paging import Batch, Span
-from npu.self_test import require_close
+from npu.ranks import Ranks
+from npu.self_test import Disagreement, require_close
 from npu.spec import TextSpec
 
 SIZES = (1, 2, 4, 8, 16, 32)
@@ -36,12 +39,13 @@ class Graphs:
     def __init__(
         self,
         backend: Accelerator,
+        ranks: Ranks,
         text: TextSpec,
         num_blocks: int,
         transform: Callable[[Tensor, Tensor, Batch], None],
     ) -> None:
         self._backend, self._text, self._transform = backend, text, transform
-        size = backend.block_size
+        self._ranks, size = ranks, backend.block_size
         self._width = min(-(-text.max_positions // size), num_blocks)
         self._padding: list[Span] = [
             (i % size, i % size + 1, [num_blocks + i // size]) for i in range(SIZES[-1])
@@ -55,18 +59,22 @@ class Graphs:
         try:
             for size in sizes:
                 self._graphs[size] = self._capture(size)
-                require_close(*compare(size // 2 + 1), self._backend.dtype)
+                with self._ranks.unplanned():
+                    results = compare(size // 2 + 1)
+                with self._on_every_rank():
+                    require_close(*results, self._backend.dtype)
         except Exception:
             self._graphs.clear()
             raise
 
-    def cover(self, rows: int) -> bool:
-        return any(rows <= size for size in self._graphs)
+    def size_for(self, rows: int) -> int | None:
+        return min((size for size in self._graphs if size >= rows), default=None)
 
     def replay(self, x: Tensor, rotary: Tensor, spans: list[Span]) -> Tensor:
         """The result lasts until the next replay, which must not begin before this has finished."""
         rows = len(spans)
-        size = min(size for size in self._graphs if size >= rows)
+        size = self.size_for(rows)
+        assert size is not None
         graph = self._graphs[size]
         graph.x[:rows].copy_(x)
         if rows < size:
@@ -82,10 +90,24 @@ class Graphs:
         x = backend.empty(size, self._text.hidden).zero_()
         rotary = torch.zeros(size, self._text.head_dim, device=backend.device)
         batch = self._batch(self._padding[:size])
-        self._transform(x, rotary, batch)  # whatever compiles or allocates once does so now
-        with backend.pace.capturing():
+        with self._ranks.unplanned():
+            self._transform(x, rotary, batch)  # whatever compiles or allocates once does so now
+            backend.pace.finish("capture")
+        with self._on_every_rank(), self._ranks.unplanned(launches=False), backend.pace.capturing():
             replay = backend.capture(lambda: self._transform(x, rotary, batch))
         return _Graph(x, rotary, batch, replay)
+
+    @contextmanager
+    def _on_every_rank(self) -> Iterator[None]:
+        """If it raises on one rank, it does on all: they must have the same graphs."""
+        try:
+            yield
+        except Exception as error:
+            if not is_lasting(error):
+                self._ranks.all_agree(False)
+            raise
+        if not self._ranks.all_agree(True):
+            raise Disagreement("it failed on another rank")
 
     def _batch(self, spans: list[Span]) -> Batch:
         backend = self._backend

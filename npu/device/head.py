@@ -31,6 +31,13 @@ class DeviceHead(Head):
 
     def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[Draw | None]:
         """Returns when the device has finished the step, so its errors are this step's."""
+        try:
+            return self._results(hidden, chunks)
+        except (MemoryError, IndexError, torch.OutOfMemoryError):
+            self._pace.finish("a failed step")  # the next may replay the same graph
+            raise
+
+    def _results(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[Draw | None]:
         asks = [ask for chunk in chunks for ask in (chunk.scoring, chunk.sampling) if ask]
         top = min(max((ask.top_logprobs for ask in asks), default=0), sum(self._widths))
         results: list[Tensor] = []

@@ -37,8 +37,7 @@ class EventPace(Pace):
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
-        """An event cannot be waited for while a graph is being captured."""
-        self.finish("capture")
+        """An event cannot be waited for while a graph is being captured. `finish` comes first."""
         self._capturing = True
         try:
             yield

@@ -92,6 +92,8 @@ class QwenVision:
         (first, second), hidden = self._merger, self._vision.hidden
         out = x.new_empty(len(order), second.outputs, dtype=self._dtype)
         order = self._backend.upload(order)
+        if x.dtype == torch.float16:  # which the published towers' last layer can overflow
+            x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
         squares = x.view(len(order), -1, hidden)
         for start in range(0, len(order), _BAND):
             self._pace.mark("merger")

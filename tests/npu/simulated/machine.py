@@ -1,5 +1,6 @@
 """A host with two simulated NPUs, for the processes that a test starts."""
 
+import json
 import os
 from pathlib import Path
 
@@ -13,12 +14,13 @@ printf '\\tNPU ID : %s\\n\\tHealth : Alarm on %s\\n\\tPCIe Bus Info : 0000:FF:1F
 
 
 class Machine:
-    """`flaws` are WRONG or MISSING with an operator's name, or STALE_GRAPHS."""
+    """`flaws` are WRONG or MISSING, which name an operator, or STALE_GRAPHS, a card."""
 
     def __init__(self, folder, version=wheels.VERSIONS[0], **flaws):
         if reason := wheels.why_missing(version):
             pytest.skip(reason)
         self.folder = folder
+        (folder / "schemas.json").write_text(json.dumps(wheels.schemas(version)))
         (folder / "npu-smi").write_text(_NPU_SMI)
         (folder / "npu-smi").chmod(0o755)
         own = {"FOLDER": str(folder), "VERSION": version, **flaws}

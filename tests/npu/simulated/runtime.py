@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_leaves
 from tests.npu.simulated.tensors import Card, OnCard
 
 CARDS, MEMORY = 2, 16 << 30
-_FOLDER = Path(os.environ["SIMULATED_NPU_FOLDER"])
+FOLDER = Path(os.environ["SIMULATED_NPU_FOLDER"])
 _IMPORTER = os.getpid()
 
 
@@ -52,7 +52,7 @@ def set_device(card):
 
 
 def mem_get_info(card):
-    return (0 if (_FOLDER / f"taken-{card}").exists() else MEMORY), MEMORY
+    return (0 if (FOLDER / f"taken-{card}").exists() else MEMORY), MEMORY
 
 
 class Event:
@@ -66,7 +66,7 @@ class Event:
         return False
 
     def synchronize(self):
-        if (order := _FOLDER / f"fault-{os.getpid()}").exists():
+        if (order := FOLDER / f"fault-{os.getpid()}").exists():
             text = order.read_text()
             order.unlink()
             _suffer(text)
@@ -95,11 +95,11 @@ class NPUGraph:
         assert self.can_be_updated, "it takes auto_dispatch_capture=True"
         [changes] = cpu_update_input
         for _, _, keywords, _ in self.operations:
-            if not os.environ.get("SIMULATED_NPU_STALE_GRAPHS"):
+            if os.environ.get("SIMULATED_NPU_STALE_GRAPHS") != str(Card.current):
                 keywords.update({name: changes[name] for name in changes.keys() & keywords})
 
     def replay(self):
-        (_FOLDER / f"replayed-{os.getpid()}").touch()
+        (FOLDER / f"replayed-{os.getpid()}").touch()
         for func, args, keywords, captured in self.operations:
             results = tree_leaves(func(*args, **keywords))
             for old, new in zip(tree_leaves(captured), results, strict=True):
@@ -130,7 +130,15 @@ class Hccl(dist.ProcessGroup):
         self._gloo = dist.ProcessGroupGloo(store, rank, size, options)
 
     def allreduce(self, tensors):
-        return self._gloo.allreduce(_on_host(tensors))
+        def launch(hosts=_on_host(tensors)):  # noqa: B008 - a graph keeps these very tensors
+            self._gloo.allreduce(hosts).wait()
+            return []
+
+        if Card.recording is None:
+            launch()
+        else:
+            Card.recording.append((launch, (), {}, []))
+        return SimpleNamespace(wait=lambda: True)
 
     def allgather(self, outputs, tensors):
         return self._gloo.allgather([_on_host(outputs[0])], _on_host(tensors))

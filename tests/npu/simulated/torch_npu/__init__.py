@@ -4,12 +4,13 @@
 See `tests.npu.simulated.machine` for what steers it.
 """
 
+import json
 import os
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.npu.ascend import stand_ins
+from tests.npu.ascend import stand_ins, wheels
 from tests.npu.simulated import runtime as npu
 from tests.npu.simulated import tensors
 
@@ -17,5 +18,8 @@ __version__ = os.environ["SIMULATED_NPU_VERSION"]
 
 _setup_privateuseone_for_python_backend("npu", npu)
 tensors.install()
+# Each process would take a second to unpack the wheel.
+_schemas = json.loads((npu.FOLDER / "schemas.json").read_text())
+wheels.schemas = lambda version: _schemas
 stand_ins.install(__version__)
 torch.distributed.Backend.register_backend("hccl", npu.Hccl, devices=["npu"])

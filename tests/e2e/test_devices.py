@@ -1,0 +1,212 @@
+"""Through HTTP, the Ascend back end serves transformers' answers and its faults are supervised.
+
+The NPU is simulated, and refuses any step that makes the host wait. Where there is a real card of
+either kind, the last test runs on it.
+"""
+
+import asyncio
+import subprocess
+import sys
+from contextlib import contextmanager
+
+import pytest
+
+from actors.api.prompt import ChatTokenizer
+from bench.server import Server
+from npu.device.cards import present
+from tests.checkpoints import VOCAB, qwen2, qwen2_5_vl
+from tests.e2e.conftest import STRIKABLE
+from tests.e2e.harness import chat, healed, picture, restarts, send, succeeds, until
+from tests.e2e.test_families import QUESTION, STORY, Served, two_images
+from tests.gptq import write_gptq
+from tests.npu.simulated.machine import Machine
+from tests.oracle import Oracle
+
+PIXELS = "model.processor.max_pixels=50000"
+
+
+class ServedIn16Bits(Served):
+    def check(self, text, images, draws, oracle=None):
+        prompt = self.oracle.prompt(text, images)
+        output = [self.ids[bytes(draw["bytes"])] for draw in draws]
+        rows = self.oracle.logprobs(prompt + output, images)[len(prompt) - 1 :]
+        expected = rows[range(len(output)), output].tolist()
+        assert [draw["logprob"] for draw in draws] == pytest.approx(expected, abs=0.1)
+        return prompt
+
+
+@contextmanager
+def serve(folder, floats, *settings, env=None):
+    vocabulary = ChatTokenizer(folder, None).vocabulary
+    ids = {vocabulary.bytes_of(token): token for token in range(VOCAB) if vocabulary.is_text(token)}
+    sizes = ("engine.kv_cache_mb=16", "engine.max_batch_tokens=100", "engine.max_sequences=4")
+    with Server(f"model.name={folder}", *sizes, *STRIKABLE, *settings, env=env) as server:
+        yield ServedIn16Bits(server, Oracle(floats), ids)
+
+
+async def ask_several(served, session, images=()):
+    """Prompts that span blocks and chunks, in one batch; then one whose prefix is cached."""
+    await asyncio.gather(
+        served.ask(session, STORY * 9, tokens=20),
+        served.ask(session, QUESTION, images, top_p=0.9, top_k=50, repetition_penalty=1.2),
+        served.ask(session, STORY, temperature=0, top_logprobs=3),
+    )
+    assert await served.ask(session, STORY * 9 + QUESTION) < 128
+
+
+@pytest.fixture(scope="module")
+def machine(tmp_path_factory):
+    return Machine(tmp_path_factory.mktemp("ascend"))
+
+
+@pytest.fixture(scope="module")
+def ascend(machine, tmp_path_factory):
+    folder = qwen2_5_vl(tmp_path_factory.mktemp("qwen"))
+    settings = ("model.device=npu", "model.on_self_test_failure=refuse", "engine.graphs=true")
+    cards = ("encoder.devices=[[0]]", "prefill.devices=[[0]]", "decode.devices=[[1]]")
+    with serve(folder, folder, *settings, *cards, PIXELS, env=machine.env) as served:
+        yield served
+
+
+def pid(server, name):
+    return server.actors()[name]["pid"]
+
+
+async def test_ascend_serves_qwen2_5_vl_with_decode_graphs(ascend, machine, session):
+    server = ascend.server
+    assert 'model.device = "npu": npu, in bfloat16; 2 x 16,384 MB' in server.log()
+    assert server.actors()["decode-0"]["devices"] == ["npu:1"]
+    machine.has_replayed(pid(server, "decode-0"))
+    await ask_several(ascend, session, two_images(0))
+    assert machine.has_replayed(pid(server, "decode-0"))
+
+
+async def test_ascend_2_7_1_serves_gptq_over_hccl_without_the_operators_that_fail(
+    tmp_path, session
+):
+    machine = Machine(tmp_path, "2.7.1", WRONG="npu_swiglu", MISSING="npu_rotary_mul")
+    quantized, floats = write_gptq(qwen2(tmp_path / "source"), tmp_path, desc_act=True)
+    settings = ("model.device=npu", "prefill.replicas=0", "decode.tensor_parallel=2")
+    with serve(quantized, floats, *settings, "engine.graphs=true", env=machine.env) as served:
+        server = served.server
+        assert "swiglu failed its self-test on npu:1: it is off by" in server.log()
+        assert "; plain torch for swiglu, rotate; decode graphs;" in server.log()
+        machine.has_replayed(pid(server, "decode-0.rank-1"))
+        await ask_several(served, session)
+        assert machine.has_replayed(pid(server, "decode-0.rank-1"))
+
+        before = restarts(server)
+        machine.strike(pid(server, "decode-0.rank-1"), "NPU out of memory. Tried to allocate 2 GiB")
+        assert (await send(session, server, chat())).error == "device_error"
+        await served.ask(session, STORY)
+        assert restarts(server) == before
+
+
+async def test_ascend_ranks_all_decode_eagerly_if_ones_graph_is_wrong(tmp_path, session):
+    machine, folder = Machine(tmp_path, STALE_GRAPHS="1"), qwen2(tmp_path / "model")
+    settings = ("model.device=npu", "prefill.replicas=0", "decode.tensor_parallel=2")
+    with serve(folder, folder, *settings, "engine.graphs=true", env=machine.env) as served:
+        assert served.server.log().count("the decode graph failed its self-test") == 2
+        machine.has_replayed(pid(served.server, "decode-0.rank-0"))
+        await served.ask(session, STORY)
+        assert not machine.has_replayed(pid(served.server, "decode-0.rank-0"))
+
+
+@pytest.mark.parametrize("actor", ["encoder-0", "prefill-0", "decode-0"])
+async def test_ascend_survives_a_refused_allocation(ascend, machine, session, actor):
+    server, before = ascend.server, restarts(ascend.server)
+    machine.strike(pid(server, actor), "NPU out of memory. Tried to allocate 2.00 GiB")
+    assert (await send(session, server, chat(None, picture()))).error == "device_error"
+    await succeeds(session, server, chat(None, picture()))
+    assert restarts(server) == before
+
+
+@pytest.mark.parametrize(
+    ("actor", "fault", "reason", "detail"),
+    [
+        ("encoder-0", "out of memory. The Inner error is reported as above", "crashed", "Inner"),
+        ("prefill-0", "hang", "stalled", "no progress"),
+        ("prefill-0", "read back", "crashed", "makes the host wait inside LanguageRunner"),
+    ],
+)
+async def test_ascend_restarts_a_worker_after_any_other_fault(
+    ascend, machine, session, actor, fault, reason, detail
+):
+    server, before = ascend.server, restarts(ascend.server)
+    machine.strike(pid(server, actor), fault)
+    assert (await send(session, server, chat(None, picture()))).error is not None
+    await healed(server, before, actor)
+    last_exit = server.actors()[actor]["last_exit"]
+    assert last_exit["reason"] == reason and detail in last_exit["detail"]
+    await succeeds(session, server, chat(None, picture()))
+
+
+@pytest.mark.parametrize("actor", ["encoder-0", "decode-0"])
+async def test_ascend_restarts_a_worker_that_fails_everything(ascend, machine, session, actor):
+    server, before = ascend.server, restarts(ascend.server)
+    machine.strike(pid(server, actor), "nan")
+    if actor == "decode-0":
+        await succeeds(session, server, chat(tokens=1))  # no step of decode's, but a KV copy
+    for _ in range(3):
+        assert restarts(server) == before
+        assert (await send(session, server, chat(None, picture()))).error == "device_error"
+    await healed(server, before, actor)
+    assert "keep failing" in server.actors()[actor]["last_exit"]["detail"]
+
+
+async def test_ascend_waits_for_a_dead_workers_memory_and_gives_up_a_card_at_its_second_fault(
+    ascend, machine, session
+):
+    server, before = ascend.server, restarts(ascend.server)
+    fault = "NPU function error: HBM MULTI BIT ECC ERROR, error code is 507054"
+    machine.taken(0).touch()
+    machine.strike(pid(server, "prefill-0"), fault)
+    assert (await send(session, server, chat())).error is not None
+    await until(lambda: "npu:0 has 0 MB free" in server.log())
+    assert server.actors()["prefill-0"]["state"] != "ready"
+    machine.taken(0).unlink()
+    await healed(server, before, "prefill-0")
+
+    machine.strike(pid(server, "prefill-0"), fault)
+    assert (await send(session, server, chat())).error is not None
+    await until(lambda: server.actors()["prefill-0"]["state"] == "failed")
+    await until(lambda: "physical id 4; Health : Alarm on 4" in str(server.admin("/admin/events")))
+
+
+def run(*arguments, env=None):
+    command = [sys.executable, "-m", "supervisor", *arguments]
+    return subprocess.run(command, env=env, capture_output=True, text=True, timeout=300)
+
+
+def test_doctor_reports_each_ascend_card_and_the_operator_that_fails(tmp_path):
+    model = qwen2(tmp_path / "model")
+    env = Machine(tmp_path, WRONG="npu_swiglu").env
+    result = run("doctor", "--set", "model.device=npu", "--set", f"model.name={model}", env=env)
+    assert result.returncode == 1, result.stderr
+    assert "npu:1 (card 5), Simulated910B, 16,384 MB, Health : Alarm on 5" in result.stdout
+    assert result.stdout.count("swiglu: FAILED") == result.stdout.count("paged_attention: ok") == 2
+
+
+def test_doctor_passes_on_the_cpu():
+    result = run("doctor", "--set", "model.device=cpu")
+    assert result.returncode == 0, result.stdout + result.stderr
+    assert ", transformers " in result.stdout and "its vision tower: " in result.stdout
+
+
+def test_asking_for_an_absent_npu_is_one_line_that_says_what_to_install(tmp_path):
+    if present("npu"):
+        pytest.skip("this host has an NPU")
+    result = run("--check", "--set", "model.device=npu", "--set", f"model.name={qwen2(tmp_path)}")
+    [line] = result.stderr.splitlines()
+    assert result.returncode == 2 and "CANN" in line and "torch_npu" in line
+
+
+@pytest.mark.parametrize("graphs", ["false", "true"])
+@pytest.mark.parametrize("kind", ["npu", "cuda"], ids=["ascend-device", "cuda-device"])
+async def test_a_real_card_serves_qwen2_5_vl_in_gptq(tmp_path, session, kind, graphs):
+    if not present(kind):
+        pytest.skip(f"this host has no {kind} card")
+    quantized, floats = write_gptq(qwen2_5_vl(tmp_path / "source"), tmp_path)
+    settings = (f"model.device={kind}", "model.on_self_test_failure=refuse", PIXELS)
+    with serve(quantized, floats, *settings, f"engine.graphs={graphs}") as served:
+        await ask_several(served, session, two_images(0))
