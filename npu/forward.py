@@ -14,13 +14,14 @@ from npu.paging import KVCache, Paging
 from npu.ranks import Collective, Ranks
 from npu.spec import BLOCK_SIZE
 
-# A step of up to this many rows is recorded and replayed. In a larger one, Python's share is small.
-_MAX_REPLAYED_ROWS = 32
+# A step is recorded and replayed if it only decodes, or has up to this many rows. The recordings of
+# these sizes are all kept, and of a larger one only the latest, since each holds its activations.
+_KEPT_ROWS = 32
 
 
 @dataclass(slots=True)
 class _Inputs:
-    """A step's tensors. A small step's are kept, and refilled for the next of its size."""
+    """A step's tensors. A replayed step's are kept, and refilled for the next of its size."""
 
     x: Tensor
     rotary: Tensor
@@ -52,8 +53,8 @@ class Forward:
         transformer, x = self._model.transformer, inputs.x
         arguments = (x, self.cache.layers, inputs.paging, inputs.rotary)
         # A recording holds the back end's operations alone, and so no collective.
-        is_small = len(x) <= _MAX_REPLAYED_ROWS and self._ranks.size == 1
-        if not is_small or transformer.cuts_attention(inputs.paging):
+        replays = rows in self._kept and self._ranks.size == 1
+        if not replays or transformer.cuts_attention(inputs.paging):
             return transformer(*arguments, torch.tensor(wanted, dtype=torch.int64), self._ranks)
         if inputs.replay is None:
             inputs.replay = self._backend.replayable(lambda: transformer(*arguments))
@@ -61,13 +62,15 @@ class Forward:
         return x if len(wanted) == len(x) else x[wanted]
 
     def _load(self, chunks: Sequence[Chunk], rows: int) -> _Inputs:
-        if rows > _MAX_REPLAYED_ROWS:
-            longest = max(chunk.start + len(chunk.tokens) for chunk in chunks)
-            inputs = self._allocate(rows, len(chunks), longest)
-        elif rows in self._kept:
+        if rows in self._kept:
             inputs = self._kept[rows]
         else:
-            inputs = self._kept[rows] = self._allocate(rows, rows, self._text.max_positions)
+            self._kept = {size: kept for size, kept in self._kept.items() if size <= _KEPT_ROWS}
+            if rows <= max(_KEPT_ROWS, len(chunks)):
+                inputs = self._kept[rows] = self._allocate(rows, rows, self._text.max_positions)
+            else:
+                longest = max(chunk.start + len(chunk.tokens) for chunk in chunks)
+                inputs = self._allocate(rows, len(chunks), longest)
         inputs.paging.load_causal(chunks, self.cache)
         self._model.rotary(chunks, inputs.paging.rows[:, 0], inputs.rotary)
         self._model.embed(chunks, inputs.x)

@@ -22,10 +22,14 @@ class Dense:
         self._pace = backend.pace
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
+        count = x.shape[0]
         if out is None:
-            out = x.new_empty(len(x), self.outputs)
-        for rows in self._pace.slices(len(x), self._flops_per_row):
-            self._kernel(x[rows], out[rows])
+            out = x.new_empty(count, self.outputs)
+        for rows in self._pace.slices(count, self._flops_per_row):
+            if rows == slice(0, count):  # as a rule, and a view costs as much as a small kernel
+                self._kernel(x, out)
+            else:
+                self._kernel(x[rows], out[rows])
         return out
 
 

@@ -167,6 +167,17 @@ def test_a_replayed_step_still_ticks_at_each_layer(tiny_llama):
         assert ticks == ["layer 0", "layer 1", "layer 2"]
 
 
+def test_large_decode_steps_are_right_as_their_size_comes_and_goes(tiny_llama):
+    runner, expected = load(tiny_llama), oracle(tiny_llama, TOKENS[:4])
+    for position, count in enumerate((40, 40, 35, 35)):
+        chunks = [Chunk([TOKENS[position]], position, [block], GREEDY) for block in range(count)]
+        for draw in runner.step(chunks):
+            assert_greedy(draw, expected[position])
+        if position == 2:  # a prompt's step of the same size
+            (draw,) = runner.step([Chunk(TOKENS[:35], 0, [37, 38, 39], GREEDY)])
+            assert_greedy(draw, oracle(tiny_llama, TOKENS[:35])[-1])
+
+
 def test_a_large_cache_takes_no_memory_until_it_is_used(tiny_llama):
     def resident_pages():
         return int(Path("/proc/self/statm").read_text().split()[1])
