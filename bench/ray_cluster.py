@@ -7,7 +7,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, Self
@@ -90,6 +90,7 @@ class RayCluster:
         else:
             role = [f"--address={self.address}"]
         command = [
+            *(() if host is self.head else _another_clock()),
             *(sys.executable, "-m", "ray.scripts.scripts", "start", "--block", *role),
             *(f"--node-ip-address={host.address}", f"--labels=vigil-host={name}"),
             *("--num-cpus=0", "--object-store-memory=80000000", "--disable-usage-stats"),
@@ -105,3 +106,12 @@ class RayCluster:
             if self._nodes[name].poll() is not None or time.monotonic() > deadline:
                 raise ServerError(f"the Ray node {name} did not start:\n{text[-4000:]}")
             time.sleep(0.1)
+
+
+def _another_clock() -> list[str]:
+    """A command's prefix. Namespaces share a clock, which would hide a comparison of two."""
+    prefix = ["unshare", "--time", "--monotonic=1000000"]
+    with suppress(OSError, subprocess.CalledProcessError):  # Linux has this since 5.6
+        subprocess.run([*prefix, "true"], check=True, capture_output=True)
+        return prefix
+    return []

@@ -66,6 +66,8 @@ class Agent:
                     if session.link.proven:
                         self._session = session
                         await session.serve()
+                        if session.dismissal is not None:
+                            return session.dismissal
                         heard_at = self.clock.now()
                     elif not session.link.timed_out:
                         return f"another tree's supervisor listens at {self._supervisor}"
@@ -101,6 +103,7 @@ class _Session:
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
         self.link = TcpLink(agent.site, agent.clock, m.ToAgent, self._receive, self._lost)
+        self.dismissal: str | None = None
         self._tasks = asyncio.TaskGroup()
         self._joining: asyncio.Task[None] | None = None
         self._processes: dict[int, LocalProcess] = {}
@@ -139,6 +142,9 @@ class _Session:
         match message:
             case m.Welcome():
                 self._joining = spawn(self._join(message))
+            case m.Dismiss(why):
+                self.dismissal = why
+                self.link.close()
             case m.Prepare(recipe):
                 host.prepare(recipe.spec())
             case m.Forget(recipe):
@@ -219,7 +225,7 @@ async def _main(invitation: m.Invitation) -> None:
     except BaseException as error:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
-        why = f"{type(error).__name__}: {error}"
+        why = f"its agent crashed: {type(error).__name__}: {error}"
     os.write(last_words, f"{why}\n".encode(errors="replace"))
     os._exit(1)  # a download's thread may still be running
 

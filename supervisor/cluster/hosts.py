@@ -161,8 +161,7 @@ class Hosts:
                 link.close()  # it calls again, and by then a dead predecessor has been found out
             elif hello.version != self._version:
                 why = f"it runs Vigil {hello.version}, and the supervisor runs {self._version}"
-                self.refuse(hello.host, why)
-                link.close()
+                self._dismiss(hello.host, link, why)
             else:
                 remote = self._welcome(hello.host, link)
 
@@ -178,14 +177,18 @@ class Hosts:
         self._links.add(link)
         return link
 
+    def _dismiss(self, name: str, link: TcpLink, why: str) -> None:
+        self.refuse(name, why)
+        link.expect(object, lambda message: None)
+        link.post(m.Dismiss(why))
+
     def _welcome(self, name: str, link: TcpLink) -> RemoteHost:
         def receive(message: m.FromAgent) -> None:
             match message:
                 case m.Joined():
                     self._join(remote, message)
                 case m.Unfit(why):
-                    self.refuse(name, why)
-                    link.close(why)
+                    self._dismiss(name, link, why)
                 case _:
                     remote.receive(message)
 

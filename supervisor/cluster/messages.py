@@ -60,6 +60,12 @@ class Welcome(Message, frozen=True):
     args: bytes = b""
 
 
+class Dismiss(Message, frozen=True):
+    """The agent exits. Its successor sees whatever has been mended on the host by then."""
+
+    why: str
+
+
 class Recipe(msgspec.Struct, frozen=True):
     """The part of a spec that concerns a host."""
 
@@ -101,7 +107,7 @@ class Kill(Message, frozen=True):
     process: int
 
 
-ToAgent = Welcome | Prepare | Forget | Launch | Measure | Dump | Kill | Relayed
+ToAgent = Welcome | Dismiss | Prepare | Forget | Launch | Measure | Dump | Kill | Relayed
 
 
 # Agent to supervisor.

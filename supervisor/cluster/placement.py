@@ -50,7 +50,8 @@ class Trouble(msgspec.Struct, frozen=True, tag=True):
 
 class Order(msgspec.Struct, frozen=True):
     invitation: Invitation
-    labels: dict[str, str]
+    # None for the node of the supervisor.
+    label: str | None
     cards: dict[str, int]
 
 
@@ -165,9 +166,9 @@ class Placement:
                 why, said = str(error), why
 
     def _order(self, hosts: Hosts, name: str, counts: dict[str, int]) -> Order:
-        labels = {"ray.io/node-id": self._survey.own.id} if name == hosts.name else {LABEL: name}
+        label = None if name == hosts.name else name
         site, log_format = replace(hosts.site, host=name), os.environ.get(logs.FORMAT_VARIABLE)
-        return Order(Invitation(site, hosts.endpoint, log_format), labels, counts)
+        return Order(Invitation(site, hosts.endpoint, log_format), label, counts)
 
     async def _follow(self, hosts: Hosts, orders: Orders) -> None:
         """Returns when the client has died."""

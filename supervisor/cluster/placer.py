@@ -4,6 +4,8 @@
 """
 
 import contextlib
+import importlib
+import itertools
 import json
 import os
 import signal
@@ -22,7 +24,11 @@ from supervisor.linux import die_with_parent, set_title
 from supervisor.tcp import split
 
 _CONNECT_S = 5.0
-_PLACE_AGAIN_S = 2.0
+_LOOK_S = 0.5
+# A keeper outlives its agent by this much, so that `wait` can answer.
+_LINGER_S = 1.0
+# An agent that is dismissed at once is not replaced at once.
+_SHORTEST_LIFE_S = 5.0
 # Ray would run the agent, and so every actor, at a low priority.
 _RUNTIME = {"env_vars": {"RAY_worker_niceness": "0"}}
 
@@ -63,57 +69,68 @@ class Keeper:
             self._last_words = line.decode(errors="replace").strip() or self._last_words
             os.write(2, line)
         if (status := agent.wait()) < 0:
-            self._last_words = f"killed by signal {-status}"
+            self._last_words = f"its agent was killed by signal {-status}"
         self._ended.set()
-        time.sleep(1)  # for `wait` to answer
+        time.sleep(_LINGER_S)
         os._exit(0)
 
 
-def main(supervisor: socket.socket, address: str) -> None:
-    def tell(message: Survey | Trouble) -> None:
-        supervisor.send(msgspec.msgpack.encode(message))
+class _Placer:
+    def __init__(self, supervisor: socket.socket) -> None:
+        self._supervisor = supervisor
 
-    try:
-        # Ray itself would go on trying for minutes.
-        socket.create_connection(split(address), _CONNECT_S).close()
-        import ray
-
-        ray.init(address, namespace="vigil", log_to_driver=False)
-        own = ray.get_runtime_context().get_node_id()
-        nodes = [_node(each) for each in ray.nodes()]  # type: ignore[no-untyped-call]
-    except Exception as error:
-        tell(Trouble("", one_line(error)))
-        return
-    labelled = [node for node in nodes if node.label is not None]
-    tell(Survey(next(node for node in nodes if node.id == own), labelled))
-    orders = msgspec.msgpack.decode(supervisor.recv(1 << 20), type=Orders)
-
-    def keep(order: Order) -> None:
-        options = {
-            "name": f"{orders.tree}-{order.invitation.site.host}",
-            "get_if_exists": True,
-            "lifetime": "detached",
-            "label_selector": order.labels,
-            "num_cpus": 0,
-            "num_gpus": order.cards.get("GPU", 0),
-            "resources": {kind: count for kind, count in order.cards.items() if kind != "GPU"},
-            "runtime_env": _RUNTIME,
-        }
+    def run(self, address: str) -> None:
+        try:
+            # Ray itself would go on trying for minutes.
+            socket.create_connection(split(address), _CONNECT_S).close()
+            self._ray: Any = importlib.import_module("ray")
+            self._ray.init(address, namespace="vigil", log_to_driver=False)
+            own, nodes = self._ray.get_runtime_context().get_node_id(), self._nodes()
+        except Exception as error:
+            self._tell(Trouble("", one_line(error)))
+            return
+        labelled = [node for node in nodes if node.label is not None]
+        self._tell(Survey(next(node for node in nodes if node.id == own), labelled))
+        orders = msgspec.msgpack.decode(self._supervisor.recv(1 << 20), type=Orders)
+        self._keepers = self._ray.remote(Keeper)
+        # By node and not by label: a host may be back long before Ray gives up its former node.
+        keeping: dict[str, threading.Thread] = {}
         while True:
-            try:
-                keeper = keepers.options(**options).remote(msgspec.to_builtins(order.invitation))
-                trouble = f"its agent ended: {ray.get(keeper.wait.remote())}"
-                tell(Trouble(order.invitation.site.host, trouble))
-            except Exception as error:
-                gone = isinstance(error, ray.exceptions.RayActorError)
-                gone = gone and not getattr(error, "actor_init_failed", False)
-                tell(Trouble(order.invitation.site.host, one_line(error), node_lost=gone))
-            time.sleep(_PLACE_AGAIN_S)
+            keeping = {node: thread for node, thread in keeping.items() if thread.is_alive()}
+            for node, order in itertools.product(self._nodes(), orders.orders):
+                fits = node.id == own if order.label is None else node.label == order.label
+                if fits and node.alive and node.id not in keeping:
+                    args = f"{orders.tree}-{node.id}", node, order
+                    keeping[node.id] = threading.Thread(target=self._keep, args=args, daemon=True)
+                    keeping[node.id].start()
+            time.sleep(_LOOK_S)
 
-    keepers: Any = ray.remote(Keeper)
-    for order in orders.orders:
-        threading.Thread(target=keep, args=(order,), daemon=True).start()
-    supervisor.recv(1)
+    def _keep(self, name: str, node: Node, order: Order) -> None:
+        """One life of an agent."""
+        ray, host, began = self._ray, order.invitation.site.host, time.monotonic()
+        try:
+            keeper = self._keepers.options(
+                name=name,
+                get_if_exists=True,
+                lifetime="detached",
+                label_selector={"ray.io/node-id": node.id},
+                num_cpus=0,
+                num_gpus=order.cards.get("GPU", 0),
+                resources={kind: count for kind, count in order.cards.items() if kind != "GPU"},
+                runtime_env=_RUNTIME,
+            ).remote(msgspec.to_builtins(order.invitation))
+            self._tell(Trouble(host, ray.get(keeper.wait.remote())))
+        except Exception as error:
+            lost = ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError
+            gone = isinstance(error, lost) and not getattr(error, "actor_init_failed", False)
+            self._tell(Trouble(host, one_line(error), node_lost=gone))
+        time.sleep(max(1.5 * _LINGER_S, began + _SHORTEST_LIFE_S - time.monotonic()))
+
+    def _nodes(self) -> list[Node]:
+        return [_node(each) for each in self._ray.nodes()]
+
+    def _tell(self, message: Survey | Trouble) -> None:
+        self._supervisor.send(msgspec.msgpack.encode(message))
 
 
 def _node(node: dict[str, Any]) -> Node:
@@ -127,5 +144,7 @@ if __name__ == "__main__":
     for stop_signal in STOP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
     set_title("ray client")
-    main(socket.socket(fileno=int(sys.argv[2])), sys.argv[3])
-    os._exit(0)
+    try:
+        _Placer(socket.socket(fileno=int(sys.argv[2]))).run(sys.argv[3])
+    finally:
+        os._exit(1)  # Ray's own clean-up would wait for a head that may be gone

@@ -189,7 +189,9 @@ async def test_an_unfit_host_stops_a_tree_that_starts_and_not_one_that_has_serve
     cluster.network["b"].kill()
     cluster.start_agent("b", {"TOY_MODEL": "other"})
     assert (await tree.event("host_refused", "b")).detail == "its model is 'other'"
-    assert not tree.running.done()
+    await tree.until(lambda: not cluster.network["b"].pids())
+    cluster.start_agent("b")
+    await tree.ready("far", 1)
     await tree.close()
 
     cluster.launch(tree.toy("far", hosts=("c",)), wanted="ours")
