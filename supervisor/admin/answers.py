@@ -23,7 +23,7 @@ async def read(request: web.Request, kind: type[T]) -> T:
     """No body is the same as an empty object."""
     try:
         return msgspec.json.decode(await request.read() or b"{}", type=kind)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:
         raise Refusal(400, None, f"the body is not what this route takes: {error}") from None
 
 

@@ -1,6 +1,7 @@
 """The admin port's routes."""
 
 import asyncio
+import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
@@ -17,9 +18,13 @@ from supervisor.admin.entries import describe
 from supervisor.admin.guard import Guard
 from supervisor.changes import Changes
 from supervisor.control import Inject
+from supervisor.http_log import without_the_clients_bytes
 from supervisor.life import Life, Unavailable
 from supervisor.metrics import SupervisionCollector
 from supervisor.tree import Supervisor
+
+log = logging.getLogger(__name__)
+log.addFilter(without_the_clients_bytes)
 
 _ANSWER_S = 2.0
 
@@ -93,7 +98,8 @@ def make_app(
 
         return handler
 
-    app = web.Application(middlewares=[errors, (guard or Guard()).check])
+    middlewares = errors, (guard or Guard()).check
+    app = web.Application(middlewares=middlewares, handler_args={"logger": log})
     app.router.add_get("/metrics", metrics)
     app.router.add_get("/admin/actors", all_actors)
     app.router.add_get("/admin/actors/{name}", one_actor)

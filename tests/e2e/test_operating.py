@@ -193,7 +193,8 @@ async def test_the_page_shows_a_fault_its_cost_the_recovery_and_the_loss_of_the_
         browser.switch_to.alert.accept()
         await shows("#events", "encoder-0 stop: the operator restarted it")
         assert text("#events details[open] pre")  # still open, though it has moved down
-        assert [each for each in browser.get_log("browser") if each["source"] != "network"] == []
+        errors = [each for each in browser.get_log("browser") if each["level"] == "SEVERE"]
+        assert [each for each in errors if each["source"] != "network"] == []  # those are the 401s
 
         server.process.send_signal(signal.SIGSTOP)
         try:

@@ -1,3 +1,4 @@
+import asyncio
 from contextlib import asynccontextmanager
 from signal import SIGKILL, SIGSTOP
 
@@ -120,3 +121,13 @@ async def test_with_no_key_only_loopback_names_and_the_ports_own_pages_get_in(tr
             status, answer = await request("POST", "actors/a/fault", **body)
             assert (status, answer.get("error", {}).get("code")) == (403 if code else 200, code)
     assert len(tree.events("fault_injected")) == 2
+
+
+async def test_a_malformed_header_leaves_no_key_in_the_log(tree, caplog):
+    await tree.start(tree.toy("a"))
+    async with TestServer(make_app(tree.supervisor)) as server:
+        reader, writer = await asyncio.open_connection(server.host, server.port)
+        writer.write(b"GET / HTTP/1.1\r\nAuthorization : Bearer the-key\r\n\r\n")
+        assert b" 400 " in await reader.readline()
+        writer.close()
+    assert "malformed request" in caplog.text and "the-key" not in caplog.text
