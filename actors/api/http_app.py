@@ -16,6 +16,7 @@ from actors.api.access import Access
 from actors.api.errors import ApiError
 from actors.api.request.body import MAX_BODY_BYTES
 from conf.schema import ApiConf
+from supervisor.http_log import without_the_clients_bytes
 from supervisor.logs import about
 
 log = logging.getLogger(__name__)
@@ -33,7 +34,7 @@ def app_runner(conf: ApiConf, routes: list[web.RouteDef], outermost: Middleware)
     app = web.Application(middlewares=[outermost, _errors, access.guard])
     app.on_response_prepare.extend([_add_request_id, access.add_cors_headers])
     app.add_routes(routes)
-    log.addFilter(_without_the_clients_bytes)
+    log.addFilter(without_the_clients_bytes)
     return _Runner(app)
 
 
@@ -148,12 +149,3 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
     response.headers[_REQUEST_ID] = request_id(request)
-
-
-def _without_the_clients_bytes(record: logging.LogRecord) -> bool:
-    """aiohttp quotes a header line that it cannot parse, and that line may hold the key."""
-    error = record.exc_info[1] if record.exc_info else None
-    if isinstance(error, HttpProcessingError | web.RequestPayloadError):
-        record.msg, record.args = "refused a malformed request: %s", (type(error).__name__,)
-        record.exc_info = None
-    return True
