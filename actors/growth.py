@@ -30,6 +30,10 @@ class Growth:
         own_host: str | None = None,
     ) -> None:
         self._own_host = own_host
+        if any(own_host in stage.hosts for stage in conf.stages.values()):
+            # Under two names, the cards of that host would be dealt out twice.
+            here = {r: replace(s, hosts=[own_host]) for r, s in conf.stages.items() if not s.hosts}
+            conf = replace(conf, **here)
         self._conf, self._model, self._listener = conf, model, listener
         counts = {role: stage.replicas for role, stage in conf.stages.items()}
         if model.vision is None:
