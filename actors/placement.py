@@ -126,9 +126,7 @@ def _check_keys(conf: Conf, kind: str) -> None:
 
 def _check_environments(conf: Conf) -> None:
     for role, stage in conf.stages.items():
-        for name, value in stage.env.items():
-            if "\0" in value:
-                raise ConfError(f"{role}.env.{name} has a NUL, which no environment can hold")
+        for name in stage.env:
             if any(name == kind.visible for kind in KINDS.values()):
                 raise ConfError(
                     f"{role}.env sets {name}, which would hide from the memory plan where its "

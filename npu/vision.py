@@ -78,7 +78,8 @@ class VisionRunner:
         self.try_blank()
         if isinstance(self._backend, Accelerator):
             squares = vision.max_patches // vision.merge**2
-            self.try_blank(math.isqrt(squares), squares // math.isqrt(squares))
+            rows = max(n for n in range(1, math.isqrt(squares) + 1) if squares % n == 0)
+            self.try_blank(rows, squares // rows)
         else:
             side = math.ceil(math.sqrt(min(SLICE_ROWS, vision.max_patches)) / vision.merge)
             self._backend.pace.calibrate(lambda: self.try_blank(side, side))

@@ -74,7 +74,6 @@ def test_auto_takes_float16_on_cards_without_bfloat16(host):
         (["model.device=cpu", "encoder.devices=[[0]]"], "encoder.devices .* runs on the CPU"),
         (["model.kernels=avx2"], "for the CPU"),
         (["model.dtype=float32"], "these cards lack"),
-        ([r'prefill.env={A="\u0000"}'], "prefill.env.A has a NUL"),
         (['decode.env={CUDA_VISIBLE_DEVICES="1"}'], "choose with decode.devices"),
     ],
 )

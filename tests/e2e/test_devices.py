@@ -145,8 +145,6 @@ async def test_ascend_restarts_a_worker_after_any_other_fault(
 async def test_ascend_restarts_a_worker_that_fails_everything(ascend, machine, session, actor):
     server, before = ascend.server, restarts(ascend.server)
     machine.strike(pid(server, actor), "nan")
-    if actor == "decode-0":
-        await succeeds(session, server, chat(tokens=1))  # no step of decode's, but a KV copy
     for _ in range(3):
         assert restarts(server) == before
         assert (await send(session, server, chat(None, picture()))).error == "device_error"

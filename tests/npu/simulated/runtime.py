@@ -60,25 +60,28 @@ class Event:
 
     def record(self):
         assert Card.recording is None, "an event in a graph"
+        Card.gives_nan |= _order() == "nan"
         self._downloads, Card.downloads = Card.downloads, []
 
     def query(self):
         return False
 
     def synchronize(self):
-        if (order := FOLDER / f"fault-{os.getpid()}").exists():
-            text = order.read_text()
-            order.unlink()
+        if (text := _order()) not in (None, "nan"):
+            (FOLDER / f"fault-{os.getpid()}").unlink()
             _suffer(text)
         for target, source in self._downloads:
             target.copy_(source)
 
 
+def _order():
+    file = FOLDER / f"fault-{os.getpid()}"
+    return file.read_text() if file.exists() else None
+
+
 def _suffer(text):
     if text == "hang":
         threading.Event().wait()
-    elif text == "nan":
-        Card.gives_nan = True
     elif text == "read back":
         OnCard(torch.ones(1)).item()
     else:

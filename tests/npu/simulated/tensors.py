@@ -7,6 +7,7 @@ wait. What a non-blocking copy brings to the host is garbage until an event has 
 import os
 import sys
 import weakref
+from functools import partial
 
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
@@ -61,9 +62,10 @@ class OnCard(torch.Tensor):
             raise RuntimeError(f"{func} expected all tensors to be on the same device")
         given = {id(each.host): each for each in tensors if isinstance(each, cls)}
         args, kwargs = tree_map_only(cls, lambda each: each.host, (args, kwargs))
-        result = _compute(func, args, kwargs)
+        compute = partial(_compute, func)
+        result = compute(*args, **kwargs)
         if Card.recording is not None and not func.is_view:
-            Card.recording.append((func, args, kwargs, result))
+            Card.recording.append((compute, args, kwargs, result))
 
         def wrap(host):
             own = given.get(id(host))
@@ -116,7 +118,7 @@ def _pin(tensor):
     return tensor
 
 
-def _compute(func, args, kwargs):
+def _compute(func, /, *args, **kwargs):
     name = func.overloadpacket.__name__
     if name == _MISSING:
         raise RuntimeError(f"aclnn's {name} is not in libopapi.so, or libopapi.so is not found")
