@@ -19,7 +19,9 @@ from bench.side import Side
 from bench.stage import TEXT_MODEL, VISION_MODEL, Stage
 from bench.turns import Turn, progress, take_turns
 from npu.pace import TICK_INTERVAL_S
+from supervisor.faults import Faults
 from supervisor.page import Page
+from supervisor.worker import Worker
 
 _IDLE_S = 5.0
 
@@ -98,11 +100,9 @@ def supervision(stage: Stage) -> Iterator[Row]:
     time.sleep(1)  # for the last counters
     # By layer, by draw, and within long operations on both engines.
     ticks = (_total(server, "steps") - steps) * (spec.text.layers + 4) + count * tokens_out
-    with fdopen(memfd_create("page")) as file:
-        tick = partial(Page(file.fileno()).lane(1).tick, "layer 0")
-    ticking = (ticks / wall_s + 4 / TICK_INTERVAL_S) * _seconds(tick, 1000)
+    ticking = (ticks / wall_s + 4 / TICK_INTERVAL_S) * _tick_s()
     checksum = partial(xxhash.xxh3_64_intdigest, b"\1" * tokens_in * spec.kv_bytes_per_token)
-    checking = 2 * count * _seconds(checksum, 10) / wall_s
+    checking = 2 * count * _cold_s(checksum) / wall_s
     progress(f"  {heartbeats=:.3%}, {judging=:.3%}, {ticking=:.3%}, {checking=:.3%}")
     share = heartbeats + judging + ticking + checking
     yield Row("heartbeats, ticks and checksums, at 16 at once", [100 * share], 3, False, "%")
@@ -143,8 +143,16 @@ def _total(server: Server, counter: str) -> int:
     return sum(actor["counters"].get(counter, 0) for actor in server.actors().values())
 
 
-def _seconds(work: Callable[[], object], times: int) -> float:
-    return statistics.median(timeit.repeat(work, number=times)) / times
+def _tick_s() -> float:
+    with fdopen(memfd_create("page")) as file:
+        worker = Worker("model", Page(file.fileno()).lane(1), Faults(), stall_timeout_s=3)
+    return _cold_s(partial(worker.tick, "layer 0"))
+
+
+def _cold_s(work: Callable[[], object]) -> float:
+    """As after a layer, whose weights have pushed all else out of the core's caches."""
+    read_a_layer = partial((b"\1" * (7 << 20)).find, 0)
+    return statistics.median(timeit.repeat(work, read_a_layer, repeat=25, number=1))
 
 
 ROWS: dict[str, Callable[[Stage], Iterator[Row]]] = {
