@@ -23,6 +23,7 @@ from npu.backends.cuda.card import Card
 from npu.device.paging import Batch, Segments
 from npu.gptq import Groups
 
+CUOBJDUMP = f"{triton.__path__[0]}/backends/nvidia/bin/cuobjdump"
 HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM = 3584, 18944, 28, 4, 128
 # Each step's rows in each sequence. The first are those of a warm-up.
 WARM_UP = [[1], [1, 1], [2048]]
@@ -75,7 +76,7 @@ def describe(kernel):
     with tempfile.NamedTemporaryFile() as file:
         file.write(kernel.asm["cubin"])
         file.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "--dump-resource-usage", file.name]
+        command = [CUOBJDUMP, "--dump-resource-usage", file.name]
         usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
     ptx = kernel.asm["ptx"]
     return {

@@ -1,7 +1,7 @@
 """The CUDA back end: Triton kernels, and cuBLAS for products of many rows.
 
 No kernel is specialised on what changes from step to step, since a new variant would be compiled
-in the middle of a request.
+in the middle of a request. They keep to the language of Triton 3.3, which torch 2.7 brings.
 """
 
 from collections.abc import Callable

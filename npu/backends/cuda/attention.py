@@ -42,7 +42,8 @@ def attend(
     lanes = max(lanes, triton.next_power_of_2(heads // kv_heads))
     tokens = 1 if is_decode else lanes // (heads // kv_heads)
     tiles = count if tokens == 1 else count // tokens + sequences
-    splits = card.splits(tiles * kv_heads, _MAX_SPLITS)
+    # An image with few tiles also has few keys.
+    splits = card.splits(tiles * kv_heads, _MAX_SPLITS) if isinstance(paging, Batch) else 1
     # Each part's result, and the logarithm of its weight.
     kept = (count * heads, splits) if splits > 1 else (1, 1)
     parts = out.new_empty(*kept, head_dim, dtype=torch.float32)
@@ -58,7 +59,8 @@ def attend(
         PADDED=padded,
         LANES=lanes,
         TOKENS=tokens,
-        KEYS=64 if is_roomy else _SMALLEST_DOT,
+        KEYS=(64 if is_decode else 32) if is_roomy else _SMALLEST_DOT,
+        WIDEN=not card.has_matrix_units,
         num_stages=2 if card.has_matrix_units else 1,
     )
     if splits > 1:
@@ -104,6 +106,7 @@ def _attend(
     LANES: tl.constexpr,  # a lane is one head of one token
     TOKENS: tl.constexpr,
     KEYS: tl.constexpr,
+    WIDEN: tl.constexpr,
 ) -> None:
     GROUP: tl.constexpr = HEADS // KV_HEADS
     tile, kv_head, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
@@ -126,6 +129,8 @@ def _attend(
     query = tl.load(
         queries + (row * query_stride + head * DIM)[:, None] + feature, feature < DIM, 0.0
     )
+    if WIDEN:
+        query = query.to(tl.float32)
     if PAGE > 0:
         visible = tl.load(rows + 3 * row + 1)
         table = tables + tl.load(rows + 3 * first + 2)
@@ -148,7 +153,7 @@ def _attend(
         else:
             slot = (begin + key).to(tl.int64)[:, None]
         column = kv_head * DIM + feature
-        tile_keys = tl.load(keys + slot * key_stride + column, exists, 0.0)
+        tile_keys = tl.load(keys + slot * key_stride + column, exists, 0.0).to(query.dtype)
         scores = tl.dot(query, tl.trans(tile_keys), input_precision="ieee")
         scores = tl.where(key[None, :] < visible[:, None], scores * SCALE, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
@@ -156,7 +161,7 @@ def _attend(
         peak, total = higher, total * decay + tl.sum(shares, 1)
         result = tl.dot(
             shares.to(query.dtype),
-            tl.load(values + slot * value_stride + column, exists, 0.0),
+            tl.load(values + slot * value_stride + column, exists, 0.0).to(query.dtype),
             result * decay[:, None],
             input_precision="ieee",
         )

@@ -108,6 +108,7 @@ class CudaLinear:
                 TILE_ROWS=16,
                 TILE_INPUTS=matrix.group_size if self._card.has_matrix_units else 32,
                 TILE_OUTPUTS=tile,
+                WIDEN=not self._card.has_matrix_units,
             )
         return sums
 

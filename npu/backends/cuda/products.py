@@ -26,7 +26,7 @@ def _run_sums(
     inputs: tl.tensor,
     weight: tl.tensor,
     zeros: tl.tensor,
-    scales: tl.tensor | None,
+    scales: tl.tensor,  # or None
     output: tl.tensor,
     first: tl.tensor,
     INPUTS: tl.constexpr,
@@ -49,11 +49,11 @@ def _run_sums(
 @triton.jit(do_not_specialize=["out"])
 def one_row(
     x: tl.tensor,
-    gamma: tl.tensor | None,
+    gamma: tl.tensor,  # or None
     weight: tl.tensor,
     zeros: tl.tensor,
-    scales: tl.tensor | None,
-    bias: tl.tensor | None,
+    scales: tl.tensor,  # or None
+    bias: tl.tensor,  # or None
     out: tl.tensor,
     eps: tl.tensor,
     INPUTS: tl.constexpr,
@@ -115,6 +115,7 @@ def few_rows(
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,  # divides GROUP
     TILE_OUTPUTS: tl.constexpr,
+    WIDEN: tl.constexpr,
 ) -> None:
     """A centred level is exact in 16 bits, so only the sums are scaled, in float32."""
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
@@ -127,6 +128,8 @@ def few_rows(
         column = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
         exists, group = column < INPUTS, output * GROUPS + step * TILE_INPUTS // GROUP
         inputs = tl.load(x + row * INPUTS + column[None, :], (row < rows) & exists[None, :], 0.0)
+        if WIDEN:
+            inputs = inputs.to(tl.float32)
         tile = tl.load(levels + output.to(tl.int64) * INPUTS + column[:, None], exists[:, None], 0)
         centred = _centred(tile, tl.load(zeros + group)).to(inputs.dtype)
         y += tl.dot(inputs, centred, input_precision="ieee") * tl.load(scales + group)
@@ -161,7 +164,7 @@ def widen(
 @triton.jit(do_not_specialize=["rows", "splits"])
 def finish(
     sums: tl.tensor,  # [splits, rows, ROW]
-    bias: tl.tensor | None,
+    bias: tl.tensor,  # or None
     out: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,

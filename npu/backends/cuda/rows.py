@@ -54,7 +54,7 @@ def write_kv(keys: Tensor, values: Tensor, pages: Tensor, slots: Tensor) -> None
 def _normalize(
     x: tl.tensor,
     weight: tl.tensor,
-    bias: tl.tensor | None,
+    bias: tl.tensor,  # or None
     out: tl.tensor,
     count: tl.tensor,
     eps: tl.tensor,
