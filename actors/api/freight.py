@@ -8,7 +8,7 @@ so no two requests can wait for each other.
 
 from dataclasses import dataclass, field
 
-from actors.api.flight import Flight, Replica
+from actors.api.flight import Flight, Moved, Replica
 from actors.api.policies import Trail
 from actors.api.query import Prompt
 from actors.api.replies import expect
@@ -112,7 +112,9 @@ class Freight:
 
     async def _encoder_for(self, digest: str, store: Replica) -> Replica:
         """An image that is on its way already goes to the same encoder, which encodes it once."""
-        encoders = await self.router.ready("encoder", self.flight, store.host)
+        await self.router.ready("encoder", self.flight)
+        if not (encoders := self.router.candidates("encoder", store.host)):
+            raise Moved  # to a host that still has one
         key = store, digest
         if key not in self.encodings or self.encodings[key][0] not in encoders:
             encoder = self.router.choose(encoders, Trail.of_image(digest))
