@@ -20,8 +20,8 @@ from bench.turns import take_turns
 from conf.loader import load
 from npu import hub
 
-# Words in the prompt, and whether it has an image.
-WORKLOADS = {"32 words": (32, False), "512 words": (512, False), "an image": (32, True)}
+# Words in the prompt, whether it has an image, and its turns in a round: a short time is noisier.
+WORKLOADS = {"32 words": (32, False, 3), "512 words": (512, False, 1), "an image": (32, True, 1)}
 
 
 async def measure(one: Side, two: Side, rounds: int) -> list[str]:
@@ -29,12 +29,12 @@ async def measure(one: Side, two: Side, rounds: int) -> list[str]:
     rows, sides = [], {side.name: side.first_token_s for side in (one, two)}
     for side in (one, two):
         await side.run([Prompts([made_up_photo()]).messages(8)], 2)
-    for name, (words, with_image) in WORKLOADS.items():
+    for name, (words, with_image, turns) in WORKLOADS.items():
         prompts = Prompts([made_up_photo()] if with_image else [])
         result = await take_turns(
             sides,
             lambda: [prompts.messages(words)],  # noqa: B023
-            rounds,
+            rounds * turns,
             more_is_better=False,
         )
         times = " | ".join(f"{1000 * statistics.median(s):.0f} ms" for s in result.figures.values())
@@ -44,7 +44,7 @@ async def measure(one: Side, two: Side, rounds: int) -> list[str]:
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    parser = make_parser("bench.two_hosts", __doc__, rounds=7)
+    parser = make_parser("bench.two_hosts", __doc__, rounds=5)
     parser.add_argument("--store", choices=BACKENDS, default=BACKENDS[0])
     flags = parser.parse_args(argv)
     if obstacle := RayCluster.obstacle() or Store.obstacle(flags.store):

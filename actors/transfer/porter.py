@@ -20,6 +20,8 @@ _START_S = 20.0
 _FAILING_S = 5.0
 _REAP_S = 2.0
 _REAP_POLL_S = 0.002
+# Or else glibc hands back a parcel's buffers after each call, and the page faults triple its time.
+_KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 _decode = msgspec.json.Decoder(Report).decode
 
 
@@ -95,5 +97,5 @@ class Porter:
                 [sys.executable, "-P", "-m", "actors.transfer.porter_process", setup],
                 stdin=theirs.fileno(),
                 pass_fds=[self._setup.arena_fd],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+                env=_KEEP_MEMORY | os.environ | {"PYTHONPATH": os.pathsep.join(path)},
             )
