@@ -35,7 +35,7 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
     _check_environments(conf)
     is_remote = conf.cluster.ray_address is not None and asked.device in KINDS
     if conf.memory.cards_mb and (for_plan or is_remote):
-        kind = asked.device if asked.device in KINDS else "cpu"
+        kind: str = asked.device if asked.device in KINDS else "cpu"
         sizes_mb = conf.memory.cards_mb if kind in KINDS else []
         cards = tuple(Card(kind, int(size * MB)) for size in sizes_mb)
     else:

@@ -44,7 +44,7 @@ def write_checkpoint(folder: Path, layers: int, shrink: int) -> None:
     layer["mlp.down_proj.weight"] = noise(_HIDDEN, inner)
     ends = {f"{name}.weight": noise(vocab, _HIDDEN) for name in ("model.embed_tokens", "lm_head")}
     files = [{f"model.layers.{i}.{name}": t for name, t in layer.items()} for i in range(layers)]
-    weight_map = {}
+    weight_map: dict[str, str] = {}
     for index, tensors in enumerate([*files, ends | {"model.norm.weight": 1 + noise(_HIDDEN)}]):
         save_file(tensors, folder / f"{index}.safetensors")
         weight_map |= dict.fromkeys(tensors, f"{index}.safetensors")
@@ -99,7 +99,7 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=28)
     parser.add_argument("--shrink", type=int, default=1, help="for a trial: divides the widths")
     flags = parser.parse_args()
-    conf = load(None, flags.set)
+    conf = load(None, ["model.name=random", *flags.set])
     with tempfile.TemporaryDirectory(prefix="vigil-7b-") as folder:
         write_checkpoint(Path(folder), flags.layers, flags.shrink)
         spec = model_for(conf, folder)

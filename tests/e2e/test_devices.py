@@ -194,7 +194,10 @@ def test_doctor_passes_on_the_cpu():
 def test_asking_for_an_absent_npu_is_one_line_that_says_what_to_install(tmp_path):
     if present("npu"):
         pytest.skip("this host has an NPU")
-    result = run("--check", "--set", "model.device=npu", "--set", f"model.name={qwen2(tmp_path)}")
+    (conf := tmp_path / "npu.toml").write_text(
+        f'[model]\nname = "{qwen2(tmp_path)}"\ndevice = "npu"'
+    )
+    result = run("--conf", str(conf), "--check")
     [line] = result.stderr.splitlines()
     assert result.returncode == 2 and "CANN" in line and "torch_npu" in line
 
