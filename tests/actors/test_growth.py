@@ -1,4 +1,5 @@
 import pytest
+from msgspec.structs import replace
 
 from actors.growth import Growth
 from conf.loader import load
@@ -32,3 +33,18 @@ def test_caches_that_fill_the_memory_leave_no_room_for_a_successor(growth):
     plan = growth("memory.fraction=0.8")
     assert plan.has_room(plan.counts, ())
     assert not plan.has_room(plan.counts, {"decode-0"})
+
+
+def test_a_successor_needs_room_on_its_predecessors_card_and_a_new_replica_takes_a_free_one(
+    tiny_model,
+):
+    model = replace(read_spec(tiny_model), device="npu", card_bytes=(32 << 30,) * 4)
+    full, half = (Growth(load(None, [f"engine.kv_cache_mb={mb}"]), model) for mb in (20000, 9000))
+    assert half.has_room(half.counts, {"decode-0"})
+    assert not full.has_room(full.counts, {"decode-0"})
+    assert full.has_room(full.counts, {"api-0"})
+
+    more = full.counts | {"prefill": 2}
+    assert full.has_room(more, ())
+    cards = {each.name: each.devices for each in actors(full.tree(more))}
+    assert (cards["decode-0"], cards["prefill-1"]) == (("npu:2",), ("npu:3",))
