@@ -68,32 +68,35 @@ class CpuBackend(Backend):
         return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
     def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
-        """Records `work` without doing it. A replay returns to Python only to tick."""
-        stretches: list[tuple[str, list[object]]] = []
+        """Records `work` without doing it. A replay returns to Python only to tick, every 10 ms."""
+        operations: list[object] = []
+        labels: list[str] = []
+        current = "replay"
 
-        def begin_stretch(label: str) -> None:
-            self._recording = []
-            stretches.append((label, self._recording))
+        def relabel(label: str) -> None:
+            nonlocal current
+            labels.extend([current] * (len(operations) - len(labels)))
+            current = label
 
-        tick, self.pace.tick = self.pace.tick, begin_stretch
+        tick, self.pace.tick, self._recording = self.pace.tick, relabel, operations
         try:
-            self.pace.mark("replay")
             work()
         finally:
             self.pace.tick, self._recording = tick, None
-        tape = [(label, tuple(operations)) for label, operations in stretches if operations]
-        run, threads = self._kernels.run, self._threads
+        relabel(current)
+        tape, run, threads = tuple(operations), self._kernels.run, self._threads
 
         def replay() -> None:
-            for label, operations in tape:
-                tick(label)
-                run(operations, threads)
+            done = 0
+            while done < len(tape):
+                tick(labels[done])
+                done = run(tape, done, threads)
 
         return replay
 
     def _run(self, operation: object) -> None:
         if self._recording is None:
-            self._kernels.run((operation,), self._threads)
+            self._kernels.run((operation,), 0, self._threads)
         else:
             self._recording.append(operation)
 

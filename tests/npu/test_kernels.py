@@ -309,6 +309,25 @@ def test_a_replay_reads_its_tensors_afresh_and_checks_the_tables_again(native):
         replay()
 
 
+@pytest.mark.skipif(bool(SANITIZED), reason="too much work for those builds")
+def test_a_long_replay_does_each_operation_once_and_ticks_on_the_way(native):
+    ticks, backend = [], native()
+    backend.pace.tick = ticks.append
+    add = backend.prepare(Linear((Projection(torch.eye(512)),), residual=True))
+    x, out = torch.ones(64, 512), torch.zeros(64, 512)
+
+    def work():
+        for layer in range(600):
+            backend.pace.mark(str(layer))
+            add(x, out)
+
+    backend.replayable(work)()
+    assert (out == 600).all()
+    layers = [int(label) for label in ticks]
+    assert layers == sorted(set(layers))
+    assert layers[0] == 0 < layers[-1]
+
+
 def test_without_the_kernels_torch_runs_and_says_so(monkeypatch):
     monkeypatch.setattr(choice, "is_built", lambda name: False)
     backend = choice.choose_backend("auto", "bfloat16", print)

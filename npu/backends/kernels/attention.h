@@ -65,13 +65,14 @@ class AttentionKernel {
     const int keys = visible(task, 0), vectors = ceil_div(keys, kLanes);
     Vec* scores = scratch.reserve(size_t(vectors) * Count);  // [vectors][Count]
     Vec queries[Count * kMaxVectors];
-    load_queries(task, 0, Count, queries);
-
-    for (int key = 0; key < keys; key += kLanes) {
-      Lookahead ahead(upcoming(task, key), 0, sizeof(T) * kLanes * A::kPerWord);
-      dots<A, Count>(kv_.key<T>(task.table, key, task.kv_head), std::min(kLanes, keys - key), dim_,
-                     queries, scores + key / kLanes * Count, ahead);
+    for (int q = 0; q < Count; q++) {
+      Vec* query = queries + q * Dots<A, T>::vectors(dim_);
+      load_queries(task, q, 1, query);
+      Dots<A, T>::arrange(query, dim_);
     }
+    for (int key = 0; key < keys; key += kLanes)
+      score<Count>(kv_.key<T>(task.table, key, task.kv_head), std::min(kLanes, keys - key), queries,
+                   upcoming(task, key), scores + key / kLanes * Count);
     float scales[Count];
     for (int q = 0; q < Count; q++) {
       Vec& last = scores[(vectors - 1) * Count + q];
@@ -86,11 +87,27 @@ class AttentionKernel {
       }
       scales[q] = 1 / sum_lanes(total);
     }
-    constexpr int kSpan = kRegisters / 8;
+    constexpr int kSpan = Count * 5 < kRegisters ? 4 : 2;
     int i = 0;
     for (; i + kSpan * kLanes <= dim_; i += kSpan * kLanes)
       mix_values<Count, kSpan>(task, scores, scales, i, kLanes);
     for (; i < dim_; i += kLanes) mix_values<Count, 1>(task, scores, scales, i, dim_ - i);
+  }
+
+  // Lane k of out[q] becomes the score of key k, for k < count.
+  template <int Count>
+  INLINE void score(const T* keys, int count, const Vec* queries, const T* next, Vec* out) const {
+    constexpr int kRows = Count * 5 < kRegisters ? 4 : 2;
+    Vec partials[Count][kLanes];
+    for (int first = 0; first < kLanes; first += kRows) {
+      const T* rows[kRows];
+      UNROLL for (int r = 0; r < kRows; r++) rows[r] = keys + std::min(first + r, count - 1) * dim_;
+      Vec sums[kRows][Count] = {};
+      Dots<A, T>::dots(rows, dim_, queries, intptr_t(next) - intptr_t(keys), sums);
+      UNROLL for (int r = 0; r < kRows; r++)
+        UNROLL for (int q = 0; q < Count; q++) partials[q][first + r] = sums[r][q];
+    }
+    for (int q = 0; q < Count; q++) out[q] = sum_each(partials[q]);
   }
 
   // Span vectors of each query's result, from element `first` on.
@@ -191,10 +208,14 @@ class AttentionKernel {
     const int dim = dim_;
     for (int k = 0; k < keys; k += A::kPerWord) {
       const T* value = kv_.value<T>(task.table, first + k, task.kv_head);
-      for (int i = 0; i < dim; i += kLanes)
-        *out++ = A::zip([&](int part) {
-          return k + part < keys ? load(value + part * dim + i, dim - i) : Vec{};
+      const auto put = [&](int i, int left) INLINED {
+        *out++ = A::zip([&](int part) INLINED {
+          return k + part < keys ? load(value + part * dim + i, left) : Vec{};
         });
+      };
+      int i = 0;
+      _Pragma("GCC unroll 4") for (; i + kLanes <= dim; i += kLanes) put(i, kLanes);
+      if (i < dim) put(i, dim - i);
     }
   }
 

@@ -17,7 +17,7 @@ class FixedInt8Kernel {
   explicit FixedInt8Kernel(const Linear& op)
       : op_(op), in_strips_(op.projections[0].width == kStripWidth) {
     // In a checkpoint's layout each row of words is a stream of its own, so few are read at once.
-    const int longest = in_strips_ ? kBand : op.rows <= kTokensAtOnce ? 32 : 128;
+    const int longest = in_strips_ ? kBand : op.rows <= 2 ? 32 : 128;
     const int32_t* groups = op.projections[0].groups;
     for (int first = 0, end; first < op.inputs; first = end) {
       const int limit = std::min(first + longest, op.inputs);
@@ -49,19 +49,21 @@ class FixedInt8Kernel {
         pack(row++, tokens);
     });
 
-    // A strip is a stream, and a task's lie far apart as in stream.h. Otherwise they are adjacent.
-    const int tiles = op_.tiles(kStripWidth), batches = ceil_div(op_.rows, kBatchTokens);
-    const int least = 2 * pool.threads();
-    const int tasks = in_strips_ ? ceil_div(tiles, op_.rows > 2 ? 1 : kStreams >> op_.gated())
-                                 : ceil_div(ceil_div(tiles, kMaxTiles), least) * least;
-    const int each = ceil_div(tiles, tasks);
-    pool.for_each(batches * tasks, [&](int index) {
+    // Strips are streams, as in stream.h. In a checkpoint's layout a task's tiles are adjacent.
+    const int tiles = op_.tiles(kStripWidth), least = 2 * pool.threads();
+    const int streams = op_.rows > 2 ? 1 : kStreams >> op_.gated();
+    const Spread spread(tiles, streams, pool.threads());
+    const int tasks =
+        in_strips_ ? spread.tasks() : ceil_div(ceil_div(tiles, kMaxTiles), least) * least;
+    const int each = in_strips_ ? streams : ceil_div(tiles, tasks);
+    pool.for_each(ceil_div(op_.rows, kBatchTokens) * tasks, [&](int index) {
       const int task = index % tasks, row = index / tasks * kBatchTokens;
       Tile own[kMaxTiles];
       int count = 0;
-      for (int i = 0; i < each; i++)
-        if (const int tile = in_strips_ ? i * tasks + task : task * each + i; tile < tiles)
-          own[count++] = op_.tile(tile, kStripWidth);
+      for (int i = 0; i < each; i++) {
+        const int tile = in_strips_ ? spread.tile(task, i) : task * each + i;
+        if (0 <= tile && tile < tiles) own[count++] = op_.tile(tile, kStripWidth);
+      }
       multiply(own, count, tokens, row, std::min(kBatchTokens, op_.rows - row));
     });
   }
@@ -69,6 +71,7 @@ class FixedInt8Kernel {
  private:
   static constexpr int kVectors = kStripWidth / kLanes;  // across a tile
   static constexpr int kTokensAtOnce = kRegisters / 4, kBatchTokens = 96, kMaxTiles = 64;
+  static constexpr int kAlongRow = 4 * kCacheLine;  // fetched early in a checkpoint's layout
 
   struct Band { int first, count, group, vector; };
   struct Level { float unit, sum; };  // of one token's band; the sum is in units
@@ -81,6 +84,11 @@ class FixedInt8Kernel {
     Tile tile;
     const uint32_t* words;
     Vec* sums;  // [kVectors, the task's rows]
+  };
+  // The words of one band of a target.
+  struct Source {
+    const uint32_t* words;
+    size_t stride;
   };
   // One band of a task's tokens.
   struct Pass {
@@ -117,17 +125,17 @@ class FixedInt8Kernel {
       const Projection* side = tile.projection + (i & gated);
       all[i] = {{side, tile.first, tile.count, tile.column}, side->word(0, tile.first),
                 sums + i * rows * kVectors};
+      if (in_strips_) prefetch_for_finish(op_, tile, row, row + rows);
       whole &= tile.count == kStripWidth;
     }
     for (size_t b = 0; b < bands_.size(); b++) {
       const Pass pass{bands_[b], tokens.pairs + size_t(row) * vectors_ + bands_[b].vector,
                       tokens.levels + row * bands_.size() + b, rows};
       int i = 0;
-      for (; whole && rows == 1 && i + 4 <= targets; i += 4) product<4, 1>(all + i, pass, 0);
-      for (; whole && rows == 2 && i + 2 <= targets; i += 2) product<2, 2>(all + i, pass, 0);
-      for (; i < targets; i++)
-        for (int t = 0; t < rows; t += kTokensAtOnce)
-          with_constant<kTokensAtOnce>(rows - t, [&](auto n) { product<1, n>(all + i, pass, t); });
+      for (; whole && rows == 1 && i < targets; i += 4)
+        with_constant<4>(targets - i, [&](auto n) { side_by_side<n, 1>(all + i, pass); });
+      for (; whole && rows == 2 && i + 2 <= targets; i += 2) side_by_side<2, 2>(all + i, pass);
+      for (; i < targets; i++) alone(all[i], pass);
     }
     for (int i = 0; i < targets; i += 1 + gated)
       for (int v = 0; v * kLanes < all[i].tile.count; v++)
@@ -135,40 +143,63 @@ class FixedInt8Kernel {
                all[i + gated].sums + v * rows);
   }
 
-  // Adds one band's products to the sums of a few targets, for Count tokens from `token` on.
   template <int Targets, int Count>
-  __attribute__((noinline)) void product(const Target* targets, const Pass& pass, int token) const {
+  void side_by_side(const Target* targets, const Pass& pass) const {
+    Source sources[Targets];
+    UNROLL for (int i = 0; i < Targets; i++) sources[i] = source(targets[i], pass.band);
+    product<Targets, Count>(targets, sources, in_strips_ ? kAhead : kAlongRow, pass, 0);
+  }
+
+  void alone(const Target& target, const Pass& pass) const {
+    Source from = source(target, pass.band);
+    size_t ahead = in_strips_ ? kStripWidth * op_.inputs : kAlongRow;
+    // A checkpoint's rows can be far enough apart to share a cache set, and its last tile short.
+    Bits copy[kBand / kPacked][kVectors];
+    const int outputs = target.tile.count;
+    if (from.stride != kStripWidth && (pass.rows > kTokensAtOnce || outputs < kStripWidth)) {
+      for (int k = 0; k < pass.band.count / kPacked; k++, from.words += from.stride) {
+        prefetch(from.words, ahead);
+        UNROLL for (int v = 0; v < kVectors; v++)
+          copy[k][v] = load_raw<Bits>(from.words + v * kLanes, outputs - v * kLanes);
+      }
+      from = {reinterpret_cast<uint32_t*>(copy), kStripWidth}, ahead = 0;
+    }
+    for (int t = 0; t < pass.rows; t += kTokensAtOnce)
+      with_constant<kTokensAtOnce>(pass.rows - t, [&](auto count) {
+        product<1, count>(&target, &from, ahead, pass, t);
+      });
+  }
+
+  static INLINE Source source(const Target& target, const Band& band) {
+    const Projection& p = *target.tile.projection;
+    prefetch(p.scales + table_index(target.tile, band));
+    prefetch(p.zeros + table_index(target.tile, band));
+    return {target.words + size_t(band.first / kPacked) * p.width, size_t(p.width)};
+  }
+
+  // Adds one band's products to the sums of a few targets, for Count tokens from `token` on.
+  // Meanwhile it fetches what lies `ahead` bytes from their words.
+  template <int Targets, int Count>
+  __attribute__((noinline)) void product(const Target* targets, const Source* sources, size_t ahead,
+                                         const Pass& pass, int token) const {
     const Band& band = pass.band;
     const uint32_t* words[Targets];
-    size_t strides[Targets];
-    UNROLL for (int i = 0; i < Targets; i++) {
-      const Tile& tile = targets[i].tile;
-      strides[i] = tile.projection->width;
-      words[i] = targets[i].words + band.first / kPacked * strides[i];
-      prefetch(tile.projection->scales + table_index(tile, band));
-      prefetch(tile.projection->zeros + table_index(tile, band));
-    }
-    const size_t next_tile = kStripWidth * (in_strips_ ? op_.inputs / kPacked : 1);
+    UNROLL for (int i = 0; i < Targets; i++) words[i] = sources[i].words;
     const size_t pitch = vectors_ * kLanes;
     Bits totals[Targets][kVectors][Count] = {};
-    const auto walk = [&](int outputs) INLINED {
-      const float* pair = reinterpret_cast<const float*>(pass.pairs) + token * pitch;
-      for (const float* end = pair + band.count / 2; pair < end; pair += 2)
-        UNROLL for (int i = 0; i < Targets; words[i] += strides[i], i++) {
-          if (Targets == 1) prefetch(words[i] + next_tile);
-          UNROLL for (int odd = 0; odd < 2; odd++) {
-            Bits levels[kVectors];
+    const float* pair = reinterpret_cast<const float*>(pass.pairs) + token * pitch;
+    for (const float* end = pair + band.count / 2; pair < end; pair += 2)
+      UNROLL for (int i = 0; i < Targets; words[i] += sources[i].stride, i++) {
+        prefetch(words[i], ahead);
+        UNROLL for (int odd = 0; odd < 2; odd++) {
+          Bits levels[kVectors];
+          UNROLL for (int v = 0; v < kVectors; v++)
+            levels[v] = alternate_bytes(load_raw<Bits>(words[i] + v * kLanes, kLanes), odd);
+          UNROLL for (int t = 0; t < Count; t++)
             UNROLL for (int v = 0; v < kVectors; v++)
-              levels[v] = alternate_bytes(
-                  load_raw<Bits>(words[i] + v * kLanes, outputs - v * kLanes), odd);
-            UNROLL for (int t = 0; t < Count; t++)
-              UNROLL for (int v = 0; v < kVectors; v++)
-                add_products(levels[v], (Bits)splat(pair[t * pitch + odd]), totals[i][v][t]);
-          }
+              add_products(levels[v], (Bits)splat(pair[t * pitch + odd]), totals[i][v][t]);
         }
-    };
-    if (Targets > 1 || targets->tile.count == kStripWidth) walk(kStripWidth);
-    else walk(targets->tile.count);
+      }
 
     const Level* levels = pass.levels + token * bands_.size();
     UNROLL for (int i = 0; i < Targets; i++)

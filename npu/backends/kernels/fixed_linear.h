@@ -60,8 +60,7 @@ class FixedKernel {
 
   void multiply(const Tile& tile, int first_panel, int end_panel) const {
     const int base = first_column(first_panel), end = first_column(end_panel);
-    for (int row = base * kLanes; row < std::min(end * kLanes, op_.rows); row++)
-      prefetch(op_.out + size_t(row) * op_.outputs + tile.column);
+    prefetch_for_finish(op_, tile, base * kLanes, end * kLanes);
     Sums sums[2];
     Bits weights[kTile][kBand / kFixedStep];
     for (int side = 0; side <= op_.gated(); side++) {
@@ -75,13 +74,15 @@ class FixedKernel {
           const float unit = tile.projection[side].scales[tile.first + row];
           convert(rows + size_t(row) * op_.inputs + k, length, unit, weights[r]);
         }
-        for (int panel = first_panel, first = base, last; panel < end_panel; panel++, first = last) {
-          last = first_column(panel + 1);
-          const Vec* x = packed_ + size_t(first) * vectors_ * kLanes + k / 2 * (last - first);
-          with_constant<kPanelVectors>(last - first, [&](auto width) {
-            product<width>(weights[0], x, ceil_div(length, kFixedStep) * kLanes,
-                           units_ + size_t(first) * bands_ + b, sums[side] + first - base, b, ahead);
+        for (int panel = first_panel, first = base; panel < end_panel; panel++) {
+          const int width = first_column(panel + 1) - first;
+          const Vec* x = packed_ + size_t(first) * vectors_ * kLanes + k / 2 * width;
+          const Vec* units = units_ + size_t(first) * bands_ + b;
+          with_constant<kPanelVectors>(width, [&](auto n) {
+            product<n>(weights[0], x, ceil_div(length, kFixedStep) * kLanes, units,
+                       sums[side] + first - base, b > 0, ahead);
           });
+          first += width;
         }
       }
     }

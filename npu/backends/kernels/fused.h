@@ -103,17 +103,23 @@ void normalize(const Linear& op, int row, Vec* out) {
   });
 }
 
+// What `finish` will touch. Each row of the result is one cache line, far from the next.
+INLINE void prefetch_for_finish(const Linear& op, const Tile& tile, int first_row, int end_row) {
+  for (int row = first_row; row < std::min(end_row, op.rows); row++)
+    prefetch_to_write(op.out + size_t(row) * op.outputs + tile.column);
+}
+
 // Bias, activation and residual, for `count` rows of one tile.
 inline void finish(const Linear& op, const Tile& tile, int first_row, int count, const Vec* sums,
                    const Vec* up) {
-  Vec bias[2] = {};
-  for (int side = 0; side <= op.gated(); side++)
-    if (const float* b = tile.projection[side].bias)
-      bias[side] = load(b + tile.first, tile.count);
+  const auto bias_of = [&](const Projection& p) INLINED {
+    return p.bias ? load(p.bias + tile.first, tile.count) : Vec{};
+  };
+  const Vec bias = bias_of(tile.projection[0]), up_bias = bias_of(tile.projection[op.gated()]);
   float* out = op.out + size_t(first_row) * op.outputs + tile.column;
   for (int t = 0; t < count; t++, out += op.outputs) {
-    Vec y = sums[t] + bias[0];
-    if (op.gated()) y = times_sigmoid(y * (up[t] + bias[1]), y);
+    Vec y = sums[t] + bias;
+    if (op.gated()) y = times_sigmoid(y * (up[t] + up_bias), y);
     // GELU's (1 + tanh(u)) / 2 is sigmoid(2u).
     if (op.activation == Activation::kGelu)
       y = times_sigmoid(y, y * fmadd(y * y, splat(0.07135482f), splat(1.59576912f)));

@@ -1,4 +1,4 @@
-// A Linear over GPTQ's 8-bit weights, which are read as the checkpoint packs them (npu/gptq.py).
+// A Linear over 8-bit weights (npu/gptq.py) that widens them to floats, and takes any groups.
 //
 // A vector of packed words holds four inputs of kLanes outputs. So here lanes run along the
 // outputs and tokens are broadcast, and each input can have a group of its own: desc_act needs no

@@ -5,24 +5,19 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
-#include <functional>
 #include <mutex>
 
 #include "arrays.h"
 #include "attention.h"
-#include "fixed_int8.h"
-#include "fixed_linear.h"
+#include "choice.h"
 #include "greedy.h"
 #include "heads.h"
-#include "int8.h"
-#include "linear.h"
-#include "stream.h"
 
 namespace {
 
 struct Operation {
   Arrays arrays;
-  std::function<void(Pool&)> run;
+  Run run;
 };
 
 constexpr const char* kCapsule = "npu.backends.kernels.Operation";
@@ -54,8 +49,8 @@ Projection packed_projection(PyObject* tuple, int inputs, Arrays& arrays) {
   const auto exists = [count = zeros.size(0)](int group) { return 0 <= group && group < count; };
   require(std::all_of(groups, groups + inputs, exists), "a group is outside the scales");
   const float* bias = arrays.optional("a bias", objects[1], {outputs});
-  return {words.view.buf, bias,  outputs,         scales.data<float>(), groups,
-          zeros.data<uint8_t>(), width, inputs / kPacked};
+  return {words.view.buf, bias, outputs, scales.data<float>(),
+          groups, zeros.data<uint8_t>(), width, inputs / kPacked};
 }
 
 // (weight, bias, units). `format` becomes the weight's.
@@ -68,43 +63,6 @@ Projection float_projection(PyObject* tuple, int inputs, Arrays& arrays, char& f
   const int outputs = weight.size(0);
   return {weight.view.buf, arrays.optional("a bias", bias, {outputs}), outputs,
           arrays.optional("units", units, {outputs})};
-}
-
-// With 512-bit vectors, pairs of integers are multiplied no faster than floats are.
-constexpr bool kFixedPointIsFaster = kLanes == 8;
-
-using Run = std::function<void(Pool&)>;
-
-template <class Kernel>
-Run running(const Linear& op) {
-  return [op](Pool& pool) { Kernel(op).run(pool); };
-}
-
-// `rounding` is the model's dtype, to whose precision a kernel may round its operands.
-Run packed_kernel(const Linear& op, char rounding) {
-  // A few tokens wait on the widening of the weights, which is quickest to integers.
-  if (rounding != 'f' && (kFixedPointIsFaster || op.rows <= 8) && FixedInt8Kernel::suits(op))
-    return [kernel = FixedInt8Kernel(op)](Pool& pool) { kernel.run(pool); };
-  return rounding == 'H' ? running<Int8Kernel<Pairs>>(op) : running<Int8Kernel<Floats>>(op);
-}
-
-template <class A, class T>
-Run float_kernel(const Linear& op) {
-  // A token costs a stream half as much again as a lane, but a panel pays for its empty lanes too.
-  if (3 * op.rows < 2 * kLanes * ceil_div(op.rows, kLanes)) return running<StreamKernel<A, T>>(op);
-  return running<LinearKernel<A, T>>(op);
-}
-
-template <class T>
-Run float_kernel(const Linear& op, char rounding) {
-  const auto has_units = [](const Projection& p) { return p.scales; };
-  if constexpr (kFixedPointIsFaster && std::is_same_v<T, BFloat16>) {
-    if (std::all_of(op.projections.begin(), op.projections.end(), has_units))
-      return op.rows < 11 ? running<StreamKernel<Floats, T>>(op) : running<FixedKernel>(op);
-  }
-  if (rounding == 'H' && op.inputs % Fastest<T>::kPerWord == 0)
-    return float_kernel<Fastest<T>, T>(op);
-  return float_kernel<Floats, T>(op);
 }
 
 // linear(x, out, (projection, ...), packed, (weight, bias, eps), activation, residual, rounding)
@@ -151,7 +109,9 @@ void bind_find_units(PyObject* args, Operation& operation) {
   require(inputs > 0, "the weights are empty");
   float* units = operation.arrays.output<float>("units", objects[1], {outputs});
   operation.run = [=, rows = weight.data<BFloat16>()](Pool& pool) {
-    pool.for_each(outputs, [&](int r) { units[r] = unit_of_row(rows + size_t(r) * inputs, inputs); });
+    pool.for_each(outputs, [&](int r) {
+      units[r] = unit_of_row(rows + size_t(r) * inputs, inputs);
+    });
   };
 }
 
@@ -257,12 +217,13 @@ struct Team {
 // Started by the first run, at the size that it asks for. A forked child starts its own.
 Team* team = nullptr;
 
-// run((operation, ...), threads)
+// run((operation, ...), first, threads) stops after about 10 ms, and returns where to go on from.
 PyObject* run(PyObject* args) {
   PyObject* capsules;
-  int threads;
-  parse(args, "O!i", &PyTuple_Type, &capsules, &threads);
+  int next, threads;
+  parse(args, "O!ii", &PyTuple_Type, &capsules, &next, &threads);
   require(threads > 0, "there must be a thread");
+  require(next >= 0, "there is no such operation");
   std::vector<Operation*> operations(PyTuple_GET_SIZE(capsules));
   for (size_t i = 0; i < operations.size(); i++) {
     PyObject* capsule = PyTuple_GET_ITEM(capsules, i);
@@ -275,13 +236,17 @@ PyObject* run(PyObject* args) {
   PyThreadState* python = PyEval_SaveThread();
   try {
     const std::lock_guard lock(team->turn);
-    for (Operation* operation : operations) operation->run(team->pool);
+    const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(10);
+    while (size_t(next) < operations.size()) {
+      operations[next++]->run(team->pool);
+      if (std::chrono::steady_clock::now() > end) break;
+    }
   } catch (const std::exception&) {
     failure = std::current_exception();
   }
   PyEval_RestoreThread(python);
   if (failure) std::rethrow_exception(failure);
-  Py_RETURN_NONE;
+  return PyLong_FromLong(next);
 }
 
 template <PyObject* (*Function)(PyObject*)>

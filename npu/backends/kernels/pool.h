@@ -23,15 +23,16 @@ class alignas(64) Signal {
  public:
   std::atomic<uint32_t> value{0};
 
-  void wait_while(uint32_t old) {
-    // Long enough to bridge the gap between two operations, short next to a time slice.
-    const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
-    do {
+  // Stays awake for `patience`, but lets any other thread that wants this core have it.
+  void wait_while(uint32_t old, std::chrono::microseconds patience) {
+    const auto start = std::chrono::steady_clock::now();
+    for (auto now = start; now - start < patience; now = std::chrono::steady_clock::now()) {
+      if (now - start > std::chrono::microseconds(20)) sched_yield();
       for (int i = 0; i < 64; i++) {
         if (value != old) return;
         _mm_pause();
       }
-    } while (std::chrono::steady_clock::now() < deadline);
+    }
     sleepers_++;
     while (value == old) futex(FUTEX_WAIT_PRIVATE, old);
     sleepers_--;
@@ -77,7 +78,7 @@ class Pool {
     jobs_.notify();
     work(0);
     for (uint32_t inside = door_.value &= ~kOpen; inside; inside = door_.value)
-      door_.wait_while(inside);
+      door_.wait_while(inside, kForHelpers);
   }
 
  private:
@@ -96,7 +97,7 @@ class Pool {
   [[noreturn]] void help(int id) {
     pthread_setname_np(pthread_self(), "vigil-kernels");
     for (uint32_t seen = 0;;) {
-      jobs_.wait_while(seen);
+      jobs_.wait_while(seen, kForJobs);
       seen = jobs_.value;
       uint32_t door = door_.value;
       while ((door & kOpen) && !door_.value.compare_exchange_weak(door, door + 1)) {}
@@ -107,6 +108,9 @@ class Pool {
   }
 
   static constexpr uint32_t kOpen = 1u << 31;
+  // A thread that sleeps may not get its core back at once. So a helper stays up from one decode
+  // step to the next. The caller does not for long, since a helper that is late needs a core.
+  static constexpr std::chrono::microseconds kForJobs{1500}, kForHelpers{300};
 
   Signal jobs_;  // how many have been posted
   Signal door_;  // kOpen while helpers may join the job, plus the number that are in it

@@ -30,7 +30,10 @@ INLINE Vec vmax(Vec a, Vec b) { return _mm512_max_ps(a, b); }  // b, if either i
 INLINE Vec vmin(Vec a, Vec b) { return _mm512_min_ps(a, b); }
 INLINE Vec zero_extend(Halves h) { return (Vec)_mm512_cvtepu16_epi32(h); }
 INLINE Vec from_integers(Bits b) { return _mm512_cvtepi32_ps((__m512i)b); }
-INLINE Bits pair_products(Bits a, Bits b) { return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b); }
+// In each lane, the sum of the products of its two signed halves.
+INLINE Bits pair_products(Bits a, Bits b) {
+  return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b);
+}
 INLINE Bits blend_halves(Bits low, Bits high) {
   return (Bits)_mm512_mask_blend_epi16(0xAAAAAAAA, (__m512i)low, (__m512i)high);
 }
@@ -46,6 +49,10 @@ INLINE Vec alternate(Vec a, Vec b) {
   return _mm512_permutex2var_ps(a, (__m512i)(evens + Odd), b);
 }
 
+// Rounds n = 2, 4 ... kLanes of this together do what as many of `alternate` would.
+template <int Odd>
+INLINE Vec alternate_in_round(int, Vec a, Vec b) { return alternate<Odd>(a, b); }
+
 #else
 
 constexpr int kLanes = 8, kRegisters = 16;
@@ -60,7 +67,9 @@ INLINE Vec vmax(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec vmin(Vec a, Vec b) { return _mm256_min_ps(a, b); }
 INLINE Vec zero_extend(Halves h) { return (Vec)_mm256_cvtepu16_epi32(h); }
 INLINE Vec from_integers(Bits b) { return _mm256_cvtepi32_ps((__m256i)b); }
-INLINE Bits pair_products(Bits a, Bits b) { return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b); }
+INLINE Bits pair_products(Bits a, Bits b) {
+  return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b);
+}
 INLINE Bits blend_halves(Bits low, Bits high) {
   return (Bits)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xAA);
 }
@@ -77,6 +86,13 @@ INLINE Vec alternate(Vec a, Vec b) {
   return (Vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, Odd ? 0xDD : 0x88), 0xD8);
 }
 
+// Crossing between a vector's halves is dear, so only the last round does.
+template <int Odd>
+INLINE Vec alternate_in_round(int n, Vec a, Vec b) {
+  if (n < kLanes) return _mm256_shuffle_ps(a, b, Odd ? 0xDD : 0x88);
+  return _mm256_permute2f128_ps(a, b, Odd ? 0x31 : 0x20);
+}
+
 #endif
 
 constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -84,7 +100,12 @@ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 constexpr int kCacheLine = 64;
 
 // Into L2, which can wait on more lines at once than L1.
-INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+// It never faults, so it may run past the end of a tensor.
+INLINE void prefetch(const void* p, intptr_t skip = 0) {
+  __builtin_prefetch(reinterpret_cast<const void*>(intptr_t(p) + skip), 0, 2);
+}
+// Takes a line from whichever core wrote or read it last.
+INLINE void prefetch_to_write(const void* p) { __builtin_prefetch(p, 1); }
 
 // Every load and store takes the number of elements that are left. It touches none beyond them,
 // and missing lanes load as zero.
@@ -157,12 +178,14 @@ INLINE Vec keep_first(int left, Vec v, float rest) {
 }
 
 INLINE float sum_lanes(Vec v) {
-  UNROLL for (int n = kLanes; n > 1; n /= 2) v = alternate<0>(v, v) + alternate<1>(v, v);
+  UNROLL for (int n = 2; n <= kLanes; n *= 2)
+    v = alternate_in_round<0>(n, v, v) + alternate_in_round<1>(n, v, v);
   return v[0];
 }
 
 INLINE float max_lanes(Vec v) {
-  UNROLL for (int n = kLanes; n > 1; n /= 2) v = vmax(alternate<0>(v, v), alternate<1>(v, v));
+  UNROLL for (int n = 2; n <= kLanes; n *= 2)
+    v = vmax(alternate_in_round<0>(n, v, v), alternate_in_round<1>(n, v, v));
   return v[0];
 }
 
@@ -173,16 +196,16 @@ INLINE Vec sum_each(const Vec* v) {
     return *v;
   } else {
     const Vec a = sum_each<N / 2>(v), b = sum_each<N / 2>(v + N / 2);
-    return alternate<0>(a, b) + alternate<1>(a, b);
+    return alternate_in_round<0>(N, a, b) + alternate_in_round<1>(N, a, b);
   }
 }
 
 INLINE void transpose(Vec (&v)[kLanes]) {
-  UNROLL for (int n = kLanes; n > 1; n /= 2) {
+  UNROLL for (int n = 2; n <= kLanes; n *= 2) {
     Vec next[kLanes];
     UNROLL for (int i = 0; i < kLanes / 2; i++) {
-      next[i] = alternate<0>(v[2 * i], v[2 * i + 1]);
-      next[i + kLanes / 2] = alternate<1>(v[2 * i], v[2 * i + 1]);
+      next[i] = alternate_in_round<0>(n, v[2 * i], v[2 * i + 1]);
+      next[i + kLanes / 2] = alternate_in_round<1>(n, v[2 * i], v[2 * i + 1]);
     }
     UNROLL for (int i = 0; i < kLanes; i++) v[i] = next[i];
   }

@@ -1,5 +1,5 @@
-// The two inner loops behind every projection and attention. Both read their large operand, weights
-// or keys, row-major and where it lies. `A` is an arithmetic of simd.h.
+// The two inner loops behind float projections and attention. Both read their large operand,
+// weights or keys, row-major and where it lies. `A` is an arithmetic of simd.h.
 //
 //   dots     few tokens: lanes run along the shared dimension, and are summed at the end
 //   product  many tokens: they are interleaved into a panel, one to a lane, and each word of the
@@ -38,7 +38,7 @@ class Scratch {
 };
 
 // Fetches what is needed next, a little at every turn of an inner loop, so that memory and
-// arithmetic overlap. A prefetch never faults, so it may run past the end of a tensor.
+// arithmetic overlap.
 struct Lookahead {
   uintptr_t address;
   int step;
@@ -61,35 +61,48 @@ INLINE void to_words(int elements, Vec* out, F value) {
     *out++ = A::join([&](int part) { return value(i + part * kLanes); });
 }
 
-// Lane r of out[t] becomes rows[r] . tokens[t], for r < count. `ahead` advances once for each
-// vector of `rows`.
-template <class A, int Tokens, class T>
-void dots(const T* rows, int count, int length, const Vec* tokens, Vec* out, Lookahead& ahead_ref) {
-  constexpr int kStep = kLanes * A::kPerWord, kRows = Tokens * 5 < kRegisters ? 4 : 2;
-  const int stride = vectors_for<A>(length);
-  Lookahead ahead = ahead_ref;
-  Vec partial[Tokens][kLanes];
-  for (int first = 0; first < kLanes; first += kRows) {
-    const T* row[kRows];
-    UNROLL for (int r = 0; r < kRows; r++)
-      row[r] = rows + size_t(std::min(first + r, count - 1)) * length;
-    Vec sums[kRows][Tokens] = {};
-    const auto step = [&](int v, int left) __attribute__((always_inline)) {
-      UNROLL for (int r = 0; r < kRows; r++) {
-        const Vec words = A::words(row[r] + v * kStep, left);
-        ahead.advance();
-        UNROLL for (int t = 0; t < Tokens; t++)
-          sums[r][t] = A::multiply_add(words, tokens[t * stride + v], sums[r][t]);
-      }
-    };
-    if (length % kStep) step(length / kStep, length % kStep);
-    for (int v = 0; v < length / kStep; v++) step(v, kStep);
-    UNROLL for (int r = 0; r < kRows; r++)
-      UNROLL for (int t = 0; t < Tokens; t++) partial[t][first + r] = sums[r][t];
+// How `dots` reads rows of T. Where bfloat16 must be widened, a vector of it goes in two parts, its
+// even elements and its odd ones, and tokens are arranged to match.
+template <class A, class T>
+struct Dots {
+  static constexpr int kParts = std::is_same_v<T, BFloat16> && A::kPerWord == 1 ? 2 : 1;
+  static constexpr int kStep = kLanes * A::kPerWord * kParts;
+
+  static int vectors(int length) { return ceil_div(length, kStep) * kParts; }
+
+  // In place, from what `to_words` wrote. The token must have room for vectors(length).
+  static INLINE void arrange(Vec* token, int length) {
+    for (int v = 0; kParts == 2 && v * kLanes < length; v += 2) {
+      const Vec a = token[v], b = (v + 1) * kLanes < length ? token[v + 1] : Vec{};
+      token[v] = alternate<0>(a, b), token[v + 1] = alternate<1>(a, b);
+    }
   }
-  for (int t = 0; t < Tokens; t++) out[t] = sum_each(partial[t]);
-  ahead_ref = ahead;
-}
+
+  // The lanes of sums[r][t] add up to rows[r] . tokens[t]. Meanwhile it fetches what lies
+  // `ahead` bytes from each row.
+  template <int Rows, int Tokens>
+  static INLINE void dots(const T* const* rows, int length, const Vec* tokens, intptr_t ahead,
+                          Vec (&sums)[Rows][Tokens]) {
+    const int stride = vectors(length);
+    const auto step = [&](size_t at, int left) INLINED {
+      UNROLL for (int part = 0; part < kParts; part++, tokens++)
+        UNROLL for (int r = 0; r < Rows; r++) {
+          if (!part) prefetch(rows[r] + at, ahead);
+          const Vec row = words(rows[r] + at, left, part);
+          UNROLL for (int t = 0; t < Tokens; t++)
+            sums[r][t] = A::multiply_add(row, tokens[t * stride], sums[r][t]);
+        }
+    };
+    const size_t whole = length - length % kStep;
+    for (size_t at = 0; at < whole; at += kStep) step(at, kStep);
+    if (length % kStep) step(whole, length % kStep);
+  }
+
+  static INLINE Vec words(const T* row, int left, int part) {
+    if constexpr (kParts == 2) return widen_alternate(load_raw<Bits>(row, left), part);
+    else return A::words(row, left);
+  }
+};
 
 // Turns up to kLanes tokens of `vectors` vectors each into one column of a panel `width` vectors
 // wide: word k of token t goes to lane t of column[k * width].
@@ -119,7 +132,8 @@ INLINE Words as_words(const T* rows, int count, int stride, int length, Vec* spa
   for (int r = 0; r < kProductRows; r++) {
     const T* row = rows + size_t(std::min(r, count - 1)) * stride;
     Vec* out = spare + r * vectors;
-    for (int v = 0; v < length / kStep; v++) out[v] = A::words(row + v * kStep, kStep);
+    _Pragma("GCC unroll 4") for (int v = 0; v < length / kStep; v++)
+      out[v] = A::words(row + v * kStep, kStep);
     if (length % kStep) out[vectors - 1] = A::words(row + (vectors - 1) * kStep, length % kStep);
   }
   return {reinterpret_cast<const float*>(spare), vectors * kLanes, 1};

@@ -1,0 +1,51 @@
+// Which kernel runs a Linear.
+#pragma once
+
+#include <functional>
+
+#include "fixed_int8.h"
+#include "fixed_linear.h"
+#include "int8.h"
+#include "linear.h"
+#include "stream.h"
+
+// With 512-bit vectors, pairs of integers are multiplied no faster than floats are.
+constexpr bool kFixedPointIsFaster = kLanes == 8;
+
+// From this many tokens on, two columns of lanes in fixed point cost less than a stream of floats.
+constexpr int kFixedPointRows = 11;
+
+using Run = std::function<void(Pool&)>;
+
+template <class Kernel>
+Run running(const Linear& op) {
+  return [op](Pool& pool) { Kernel(op).run(pool); };
+}
+
+// `rounding` is the model's dtype, as in arrays.h. A kernel may round operands to its precision.
+inline Run packed_kernel(const Linear& op, char rounding) {
+  // A few tokens wait on the widening of the weights, which is quickest to integers.
+  if (rounding != 'f' && (kFixedPointIsFaster || op.rows <= 8) && FixedInt8Kernel::suits(op))
+    return [kernel = FixedInt8Kernel(op)](Pool& pool) { kernel.run(pool); };
+  return rounding == 'H' ? running<Int8Kernel<Pairs>>(op) : running<Int8Kernel<Floats>>(op);
+}
+
+template <class A, class T>
+Run float_kernel(const Linear& op) {
+  // A token costs a stream half as much again as a lane, but a panel pays for its empty lanes too.
+  if (3 * op.rows < 2 * kLanes * ceil_div(op.rows, kLanes)) return running<StreamKernel<A, T>>(op);
+  return running<LinearKernel<A, T>>(op);
+}
+
+template <class T>
+Run float_kernel(const Linear& op, char rounding) {
+  const auto has_units = [](const Projection& p) { return p.scales; };
+  if constexpr (kFixedPointIsFaster && std::is_same_v<T, BFloat16>) {
+    if (std::all_of(op.projections.begin(), op.projections.end(), has_units))
+      return op.rows < kFixedPointRows ? running<StreamKernel<Floats, T>>(op)
+                                       : running<FixedKernel>(op);
+  }
+  if (rounding == 'H' && op.inputs % Fastest<T>::kPerWord == 0)
+    return float_kernel<Fastest<T>, T>(op);
+  return float_kernel<Floats, T>(op);
+}
