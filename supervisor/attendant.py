@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -69,7 +69,8 @@ class Attendant:
     async def _launch(self) -> Process | None:
         life, host = self._life, self._supervisor.host
         reachable = self._supervisor.spawn(host.reachable(life.spec))
-        await asyncio.wait([reachable, life.verdict], return_when=asyncio.FIRST_COMPLETED)
+        either: list[asyncio.Future[Any]] = [reachable, life.verdict]
+        await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         reachable.cancel()
         try:
             return await host.launch(life.spec) if life.down is None else None
