@@ -48,12 +48,13 @@ def _matrix(parts: list[Projection], sizes: Sequence[int], device: torch.device)
     present, counts = torch.unique_consecutive(group, return_counts=True)
 
     def pieces(size: int) -> Tensor:
-        return (counts + size - 1) // size
+        return torch.div(counts + size - 1, size, rounding_mode="floor")
 
     def places(size: int) -> Tensor:
         """Where each of the sorted inputs goes."""
         filling = pieces(size) * size - counts
-        return torch.arange(len(group)) + (filling.cumsum(0) - filling).repeat_interleave(counts)
+        before = torch.repeat_interleave(filling.cumsum(0) - filling, counts)
+        return torch.arange(len(group)) + before
 
     size = min(sizes, key=lambda n: int(places(n)[-1] + _BYTES_PER_GROUP * pieces(n).sum()))
     place, source = places(size), present.repeat_interleave(pieces(size))

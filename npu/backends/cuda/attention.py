@@ -30,6 +30,7 @@ def attend(
 ) -> None:
     """All are [rows, heads, head_dim]. A Batch's rows of keys and values are the cache's slots."""
     (count, heads, head_dim), kv_heads = queries.shape, keys.shape[1]
+    tables: tuple[Tensor | None, ...]
     if isinstance(paging, Batch):
         starts, tables = paging.query_starts, (paging.rows, paging.tables)
     else:
