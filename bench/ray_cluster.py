@@ -25,10 +25,13 @@ _START_S = 120
 class RayCluster:
     """A node on each host of `network`, labelled with the host's name. The first is the head.
 
-    `flags` adds to `ray start`, by host.
+    `flags` adds to `ray start`, by host. The hosts named in `without` get no node.
     """
 
-    def __init__(self, network: Network, flags: Mapping[str, Sequence[str]] = {}) -> None:
+    def __init__(
+        self, network: Network, flags: Mapping[str, Sequence[str]] = {}, without: Sequence[str] = ()
+    ) -> None:
+        self._names = [name for name in network.hosts if name not in without]
         self.network = network
         self.head = next(iter(network.hosts.values()))
         self.address = self.head.endpoint(_PORT)
@@ -56,9 +59,9 @@ class RayCluster:
             "RAY_USAGE_STATS_ENABLED": "0",
         }
         try:
-            for name in self.network.hosts:
+            for name in self._names:
                 self._launch(name)
-            for name in self.network.hosts:
+            for name in self._names:
                 self._await_start(name)
         except BaseException:
             self.__exit__()
@@ -66,8 +69,8 @@ class RayCluster:
         return self
 
     def __exit__(self, *_: object) -> None:
-        for host in self.network.hosts.values():
-            host.kill()
+        for name in self._names:
+            self.network[name].kill()
         self._folder.cleanup()
 
     def start_node(self, name: str) -> None:

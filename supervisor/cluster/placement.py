@@ -125,8 +125,8 @@ class Placement:
         try:
             self._hosts = Hosts(clock, site, self._needs.keys(), provision)
         except OSError as error:
-            where = f"{site.ip}, the address of this host's Ray node"
-            raise ClusterError(f"cannot listen on {where}: {one_line(error)}") from None
+            cause = f"cannot listen on {site.ip}: {os.strerror(error.errno or 0)}"
+            raise ClusterError(f"the supervisor must run on a Ray node; {cause}") from None
         return self._hosts
 
     async def run(self, events: Events) -> None:

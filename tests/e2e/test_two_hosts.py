@@ -60,9 +60,9 @@ def one_host(tiny_server):
 @contextmanager
 def two_hosts(model, *overrides, ipv6=False):
     with (
-        Network("a", "b", ipv6=ipv6) as network,
-        RayCluster(network, {"b": ["--num-gpus=4"]}) as ray,
-        Store("valkey", network["a"]) as store,
+        Network("a", "b", "store", ipv6=ipv6) as network,
+        RayCluster(network, {"b": ["--num-gpus=4"]}, without=["store"]) as ray,
+        Store("valkey", network["store"]) as store,
     ):
         keys = f"model.name={model}", "model.processor.size.longest_edge=512", "model.device=cpu"
         keys += ("engine.prefix_cache=false", "admin.faults=true", *store.keys, *overrides)
@@ -142,6 +142,22 @@ class TestOverIpv4:
         await healed(server, before, "decode-0", "transfer-1")
         assert [outcome.text for outcome in await answers(session, server)] == one_host
         await idle(server)
+
+    async def test_a_link_that_only_the_tensors_need_fails_requests_and_restarts_no_worker(
+        self, server, session
+    ):
+        before = restarts(server)
+        server.network.cut("b", "store")
+        try:
+            outcome = await send(session, server, chat())
+        finally:
+            server.network.heal()
+        assert outcome.error == "transfer_failed", outcome.error_message
+        assert outcome.end_s < BOUND_S
+        async with asyncio.timeout(DEADLINE_S):
+            while error := (await send(session, server, chat())).error:
+                assert error == "transfer_failed"
+        assert restarts(server) == before
 
     async def test_losing_rays_client_costs_no_actor(self, server, session):
         before, agents = restarts(server), titled(server.network["b"], "vigil agent")
