@@ -14,7 +14,7 @@ from contextlib import contextmanager
 
 # How long a worker keeps the cores from one that waits. A decode step is seldom cut, and comes
 # between any two turns of prefill or vision, which bounds the gaps in a stream.
-TURN_S, DECODE_TURN_S = 0.06, 0.2
+TURN_S, DECODE_TURN_S = 0.09, 0.2
 _STALE_S = 0.25  # a worker that has not ticked for so long is passed over
 _LONGEST_WAIT_S = 1.0
 _LOOK_NS = 50_000_000  # a waiting worker ticks, and looks for itself, this often

@@ -66,7 +66,7 @@ class WeightCache:
         self._folder.mkdir(parents=True, exist_ok=True)
         with suppress(FileExistsError):
             (self._folder / _SOURCE).symlink_to(self._checkpoint)
-        for source in self._folder.parent.glob(f"*/{_SOURCE}*"):
+        for source in self._folder.parent.glob(f"*/{_SOURCE}*"):  # the last * finds broken links
             if _is_stale(source):
                 shutil.rmtree(source.parent, ignore_errors=True)  # another worker may be at it too
         self._writable = True

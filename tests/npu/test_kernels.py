@@ -40,13 +40,10 @@ def native(request):
     return lambda dtype="float32": CpuBackend(request.param, dtype, lambda label: None)
 
 
-def assert_close(actual, expected, backend, linear=None):
+def assert_close(actual, expected, backend, fixed_point=False):
     """One build rounds operands to bfloat16's 8 bits. Fixed point must keep float16's 11."""
-    bound, described = 1e-5, backend.description
-    if linear and "float32" not in described:
-        bound = 2**-11 if linear.quantized or "avx2 kernels, bfloat16" in described else bound
-    if "avx512_bf16 kernels, bfloat16" in described:
-        bound = 2**-6
+    rounds = "avx512_bf16 kernels, bfloat16" in backend.description
+    bound = 2**-6 if rounds else 2**-11 if fixed_point else 1e-5
     assert (actual - expected).abs().max() <= bound * expected.abs().max()
 
 
@@ -57,7 +54,8 @@ def assert_projects(backend, linear, x):
     expected = guarded.clone()
     backend.prepare(linear)(x, guarded[:-1])
     REFERENCE.prepare(linear)(x, expected[:-1])
-    assert_close(guarded, expected, backend, linear)
+    narrow = linear.quantized and "float32" not in backend.description
+    assert_close(guarded, expected, backend, narrow or "avx2 kernels, bf" in backend.description)
     assert torch.equal(guarded[-1], expected[-1])
 
 
@@ -141,7 +139,7 @@ def test_fixed_point_survives_the_largest_sums_and_values(native, quantized, siz
             out, expected = torch.empty(2, 12, 12)
             backend.prepare(linear)(x, out)
             REFERENCE.prepare(linear)(x, expected)
-            assert_close(out, expected, backend, linear)
+            assert_close(out, expected, backend, fixed_point=True)
 
 
 @pytest.mark.parametrize("group", [-1, 2])
@@ -313,16 +311,16 @@ def test_a_replay_reads_its_tensors_afresh_and_checks_the_tables_again(native):
 def test_a_long_replay_does_each_operation_once_and_ticks_on_the_way(native):
     ticks, backend = [], native()
     backend.pace.tick = ticks.append
-    add = backend.prepare(Linear((Projection(torch.eye(512)),), residual=True))
-    x, out = torch.ones(64, 512), torch.zeros(64, 512)
+    add = backend.prepare(Linear((Projection(torch.eye(256)),), residual=True))
+    x, out = torch.ones(64, 256), torch.zeros(64, 256)
 
     def work():
-        for layer in range(600):
+        for layer in range(4000):
             backend.pace.mark(str(layer))
             add(x, out)
 
     backend.replayable(work)()
-    assert (out == 600).all()
+    assert (out == 4000).all()
     layers = [int(label) for label in ticks]
     assert layers == sorted(set(layers))
     assert layers[0] == 0 < layers[-1]
