@@ -83,7 +83,9 @@ class Router:
         if candidates := self.candidates(role, host):
             return candidates
         try:
-            with flight.waiting_here(f"a {role} replica to start"):
+            with flight.waiting_here(
+                f"{'an' if role == 'encoder' else 'a'} {role} replica to start"
+            ):
                 async with self._clock.timeout(STAGE_WAIT_S):
                     while not (candidates := self.candidates(role, host)):
                         self._changed.clear()
