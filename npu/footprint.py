@@ -105,8 +105,14 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
     yield Weights(_FLOAT * hidden, 0)
     if spec.int8_at_load and hidden % PACKED == 0:
         yield _int8(len(shard.vocab), hidden)
-    elif widened or not text.tied_embeddings:
+    elif widened or not text.tied_embeddings or _is_converted_on_card(spec):
         yield _floats(spec, table, widened=widened)
+
+
+def _is_converted_on_card(spec: ModelSpec) -> bool:
+    """As bfloat16 is for a V100. The embedding table stays as stored, so a tied head is a copy."""
+    stored, dtype = spec.stored_dtype, spec.dtype
+    return spec.device != "cpu" and stored != dtype and DTYPE_BYTES[stored] <= DTYPE_BYTES[dtype]
 
 
 def _int8(outputs: int, inputs: int) -> Weights:

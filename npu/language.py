@@ -70,7 +70,8 @@ class LanguageRunner:
 
     def warm_up(self) -> None:
         """Overwrites blocks, so it comes before any sequence."""
-        self._forward.warm_up(self.step)
+        with self._guard:
+            self._forward.warm_up(self.step)
 
     def capture_graphs(self) -> None:
         """After the warm-up, if its `steps` ask for them. The self-test's policy applies."""

@@ -15,6 +15,7 @@ from npu.device.checks import DeviceChecks
 from npu.device.claim import claim
 from npu.device.faults import Guard
 from npu.device.kinds import KINDS
+from npu.pace import Abandoned
 from npu.ranks import RankError
 from npu.self_test import Finding, act_on, examine
 from npu.spec import DType, ModelError, ModelSpec
@@ -62,7 +63,7 @@ def guard(spec: ModelSpec, card: int) -> AbstractContextManager[None]:
     """Surrounds all work on a card. What it raises, if not a DeviceFault, can be survived."""
     if spec.device == "cpu":
         return nullcontext()
-    return Guard(f"{spec.device}:{card}", ModelError, RankError)
+    return Guard(f"{spec.device}:{card}", Abandoned, ModelError, RankError)
 
 
 def _ignore(label: str) -> None:

@@ -10,6 +10,10 @@ SLICE_ROWS = 48
 _MAX_OVERRUN = 4
 
 
+class Abandoned(Exception):
+    """What a tick raises to end work that nobody wants any more. It is no fault of the device."""
+
+
 class Pace:
     """Counts floating-point operations, and ticks whenever an interval's worth is done."""
 

@@ -260,9 +260,13 @@ def share_threads(size: int) -> None:
 
 
 def _process_group(device: str, store: Any, rank: int, size: int) -> Any:
-    if device in KINDS:
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        library = KINDS[device].collectives
+    if kind := KINDS.get(device):
+        for name, value in kind.collectives_env.items():
+            os.environ.setdefault(name, value)
+        # These connect only in the first collective, where HCCL gives a slower loader just 120 s.
+        store.set(f"loaded-{rank}", "yes")
+        store.wait([f"loaded-{each}" for each in range(size)])
+        library = kind.collectives
         dist.init_process_group(library, store=store, rank=rank, world_size=size, timeout=_NEVER)
         return dist.group.WORLD
     # Left to itself, Gloo listens on the address of the host's name.

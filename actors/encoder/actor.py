@@ -33,6 +33,7 @@ from actors.streak import Streak, Unsound
 from actors.transfer.client import StoreError, Stores
 from npu.images import Resolution
 from npu.layout import UnusableSize
+from npu.pace import Abandoned
 from npu.spec import ModelError
 from npu.vision import VisionRunner
 from supervisor.actor import Actor, CannotStart
@@ -45,10 +46,6 @@ log = logging.getLogger(__name__)
 
 # Pillow reports no progress while it decodes, so each this many pixels earn one more time-out.
 _PIXELS_PER_STALL_TIMEOUT = 4e6
-
-
-class _Unwanted(Exception):
-    """Every request for the image has left."""
 
 
 @dataclass(eq=False)
@@ -175,7 +172,7 @@ class Encoder(Actor):
                 rows = await self._embed(embed, encoding.orders)
                 orders = list(encoding.orders)
                 await store.put(embed.digest, rows)
-        except _Unwanted:
+        except Abandoned:
             return
         except (BadImage, StoreError) as caught:
             error = caught
@@ -193,7 +190,7 @@ class Encoder(Actor):
 
     async def _embed(self, embed: Embed, orders: list[_Order]) -> memoryview:
         if not orders:
-            raise _Unwanted
+            raise Abandoned
         run = partial(self._worker.run, subject=orders[0].message.id)
         width, height = await run(partial(image_size, embed.data))
         layout = self._runner.layout(width, height, embed.resolution)
@@ -228,7 +225,7 @@ class Encoder(Actor):
     def _tick(self, where: str) -> None:
         self._worker.tick(where)
         if (running := self._running) is not None and not running.orders:
-            raise _Unwanted
+            raise Abandoned
 
     def _reply(self, embed: Embed, error: Exception | None) -> Reply:
         match error:

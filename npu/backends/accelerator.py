@@ -56,6 +56,8 @@ class Accelerator(Backend):
         self.runtime: Any = torch.get_device_module(device)
         self.pace = EventPace(tick, self.runtime.Event)
         self.description = f"plain torch on {device}, {dtype}"
+        # Pinned memory for downloads, of which the last and largest is in use.
+        self._landings = [torch.empty(0, dtype=torch.uint8)]
 
     # The operators.
 
@@ -214,10 +216,15 @@ class Accelerator(Backend):
         return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
 
     def download(self, tensor: Tensor) -> Tensor:
-        host = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=self.device.type != "cpu")
+        """No pinned memory is let go: freed on another thread, it makes torch_npu open card 0."""
+        size, is_card = tensor.nbytes, self.device.type != "cpu"
+        if len(self._landings[-1]) < size:
+            room = 1 << (size - 1).bit_length()
+            self._landings.append(torch.empty(room, dtype=torch.uint8, pin_memory=is_card))
+        host = self._landings[-1][:size].view(tensor.dtype).view(tensor.shape)
         host.copy_(tensor, non_blocking=True)
         self.pace.finish("results")
-        return host
+        return host.clone()
 
     def bias_of(self, parts: Sequence[Projection]) -> Tensor | None:
         """On the device and in its dtype, unless none of `parts` has one."""

@@ -4,6 +4,7 @@ The operators do not check most of those limits. So a call that would break one 
 until it does not, or else left to plain torch.
 """
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -16,6 +17,7 @@ from torch.nn import functional
 from npu.backends.accelerator import Accelerator, Product
 from npu.backends.base import Projection
 from npu.backends.int8 import Int8Matrix, regroup
+from npu.device.faults import DeviceFault
 from npu.device.paging import Batch, Segments
 from npu.spec import DType, ModelError
 
@@ -147,8 +149,7 @@ class AscendBackend(Accelerator):
     def capture(self, work: Callable[[], object]) -> Callable[[Batch], None]:
         """Attention's lengths are host values, so each replay first updates them in the graph."""
         graph, self._calls = self.runtime.NPUGraph(), 0
-        with self.runtime.graph(graph, pool=self._pool, auto_dispatch_capture=True):
-            work()
+        self._record(graph, work)
         can_be_updated = self._calls == 1
 
         def replay(batch: Batch) -> None:
@@ -159,6 +160,25 @@ class AscendBackend(Accelerator):
                 work()
 
         return replay
+
+    def _record(self, graph: object, work: Callable[[], object]) -> None:
+        """If a capture fails to begin or to end, torch_npu stays in its mode for capturing, and
+        eager attention would then wait for an event that never comes."""
+        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
+            raise RuntimeError("torch_npu captures no graph while TASK_QUEUE_ENABLE is 2")
+        capturing = self.runtime.graph(graph, pool=self._pool, auto_dispatch_capture=True)
+        failure = None
+        try:
+            with capturing:
+                try:
+                    work()
+                except Exception as error:
+                    failure = error
+        except Exception as error:
+            cure = f"a graph cannot be captured on {self.device}; set engine.graphs = false"
+            raise DeviceFault(f"{cure}: {failure or error}") from error
+        if failure is not None:
+            raise failure
 
     @cached_property
     def _pool(self) -> object:

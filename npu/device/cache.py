@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.accelerator import Accelerator
+from npu.device.faults import DeviceFault
 from npu.paging import blocks_holding
 
 
@@ -53,6 +54,16 @@ class DeviceCache:
             rows = functional.pad(rows, (0, padding))
         self._rows.index_copy_(0, index, rows)
         self._backend.pace.mark("KV copy")
+
+    def try_moving(self) -> None:
+        """Overwrites the last block, whose addresses are the likeliest to overflow 32 bits."""
+        _, _, size, kv_heads, _ = self.layers[0].shape
+        values = torch.arange(len(self.layers) * 2 * size * kv_heads * self._head_dim) % 251
+        sent = values.to(self._rows.dtype).view(torch.uint8).numpy()
+        place = ([self._blocks - 1], 0, size)
+        self.write(*place, sent.data, slice(None))
+        if not np.array_equal(self.read(*place, slice(None)), sent):
+            raise DeviceFault(f"KV that was written to {self._backend.device} reads back changed")
 
     def _index(self, blocks: Sequence[int], start: int, end: int, heads: slice) -> Tensor:
         """Of `_rows`, in the order of the wire: [heads, layers, 2, tokens]."""

@@ -46,8 +46,8 @@ def sort(error: Exception, device: str) -> BaseException:
     if memory := _MEMORY.search(text):
         # First, since the cause of a crash is cut short, and the runtime's reports are long.
         return DeviceFault(f"{_MEMORY_MARK}{memory[0]} on {device}: {text}")
-    is_refusal = type(error).__name__ == "OutOfMemoryError" and _REFUSED_ALLOCATION.match(text)
-    if is_refusal and not _RUNTIME.search(text):
+    # By its words, since torch_npu 2.7.1 has no OutOfMemoryError.
+    if is_torchs and _REFUSED_ALLOCATION.match(text) and not _RUNTIME.search(text):
         return MemoryError(text)
     return DeviceFault(f"{type(error).__name__} on {device}: {text}")
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npu.backends.accelerator import Accelerator
-from npu.batch import Chunk, Sampling
+from npu.batch import Chunk, Rules, Sampling, Scoring
 from npu.device.cache import DeviceCache
 from npu.device.graphs import Graphs, spare_blocks
 from npu.device.paging import Batch, Span
@@ -53,8 +53,10 @@ class DeviceForward:
         step(prompts)
         sampling = Sampling(temperature=1.0, top_p=0.9, top_k=50, top_logprobs=1)
         step([Chunk([0, 0], 0, [0], sampling)])
+        step([_with_every_rule()])
         for count in sorted({1, min(2, self._most_sequences), self._most_sequences}):
             step([Chunk([0], 0, [block], sampling) for block in range(count)])
+        self.cache.try_moving()
 
     def capture_graphs(self) -> None:
         """If this raises, as it does unless every graph agrees with eager, there are none."""
@@ -118,3 +120,12 @@ class DeviceForward:
         replayed = self._graphs.replay(x, rotary, spans)
         self._transform(x, rotary, self._batch(spans))
         return self._backend.download(replayed), self._backend.download(x)
+
+
+def _with_every_rule() -> Chunk:
+    """Its draw takes operators that plain ones do not. One that is missing is to fail the start."""
+    sampling = Sampling(
+        temperature=1.0, min_p=0.1, presence_penalty=1.0, repetition_penalty=2.0, logit_bias={0: 1}
+    )
+    rules = Rules([0, 0], generated=1, banned=[0], mask=lambda: b"\x03")
+    return Chunk([0, 0], 0, [0], sampling, rules=rules, scoring=Scoring([0]))

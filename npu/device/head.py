@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from npu.backends.accelerator import Accelerator
 from npu.batch import Chunk, Draw
+from npu.device.faults import DeviceFault, sort
 from npu.device.sampling import Ask, Sampler
 from npu.head import Head
 from npu.models.layers import Dense
@@ -33,8 +34,9 @@ class DeviceHead(Head):
         """Returns when the device has finished the step, so its errors are this step's."""
         try:
             return self._results(hidden, chunks)
-        except (MemoryError, IndexError, torch.OutOfMemoryError):
-            self._pace.finish("a failed step")  # the next may replay the same graph
+        except Exception as error:
+            if not isinstance(sort(error, str(self._backend.device)), DeviceFault):
+                self._pace.finish("a failed step")  # the next may replay the same graph
             raise
 
     def _results(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[Draw | None]:

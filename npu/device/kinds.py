@@ -13,7 +13,9 @@ class Kind:
     backend: str
     # Tokens in one block of the KV cache.
     block_size: int
+    # The library of its collectives, and the defaults of that library's environment.
     collectives: str
+    collectives_env: dict[str, str]
     # Whether its attention takes float32, and the first major version of a card with bfloat16.
     has_float32: bool
     bfloat16_since: int
@@ -47,6 +49,11 @@ KINDS = {
         backend="npu.backends.ascend:AscendBackend",
         block_size=128,
         collectives="hccl",
+        # Its fixed ports would clash where two groups share a card, or a dead rank still has them.
+        collectives_env={
+            "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
+            "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
+        },
         has_float32=False,
         bfloat16_since=0,
         files="davinci[0-9]*",
@@ -64,6 +71,7 @@ KINDS = {
         backend="npu.backends.cuda:CudaBackend",
         block_size=16,
         collectives="nccl",
+        collectives_env={"NCCL_SOCKET_IFNAME": "lo"},
         has_float32=True,
         bfloat16_since=8,
         files="nvidia[0-9]*",

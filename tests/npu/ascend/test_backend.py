@@ -1,12 +1,13 @@
 """How the Ascend back end keeps within the operators' limits."""
 
 from contextlib import nullcontext
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
 
 from npu.backends.accelerator import Accelerator
+from npu.device.faults import DeviceFault
 from npu.device.paging import Batch
 from npu.spec import ModelError
 from tests.npu import conformance, subjects
@@ -111,3 +112,16 @@ def test_a_replay_updates_the_lengths_first_and_runs_eagerly_what_one_call_canno
 def test_float32_is_refused_with_the_dtypes_that_work(version):
     with pytest.raises(ModelError, match="bfloat16 or float16"):
         subjects.build(f"ascend-{version}", "float32")
+
+
+@pytest.mark.parametrize("broken", ["__enter__", "__exit__"])
+def test_no_eager_step_follows_a_capture_that_was_left_open(backend, monkeypatch, broken):
+    backend.runtime = MagicMock()
+    with pytest.raises(ZeroDivisionError):
+        backend.capture(lambda: 1 / 0)
+    getattr(backend.runtime.graph.return_value, broken).side_effect = RuntimeError("107027")
+    with pytest.raises(DeviceFault, match=r"engine\.graphs = false: 107027"):
+        backend.capture(Mock())
+    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
+    with pytest.raises(RuntimeError, match="TASK_QUEUE_ENABLE"):
+        backend.capture(Mock())

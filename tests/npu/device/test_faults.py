@@ -18,8 +18,9 @@ def verdict(error):
 
 
 @pytest.mark.parametrize("text", [REFUSED, "CUDA out of memory. Tried to allocate 20.00 MiB"])
-def test_a_refused_allocation_is_survived(text):
-    assert type(verdict(torch.OutOfMemoryError(text))) is MemoryError
+@pytest.mark.parametrize("kind", [torch.OutOfMemoryError, RuntimeError], ids=["typed", "2.7.1"])
+def test_a_refused_allocation_is_survived(kind, text):
+    assert type(verdict(kind(text))) is MemoryError
 
 
 @pytest.mark.parametrize(
@@ -28,7 +29,7 @@ def test_a_refused_allocation_is_survived(text):
         torch.OutOfMemoryError(QUEUED),
         torch.OutOfMemoryError(f"{REFUSED} {QUEUED}"),
         torch.OutOfMemoryError(f"{REFUSED} EL0004"),
-        RuntimeError(REFUSED),
+        RuntimeError(f"{REFUSED} {QUEUED}"),
         RuntimeError("CUDA error: an illegal memory access was encountered"),
         RuntimeError("words that nobody has seen before"),
         KeyError("from a compiler"),

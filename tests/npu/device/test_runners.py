@@ -10,8 +10,13 @@ from msgspec.structs import replace
 from npu import opening
 from npu.backends.accelerator import Accelerator
 from npu.batch import Chunk, Rules, Sampling, Scoring
+from npu.device.cache import DeviceCache
+from npu.device.faults import DeviceFault
 from npu.device.forward import Steps
+from npu.footprint import language_weights
 from npu.language import LanguageRunner
+from npu.pace import Abandoned
+from npu.shard import Shard
 from npu.spec import read_spec
 from npu.vision import VisionRunner
 from tests.checkpoints import FAMILIES, VOCAB, qwen2_5_vl
@@ -119,6 +124,28 @@ def test_the_warm_up_has_the_largest_chunk_and_the_largest_batch(both, spec, mon
     runner.warm_up()
     assert max(sum(len(chunk.tokens) for chunk in step) for step in steps) == 300
     assert max(map(len, steps)) == 7
+    assert any(chunk.rules and chunk.scoring for step in steps for chunk in step)
+
+
+def test_a_card_that_loses_the_kv_of_a_hand_over_fails_its_warm_up(both, spec, monkeypatch):
+    _, runner = both(LanguageRunner, spec, num_blocks=4)
+    monkeypatch.setattr(DeviceCache, "write", lambda *_: None)
+    with pytest.raises(DeviceFault, match="reads back changed"):
+        runner.warm_up()
+
+
+def test_an_image_that_is_abandoned_half_way_is_no_fault_of_the_card(both, tiny_idefics):
+    _, runner = both(VisionRunner, read_spec(tiny_idefics, "float32"))
+    expected, pace = bytes(runner.try_blank()), runner._backend.pace
+
+    def leave(label):
+        raise Abandoned
+
+    pace.tick = leave
+    with pytest.raises(Abandoned):
+        runner.try_blank()
+    pace.tick = len
+    assert bytes(runner.try_blank()) == expected
 
 
 @pytest.mark.parametrize("family", ["idefics3", "qwen2.5-vl"])
@@ -136,3 +163,12 @@ def test_embeddings_are_the_cpus_after_a_warm_up_on_the_largest_image(
     assert max(sizes) == spec.vision.max_patches * spec.vision.patch_size**2
     rows = [np.frombuffer(each.embed(noise(200, 117)), np.float32) for each in (on_cpu, on_card)]
     np.testing.assert_allclose(*rows, atol=1e-3)
+
+
+def test_the_plan_counts_the_head_that_a_card_converts_from_a_tied_table(spec):
+    tied = replace(spec, device="cuda", text=replace(spec.text, tied_embeddings=True))
+    as_stored, converted = (
+        language_weights(replace(tied, stored_dtype="bfloat16", dtype=dtype), Shard.of(spec)).total
+        for dtype in ("bfloat16", "float16")
+    )
+    assert converted - as_stored == 2 * VOCAB * spec.text.hidden

@@ -85,7 +85,8 @@ def _suffer(text):
     elif text == "read back":
         OnCard(torch.ones(1)).item()
     else:
-        raise (torch.OutOfMemoryError if "out of memory" in text else RuntimeError)(text)
+        is_typed = "out of memory" in text and os.environ["SIMULATED_NPU_VERSION"] != "2.7.1"
+        raise (torch.OutOfMemoryError if is_typed else RuntimeError)(text)
 
 
 class NPUGraph:

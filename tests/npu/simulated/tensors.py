@@ -6,6 +6,7 @@ wait. What a non-blocking copy brings to the host is garbage until an event has 
 
 import os
 import sys
+import threading
 import weakref
 from functools import partial
 
@@ -15,6 +16,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 aten = torch.ops.aten
 # Their results' values or shapes must reach the host at once.
 _READ_BACK = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.equal}
+_READ_BACK |= {aten.index_fill, aten.index_fill_}  # torch_npu reads their indexes one by one
 _STEPS = {"LanguageRunner.step", "VisionRunner._embed"}
 _STEPS |= {"LanguageRunner.read_kv", "LanguageRunner.write_kv"}
 _WRONG, _MISSING = (os.environ.get(f"SIMULATED_NPU_{name}") for name in ("WRONG", "MISSING"))
@@ -114,8 +116,16 @@ class _Generator(torch.Generator):
 
 
 def _pin(tensor):
-    _pinned.add(tensor.untyped_storage())
+    _pinned.add(storage := tensor.untyped_storage())
+    weakref.finalize(storage, _free_pinned, threading.get_ident()).atexit = False
     return tensor
+
+
+def _free_pinned(owner):
+    """On a thread that has chosen no card, torch_npu would open card 0 for this."""
+    if threading.get_ident() != owner:
+        print("pinned memory was freed on another thread", file=sys.stderr, flush=True)
+        os._exit(1)
 
 
 def _compute(func, /, *args, **kwargs):
