@@ -51,9 +51,10 @@ def figure(value: float) -> str:
 def _cell(row: Row, name: str) -> str:
     if (median := row.comparison.median(name)) is None:
         return "too slow" if name in row.comparison.figures else ""
-    if row.limit is None:
-        return figure(median)
-    return f"{figure(median)} ({row.comparison.lead(median, row.limit):.0%})"
+    notes = [] if row.limit is None else [f"{row.comparison.lead(median, row.limit):.0%}"]
+    if len(row.comparison.figures[name]) < len(row.comparison.ratios):
+        notes.append("one round")
+    return figure(median) + (f" ({', '.join(notes)})" if notes else "")
 
 
 def _compare(

@@ -94,7 +94,8 @@ def _run(stage: Stage, rows: Sequence[str], plot: Path | None) -> None:
         if first or second:
             limits = f", which reached {stage.limits}" if first else ""
             settings = f" With {', '.join(stage.settings)}." if stage.settings else ""
-            print(f"Medians of {stage.rounds} rounds on {describe_cpu()}{limits}.{settings}")
+            print(f"On {describe_cpu()}{limits}.{settings}")
+            print(f"Medians of {stage.rounds} rounds. A row without a range is one reading.")
 
 
 def main(argv: Sequence[str] | None = None) -> int:

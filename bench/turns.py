@@ -14,10 +14,12 @@ from bench.prompts import Chat
 
 # OpenMP threads spin for up to 200 ms after their work. That is kept off the next side's clock.
 SETTLE_S = 0.3
-# In the first round, a peer has this long, and half as long again as the quickest peer before it.
-PATIENCE_S = 15.0
+# In the first round, a peer has this much longer than the quickest peer before it.
+PATIENCE_S = 20.0
 # A peer whose first figure is this far from the best peer's runs no further rounds.
 _CONTENDS = 1.3
+# Where a turn takes this long, only the best peer does.
+_LONG_TURN_S = 30.0
 # Templates differ by a token or two around an image. A second tile would be far more.
 _TOKENS_DIFFER = 0.05
 
@@ -71,7 +73,7 @@ async def take_turns(
             await asyncio.sleep(SETTLE_S)
             began = time.perf_counter()
             try:
-                async with asyncio.timeout(quickest_s and PATIENCE_S + 1.5 * quickest_s):
+                async with asyncio.timeout(quickest_s and PATIENCE_S + quickest_s):
                     readings[name] = await sides[name](chats)
             except TimeoutError:
                 progress(f"  {name} is too slow to be the better peer")
@@ -87,7 +89,8 @@ async def take_turns(
         if number == 0:
             firsts = {name: readings[name].figure for name in peers if name in readings}
             best = (max if more_is_better else min)(firsts.values())
-            peers = [name for name, first in firsts.items() if result.lead(best, first) < _CONTENDS]
+            reach = 1 if (quickest_s or 0) > _LONG_TURN_S else _CONTENDS
+            peers = [name for name, first in firsts.items() if result.lead(best, first) <= reach]
     return result
 
 

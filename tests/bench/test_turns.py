@@ -32,6 +32,7 @@ async def test_we_and_the_peers_that_contend_take_turns_on_the_same_new_prompts(
     all = sides(log, ours=8, slow=1, fast=4, close=3.5)
     result = await take_turns(all, lambda: [object()], 2, more_is_better=True)
     assert result.figures == {"ours": [8, 8], "slow": [1], "fast": [4, 4], "close": [3.5, 3.5]}
+    assert "| 1.00 (10%, one round) | 4.00 (40%) |" in table([Row("work", result, 1.5, 10)])
     names, chats = zip(*log, strict=True)
     assert names == ("ours", "slow", "fast", "close", "fast", "close", "ours")
     assert chats[0] == chats[3] != chats[4] == chats[6]
