@@ -16,6 +16,7 @@
 #include <climits>
 #include <cstdint>
 #include <thread>
+#include <utility>
 #include <vector>
 
 // A number whose change can be waited for.
@@ -23,16 +24,20 @@ class alignas(64) Signal {
  public:
   std::atomic<uint32_t> value{0};
 
-  // Stays awake for `patience`, but lets any other thread that wants this core have it.
-  void wait_while(uint32_t old, std::chrono::microseconds patience) {
+  // Whether it changed within `patience`. Any other thread that wants this core may have it.
+  bool watch(uint32_t old, std::chrono::microseconds patience) const {
     const auto start = std::chrono::steady_clock::now();
     for (auto now = start; now - start < patience; now = std::chrono::steady_clock::now()) {
       if (now - start > std::chrono::microseconds(20)) sched_yield();
       for (int i = 0; i < 64; i++) {
-        if (value != old) return;
+        if (value != old) return true;
         _mm_pause();
       }
     }
+    return false;
+  }
+
+  void sleep_while(uint32_t old) {
     sleepers_++;
     while (value == old) futex(FUTEX_WAIT_PRIVATE, old);
     sleepers_--;
@@ -54,7 +59,7 @@ class alignas(64) Signal {
 class Pool {
  public:
   explicit Pool(int threads) : shares_(threads) {
-    for (int id = 1; id < threads; id++) std::thread([this, id] { help(id); }).detach();
+    for (int id = 1; id < threads; id++) helpers_.emplace_back([this, id] { help(id); });
   }
 
   int threads() const { return shares_.size(); }
@@ -67,6 +72,7 @@ class Pool {
       for (int i = 0; i < count; i++) task(i);
       return;
     }
+    keep_helpers_off(sched_getcpu());
     task_ = &task;
     call_ = [](const void* f, int i) { (*static_cast<const F*>(f))(i); };
     for (int id = 0; id < threads; id++) {
@@ -77,8 +83,11 @@ class Pool {
     jobs_.value++;
     jobs_.notify();
     work(0);
-    for (uint32_t inside = door_.value &= ~kOpen; inside; inside = door_.value)
-      door_.wait_while(inside, kForHelpers);
+    for (uint32_t inside = door_.value &= ~kOpen; inside; inside = door_.value) {
+      if (door_.watch(inside, kForHelpers)) continue;
+      keep_helpers_off(kNoCore);  // one that has lost its own core can finish on this one
+      door_.sleep_while(inside);
+    }
   }
 
  private:
@@ -86,6 +95,15 @@ class Pool {
     std::atomic<int> next{0};
     int end = 0;
   };
+
+  // When no core is idle, Linux tends to wake a helper on its waker's core, and leaves it there.
+  // A refusal, as in a sandbox, costs only speed.
+  void keep_helpers_off(int core) {
+    cpu_set_t rest;
+    if (std::exchange(avoided_, core) == core || sched_getaffinity(0, sizeof rest, &rest)) return;
+    if (core != kNoCore && CPU_COUNT(&rest) > 1) CPU_CLR(core, &rest);
+    for (auto& each : helpers_) pthread_setaffinity_np(each.native_handle(), sizeof rest, &rest);
+  }
 
   void work(int id) {
     for (size_t turn = 0; turn < shares_.size(); turn++) {
@@ -97,7 +115,7 @@ class Pool {
   [[noreturn]] void help(int id) {
     pthread_setname_np(pthread_self(), "vigil-kernels");
     for (uint32_t seen = 0;;) {
-      jobs_.wait_while(seen, kForJobs);
+      if (!jobs_.watch(seen, kForJobs)) jobs_.sleep_while(seen);
       seen = jobs_.value;
       uint32_t door = door_.value;
       while ((door & kOpen) && !door_.value.compare_exchange_weak(door, door + 1)) {}
@@ -108,6 +126,7 @@ class Pool {
   }
 
   static constexpr uint32_t kOpen = 1u << 31;
+  static constexpr int kNoCore = -1;  // also what sched_getcpu gives when it fails
   // A thread that sleeps may not get its core back at once. So a helper stays up from one decode
   // step to the next. The caller does not for long, since a helper that is late needs a core.
   static constexpr std::chrono::microseconds kForJobs{1500}, kForHelpers{300};
@@ -115,6 +134,8 @@ class Pool {
   Signal jobs_;  // how many have been posted
   Signal door_;  // kOpen while helpers may join the job, plus the number that are in it
   std::vector<Share> shares_;
+  std::vector<std::thread> helpers_;
+  int avoided_ = kNoCore;
   const void* task_ = nullptr;
   void (*call_)(const void*, int) = nullptr;
 };
