@@ -97,8 +97,9 @@ class Pipeline:
         if images:
             await freight.embed(images)
 
-        follows = self._router.policy.follows_trails
-        trail = Trail.of_prompt(request.tokens, images) if follows else Trail()
+        trail = Trail()
+        if self._router.policy.follows_trails:
+            trail = Trail.of_prompt(request.tokens, images, self._args.model.block_size)
         decode = self._router.choose(await self._router.ready("decode", flight), trail)
         await flight.give(decode, Reserve(request), "free KV blocks")
         reserved = await expect(flight, Reserved, prompt)

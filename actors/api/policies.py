@@ -8,7 +8,6 @@ from dataclasses import dataclass, field
 from typing import Protocol, Self, TypeVar
 
 from actors.messages import Image
-from npu.spec import BLOCK_SIZE
 
 # A replica is overloaded beyond this many times the least load, and this many requests more.
 _OVERLOAD_FACTOR = 1.5
@@ -33,15 +32,15 @@ class Trail:
         return cls([hash(digest)])
 
     @classmethod
-    def of_prompt(cls, tokens: Sequence[int], images: Sequence[Image]) -> Self:
+    def of_prompt(cls, tokens: Sequence[int], images: Sequence[Image], block_size: int) -> Self:
         """A mark for each block that a prefix cache could serve."""
         digests: dict[int, tuple[str, ...]] = {}
         for image in images:
-            block = image.start // BLOCK_SIZE
+            block = image.start // block_size
             digests[block] = (*digests.get(block, ()), image.digest)
         marks, mark = [], 0
-        for block in range((len(tokens) - 1) // BLOCK_SIZE):
-            own = tokens[block * BLOCK_SIZE : (block + 1) * BLOCK_SIZE]
+        for block in range((len(tokens) - 1) // block_size):
+            own = tokens[block * block_size : (block + 1) * block_size]
             marks.append(mark := hash((mark, digests.get(block, ()), *own)))
         telling = max(1, int(len(marks) * _TELLING_SHARE))
         return cls(marks, min(telling, min(digests, default=telling) + 1))

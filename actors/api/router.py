@@ -9,7 +9,6 @@ from actors.api.flight import Flight, Replica
 from actors.api.policies import Policy, Trail
 from actors.args import ApiArgs
 from actors.messages import Failed
-from npu.spec import BLOCK_SIZE
 from supervisor.clock import AwakeClock
 from supervisor.control import Down, Identity
 
@@ -21,7 +20,10 @@ class Router:
         self._clock = clock
         self.policy = Policy(args.router.policy)
         self._expected: Mapping[str, int] = args.replicas
-        self._cache_tokens = {"prefill": args.prefill_capacity, "decode": args.decode_capacity}
+        self._cache_blocks = {
+            "prefill": args.prefill_capacity // args.model.block_size,
+            "decode": args.decode_capacity // args.model.block_size,
+        }
         self._ready: defaultdict[str, list[Replica]] = defaultdict(list)
         self._leaving: list[Replica] = []
         self._yet_to_start = set(args.replicas)
@@ -32,8 +34,8 @@ class Router:
         return [replica for stage in (*self._ready.values(), self._leaving) for replica in stage]
 
     def add(self, replica: Replica) -> None:
-        if tokens := self._cache_tokens.get(replica.role):
-            replica.history.most_marks = tokens // BLOCK_SIZE
+        if blocks := self._cache_blocks.get(replica.role):
+            replica.history.most_marks = blocks
         self._ready[replica.role].append(replica)
         self._yet_to_start.discard(replica.role)
         self._changed.set()

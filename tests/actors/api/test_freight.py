@@ -23,10 +23,10 @@ class Tree:
         args = SimpleNamespace(
             router=RouterConf(),
             replicas={},
-            prefill_capacity=0,
-            decode_capacity=0,
+            prefill_capacity=256,
+            decode_capacity=1024,
             uses_store=uses_store,
-            model=SimpleNamespace(embedding_bytes_per_token=4),
+            model=SimpleNamespace(embedding_bytes_per_token=4, block_size=128),
         )
         self.router, self.flight, self.sent = Router(args, AwakeClock()), Flight("r", 0, 0), []
         self.replicas = {name: self._replica(name) for name in names}
@@ -86,6 +86,11 @@ async def test_three_stages_on_three_hosts_each_use_the_transfer_actor_beside_th
 async def test_a_host_whose_transfer_actor_is_down_gets_no_work_while_another_can_take_it():
     tree = Tree("decode@a", "decode@b", "transfer@b")
     assert [each.host for each in tree.router.candidates("decode")] == ["b"]
+
+
+async def test_the_router_remembers_as_many_blocks_as_each_cache_has():
+    replicas = Tree("prefill@", "decode@").replicas.values()
+    assert [each.history.most_marks for each in replicas] == [2, 8]
 
 
 async def test_a_request_moves_on_when_the_last_encoder_of_its_host_leaves():

@@ -31,12 +31,13 @@ class Stage:
 def text(*blocks):
     """After a template, a block full of each of these tokens."""
     tokens = [token for token in blocks for _ in range(BLOCK_SIZE)]
-    return Trail.of_prompt([*TEMPLATE, *tokens, 0], ())
+    return Trail.of_prompt([*TEMPLATE, *tokens, 0], (), BLOCK_SIZE)
 
 
 def about_image(digest, question):
     tokens = [*TEMPLATE, *[9] * BLOCK_SIZE, *[question] * 40 * BLOCK_SIZE]
-    return Trail.of_prompt(tokens, [SimpleNamespace(digest=digest, start=BLOCK_SIZE + 1)])
+    image = SimpleNamespace(digest=digest, start=BLOCK_SIZE + 1)
+    return Trail.of_prompt(tokens, [image], BLOCK_SIZE)
 
 
 def test_least_loaded_takes_the_replica_with_the_fewest_requests():
@@ -68,6 +69,13 @@ def test_cache_aware_follows_an_image_however_long_the_new_question():
     stage = Stage("cache_aware", 0, 0, 0)
     assert [stage.send(about_image(digest, 1)) for digest in "abc"] == [0, 1, 2]
     assert [stage.send(about_image(digest, 2)) for digest in "cba"] == [2, 1, 0]
+
+
+@pytest.mark.parametrize(("block_size", "second"), [(16, 0), (128, 1)])
+def test_cache_aware_follows_no_prefix_that_is_shorter_than_the_devices_block(block_size, second):
+    stage = Stage("cache_aware", 0, 0)
+    trails = (Trail.of_prompt([7] * 100 + [end] * 100, (), block_size) for end in (1, 2))
+    assert [stage.send(trail) for trail in trails] == [0, second]
 
 
 def test_cache_aware_prefers_the_longest_match():
