@@ -203,6 +203,7 @@ class Hosts:
         if name == self.name and name not in self._has_joined:
             self.local.variables = joined.cards
         self._has_joined.add(name)
+        remote.was_lost = name in self._lost
         self._lost.discard(name)
         self._troubles.pop(name, None)
         self._events.record("host_joined", name, f"Vigil {self._version}")

@@ -4,6 +4,7 @@ import asyncio
 import itertools
 import math
 import socket
+from dataclasses import replace
 
 from supervisor import logs
 from supervisor.clock import AwakeClock
@@ -30,6 +31,8 @@ class RemoteHost:
         self.stale_s = _STALE * interval_s
         # What the agent found when it got its host ready. None until then.
         self.facts: bytes | None = None
+        # The tree has gone on without this host, so nothing that is wrong there may end it.
+        self.was_lost = False
         self.heard_at = clock.now()
         self._numbers = itertools.count()
         self._processes: dict[int, RemoteProcess] = {}
@@ -139,7 +142,7 @@ class RemoteProcess:
                 self._dumps.put_nowait(stacks)
             case m.Exited(_, ending, vitals):
                 self.latest = vitals
-                self.end(ending)
+                self.end(replace(ending, refused=False) if self._host.was_lost else ending)
 
     def end(self, ending: Ending) -> None:
         self._ending.set_result(ending)

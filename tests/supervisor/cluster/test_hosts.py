@@ -10,6 +10,7 @@ from supervisor import logs
 from supervisor.cluster import messages
 from supervisor.cluster.hosts import ClusterError
 from supervisor.spec import Environment, GroupSpec, Timeouts
+from supervisor.tree import StartRefused
 from tests.supervisor.harness import TOYS
 
 BOUND_S = 3.0
@@ -197,6 +198,28 @@ async def test_an_unfit_host_stops_a_tree_that_starts_and_not_one_that_has_serve
     cluster.launch(tree.toy("far", hosts=("c",)), wanted="ours")
     cluster.start_agent("c")
     with pytest.raises(ClusterError, match=r"^the host c cannot join: its model is ''$"):
+        await tree.ended()
+
+
+async def test_an_actor_that_cannot_start_ends_a_first_start_and_not_a_tree_that_went_on(cluster):
+    tree = cluster.tree
+    tree.touch("broken")
+    far = tree.toy("far", "refuse_if", "broken", hosts=("b",))
+    cluster.launch(tree.toy("near", hosts=("b", "a")), far)
+    cluster.hosts.lose("b", "its Ray node is dead")
+    await tree.ready("near")
+    cluster.start_agent("b")
+    verdict = await tree.event("verdict", "far")
+    assert (verdict.reason, verdict.detail) == ("crashed", "the model is missing")
+    (tree.folder / "broken").unlink()
+    await tree.until(tree.supervisor.all_ready.is_set)
+    assert tree.incarnations()["near"] == 0
+    await tree.close()
+
+    tree.touch("broken")
+    cluster.launch(dataclasses.replace(far, hosts=("c",)))
+    cluster.start_agent("c")
+    with pytest.raises(StartRefused, match=r"^far cannot start: the model is missing$"):
         await tree.ended()
 
 
