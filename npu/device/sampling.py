@@ -97,9 +97,9 @@ class Sampler:
             scores.masked_fill_(self._forbidden([ask.mask for ask in asks], vocab), -torch.inf)
         bans = {row: dict.fromkeys(rules.banned, 0.0) for row, (_, rules) in ruled.items()}
         if entries := self._entries(bans, vocab):
-            # Not index_fill, for which an NPU brings each index to the host.
+            # On an NPU, index_fill brings each index to the host, and index_copy may work in place.
             index, values = entries
-            banned = flat.index_copy(0, index, values.fill_(-torch.inf)).view_as(scores)
+            banned = flat.clone().index_copy_(0, index, values.fill_(-torch.inf)).view_as(scores)
             scores = torch.where(banned.amax(dim=1, keepdim=True) > -torch.inf, banned, scores)
         return scores
 
