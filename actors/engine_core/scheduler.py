@@ -10,7 +10,7 @@ from actors.messages import FinishReason, Request
 
 # Kernels may take a few rows by another path than many. A prompt's last chunk has at least this
 # many, so that its answer does not depend on where the clock had it cut.
-_SHORTEST_TAIL = 16
+SHORTEST_TAIL = 24
 
 
 class State(Enum):
@@ -214,7 +214,7 @@ def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
     first, *later = prompts
     shorter = [each for each in later if 2 * each.left <= first.left]
     if first.left > budget and (passing := _in_turn(shorter, budget // 2)):
-        share = max(sum(passing.values()), min(_SHORTEST_TAIL, budget // 2))
+        share = max(sum(passing.values()), min(SHORTEST_TAIL, budget // 2))
         return {first: _cut(first, share), **passing}
     return _in_turn(prompts, budget)
 
@@ -232,7 +232,7 @@ def _in_turn(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
 def _cut(sequence: Sequence, budget: int) -> int:
     if sequence.left <= budget:
         return sequence.left
-    return min(budget, sequence.left - _SHORTEST_TAIL) if budget >= 2 * _SHORTEST_TAIL else budget
+    return min(budget, sequence.left - SHORTEST_TAIL) if budget >= 2 * SHORTEST_TAIL else budget
 
 
 def _arrival(sequence: Sequence) -> int:

@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from actors.engine_core.scheduler import SHORTEST_TAIL
 from npu import backends
 from npu.backends import choice
 from npu.backends.base import Linear, Norm, Projection
@@ -212,6 +213,26 @@ def test_attention_matches_the_reference_amid_stale_nan(native, dtype, heads, kv
     REFERENCE.attend(qkv, pages, paging, expected)
     backend.attend(qkv, pages, paging, out)
     assert_close(out, expected, backend)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("quantized", [False, True])
+def test_a_prompt_has_the_same_bits_wherever_it_is_cut(native, dtype, quantized):
+    backend, tokens = native(dtype), SHORTEST_TAIL + 26
+    project = backend.prepare(random_linear("gelu", 32, 48, "int8" if quantized else dtype))
+    cache = KVCache(1, 12, 1, 16, getattr(torch, dtype))
+    x, (pages,), (_, paging) = torch.randn(tokens, 32), cache.layers, causal(cache, [(0, tokens)])
+
+    def from_row(first):
+        rows, qkv, out = paging.select(slice(first, None)), torch.empty(tokens, 48), x[:, :16] * 0
+        project(x[first:], qkv[first:])
+        backend.store_kv(qkv[first:], None, pages, rows)
+        backend.attend(qkv[first:], pages, rows, out[first:])
+        return torch.cat([qkv, out], dim=1)[first:]
+
+    whole = from_row(0)
+    for first in range(1, tokens - SHORTEST_TAIL + 1):
+        assert torch.equal(from_row(first), whole[first:]), first
 
 
 @pytest.mark.parametrize("dtype", DTYPES)

@@ -167,8 +167,9 @@ class AttentionKernel {
       for (int k = 0; k < keys; k += kProductRows) {
         const T* rows = kv_.key<T>(task.table, first + k, task.kv_head);
         const Lookahead values(rows + kBlockSize * dim_, 0, A::kPerWord * sizeof(T));
-        product<A, Width>(as_words<A>(rows, kProductRows, dim_, dim_, spare), panel,
-                          dim_ / A::kPerWord, scores + k * Width, false, values);
+        // Which queries fall into a narrow task depends on where their prompt was cut.
+        product<A, Width, false>(as_words<A>(rows, kProductRows, dim_, dim_, spare), panel,
+                                 dim_ / A::kPerWord, scores + k * Width, false, values);
       }
       for (int v = 0; v < Width; v++) {
         Vec *column = scores + v, top = tops[v], total{};

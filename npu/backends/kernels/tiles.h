@@ -159,10 +159,11 @@ INLINE void narrow_product(Words rows, const Vec* panel, int words, Vec* out, Lo
 }
 
 // out[r * Width + v] = (or +=) the sum over k < words of rows[r][k] * panel[k * Width + v], for
-// kProductRows rows. `ahead` advances once for each word of `rows`.
-template <class A, int Width>
+// kProductRows rows. `ahead` advances once for each word of `rows`. The order of a sum is the same
+// at every Width, unless it MayReorder.
+template <class A, int Width, bool MayReorder = true>
 void product(Words rows, const Vec* panel, int words, Vec* out, bool add, Lookahead ahead) {
-  if constexpr (Width == 1 && A::kPerWord == 2) {
+  if constexpr (MayReorder && Width == 1 && A::kPerWord == 2) {
     if (!add && rows.word_stride == 1 && words % 2 == 0)
       return narrow_product<A>(rows, panel, words, out, ahead);
   }

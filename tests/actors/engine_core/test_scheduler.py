@@ -62,11 +62,11 @@ def prompts_of(scheduler, *lengths):
     ("lengths", "counts"),
     [
         ([1000, 30], [30, 30]),
-        ([1000, 5], [16, 5]),
+        ([1000, 5], [24, 5]),
         ([1000, 900, 30, 40], [50, 0, 30, 20]),
         ([1000, 600], [100, 0]),
         ([80, 5, 200], [80, 5, 15]),
-        ([103], [87]),
+        ([103], [79]),
     ],
     ids=["passes", "tiny", "half-at-most", "not-far-shorter", "first-ends-now", "no-tiny-tail"],
 )
