@@ -9,6 +9,7 @@ import pytest
 
 from bench.stores import Store
 from tests.e2e.harness import chat, healed, idle, inject, picture, restarts, send, succeeds, until
+from tests.e2e.test_changes import change, under_load
 
 CAPACITY_MB = 0.25
 EXACT = ("model.dtype=float32", "engine.prefix_cache=false")
@@ -81,6 +82,13 @@ async def test_damage_before_the_store_is_found_and_not_kept(server, session, im
     outcome = await send(session, server, body)
     assert outcome.error == "transfer_failed" and "checksum" in outcome.error_message
     await succeeds(session, server, body)
+
+
+async def test_planned_restarts_lose_nothing_on_its_way_through_the_store(server, session, valkey):
+    async with under_load(session, server):
+        for name in ("transfer-0", "api-0", "prefill-0", "decode-0"):
+            assert (await change(server, f"actors/{name}/restart"))["done"]
+    await until(lambda: valkey.dbsize() == 0)
 
 
 async def test_a_frozen_store_fails_a_crowd_at_once_and_restarts_nobody(store, server, session):
