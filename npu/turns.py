@@ -79,7 +79,7 @@ class Turns:
         claim = self._claims[self._own]
         claim.decodes = decodes
         try:
-            self._wait(claim, "waiting for the cores")
+            self._wait(claim, "its turn at the cores")
             yield
         finally:
             claim.seen = 0

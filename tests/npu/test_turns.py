@@ -65,7 +65,7 @@ def test_long_work_lets_decode_in_first_and_waiting_workers_tick(board):
         assert not done
         until(lambda: done, lambda: encoder.tick("layer"))
         assert done == ["decode", "prefill"]
-    assert ticks["decode"][0] == "waiting for the cores"
+    assert ticks["decode"][0] == "its turn at the cores"
     assert board.holder == -1
 
 
