@@ -47,12 +47,13 @@ class Growth:
 
     def tree(self, counts: Mapping[str, int]) -> GroupSpec:
         try:
-            conf = self._scaled(counts)
-            seats = Sizes.of(conf, self._model, kept=self._sizes.seats).seats
-            self._sizes = dataclasses.replace(self._sizes, seats={**self._sizes.seats, **seats})
-            return build_tree(conf, self._model, self._listener, self._sizes, self._own_host)
+            conf, sizes = self._scaled(counts), self._seated(counts)
+            return build_tree(conf, self._model, self._listener, sizes, self._own_host)
         except ConfError as error:
             raise Impossible(str(error)) from None
+
+    def adopt(self, counts: Mapping[str, int]) -> None:
+        self._sizes = self._seated(counts)
 
     def has_room(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
         *cards, host = Sizes.of(self._scaled(counts), self._model, kept=self._sizes.seats).devices
@@ -65,6 +66,10 @@ class Growth:
         arenas = twins["transfer"] * (self._sizes.embedding_bytes + self._sizes.kv_bytes)
         needs = *host.needs, Need("a second store", "", head_room=arenas)
         return dataclasses.replace(host, needs=needs).fits(self._sizes.kv_blocks)
+
+    def _seated(self, counts: Mapping[str, int]) -> Sizes:
+        seats = Sizes.of(self._scaled(counts), self._model, kept=self._sizes.seats).seats
+        return dataclasses.replace(self._sizes, seats=seats)
 
     def _scaled(self, counts: Mapping[str, int], *, checked: bool = True) -> Conf:
         stages = {}

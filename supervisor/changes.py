@@ -31,6 +31,9 @@ class Blueprint(Protocol):
     def tree(self, counts: Mapping[str, int]) -> GroupSpec:
         """Raises Impossible."""
 
+    def adopt(self, counts: Mapping[str, int]) -> None:
+        """That tree now runs. One that was only considered has no claim on any card."""
+
     def has_room(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
         """Whether memory holds that tree, with a second copy of the replicas in `doubled`."""
 
@@ -97,13 +100,18 @@ class Changes:
                 f"the memory plan has no room for {count} {stage} replicas with the KV caches "
                 'that the engines have now; {"force": true} starts them all the same',
             )
+        if count and not force and self._are_the_last(stage, removed):
+            raise Conflict(
+                "last_replica",
+                f"no {stage} replica that would stay is ready; "
+                '{"force": true} removes the others all the same',
+            )
         self._note(stage, f"scale from {self._counts[stage]} to {count}")
         if removed:
             roll.dismissed.update(removed)
             shifts = [self._relieve(name, "scaled away") for name in removed]
             return self._begin(stage, self._shrink(shifts, stage, count, force))
-        self._counts = counts
-        self._supervisor.reshape(root)
+        self._adopt(stage, count)
         return self._begin(stage, self._await_ready(*added))
 
     async def _replace(self, old: Shift, force: bool) -> str | None:
@@ -134,7 +142,11 @@ class Changes:
 
     async def _shrink(self, shifts: list[Shift], stage: str, count: int, force: bool) -> None:
         await asyncio.gather(*(self._retire(each, "it was scaled away", force) for each in shifts))
+        self._adopt(stage, count)
+
+    def _adopt(self, stage: str, count: int) -> None:
         self._counts[stage] = count
+        self._blueprint.adopt(self._counts)
         self._supervisor.reshape(self._blueprint.tree(self._counts))
 
     async def _retire(self, shift: Shift, why: str, force: bool) -> None:
@@ -212,12 +224,22 @@ class Changes:
 
     def _has_stand_in(self, replica: str, *, itself: bool = False) -> bool:
         """Whether another replica of its stage serves; or, with `itself`, its own successor."""
+        stage = self._roll.role(replica)
+        serving = self._serving(stage)
+        if stage not in self._counts:  # each of these serves its own host
+            serving &= {replica}
+        return bool(serving if itself else serving - {replica})
+
+    def _are_the_last(self, stage: str, replicas: Collection[str]) -> bool:
+        serving = self._serving(stage)
+        return bool(serving) and serving.issubset(replicas)
+
+    def _serving(self, stage: str) -> set[str]:
+        """The replicas that take new work, as one does while its successor is on trial."""
         roll = self._roll
-        return any(
-            roll.role(name) == roll.role(replica) and roll.is_serving(shift)
-            for name, shift in roll.shifts.items()
-            if itself or name != replica
-        )
+        staying = (each for each in roll.relieved if roll.shifts[each.name].on_trial)
+        shifts = (each for each in (*roll.shifts.values(), *staying) if roll.is_serving(each))
+        return {each.name for each in shifts if roll.role(each.name) == stage}
 
     def _state(self, replica: str) -> str:
         return self._supervisor.policy.state(self._roll.members[replica][0])

@@ -94,6 +94,8 @@ class Census(Control, frozen=True):
     totals: dict[str, dict[str, int]] = {}
     # (role, reason, verdicts within each of ledger.DETECTION_BOUNDS_S and in all, seconds in all)
     detections: list[tuple[str, str, list[int], float]] = []
+    # The roles in which an actor of the tree as it began has never been ready.
+    starting: list[str] = []
 
 
 class Drain(Control, frozen=True):

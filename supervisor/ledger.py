@@ -62,7 +62,9 @@ class Ledger:
         numbers = dict(counters), dict(totals), dict(account.restarts)
         return Row(spec.name, spec.role, state, leads, in_flight, depth, *numbers)
 
-    def census(self, rows: list[Row], replicas: Mapping[str, int]) -> Census:
+    def census(
+        self, rows: list[Row], replicas: Mapping[str, int], starting: Iterable[str] = ()
+    ) -> Census:
         totals = defaultdict(Counter, {role: sums.copy() for role, sums in self._departed.items()})
         for row in rows:
             if row.leads:
@@ -71,4 +73,5 @@ class Ledger:
             (role, reason, list(accumulate(each.counts)), each.sum_s)
             for (role, reason), each in self._detections.items()
         ]
-        return Census(rows, dict(replicas), {k: dict(v) for k, v in totals.items()}, detections)
+        sums = {role: dict(each) for role, each in totals.items()}
+        return Census(rows, dict(replicas), sums, detections, sorted(starting))

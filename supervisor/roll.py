@@ -39,6 +39,9 @@ class Roll:
     def everyone(self) -> list[Life]:
         return [life for shift in self.all_shifts() for life in shift.lives.values()]
 
+    def serving(self) -> list[Life]:
+        return [life for life in self.everyone() if life.serving]
+
     def lives_of(self, name: str) -> list[Life]:
         """A predecessor that is still there comes first."""
         shifts = *self.relieved, self.shifts[self.replica_of[name]]

@@ -123,14 +123,14 @@ class Supervisor:
         self.start_due()
 
     async def drain(self, timeout_s: float) -> None:
+        """A successor that comes up meanwhile takes requests too, so it is drained as well."""
         self.draining = True
-        serving = [life for life in self.roll.everyone() if life.serving]
-        for life in serving:
+        for life in self.roll.serving():
             life.tell(Drain())
         try:
             async with self.clock.timeout(timeout_s):
-                for life in serving:
-                    await life.drained.wait()
+                while busy := [life for life in self.roll.serving() if not life.drained.is_set()]:
+                    await busy[0].drained.wait()
         except TimeoutError:
             self.events.record("drain_cut", self.roll.root.name, f"not done in {timeout_s:g} s")
 
@@ -157,7 +157,8 @@ class Supervisor:
         for name, spec in roll.specs.items():
             loads = (life.load for life in roll.lives_of(name) if life.down is None)
             rows.append(self.ledger.row(spec, self.state(name), loads, leads=roll.leads(name)))
-        return self.ledger.census(rows, roll.wanted())
+        starting = {roll.specs[name].role for name in self._unproven}
+        return self.ledger.census(rows, roll.wanted(), starting)
 
     def start_due(self) -> None:
         self._moved.set()
@@ -177,6 +178,8 @@ class Supervisor:
         now, name, shift = self.clock.now(), life.who.name, self.roll.shift_of(life)
         life.up = Up(life.who, life.spec.role, address, life.host)
         self._unproven.discard(name)
+        if self.draining:
+            life.tell(Drain())
         if shift not in self.roll.relieved:
             self.policy.ready(name, now)
         self.events.record("ready", name, f"after {now - life.born_at:.1f} s")
@@ -252,8 +255,8 @@ class Supervisor:
         while True:
             await asyncio.sleep(_CENSUS_S)
             census = self.census()
-            for life in self.roll.everyone():
-                if life.spec.dispatches and life.serving:
+            for life in self.roll.serving():
+                if life.spec.dispatches:
                     life.tell(census)
 
     def _watch(self, elapsed_s: float) -> None:

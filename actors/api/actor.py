@@ -88,7 +88,7 @@ class Api(Actor):
             case Leaving(who):
                 self.context.spawn(self._departures.release(who))
             case Census():
-                self._router.expect(notice.replicas)
+                self._router.expect(notice)
                 self._metrics.census = notice
             case Down():
                 if (replica := self._router.remove(notice)) is not None:

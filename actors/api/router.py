@@ -10,7 +10,7 @@ from actors.api.policies import Policy, Trail
 from actors.args import ApiArgs
 from actors.messages import Failed
 from supervisor.clock import AwakeClock
-from supervisor.control import Down, Identity
+from supervisor.control import Census, Down, Identity
 
 STAGE_WAIT_S = 5.0
 
@@ -53,10 +53,10 @@ class Router:
             self._last_down[down.role, replica.host] = down
         return replica
 
-    def expect(self, counts: Mapping[str, int]) -> None:
-        """The tree has been scaled. Readiness waits for no stage that came, or went, since."""
-        self._expected = counts
-        self._yet_to_start &= {role for role, count in counts.items() if count}
+    def expect(self, census: Census) -> None:
+        """Readiness waits for no stage that scaling has added or removed, even in a later API."""
+        self._expected = census.replicas
+        self._yet_to_start.intersection_update(census.starting)
 
     def can_serve(self) -> bool:
         return bool(self._ready["decode"]) and not self._yet_to_start

@@ -7,7 +7,9 @@ def main(argv: list[str]) -> int:
     parser = parser_for("scale", __doc__)
     parser.add_argument("stage", metavar="STAGE", help="encoder, prefill or decode")
     parser.add_argument("replicas", metavar="N", type=int)
-    parser.add_argument("--force", action="store_true", help="even if the memory plan has no room")
+    parser.add_argument(
+        "--force", action="store_true", help="even with no room, or if none that is ready stays"
+    )
     flags = parser.parse_args(argv)
 
     def scale(port: AdminPort) -> str:

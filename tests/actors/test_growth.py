@@ -48,3 +48,17 @@ def test_a_successor_needs_room_on_its_predecessors_card_and_a_new_replica_takes
     assert full.has_room(more, ())
     cards = {each.name: each.devices for each in actors(full.tree(more))}
     assert (cards["decode-0"], cards["prefill-1"]) == (("npu:2",), ("npu:3",))
+
+
+def test_a_replica_that_was_refused_or_scaled_away_has_no_claim_on_a_card(tiny_model):
+    model = replace(read_spec(tiny_model), device="npu", card_bytes=(32 << 30,) * 5)
+    plan = Growth(load(None, ["engine.kv_cache_mb=20000"]), model)
+    plan.tree(plan.counts | {"decode": 8})
+    plan.adopt(plan.counts | {"decode": 2})
+    plan.adopt(plan.counts)
+    plan.adopt(plan.counts | {"prefill": 2})
+
+    both = plan.counts | {"prefill": 2, "decode": 2}
+    assert plan.has_room(both, ())
+    cards = {each.name: each.devices for each in actors(plan.tree(both))}
+    assert (cards["prefill-1"], cards["decode-1"]) == (("npu:3",), ("npu:4",))

@@ -41,6 +41,7 @@ def test_cards_are_dealt_in_turn_around_those_that_the_conf_names(host):
 def test_scaling_moves_no_running_worker(host):
     growth = Growth(*host(cards=5))
     first = cards_of(growth.tree({**growth.counts, "decode": 2}))
+    growth.adopt({**growth.counts, "decode": 2})
     second = cards_of(growth.tree({**growth.counts, "decode": 2, "encoder": 2}))
     assert second == first | {"encoder-1": 4}
 

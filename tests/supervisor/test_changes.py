@@ -29,6 +29,9 @@ class Toys:
         first = self.toys.toy(f"{name}.a", "refuse_if", "broken", role="work", monitors=(name,))
         return GroupSpec(name, "one_for_all", (first, self.toys.toy(f"{name}.b", role="work")))
 
+    def adopt(self, counts):
+        pass
+
     def has_room(self, counts, doubled):
         return self.room
 
@@ -202,6 +205,7 @@ async def test_a_new_replica_that_can_never_start_fails_alone(tree, staffed):
     tree.touch("broken")
     failure = await ended(changes.scale("work", 2))
     assert failure == "work-1 has failed to start: the model is missing"
+    assert tree.supervisor.census().starting == []  # so no later API's readiness waits for it
     assert states(tree) == {"boss": "ready", "work-0": "ready", "work-1": "failed"}
 
     (tree.folder / "broken").unlink()
@@ -215,6 +219,40 @@ async def test_a_scale_that_is_refused_changes_nothing(tree, staffed):
     with pytest.raises(Impossible, match="the stages are work; not 'boss'"):
         changes.scale("boss", 2)
     assert (list(states(tree)), tree.events("change")) == (["boss", "work-0"], [])
+
+
+async def test_scaling_away_the_only_replica_that_serves_needs_force(tree, staffed):
+    changes = await staffed(2)
+    tree.touch("released")
+    assert await ended(changes.stop("work-0")) is None
+    with pytest.raises(Conflict, match="no work replica that would stay is ready"):
+        changes.scale("work", 1)
+    assert states(tree)["work-1"] == "ready"
+    assert await ended(changes.scale("work", 1, force=True)) is None
+
+
+async def test_an_actor_that_serves_its_own_host_has_no_stand_in(tree):
+    toys = Toys(tree, 2, ranks=False)
+    await tree.start(*toys.tree(toys.counts).children)
+    toys.counts, toys.room = {}, False
+    with pytest.raises(Conflict, match="work-0 is the last of its stage"):
+        Changes(tree.supervisor, toys, 300).restart("work-0")
+
+
+async def test_a_successor_that_comes_up_during_the_last_drain_is_drained_too(tree, staffed):
+    outcome = (await staffed()).restart("boss")
+    drain = asyncio.create_task(tree.supervisor.drain(300))
+    await tree.noted("boss#1 draining")
+    for name in ("boss#0", "work-0#0"):
+        await tree.noted(f"{name} draining")
+    tree.touch("released")
+    assert await ended(outcome) is None
+    tree.signal("work-0", SIGKILL)
+    await tree.noted("work-0#1 draining")
+    assert not drain.done()  # though all that it began with have gone
+
+    tree.touch("drained")
+    await tree.until(drain.done)
 
 
 async def test_a_stop_of_the_tree_during_a_change_ends_it_and_leaves_no_process(tree, staffed):

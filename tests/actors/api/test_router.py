@@ -1,0 +1,21 @@
+from types import SimpleNamespace
+
+from actors.api.flight import Replica
+from actors.api.router import Router
+from conf.schema import RouterConf
+from supervisor.clock import AwakeClock
+from supervisor.control import Census, Identity
+
+
+async def test_readiness_waits_for_a_first_start_and_not_for_a_stage_that_scaling_added():
+    counts = {"prefill": 1, "decode": 1}
+    args = SimpleNamespace(
+        router=RouterConf(), replicas=counts, prefill_capacity=0, decode_capacity=0
+    )
+    router = Router(args, AwakeClock())
+    router.add(Replica(Identity("decode-0", 0), "decode", link=None))
+    router.expect(Census(replicas=counts, starting=["prefill"]))
+    assert not router.can_serve()
+
+    router.expect(Census(replicas=counts))
+    assert (router.can_serve(), router.degraded()) == (True, ["prefill"])
