@@ -17,7 +17,7 @@ RUN if ! command -v c++ >/dev/null; then \
     fi
 
 COPY . /tmp/vigil
-RUN python3 -m pip install --no-cache-dir "/tmp/vigil[${EXTRAS}]" \
+RUN python3 -m pip install --no-cache-dir "/tmp/vigil${EXTRAS:+[$EXTRAS]}" \
     && install -m 755 /tmp/vigil/deploy/entrypoint.sh /usr/local/bin/vigil-entrypoint \
     && install -d -o 1000 -g 1000 /cache \
     && rm -rf /tmp/vigil

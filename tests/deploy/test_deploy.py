@@ -2,6 +2,7 @@
 
 import json
 import re
+import subprocess
 import tomllib
 from pathlib import Path
 
@@ -38,6 +39,13 @@ def test_the_image_listens_where_it_says(conf_of):
     conf = conf_of(json.loads(re.search(r"^CMD (.*)", text, re.M)[1]))
     assert conf.api.host == "0.0.0.0"
     assert f"EXPOSE {conf.api.port}\n" in text
+
+
+@pytest.mark.parametrize(("extras", "suffix"), [("", ""), ("ray,valkey", "[ray,valkey]")])
+def test_the_image_gives_pip_no_empty_brackets_which_it_would_take_for_the_path(extras, suffix):
+    [package] = re.findall(r'pip install .*(".*")', (ROOT / "deploy/Dockerfile").read_text())
+    expanded = subprocess.check_output(["/bin/sh", "-c", f"echo {package}"], env={"EXTRAS": extras})
+    assert expanded.decode() == f"/tmp/vigil{suffix}\n"
 
 
 def test_compose_guards_both_ports_and_outwaits_the_drain(conf_of):
