@@ -12,6 +12,7 @@ def api(monkeypatch):
     api = SimpleNamespace(now=0.0, flights={1: None}, queued=0, ledger=Ledger(100))
     monkeypatch.setattr(metrics, "time", SimpleNamespace(monotonic=lambda: api.now))
     args = SimpleNamespace(names=["m"], replicas={"decode": 1}, decode_capacity=1600)
+    args.model = SimpleNamespace(block_size=16)
     api.metrics = metrics.Metrics(args, api, api.ledger)
     return api
 
