@@ -2,14 +2,24 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALLED := .venv/.installed
 
+# The tests start hundreds of processes, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: serve test install lint
 
 serve: $(INSTALLED)
 	exec $(BIN)/python -m supervisor --conf conf/epd.toml $(ARGS)
 
+# Left out unless ALL=1: other hosts, outside stores, simulated cards, and the sanitizer.
+HEAVY := tests/e2e/test_two_hosts.py tests/supervisor/cluster tests/bench/test_supervision.py \
+	$(wildcard tests/e2e/test_stores*.py) tests/actors/transfer/test_backends.py \
+	tests/e2e/test_devices.py tests/npu/test_cuda.py $(wildcard tests/npu/test_conformance*.py) \
+	tests/npu/test_kernels_sanitized.py
+
 # Three at a time even on two cores, since the fault tests mostly wait for time-outs.
 test: $(INSTALLED)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 3 --dist loadfile $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 3 --dist loadfile \
+		$(if $(ALL),,$(addprefix --ignore=,$(HEAVY))) $(ARGS)
 
 install: $(INSTALLED)
 

@@ -31,6 +31,7 @@ def serve(supervisor: int, requests: socket.socket, preload: list[str], *, spare
     die_with_parent(supervisor)
     set_title("spare" if spare else "fork server")
     requests.set_inheritable(False)
+    gc.disable()  # imports make many objects and little garbage
     try:
         for module in preload:
             importlib.import_module(module)
@@ -39,6 +40,7 @@ def serve(supervisor: int, requests: socket.socket, preload: list[str], *, spare
         raise
     # Children's collections then leave these objects alone, and their pages stay shared.
     gc.freeze()
+    gc.enable()
     requests.send(b"0")
     while True:
         request, fds, _, _ = socket.recv_fds(requests, 4096, 8)

@@ -118,11 +118,11 @@ async def test_an_image_is_encoded_once_also_when_it_arrives_twice_at_once(tiny,
 async def test_embeddings_and_kv_pass_through_the_store(tiny_server, session):
     await idle(tiny_server)
     cached = tiny_server.admin("/admin/transfer")["cached_bytes"]
-    steps = counter(tiny_server, "prefill-0", "steps")
+    started = counter(tiny_server, "prefill-0", "started")
     await succeeds(session, tiny_server, chat(None, picture()))
     await idle(tiny_server)
     assert tiny_server.admin("/admin/transfer")["cached_bytes"] == cached + 64 * 64 * 4
-    await until(lambda: counter(tiny_server, "prefill-0", "steps") == steps + 1)
+    await until(lambda: counter(tiny_server, "prefill-0", "started") == started + 1)
 
 
 async def test_a_client_that_leaves_stops_the_encoder_mid_image(vision_server, session):

@@ -12,6 +12,7 @@ async def test_readiness_waits_for_a_first_start_and_not_for_a_stage_that_scalin
     args = SimpleNamespace(
         router=RouterConf(), replicas=counts, prefill_capacity=0, decode_capacity=0
     )
+    args.model = SimpleNamespace(block_size=16)
     router = Router(args, AwakeClock())
     router.add(Replica(Identity("decode-0", 0), "decode", link=None))
     router.expect(Census(replicas=counts, starting=["prefill"]))
