@@ -44,7 +44,8 @@ class Side:
         body = {"messages": chat, "max_tokens": tokens, "temperature": 0}
         if not self.is_transformers:
             return body | {"ignore_eos": True}
-        return body | {"generation_config": json.dumps({"eos_token_id": None})}
+        # No token has this id. With null, it would still stop at the model's own end token.
+        return body | {"generation_config": json.dumps({"eos_token_id": -1})}
 
     async def run(self, chats: Sequence[Chat], tokens: int) -> Report:
         """All at once, on new connections: a peer may have closed those of the last turn."""
