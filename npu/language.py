@@ -17,6 +17,7 @@ from npu.ranks import ALONE, Collective, Ranks
 from npu.self_test import Finding, act_on, explain
 from npu.shard import Shard
 from npu.spec import ModelSpec
+from npu.turns import Turn
 from npu.weights import Checkpoint
 
 
@@ -102,8 +103,9 @@ class LanguageRunner:
             longest = max(longest, chunk.start + len(chunk.tokens))
             if chunk.sampling is not None:
                 wanted.append(rows - 1)
+        kind = Turn.of_step(len(chunks), rows)
         # Ranks wait for one another, so they must run side by side.
-        turn = self._backend.turn(rows == len(chunks)) if self._ranks.size == 1 else nullcontext()
+        turn = self._backend.turn(kind) if self._ranks.size == 1 else nullcontext()
         with turn, self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard:
             if longest > self._text.max_positions:
                 raise ValueError(f"{longest} tokens exceed the model's {self._text.max_positions}")

@@ -11,14 +11,31 @@ import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from enum import Enum
 
-# How long a worker keeps the cores from one that waits. A decode step is seldom cut, and comes
-# between any two turns of prefill or vision, which bounds the gaps in a stream.
-TURN_S, DECODE_TURN_S = 0.09, 0.2
+_BULK_TOKENS = 256
 _STALE_S = 0.25  # a worker that has not ticked for so long is passed over
 _LONGEST_WAIT_S = 1.0
 _LOOK_NS = 50_000_000  # a waiting worker ticks, and looks for itself, this often
 _NOBODY = -1
+
+
+class Turn(Enum):
+    """For how many seconds a worker keeps the cores from one that waits.
+
+    A decode step is seldom cut, and comes between any two other turns, which bounds the gaps in a
+    stream. But each one reads all the weights, so a backlog of prompts lets fewer of them in.
+    """
+
+    BRIEF = 0.09
+    DECODE = 0.2
+    BULK = 0.3
+
+    @classmethod
+    def of_step(cls, sequences: int, tokens: int) -> "Turn":
+        if tokens == sequences:
+            return cls.DECODE
+        return cls.BULK if tokens >= _BULK_TOKENS else cls.BRIEF
 
 
 class Claim(ctypes.Structure):
@@ -66,10 +83,11 @@ class Turns:
         self._board = board
         self._claims: list[Claim] = list(board.claims)
         self._own = _NOBODY
+        self._turn = Turn.BRIEF
         self._ends = 0.0
 
     @contextmanager
-    def take(self, decodes: bool) -> Iterator[None]:
+    def take(self, turn: Turn) -> Iterator[None]:
         now, count = time.monotonic(), len(self._claims)
         places = ((os.getpid() + i) % count for i in range(count))
         self._own = next((i for i in places if not self._claims[i].is_live(now)), _NOBODY)
@@ -77,7 +95,7 @@ class Turns:
             yield
             return
         claim = self._claims[self._own]
-        claim.decodes = decodes
+        self._turn, claim.decodes = turn, turn is Turn.DECODE
         try:
             self._wait(claim, "its turn at the cores")
             yield
@@ -107,7 +125,7 @@ class Turns:
             if _futex(board, _FUTEX_WAIT, holder) < 0:
                 self._tick(label)
             now = claim.seen = time.monotonic()
-        self._ends = now + (DECODE_TURN_S if claim.decodes else TURN_S)
+        self._ends = now + self._turn.value
 
     def _pass_to(self, following: int) -> None:
         if self._board.holder == self._own:

@@ -20,6 +20,7 @@ from npu.layout import ImageLayout, UnusableSize
 from npu.opening import guard, open_tested
 from npu.pace import SLICE_ROWS
 from npu.spec import ModelError, ModelSpec
+from npu.turns import Turn
 from npu.weights import Checkpoint
 
 _CHECKED_AT_ONCE = 1 << 22
@@ -114,7 +115,7 @@ class VisionRunner:
         return True
 
     def _embed(self, views: list[Tensor]) -> memoryview:
-        with self._guard, self._backend.turn():
+        with self._guard, self._backend.turn(Turn.BRIEF):
             spans = [self._tower(pixels).to(self._dtype) for pixels in views]
             rows = self._backend.download(spans[0] if len(spans) == 1 else torch.cat(spans))
         return rows.view(torch.uint8).flatten().numpy().data

@@ -19,6 +19,7 @@ from npu.gptq import Groups
 from npu.pace import Pace
 from npu.paging import KVCache, Paging
 from npu.spec import DType, ModelError
+from npu.turns import Turn
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,7 +117,7 @@ class Backend(ABC):
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
         """Each row's first likeliest token and its logprob: NaN if any logit is not finite."""
 
-    def turn(self, decodes: bool = False) -> AbstractContextManager[None]:
+    def turn(self, turn: Turn) -> AbstractContextManager[None]:
         """Around a step, for a device whose workers do best one at a time. A tick may then wait."""
         return nullcontext()
 

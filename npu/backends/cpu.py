@@ -15,7 +15,7 @@ from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
 from npu.paging import Paging
 from npu.spec import DType
 from npu.threads import cpu_budget
-from npu.turns import Turns
+from npu.turns import Turn, Turns
 
 _FORMATS = {"float32": "f", "float16": "e", "bfloat16": "H"}  # as kernels/arrays.h has them
 
@@ -35,8 +35,8 @@ class CpuBackend(Backend):
         self._recording: list[object] | None = None
         self.description = f"native {instruction_set} kernels, {dtype}, {self._threads} threads"
 
-    def turn(self, decodes: bool = False) -> AbstractContextManager[None]:
-        return self._turns.take(decodes) if self._takes_turns else nullcontext()
+    def turn(self, turn: Turn) -> AbstractContextManager[None]:
+        return self._turns.take(turn) if self._takes_turns else nullcontext()
 
     def prepare(self, linear: Linear) -> Kernel:
         parts, norm = linear.projections, linear.norm

@@ -5,13 +5,14 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 
 import pytest
 
 from npu import turns
 from npu.preload import preload
 from npu.spec import read_spec
-from npu.turns import Board, Claim, Turns, next_up
+from npu.turns import Board, Claim, Turn, Turns, next_up
 
 NOW = 100.0
 
@@ -51,16 +52,17 @@ def board(monkeypatch):
     return Board.shared()
 
 
-def step(board, done, name, decodes=False, tick=len):
-    with Turns(tick, board).take(decodes):
+def step(board, done, name, turn=Turn.BRIEF, tick=len):
+    with Turns(tick, board).take(turn):
         done.append(name)
 
 
 def test_long_work_lets_decode_in_first_and_waiting_workers_tick(board):
     encoder, done, ticks = Turns(len, board), [], {"prefill": [], "decode": []}
-    with ThreadPoolExecutor() as pool, encoder.take(decodes=False):
+    with ThreadPoolExecutor() as pool, encoder.take(Turn.BRIEF):
         for name, own in ticks.items():
-            pool.submit(step, board, done, name, name == "decode", own.append)
+            turn = Turn.DECODE if name == "decode" else Turn.BULK
+            pool.submit(step, board, done, name, turn, own.append)
             until(own.__len__)
         assert not done
         until(lambda: done, lambda: encoder.tick("layer"))
@@ -69,8 +71,28 @@ def test_long_work_lets_decode_in_first_and_waiting_workers_tick(board):
     assert board.holder == -1
 
 
+@pytest.mark.parametrize(
+    ("sequences", "tokens", "lets_decode_in_after_s"),
+    [(2, 170, 0.09), (3, 384, 0.3), (1, 256, 0.3), (300, 300, 0.2)],
+    ids=["two short prompts", "a backlog", "a long prompt", "another replica's decode step"],
+)
+def test_a_turn_lasts_as_long_as_its_work_deserves(
+    board, monkeypatch, sequences, tokens, lets_decode_in_after_s
+):
+    clock = SimpleNamespace(monotonic=lambda: NOW)
+    monkeypatch.setattr(turns, "time", clock)
+    worker, done, ticks = Turns(len, board), [], []
+    with ThreadPoolExecutor() as pool, worker.take(Turn.of_step(sequences, tokens)):
+        pool.submit(step, board, done, "decode", Turn.DECODE, ticks.append)
+        until(ticks.__len__)
+        for offset_s, expected in ((-0.01, []), (0.01, ["decode"])):
+            clock.monotonic = (NOW + lets_decode_in_after_s + offset_s).__float__
+            worker.tick("layer")
+            assert done == expected
+
+
 def test_a_step_that_fails_gives_the_cores_back(board):
-    with pytest.raises(KeyError), Turns(len, board).take(decodes=True):
+    with pytest.raises(KeyError), Turns(len, board).take(Turn.DECODE):
         raise KeyError
     assert board.holder == -1
     assert not any(each.seen for each in board.claims)
@@ -79,7 +101,7 @@ def test_a_step_that_fails_gives_the_cores_back(board):
 @pytest.mark.parametrize("bound", ["_STALE_S", "_LONGEST_WAIT_S"])
 def test_a_worker_that_hangs_in_its_turn_holds_nobody_up_for_long(board, monkeypatch, bound):
     done = []
-    with Turns(len, board).take(decodes=False):
+    with Turns(len, board).take(Turn.BRIEF):
         monkeypatch.setattr(turns, bound, 0.1)
         other = threading.Thread(target=step, args=(board, done, "other"), daemon=True)
         other.start()
