@@ -18,11 +18,11 @@ from urllib.parse import urlsplit
 from bench.flags import parse_flags
 from bench.load import LoadError
 from bench.processes import cpu_s
-from bench.prompts import Chat
-from bench.server import Server
 from bench.side import Side
 from bench.stage import TEXT_MODEL, Stage
 from bench.turns import Reading, take_turns
+from supervisor.drill.prompts import Chat
+from supervisor.drill.server import Server
 
 SCRAPE_S = 0.05
 _STREAMS, _TOKENS = 256, 128

@@ -13,12 +13,12 @@ import xxhash
 
 from bench.beside_peers import figure
 from bench.processes import cpu_s, family, summed_pss_bytes
-from bench.prompts import Chat
-from bench.server import Server
 from bench.side import Side
 from bench.stage import TEXT_MODEL, VISION_MODEL, Stage
 from bench.turns import Turn, progress, take_turns
 from npu.pace import TICK_INTERVAL_S
+from supervisor.drill.prompts import Chat
+from supervisor.drill.server import Server
 from supervisor.faults import Faults
 from supervisor.page import Page
 from supervisor.worker import Worker

@@ -6,10 +6,10 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from bench.prompts import Chat
 from bench.side import Side
 from bench.stage import TEXT_MODEL, VISION_MODEL, Stage
 from bench.turns import Comparison, Reading, take_turns
+from supervisor.drill.prompts import Chat
 
 _IMAGE_ANSWER_TOKENS = 16
 # An image's rows, its frame, the words and the template.

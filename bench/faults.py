@@ -13,13 +13,22 @@ import sys
 import time
 from collections.abc import Sequence
 
-from bench.client import open_session
-from bench.hardships import HARDSHIPS, Hardship
 from bench.load import LoadError, positive
-from bench.machine import describe_cpu
-from bench.server import Server, ServerError
-from bench.strikes import ACTORS, FAULTS, RANK_FAULTS, RANKED, RANKS, RECOVERY_S, Fault, strike
-from bench.traffic import Traffic
+from supervisor.drill.client import open_session
+from supervisor.drill.hardships import HARDSHIPS, Hardship
+from supervisor.drill.machine import describe_cpu
+from supervisor.drill.server import Server, ServerError
+from supervisor.drill.strikes import (
+    ACTORS,
+    FAULTS,
+    RANK_FAULTS,
+    RANKED,
+    RANKS,
+    RECOVERY_S,
+    Fault,
+    strike,
+)
+from supervisor.drill.traffic import Traffic
 
 _SETTINGS = ("admin.faults=true", "supervisor.max_restarts=1000")
 

@@ -20,8 +20,8 @@ from typing import Any
 import aiohttp
 import numpy as np
 
-from bench.client import Outcome, api_root, open_session, stream_chat
-from bench.prompts import Prompts
+from supervisor.drill.client import LoadError, Outcome, api_root, open_session, stream_chat
+from supervisor.drill.prompts import Prompts
 
 __all__ = [
     "LoadError",
@@ -33,10 +33,6 @@ __all__ = [
     "stream_chat",
     "words_for",
 ]
-
-
-class LoadError(Exception):
-    """The measurement cannot be made."""
 
 
 @dataclass(frozen=True)

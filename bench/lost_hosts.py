@@ -11,13 +11,13 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench.client import open_session, stream_chat
 from bench.flags import make_parser
-from bench.machine import describe_cpu
 from bench.namespaces import Host, Network
 from bench.ray_cluster import RayCluster
-from bench.server import Server
 from bench.stores import Store
+from supervisor.drill.client import open_session, stream_chat
+from supervisor.drill.machine import describe_cpu
+from supervisor.drill.server import Server
 
 _TIMEOUT_S = 120
 _QUESTION = {"messages": [{"role": "user", "content": "Tell me a story."}], "temperature": 0}

@@ -15,7 +15,7 @@ from typing import Any, Self
 from huggingface_hub.constants import HF_HOME
 
 from bench.namespaces import Network
-from bench.server import Server, ServerError
+from supervisor.drill.server import Server, ServerError
 
 _CHECKOUT = Path(__file__).parents[1]
 _PORT = 6380

@@ -12,10 +12,10 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-from bench.client import open_session
 from bench.load import LoadError, positive, run_load
-from bench.prompts import WORDS, made_up_photo
-from bench.server import Server
+from supervisor.drill.client import open_session
+from supervisor.drill.prompts import WORDS, made_up_photo
+from supervisor.drill.server import Server
 
 POLICIES = ("random", "cache_aware")
 _REPLICAS = 4

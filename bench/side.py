@@ -9,10 +9,10 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from bench.client import Outcome, open_session, stream_chat
 from bench.load import LoadError, Report, run_load
-from bench.prompts import Chat, Prompts
 from bench.turns import Reading
+from supervisor.drill.client import Outcome, open_session, stream_chat
+from supervisor.drill.prompts import Chat, Prompts
 
 # An ordinary token. A stream of nothing else has text in every chunk, so that a gap is a real one.
 _STEADY = {"logit_bias": {"260": 100}}

@@ -16,11 +16,11 @@ from pathlib import Path
 from bench import beside_itself, beside_peers, latency
 from bench.flags import make_parser
 from bench.load import LoadError
-from bench.machine import describe_cpu
-from bench.server import ServerError
 from bench.side import Side
 from bench.stage import OURS, TEXT_MODEL, VISION_MODEL, Stage
 from bench.turns import progress
+from supervisor.drill.machine import describe_cpu
+from supervisor.drill.server import ServerError
 
 _VISION_ROWS = ("image", "images", "gap")
 

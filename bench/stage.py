@@ -7,11 +7,11 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from bench.limits import Limits, measure_limits
-from bench.prompts import Chat, Prompts, made_up_photo
-from bench.server import Server
 from bench.side import Side
 from npu.hub import locate
 from npu.spec import ModelSpec, read_spec
+from supervisor.drill.prompts import Chat, Prompts, made_up_photo
+from supervisor.drill.server import Server
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # the default conf's, at one tile an image

@@ -17,11 +17,11 @@ from typing import Any
 
 import aiohttp
 
-from bench.client import open_session, stream_chat
 from bench.flags import parse_flags
 from bench.load import LoadError, chat_body
-from bench.prompts import Prompts
-from bench.server import Server, ServerError
+from supervisor.drill.client import open_session, stream_chat
+from supervisor.drill.prompts import Prompts
+from supervisor.drill.server import Server, ServerError
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 CROWD = 32

@@ -20,10 +20,10 @@ import uvloop
 from msgspec.structs import replace
 
 from bench.load import positive
-from bench.machine import describe_cpu
 from supervisor.clock import AwakeClock
 from supervisor.cluster.hosts import Hosts
 from supervisor.cluster.messages import Invitation, Welcome
+from supervisor.drill.machine import describe_cpu
 from supervisor.linux import raise_file_limit
 from supervisor.local_host import with_our_modules
 from supervisor.spec import ActorSpec, Environment, GroupSpec, Intensity, Timeouts

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from bench.load import LoadError
-from bench.prompts import Chat
+from supervisor.drill.prompts import Chat
 
 # OpenMP threads spin for up to 200 ms after their work. That is kept off the next side's clock.
 SETTLE_S = 0.3

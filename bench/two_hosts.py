@@ -9,16 +9,16 @@ import sys
 from collections.abc import Sequence
 
 from bench.flags import make_parser
-from bench.machine import describe_cpu
 from bench.namespaces import Network
-from bench.prompts import Prompts, made_up_photo
 from bench.ray_cluster import RayCluster
-from bench.server import Server
 from bench.side import Side
 from bench.stores import BACKENDS, Store
 from bench.turns import take_turns
 from conf.loader import load
 from npu import hub
+from supervisor.drill.machine import describe_cpu
+from supervisor.drill.prompts import Prompts, made_up_photo
+from supervisor.drill.server import Server
 
 # Words in the prompt, whether it has an image, and its turns in a round: a short time is noisier.
 WORKLOADS = {"32 words": (32, False, 3), "512 words": (512, False, 1), "an image": (32, True, 1)}

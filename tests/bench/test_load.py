@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 
 from actors.encoder.images import FORMATS, decode_image
 from bench.load import Outcome, Report, main, open_session, run_load, stream_chat
-from bench.prompts import WORDS, Prompts
+from supervisor.drill.prompts import WORDS, Prompts
 
 
 def event(**fields):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from bench.client import open_session
-from bench.server import Server
+from supervisor.drill.client import open_session
+from supervisor.drill.server import Server
 from tests.conftest import TEXT_MODEL
 from tests.e2e.api_harness import KEY, ORIGIN
 

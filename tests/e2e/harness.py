@@ -10,7 +10,7 @@ from pathlib import Path
 import openai
 from PIL import Image, ImageDraw
 
-from bench.client import stream_chat
+from supervisor.drill.client import stream_chat
 
 DEADLINE_S = 120
 _unique = itertools.count()

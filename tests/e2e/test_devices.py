@@ -12,13 +12,13 @@ from contextlib import contextmanager
 import pytest
 
 from actors.api.prompt import ChatTokenizer
-from bench.server import Server
+from bench.checkpoints import VOCAB, qwen2, qwen2_5_vl
+from bench.gptq_checkpoint import write_gptq
 from npu.device.cards import present
-from tests.checkpoints import VOCAB, qwen2, qwen2_5_vl
+from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import chat, healed, picture, restarts, send, succeeds, until
 from tests.e2e.test_families import QUESTION, STORY, Served, two_images
-from tests.gptq import write_gptq
 from tests.npu.simulated.machine import Machine
 from tests.oracle import Oracle
 

@@ -11,8 +11,8 @@ from pathlib import Path
 import pytest
 
 from actors.api.prompt import ChatTokenizer
-from bench.server import Server
-from tests.checkpoints import FAMILIES, QWEN_TOKENS, VOCAB
+from bench.checkpoints import FAMILIES, QWEN_TOKENS, VOCAB
+from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import counter, healed, idle, restarts, until, user
 from tests.oracle import Oracle, noise, png

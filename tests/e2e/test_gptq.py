@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from actors.api.prompt import ChatTokenizer
-from bench.server import Server
-from tests.checkpoints import FAMILIES, VOCAB
+from bench.checkpoints import FAMILIES, VOCAB
+from bench.gptq_checkpoint import write_gptq
+from supervisor.drill.server import Server
 from tests.e2e.test_families import QUESTION, STORY, Served, two_images
-from tests.gptq import write_gptq
 from tests.oracle import Oracle
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from bench.client import open_session
+from supervisor.drill.client import open_session
 from tests.e2e.api_harness import KEY, call
 from tests.e2e.harness import (
     chat,

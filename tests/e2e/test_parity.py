@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor, Idefics3ForConditionalGeneration
 
-from bench.server import Server
+from supervisor.drill.server import Server
 from tests.conftest import VISION_MODEL
 from tests.e2e.harness import counter, idle, picture, user
 

@@ -4,8 +4,8 @@ import asyncio
 
 import pytest
 
-from bench.server import Server
-from tests.checkpoints import FAMILIES
+from bench.checkpoints import FAMILIES
+from supervisor.drill.server import Server
 from tests.e2e.harness import counter, idle, picture, until, user
 from tests.e2e.test_families import QUESTION, STORY, serve, two_images
 

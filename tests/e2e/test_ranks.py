@@ -10,9 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from bench.server import Server
+from bench import checkpoints
 from npu.threads import cpu_budget
-from tests import checkpoints
+from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import (
     chat,

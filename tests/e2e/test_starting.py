@@ -16,7 +16,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from safetensors.torch import load_file, save_file
 
-from bench.server import Server
+from supervisor.drill.server import Server
 from tests.conftest import TEXT_MODEL
 from tests.e2e.harness import chat, healed, restarts, send, succeeds, until
 from tests.published import write_config

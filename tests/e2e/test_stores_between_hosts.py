@@ -10,13 +10,13 @@ import pytest
 
 from actors.transfer.errands import Delete, Upload
 from actors.transfer.porter import Porter
-from bench.client import open_session
 from bench.namespaces import Network
 from bench.ray_cluster import RayCluster
 from bench.stores import BACKENDS, Store
 from conf.schema import TransferConf
 from npu.spec import read_spec
 from supervisor.clock import AwakeClock
+from supervisor.drill.client import open_session
 from tests.e2e.harness import chat, idle, picture, requests, restarts, send, succeeds
 
 BOUND_S = 3.0

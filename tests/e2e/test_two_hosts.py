@@ -10,7 +10,6 @@ from pathlib import Path
 
 import pytest
 
-from bench.client import open_session
 from bench.namespaces import Network
 from bench.ray_cluster import RayCluster
 from bench.stores import Store
@@ -18,6 +17,7 @@ from npu.spec import read_spec
 from supervisor import linux
 from supervisor.clock import AwakeClock
 from supervisor.cluster.placement import Placement
+from supervisor.drill.client import open_session
 from supervisor.events import Events
 from supervisor.spec import ActorSpec
 from tests.e2e.harness import (

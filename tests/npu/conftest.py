@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
+from bench.checkpoints import randomize
 from npu import hub
-from tests.checkpoints import randomize
 
 
 def download(name):

@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from msgspec.structs import replace
 
+from bench.checkpoints import qwen2_5_vl
+from bench.gptq_checkpoint import write_gptq
 from npu import opening
 from npu.batch import Chunk, Sampling, Scoring
 from npu.device.forward import Steps
 from npu.language import LanguageRunner
 from npu.spec import read_spec
 from npu.vision import VisionRunner
-from tests.checkpoints import qwen2_5_vl
-from tests.gptq import write_gptq
 from tests.npu import subjects
 from tests.oracle import noise
 

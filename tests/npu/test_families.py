@@ -8,11 +8,11 @@ import torch
 from transformers import AutoConfig
 from transformers.models.llama.modeling_llama import LlamaRotaryEmbedding
 
+from bench.checkpoints import FAMILIES, VOCAB, edit_json
 from npu.batch import Chunk, Sampling, Scoring
 from npu.language import LanguageRunner
 from npu.models.rotary import Rotary
 from npu.spec import ModelError, ModelSpec, read_spec
-from tests.checkpoints import FAMILIES, VOCAB, edit_json
 from tests.oracle import Oracle
 
 TRAINED = "original_max_position_embeddings"

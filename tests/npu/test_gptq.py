@@ -4,14 +4,14 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
+from bench.checkpoints import VOCAB, edit_json, qwen2
+from bench.gptq_checkpoint import write_gptq
 from npu.backends.builds import is_built, supported_instruction_sets
 from npu.batch import Chunk, Sampling, Scoring
 from npu.gptq import dequantize
 from npu.language import LanguageRunner
 from npu.spec import ModelError, read_spec
 from npu.weights import Checkpoint
-from tests.checkpoints import VOCAB, edit_json, qwen2
-from tests.gptq import write_gptq
 from tests.oracle import Oracle
 from tests.published import GPTQ
 

@@ -12,6 +12,7 @@ import torch
 from msgspec.structs import replace
 from tokenizers import Tokenizer
 
+from bench import checkpoints
 from npu import footprint, int8
 from npu.batch import Chunk, Scoring
 from npu.gptq import dequantize
@@ -19,7 +20,6 @@ from npu.language import LanguageRunner
 from npu.shard import Shard
 from npu.spec import read_spec
 from npu.weights import Checkpoint, ShapesOnly
-from tests import checkpoints
 from tests.npu.test_parity import PROSE
 from tests.npu.test_ranks import BLOCKS, PROMPT, TOP, Replica, assert_alike
 

@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from PIL import Image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
 
+from bench import checkpoints
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk, Scoring
 from npu.images import resize
@@ -21,7 +22,6 @@ from npu.pace import Pace
 from npu.positions import positions
 from npu.spec import ModelError, read_spec
 from npu.vision import VisionRunner
-from tests import checkpoints
 from tests.oracle import Oracle, noise
 
 PAD = checkpoints.QWEN_TOKENS["image_pad"]

@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from actors.engine_core.pieces import split
+from bench import checkpoints
+from bench.gptq_checkpoint import write_gptq
 from npu.batch import Chunk, Sampling, Scoring
 from npu.language import LanguageRunner
 from npu.outline import Outline
 from npu.ranks import Collective, Group, RankError
 from npu.shard import Shard
 from npu.spec import read_spec
-from tests import checkpoints
-from tests.gptq import write_gptq
 
 PROMPT = [(37 * at) % checkpoints.VOCAB for at in range(600)]
 BLOCKS = range(40)

@@ -7,6 +7,7 @@ import pytest
 import torch
 from msgspec import structs
 
+from bench.checkpoints import qwen3
 from npu.backends.accelerator import OPERATORS, Accelerator
 from npu.backends.ascend import AscendBackend
 from npu.backends.builds import INSTRUCTION_SETS
@@ -19,7 +20,6 @@ from npu.device.kinds import KINDS
 from npu.language import LanguageRunner
 from npu.opening import self_test
 from npu.spec import ModelError, read_spec
-from tests.checkpoints import qwen3
 from tests.npu.subjects import SUBJECTS, build
 
 LANGUAGE = Shapes(heads=4, kv_heads=2, head_dim=64, hidden=256, inner=384, group_size=128)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from bench.checkpoints import FAMILIES
+from bench.gptq_checkpoint import write_gptq
 from npu import footprint
 from npu.backends.reference import ReferenceBackend
 from npu.models.decoder import Decoder
@@ -9,8 +11,6 @@ from npu.shard import Shard, workable_sizes
 from npu.spec import ModelError, read_spec
 from npu.vision import build_tower
 from npu.weights import Checkpoint, ShapesOnly
-from tests.checkpoints import FAMILIES
-from tests.gptq import write_gptq
 from tests.published import CONFIGS, GPTQ, write_config
 
 B7, B72, B32, B1 = CONFIGS

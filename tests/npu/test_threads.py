@@ -4,8 +4,8 @@ import sys
 
 import pytest
 
+from bench.checkpoints import qwen2_5_vl
 from npu.threads import cpu_budget, worker_env
-from tests.checkpoints import qwen2_5_vl
 
 V1 = "cpu,cpuacct/cpu.cfs_"
 

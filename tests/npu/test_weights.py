@@ -10,6 +10,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
+from bench.checkpoints import qwen2_5_vl
 from npu import footprint, tensor_file, weights
 from npu.backends.builds import is_built, supported_instruction_sets
 from npu.language import LanguageRunner
@@ -17,7 +18,6 @@ from npu.shard import Shard
 from npu.spec import ModelError, read_spec
 from npu.vision import VisionRunner
 from npu.weights import Checkpoint
-from tests.checkpoints import qwen2_5_vl
 from tests.published import GPTQ, write_config, write_zeros
 
 NATIVE = any(map(is_built, supported_instruction_sets()))

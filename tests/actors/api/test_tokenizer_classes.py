@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
 from actors.api.prompt import ChatTokenizer, TokenizerError
+from bench.checkpoints import FAMILIES, QWEN_TOKENS, edit_json
 from npu.spec import read_spec
-from tests.checkpoints import FAMILIES, QWEN_TOKENS, edit_json
 
 TEXTS = [
     "What is 12 times 2024? IT'S 24288.\n\n  1. The keeper",

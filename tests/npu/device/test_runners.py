@@ -7,6 +7,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from bench.checkpoints import FAMILIES, VOCAB, qwen2_5_vl
 from npu import opening
 from npu.backends.accelerator import Accelerator
 from npu.batch import Chunk, Rules, Sampling, Scoring
@@ -19,7 +20,6 @@ from npu.pace import Abandoned
 from npu.shard import Shard
 from npu.spec import read_spec
 from npu.vision import VisionRunner
-from tests.checkpoints import FAMILIES, VOCAB, qwen2_5_vl
 from tests.oracle import noise
 
 PROMPT, BLOCKS = list(range(7, 77)), [9, 2, 7, 0, 4]

@@ -7,9 +7,9 @@ import sys
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
 
-from bench.load import LoadError
-from bench.strikes import ACTORS
-from bench.traffic import Traffic
+from supervisor.drill.client import LoadError
+from supervisor.drill.strikes import ACTORS
+from supervisor.drill.traffic import Traffic
 from supervisor.faults import SLOW_S
 
 _CONTEXT = 8192

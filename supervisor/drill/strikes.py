@@ -6,7 +6,7 @@ import signal
 import time
 from dataclasses import dataclass, replace
 
-from bench.traffic import Result, Traffic
+from supervisor.drill.traffic import Result, Traffic
 
 WORKERS = ("encoder-0", "prefill-0", "decode-0")
 ACTORS = ("api-0", "transfer-0", *WORKERS)

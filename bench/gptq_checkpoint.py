@@ -5,7 +5,7 @@ import shutil
 import torch
 from safetensors.torch import load_file, save_file
 
-from tests.checkpoints import edit_json
+from bench.checkpoints import edit_json
 
 
 def quantize(weight, group_size, desc_act, sym=False):

@@ -11,6 +11,10 @@ import msgspec
 from msgspec import Struct
 
 
+class LoadError(Exception):
+    """The measurement cannot be made."""
+
+
 @dataclass
 class Outcome:
     """What became of one request. Times are seconds since it was sent."""

@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from bench.server import Server, ServerError
+from supervisor.drill.server import Server, ServerError
 
 # Stands in for `python -m supervisor`. Its one actor is ready from the third look on.
 MOCK = """

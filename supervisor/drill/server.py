@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from supervisor.linux import die_with_parent
 
-_CHECKOUT = Path(__file__).parents[1]
+_CHECKOUT = Path(__file__).parents[2]
 _POLL_S = 0.05
 _CALL_TIMEOUT_S = 60
 _LOG_TAIL_LINES = 40

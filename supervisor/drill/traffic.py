@@ -10,10 +10,9 @@ from typing import Any
 
 import aiohttp
 
-from bench.client import Outcome, stream_chat
-from bench.load import LoadError
-from bench.prompts import Prompts, made_up_photo
-from bench.server import Server
+from supervisor.drill.client import LoadError, Outcome, stream_chat
+from supervisor.drill.prompts import Prompts, made_up_photo
+from supervisor.drill.server import Server
 
 # A request with no outcome after this long has waited in silence.
 TIMEOUT_S = 900.0

@@ -1,0 +1,1 @@
+"""Starts a tree of its own, puts it under load, strikes it, and judges what the clients saw."""
