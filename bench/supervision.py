@@ -25,7 +25,7 @@ from supervisor.cluster.hosts import Hosts
 from supervisor.cluster.messages import Invitation, Welcome
 from supervisor.drill.machine import describe_cpu
 from supervisor.linux import raise_file_limit
-from supervisor.local_host import with_our_modules
+from supervisor.module_path import with_our_modules
 from supervisor.spec import ActorSpec, Environment, GroupSpec, Intensity, Timeouts
 from supervisor.tcp import Site
 from supervisor.tree import Supervisor

@@ -11,7 +11,8 @@ import msgspec
 from supervisor.background import in_background
 from supervisor.events import Event, Events
 from supervisor.incidents import Incidents
-from supervisor.life import Life, Shift
+from supervisor.life import Life
+from supervisor.shift import Shift
 
 _MEMORY_FAULTS = 2
 # For the dispatchers to say which requests the death cost.

@@ -23,8 +23,9 @@ from supervisor.control import (
     Working,
 )
 from supervisor.host import HostLost, LaunchError, Process
-from supervisor.life import Life, Shift
+from supervisor.life import Life
 from supervisor.link import Link
+from supervisor.shift import Shift
 from supervisor.watchdog import Verdict
 
 if TYPE_CHECKING:

@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection, Coroutine, Mapping
 from typing import Any, Protocol
 
-from supervisor.life import Shift
+from supervisor.shift import Shift
 from supervisor.spec import GroupSpec, replicas
 from supervisor.tree import Supervisor
 

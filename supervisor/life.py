@@ -7,8 +7,7 @@ from supervisor.control import Ask, Boot, Down, Identity, Load, ToActor, Up, Wor
 from supervisor.events import Event
 from supervisor.host import Process
 from supervisor.link import Link
-from supervisor.lockstep import Lockstep
-from supervisor.spec import ActorSpec, GroupSpec, Node
+from supervisor.spec import ActorSpec
 from supervisor.watchdog import Usage, Verdict, Watchdog
 
 
@@ -90,29 +89,3 @@ class Life:
         workers = self.process.vitals().lanes[1:] if self.process is not None else ()
         subjects = {lane.subject for lane in workers if lane.allowance_s is not None}
         return subjects.pop() if len(subjects) == 1 else ""
-
-
-class Shift:
-    """A replica's latest lives. A planned restart begins a new shift, and two may overlap."""
-
-    def __init__(self, node: Node) -> None:
-        self.name = node.name
-        self.lives: dict[str, Life] = {}
-        # The latest verdict on any of its lives.
-        self.last_down: Down | None = None
-        # A successor is not restarted while it is open whether its predecessor stays instead.
-        self.on_trial = False
-        in_step = isinstance(node, GroupSpec) and node.strategy == "one_for_all"
-        self._lockstep = Lockstep(node) if isinstance(node, GroupSpec) and in_step else None
-
-    @property
-    def gone(self) -> bool:
-        return all(life.gone for life in self.lives.values())
-
-    def examine(self, elapsed_s: float) -> dict[str, Verdict | None]:
-        lives = self.lives.items()
-        verdicts = {name: life.examine(elapsed_s) for name, life in lives}
-        if self._lockstep is not None:
-            strides = {name: life.watchdog.stride for name, life in lives if life.running}
-            verdicts |= self._lockstep.observe(strides, verdicts)
-        return verdicts

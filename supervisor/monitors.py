@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterable
 
 from supervisor.control import Leaving, Notice
-from supervisor.life import Life, Shift
+from supervisor.life import Life
+from supervisor.shift import Shift
 from supervisor.spec import GroupSpec, actors, walk
 
 

@@ -4,7 +4,8 @@ import itertools
 from collections import Counter, defaultdict, deque
 
 from supervisor.control import Identity
-from supervisor.life import Life, Shift
+from supervisor.life import Life
+from supervisor.shift import Shift
 from supervisor.spec import GroupSpec, actors, replicas
 
 # A dispatcher's word about the dead may come after their successors have started.

@@ -14,9 +14,10 @@ from supervisor.events import Event, Events
 from supervisor.host import Ending, HostAgent
 from supervisor.incidents import Incidents
 from supervisor.ledger import Ledger
-from supervisor.life import Life, Shift
+from supervisor.life import Life
 from supervisor.monitors import Monitors
 from supervisor.roll import Roll
+from supervisor.shift import Shift
 from supervisor.spec import GroupSpec, Intensity, actors
 from supervisor.watchdog import Verdict
 

@@ -25,7 +25,8 @@ from supervisor.cluster.relay import Relay
 from supervisor.fork_server import STOP_SIGNALS
 from supervisor.host import LaunchError
 from supervisor.linux import die_with_parent, raise_file_limit, set_title
-from supervisor.local_host import LocalHost, LocalProcess
+from supervisor.local_host import LocalHost
+from supervisor.local_process import LocalProcess
 from supervisor.page import Vitals
 from supervisor.tcp import TcpLink
 

@@ -18,7 +18,7 @@ from supervisor.clock import AwakeClock
 from supervisor.cluster.hosts import ClusterError, Hosts, Provision, cards
 from supervisor.cluster.messages import Invitation
 from supervisor.events import Events
-from supervisor.local_host import with_our_modules
+from supervisor.module_path import with_our_modules
 from supervisor.spec import ActorSpec
 from supervisor.tcp import Site
 

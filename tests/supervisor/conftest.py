@@ -24,4 +24,4 @@ async def tree(tmp_path):
 @pytest.fixture(autouse=True)
 def _patience_for_stacks(monkeypatch):
     """On a loaded machine, an actor may get no CPU in the time that it has to dump them."""
-    monkeypatch.setattr("supervisor.local_host._STACKS_S", 30)
+    monkeypatch.setattr("supervisor.local_process._STACKS_S", 30)

@@ -75,6 +75,18 @@ async def test_slow_work_that_ticks_or_was_announced_is_never_restarted(tree):
     assert tree.events("verdict") == []
 
 
+async def test_one_long_turn_of_many_short_steps_or_messages_is_no_stall(tree):
+    toys = [tree.toy(name, timeouts=WATCHFUL) for name in ("steps", "messages")]
+    await tree.start(*toys, tree.toy("sender", monitors=("messages",)))
+    await tree.noted("sender#0 Up messages#0")
+    tree.cast("steps", "crowd_the_loop", 2 * LONG_S)
+    tree.cast("sender", "flood", "messages", 2 * LONG_S)
+
+    ends = {"steps#0 finished the crowd", "sender#0 echoed last"}
+    await tree.until(lambda: tree.events("verdict") or ends <= set(tree.journal()))
+    assert tree.events("verdict") == []
+
+
 async def test_a_hang_within_a_phase_is_caught_by_that_phases_own_allowance(tree):
     def toy(phase, name):
         timeouts = replace(PATIENT, **{f"{name}_timeout_s": SHORT_S})
@@ -138,7 +150,7 @@ async def test_report_mode_records_a_hang_once_with_its_stacks_and_kills_nothing
 
 
 async def test_stacks_that_came_too_late_for_a_report_do_not_hide_a_later_crash(tree, monkeypatch):
-    monkeypatch.setattr("supervisor.local_host._STACKS_S", 0.01)
+    monkeypatch.setattr("supervisor.local_process._STACKS_S", 0.01)
     await tree.start(tree.toy("a", timeouts=WATCHFUL), restart_hung=False)
     tree.signal("a", SIGSTOP)
     await tree.event("report", "a")

@@ -6,7 +6,7 @@ from signal import SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
 
-from supervisor import local_host, policy
+from supervisor import fork_client, policy
 from supervisor.spec import Environment, GroupSpec
 from supervisor.tree import GaveUp, StartRefused
 
@@ -199,7 +199,7 @@ async def test_a_frozen_fork_server_is_replaced_and_costs_no_start(tree, monkeyp
     [server] = tree.fork_servers()
     os.kill(server, SIGSTOP)
     with monkeypatch.context() as patch:
-        patch.setattr(local_host, "_FORK_S", 0.3)
+        patch.setattr(fork_client, "_FORK_S", 0.3)
         tree.signal("a", SIGKILL)
         await tree.until(lambda: tree.incarnations()["a"] and server not in tree.fork_servers())
 

@@ -14,7 +14,7 @@ from bench.namespaces import Network
 from supervisor.clock import AwakeClock
 from supervisor.cluster.hosts import Hosts
 from supervisor.cluster.messages import Invitation, Welcome
-from supervisor.local_host import with_our_modules
+from supervisor.module_path import with_our_modules
 from supervisor.spec import GroupSpec, Intensity, actors
 from supervisor.tcp import Site
 from supervisor.tree import Supervisor
