@@ -20,6 +20,12 @@ VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def pytest_configure(config):
+    config.pluginmanager.import_plugin("tests.server_logs")
+    if config.pluginmanager.has_plugin("xdist"):
+        config.pluginmanager.import_plugin("tests.scheduling")
+
+
 @pytest.fixture(scope="session")
 def shared_data():
     """Photos and schemas that belong to others, and so lie beside the checkout."""

@@ -47,14 +47,15 @@ BODIES = [
 
 
 @pytest.fixture(scope="module")
-def one_host(tiny_server):
+def one_host(tiny):
     """The answers of one host."""
 
     async def ask():
         async with open_session() as session:
-            return [(await succeeds(session, tiny_server, body)).text for body in BODIES]
+            return [(await succeeds(session, server, body)).text for body in BODIES]
 
-    return asyncio.run(ask())
+    with tiny() as server:
+        return asyncio.run(ask())
 
 
 @contextmanager
