@@ -13,10 +13,12 @@ from npu.pace import SLICE_ROWS
 from npu.paging import KVCache, Paging
 from npu.ranks import Collective, Ranks
 from npu.spec import BLOCK_SIZE
+from npu.turns import Turn
 
 # A step is recorded and replayed if it only decodes, or has up to this many rows. The recordings of
 # these sizes are all kept, and of a larger one only the latest, since each holds its activations.
 _KEPT_ROWS = 32
+_CALIBRATION_RUNS = 4
 
 
 @dataclass(slots=True)
@@ -41,7 +43,15 @@ class Forward:
         step([Chunk([0], 0, [0], Sampling(temperature=1.0))])
         tokens = min(BLOCK_SIZE, self._text.max_positions)
         chunks = [Chunk([0] * tokens, 0, [0])] * (SLICE_ROWS // tokens)
-        self._backend.pace.calibrate(lambda: step(chunks))
+        inputs = self._allocate(tokens * len(chunks), len(chunks), tokens)
+        inputs.paging.load_causal(chunks, self.cache)
+
+        def first_layer() -> None:
+            """All layers are alike. It has no collective, so no wait for a rank is measured."""
+            self._model.transformer(inputs.x.fill_(1), self.cache.layers[:1], inputs.paging)
+
+        with self._backend.turn(Turn.BRIEF):
+            self._backend.pace.calibrate(first_layer, _CALIBRATION_RUNS)
 
     def collectives(self, sequences: int, rows: int, wanted: int) -> Iterator[Collective]:
         """The transformer's, in a call with so many rows, of which so many are wanted."""

@@ -49,9 +49,11 @@ class Pace:
             if self._flops - self._flops_at_tick > self._flops_per_tick / 2:
                 self.mark(self._label)
 
-    def calibrate(self, work: Callable[[], object]) -> None:
-        """Takes the speed of `work` as the machine's."""
+    def calibrate(self, work: Callable[[], object], runs: int = 1) -> None:
+        """Takes the speed of `work` as the machine's: of its best run, since a stall would stay."""
+        self._flops_per_tick = max(self._flops_per_s(work) for _ in range(runs)) * TICK_INTERVAL_S
+
+    def _flops_per_s(self, work: Callable[[], object]) -> float:
         flops, started = self._flops, time.perf_counter()
         work()
-        flops_per_s = (self._flops - flops) / (time.perf_counter() - started)
-        self._flops_per_tick = flops_per_s * TICK_INTERVAL_S
+        return (self._flops - flops) / (time.perf_counter() - started)

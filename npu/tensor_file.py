@@ -17,6 +17,8 @@ _DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "
 _LONGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 # Reading goes in pieces of this size, which bounds both its scratch memory and its silences.
 _PIECE_BYTES = 4 << 20
+# Fewer bytes than this, between the rows of a block, cost less to read than a call for each row.
+_GAP_BYTES = 16 << 10
 
 
 class Entry(msgspec.Struct, frozen=True):
@@ -67,7 +69,6 @@ class TensorFile:
         width = len(columns) * stored.itemsize
         first = self._start + entry.data_offsets[0]
         first += rows.start * stride + columns.start * stored.itemsize
-        step = max(_PIECE_BYTES // width, 1)
 
         if width == stride and dtype == stored and first % stored.itemsize == 0:
             data = torch.frombuffer(
@@ -77,13 +78,17 @@ class TensorFile:
             return data.view(dtype).view(len(rows), len(columns))
 
         block = torch.empty(len(rows), len(columns), dtype=dtype)
-        scratch = torch.empty(min(step, len(rows)), width, dtype=torch.uint8)
+        pitch = stride if stride - width < _GAP_BYTES else width
+        step = max(_PIECE_BYTES // pitch, 1)
+        scratch = torch.empty(min(step, len(rows)), pitch, dtype=torch.uint8)
         for start in range(0, len(rows), step):
             piece = scratch[: len(rows) - start]
-            runs = piece.view(1, -1) if width == stride else piece
+            # Without the last row's gap, which may lie beyond the end of the file.
+            span = piece.nbytes - pitch + width
+            runs = piece.view(1, -1)[:, :span] if pitch == stride else piece
             for i, run in enumerate(runs.numpy()):
                 self._fill(run.data, first + (start + i) * stride)
-            block[start : start + step] = piece.view(stored)
+            block[start : start + step] = piece.view(stored)[:, : len(columns)]
             tick()
         return block
 

@@ -51,9 +51,6 @@ class EventPace(Pace):
         if rows:
             yield slice(0, rows)
 
-    def calibrate(self, work: Callable[[], object]) -> None:
-        work()
-
     def _record(self, label: str) -> None:
         event = self._new_event()
         event.record()

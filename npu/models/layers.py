@@ -68,7 +68,7 @@ class Transformer:
         wanted: Tensor | None = None,
         ranks: Ranks = ALONE,
     ) -> Tensor:
-        """Runs in place on `x`, with one layer of `cache` for each block.
+        """Runs in place on `x`, through as many blocks as `cache` has layers.
 
         Given `wanted`, returns those rows alone; the others stop once their last KV is stored.
         """

@@ -2,6 +2,7 @@ import json
 import math
 import random
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -156,6 +157,20 @@ def test_a_slow_machine_ticks_within_layers_and_gives_the_same_answer(
     (draw,) = runner.step([Chunk(TOKENS, 0, BLOCKS, GREEDY)])
     assert ticks.count("layer 1") > 4 * (len(TOKENS) // pace.SLICE_ROWS) + len(TOKENS) // 16
     assert_greedy(draw, oracle(tiny_llama, TOKENS)[-1])
+
+
+def test_a_warm_up_goes_through_the_whole_model_only_once(tiny_llama):
+    ticks = []
+    load(tiny_llama, "reference", tick=ticks.append).warm_up()
+    assert ticks.count("layer 2") == 1
+
+
+def test_a_stall_while_the_machine_is_measured_does_not_count(monkeypatch):
+    clock = iter([0, 1, 1, 101])
+    monkeypatch.setattr(pace, "time", SimpleNamespace(perf_counter=clock.__next__))
+    paced = pace.Pace(len)
+    paced.calibrate(lambda: list(paced.slices(1000, 1000)), runs=2)
+    assert paced.slice_rows(1000, 1) == 1000 * pace.TICK_INTERVAL_S
 
 
 def test_a_replayed_step_still_ticks(tiny_llama):

@@ -2,9 +2,11 @@
 
 import json
 import logging
+import os
 import subprocess
 import sys
 from functools import partial
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -39,13 +41,21 @@ def checkpoint(folder, dtype="float32", tick=len):
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.parametrize("rows", [range(35), range(9, 32), range(34, 35)])
 @pytest.mark.parametrize("columns", [range(22), range(7), range(7, 22)])
-def test_a_slice_is_right_in_any_number_of_pieces(folder, monkeypatch, dtype, rows, columns):
+@pytest.mark.parametrize("gap", [1, 1000])
+def test_a_slice_is_right_in_any_number_of_pieces(folder, monkeypatch, dtype, rows, columns, gap):
     monkeypatch.setattr(tensor_file, "_PIECE_BYTES", 250)
+    monkeypatch.setattr(tensor_file, "_GAP_BYTES", gap)
     part = checkpoint(folder, dtype).projection("a", 35, 22, True, rows=rows, columns=columns)
     assert part.weight.dtype == getattr(torch, dtype)
     assert torch.equal(part.weight.float(), MATRIX[rows][:, columns])
     # The ranks' results are summed, and the sum must have the bias once.
     assert part.bias is None if columns.start else part.bias.tolist() == list(rows)
+
+
+def test_a_slice_of_short_rows_takes_one_read_and_not_one_for_each(folder, monkeypatch):
+    monkeypatch.setattr(os, "preadv", preadv := Mock(wraps=os.preadv))
+    checkpoint(folder).tensor("a.weight", 35, 22, columns=range(7, 14))
+    assert preadv.call_count == 1
 
 
 def test_a_tensor_at_an_odd_offset_is_read(folder):
