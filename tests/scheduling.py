@@ -60,7 +60,7 @@ def pytest_collection_modifyitems(config, items):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_collection():
+def pytest_collection(session):
     """Imports make millions of objects that stay, and each full collection would visit them all."""
     gc.disable()
     try:
@@ -68,3 +68,4 @@ def pytest_collection():
     finally:
         gc.freeze()
         gc.enable()
+        session.config.add_cleanup(gc.unfreeze)  # or Triton reports leaks at the exit
