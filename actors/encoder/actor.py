@@ -154,39 +154,44 @@ class Encoder(Actor):
             )
             watch = self._running.watch
             self._counters.update(started=1, queue_us=watch.lap_us())
-            await self._encode(self._running)
+            is_sound = await self._encode(self._running)
             self._running = None
+            if not is_sound and self._streak.failed():
+                await self._worker.run(self._require_sound)
             self.context.tell_supervisor(Working([]))
             self._counters.update(steps=1, busy_us=watch.lap_us())
 
-    async def _encode(self, encoding: _Encoding) -> None:
+    async def _encode(self, encoding: _Encoding) -> bool:
+        """False if it failed in a way that may be this actor's own fault."""
         embed, store = encoding.embed, self._stores[encoding.embed.store]
         # The store's word holds only for those who asked before it was spoken to. Whoever joins
         # later stays in the queue, and as a rule finds the embeddings there.
         orders = list(encoding.orders)
         for order in orders:
             order.link.post(Started(order.message.id))
-        error: Exception | None = None
         try:
             if not await store.has(embed.digest):
                 rows = await self._embed(embed, encoding.orders)
                 orders = list(encoding.orders)
                 await store.put(embed.digest, rows)
         except Abandoned:
-            return
-        except (BadImage, StoreError) as caught:
-            error = caught
-        except Exception as caught:  # the tower keeps no state, so only these requests are harmed
+            pass
+        except (BadImage, StoreError) as error:
+            self._answer(encoding, orders, error)
+        except Exception as error:  # the tower keeps no state, so only these requests are harmed
             log.exception("an image could not be encoded")
-            error, orders = caught, list(encoding.orders)
+            self._answer(encoding, encoding.orders, error)
+            return False
+        else:
+            self._answer(encoding, orders, None)
+        return True
+
+    def _answer(self, encoding: _Encoding, orders: list[_Order], error: Exception | None) -> None:
         orders = [order for order in orders if order in encoding.orders]
         self._drop(orders)
         for order in orders:
             assert isinstance(order.message, Embed)
             order.link.post(self._reply(order.message, error))
-        if not isinstance(error, BadImage | StoreError | None) and self._streak.failed():
-            self._running = None
-            await self._worker.run(self._require_sound)
 
     async def _embed(self, embed: Embed, orders: list[_Order]) -> memoryview:
         if not orders:

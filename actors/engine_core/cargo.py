@@ -29,3 +29,4 @@ class Cargo:
     def cancel(self) -> None:
         if self.task is not None:
             self.task.cancel()
+            self.task = None  # it keeps its frames, and with them this request and its tensors

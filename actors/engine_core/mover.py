@@ -70,6 +70,7 @@ class Mover:
                 end = start + data.nbytes // (self.head_bytes * len(heads))
                 write = partial(self.cache.write_kv, order.blocks, start, end, data, heads)
                 await cargo.run(self.worker, write)
+                del data, write  # not to be held through the next wait, nor by its error
                 start = end
                 cargo.shipped += 1
 

@@ -22,11 +22,11 @@ def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome]
             raise MemoryError("out of memory (injected)")
         draws = model(chunks)
     except MemoryError as error:
-        return [error] * len(chunks)
+        return [_bare(error)] * len(chunks)
     except Exception as error:
         if len(chunks) == 1:
             log.exception("a step failed, and its request with it")
-            return [error]
+            return [_bare(error)]
         # A step can be repeated, and doing so singly spares the guilty one's batch-mates.
         log.warning("a step of %d requests failed (%r); running each alone", len(chunks), error)
         return [run_step(model, [chunk], faults)[0] for chunk in chunks]
@@ -42,6 +42,12 @@ def require_sound(model: Model, spare_block: int) -> None:
     [outcome] = run_step(model, [Chunk([0], 0, [spare_block], Sampling())], Faults())
     if isinstance(outcome, Exception):
         raise Unsound(f"its steps keep failing, and so did a trial: {outcome!r}") from outcome
+
+
+def _bare(error: Exception) -> Exception:
+    """Without its frames, which would keep the step's activations until a garbage collection."""
+    error.__traceback__ = error.__cause__ = error.__context__ = None
+    return error
 
 
 def _checked(chunk: Chunk, draw: Draw | None) -> Outcome:

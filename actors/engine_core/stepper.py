@@ -40,7 +40,8 @@ class Stepper:
         watch = Stopwatch()
         outcomes = await self._share.worker.run(step, subject=subject)
         self.busy_us += (step_us := watch.lap_us())
-        self.stride.observe(sum(counts), sum(counts) - counts.count(1), step_us / 1e6)
+        if not any(isinstance(outcome, Exception) for outcome in outcomes):
+            self.stride.observe(sum(counts), sum(counts) - counts.count(1), step_us / 1e6)
         for job in jobs:
             job.working -= 1
         return list(zip(jobs, chunks, outcomes, strict=True))

@@ -110,7 +110,7 @@ class Store:
         """A cancelled caller leaves the transfer running, so that its pin is always returned."""
         outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
 
-        async def run() -> None:
+        async def run(outcome: asyncio.Future[T]) -> None:
             try:
                 result = await transfer
             except StoreError as error:
@@ -122,8 +122,11 @@ class Store:
                 if not outcome.done():
                     outcome.set_result(result)
 
-        self._context.spawn(run())
-        return await outcome
+        self._context.spawn(run(outcome))
+        try:
+            return await outcome
+        finally:
+            del outcome  # or its error would hold the caller's frames, and tensors, in a cycle too
 
     async def _call(self, link: Link, make: Callable[[int], StoreCall]) -> FromStore:
         if self._down is not None:

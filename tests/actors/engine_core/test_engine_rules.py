@@ -1,9 +1,11 @@
 """A decode engine in this process, on a tiny model: penalties, scores and grammars."""
 
 import asyncio
+import gc
 import os
 import re
 import threading
+import weakref
 from collections import defaultdict
 from types import SimpleNamespace
 
@@ -16,11 +18,13 @@ from actors.args import EngineArgs
 from actors.engine_core import masks
 from actors.engine_core.actor import EngineCore
 from actors.engine_core.grammar import Follower
+from actors.engine_core.stride import Stride
 from actors.grammar_tokens import grammar_tokenizer
 from actors.messages import (
     Abort,
     Audit,
     Compute,
+    Failed,
     GrammarFailed,
     Request,
     Reserve,
@@ -184,6 +188,37 @@ async def test_the_supervisor_hears_of_each_new_batch_but_not_of_each_token(engi
     await engine.finish(id)
     batches = [report.batch for report in engine.reports if report.batch]
     assert batches == [[Work(id, 80, 0, 48)], [Work(id, 80, 48, 32)], [Work(id, 81, 80, 1)]]
+
+
+async def test_a_failed_step_says_nothing_of_what_steps_cost(engine, monkeypatch):
+    observed = []
+    monkeypatch.setattr(Stride, "observe", lambda *step: observed.append(step))
+    monkeypatch.setattr(Faults, "take", lambda faults, kind: kind == "oom")
+    id = engine.submit()
+    await engine.until(lambda: engine.of(id, Failed))
+    assert not observed
+
+
+@pytest.mark.parametrize("error", [MemoryError, RuntimeError])
+async def test_a_failed_step_gives_its_memory_back_at_once(engine, monkeypatch, error):
+    alive = weakref.WeakSet()
+
+    def step(chunks):
+        alive.add(activations := torch.ones(1))
+        try:
+            activations.view(2)
+        except RuntimeError as cause:
+            raise error from cause
+
+    monkeypatch.setattr(engine.core._share.runner, "step", step)
+    monkeypatch.setattr("actors.engine_core.step.log.disabled", True)  # pytest keeps its records
+    gc.disable()
+    try:
+        id = engine.submit()
+        await engine.until(lambda: engine.of(id, Failed))
+        assert not alive
+    finally:
+        gc.enable()
 
 
 async def test_bias_repetition_penalty_and_min_tokens_give_the_tokens_of_transformers(
