@@ -9,6 +9,7 @@ from contextlib import suppress
 import msgspec
 from msgspec.structs import replace
 
+from actors.placement import replica_counts
 from actors.sizing import Sizes
 from actors.topology import build_tree
 from conf.loader import ConfError
@@ -35,10 +36,7 @@ class Growth:
             here = {r: replace(s, hosts=[own_host]) for r, s in conf.stages.items() if not s.hosts}
             conf = replace(conf, **here)
         self._conf, self._model, self._listener = conf, model, listener
-        counts = {role: stage.replicas for role, stage in conf.stages.items()}
-        if model.vision is None:
-            del counts["encoder"]
-        self.counts: Mapping[str, int] = counts
+        self.counts: Mapping[str, int] = replica_counts(conf, model)
         self._sizes = sizes = Sizes.of(conf, model)
         if not conf.prefill.replicas:
             with suppress(ConfError):  # it is raised again if prefill is ever asked for

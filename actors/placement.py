@@ -83,7 +83,7 @@ def deal_cards(
     Those that are `kept`, or in the conf, stay. The others take the cards with the fewest workers.
     """
     seats: dict[str, Seat] = {}
-    unseated: list[tuple[str, list[str]]] = []
+    unseated: list[tuple[str, tuple[str, ...]]] = []
     for role, index, names in _replicas(conf, model):
         stage = conf.stages[role]
         host = stage.hosts[index % len(stage.hosts)] if stage.hosts else ""
@@ -107,13 +107,24 @@ def deal_cards(
     return seats
 
 
-def _replicas(conf: Conf, model: ModelSpec) -> Iterator[tuple[str, int, list[str]]]:
+def replica_counts(conf: Conf, model: ModelSpec) -> dict[str, int]:
+    """By role. A model that takes no images has no encoder stage, whatever the conf says."""
+    stages = conf.stages.items()
+    return {role: stage.replicas for role, stage in stages if model.vision or role != "encoder"}
+
+
+def worker_names(replica: str, size: int) -> tuple[str, ...]:
+    """The actors of a replica with this tensor-parallel size, by rank."""
+    return tuple(f"{replica}.rank-{rank}" for rank in range(size)) if size > 1 else (replica,)
+
+
+def _replicas(conf: Conf, model: ModelSpec) -> Iterator[tuple[str, int, tuple[str, ...]]]:
     """Each one's role, index and workers, in the order of the tree."""
-    for role, stage in conf.stages.items():
+    for role, count in replica_counts(conf, model).items():
+        stage = conf.stages[role]
         size = stage.tensor_parallel if isinstance(stage, EngineStageConf) else 1
-        for index in range(stage.replicas if model.vision or role != "encoder" else 0):
-            ranks = [f".rank-{rank}" for rank in range(size)] if size > 1 else [""]
-            yield role, index, [f"{role}-{index}{rank}" for rank in ranks]
+        for index in range(count):
+            yield role, index, worker_names(f"{role}-{index}", size)
 
 
 def _check_keys(conf: Conf, kind: str) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from actors.placement import MB, Seat, deal_cards
+from actors.placement import MB, Seat, deal_cards, worker_names
 from conf.loader import ConfError
 from conf.schema import Conf
 from npu import footprint
@@ -139,8 +139,8 @@ def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need
         engine, shards = conf.engine_for(role), _shards(conf, model, role)
         batch = engine.max_batch_tokens, engine.max_sequences
         for index in range(conf.stages[role].replicas):
-            for shard in shards:
-                name = f"{role}-{index}" + (f".rank-{shard.rank}" if shard.size > 1 else "")
+            names = worker_names(f"{role}-{index}", len(shards))
+            for name, shard in zip(names, shards, strict=True):
                 total, mapped = footprint.language_weights(model, shard, widened)
                 activations = footprint.language_activations(model, shard, *batch)
                 block_bytes = footprint.kv_block_bytes(model, shard)

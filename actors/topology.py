@@ -8,9 +8,8 @@ import msgspec
 from msgspec.structs import replace
 
 from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
-from actors.placement import Seat
+from actors.placement import Seat, replica_counts, worker_names
 from actors.sizing import Sizes
-from actors.transfer.placement import transfer_hosts
 from conf.schema import Conf
 from npu.device.survey import NO_AUTOLOAD
 from npu.preload import preload
@@ -48,10 +47,8 @@ def build_tree(
 ) -> GroupSpec:
     """Raises ConfError if the conf does not suit the model. A running tree keeps its `sizes`."""
     sizes = sizes or Sizes.of(conf, model)
-    stores = transfer_hosts(conf, own_host)
-    counts = {"transfer": len(stores)} | {role: each.replicas for role, each in conf.stages.items()}
-    if model.vision is None:
-        del counts["encoder"]
+    stores = _transfer_hosts(conf, own_host)
+    counts = {"transfer": len(stores)} | replica_counts(conf, model)
     counts = {role: count for role, count in counts.items() if count}
     # The API and the transfer actor stay free of torch: small, and quick to restart.
     light = _environment("api", "transfer")
@@ -141,6 +138,13 @@ def build_tree(
     return GroupSpec("root", "one_for_one", (api, *transfers, *stages))
 
 
+def _transfer_hosts(conf: Conf, own_host: str | None) -> dict[str, tuple[str, ...]]:
+    """Each transfer actor's `hosts`, by name: the supervisor's host, and every host listed."""
+    listed = dict.fromkeys(host for stage in conf.stages.values() for host in stage.hosts)
+    places: list[tuple[str, ...]] = [(), *((host,) for host in listed if host != own_host)]
+    return {f"transfer-{index}": hosts for index, hosts in enumerate(places)}
+
+
 def _rotated(hosts: list[str], index: int) -> tuple[str, ...]:
     """Replicas are dealt out to the hosts in turn, and each may fall back on the others."""
     turn = index % len(hosts) if hosts else 0
@@ -152,7 +156,7 @@ def _ranks(replica: ActorSpec, size: int) -> Node:
     if size == 1:
         return replica
     assert isinstance(replica.args, EngineArgs)
-    names = tuple(f"{replica.name}.rank-{rank}" for rank in range(size))
+    names = worker_names(replica.name, size)
     stores = tuple(name for name in replica.monitors if name != API)
     ranks = tuple(
         dataclasses.replace(

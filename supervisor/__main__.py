@@ -36,7 +36,8 @@ def main() -> int:
     import uvloop
 
     from actors.placement import log_choice, model_for
-    from actors.plan_text import describe, require_fit
+    from actors.plan_check import require_fit
+    from actors.plan_table import describe
     from actors.topology import build_tree
     from npu.hub import locate, missing_weights
     from supervisor.listeners import CannotListen, listen

@@ -3,7 +3,7 @@ import pytest
 from actors import placement
 from actors.growth import Growth
 from actors.placement import model_for
-from actors.plan_text import require_fit
+from actors.plan_check import require_fit
 from actors.topology import build_tree
 from conf.loader import ConfError, load
 from npu.device.survey import Card, Survey

@@ -7,7 +7,8 @@ import pytest
 
 from actors import sizing
 from actors.placement import MB
-from actors.plan_text import describe, require_fit
+from actors.plan_check import require_fit
+from actors.plan_table import describe
 from actors.sizing import Sizes
 from actors.topology import build_tree
 from conf.loader import ConfError, load

@@ -1,16 +1,15 @@
-"""The memory plan in words: the table that --check prints, and why a plan is refused."""
+"""Refuses a memory plan that does not fit, and finds the settings with which it would."""
 
 import math
 from bisect import bisect_left
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from msgspec.structs import replace
 
-from actors.placement import MB
+from actors.plan_table import in_mb
 from actors.sizing import Sizes, engine_sizes, kv_cache_key
 from conf.loader import ConfError
 from conf.schema import Conf
-from npu.plan import Device
 from npu.shard import workable_sizes
 from npu.spec import ModelSpec
 
@@ -28,17 +27,17 @@ def require_fit(conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> None
     used, memory = device.used(blocks), device.memory
     if over_budget := used > device.budget:
         keys = dict.fromkeys(_kv_source(conf, sizes, n.role) for n in device.needs if n.block_bytes)
-        kv = f" + KV {_mb(device.kv(blocks))} ({' and '.join(keys)})" if keys else ""
+        kv = f" + KV {in_mb(device.kv(blocks))} ({' and '.join(keys)})" if keys else ""
         problem = (
-            f"weights {_mb(device.weights)} + activations {_mb(device.activations)}{kv} = "
-            f"{_mb(used)} MB, but the budget is {_mb(device.budget)} of its {_mb(memory)} MB, "
-            f"beside {_mb(device.head_room)} MB of head-room"
+            f"weights {in_mb(device.weights)} + activations {in_mb(device.activations)}{kv} = "
+            f"{in_mb(used)} MB, but the budget is {in_mb(device.budget)} of its "
+            f"{in_mb(memory)} MB, beside {in_mb(device.head_room)} MB of head-room"
         )
     else:
         problem = (
             f"with memory.fraction = {device.fraction}, weights, activations and KV take "
-            f"{_mb(used)} of its {_mb(memory)} MB, which leaves {_mb(memory - used)} MB for "
-            f"head-room of {_mb(device.head_room)} MB"
+            f"{in_mb(used)} of its {in_mb(memory)} MB, which leaves {in_mb(memory - used)} MB for "
+            f"head-room of {in_mb(device.head_room)} MB"
         )
     remedies = _Remedies(conf, model, sizes, on_cards)
     found = remedies.fraction()
@@ -51,66 +50,6 @@ def require_fit(conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> None
         more = "more or larger cards" if on_cards else "a host with more memory"
         advice = f"No one change makes it fit: it takes {more}, or a smaller or quantized model"
     raise ConfError(f"the memory plan does not fit {device.name}: {problem}. {advice}")
-
-
-def describe(conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> list[str]:
-    sizes = Sizes.of(conf, model, on_cards=on_cards)
-    *cards, host = sizes.devices
-    rows: list[tuple[str, ...]] = [
-        ("memory plan, MB", "weights", "activations", "KV", "head-room", "total")
-    ]
-    for device in cards or [host]:
-        rows += _rows(device, sizes.kv_blocks)
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    lines = [
-        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]).rstrip()
-        for name, *cells in rows
-    ]
-    store = sizes.embedding_bytes + sizes.kv_bytes
-    total = host.used(sizes.kv_blocks) + host.head_room
-    lines.append(f"host memory: {_mb(total)} MB, of which the store is {_mb(store)}")
-    lines += _capacities(conf, model, sizes)
-    if on_cards and not model.card_bytes:
-        verdict = "also fits" if Sizes.of(conf, model).fits else "does not fit"
-        lines.append(
-            f"without cards, the model {verdict} in this host's memory; "
-            "--set memory.cards_mb=[] plans for what this host has"
-        )
-    return lines
-
-
-def _rows(device: Device, blocks: Mapping[str, int]) -> Iterator[tuple[str, ...]]:
-    def row(name: str, *parts: int) -> tuple[str, ...]:
-        return name, *(_mb(part) if part else "" for part in (*parts, sum(parts)))
-
-    parts = device.weights, device.activations, device.kv(blocks), device.head_room
-    yield row(f"{device.name}, of {_mb(device.memory)}", *parts)
-    for need in device.needs:
-        yield row(f"  {need.name}", need.weights, need.activations, need.kv(blocks), need.head_room)
-    if device.shared:
-        yield row("  less weights mapped twice", -device.shared, 0, 0, 0)
-
-
-def _capacities(conf: Conf, model: ModelSpec, sizes: Sizes) -> Iterator[str]:
-    max_len, token = sizes.max_len, model.kv_bytes_per_token
-    for role, blocks in sizes.kv_blocks.items():
-        requests = min(
-            blocks // -(-max_len // model.block_size), conf.engine_for(role).max_sequences
-        )
-        yield (
-            f"each {role} engine: KV for {blocks * model.block_size:,} tokens; "
-            f"requests of max_len ({max_len:,}) at once: {requests}"
-        )
-    if "prefill" in sizes.kv_blocks:
-        yield (
-            f"KV hand-over: {token:,} bytes a token, {_mb(max_len * token)} MB for max_len, "
-            f"in chunks of up to {sizes.chunk_tokens:,} tokens"
-        )
-    else:
-        yield f"KV hand-over: none, since decode prefills for itself; {token:,} bytes a token"
-    if rows := model.max_image_rows:
-        size = _mb(rows * model.embedding_bytes_per_token)
-        yield f"an image: at most {rows:,} tokens, whose embeddings are {size} MB"
 
 
 class _Remedies:
@@ -162,7 +101,3 @@ def _kv_source(conf: Conf, sizes: Sizes, role: str) -> str:
     if conf.engine_for(role).kv_cache_mb is None:
         return f"one request of {sizes.max_len:,} tokens in each engine"
     return kv_cache_key(conf, role)
-
-
-def _mb(size: int) -> str:
-    return f"{size / MB:,.0f}" if abs(size) >= 10 * MB else f"{size / MB:.2g}"
