@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from actors.args import EngineArgs
 from actors.engine_core.crew import Crew
-from actors.engine_core.grammar import Follower, GrammarError
+from actors.engine_core.grammar import GrammarCursor, GrammarError
 from actors.engine_core.handover import Handover, fetch_embeddings
 from actors.engine_core.job import Job
 from actors.engine_core.masks import Masks
@@ -174,7 +174,7 @@ class EngineCore(Actor):
 
     async def _run_rounds(self) -> None:
         while True:
-            batches, preempted = self._scheduler.plan(self._stepper.stride)
+            batches, preempted = self._scheduler.plan(self._stepper.step_size)
             for sequence in preempted:
                 self._counters["preemptions"] += 1
                 self._end(self._jobs[sequence.request.id], Preempted(sequence.request.id))
@@ -239,23 +239,24 @@ class EngineCore(Actor):
         finish = self._scheduler.drew(job.sequence, draw.token)
         if finish is not None:
             self._end(job)
-        elif job.follower is not None:
-            self._masks.advance(job.follower, draw.token)
+        elif job.cursor is not None:
+            self._masks.advance(job.cursor, draw.token)
         return Token(job.id, draw.token, draw.logprob, finish, draw.top)
 
     # Grammars. A sequence enters a step while its mask is still being worked out.
 
     def _follow(self, job: Job, grammar: str) -> None:
         request = job.sequence.request
-        job.follower = Follower(grammar, request.tokens[len(request.tokens) - request.generated :])
-        self._masks.follow(job.follower, partial(self._mask_settled, job))
+        output = request.tokens[len(request.tokens) - request.generated :]
+        job.cursor = GrammarCursor(grammar, output)
+        self._masks.follow(job.cursor, partial(self._mask_settled, job))
 
     def _sit_out(self, job: Job) -> None:
         """The mask missed the draw, so the last token is computed again once it is there."""
-        assert job.follower is not None
+        assert job.cursor is not None
         self._counters["late_masks"] += 1
         job.sequence.computed -= 1
-        job.sequence.paused = job.follower.mask() is None
+        job.sequence.paused = job.cursor.mask() is None
 
     def _mask_settled(self, job: Job, error: GrammarError | None) -> None:
         if error is not None:
@@ -295,8 +296,8 @@ class EngineCore(Actor):
             return  # its transfer failed just as it was being cancelled
         self._crew.abort(job.id)
         self._scheduler.remove(job.sequence)
-        if job.follower is not None:
-            self._masks.drop(job.follower)
+        if job.cursor is not None:
+            self._masks.drop(job.cursor)
         job.cancel()
         if reply is not None:
             job.link.post(reply)

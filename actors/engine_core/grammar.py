@@ -53,7 +53,7 @@ class Matchers:
         self._executor.consume_token_par([(matcher, token), (self._spent, token)])
 
 
-class Follower:
+class GrammarCursor:
     """One request's place in its grammar: a function of the grammar and the output so far.
 
     The event loop appends, one grammar thread at a time works, and the model's thread reads the

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from actors.engine_core.cargo import Cargo
-from actors.engine_core.grammar import Follower
+from actors.engine_core.grammar import GrammarCursor
 from actors.engine_core.scheduler import Sequence, State
 from actors.messages import Standing, Wait
 from actors.stopwatch import Stopwatch
@@ -32,7 +32,7 @@ class Job(Cargo):
     # The token that follows the prompt, on its way from prefill to decode.
     first: Draw | None = None
     # Its place in its grammar, from the time that it has blocks.
-    follower: Follower | None = None
+    cursor: GrammarCursor | None = None
     started: bool = False
     # Runs since its present wait began.
     watch: Stopwatch = field(default_factory=Stopwatch)
@@ -98,7 +98,7 @@ class Job(Cargo):
     def _rules(self) -> Rules | None:
         sequence, request = self.sequence, self.sequence.request
         banned = request.stop_tokens if sequence.generated < request.min_tokens else ()
-        mask = None if self.follower is None else self.follower.mask
+        mask = None if self.cursor is None else self.cursor.mask
         if banned or mask or request.sampling.adjusts_logits:
             return Rules(sequence.tokens, sequence.generated, banned, mask)
         return None

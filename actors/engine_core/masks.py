@@ -12,7 +12,7 @@ from functools import partial
 
 from llguidance import LLMatcher
 
-from actors.engine_core.grammar import Follower, GrammarError, Matchers
+from actors.engine_core.grammar import GrammarCursor, GrammarError, Matchers
 from actors.grammar_tokens import grammar_tokenizer
 from npu.spec import ModelSpec
 from supervisor.context import Context
@@ -30,15 +30,15 @@ Settled = Callable[[GrammarError | None], None]
 
 
 class _Line:
-    """A thread, and the followers that wait for it, each with the time at which it is due."""
+    """A thread, and the cursors that wait for it, each with the time at which it is due."""
 
     def __init__(self, worker: Worker) -> None:
         self.worker = worker
-        self.due: dict[Follower, float] = {}
+        self.due: dict[GrammarCursor, float] = {}
         self._joined = asyncio.Event()
 
-    def join(self, follower: Follower) -> None:
-        self.due[follower] = time.monotonic() + _PATIENCE * (follower.cost_s or 0)
+    def join(self, cursor: GrammarCursor) -> None:
+        self.due[cursor] = time.monotonic() + _PATIENCE * (cursor.cost_s or 0)
         self._joined.set()
 
     async def wait(self) -> None:
@@ -48,7 +48,7 @@ class _Line:
 
 
 class Masks:
-    """Keeps each follower's mask up with its output. To be called on the event loop."""
+    """Keeps each cursor's mask up with its output. To be called on the event loop."""
 
     def __init__(self, context: Context, model: ModelSpec) -> None:
         self._model = model
@@ -58,87 +58,87 @@ class Masks:
         self._quick = _Line(context.worker("masks"))
         self._slow = _Line(context.worker("grammars"))
         self._matchers: Matchers | None = None
-        self._settled: dict[Follower, Settled] = {}
+        self._settled: dict[GrammarCursor, Settled] = {}
         # Those in a line or on a thread.
-        self._pending: set[Follower] = set()
+        self._pending: set[GrammarCursor] = set()
         context.spawn(self._run_quick())
         context.spawn(self._run_slow())
 
-    def follow(self, follower: Follower, settled: Settled) -> None:
+    def follow(self, cursor: GrammarCursor, settled: Settled) -> None:
         """Until `drop`, `settled` is called whenever a mask is ready, or once with an error."""
-        self._settled[follower] = settled
-        self._enqueue(follower)
+        self._settled[cursor] = settled
+        self._enqueue(cursor)
 
-    def advance(self, follower: Follower, token: int) -> None:
-        follower.output.append(token)
-        if follower not in self._pending:
-            self._enqueue(follower)
+    def advance(self, cursor: GrammarCursor, token: int) -> None:
+        cursor.output.append(token)
+        if cursor not in self._pending:
+            self._enqueue(cursor)
 
-    def drop(self, follower: Follower) -> None:
-        self._settled.pop(follower, None)
-        self._pending.discard(follower)
-        self._quick.due.pop(follower, None)
-        self._slow.due.pop(follower, None)
+    def drop(self, cursor: GrammarCursor) -> None:
+        self._settled.pop(cursor, None)
+        self._pending.discard(cursor)
+        self._quick.due.pop(cursor, None)
+        self._slow.due.pop(cursor, None)
 
-    def _enqueue(self, follower: Follower) -> None:
-        is_quick = follower.cost_s is not None and follower.cost_s <= QUICK_MASK_CPU_S
-        self._pending.add(follower)
-        (self._quick if is_quick else self._slow).join(follower)
+    def _enqueue(self, cursor: GrammarCursor) -> None:
+        is_quick = cursor.cost_s is not None and cursor.cost_s <= QUICK_MASK_CPU_S
+        self._pending.add(cursor)
+        (self._quick if is_quick else self._slow).join(cursor)
 
     async def _run_quick(self) -> None:
         line = self._quick
         while True:
             await line.wait()
-            followers, line.due = list(line.due), {}
-            errors = await line.worker.run(partial(self._quick_turns, followers), self._masking)
-            for follower in followers:
-                self._settle(follower, errors.get(follower))
+            cursors, line.due = list(line.due), {}
+            errors = await line.worker.run(partial(self._quick_turns, cursors), self._masking)
+            for cursor in cursors:
+                self._settle(cursor, errors.get(cursor))
 
     async def _run_slow(self) -> None:
         line = self._slow
         while True:
             await line.wait()
-            follower = min(line.due, key=line.due.__getitem__)
-            del line.due[follower]
-            phase = self._masking if follower.is_built else self._compiling
+            cursor = min(line.due, key=line.due.__getitem__)
+            del line.due[cursor]
+            phase = self._masking if cursor.is_built else self._compiling
             try:
-                await line.worker.run(partial(self._slow_turn, follower), phase)
+                await line.worker.run(partial(self._slow_turn, cursor), phase)
             except GrammarError as error:
-                self._settle(follower, error)
+                self._settle(cursor, error)
             else:
-                self._settle(follower, None)
+                self._settle(cursor, None)
 
-    def _settle(self, follower: Follower, error: GrammarError | None) -> None:
-        if (settled := self._settled.get(follower)) is None:
+    def _settle(self, cursor: GrammarCursor, error: GrammarError | None) -> None:
+        if (settled := self._settled.get(cursor)) is None:
             return  # it was dropped during its turn
         if error is not None:
-            self.drop(follower)
+            self.drop(cursor)
             settled(error)
-        elif follower.mask() is None:
-            self._enqueue(follower)
+        elif cursor.mask() is None:
+            self._enqueue(cursor)
         else:
-            self._pending.remove(follower)
+            self._pending.remove(cursor)
             settled(None)
 
     # On the threads.
 
-    def _quick_turns(self, followers: list[Follower]) -> dict[Follower, GrammarError]:
+    def _quick_turns(self, cursors: list[GrammarCursor]) -> dict[GrammarCursor, GrammarError]:
         errors = {}
-        for follower in followers:
+        for cursor in cursors:
             self._quick.worker.tick("a grammar's mask")
             try:
-                follower.catch_up(LLMatcher.consume_token, time.monotonic() + _REPLAY_TURN_S)
+                cursor.catch_up(LLMatcher.consume_token, time.monotonic() + _REPLAY_TURN_S)
             except GrammarError as error:
-                errors[follower] = error
+                errors[cursor] = error
         return errors
 
-    def _slow_turn(self, follower: Follower) -> None:
+    def _slow_turn(self, cursor: GrammarCursor) -> None:
         # Built on first use, so that a restart does not wait for it.
         matchers = self._matchers = self._matchers or self._load()
-        if not follower.is_built:
-            follower.build(matchers)
+        if not cursor.is_built:
+            cursor.build(matchers)
         self._slow.worker.tick("a grammar's mask")
-        follower.catch_up(matchers.consume, time.monotonic() + _REPLAY_TURN_S)
+        cursor.catch_up(matchers.consume, time.monotonic() + _REPLAY_TURN_S)
 
     def _load(self) -> Matchers:
         if not self._model.eos_tokens:

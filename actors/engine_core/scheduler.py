@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 
 from actors.engine_core.blocks import BlockPool, block_hash
-from actors.engine_core.stride import Stride
+from actors.engine_core.step_size import StepSize
 from actors.messages import FinishReason, Request
 
 # Kernels may take a few rows by another path than many. A prompt's last chunk has at least this
@@ -88,7 +88,7 @@ class Scheduler:
     def begin_prompt(self, sequence: Sequence) -> None:
         sequence.state = State.PROMPT
 
-    def plan(self, stride: Stride | None = None) -> tuple[list[Batch], list[Sequence]]:
+    def plan(self, step_size: StepSize | None = None) -> tuple[list[Batch], list[Sequence]]:
         """The batches of the next round, and the sequences that were preempted to make room.
 
         Every decoding sequence is in the round, and so is the earliest prompt, unless paused.
@@ -99,8 +99,8 @@ class Scheduler:
         if prompts := [each for each in active if each.state is State.PROMPT]:
             most = self._limits.max_batch_tokens
             budget = max(most - len(counts), (most + 3) // 4)
-            if stride is not None:
-                budget = min(budget, stride.tokens(beside_streams=bool(counts)))
+            if step_size is not None:
+                budget = min(budget, step_size.tokens(beside_streams=bool(counts)))
             for sequence in prompts:
                 self._adopt_cached(sequence)
             counts |= _share_out([each for each in prompts if not each.request.alone], budget)

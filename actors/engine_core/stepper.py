@@ -7,7 +7,7 @@ from actors.engine_core.crew import Crew
 from actors.engine_core.job import Job
 from actors.engine_core.share import Share
 from actors.engine_core.step import Outcome, require_sound, run_step
-from actors.engine_core.stride import Stride
+from actors.engine_core.step_size import StepSize
 from actors.stopwatch import Stopwatch
 from actors.streak import Streak
 from npu.batch import Chunk, Draw
@@ -15,7 +15,7 @@ from supervisor.context import Context
 from supervisor.control import Working
 
 # Jobs, each with the number of its tokens to compute.
-Work = list[tuple[Job, int]]
+JobBatch = list[tuple[Job, int]]
 
 
 class Stepper:
@@ -25,11 +25,11 @@ class Stepper:
         self._crew = crew
         self._spare_block = spare_block
         self._streak = Streak()
-        self._reported: Work = []
-        self.stride = Stride()
+        self._reported: JobBatch = []
+        self.step_size = StepSize()
         self.busy_us = 0
 
-    async def run(self, work: Work) -> list[tuple[Job, Chunk, Outcome]]:
+    async def run(self, work: JobBatch) -> list[tuple[Job, Chunk, Outcome]]:
         self._report(work)
         jobs, counts = zip(*work, strict=True)
         chunks = [job.chunk(count) for job, count in work]
@@ -41,7 +41,7 @@ class Stepper:
         outcomes = await self._share.worker.run(step, subject=subject)
         self.busy_us += (step_us := watch.lap_us())
         if not any(isinstance(outcome, Exception) for outcome in outcomes):
-            self.stride.observe(sum(counts), sum(counts) - counts.count(1), step_us / 1e6)
+            self.step_size.observe(sum(counts), sum(counts) - counts.count(1), step_us / 1e6)
         for job in jobs:
             job.working -= 1
         return list(zip(jobs, chunks, outcomes, strict=True))
@@ -57,7 +57,7 @@ class Stepper:
     def rest(self) -> None:
         self._report([])
 
-    def _report(self, work: Work) -> None:
+    def _report(self, work: JobBatch) -> None:
         """Ahead of the step, since an actor that hangs in it can no longer say what it held."""
         if work != self._reported or any(count > 1 for _, count in work):
             self._reported = work

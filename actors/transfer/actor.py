@@ -20,9 +20,9 @@ from actors.messages import (
     ToTransfer,
 )
 from actors.transfer.arena import Arena, arena_address
-from actors.transfer.couriers import Couriers
-from actors.transfer.exchange import Exchange, Word
+from actors.transfer.exchange import Exchange, Outgoing
 from actors.transfer.leases import EXPIRY_S, LeaseTable
+from actors.transfer.porters import Porters
 from supervisor.actor import Actor
 from supervisor.context import Context
 from supervisor.control import Down, Identity, Load, Notice, Reaped
@@ -41,21 +41,21 @@ class Transfer(Actor):
         os.ftruncate(fd, args.embedding_bytes + args.kv_bytes)
         self._arena = Arena(fd)
         self._table: LeaseTable | Exchange
-        self._couriers: Couriers | None = None
+        self._porters: Porters | None = None
         if args.conf.backend == "shm":
             sizes = args.embedding_bytes, args.kv_bytes
             self._table = LeaseTable(context.who.incarnation, *sizes, self._reply)
         else:
             prefix = f"vigil-{secrets.token_hex(8)}"  # other trees may share the store
             self._table = Exchange(context.who, args, prefix, self._reply, context.clock.now)
-            self._couriers = Couriers(context, args.conf, self._table, fd)
+            self._porters = Porters(context, args.conf, self._table, fd)
         listener, _ = listen(arena_address(context.address))
         context.spawn(hand_out(listener, fd))
         context.spawn(self._expire())
 
     async def start(self) -> None:
-        if self._couriers is not None:
-            await self._couriers.start()
+        if self._porters is not None:
+            await self._porters.start()
 
     def receive(self, message: ToTransfer, sender: Identity, link: Link) -> None:
         self._links[sender] = link
@@ -98,10 +98,10 @@ class Transfer(Actor):
         return statistics
 
     def _wake(self) -> None:
-        if self._couriers is not None:
-            self._couriers.wake()
+        if self._porters is not None:
+            self._porters.wake()
 
-    def _reply(self, to: Identity, message: Word) -> None:
+    def _reply(self, to: Identity, message: Outgoing) -> None:
         if isinstance(message, Failed):
             named = f"{self.context.who.name}: {message.message}"
             message = msgspec.structs.replace(message, message=named)

@@ -39,11 +39,11 @@ from actors.messages import (
 from actors.transfer.arena import bind
 from actors.transfer.errands import Outcome
 from actors.transfer.leases import LeaseTable
-from actors.transfer.receiver import Arrival, Receiver
+from actors.transfer.receiver import Assembly, Receiver
 from actors.transfer.sender import Sender, Shipment
 from supervisor.control import Identity
 
-Word = FromStore | Leased | Failed | Parcel | Collected | Delivered
+Outgoing = FromStore | Leased | Failed | Parcel | Collected | Delivered
 
 
 class Exchange:
@@ -52,7 +52,7 @@ class Exchange:
         who: Identity,
         args: TransferArgs,
         prefix: str,
-        reply: Callable[[Identity, Word], None],
+        reply: Callable[[Identity, Outgoing], None],
         now: Callable[[], float],
     ) -> None:
         """`prefix` begins its keys in the store, and nobody else's."""
@@ -182,15 +182,15 @@ class Exchange:
         self.sender.expect(id, key, self._now())
         self._outbox.call(self._who, Get(self._expect(written), key, id))
 
-    def _ask_room(self, arrival: Arrival) -> None:
+    def _ask_room(self, assembly: Assembly) -> None:
         def answered(answer: FromStore) -> None:
             if isinstance(answer, Refused):
-                self.receiver.refused(arrival, answer.cause)
+                self.receiver.refused(assembly, answer.cause)
             else:
-                self.receiver.granted(arrival, None if isinstance(answer, Done) else answer.handle)
+                self.receiver.granted(assembly, None if isinstance(answer, Done) else answer.handle)
 
-        item = arrival.item
-        lease = None if item.readers is None else arrival.id
+        item = assembly.item
+        lease = None if item.readers is None else assembly.id
         put = Put(self._expect(answered), item.key, item.size, lease, item.readers or 1)
         self._inbox.call(self._who, put)
 

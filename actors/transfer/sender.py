@@ -49,7 +49,7 @@ class Sender:
         self._due: dict[tuple[str, str], float] = {}
         self._uncollected: dict[str, Parcel] = {}
         # The length of each parcel that is to be deleted, and when it will have expired anyway.
-        self._litter: dict[str, tuple[int, float]] = {}
+        self._garbage: dict[str, tuple[int, float]] = {}
         self._sweep_at = 0.0
         # The errand, when it began, and for whom.
         self._running: tuple[Verify | Upload | Delete, float, Shipment | None] | None = None
@@ -63,7 +63,7 @@ class Sender:
 
     def collected(self, name: str, now: float) -> None:
         if (parcel := self._uncollected.pop(name, None)) is not None:
-            self._litter[name] = parcel.length, now + PARCEL_EXPIRY_S
+            self._garbage[name] = parcel.length, now + PARCEL_EXPIRY_S
 
     def drop(self, id: str, now: float) -> None:
         for name in [name for name, parcel in self._uncollected.items() if parcel.id == id]:
@@ -83,12 +83,12 @@ class Sender:
 
     def next(self, now: float) -> Verify | Upload | Delete | None:
         """Each errand is followed by `done`."""
-        self._forget([name for name, (_, gone_at) in self._litter.items() if gone_at <= now])
+        self._forget([name for name, (_, gone_at) in self._garbage.items() if gone_at <= now])
         head = self._queue[0] if self._queue else None
         length = min(self._parcel_bytes, head.item.size - head.sent) if head else 0
         errand: Verify | Upload | Delete
-        if now >= self._sweep_at and len(self._litter) >= (_SWEEP_PARCELS if head else 1):
-            errand, head = Delete(list(self._litter)), None
+        if now >= self._sweep_at and len(self._garbage) >= (_SWEEP_PARCELS if head else 1):
+            errand, head = Delete(list(self._garbage)), None
         elif head is None:
             return None
         elif not head.verified:
@@ -96,8 +96,8 @@ class Sender:
         elif self.stored_bytes + length <= self._quota_bytes:
             errand = Upload(next(self._names), cut(head.handle.extents, head.sent, length))
             self.stored_bytes += length
-        elif self._litter:
-            errand = Delete(list(self._litter))
+        elif self._garbage:
+            errand = Delete(list(self._garbage))
         else:
             return None
         self._running = errand, now, head
@@ -120,7 +120,7 @@ class Sender:
                     shipment.sent += length
                     self._announce(parcel)
                 else:  # even a put that failed may have landed
-                    self._litter[name] = length, now + PARCEL_EXPIRY_S
+                    self._garbage[name] = length, now + PARCEL_EXPIRY_S
         if shipment is not None:
             shipment.verified = True
             if not wanted or failure is not None or shipment.sent == shipment.item.size:
@@ -138,4 +138,4 @@ class Sender:
                 self.drop(id, now)
 
     def _forget(self, names: list[str]) -> None:
-        self.stored_bytes -= sum(self._litter.pop(name)[0] for name in names)
+        self.stored_bytes -= sum(self._garbage.pop(name)[0] for name in names)

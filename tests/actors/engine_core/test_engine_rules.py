@@ -17,8 +17,8 @@ from actors.api.starvation import StarvationWatch
 from actors.args import EngineArgs
 from actors.engine_core import masks
 from actors.engine_core.actor import EngineCore
-from actors.engine_core.grammar import Follower
-from actors.engine_core.stride import Stride
+from actors.engine_core.grammar import GrammarCursor
+from actors.engine_core.step_size import StepSize
 from actors.grammar_tokens import grammar_tokenizer
 from actors.messages import (
     Abort,
@@ -155,15 +155,15 @@ async def engine(spec, llg_tokenizer, monkeypatch):
 def gate(monkeypatch):
     """Holds WORDS' mask after `gate.after` tokens, as if it were a costly one, until opened."""
     gate = SimpleNamespace(after=0, opened=threading.Event())
-    catch_up = Follower.catch_up
+    catch_up = GrammarCursor.catch_up
 
-    def held(follower, *args):
-        if follower._grammar == WORDS and len(follower.output) == gate.after:
+    def held(cursor, *args):
+        if cursor._grammar == WORDS and len(cursor.output) == gate.after:
             gate.opened.wait()
-        catch_up(follower, *args)
-        follower.cost_s = 1.0 if follower._grammar == WORDS else 0.0
+        catch_up(cursor, *args)
+        cursor.cost_s = 1.0 if cursor._grammar == WORDS else 0.0
 
-    monkeypatch.setattr(Follower, "catch_up", held)
+    monkeypatch.setattr(GrammarCursor, "catch_up", held)
     yield gate
     gate.opened.set()
 
@@ -192,7 +192,7 @@ async def test_the_supervisor_hears_of_each_new_batch_but_not_of_each_token(engi
 
 async def test_a_failed_step_says_nothing_of_what_steps_cost(engine, monkeypatch):
     observed = []
-    monkeypatch.setattr(Stride, "observe", lambda *step: observed.append(step))
+    monkeypatch.setattr(StepSize, "observe", lambda *step: observed.append(step))
     monkeypatch.setattr(Faults, "take", lambda faults, kind: kind == "oom")
     id = engine.submit()
     await engine.until(lambda: engine.of(id, Failed))
@@ -319,12 +319,12 @@ async def test_a_costly_grammar_does_not_hold_up_a_cheap_one(engine, gate):
 async def test_a_mask_that_is_ready_by_the_draw_costs_no_step(engine, monkeypatch):
     """Each mask here can be worked out only once its step has begun, and the draw waits for it."""
     stepping, ready = threading.Semaphore(0), threading.Semaphore(0)
-    catch_up, runner = Follower.catch_up, engine.core._share.runner
+    catch_up, runner = GrammarCursor.catch_up, engine.core._share.runner
     step = runner.step
 
-    def during_the_step(follower, *args):
+    def during_the_step(cursor, *args):
         assert stepping.acquire(timeout=30)
-        catch_up(follower, *args)
+        catch_up(cursor, *args)
         ready.release()
 
     def slow_step(chunks):
@@ -332,7 +332,7 @@ async def test_a_mask_that_is_ready_by_the_draw_costs_no_step(engine, monkeypatc
         assert ready.acquire(timeout=30)
         return step(chunks)
 
-    monkeypatch.setattr(Follower, "catch_up", during_the_step)
+    monkeypatch.setattr(GrammarCursor, "catch_up", during_the_step)
     monkeypatch.setattr(runner, "step", slow_step)
     tokens = await engine.generate(grammar=WORDS)
     assert engine.roster().steps == len(tokens)

@@ -7,7 +7,7 @@ from llguidance import LLMatcher
 from msgspec.structs import replace
 
 from actors.engine_core import grammar as module
-from actors.engine_core.grammar import Follower, GrammarError, Matchers
+from actors.engine_core.grammar import GrammarCursor, GrammarError, Matchers
 from actors.grammar_tokens import grammar_tokenizer
 from npu import hub
 from npu.spec import read_spec
@@ -30,16 +30,16 @@ def follow(tokenizer):
 
     def follow(grammar, output=(), until=math.inf):
         tokens = tokenizer.tokenize_str(output) if isinstance(output, str) else output
-        follower = Follower(grammar, tokens)
-        follower.build(matchers)
-        follower.catch_up(matchers.consume, until)
-        return follower
+        cursor = GrammarCursor(grammar, tokens)
+        cursor.build(matchers)
+        cursor.catch_up(matchers.consume, until)
+        return cursor
 
     return follow
 
 
-def allowed(follower):
-    bits = np.unpackbits(np.frombuffer(follower.mask(), np.uint8), bitorder="little")
+def allowed(cursor):
+    bits = np.unpackbits(np.frombuffer(cursor.mask(), np.uint8), bitorder="little")
     return np.flatnonzero(bits).tolist()
 
 
@@ -48,20 +48,20 @@ def test_a_replayed_output_gives_the_mask_that_following_it_gave(follow):
     fields = {"a long forced name": text, "größe": {"enum": ["小さい", "big"]}, "last": text}
     schema = {"properties": fields, "required": list(fields), "additionalProperties": False}
     grammar = LLMatcher.grammar_from_json_schema({"type": "object", **schema})
-    random, follower = np.random.default_rng(0), follow(grammar)
-    while (token := int(random.choice(allowed(follower)))) not in (IM_END, END_OF_TEXT):
-        follower.output.append(token)
-        assert follower.mask() is None
-        follower.catch_up(LLMatcher.consume_token, math.inf)
-        assert follower.mask() == follow(grammar, follower.output).mask()
-    assert len(follower.output) > len(json.dumps(list(fields)).split())
+    random, cursor = np.random.default_rng(0), follow(grammar)
+    while (token := int(random.choice(allowed(cursor)))) not in (IM_END, END_OF_TEXT):
+        cursor.output.append(token)
+        assert cursor.mask() is None
+        cursor.catch_up(LLMatcher.consume_token, math.inf)
+        assert cursor.mask() == follow(grammar, cursor.output).mask()
+    assert len(cursor.output) > len(json.dumps(list(fields)).split())
 
 
 def test_a_long_replay_is_cut_into_turns(follow):
-    follower = follow("start: /[a-z ]+/", "one two three", until=0)
-    assert follower.mask() is None
-    follower.catch_up(LLMatcher.consume_token, math.inf)
-    assert follower.mask() == follow("start: /[a-z ]+/", "one two three").mask()
+    cursor = follow("start: /[a-z ]+/", "one two three", until=0)
+    assert cursor.mask() is None
+    cursor.catch_up(LLMatcher.consume_token, math.inf)
+    assert cursor.mask() == follow("start: /[a-z ]+/", "one two three").mask()
 
 
 def test_a_complete_grammar_allows_every_eos_token_and_nothing_else(follow):
@@ -69,9 +69,9 @@ def test_a_complete_grammar_allows_every_eos_token_and_nothing_else(follow):
 
 
 def test_ids_that_only_pad_the_logits_are_never_allowed(follow, tokenizer):
-    follower = follow("start: /(?s:.*)/")
-    assert len(follower.mask()) * 8 >= tokenizer.vocab_size
-    assert max(allowed(follower)) < tokenizer.vocab_size - PADDING
+    cursor = follow("start: /(?s:.*)/")
+    assert len(cursor.mask()) * 8 >= tokenizer.vocab_size
+    assert max(allowed(cursor)) < tokenizer.vocab_size - PADDING
 
 
 def test_an_eos_token_that_a_grammar_spells_out_is_allowed_only_at_its_end(follow):

@@ -107,7 +107,7 @@ async def test_more_kv_than_the_store_holds_crosses_whole(host):
 @pytest.mark.parametrize("end", ["aborted", "refused", "store died"])
 async def test_a_move_that_is_cut_short_frees_its_copies_at_once(host, waiting, end):
     sent, received = (4 * ROOM, 0) if waiting is PutKv else (CHUNK, 4 * ROOM)
-    cargos = host.move(PutKv, sent), host.move(GetKv, received)
+    cargos = [host.move(PutKv, sent), host.move(GetKv, received)]
     await host.until(lambda: sum(cargo.shipped for cargo in cargos) == 2)
 
     if end == "aborted":
@@ -117,5 +117,5 @@ async def test_a_move_that_is_cut_short_frees_its_copies_at_once(host, waiting, 
         host.store.down(Down(TRANSFER, "transfer", "crashed", "killed"))
     host.table.release(ID)
     await host.until(lambda: not host.tasks)
-    del cargos
+    cargos.clear()
     assert not list(host.copies)

@@ -1,7 +1,7 @@
 import pytest
 
 from actors.engine_core.scheduler import Limits, Scheduler, State
-from actors.engine_core.stride import Stride
+from actors.engine_core.step_size import StepSize
 from actors.messages import Image
 from tests.actors.engine_core.simulation import LAYOUT, STOP_TOKEN, Engine, request
 from tests.seeded import seeded
@@ -83,15 +83,15 @@ def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(lengths, counts):
     ids=["cpu", "accelerator", "slow-to-launch", "large-model-on-a-cpu"],
 )
 def test_chunks_settle_at_what_fits_a_steps_time(fixed_s, token_s, beside_streams, alone):
-    scheduler, stride = scheduler_of(10_000, batch_tokens=512), Stride()
+    scheduler, step_size = scheduler_of(10_000, batch_tokens=512), StepSize()
     stream, (prompt,) = decoding(scheduler, request(9, [9])), prompts_of(scheduler, 30_000)
-    stride.observe(1, 0, fixed_s + token_s)
+    step_size.observe(1, 0, fixed_s + token_s)
 
     def settled():
         for _ in range(10):
-            ((batch,), _) = scheduler.plan(stride)
+            ((batch,), _) = scheduler.plan(step_size)
             tokens = sum(count for _, count in batch)
-            stride.observe(tokens, dict(batch)[prompt], fixed_s + tokens * token_s)
+            step_size.observe(tokens, dict(batch)[prompt], fixed_s + tokens * token_s)
         return dict(batch)[prompt]
 
     assert settled() == beside_streams

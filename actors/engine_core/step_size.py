@@ -11,7 +11,7 @@ PROMPTS_ALONE_S = 0.5
 _QUICKEST_STEPS = 4
 
 
-class Stride:
+class StepSize:
     def __init__(self) -> None:
         self._token_s: float | None = None
         self._quickest_s = math.inf

@@ -15,7 +15,7 @@ from supervisor.context import Context
 _CONNECT_TRIES = 3
 
 
-class Couriers:
+class Porters:
     def __init__(
         self, context: Context, conf: TransferConf, exchange: Exchange, arena_fd: int
     ) -> None:
