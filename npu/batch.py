@@ -71,6 +71,10 @@ class Chunk:
     # All of the sequence's images, in order, wherever the chunk lies. Only M-RoPE heeds them.
     grids: Sequence[Grid] = ()
 
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
 
 @dataclass(slots=True)
 class Draw:

@@ -79,7 +79,7 @@ class Forward:
             if rows <= max(_KEPT_ROWS, len(chunks)):
                 inputs = self._kept[rows] = self._allocate(rows, rows, self._text.max_positions)
             else:
-                longest = max(chunk.start + len(chunk.tokens) for chunk in chunks)
+                longest = max(chunk.end for chunk in chunks)
                 inputs = self._allocate(rows, len(chunks), longest)
         inputs.paging.load_causal(chunks, self.cache)
         self._model.rotary(chunks, inputs.paging.rows[:, 0], inputs.rotary)

@@ -53,8 +53,7 @@ class Head:
         rows = self._rows(hidden, "sampling")
         for (logits, best), chunk in zip(rows, chunks, strict=not self._ranks.rank):
             assert chunk.sampling is not None
-            position = chunk.start + len(chunk.tokens)
-            draws.append(draw(logits, best, chunk.sampling, chunk.rules, position))
+            draws.append(draw(logits, best, chunk.sampling, chunk.rules, chunk.end))
         return draws
 
     def _score(self, hidden: Tensor, scoring: Scoring) -> None:

@@ -100,7 +100,7 @@ class LanguageRunner:
             if chunk.scoring is not None:
                 wanted += range(rows, rows + len(chunk.scoring.targets))
             rows += len(chunk.tokens)
-            longest = max(longest, chunk.start + len(chunk.tokens))
+            longest = max(longest, chunk.end)
             if chunk.sampling is not None:
                 wanted.append(rows - 1)
         kind = Turn.of_step(len(chunks), rows)

@@ -105,8 +105,7 @@ class Paging:
         tables: list[int] = []
         self.cost = 1
         for chunk in chunks:
-            end = chunk.start + len(chunk.tokens)
-            if not 0 <= chunk.start < end:
+            if not 0 <= chunk.start < (end := chunk.end):
                 raise ValueError(f"a chunk cannot cover tokens [{chunk.start}, {end})")
             for position in range(chunk.start, end):
                 rows += (position, position + 1, len(tables))

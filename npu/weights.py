@@ -252,32 +252,6 @@ class Checkpoint:
         )
 
 
-class ShapesOnly(Checkpoint):
-    """Has whatever is asked for, on the meta device: a model builds from its config files alone."""
-
-    def __init__(self, spec: ModelSpec) -> None:
-        super().__init__(spec, lambda _: None)
-
-    def _is_quantized(self, name: str) -> bool:
-        """As in published checkpoints, the language model's layers are, and nothing else."""
-        in_layer = ".layers." in name and "vision" not in name
-        return in_layer and self._spec.quantization is not None
-
-    def _open(self) -> dict[str, TensorFile]:
-        return {}
-
-    def _check(
-        self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
-    ) -> torch.dtype:
-        return self._dtype if self._dtype in dtypes else dtypes[0]
-
-    def _block(self, name: str, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
-        return torch.empty(len(rows), len(columns), dtype=dtype, device="meta")
-
-    def _int8_bytes(self, name: str, inputs: int, rows: range, form: Int8Form) -> Tensor:
-        return torch.empty(form.size, dtype=torch.uint8, device="meta")
-
-
 def _words(values: range) -> range:
     """The packed words that hold them."""
     return range(values.start // PACKED, -(-values.stop // PACKED))

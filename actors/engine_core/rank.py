@@ -11,7 +11,7 @@ from actors.engine_core.share import Share
 from actors.messages import Abort, Audit, Failed, Roster, Standing, Wait
 from actors.transfer.client import StoreError, Stores
 from npu.batch import Chunk
-from npu.ranks import Group
+from npu.group import Group
 from supervisor.actor import Actor
 from supervisor.context import Context
 from supervisor.control import Identity, Load, Notice

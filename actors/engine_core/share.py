@@ -9,8 +9,9 @@ from actors.args import EngineArgs
 from actors.engine_core.mover import Mover
 from actors.engine_core.pieces import Piece, split
 from npu.device.forward import Steps
+from npu.group import Group, share_threads
 from npu.language import LanguageRunner
-from npu.ranks import ALONE, Group, RankError, Ranks, share_threads
+from npu.ranks import ALONE, RankError, Ranks
 from npu.shard import Shard
 from npu.spec import ModelError
 from supervisor.actor import CannotStart

@@ -16,12 +16,13 @@ from torch.nn import functional
 
 from npu.backends.accelerator import Accelerator, Product
 from npu.backends.base import Projection
-from npu.backends.int8 import Int8Matrix, regroup
+from npu.backends.regroup import Int8Matrix, regroup
 from npu.device.faults import DeviceFault
+from npu.device.kinds import KINDS
 from npu.device.paging import Batch, Segments
 from npu.spec import DType, ModelError
 
-_HEAD_DIMS = (64, 128, 192)
+_KIND = KINDS["npu"]
 _MAX_SEQUENCES = 4096
 _MAX_HEADS = 256
 _MAX_GROUP = 64
@@ -33,7 +34,7 @@ _ops: Any = torch.ops.npu
 
 
 class AscendBackend(Accelerator):
-    block_size = 128
+    block_size = _KIND.block_size
 
     def __init__(self, device: torch.device, dtype: DType, tick: Callable[[str], None]) -> None:
         if dtype == "float32":
@@ -141,10 +142,7 @@ class AscendBackend(Accelerator):
         return logits.masked_fill((logits < least) & (top_p[:, None] < 1), -torch.inf)
 
     def page_width(self, head_dim: int) -> int:
-        """The documents list 128 and 192. CANN also takes 64, which is not worth padding to."""
-        if head_dim in _HEAD_DIMS or head_dim > 192:
-            return head_dim
-        return 128 if head_dim < 128 else 192
+        return _KIND.page_width(head_dim)
 
     def capture(self, work: Callable[[], object]) -> Callable[[Batch], None]:
         """Attention's lengths are host values, so each replay first updates them in the graph."""
@@ -237,7 +235,7 @@ class AscendBackend(Accelerator):
 
 
 def _is_within_limits(heads: int, kv_heads: int, width: int) -> bool:
-    return width in _HEAD_DIMS and heads <= min(_MAX_HEADS, _MAX_GROUP * kv_heads)
+    return width in _KIND.head_dims and heads <= min(_MAX_HEADS, _MAX_GROUP * kv_heads)
 
 
 def _padded(heads: Tensor, width: int) -> Tensor:

@@ -90,7 +90,7 @@ class DeviceHead(Head):
             mask = None
             if chunk.rules and chunk.rules.mask and (mask := chunk.rules.mask()) is None:
                 late.add(i)
-            asks.append(Ask(chunk.sampling, chunk.rules, mask, chunk.start + len(chunk.tokens)))
+            asks.append(Ask(chunk.sampling, chunk.rules, mask, chunk.end))
         # A sort needs several times the memory of its rows.
         for start in range(0, len(asks), SLICE_ROWS):
             self._pace.mark("sampling")

@@ -64,6 +64,7 @@ KINDS = {
         health="npu-smi info -i {} -t health",
         board="npu-smi info -i {} -t board",
         logs=("ASCEND_PROCESS_LOG_PATH", "~/ascend/log", "debug/plog/plog-{pid}_*.log"),
+        # The documents list 128 and 192. CANN also takes 64, which is not worth padding to.
         head_dims=(64, 128, 192),
     ),
     "cuda": Kind(

@@ -1,4 +1,4 @@
-"""The KV cache on an accelerator, and a step's tables in the forms that fused attention takes."""
+"""A step's tables on an accelerator, in the forms that fused attention takes."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass

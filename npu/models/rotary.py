@@ -32,7 +32,7 @@ class Rotary:
         else:
             places: list[tuple[int, int, int]] = []
             for chunk in chunks:
-                places += positions(chunk.start, chunk.start + len(chunk.tokens), chunk.grids)
+                places += positions(chunk.start, chunk.end, chunk.grids)
             turns = torch.from_numpy(np.array(places, np.int32).take(self._axes, axis=1))
         angles = turns * self._frequencies
         torch.cat([angles.cos(), angles.sin()], dim=1, out=out)

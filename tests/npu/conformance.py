@@ -1,6 +1,7 @@
 """Runs an operation on a back end and on the reference, from the same values, and compares."""
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -10,6 +11,7 @@ from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk
 from npu.device.paging import Batch
 from npu.gptq import Groups
+from npu.int8 import Int8Form
 from npu.paging import KVCache, Paging
 from npu.spec import BLOCK_SIZE
 
@@ -32,13 +34,25 @@ def assert_close(actual, expected, dtype):
     assert errors.max() <= BOUNDS[dtype]
 
 
+def at_load(weight, strips=True):
+    form = Int8Form(len(weight), range(weight.shape[1]), strips)
+    words, groups = form.unpack(form.make(weight.float().__getitem__, weight.shape[1]))
+    return Projection(words, None, groups)
+
+
 def random_linear(kind, inputs, outputs, dtype, groups=None, symmetric=False):
-    """Given each input's group, the weights are quantized. Given a list, each projection's own."""
+    """Given each input's group, the weights are quantized. Given a list, each projection's own.
+
+    With the dtype "int8" they are quantized as at load.
+    """
+    is_int8, dtype = dtype == "int8", "float32" if dtype == "int8" else dtype
 
     def projection(i, size, has_bias):
         bias = random(dtype, size) if has_bias else None
         if groups is None:
             weight = torch.randn(size, inputs) / inputs**0.5
+            if is_int8:
+                return replace(at_load(weight), bias=bias)
             return Projection(weight.to(getattr(torch, dtype)), bias)
         of_input = (groups[i] if isinstance(groups, list) else groups).int()
         words = torch.randint(256, (inputs // 4, 4 * size), dtype=torch.uint8).view(torch.int32)

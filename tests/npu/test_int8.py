@@ -19,7 +19,8 @@ from npu.gptq import dequantize
 from npu.language import LanguageRunner
 from npu.shard import Shard
 from npu.spec import read_spec
-from npu.weights import Checkpoint, ShapesOnly
+from npu.weights import Checkpoint
+from tests.npu.shapes_only import ShapesOnly
 from tests.npu.test_parity import PROSE
 from tests.npu.test_ranks import BLOCKS, PROMPT, TOP, Replica, assert_alike
 

@@ -3,7 +3,6 @@
 import math
 import os
 import shutil
-from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,13 +16,11 @@ from npu.backends.builds import is_built, supported_instruction_sets
 from npu.backends.cpu import CpuBackend
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk
-from npu.gptq import Groups
-from npu.int8 import Int8Form
 from npu.paging import KVCache, Paging
 from npu.spec import BLOCK_SIZE, ModelError
+from tests.npu.conformance import REFERENCE, at_load, random_linear
 
 DTYPES = ["float32", "bfloat16", "float16"]
-REFERENCE = ReferenceBackend(lambda label: None)
 # From test_kernels_sanitized.py: a folder of builds that take the place of the installed ones.
 if SANITIZED := os.environ.get("SANITIZED_KERNELS"):
     backends.__path__.insert(0, SANITIZED)
@@ -60,38 +57,6 @@ def assert_projects(backend, linear, x):
     assert torch.equal(guarded[-1], expected[-1])
 
 
-def at_load(weight, strips=True):
-    form = Int8Form(len(weight), range(weight.shape[1]), strips)
-    words, groups = form.unpack(form.make(weight.float().__getitem__, weight.shape[1]))
-    return Projection(words, None, groups)
-
-
-def random_linear(kind, inputs, outputs, dtype, groups=None):
-    """Given each input's group, the weights are quantized."""
-
-    def projection(size, bias):
-        if groups is not None:
-            words = torch.randint(256, (inputs // 4, 4 * size), dtype=torch.uint8).view(torch.int32)
-            zeros = torch.randint(256, (int(groups.max()) + 1, size), dtype=torch.uint8)
-            scales = torch.rand(zeros.shape) / 50 / inputs**0.5
-            offsets = torch.randn(size) if bias else None
-            return Projection(words, offsets, Groups(groups.int(), zeros, scales))
-        weight, offsets = torch.randn(size, inputs) / inputs**0.5, torch.randn(size)
-        if dtype == "int8":
-            return replace(at_load(weight), bias=offsets if bias else None)
-        return Projection(weight.to(getattr(torch, dtype)), offsets if bias else None)
-
-    rms = Norm(torch.randn(inputs), None, 1e-5)
-    layer = Norm(torch.randn(inputs), torch.randn(inputs), 1e-5)
-    parts = (projection(outputs, True), projection(outputs, False), projection(3, True))
-    return {
-        "qkv": Linear(parts, rms),
-        "swiglu": Linear(parts[:2], rms, "swiglu"),
-        "gelu": Linear(parts[:1], layer, "gelu"),
-        "residual": Linear(parts[1:2], residual=True),
-    }[kind]
-
-
 @pytest.mark.parametrize("kind", ["qkv", "swiglu", "gelu", "residual"])
 @pytest.mark.parametrize(
     ("stored", "dtype"), [*((dtype, dtype) for dtype in DTYPES), ("bfloat16", "float32")]
@@ -111,7 +76,7 @@ def test_quantized_projections_match_the_reference(native, kind, dtype, desc_act
     backend = native(dtype)
     for inputs, outputs, group_size in [(4, 5, 4), (100, 41, 24), (260, 112, 128), (68, 3301, 68)]:
         order = torch.randperm(inputs) if desc_act else torch.arange(inputs)
-        linear = random_linear(kind, inputs, outputs, None, order // group_size)
+        linear = random_linear(kind, inputs, outputs, "float32", order // group_size)
         for rows in [1, 2, 4, 5, 8, 9, 201 if outputs < 1000 else 3]:
             assert_projects(backend, linear, torch.randn(rows, inputs) + 0.5)
 
@@ -145,7 +110,7 @@ def test_fixed_point_survives_the_largest_sums_and_values(native, quantized, siz
 
 @pytest.mark.parametrize("group", [-1, 2])
 def test_a_quantized_projection_refuses_a_group_that_has_no_scales(native, group):
-    linear = random_linear("residual", 8, 5, None, torch.arange(8) // 4)
+    linear = random_linear("residual", 8, 5, "float32", torch.arange(8) // 4)
     linear.projections[0].groups.of_input[7] = group
     with pytest.raises(ValueError, match="outside the scales"):
         native().prepare(linear)(torch.zeros(1, 8), torch.zeros(1, 5))

@@ -14,9 +14,10 @@ from actors.engine_core.pieces import split
 from bench import checkpoints
 from bench.gptq_checkpoint import write_gptq
 from npu.batch import Chunk, Sampling, Scoring
+from npu.group import Group
 from npu.language import LanguageRunner
 from npu.outline import Outline
-from npu.ranks import Collective, Group, RankError
+from npu.ranks import Collective, RankError
 from npu.shard import Shard
 from npu.spec import read_spec
 

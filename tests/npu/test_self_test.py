@@ -101,5 +101,6 @@ def test_a_wrong_cpu_kernel_costs_speed_alone_or_refuses_the_start(tmp_path, mon
 
 def test_the_plan_knows_the_shape_of_an_ascend_cache():
     kind, backend = KINDS["npu"], AscendBackend(CPU, "bfloat16", len)
-    assert kind.block_size == backend.block_size
-    assert all(kind.page_width(size) == backend.page_width(size) for size in range(2, 300, 2))
+    assert kind.block_size == backend.block_size == 128
+    for size, width in {32: 128, 64: 64, 80: 128, 128: 128, 130: 192, 192: 192, 256: 256}.items():
+        assert kind.page_width(size) == backend.page_width(size) == width

@@ -10,7 +10,8 @@ from npu.models.decoder import Decoder
 from npu.shard import Shard, workable_sizes
 from npu.spec import ModelError, read_spec
 from npu.vision import build_tower
-from npu.weights import Checkpoint, ShapesOnly
+from npu.weights import Checkpoint
+from tests.npu.shapes_only import ShapesOnly
 from tests.published import CONFIGS, GPTQ, write_config
 
 B7, B72, B32, B1 = CONFIGS

@@ -7,7 +7,7 @@ from unittest.mock import Mock
 
 import torch.distributed as dist
 
-from npu.ranks import _process_group
+from npu.process_group import _process_group
 
 
 def test_on_cards_no_rank_goes_on_until_the_slowest_has_loaded(monkeypatch):
