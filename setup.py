@@ -1,9 +1,11 @@
 """Builds the CPU kernels, once for each instruction set. The rest is in pyproject.toml."""
 
+import copy
 import platform
 from glob import glob
 
 from setuptools import Extension, setup
+from setuptools.command.build_ext import build_ext
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c", "-mprfchw"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
@@ -26,4 +28,20 @@ kernels = [
     for name, flags in INSTRUCTION_SETS.items()
 ]
 
-setup(ext_modules=kernels if (platform.system(), platform.machine()) == ("Linux", "x86_64") else [])
+
+class BuildAllAtOnce(build_ext):
+    def build_extensions(self) -> None:
+        self.parallel = self.parallel or len(self.extensions)
+        super().build_extensions()
+
+    def build_extension(self, ext: Extension) -> None:
+        # They share their source, so in one folder they would share an object file too.
+        own = copy.copy(self)
+        own.build_temp = f"{self.build_temp}/{ext.name}"
+        build_ext.build_extension(own, ext)
+
+
+setup(
+    ext_modules=kernels if (platform.system(), platform.machine()) == ("Linux", "x86_64") else [],
+    cmdclass={"build_ext": BuildAllAtOnce},
+)
