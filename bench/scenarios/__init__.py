@@ -1,0 +1,1 @@
+"""Five failures that were reported against other servers, staged against Vigil."""
