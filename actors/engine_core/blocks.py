@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from collections import OrderedDict
 from collections.abc import Sequence
 
 from actors.messages import Image
@@ -24,8 +25,9 @@ class BlockPool:
         self.size = size
         # A stack, so that the same few pages of a large cache stay resident.
         self._empty = list(reversed(range(size)))
-        # Cached blocks that nobody uses, least recently used first.
-        self._evictable: dict[int, None] = {}
+        # Cached blocks that nobody uses, least recently used first. A plain dict would look for
+        # its first key past all those that were evicted before.
+        self._evictable: OrderedDict[int, None] = OrderedDict()
         self._users = [0] * size
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}

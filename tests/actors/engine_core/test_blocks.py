@@ -1,3 +1,5 @@
+import time
+
 from actors.engine_core.blocks import BlockPool, block_hash
 from actors.messages import Image
 from tests.actors.engine_core.simulation import LAYOUT
@@ -31,6 +33,20 @@ def test_empty_blocks_are_used_first_and_then_the_least_recently_used_cached_one
 
     assert [pool.allocate(), pool.allocate()] == [empty, b]
     assert (pool.find(b"a"), pool.find(b"b")) == (a, None)
+
+
+def test_a_block_from_a_full_cache_costs_about_as_much_as_an_empty_one():
+    pool = BlockPool(200_000)
+
+    def cpu_s_to_cache(hashes):
+        began = time.thread_time()
+        for hash in hashes:
+            pool.remember(block := pool.allocate(), hash.to_bytes(4))
+            pool.release(block)
+        return time.thread_time() - began
+
+    filling_s = cpu_s_to_cache(range(pool.size))
+    assert cpu_s_to_cache(range(pool.size, 2 * pool.size)) < 15 * filling_s
 
 
 @seeded(100)
