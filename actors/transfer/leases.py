@@ -2,7 +2,7 @@
 
 import itertools
 from bisect import insort
-from collections import Counter
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -30,6 +30,8 @@ from supervisor.control import Identity
 # Only a backstop: a lease ends with its request, or with its owner's death.
 EXPIRY_S = 60.0
 
+_LEASE_ENDED = "the request's lease has ended"
+
 
 @dataclass(eq=False)
 class _Item:
@@ -51,6 +53,8 @@ class _Lease:
     renewed_at: float
     granted: bool = False
     items: set[_Item] = field(default_factory=set)
+    # Readers that wait for a chunk of its KV to be sealed.
+    gets: list[tuple[Identity, Get]] = field(default_factory=list)
     calls: int = 0
 
 
@@ -72,12 +76,12 @@ class LeaseTable:
         self._generations = itertools.count()
         self._items: dict[str, _Item] = {}
         # Embeddings that nobody holds, least recently used first.
-        self._cache: dict[str, _Item] = {}
+        self._cache: OrderedDict[str, _Item] = OrderedDict()
         self._cached_bytes = 0
         self._leases: dict[str, _Lease] = {}
         # Both in order of arrival.
         self._waiting_leases: list[_Lease] = []
-        self._waiting_calls: list[tuple[Identity, Put | Get]] = []
+        self._waiting_puts: list[tuple[Identity, Put]] = []
         self.counters = Counter(embedding_queries=0, embedding_hits=0)
 
     def __contains__(self, id: str) -> bool:
@@ -111,7 +115,9 @@ class LeaseTable:
 
     def down(self, who: Identity) -> None:
         """Its leases end. Its pins stay, since a frozen writer may wake up."""
-        self._waiting_calls = [entry for entry in self._waiting_calls if entry[0] != who]
+        self._waiting_puts = [entry for entry in self._waiting_puts if entry[0] != who]
+        for lease in self._leases.values():
+            lease.gets = [entry for entry in lease.gets if entry[0] != who]
         self._release([lease for lease in self._leases.values() if lease.owner == who])
 
     def reaped(self, who: Identity) -> None:
@@ -125,14 +131,20 @@ class LeaseTable:
             case Has(key=key):
                 written = key in self._items and self._items[key].checksum is not None
                 self._reply(caller, Done(call.call) if written else Refused(call.call, "absent"))
-            case Put() | Get():
-                insort(self._waiting_calls, (caller, call), key=self._arrival)
-            case Seal() | Unpin():
+            case Put():
+                insort(self._waiting_puts, (caller, call), key=self._arrival)
+            case Get():
+                self._get(caller, call)
+            case Unpin():
                 self._reply(caller, self._unpin(caller, call))
+            case Seal(handle=handle):
+                self._reply(caller, self._unpin(caller, call))
+                for id in self._items[handle.key].leases if handle.key in self._items else ():
+                    self._retry_gets(self._leases[id])
         self._settle()
 
     def standings(self) -> list[Standing]:
-        putting = {call.lease for _, call in self._waiting_calls if isinstance(call, Put)}
+        putting = {put.lease for _, put in self._waiting_puts}
         # Room that only the pins of a process that will not die are holding is not coming back.
         held = {item.pool for item in self._items.values() if item.leases}
 
@@ -152,15 +164,16 @@ class LeaseTable:
     def statistics(self) -> dict[str, int]:
         capacity = self._embeddings.size + self._kv.size
         used = capacity - self._embeddings.free_bytes - self._kv.free_bytes
+        gets = sum(len(lease.gets) for lease in self._leases.values())
         return {
             "capacity_bytes": capacity,
             "leased_bytes": used - self._cached_bytes,
             "cached_bytes": self._cached_bytes,
             "leases": len(self._leases),
-            "waiting": len(self._waiting_leases) + len(self._waiting_calls),
+            "waiting": len(self._waiting_leases) + len(self._waiting_puts) + gets,
         }
 
-    def _arrival(self, entry: tuple[Identity, Put | Get]) -> int:
+    def _arrival(self, entry: tuple[Identity, Put]) -> int:
         lease = self._leases.get(entry[1].lease or "")
         return lease.asked.arrival if lease else -1
 
@@ -172,28 +185,26 @@ class LeaseTable:
             for item in lease.items:
                 item.leases.remove(lease.asked.id)
                 self._tidy(item)
+            self._retry_gets(lease)
         self._settle()
 
     def _settle(self) -> None:
-        """Answers all that can be answered now. Nobody gets room ahead of an earlier request."""
+        """Grants all the room that can be granted now, and none ahead of an earlier request."""
         while self._waiting_leases and self._fits(self._waiting_leases[0]):
             self._grant(self._waiting_leases.pop(0))
-        waiting, self._waiting_calls = self._waiting_calls, []
+        waiting, self._waiting_puts = self._waiting_puts, []
         kv_queue_is_clear = True
-        for caller, call in waiting:
+        for caller, put in waiting:
             reply: FromStore | None
-            if call.lease is None:
-                assert isinstance(call, Put)
-                reply = self._put_embeddings(caller, call)
-            elif (lease := self._leases.get(call.lease)) is None:
-                reply = Refused(call.call, "the request's lease has ended")
-            elif isinstance(call, Get):
-                reply = self._get(caller, call, lease)
+            if put.lease is None:
+                reply = self._put_embeddings(caller, put)
+            elif (lease := self._leases.get(put.lease)) is None:
+                reply = Refused(put.call, _LEASE_ENDED)
             else:
-                reply = self._put_kv(caller, call, lease) if kv_queue_is_clear else None
+                reply = self._put_kv(caller, put, lease) if kv_queue_is_clear else None
                 kv_queue_is_clear = reply is not None
             if reply is None:
-                self._waiting_calls.append((caller, call))
+                self._waiting_puts.append((caller, put))
             else:
                 self._reply(caller, reply)
 
@@ -246,14 +257,22 @@ class LeaseTable:
         self._hold(lease, item)
         return self._pin(caller, put.call, item)
 
-    def _get(self, caller: Identity, get: Get, lease: _Lease) -> FromStore | None:
-        item = self._items.get(get.key)
-        if item is not None and item in lease.items and item.checksum is not None:
+    def _get(self, caller: Identity, get: Get) -> None:
+        lease, item = self._leases.get(get.lease), self._items.get(get.key)
+        if lease is None:
+            self._reply(caller, Refused(get.call, _LEASE_ENDED))
+        elif item is not None and item in lease.items and item.checksum is not None:
             lease.calls += 1
-            return self._pin(caller, get.call, item)
-        if get.key in lease.asked.embeddings:
-            return Refused(get.call, "another reader found the embeddings damaged")
-        return None
+            self._reply(caller, self._pin(caller, get.call, item))
+        elif get.key in lease.asked.embeddings:
+            self._reply(caller, Refused(get.call, "another reader found the embeddings damaged"))
+        else:
+            lease.gets.append((caller, get))
+
+    def _retry_gets(self, lease: _Lease) -> None:
+        waiting, lease.gets = lease.gets, []
+        for caller, get in waiting:
+            self._get(caller, get)
 
     def _pin(self, caller: Identity, call: int, item: _Item) -> Granted:
         item.pins[caller] += 1

@@ -1,3 +1,4 @@
+import cProfile
 import itertools
 
 import pytest
@@ -177,6 +178,35 @@ def test_damaged_embeddings_are_not_served_again_and_the_next_lease_has_them_enc
 def test_embeddings_of_another_size_than_was_leased_are_refused(store):
     store.lease(1, a=4)
     assert store.call(WRITER, Put, "a", 5).cause == "5 bytes were made, but 4 were leased"
+
+
+def test_a_reader_that_is_down_is_given_no_pin_and_no_answer(store):
+    store.lease(1)
+    get = store.send(READER, Get, "kv", "1")
+    assert store.table.statistics()["waiting"] == 1
+    store.table.down(READER)
+    store.write("kv", 4, "1")
+    store.table.release("1")
+
+    assert get not in store.replies
+    assert store.leased() == 0
+
+
+def test_a_hand_over_costs_the_same_however_many_others_wait_for_their_kv():
+    def function_calls(others):
+        store = Store()
+        for arrival in range(1, 1 + others):
+            store.lease(arrival)
+            store.send(READER, Get, f"kv/{arrival}", str(arrival))
+        with cProfile.Profile() as profile:
+            store.lease(0)
+            get = store.send(READER, Get, "kv", "0")
+            store.write("kv", 4, "0")
+            store.call(READER, Unpin, store.replies[get].handle)
+            store.table.release("0")
+        return sum(each.callcount for each in profile.getstats())
+
+    assert function_calls(others=500) < 2 * function_calls(others=1)
 
 
 class World(Store):
