@@ -14,6 +14,7 @@ from supervisor.faults import Faults
 from supervisor.link import Link
 from supervisor.page import Page
 from supervisor.tcp import Site, TcpLink
+from supervisor.ticking import Ticking
 from supervisor.worker import Phase, Worker
 
 # How long a broken link may go without the supervisor's word on why.
@@ -54,6 +55,10 @@ class Context:
         self._last_down: dict[str, int] = {}
         # A successor may run beside its predecessor, and go down first.
         self._alive: set[Identity] = set()
+        # In a burst, one turn of the event loop can outlast the stall time-out, and no timer fires.
+        # So each message and each step of a task is progress. Other callbacks may call this too.
+        self.tick = page.lane(0).renew
+        asyncio.get_running_loop().set_task_factory(self._make_task)
         self.spawn(self._accept())
         if site is not None:
             sock, endpoint = tcp.listen(site.ip)
@@ -126,6 +131,11 @@ class Context:
                 link.close()
         self.actor.notice(notice)
 
+    def _make_task(
+        self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any
+    ) -> asyncio.Task[Any]:
+        return asyncio.Task(Ticking(coroutine, self.tick), loop=loop, **options)
+
     async def _expect_down(self, peer: Up, cause: str, grace_s: float) -> None:
         await self.clock.sleep(grace_s)
         if not self.is_down(peer.who):
@@ -169,6 +179,7 @@ class Context:
         return link
 
     def _deliver(self, handler: Callable[..., None], *args: object) -> None:
+        self.tick()
         try:
             if self._workers:
                 handler(*args)

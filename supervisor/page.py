@@ -50,6 +50,11 @@ class Lane:
         _write_text(self._memory, _WHERE, where.encode())
         self._words[_TICKS] += 1
 
+    def renew(self) -> None:
+        """A tick in the same place, which counts only while ticks are promised."""
+        if self._words[_ALLOWANCE]:
+            self._words[_TICKS] += 1
+
     def expect(self, allowance_s: float | None, phase: str = "") -> None:
         """Promises ticks at most `allowance_s` apart; None withdraws the promise."""
         self._words[_TICKS] += 1

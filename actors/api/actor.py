@@ -3,14 +3,13 @@
 import asyncio
 import time
 
-from aiohttp import web
-
 from actors.api.admission import Admission
 from actors.api.auditor import Auditor
 from actors.api.departures import Departures
 from actors.api.errors import Fault
 from actors.api.flight import Flight, Replica
-from actors.api.http_app import app_runner
+from actors.api.http_app import make_app
+from actors.api.http_server import Runner
 from actors.api.intake import Intake
 from actors.api.ledger import Ledger
 from actors.api.metrics import Metrics
@@ -26,7 +25,7 @@ from npu.spec import ModelError
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
 from supervisor.control import Census, Cost, Down, Leaving, Load, Note, Notice, Up
-from supervisor.listeners import BACKLOG, CannotListen, tls_context
+from supervisor.listeners import CannotListen, tls_context
 
 _ROUND_S = 0.25
 # A lost host, or a stop that was asked for, is no request's doing.
@@ -74,11 +73,10 @@ class Api(Actor):
             self._ledger,
             self._metrics,
         )
-        runner = app_runner(args.api, routes.table(), self._ledger.record)
+        runner = Runner(make_app(args.api, routes.table(), self._ledger.record), context.tick)
         self._departures.watch(runner)
-        await runner.setup()
         assert context.listener is not None
-        await web.SockSite(runner, context.listener, backlog=BACKLOG, ssl_context=tls).start()
+        await runner.listen(context.listener, tls)
         context.spawn(self._watch_requests())
 
     def notice(self, notice: Notice) -> None:

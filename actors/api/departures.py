@@ -26,7 +26,7 @@ class Departures:
         self._handing_over = False
 
     def watch(self, runner: web.AppRunner) -> None:
-        """Before its `setup`."""
+        """Before it listens."""
         self._runner = runner
         runner.app.on_response_prepare.append(self._end_keep_alive)
 

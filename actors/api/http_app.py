@@ -1,6 +1,5 @@
 """What every route of the API port shares: request ids, JSON answers, and the shape of errors."""
 
-import asyncio
 import logging
 import re
 import secrets
@@ -9,19 +8,17 @@ import traceback
 import msgspec
 from aiohttp import hdrs, web
 from aiohttp.http import HttpProcessingError
-from aiohttp.http_exceptions import LineTooLong
 from aiohttp.typedefs import Handler, Middleware
 
 from actors.api.access import Access
 from actors.api.errors import ApiError
 from actors.api.request.body import MAX_BODY_BYTES
 from conf.schema import ApiConf
-from supervisor.http_log import without_the_clients_bytes
 from supervisor.logs import about
 
 log = logging.getLogger(__name__)
 
-_REQUEST_ID = "x-request-id"
+REQUEST_ID = "x-request-id"
 # What is safe to echo in a header, and to show in a log.
 _USABLE_ID = re.compile(r"[ -~]{1,256}")
 _ID_KEY = web.RequestKey("request_id", str)
@@ -29,50 +26,12 @@ _ERROR_KEY = web.RequestKey("error", ApiError)
 _RETRY_AFTER_S = "1"
 
 
-def app_runner(conf: ApiConf, routes: list[web.RouteDef], outermost: Middleware) -> web.AppRunner:
+def make_app(conf: ApiConf, routes: list[web.RouteDef], outermost: Middleware) -> web.Application:
     access = Access(conf)
     app = web.Application(middlewares=[outermost, _errors, access.guard])
     app.on_response_prepare.extend([_add_request_id, access.add_cors_headers])
     app.add_routes(routes)
-    log.addFilter(without_the_clients_bytes)
-    return _Runner(app)
-
-
-class _Runner(web.AppRunner):
-    async def _make_server(self) -> web.Server:
-        usual = await super()._make_server()
-        # Cancelling the handler is what ends a request everywhere when its client leaves.
-        return _Server(
-            usual.request_handler, request_factory=usual.request_factory, handler_cancellation=True
-        )
-
-
-class _Server(web.Server):
-    def __call__(self) -> web.RequestHandler:
-        loop = asyncio.get_running_loop()
-        return _Connection(self, loop=loop, logger=log, access_log=None)  # type: ignore[arg-type]
-
-
-class _Connection(web.RequestHandler):
-    def handle_error(
-        self,
-        request: web.BaseRequest,
-        status: int = 500,
-        exc: BaseException | None = None,
-        message: str | None = None,
-    ) -> web.StreamResponse:
-        """For what reaches no middleware. aiohttp's own words would quote the line, key and all."""
-        super().handle_error(request, status, exc, message)  # which logs it
-        if isinstance(exc, LineTooLong):
-            error = ApiError(status, f"The URL or a header is over {self.max_line_size:,} bytes")
-        elif isinstance(exc, HttpProcessingError):
-            error = ApiError(status, f"The request is not valid HTTP/1.1: {type(exc).__name__}")
-        else:
-            error = ApiError(status, f"Internal error: {exc!a}", code="internal_error")
-        response = json_response(error.body(), status)
-        response.headers[_REQUEST_ID] = request_id(request)
-        response.force_close()
-        return response
+    return app
 
 
 async def read_body(request: web.Request) -> bytes:
@@ -89,7 +48,7 @@ async def read_body(request: web.Request) -> bytes:
 
 def request_id(request: web.BaseRequest) -> str:
     if _ID_KEY not in request:
-        theirs = request.headers.get(_REQUEST_ID, "")
+        theirs = request.headers.get(REQUEST_ID, "")
         request[_ID_KEY] = theirs if _USABLE_ID.fullmatch(theirs) else secrets.token_hex(16)
     return request[_ID_KEY]
 
@@ -148,4 +107,4 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
 
 
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers[_REQUEST_ID] = request_id(request)
+    response.headers[REQUEST_ID] = request_id(request)

@@ -87,6 +87,26 @@ async def test_one_long_turn_of_many_short_steps_or_messages_is_no_stall(tree):
     assert tree.events("verdict") == []
 
 
+@pytest.mark.parametrize("where", ["toil", "its event loop"])
+@pytest.mark.parametrize("kind", ["hang", "spin"])
+async def test_messages_that_keep_coming_hide_no_hang(tree, kind, where):
+    timeouts = replace(PATIENT, stall_timeout_s=SHORT_S)
+    await tree.start(tree.toy("a", timeouts=timeouts), tree.toy("sender", monitors=("a",)))
+    await tree.noted("sender#0 Up a#0")
+    if where == "toil":
+        tree.cast("a", "work", "sleep")  # from now on, faults strike its worker
+        await tree.noted("a#0 finished sleep")
+    tree.cast("sender", "pester", "a")
+    await tree.noted("sender#0 echoed again")
+    tree.supervisor.lives["a"].tell(Inject(kind))
+    if where == "toil":
+        tree.cast("a", "work", "sleep")
+
+    verdict = await verdict_on(tree, "a")
+    assert verdict.reason == "stalled"
+    assert verdict.detail.endswith(f"in {where}")
+
+
 async def test_a_hang_within_a_phase_is_caught_by_that_phases_own_allowance(tree):
     def toy(phase, name):
         timeouts = replace(PATIENT, **{f"{name}_timeout_s": SHORT_S})

@@ -65,6 +65,8 @@ class Toy(Actor):
     def receive(self, message, sender, link):
         if message.text == "poison":
             raise KeyError("poisoned")
+        if message.text == "toil":
+            time.sleep(0.02)
         self.note("got", message.text, "from", f"{sender.name}#{sender.incarnation}")
         link.post(Pong(message.text))
 
@@ -164,6 +166,15 @@ class Toy(Actor):
     async def block_the_loop(self):
         threading.Event().wait()
 
+    async def crowd_the_loop(self, seconds):
+        """Many short steps that are all ready in one turn."""
+
+        async def step():
+            time.sleep(0.02)  # noqa: ASYNC251
+
+        await asyncio.gather(*(step() for _ in range(round(seconds / 0.02))))
+        self.note("finished the crowd")
+
     async def raise_error(self):
         raise ValueError("a toy\nbroke")
 
@@ -178,6 +189,15 @@ class Toy(Actor):
                 self.peers[name], Pong, lambda pong: self.note("echoed", pong.text)
             )
         self.links[name].post(Ping(text))
+
+    async def flood(self, name, seconds):
+        for text in ["toil"] * round(seconds / 0.02) + ["last"]:
+            await self.ping(name, text)
+
+    async def pester(self, name):
+        while True:
+            await self.ping(name, "again")
+            await asyncio.sleep(0.02)
 
     def send_a_pong(self, name):
         self.links[name].post(Pong("which no mailbox accepts"))

@@ -4,7 +4,8 @@ import aiohttp
 import pytest
 from aiohttp import web
 
-from actors.api.http_app import app_runner
+from actors.api.http_app import make_app
+from actors.api.http_server import Runner
 from actors.api.ledger import CHAT, Ledger
 from conf.schema import ApiConf
 from supervisor.logs import Lines
@@ -22,7 +23,7 @@ async def test_a_bug_ends_its_request_and_logs_the_place_but_not_the_prompt(capl
         raise KeyError(await request.text())
 
     ledger = Ledger(16)
-    runner = app_runner(ApiConf(), [web.post(CHAT, buggy)], ledger.record)
+    runner = Runner(make_app(ApiConf(), [web.post(CHAT, buggy)], ledger.record), lambda: None)
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
