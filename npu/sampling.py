@@ -1,6 +1,7 @@
 """Random draws that depend on the logits, the seed and the position alone."""
 
 import numpy as np
+from numpy.random import SFC64  # by name, or numpy would put this import off until after the fork
 from numpy.typing import NDArray
 
 from npu.batch import Sampling
@@ -56,7 +57,7 @@ def _kth_largest(logits: NDArray[np.float32], k: int) -> float:
 
 def _uniform(seed: int, position: int, size: int) -> NDArray[np.float32]:
     """Between 0 and 1. Built on raw bits, which numpy keeps stable across its versions."""
-    bits = np.random.SFC64(position << 64 | seed).random_raw((size + 1) // 2).view(np.uint32)
+    bits = SFC64(position << 64 | seed).random_raw((size + 1) // 2).view(np.uint32)
     # The winners are the smallest values, so the draw is kept precise near zero.
     uniform = bits[:size].astype(np.float32)
     uniform += np.float32(0.5)

@@ -56,7 +56,7 @@ from npu.language import LanguageRunner
 from npu.vision import VisionRunner
 LanguageRunner(spec, num_blocks=1, tick=len).warm_up()
 VisionRunner(spec, tick=len).warm_up()
-late = [name for name in set(sys.modules) - before if name.startswith(("torch", "transformers"))]
+late = [name for name in set(sys.modules) - before if not name.startswith("npu.backends._")]
 assert not late, late
 """
 
