@@ -15,10 +15,10 @@ from actors.api.ledger import Ledger
 from actors.api.metrics import Metrics
 from actors.api.model_rules import ModelRules
 from actors.api.pipeline import Pipeline
-from actors.api.prompt import ChatTokenizer, TokenizerError
 from actors.api.quarantine import Quarantine
 from actors.api.router import Router
 from actors.api.routes import Routes
+from actors.api.tokenizer.chat import ChatTokenizer, TokenizerError
 from actors.args import ApiArgs
 from actors.messages import Collected, Failed, Parcel, Roster, ToApi, Tokens
 from npu.spec import ModelError

@@ -12,7 +12,7 @@ from actors.api.query import Query
 from actors.api.request.options import Options
 from actors.api.response.base import Usage
 from actors.api.response.text_stream import TextStream
-from actors.api.vocabulary import Vocabulary
+from actors.api.tokenizer.vocabulary import Vocabulary
 
 
 class Choices:

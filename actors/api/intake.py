@@ -18,7 +18,6 @@ from actors.api.grammar.compiler import GrammarCompiler
 from actors.api.grammar.constraint import Constraint
 from actors.api.media import MediaFetcher
 from actors.api.model_rules import ModelRules
-from actors.api.prompt import ChatTokenizer
 from actors.api.query import Prompt, Query, plan_queries
 from actors.api.request.body import invalid
 from actors.api.request.chat import ChatRequest, parse_chat
@@ -29,6 +28,7 @@ from actors.api.request.tokenize import TokenizeRequest, parse_detokenize, parse
 from actors.api.response.base import Response
 from actors.api.response.chat import ChatResponse
 from actors.api.response.completion import CompletionResponse
+from actors.api.tokenizer.chat import ChatTokenizer
 from actors.api.tools.calls import ToolCallStream
 from actors.api.tools.offer import tool_constraint
 from actors.args import ApiArgs

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import pytest
 
-from actors.api.prompt import ChatTokenizer
+from actors.api.tokenizer.chat import ChatTokenizer
 from bench.checkpoints import VOCAB, qwen2, qwen2_5_vl
 from bench.gptq_checkpoint import write_gptq
 from npu.device.cards import present

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from actors.api.prompt import ChatTokenizer
+from actors.api.tokenizer.chat import ChatTokenizer
 from bench.checkpoints import FAMILIES, QWEN_TOKENS, VOCAB
 from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE

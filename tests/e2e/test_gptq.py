@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from actors.api.prompt import ChatTokenizer
+from actors.api.tokenizer.chat import ChatTokenizer
 from bench.checkpoints import FAMILIES, VOCAB
 from bench.gptq_checkpoint import write_gptq
 from supervisor.drill.server import Server

@@ -4,12 +4,12 @@ import asyncio
 import os
 import subprocess
 import sys
-from pathlib import Path
 from socket import socketpair
 
 import msgspec
 
 from actors.api.grammar.worker import Compiled, Ready, Refused, Setup
+from supervisor.module_path import with_our_modules
 
 _MAX_LINE_BYTES = 64 * 2**20
 _REAP_POLL_S = 0.005
@@ -82,14 +82,12 @@ class _Worker:
         self._ready = False
         self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
         self._socket, theirs = socketpair()
-        # -P and PYTHONPATH: the child finds our modules, whatever the current folder holds.
-        path = [str(Path(__file__).parents[3]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with theirs:
             # Not asyncio's, which under uvloop resets the signals that the API ignores.
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "actors.api.grammar.worker"],
                 stdin=theirs.fileno(),
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+                env=with_our_modules(os.environ),
             )
         self._setup = setup
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from actors.api.answer import Piece
 from actors.api.request.options import Options
 from actors.api.response.base import LOWEST_LOGPROB, Json, Response, frozen
+from actors.api.tokenizer.vocabulary import Vocabulary
 from actors.api.tools.calls import ToolCallDelta, ToolCallStream
-from actors.api.vocabulary import Vocabulary
 from actors.messages import Token
 
 

@@ -7,7 +7,7 @@ from actors.api.answer import Piece
 from actors.api.request.completion import CompletionRequest
 from actors.api.response.base import LOWEST_LOGPROB, Json, Response, frozen
 from actors.api.response.text_stream import TextStream
-from actors.api.vocabulary import Vocabulary
+from actors.api.tokenizer.vocabulary import Vocabulary
 from actors.messages import Token
 from npu.batch import Draw
 

@@ -3,7 +3,7 @@
 import codecs
 from collections.abc import Sequence
 
-from actors.api.vocabulary import Vocabulary
+from actors.api.tokenizer.vocabulary import Vocabulary
 
 
 class TextStream:

@@ -5,8 +5,8 @@ import pytest
 from huggingface_hub import snapshot_download
 
 from actors.api.model_rules import ModelRules
-from actors.api.prompt import ChatTokenizer
 from actors.api.request.chat import parse_chat
+from actors.api.tokenizer.chat import ChatTokenizer
 
 
 @dataclass

@@ -8,7 +8,7 @@ import pytest
 from tokenizers import Tokenizer, normalizers, pre_tokenizers
 from transformers import AutoTokenizer
 
-from actors.api.prompt import ChatTokenizer, TokenizerError
+from actors.api.tokenizer.chat import ChatTokenizer, TokenizerError
 from bench.checkpoints import FAMILIES, QWEN_TOKENS, edit_json
 from npu.spec import read_spec
 

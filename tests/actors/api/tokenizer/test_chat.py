@@ -8,7 +8,7 @@ from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from actors.api.errors import ApiError
-from actors.api.prompt import ChatTokenizer, TokenizerError
+from actors.api.tokenizer.chat import ChatTokenizer, TokenizerError
 
 CONTEXT = 8192
 IMAGE = {"type": "image_url", "image_url": {"url": "data:;base64,AA"}}

@@ -4,16 +4,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar, cast
 
-from actors.api.chat_template import ChatTemplate
-from actors.api.control_tokens import IMAGE, ControlTokens
 from actors.api.errors import ApiError
 from actors.api.request.body import invalid
 from actors.api.request.chat import ChatRequest
 from actors.api.request.chat_messages import Message
-from actors.api.tokenizer_files import TokenizerError, TokenizerFiles
+from actors.api.tokenizer.chat_template import ChatTemplate
+from actors.api.tokenizer.control_tokens import IMAGE, ControlTokens
+from actors.api.tokenizer.files import TokenizerError, TokenizerFiles
+from actors.api.tokenizer.vocabulary import Vocabulary
 from actors.api.tools.format import ToolFormat
 from actors.api.tools.prompt import adapt_messages
-from actors.api.vocabulary import Vocabulary
 
 __all__ = ["ChatTokenizer", "TokenizerError"]
 

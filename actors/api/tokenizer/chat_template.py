@@ -16,7 +16,7 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from actors.api.errors import ApiError
 from actors.api.request.body import invalid
 from actors.api.request.chat_messages import Message, TextPart
-from actors.api.tokenizer_files import TokenizerError
+from actors.api.tokenizer.files import TokenizerError
 
 _PROBE = "vigilprobe"
 # For each role, the shortest conversation in which a strict template allows it.
