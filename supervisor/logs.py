@@ -58,7 +58,7 @@ class Lines(logging.Formatter):
         fields.pop("event", None)  # for programs: the message begins with it
         when = f"{self.formatTime(record, '%Y-%m-%d %H:%M:%S')}.{int(record.msecs):03d}"
         pairs = "".join(f" {name}={_quoted(value)}" for name, value in fields.items())
-        return _printable(f"{when} {record.levelname:<7} {actor:<10} {message}{pairs}")
+        return printable(f"{when} {record.levelname:<7} {actor:<10} {message}{pairs}")
 
 
 class _Handler(logging.Handler):
@@ -119,7 +119,7 @@ def last_line(message: str) -> None:
         log.error("%s", message)
     else:
         flush()
-        print(_printable(f"vigil: {message}"), file=sys.stderr)
+        print(printable(f"vigil: {message}"), file=sys.stderr)
 
 
 def flush() -> None:
@@ -211,7 +211,8 @@ def _quoted(value: object) -> str:
     return text if _BARE.fullmatch(text) else json.dumps(text, ensure_ascii=False)
 
 
-def _printable(text: str) -> str:
+def printable(text: str) -> str:
+    """Escapes what would begin a line, or steer a terminal."""
     if text.isprintable():
         return text
     return "".join(char if char.isprintable() else ascii(char)[1:-1] for char in text)

@@ -5,7 +5,6 @@ import math
 import os
 import subprocess
 import sys
-from pathlib import Path
 from socket import socket, socketpair
 
 import msgspec
@@ -14,6 +13,7 @@ from actors.transfer.errands import DEADLINE_S, Errand, Outcome, Report, Setup
 from conf.hosts import split_address
 from conf.schema import TransferConf
 from supervisor.clock import AwakeClock
+from supervisor.module_path import with_our_modules
 
 _START_S = 20.0
 # A client that fails for this long may itself be what is wrong.
@@ -91,11 +91,10 @@ class Porter:
         self._streams, self._failing_since = None, math.inf
         self._socket, theirs = socketpair()
         setup = msgspec.json.encode(self._setup).decode()
-        path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
         with theirs:
             self.process = subprocess.Popen(
                 [sys.executable, "-P", "-m", "actors.transfer.porter_process", setup],
                 stdin=theirs.fileno(),
                 pass_fds=[self._setup.arena_fd],
-                env=_KEEP_MEMORY | os.environ | {"PYTHONPATH": os.pathsep.join(path)},
+                env=with_our_modules(_KEEP_MEMORY | os.environ),
             )

@@ -12,6 +12,7 @@ from typing import Any
 from conf.loader import ConfError, load
 from conf.schema import AdminConf, ApiConf
 from supervisor.listeners import url
+from supervisor.logs import printable
 
 FAILED = 1
 BAD_FLAG = 2
@@ -100,8 +101,3 @@ def run(flags: argparse.Namespace, action: Callable[[AdminPort], str]) -> int:
         print("vigil: interrupted; a change that has begun goes on", file=sys.stderr)
         return FAILED
     return 0
-
-
-def printable(text: str) -> str:
-    """An error's text must not steer the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)

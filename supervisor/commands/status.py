@@ -3,7 +3,8 @@
 import json
 from typing import Any
 
-from supervisor.commands.admin_port import AdminPort, parser_for, printable, run
+from supervisor.commands.admin_port import AdminPort, parser_for, run
+from supervisor.logs import printable
 
 _HEAD = "ACTOR,STATE,HOST,DEVICE,PID,RESTARTS,HEARTBEAT,IN FLIGHT,QUEUED,USE,AT WORK IN"
 
