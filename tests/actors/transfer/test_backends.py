@@ -105,7 +105,8 @@ async def test_a_frozen_store_fails_a_call_in_time_and_the_next_works(store, por
     store.freeze()
     try:
         # Its other threads answer until the one that gets the signal has had a CPU.
-        os.waitid(os.P_PID, store.process.pid, os.WSTOPPED | os.WEXITED | os.WNOWAIT)
+        stopped = os.WSTOPPED | os.WEXITED | os.WNOWAIT
+        await asyncio.to_thread(os.waitid, os.P_PID, store.process.pid, stopped)
         assert FROZEN[store.backend] in await fails_in_time(porter, Download("key", TARGET))
     finally:
         store.thaw()
