@@ -20,6 +20,7 @@ class Admission:
     def __init__(self, conf: ApiConf, clock: AwakeClock, incarnation: int) -> None:
         self.flights: dict[int, Flight] = {}
         self.draining = False
+        self._queue: set[Flight] = set()
         self._conf = conf
         self._clock = clock
         self._arrivals = itertools.count(incarnation * _ARRIVALS_PER_INCARNATION)
@@ -31,7 +32,7 @@ class Admission:
     @property
     def queued(self) -> int:
         """The requests on which no engine has begun to work."""
-        return sum(not flight.started for flight in self.flights.values())
+        return len(self._queue)
 
     @contextmanager
     def admit(self, name: str) -> Iterator[Flight]:
@@ -45,6 +46,7 @@ class Admission:
         finally:
             for sibling in flight.siblings:
                 del self.flights[sibling.arrival]
+                self._queue.discard(sibling)
             flight.siblings.clear()  # a cycle, which would keep them until a collection
             if not self.flights:
                 self._empty.set()
@@ -98,7 +100,7 @@ class Admission:
             raise ApiError(429, message, code="overloaded")
 
     def _add(self, name: str, arrived_at: float) -> Flight:
-        flight = Flight(name, next(self._arrivals), arrived_at)
+        flight = Flight(name, next(self._arrivals), arrived_at, self._queue)
         self.flights[flight.arrival] = flight
         return flight
 

@@ -60,7 +60,7 @@ class Choices:
     def usage(self) -> Usage:
         """A prompt counts once, however many choices it has."""
         prompts = [answer.query.prompt for answer in self.answers[:: self._n]]
-        cached = (flight.cached_tokens or 0 for flight in self.flights[:: self._n])
+        cached = (flight.cached_tokens for flight in self.flights[:: self._n])
         lengths = [prompt.length for prompt in prompts]
         return Usage(
             prompt_tokens=sum(lengths),

@@ -57,7 +57,10 @@ class Replica:
 
 
 class Flight:
-    def __init__(self, name: str, arrival: int, now: float) -> None:
+    def __init__(self, name: str, arrival: int, now: float, queue: "set[Flight]") -> None:
+        """It is in `queue` until an engine begins to work on it, its images encoded or not."""
+        self._queue = queue
+        queue.add(self)
         self.name = name  # the client's x-request-id
         self.arrival = arrival
         self.arrived_at = now
@@ -66,11 +69,9 @@ class Flight:
         self.siblings = [self]
         self.content_hash = b""
         self.alone = False
-        # An engine has begun to work on it. Until then it is queued, its images encoded or not.
-        self.started = False
         # The part of its age in which a model worked on it, as against waiting.
         self.served_s = 0.0
-        self.cached_tokens: int | None = None
+        self.cached_tokens = 0
         # For the admin port, and for naming the actor that has lost it.
         self.stage = "api"
         self.actor: Identity | None = None
@@ -113,6 +114,10 @@ class Flight:
                 self.release(replica)
             self._inbox.clear()
             self.stage, self.actor, self.waiting_for = "api", None, "the client to read"
+
+    @property
+    def started(self) -> bool:
+        return self not in self._queue
 
     @property
     def waits_on_actors(self) -> bool:
@@ -185,10 +190,10 @@ class Flight:
 
     def deliver(self, replica: Replica, message: Reply | Token) -> None:
         if isinstance(message, Started):
-            self.started |= replica.role != "encoder"
             self.running_at.add(replica)
             self.has_data_in_store |= replica.role == "prefill"
-            if replica.role != "encoder" and self.cached_tokens is None:
+            if replica.role != "encoder" and not self.started:
+                self._queue.remove(self)
                 self.cached_tokens = message.cached_tokens
             return
         if isinstance(message, Token):

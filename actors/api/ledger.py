@@ -113,7 +113,7 @@ class Ledger:
         if answer.leads:
             length = answer.query.prompt.length
             self.prompt_tokens += length
-            self.cached_tokens += min(flight.cached_tokens or 0, length)
+            self.cached_tokens += min(flight.cached_tokens, length)
 
     def _close(self, entry: Entry, error: ApiError | None) -> None:
         """With no error and no complete answers, its client has left."""

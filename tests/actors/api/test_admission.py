@@ -4,6 +4,8 @@ import pytest
 
 from actors.api.admission import Admission
 from actors.api.errors import ApiError
+from actors.api.flight import Replica
+from actors.messages import Started
 from conf.schema import ApiConf
 
 
@@ -15,6 +17,19 @@ def clock():
 @pytest.fixture
 def admission(clock):
     return Admission(ApiConf(max_queue=4, queue_timeout_s=10), clock, incarnation=0)
+
+
+def start(flight, role="prefill"):
+    flight.deliver(Replica(who=None, role=role, link=None), Started(flight.id))
+    flight.running_at.clear()
+
+
+def test_a_request_leaves_the_queue_once_when_an_engine_starts_on_it_or_when_it_ends(admission):
+    with admission.admit("a") as a, admission.admit("b"):
+        for role, queued in [("encoder", 2), ("prefill", 1), ("decode", 1)]:
+            start(a, role)
+            assert admission.queued == queued
+    assert admission.queued == 0
 
 
 def test_each_choice_takes_a_place_and_a_refused_request_keeps_none(admission):
@@ -31,7 +46,7 @@ def test_each_choice_takes_a_place_and_a_refused_request_keeps_none(admission):
 
 def test_an_empty_queue_takes_a_request_with_more_choices_than_places(admission):
     with admission.admit("running") as running, admission.admit("wide") as wide:
-        running.started = True
+        start(running)
         assert len({flight.arrival for flight in admission.widen(wide, 9)}) == 9
 
 
@@ -40,7 +55,8 @@ def test_the_queue_time_out_ends_once_any_choice_has_started(admission, clock, s
     errors = []
     with admission.admit("a") as a:
         first, second = admission.widen(a, 2)
-        first.started, second.fail, clock.now = started, errors.append, lambda: 11.0
+        start(first, "prefill" if started else "encoder")
+        second.fail, clock.now = errors.append, lambda: 11.0
         admission.enforce_deadlines()
     assert [error.status for error in errors] == ([] if started else [429])
 

@@ -28,7 +28,8 @@ class Tree:
             uses_store=uses_store,
             model=SimpleNamespace(embedding_bytes_per_token=4, block_size=128),
         )
-        self.router, self.flight, self.sent = Router(args, AwakeClock()), Flight("r", 0, 0), []
+        self.router, self.sent = Router(args, AwakeClock()), []
+        self.flight = Flight("r", 0, 0, set())
         self.replicas = {name: self._replica(name) for name in names}
         prompt = SimpleNamespace(images=[SimpleNamespace(data=b"")], resolution=None)
         self.freight = Freight(args, self.router, {}, self.flight, prompt)
