@@ -1,0 +1,48 @@
+"""What every scenario demands of a tree. Each check returns its problems."""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Sequence
+
+from supervisor.drill.client import Outcome
+from supervisor.drill.server import Server
+
+_IDLE_S = 60
+
+
+def failures(outcomes: Sequence[Outcome], what: str = "requests") -> list[str]:
+    examples = {outcome.error: outcome.error_message for outcome in outcomes}
+    counts = Counter(outcome.error for outcome in outcomes if outcome.error is not None)
+    return [
+        f"{count} of {len(outcomes)} {what} failed with {code}: {examples[code]}"
+        for code, count in counts.most_common()
+    ]
+
+
+def restarts(server: Server, expected: Sequence[str] = ()) -> list[str]:
+    """The actors that are `expected` have been restarted once, and the others never."""
+    return [
+        f"{name} is {actor['state']} after {actor['restarts']} restarts, not ready after "
+        f"{expected.count(name)}: {(actor['last_exit'] or {}).get('detail', 'it never exited')}"
+        for name, actor in server.actors().items()
+        if (actor["state"], actor["restarts"]) != ("ready", expected.count(name))
+    ]
+
+
+async def leaks(server: Server) -> list[str]:
+    """Waits until no request, lease or KV block is held. The counters are then up to date."""
+    deadline = time.monotonic() + _IDLE_S
+    while held := await asyncio.to_thread(_held, server):
+        if time.monotonic() > deadline:
+            return [f"{_IDLE_S} s after the last request, the tree still holds {held}"]
+        await asyncio.sleep(0.1)
+    return []
+
+
+def _held(server: Server) -> dict[str, int]:
+    held = {"leases": server.admin("/admin/transfer")["leases"]}
+    for name, actor in server.actors().items():
+        held[f"requests in {name}"] = actor["in_flight"]
+        held[f"KV blocks in {name}"] = actor["counters"].get("kv_blocks_used", 0)
+    return {what: count for what, count in held.items() if count}
