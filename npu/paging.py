@@ -105,7 +105,8 @@ class Paging:
         tables: list[int] = []
         self.cost = 1
         for chunk in chunks:
-            if not 0 <= chunk.start < (end := chunk.end):
+            end = chunk.end
+            if not 0 <= chunk.start < end:
                 raise ValueError(f"a chunk cannot cover tokens [{chunk.start}, {end})")
             for position in range(chunk.start, end):
                 rows += (position, position + 1, len(tables))

@@ -93,7 +93,8 @@ class DeviceForward:
     def _load(self, chunks: Sequence[Chunk], rows: int) -> tuple[Tensor, Tensor, list[Span]]:
         spans: list[Span] = []
         for chunk in chunks:
-            if not 0 <= chunk.start < (end := chunk.end):
+            end = chunk.end
+            if not 0 <= chunk.start < end:
                 raise ValueError(f"a chunk cannot cover tokens [{chunk.start}, {end})")
             spans.append((chunk.start, end, self.cache.blocks_for(chunk.blocks, 0, end)))
         indexes = np.concatenate([np.arange(start, end, dtype=np.int32) for start, end, _ in spans])
