@@ -6,7 +6,9 @@ more logits than the tokenizer has tokens, and sharded files. Their 8 heads allo
 """
 
 import json
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any, TypeVar
 
 import torch
 import transformers
@@ -22,9 +24,12 @@ from tokenizers import (
     trainers,
 )
 
+Config = dict[str, Any]
+_Model = TypeVar("_Model", bound=torch.nn.Module)
+
 VOCAB = 467
 _TEXT_TOKENS = 400
-_SHAPE = {
+_SHAPE: Config = {
     "vocab_size": VOCAB,
     "hidden_size": 128,
     "intermediate_size": 160,
@@ -33,7 +38,7 @@ _SHAPE = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 4096,
 }
-_TOWER = {
+_TOWER: Config = {
     "depth": 3,
     "fullatt_block_indexes": [1],
     "hidden_size": 160,
@@ -79,34 +84,49 @@ _LLAMA_TEMPLATE = (
 )
 
 
-def llama3(folder, *, dtype=torch.float32, nested=False, **options):
+def llama3(
+    folder: str | Path, *, dtype: torch.dtype = torch.float32, nested: bool = False, **options: Any
+) -> Path:
     """Tied, as Llama 3.2 is. Its rope scaling keeps, blends and divides some frequencies each."""
     rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 32.0}
     rope |= {"low_freq_factor": 1.0, "high_freq_factor": 8.0}
     rope |= {"original_max_position_embeddings": 64}
     ends = [LLAMA_TOKENS["end_of_text"], LLAMA_TOKENS["eot_id"]]
-    own = {"rope_parameters": rope, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
+    own: Config = {"rope_parameters": rope, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
     own |= {"bos_token_id": LLAMA_TOKENS["begin_of_text"], "eos_token_id": ends}
     config = transformers.LlamaConfig(**_SHAPE | own | options)
     _write_llama_tokenizer(folder)
     return _write_model(folder, transformers.LlamaForCausalLM, config, dtype, nested)
 
 
-def qwen2(folder, *, dtype=torch.float32, nested=False, **options):
+def qwen2(
+    folder: str | Path, *, dtype: torch.dtype = torch.float32, nested: bool = False, **options: Any
+) -> Path:
     """Qwen2.5's text models have this architecture too."""
     config = transformers.Qwen2Config(**_qwen_text() | options)
     _write_qwen_tokenizer(folder, _STRING)
     return _write_model(folder, transformers.Qwen2ForCausalLM, config, dtype, nested)
 
 
-def qwen3(folder, *, dtype=torch.float32, nested=False, **options):
+def qwen3(
+    folder: str | Path, *, dtype: torch.dtype = torch.float32, nested: bool = False, **options: Any
+) -> Path:
     """As in the real ones, the heads together are wider than the hidden state."""
-    config = transformers.Qwen3Config(**_qwen_text() | {"head_dim": 24} | options)
+    options.setdefault("head_dim", 24)
+    config = transformers.Qwen3Config(**_qwen_text() | options)
     _write_qwen_tokenizer(folder, _STRING)
     return _write_model(folder, transformers.Qwen3ForCausalLM, config, dtype, nested)
 
 
-def qwen2_5_vl(folder, *, dtype=torch.float32, nested=False, renamed=False, tower=None, **options):
+def qwen2_5_vl(
+    folder: str | Path,
+    *,
+    dtype: torch.dtype = torch.float32,
+    nested: bool = False,
+    renamed: bool = False,
+    tower: Config | None = None,
+    **options: Any,
+) -> Path:
     """`renamed` gives the weights the names that they have in transformers 5's memory."""
     text = _qwen_text()
     text["rope_parameters"] |= {"mrope_section": [2, 3, 3]}
@@ -137,10 +157,15 @@ def qwen2_5_vl(folder, *, dtype=torch.float32, nested=False, renamed=False, towe
 
 # Each takes a folder, which it fills and returns. `nested` keeps config.json as transformers 5
 # writes it, rather than as the models were published. Other options go to the text config.
-FAMILIES = {"llama3": llama3, "qwen2": qwen2, "qwen3": qwen3, "qwen2.5-vl": qwen2_5_vl}
+FAMILIES: dict[str, Callable[..., Path]] = {
+    "llama3": llama3,
+    "qwen2": qwen2,
+    "qwen3": qwen3,
+    "qwen2.5-vl": qwen2_5_vl,
+}
 
 
-def randomize(model):
+def randomize(model: _Model) -> _Model:
     """transformers starts biases at zero and norms at one, where a mistake would not show."""
     for parameter in model.parameters():
         scale = 0.3 if parameter.ndim == 1 else parameter[0].numel() ** -0.5
@@ -148,18 +173,25 @@ def randomize(model):
     return model
 
 
-def edit_json(path, **changes):
+def edit_json(path: Path, **changes: Any) -> None:
     _write_json(path, json.loads(path.read_text()) | changes)
 
 
-def _qwen_text():
+def _qwen_text() -> Config:
     # A low base, so that a position that is wrong by one shows in every section of M-RoPE.
     rope = {"rope_type": "default", "rope_theta": 100.0}
     ends = {"bos_token_id": QWEN_TOKENS["endoftext"], "eos_token_id": QWEN_TOKENS["im_end"]}
     return _SHAPE | ends | {"rope_parameters": rope, "rms_norm_eps": 1e-6}
 
 
-def _write_model(folder, model_class, config, dtype, nested, **saving):
+def _write_model(
+    folder: str | Path,
+    model_class: Any,
+    config: object,
+    dtype: torch.dtype,
+    nested: bool,
+    **saving: Any,
+) -> Path:
     torch.manual_seed(0)
     model = randomize(model_class(config)).to(dtype)
     model.save_pretrained(folder, max_shard_size="600KB", **saving)
@@ -169,9 +201,9 @@ def _write_model(folder, model_class, config, dtype, nested, **saving):
     return Path(folder)
 
 
-def _as_published(config):
+def _as_published(config: Config) -> Config:
     """config.json as transformers 4 wrote it."""
-    config = config.pop("text_config", {}) | config
+    config = {**config.pop("text_config", {}), **config}
     config["torch_dtype"] = config.pop("dtype")
     config.pop("layer_types", None)
     if "use_sliding_window" in config:
@@ -187,7 +219,7 @@ def _as_published(config):
     return config
 
 
-def _write_qwen_tokenizer(folder, content):
+def _write_qwen_tokenizer(folder: str | Path, content: str) -> None:
     tokenizer = _train(r"\p{N}", QWEN_TOKENS)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
@@ -204,7 +236,7 @@ def _write_qwen_tokenizer(folder, content):
     _write_tokenizer(folder, tokenizer, config)
 
 
-def _write_llama_tokenizer(folder):
+def _write_llama_tokenizer(folder: str | Path) -> None:
     tokenizer, begin = _train(r"\p{N}{1,3}", LLAMA_TOKENS), "<|begin_of_text|>"
     tokenizer.model.ignore_merges = True
     first = [(begin, LLAMA_TOKENS["begin_of_text"])]
@@ -224,7 +256,7 @@ def _write_llama_tokenizer(folder):
     _write_tokenizer(folder, tokenizer, config)
 
 
-def _train(digits, special):
+def _train(digits: str, special: Iterable[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     words = pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", digits)), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -239,7 +271,7 @@ def _train(digits, special):
     return tokenizer
 
 
-def _write_tokenizer(folder, tokenizer, config):
+def _write_tokenizer(folder: str | Path, tokenizer: Tokenizer, config: Config) -> None:
     Path(folder).mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(Path(folder) / "tokenizer.json"))
     added = json.loads(tokenizer.to_str())["added_tokens"]
@@ -247,5 +279,5 @@ def _write_tokenizer(folder, tokenizer, config):
     _write_json(Path(folder) / "tokenizer_config.json", config)
 
 
-def _write_json(path, value):
+def _write_json(path: Path, value: Config) -> None:
     path.write_text(json.dumps(value, indent=1))

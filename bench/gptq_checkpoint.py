@@ -1,14 +1,18 @@
 """Turns a checkpoint into GPTQ-Int8, as AutoGPTQ and GPTQModel lay it out."""
 
 import shutil
+from pathlib import Path
 
 import torch
 from safetensors.torch import load_file, save_file
+from torch import Tensor
 
 from bench.checkpoints import edit_json
 
 
-def quantize(weight, group_size, desc_act, sym=False):
+def quantize(
+    weight: Tensor, group_size: int, desc_act: bool, sym: bool = False
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Levels [inputs, outputs], zeros and scales [groups, outputs], and each input's group."""
     weight = weight.float().T
     inputs = len(weight)
@@ -29,12 +33,20 @@ def quantize(weight, group_size, desc_act, sym=False):
     return levels.long(), zeros.long(), scales, g_idx
 
 
-def pack(levels):
+def pack(levels: Tensor) -> Tensor:
     """Four rows to a row of words, the first in the lowest byte."""
-    return sum(levels[i::4] << 8 * i for i in range(4)).to(torch.int32).contiguous()
+    return torch.stack([levels[i::4] << 8 * i for i in range(4)]).sum(0).int().contiguous()
 
 
-def write_gptq(source, target, format="gptq", group_size=32, desc_act=False, sym=False, head=False):
+def write_gptq(
+    source: Path,
+    target: Path,
+    format: str = "gptq",
+    group_size: int = 32,
+    desc_act: bool = False,
+    sym: bool = False,
+    head: bool = False,
+) -> tuple[Path, Path]:
     """Returns two folders in `target`: the quantized model, and the floats that it stands for."""
     torch.manual_seed(0)
     tensors = {k: v for file in source.glob("*.safetensors") for k, v in load_file(file).items()}
