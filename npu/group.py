@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npu.backends.accelerator import Accelerator
-from npu.device.faults import is_memory_fault_text, sort
+from npu.device.faults import classify, names_memory_fault
 from npu.process_group import open_process_group
 from npu.ranks import Collective, OutOfStep, RankError, RankOutOfMemory, Ranks
 
@@ -177,8 +177,8 @@ class Group(Ranks):
 
     def _raise_memory_fault(self, error: Exception) -> None:
         """Wherever it comes to light, it is this card's own, and must count against it."""
-        if self._card is not None and is_memory_fault_text(str(error)):
-            raise sort(error, str(self._device)) from error
+        if self._card is not None and names_memory_fault(str(error)):
+            raise classify(error, str(self._device)) from error
 
 
 def share_threads(size: int) -> None:

@@ -6,7 +6,6 @@ from contextlib import nullcontext
 from npu import footprint
 from npu.backends.accelerator import Accelerator
 from npu.batch import Chunk, Draw
-from npu.checks import Shapes
 from npu.device.forward import DeviceForward, Steps
 from npu.device.head import DeviceHead
 from npu.forward import Forward
@@ -14,7 +13,8 @@ from npu.head import Head
 from npu.models.decoder import Decoder
 from npu.opening import guard, open_tested
 from npu.ranks import ALONE, Collective, Ranks
-from npu.self_test import Finding, act_on, explain
+from npu.self_test.checks import Shapes
+from npu.self_test.findings import Finding, act_on, explain
 from npu.shard import Shard
 from npu.spec import ModelSpec
 from npu.turns import Turn

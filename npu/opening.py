@@ -10,14 +10,14 @@ from npu.backends.accelerator import Accelerator
 from npu.backends.base import Backend
 from npu.backends.choice import choose_backend
 from npu.backends.reference import ReferenceBackend
-from npu.checks import HostChecks, Shapes
-from npu.device.checks import DeviceChecks
 from npu.device.claim import claim
 from npu.device.faults import Guard
 from npu.device.kinds import KINDS
 from npu.pace import Abandoned
 from npu.ranks import RankError
-from npu.self_test import Finding, act_on, examine
+from npu.self_test.checks import HostChecks, Shapes
+from npu.self_test.device_checks import DeviceChecks
+from npu.self_test.findings import Finding, act_on, examine
 from npu.spec import DType, ModelError, ModelSpec
 
 Tick = Callable[[str], None]

@@ -14,11 +14,11 @@ from torch import Tensor
 from npu import footprint
 from npu.backends.accelerator import Accelerator
 from npu.backends.base import Backend
-from npu.checks import Shapes
 from npu.images import Resolution
 from npu.layout import ImageLayout, UnusableSize
 from npu.opening import guard, open_tested
 from npu.pace import SLICE_ROWS
+from npu.self_test.checks import Shapes
 from npu.spec import ModelError, ModelSpec
 from npu.turns import Turn
 from npu.weights import Checkpoint

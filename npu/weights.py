@@ -89,15 +89,15 @@ class Checkpoint:
         """
         rows, columns = _within(rows, outputs, name), _within(columns, inputs, name)
         groups = None
-        if self._is_quantized(name):
-            weight, groups = self._quantized(name, outputs, inputs, rows, columns)
-        elif self._quantizes(name, columns):
+        if self._is_gptq(name):
+            weight, groups = self._read_gptq(name, outputs, inputs, rows, columns)
+        elif self._quantizes_at_load(name, columns):
             weight, groups = self._quantize(f"{name}.weight", outputs, inputs, rows, columns)
         else:
             weight = self.tensor(f"{name}.weight", outputs, inputs, rows=rows, columns=columns)
         offsets = self.vector(f"{name}.bias", outputs, rows=rows) if bias else None
         # AutoGPTQ writes a bias of zeros for a layer that has none.
-        spare = self._is_quantized(name) and not bias and f"{name}.bias" in self
+        spare = self._is_gptq(name) and not bias and f"{name}.bias" in self
         if spare and self.vector(f"{name}.bias", outputs).any():
             raise ModelError(f"the checkpoint has {name}.bias, which config.json does not imply")
         return Projection(weight, None if columns.start else offsets, groups)
@@ -119,10 +119,10 @@ class Checkpoint:
             raise ModelError(f"the checkpoint has {first}{more}, which config.json does not imply")
         self._report()
 
-    def _is_quantized(self, name: str) -> bool:
+    def _is_gptq(self, name: str) -> bool:
         return f"{name}.qweight" in self
 
-    def _quantized(
+    def _read_gptq(
         self, name: str, outputs: int, inputs: int, rows: range, columns: range
     ) -> tuple[Tensor, Groups]:
         if (gptq := self._spec.quantization) is None:
@@ -143,7 +143,7 @@ class Checkpoint:
         zeros = unpack_zeros(packed, gptq.zero_offset)[:, rows.start % PACKED :][:, : len(rows)]
         return words, Groups((of_input - used.start).to(words.device), zeros.contiguous(), scales)
 
-    def _quantizes(self, name: str, columns: range) -> bool:
+    def _quantizes_at_load(self, name: str, columns: range) -> bool:
         """A vision tower does not: it sees a thousand rows at once, and would gain no time."""
         is_language = not name.startswith(self._spec.vision_tensors)
         return self._spec.int8_at_load and is_language and len(columns) % PACKED == 0

@@ -28,7 +28,7 @@ def is_memory_fault(cause: str) -> bool:
     return cause.startswith(f"{DeviceFault.__name__}: {_MEMORY_MARK}")
 
 
-def is_memory_fault_text(text: str) -> bool:
+def names_memory_fault(text: str) -> bool:
     return _MEMORY.search(text) is not None
 
 
@@ -37,7 +37,7 @@ def is_lasting(error: Exception) -> bool:
     return bool(_LASTING.search(str(error)) or _MEMORY.search(str(error)))
 
 
-def sort(error: Exception, device: str) -> BaseException:
+def classify(error: Exception, device: str) -> BaseException:
     """What to raise in place of an error from work on `device`: perhaps itself."""
     text = " ".join(str(error).split())
     is_torchs = isinstance(error, RuntimeError)
@@ -53,7 +53,7 @@ def sort(error: Exception, device: str) -> BaseException:
 
 
 class Guard:
-    """Surrounds all work on a card, and sorts what that raises, unless it is one of `passed`."""
+    """Surrounds all work on a card, and classifies what that raises, unless it is `passed`."""
 
     def __init__(self, device: str, *passed: type[Exception]) -> None:
         self._device, self._passed = device, passed
@@ -66,7 +66,7 @@ class Guard:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception) or isinstance(error, self._passed):
             return
-        verdict = sort(error, self._device)
+        verdict = classify(error, self._device)
         if isinstance(verdict, DeviceFault):
             self._fault = verdict
         if verdict is not error:

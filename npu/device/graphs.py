@@ -15,7 +15,7 @@ from npu.backends.accelerator import Accelerator
 from npu.device.faults import is_lasting
 from npu.device.paging import Batch, Span
 from npu.ranks import Ranks
-from npu.self_test import Disagreement, require_close
+from npu.self_test.findings import Disagreement, require_close
 from npu.spec import TextSpec
 
 SIZES = (1, 2, 4, 8, 16, 32)

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from npu.backends.accelerator import Accelerator
 from npu.batch import Chunk, Draw
-from npu.device.faults import DeviceFault, sort
+from npu.device.faults import DeviceFault, classify
 from npu.device.sampling import Ask, Sampler
 from npu.head import Head
 from npu.models.layers import Dense
@@ -35,7 +35,7 @@ class DeviceHead(Head):
         try:
             return self._results(hidden, chunks)
         except Exception as error:
-            if not isinstance(sort(error, str(self._backend.device)), DeviceFault):
+            if not isinstance(classify(error, str(self._backend.device)), DeviceFault):
                 self._pace.finish("a failed step")  # the next may replay the same graph
             raise
 

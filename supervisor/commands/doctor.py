@@ -95,7 +95,7 @@ def _examine(conf: Conf, model: ModelSpec | None) -> bool:
         print(f"\nself-test on {device}", flush=True)
         arguments = [kind, str(index), asked.kernels, dtype]
         arguments += [msgspec.json.encode(model).decode()] if model else []
-        output, problem = run_module("npu.report", arguments, timeouts.compile_timeout_s)
+        output, problem = run_module("npu.self_test.report", arguments, timeouts.compile_timeout_s)
         print(textwrap.indent(output, "  "), end="")
         if problem:
             print(f"  FAILED: the self-test {problem}")

@@ -11,7 +11,7 @@ class ShapesOnly(Checkpoint):
     def __init__(self, spec):
         super().__init__(spec, lambda _: None)
 
-    def _is_quantized(self, name):
+    def _is_gptq(self, name):
         """As in published checkpoints, the language model's layers are, and nothing else."""
         in_layer = ".layers." in name and "vision" not in name
         return in_layer and self._spec.quantization is not None

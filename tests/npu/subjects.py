@@ -1,5 +1,6 @@
 """Every back end, each where it can run: on its device, over stand-ins, or in an interpreter."""
 
+import dataclasses
 import functools
 import os
 from importlib import import_module
@@ -80,6 +81,7 @@ def _interpreter():
     if os.environ.get("TRITON_INTERPRET") != "1":
         pytest.skip("TRITON_INTERPRET is not set, as on a machine with a GPU")
     _teach_the_interpreter_bfloat16()
+    _spare_the_interpreter_idle_work()
     return _CPU
 
 
@@ -98,3 +100,11 @@ def _teach_the_interpreter_bfloat16():
     InterpreterBuilder.create_dot = lambda self, a, b, *rest: dot(
         self, widened(a), widened(b), *rest
     )
+
+
+@functools.cache
+def _spare_the_interpreter_idle_work():
+    """It works out whether each integer sum overflows, and then asserts nothing."""
+    from triton.runtime.interpreter import interpreter_builder as builder
+
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=builder.options.debug)

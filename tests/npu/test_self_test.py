@@ -14,11 +14,11 @@ from npu.backends.builds import INSTRUCTION_SETS
 from npu.backends.choice import choose_backend
 from npu.backends.cpu import CpuBackend
 from npu.batch import Chunk, Sampling
-from npu.checks import Shapes
 from npu.device.faults import DeviceFault
 from npu.device.kinds import KINDS
 from npu.language import LanguageRunner
 from npu.opening import self_test
+from npu.self_test.checks import Shapes
 from npu.spec import ModelError, read_spec
 from tests.npu.subjects import SUBJECTS, build
 

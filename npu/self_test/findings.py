@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npu.backends.base import Backend
-from npu.device.faults import DeviceFault, is_lasting, sort
+from npu.device.faults import DeviceFault, classify, is_lasting
 from npu.spec import ModelError
 
 log = logging.getLogger(__name__)
@@ -80,7 +80,7 @@ def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
 def explain(error: Exception, device: torch.device) -> str:
     """Why an operator is of no use. Raises DeviceFault if the fault is not the operator's alone."""
     if is_lasting(error):
-        raise sort(error, str(device)) from error
+        raise classify(error, str(device)) from error
     kind = "" if isinstance(error, Disagreement) else f"{type(error).__name__}: "
     return kind + " ".join(str(error).split())[:300]
 

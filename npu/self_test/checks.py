@@ -11,7 +11,7 @@ from npu.batch import Chunk
 from npu.gptq import Groups
 from npu.paging import KVCache, Paging
 from npu.quantization import PACKED
-from npu.self_test import Check
+from npu.self_test.findings import Check
 from npu.shard import Shard
 from npu.spec import BLOCK_SIZE, ModelSpec
 

@@ -1,4 +1,4 @@
-"""`python -m npu.report KIND CARD KERNELS DTYPE [SPEC]` prints one device's self-test.
+"""`python -m npu.self_test.report KIND CARD KERNELS DTYPE [SPEC]` prints one device's self-test.
 
 Each line is flushed, since the next operator may hang the process or end it.
 """
@@ -9,8 +9,8 @@ from typing import cast
 
 import msgspec
 
-from npu.checks import Shapes
 from npu.opening import open_backend, self_test
+from npu.self_test.checks import Shapes
 from npu.shard import Shard
 from npu.spec import DType, ModelSpec
 

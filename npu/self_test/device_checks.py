@@ -5,9 +5,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.accelerator import OPERATORS, Accelerator
-from npu.checks import Checks
 from npu.device.paging import Batch, Segments, Span
-from npu.self_test import Check
+from npu.self_test.checks import Checks
+from npu.self_test.findings import Check
 
 _BLOCKS = 7
 
