@@ -10,15 +10,16 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: $(INSTALLED)
 	exec $(BIN)/python -m supervisor --conf conf/epd.toml $(ARGS)
 
-# Left out unless ALL=1: other hosts, outside stores, simulated cards, and the sanitizer.
+# Left out unless ALL=1: other hosts, outside stores, simulated cards, the sanitizer, and the drills.
 HEAVY := tests/e2e/test_two_hosts.py tests/supervisor/cluster tests/bench/test_supervision.py \
 	$(wildcard tests/e2e/test_stores*.py) tests/actors/transfer/test_backends.py \
 	tests/e2e/test_devices.py tests/npu/test_cuda.py $(wildcard tests/npu/test_conformance*.py) \
-	tests/npu/test_kernels_sanitized.py
+	tests/npu/test_kernels_sanitized.py \
+	tests/e2e/test_drill.py tests/e2e/test_scenarios.py tests/e2e/test_soaks.py
 
-# Three at a time even on two cores, since the fault tests mostly wait for time-outs.
+# Four workers even on two cores, since the fault tests mostly wait: see tests/scheduling.py.
 test: $(INSTALLED)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 3 --dist loadfile \
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 4 --dist loadfile \
 		$(if $(ALL),,$(addprefix --ignore=,$(HEAVY))) $(ARGS)
 
 install: $(INSTALLED)

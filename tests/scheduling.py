@@ -3,44 +3,64 @@
 import functools
 import gc
 import re
-from pathlib import Path
 
 import pytest
 from xdist.scheduler import LoadFileScheduling
 
-_CHECKOUT = Path(__file__).parents[1]
 # Each worker that runs one of their tests would start these servers again.
 _SHARED_SERVERS = re.compile(r"\b(guarded|text|tiny|vision)_server\b")
+# These keep a core busy, and start no tree.
+_COMPUTING = ("tests/npu/", "tests/actors/", "tests/conf/")
 # The longest first, so that no worker is left alone with one at the end. The rest are short.
+# A file that is named here is a batch of its own, even if it uses a shared server.
 _ORDER = (
     "shared servers",
     "supervisor",
     "tests/e2e/test_scenarios.py",
-    "tests/npu/test_kernels_sanitized.py",
+    "tests/e2e/test_soaks.py",
+    "tests/e2e/test_drill.py",
+    "tests/e2e/test_faults.py",
+    "tests/e2e/test_devices.py",
+    "tests/e2e/test_two_hosts.py",
+    "tests/e2e/test_stores_between_hosts.py",
+    "tests/e2e/test_ranks.py",
+    "tests/e2e/test_parity.py",
     "tests/e2e/",
-    "tests/npu/test_conformance",
+    "tests/bench/",
+    "tests/npu/test_kernels_sanitized.py",
     "tests/npu/",
     "",
 )
 
 
 @functools.cache
-def _batch_of(file):
+def _batch_of(root, file):
     """The files of one batch run on one worker."""
     if file.startswith("tests/supervisor/"):
         return "supervisor"  # These mostly wait, and would leave the cores idle if run all at once.
-    if file not in _ORDER and _SHARED_SERVERS.search((_CHECKOUT / file).read_text()):
+    if file not in _ORDER and _SHARED_SERVERS.search((root / file).read_text()):
         return "shared servers"
     return file
 
 
-def _batch(nodeid):
-    return _batch_of(nodeid.partition("::")[0])
+def _batch(config, nodeid):
+    return _batch_of(config.rootpath, nodeid.partition("::")[0])
 
 
 class _ByBatch(LoadFileScheduling):
+    """The fourth worker only computes: it fills the others' waits, and adds no tree to theirs."""
+
     def _split_scope(self, nodeid):
-        return _batch(nodeid)
+        return _batch(self.config, nodeid)
+
+    def _assign_work_unit(self, node):
+        if self.nodes.index(node) == 3:
+            batch = next((each for each in self.workqueue if each.startswith(_COMPUTING)), None)
+            if batch is None:
+                node.shutdown()
+                return
+            self.workqueue.move_to_end(batch, last=False)
+        super()._assign_work_unit(node)
 
 
 def pytest_xdist_make_scheduler(config, log):
@@ -53,7 +73,8 @@ def pytest_xdist_make_scheduler(config, log):
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     def place(item):
-        return next(n for n, start in enumerate(_ORDER) if _batch(item.nodeid).startswith(start))
+        batch = _batch(config, item.nodeid)
+        return next(n for n, start in enumerate(_ORDER) if batch.startswith(start))
 
     if hasattr(config, "workerinput"):
         items.sort(key=place)
