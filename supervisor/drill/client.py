@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -25,6 +26,9 @@ class Outcome:
     prompt_tokens: int | None = None  # These two are the server's own, from `usage`.
     output_tokens: int | None = None
     chunk_times_s: list[float] = field(default_factory=list)  # of the chunks that had content
+    # If it asked for top_logprobs: the span in `text` of each token or of its nearest rival,
+    # whichever is longer, and by how much it led that rival.
+    leads: list[tuple[int, int, float]] = field(default_factory=list)
     end_s: float = 0.0
     # The server's error code, or http_STATUS or stream_error if it gave none; or else timeout,
     # connection_error, bad_stream or incomplete_stream. None means success.
@@ -40,8 +44,19 @@ class _Delta(Struct):
     content: str | None = None
 
 
+class _Token(Struct):
+    token: str
+    logprob: float
+    top_logprobs: "list[_Token]" = []
+
+
+class _Logprobs(Struct):
+    content: list[_Token] | None = None
+
+
 class _Choice(Struct):
     delta: _Delta | None = None
+    logprobs: _Logprobs | None = None
     finish_reason: str | None = None
 
 
@@ -89,6 +104,7 @@ async def stream_chat(
     body: Mapping[str, Any],
     timeout_s: float = 600,
     outcome: Outcome | None = None,
+    request_id: str | None = None,
 ) -> Outcome:
     """Sends `body` as a stream with usage. A failure is in the outcome, never raised.
 
@@ -105,6 +121,7 @@ async def stream_chat(
             session.post(
                 f"{api_root(url)}/chat/completions",
                 data=aiohttp.BytesPayload(payload, content_type="application/json"),
+                headers={"x-request-id": request_id} if request_id else None,
             ) as response,
         ):
             outcome.status = response.status
@@ -124,23 +141,46 @@ async def stream_chat(
 
 
 async def _read_stream(stream: aiohttp.StreamReader, outcome: Outcome, sent: float) -> None:
-    async for data in _event_data(stream):
+    async for data in (events := _event_data(stream)):
         if data == b"[DONE]":
             if outcome.finish_reason is None:
                 raise _Failed("incomplete_stream", "the stream ended with no finish_reason")
-            return
+            return await _expect_end(events)
         event = _EVENT.decode(data)
         if event.error is not None:
+            if outcome.finish_reason is not None:
+                raise _Failed("bad_stream", "an error followed the finish_reason")
+            await _expect_end(events)
             raise _failure(event.error, "stream_error")
         if event.usage:
             outcome.prompt_tokens = event.usage.prompt_tokens
             outcome.output_tokens = event.usage.completion_tokens
         for choice in event.choices or ():
+            if choice.logprobs:
+                _note_leads(choice.logprobs.content or [], outcome)
             if choice.delta and choice.delta.content:
                 outcome.text += choice.delta.content
                 outcome.chunk_times_s.append(time.perf_counter() - sent)
             outcome.finish_reason = choice.finish_reason or outcome.finish_reason
     raise _Failed("incomplete_stream", "the stream ended with no [DONE]")
+
+
+async def _expect_end(events: AsyncIterator[bytes]) -> None:
+    """A request has one outcome. Once it has that, the connection may break."""
+    with suppress(aiohttp.ClientError):
+        async for data in events:
+            if data != b"[DONE]":
+                raise _Failed("bad_stream", "the stream went on after its end")
+
+
+def _note_leads(tokens: list[_Token], outcome: Outcome) -> None:
+    start = len(outcome.text)
+    for token in tokens:
+        if len(token.top_logprobs) > 1:
+            first, second = token.top_logprobs[:2]
+            end = start + max(len(first.token), len(second.token))
+            outcome.leads.append((start, end, first.logprob - second.logprob))
+        start += len(token.token)
 
 
 async def _event_data(stream: aiohttp.StreamReader) -> AsyncIterator[bytes]:

@@ -4,6 +4,7 @@ import base64
 import io
 import itertools
 import mimetypes
+import os
 import random
 from collections.abc import Sequence
 from pathlib import Path
@@ -39,25 +40,28 @@ class Prompts:
         """
         chosen = [next(self._openers), *self._random.choices(WORDS, k=words - 1)]
         system, user = " ".join(chosen[: words // 2]), " ".join(chosen[words // 2 :])
-        content: str | list[dict[str, Any]] = user
-        if image := next(self._images, None):
-            content = [self._image_part(*image), {"type": "text", "text": user}]
-        return [{"role": "system", "content": system}, {"role": "user", "content": content}]
-
-    def _image_part(self, media_type: str, data: bytes) -> dict[str, Any]:
-        # Decoders ignore bytes after the image's end, and a cache keyed by content does not.
-        encoded = base64.b64encode(data + self._random.randbytes(16)).decode()
-        return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{encoded}"}}
+        chat: Chat = [{"role": "system", "content": system}, {"role": "user", "content": user}]
+        image = next(self._images, None)
+        return with_image(chat, *image) if image else chat
 
 
-def made_up_photo() -> bytes:
-    """A JPEG of 800 by 800 pixels."""
+def with_image(chat: Chat, data: bytes, media_type: str = "image/jpeg") -> Chat:
+    """Puts the image before the last message's text, as a file that no cache has seen."""
+    # Decoders ignore bytes after the image's end, and a cache keyed by content does not.
+    encoded = base64.b64encode(data + os.urandom(16)).decode()
+    image = {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{encoded}"}}
+    *earlier, last = chat
+    return [*earlier, last | {"content": [image, {"type": "text", "text": last["content"]}]}]
+
+
+def made_up_photo(edge: int = 800) -> bytes:
+    """A square JPEG."""
     noise = Image.frombytes("RGB", (64, 64), random.randbytes(64 * 64 * 3))
-    noise.resize((800, 800)).save(jpeg := io.BytesIO(), "JPEG")
+    noise.resize((edge, edge)).save(jpeg := io.BytesIO(), "JPEG")
     return jpeg.getvalue()
 
 
-def _typed(image: Path | bytes) -> tuple[str, bytes]:
+def _typed(image: Path | bytes) -> tuple[bytes, str]:
     if isinstance(image, bytes):
-        return "image/jpeg", image
-    return mimetypes.guess_type(image)[0] or "image/jpeg", image.read_bytes()
+        return image, "image/jpeg"
+    return image.read_bytes(), mimetypes.guess_type(image)[0] or "image/jpeg"

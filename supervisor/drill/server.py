@@ -1,4 +1,4 @@
-"""Runs a real Vigil on spare loopback ports, for benchmarks and end-to-end tests."""
+"""Runs a real Vigil on spare loopback ports, for the drill, benchmarks and end-to-end tests."""
 
 import json
 import os
@@ -12,6 +12,8 @@ from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, Self
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from supervisor.linux import die_with_parent
 
@@ -55,6 +57,7 @@ class Server:
             self._command += ["--set", f"{key}={value}"]
         self._wait = wait
         self._env = {**os.environ, **(env or {})}
+        self.api_key = self._env.get("VIGIL_API_KEY")
         self._cwd = cwd
         self._ready_timeout_s = ready_timeout_s
         self._stop_timeout_s = stop_timeout_s
@@ -100,7 +103,18 @@ class Server:
 
     def admin(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
         """The JSON from a GET, or from a POST if there is a body. Raises urllib's HTTPError."""
-        return json.loads(_call(self.admin_url + path, body) or "null")
+        key = self._env.get("VIGIL_ADMIN_KEY")
+        return json.loads(_call(self.admin_url + path, body, key) or "null")
+
+    def max_len(self) -> int:
+        """The most tokens of one request: the context, or a decode replica's KV cache."""
+        model = json.loads(_call(f"{self.url}/v1/models", key=self.api_key))["data"][0]
+        metrics = _call(f"{self.url}/metrics", key=self.api_key).decode()
+        families = {each.name: each for each in text_string_to_metric_families(metrics)}
+        cache = families["vllm:cache_config_info"].samples[0].labels
+        decodes = {n.partition(".")[0] for n, a in self.actors().items() if a["role"] == "decode"}
+        room = int(cache["block_size"]) * int(cache["num_gpu_blocks"]) // len(decodes)
+        return min(int(model["max_model_len"]), room)
 
     def actors(self) -> dict[str, dict[str, Any]]:
         return {actor["name"]: actor for actor in self.admin("/admin/actors")["actors"]}
@@ -111,10 +125,14 @@ class Server:
         deadline = time.monotonic() + timeout_s
         while obstacle := self._obstacle():
             if self.process.poll() is not None:
-                raise self._error(f"the server exited with status {self.process.returncode}")
+                raise self.error(f"the server exited with status {self.process.returncode}")
             if time.monotonic() > deadline:
-                raise self._error(f"the server was not ready within {timeout_s:g} s: {obstacle}")
+                raise self.error(f"the server was not ready within {timeout_s:g} s: {obstacle}")
             time.sleep(_POLL_S)
+
+    def error(self, what: object) -> ServerError:
+        tail = self.log().splitlines()[-_LOG_TAIL_LINES:]
+        return ServerError("\n".join([f"{what}. Its log ends:", *tail]))
 
     def _obstacle(self) -> str | None:
         try:
@@ -127,16 +145,17 @@ class Server:
             return str(error)
         return None
 
-    def _error(self, what: str) -> ServerError:
-        tail = self.log().splitlines()[-_LOG_TAIL_LINES:]
-        return ServerError("\n".join([f"{what}. Its log ends:", *tail]))
-
 
 def _call(
-    url: str, body: Mapping[str, Any] | None = None, timeout_s: float = _CALL_TIMEOUT_S
+    url: str,
+    body: Mapping[str, Any] | None = None,
+    key: str | None = None,
+    timeout_s: float = _CALL_TIMEOUT_S,
 ) -> bytes:
     data = None if body is None else json.dumps(body).encode()
     request = urllib.request.Request(url, data, {"Content-Type": "application/json"})
+    if key:
+        request.add_header("Authorization", f"Bearer {key}")
     with _DIRECT.open(request, timeout=timeout_s) as response:
         return bytes(response.read())
 

@@ -1,135 +1,120 @@
 """Strikes one actor in one way, under load, and times what the clients see."""
 
 import asyncio
-import os
-import signal
 import time
-from dataclasses import dataclass, replace
+from collections.abc import Mapping
+from dataclasses import dataclass
 
-from supervisor.drill.traffic import Result, Traffic
+from supervisor.drill.client import LoadError
+from supervisor.drill.faults import Entry, Fault, replica_of
+from supervisor.drill.traffic import Call, Traffic
+from supervisor.drill.victims import occupy, stage_behind
 
-WORKERS = ("encoder-0", "prefill-0", "decode-0")
-ACTORS = ("api-0", "transfer-0", *WORKERS)
-RECOVERY_S = 3.0
-# SmolVLM's 9 heads allow no other size.
-RANKED = ("prefill.tensor_parallel=3", "decode.tensor_parallel=3")
-RANKS = ("prefill-0.rank-0", "prefill-0.rank-2", *(f"decode-0.rank-{rank}" for rank in range(3)))
-
-
-@dataclass(frozen=True)
-class Fault:
-    kind: str
-    code: str
-    # Within which every client must have its error. None where no bound is promised.
-    bound_s: float | None
-    actors: tuple[str, ...] = ACTORS
-    kills: bool = True
-
-
-FAULTS = (
-    Fault("SIGKILL", "actor_crashed", 0.5),
-    Fault("crash", "actor_crashed", 0.5),
-    Fault("SIGSTOP", "actor_hung", 3),
-    Fault("hang", "actor_hung", 4),
-    Fault("spin", "actor_hung", 4),
-    Fault("drop", "request_lost", 4, kills=False),
-    Fault("corrupt", "transfer_failed", None, ("transfer-0",), kills=False),
-    Fault("nan", "device_error", None, WORKERS, kills=False),
-    Fault("oom", "device_error", None, WORKERS, kills=False),
-)
-RANK_FAULTS = tuple(replace(fault, actors=RANKS) for fault in FAULTS if fault.kills)
+# A victim may finish between being seen at work and the strike.
+_TRIES = 3
+_AFTER_DEATH = ("restarting", "starting", "ready")
 
 
 @dataclass(frozen=True)
 class Strike:
-    # From the strike to the last client's error.
-    error_s: float
-    # From there until the actor is ready, and until a new request that needs it has a token.
+    # From the strike to the last client's error. None if no request needed the actor.
+    error_s: float | None
+    # From there until the actor is ready, and until a new request that needs it has its answer.
     ready_s: float
     answer_s: float
     problems: list[str]
 
 
-async def strike(traffic: Traffic, actor: str, fault: Fault) -> Strike:
-    before, first_result = await traffic.actors(), len(traffic.results)
-    needs_image = actor == "encoder-0"
-    replica = [name for name in before if _replica_of(name) == _replica_of(actor)]
-    if fault.kills:
-        victim = await _occupy(traffic, replica[0])
-    struck_at = time.perf_counter()
-    if fault.kind.startswith("SIG"):
-        os.kill(before[actor]["pid"], signal.Signals[fault.kind])
-    else:
-        await traffic.inject(actor, fault.kind)
-    if not fault.kills:  # These strike the next piece of work, so here it comes.
-        victim = traffic.send(8, 1, image=needs_image)
+async def strike(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Strike:
+    """Raises LoadError if the tree does not heal."""
+    for _ in range(_TRIES):
+        result = await _strike_once(traffic, name, fault, max_len)
+        if result.error_s is not None or result.problems:
+            break
+    return result
 
-    def failures() -> list[Result]:
-        return [each for each in traffic.results[first_result:] if each.outcome.error]
 
-    def has_healed() -> bool:
+async def _strike_once(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Strike:
+    before, first_call = await traffic.actors(), len(traffic.ended)
+    actor, image = before[name], stage_behind(before[name], before) == "encoder"
+    doomed = [each for each in before if replica_of(each) == replica_of(name) and fault.kills]
+
+    def failures() -> list[Call]:
+        return [call for call in traffic.ended[first_call:] if call.outcome.error]
+
+    def restarted(*states: str) -> bool:
         now = traffic.server.actors()
         return all(
-            now[name]["state"] == "ready"
-            and now[name]["restarts"] >= before[name]["restarts"] + fault.kills
-            for name in replica
+            now[each]["restarts"] > before[each]["restarts"] and now[each]["state"] in states
+            for each in doomed
         )
 
-    await traffic.until("an error", failures)
-    newcomer = None if actor == "api-0" else traffic.send(8, 1, image=needs_image)
-    await traffic.until(f"{actor} to be ready", has_healed)
-    ready_at = time.perf_counter()
-    # A connection that a dying API has accepted is closed, so this one waits for its successor.
-    answered = await (newcomer or traffic.send(8, 1))
-    await victim
+    async def probe() -> Call:
+        await (call := traffic.ask(traffic.question(8, 2, image=image))).end()
+        return call
 
-    code = "connection_error" if actor == "api-0" and fault.kills else fault.code
+    async def answer() -> Call:
+        """One that loads for long makes its stage unavailable."""
+        deadline = time.monotonic() + traffic.patience_s
+        while (call := await probe()).outcome.error == "stage_unavailable":
+            if time.monotonic() > deadline:
+                break
+        return call
+
+    if fault.kills:
+        await occupy(traffic, actor, before, max_len)
+    struck_at, exposed = time.perf_counter(), list(traffic.in_flight)
+    await asyncio.to_thread(fault.inflict, traffic.server, actor)
+    if fault.kills:
+        await traffic.until(f"a verdict on {name}", lambda: failures() or restarted(*_AFTER_DEATH))
+    else:  # It strikes the next piece of work, so here that comes.
+        while not failures():
+            await probe()
+            if time.perf_counter() - struck_at > traffic.patience_s:
+                raise LoadError(f"{fault.kind} of {name} was never noticed")
+    noticed_at = time.perf_counter()
+    # A connection that a dying API has accepted is closed, so this one waits for its successor.
+    newcomer = None if actor["role"] == "api" else asyncio.create_task(answer())
+    await traffic.until(f"{name} to be ready again", lambda: restarted("ready"))
+    ready_at = time.perf_counter()
+    answered = await (newcomer or answer())
+    for call in exposed:
+        await call.end()
+
+    hurt = [call for call in failures() if call.outcome.error != "stage_unavailable"]
     problems = [
-        f"{each.outcome.error}: {each.outcome.error_message}"
-        for each in failures()
-        if each.outcome.error != code
-        or (len(replica) > 1 and not each.outcome.error_message.startswith(f"{actor} "))
+        f"{call.id} got {call.outcome.error}: {call.outcome.error_message}"
+        for call in hurt
+        if not call.silent and not _names_the_cause(call, actor, fault)
     ]
-    for name, now in (await traffic.actors()).items():
-        if now["restarts"] != before[name]["restarts"] + (fault.kills and name in replica):
-            problems.append(f"{name} was restarted: {now['last_exit']['detail']}")
+    problems += _false_restarts(before, await traffic.actors(), doomed)
     if answered.outcome.error is not None:
         problems.append(f"the next request failed: {answered.outcome.error_message}")
-    erred_at = max(each.ended_at for each in failures())
-    ready_s = max(0.0, ready_at - erred_at) if fault.kills else 0.0
-    return Strike(erred_at - struck_at, ready_s, max(0.0, answered.ended_at - erred_at), problems)
+    erred_at = max((call.ended_at for call in hurt), default=noticed_at)
+    if hurt and not fault.kills:
+        struck_at = max(struck_at, hurt[0].sent_at)
+    return Strike(
+        erred_at - struck_at if hurt else None,
+        max(0.0, ready_at - erred_at) if fault.kills else 0.0,
+        max(0.0, answered.ended_at - erred_at),
+        problems,
+    )
 
 
-def _replica_of(actor: str) -> str:
-    return actor.partition(".")[0]
+def _names_the_cause(call: Call, actor: Entry, fault: Fault) -> bool:
+    if call.outcome.error != fault.code_at(actor):
+        return False
+    is_rank = replica_of(actor["name"]) != actor["name"]
+    return not (is_rank and fault.kills) or call.outcome.error_message.startswith(
+        f"{actor['name']} "
+    )
 
 
-async def _occupy(traffic: Traffic, actor: str) -> asyncio.Task[Result]:
-    """Sends a request that will be at `actor` for a while, and returns once it is there."""
-    server = traffic.server
-    if actor == "encoder-0":
-        victim = traffic.send(8, 1, image=True)
-        await traffic.until("the encoder", lambda: server.actors()[actor]["in_flight"] >= 2)
-    elif _replica_of(actor) in ("prefill-0", "transfer-0"):
-        engine = "prefill-0" if actor == "transfer-0" else actor
-
-        def kv_is_crossing() -> bool:
-            prefill = server.actors()[engine]["counters"]
-            return bool(prefill["kv_blocks_used"] > 200 and prefill["steps"] > steps + 1)
-
-        steps = (await traffic.actors())[engine]["counters"]["steps"]
-        victim = traffic.send(4000, 1)
-        await traffic.until("the prefill", kv_is_crossing)
-    else:
-        victim = traffic.send(8, 4000)
-        await asyncio.sleep(1)
-        sent_before = time.perf_counter() - 0.5
-
-        def is_decoding() -> bool:
-            """An injected fault waits for work, and that wait is not the detector's."""
-            age_s = time.perf_counter() - sent_before
-            older = (r for r in server.admin("/admin/requests")["requests"] if r["age_s"] > age_s)
-            return all(request["waiting_for"] == "its next token" for request in older)
-
-        await traffic.until("the decoding", is_decoding)
-    return victim
+def _false_restarts(
+    before: Mapping[str, Entry], after: Mapping[str, Entry], doomed: list[str]
+) -> list[str]:
+    return [
+        f"{name} was restarted: {now['last_exit']['detail']}"
+        for name, now in after.items()
+        if now["restarts"] != before[name]["restarts"] + (name in doomed)
+    ]

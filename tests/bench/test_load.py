@@ -76,7 +76,10 @@ async def test_a_whole_stream_succeeds_and_only_content_is_timed(path, newline):
     ("ending", "error"),
     [
         ([event(error={"code": "actor_crashed", "message": "m"}), DONE], "actor_crashed"),
-        ([FINISH, event(error={"code": 500}), DONE], "stream_error"),
+        ([event(error={"code": 500}), DONE], "stream_error"),
+        ([FINISH, event(error={"code": 500}), DONE], "bad_stream"),
+        ([event(error={"code": 500}), TOKEN, DONE], "bad_stream"),
+        ([FINISH, DONE, TOKEN], "bad_stream"),
         ([event(error="words"), DONE], "stream_error"),
         ([DONE], "incomplete_stream"),
         ([FINISH], "incomplete_stream"),

@@ -1,0 +1,135 @@
+"""Starts the conf's tree on spare ports, makes it slow, and strikes each actor in each way.
+
+All of that happens under load. The exit status is 1 if a bound is missed, a request is lost in
+silence, an answer is wrong or a working actor is restarted.
+"""
+
+import argparse
+import asyncio
+import math
+import secrets
+import signal
+import sys
+import tempfile
+from pathlib import Path
+
+import msgspec
+import tomli_w
+
+from conf.loader import ConfError
+from conf.schema import Conf
+from supervisor.commands.admin_port import BAD_FLAG, FAILED
+from supervisor.commands.settings import add_conf_flags, load_conf
+from supervisor.commands.vllm_flags import parse_flags
+from supervisor.drill.client import LoadError
+from supervisor.drill.course import HARDSHIP_PATIENCE_S, PARTS, RECOVERY_S, Course, Plan
+from supervisor.drill.hardships import CROWD
+from supervisor.drill.machine import describe_cpu
+from supervisor.drill.questions import TIE_16_BIT, TIE_FLOAT32
+from supervisor.drill.server import Server, ServerError
+from supervisor.logs import printable
+
+# The supervisor bounds each phase of a start. This ends the wait for a replica that has failed.
+_START_S = 4 * 3600
+# What would hide a fault, refuse the drill's own requests, or touch the real server's things.
+# None takes a key out.
+_CHANGES: dict[str, dict[str, object]] = {
+    "api": {
+        **dict.fromkeys(("key", "tls_cert", "tls_key")),
+        **dict.fromkeys(("request_timeout_s", "max_output_tokens", "max_images")),
+        "max_queue": 2 * CROWD,
+        "queue_timeout_s": HARDSHIP_PATIENCE_S,
+    },
+    "admin": {"faults": True, **dict.fromkeys(("key", "tls_cert", "tls_key"))},
+    "log": {"incident_dir": None},
+    "supervisor": {"max_restarts": 1_000_000, "on_hang": "restart", "drain_delay_s": 0.0},
+    "router": {"on_failure": "fail"},
+}
+
+
+def main(argv: list[str]) -> int:
+    flags = parse_flags(_parser(), argv)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        problems = _drill(load_conf(flags), flags)
+    except (ConfError, ServerError) as error:
+        print("vigil:", *map(printable, str(error).splitlines()), sep="\n  ", file=sys.stderr)
+        return BAD_FLAG
+    except KeyboardInterrupt:
+        print("vigil: interrupted", file=sys.stderr)
+        return FAILED
+    print(*map(printable, problems or ["Every bound held."]), sep="\n")
+    print(f"On {describe_cpu()}.")
+    return FAILED if problems else 0
+
+
+def _drill(conf: Conf, flags: argparse.Namespace) -> list[str]:
+    """Raises ServerError if the tree does not start."""
+    roles = {role: conf.supervisor_for(role) for role in ("api", "transfer", *conf.stages)}
+    plan = Plan(
+        flags.only,
+        flags.rounds,
+        TIE_FLOAT32 if conf.model.dtype == "float32" else TIE_16_BIT,
+        {role: (each.heartbeat_timeout_s, each.stall_timeout_s) for role, each in roles.items()},
+        flags.load_s,
+    )
+    # Faults can be injected, so other users of this host stay out.
+    keys = {name: secrets.token_hex() for name in ("VIGIL_API_KEY", "VIGIL_ADMIN_KEY")}
+    with tempfile.TemporaryDirectory(prefix="vigil-drill-") as folder:
+        (file := Path(folder, "drill.toml")).write_text(_changed(conf), encoding="utf-8")
+        with Server(conf=str(file), env=keys, cwd=Path.cwd(), ready_timeout_s=_START_S) as server:
+            course = Course(server, plan)
+            try:
+                asyncio.run(course.run())
+            except (LoadError, ServerError, OSError) as error:
+                return [*course.problems, *f"stopped early: {server.error(error)}".splitlines()]
+            return course.problems
+
+
+def _changed(conf: Conf) -> str:
+    tables = {
+        name: {k: v for k, v in (table | _CHANGES.get(name, {})).items() if v is not None}
+        for name, table in msgspec.to_builtins(conf).items()
+    }
+    return tomli_w.dumps(tables)
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m supervisor drill", description=__doc__, allow_abbrev=False
+    )
+    add_conf_flags(parser)
+    parser.add_argument(
+        "--only",
+        nargs="+",
+        choices=PARTS,
+        default=PARTS,
+        metavar="PART",
+        help=f"some of: {', '.join(PARTS)}",
+    )
+    parser.add_argument(
+        "--rounds", type=_count, default=1, help="strikes for each cell, of which the worst counts"
+    )
+    parser.add_argument(
+        "--load-s",
+        type=_seconds,
+        default=0.0,
+        metavar="SECONDS",
+        help=f"the model's load time, which a restart may take on top of {RECOVERY_S:g} s",
+    )
+    return parser
+
+
+def _count(text: str) -> int:
+    if not (text.isascii() and text.isdigit() and int(text) > 0):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number from 1 up")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 <= float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number of seconds")

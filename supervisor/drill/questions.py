@@ -1,0 +1,56 @@
+"""Questions whose answers are known from a server at rest, and the check of a later answer."""
+
+import random
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from itertools import zip_longest
+from typing import Any, Literal
+
+from supervisor.drill.client import Outcome
+from supervisor.drill.prompts import Chat, with_image
+
+# `tied`: it left the known answer at a token that rounding decides.
+Grade = Literal["right", "tied", "wrong"]
+
+# The lead, in nats, that another order of additions can overturn. In bfloat16 a logit of 16 to 32
+# moves in steps of 0.125.
+TIE_16_BIT, TIE_FLOAT32 = 0.25, 0.001
+
+
+@dataclass(eq=False)
+class Question:
+    chat: Chat
+    tokens: int
+    photo: bytes | None = None
+    # Further fields of the request. Unless they say otherwise it is greedy, and runs to `tokens`.
+    options: Mapping[str, Any] = field(default_factory=dict)
+    known: Outcome | None = None
+
+    def body(self, tokens: int) -> dict[str, Any]:
+        return {
+            "messages": with_image(self.chat, self.photo) if self.photo else self.chat,
+            "max_tokens": tokens,
+            "ignore_eos": True,
+            "skip_special_tokens": False,
+            "temperature": 0,
+            # It changes no answer, but the quarantine must not take this for a client's retry.
+            "seed": random.getrandbits(62),
+            **self.options,
+        }
+
+    def grade(self, outcome: Outcome, tokens: int, tie: float) -> Grade:
+        """Of all that has come, be it a whole answer to `body(tokens)` or one that was cut."""
+        if (known := self.known) is None:
+            return "right"
+        text = outcome.text.rstrip("\ufffd")  # it may end inside a character
+        if not known.text.startswith(text):
+            at = next(at for at, (a, b) in enumerate(zip_longest(known.text, text)) if a != b)
+            close = any(start <= at <= end and lead < tie for start, end, lead in known.leads)
+            return "tied" if close else "wrong"
+        if outcome.error is None and outcome.output_tokens is not None:
+            due = min(tokens, known.output_tokens or 0)
+            if (outcome.prompt_tokens, outcome.output_tokens) != (known.prompt_tokens, due):
+                return "wrong"
+            if due == known.output_tokens and outcome.text != known.text:
+                return "wrong"
+        return "right"

@@ -1,0 +1,70 @@
+"""Brings a request to an actor, so that a strike there has somebody to hurt."""
+
+from collections.abc import Mapping
+
+from supervisor.drill.client import LoadError
+from supervisor.drill.faults import Entry, replica_of, roles_of
+from supervisor.drill.traffic import Call, Traffic
+
+_TRIES = 50
+_LONG = 4000
+# What a request waits for while an actor of that role works on it.
+_AT_WORK = {
+    "encoder": "the embeddings of its images",
+    "prefill": "its prefill",
+    "decode": "its next token",
+}
+
+
+def stage_behind(actor: Entry, actors: Mapping[str, Entry]) -> str:
+    """The stage whose requests need this actor."""
+    if actor["role"] == "transfer":
+        return next((role for role in ("prefill", "encoder") if role in roles_of(actors)), "decode")
+    return "decode" if actor["role"] == "api" else str(actor["role"])
+
+
+async def occupy(traffic: Traffic, actor: Entry, actors: Mapping[str, Entry], max_len: int) -> None:
+    """Returns once a request that will take a while is at work there. Raises LoadError."""
+    stage, long = stage_behind(actor, actors), min(_LONG, max_len // 2)
+    length, tokens = {"encoder": (8, 1), "prefill": (long, 1), "decode": (8, long)}[stage]
+    # Those that went to a sibling stay for now, so that the router prefers this one.
+    strays: list[Call] = []
+    try:
+        for _ in range(_TRIES):
+            call = traffic.ask(traffic.question(length, tokens, image=stage == "encoder"))
+            place = await _place_of(traffic, call, stage)
+            if place and (actor["role"] != stage or place == replica_of(actor["name"])):
+                return
+            if call.outcome.error is not None:
+                raise LoadError(f"a request failed before its strike: {call.outcome.error_message}")
+            strays.append(call)
+    finally:
+        for stray in strays:
+            stray.task.cancel()
+    raise LoadError(f"none of {_TRIES} requests stayed at {actor['name']} for long enough")
+
+
+async def _place_of(traffic: Traffic, call: Call, stage: str) -> str | None:
+    """The replica of `stage` that works on it, or None if it was not seen there."""
+    server = traffic.server
+
+    def entry() -> Entry | None:
+        requests = server.admin("/admin/requests")["requests"]
+        return next((each for each in requests if each["id"] == call.id), None)
+
+    def place() -> str | None:
+        now = entry()
+        there = now and (now["stage"], now["waiting_for"]) == (stage, _AT_WORK[stage])
+        return now["actor"] if now and there else None
+
+    name = await traffic.until(f"a request to reach {stage}", lambda: call.task.done() or place())
+    if not isinstance(name, str):
+        return None
+    if stage == "prefill":  # Its KV is crossing only once it has had a step.
+
+        def steps() -> int:
+            return int(server.actors()[name]["counters"]["steps"])
+
+        before = (await traffic.actors())[name]["counters"]["steps"]
+        await traffic.until("the prefill", lambda: place() != name or steps() > before + 1)
+    return None if call.task.done() else replica_of(name)
