@@ -79,7 +79,8 @@ class Exchange:
 
     @property
     def counters(self) -> dict[str, int]:
-        return {**self._outbox.counters, "stored_bytes": self.sender.stored_bytes}
+        store = {"stored_bytes": self.sender.stored_bytes, "put_bytes": self.sender.put_bytes}
+        return {**self._outbox.counters, **store}
 
     def lease(self, owner: Identity, asked: Lease, now: float) -> None:
         self._owners[asked.id] = owner

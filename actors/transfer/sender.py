@@ -40,6 +40,7 @@ class Sender:
     ) -> None:
         """`unpin` takes whether the item is damaged, and `fail` an id, a key and a cause."""
         self.stored_bytes = 0
+        self.put_bytes = 0  # in all its life
         self._names = (f"{prefix}-{number}" for number in itertools.count())
         self._quota_bytes = quota_bytes
         self._parcel_bytes = max(1, min(PARCEL_BYTES, quota_bytes // 2))
@@ -96,6 +97,7 @@ class Sender:
         elif self.stored_bytes + length <= self._quota_bytes:
             errand = Upload(next(self._names), cut(head.handle.extents, head.sent, length))
             self.stored_bytes += length
+            self.put_bytes += length
         elif self._garbage:
             errand = Delete(list(self._garbage))
         else:

@@ -1,0 +1,176 @@
+"""A soak of mixed traffic with cancellations, and a seeded random fault every 10 to 20 s.
+
+    python -m bench.chaos --on-failure resume
+
+It serves the default model in float32, with two replicas of each stage and random routing. One
+fault in five has a second beside it, and one in five is followed by a kill during the restart.
+Each error and each restart must have a strike behind it, each answer must be the one that the tree
+gave at rest, and nothing may grow. With `resume`, a request may fail only by a fault of the API or
+by a third strike; so `nan` and `oom`, which are not resumed, are left out. It exits 1 on a problem.
+"""
+
+import argparse
+import asyncio
+import random
+import sys
+import time
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+
+from bench.load import positive
+from bench.soak.blame import Blow, Death, Failure, false_restarts, unexplained
+from bench.soak.legs import PATIENCE_S, run_legs
+from bench.soak.mix import make_questions
+from bench.soak.readings import LEGS
+from supervisor.drill.client import LoadError, open_session
+from supervisor.drill.faults import FAULTS, Fault
+from supervisor.drill.machine import describe_cpu
+from supervisor.drill.questions import TIE_FLOAT32, Question
+from supervisor.drill.server import Server, ServerError
+from supervisor.drill.traffic import Traffic
+
+_SETTINGS = (
+    *(f"{stage}.replicas=2" for stage in ("encoder", "prefill", "decode")),
+    "model.dtype=float32",
+    "router.policy=random",
+    "admin.faults=true",
+    "supervisor.max_restarts=1000000",
+    # Small enough to be full after the first minutes, so that they evict and preempt.
+    "engine.kv_cache_mb=48",
+    "transfer.capacity_mb=32",
+)
+_KILL = FAULTS[0]
+
+
+class Chaos:
+    def __init__(self, flags: argparse.Namespace, questions: list[Question]) -> None:
+        self.blows: list[Blow] = []
+        self.deaths: list[Death] = []
+        self._flags = flags
+        self._questions = questions
+        self._random = random.Random(flags.seed)
+        resume = flags.on_failure == "resume"
+        self._faults = [each for each in FAULTS if not (resume and each.code == "device_error")]
+
+    async def leg(self, traffic: Traffic) -> None:
+        texts = [question for question in self._questions if question.photo is None]
+        end = time.monotonic() + 60 * self._flags.minutes / self._flags.legs
+        async with traffic.running([texts, texts, texts, self._questions, self._questions]):
+            canceller = asyncio.create_task(self._cancel(traffic))
+            try:
+                while (now := time.monotonic()) < end:
+                    gap_s = self._flags.gap_s * self._random.uniform(1, 2)
+                    await self._strike(traffic)
+                    await asyncio.sleep(now + gap_s - time.monotonic())
+            finally:
+                canceller.cancel()
+                await asyncio.wait([canceller])
+            if not canceller.cancelled():
+                canceller.result()
+        await self._note_deaths(traffic)
+
+    async def _cancel(self, traffic: Traffic) -> None:
+        while True:
+            call = traffic.ask(random.choice(self._questions))
+            try:
+                await asyncio.sleep(random.expovariate(1))
+            finally:
+                call.task.cancel()
+            await asyncio.sleep(1)
+
+    async def _strike(self, traffic: Traffic) -> None:
+        actors, kind = await traffic.actors(), self._random.random()
+        # The choice does not depend on the tree's state, so a seed always gives the same faults.
+        names = self._random.sample(sorted(actors), 2 if kind < 0.2 else 1)
+        for name in names:
+            fault = self._random.choice(
+                [f for f in self._faults if f.applies(actors[name], actors)]
+            )
+            await self._inflict(traffic, name, fault)
+        if kind > 0.8 and fault.kills:
+            await self._kill_successor(traffic, name, actors[name]["pid"])
+
+    async def _inflict(self, traffic: Traffic, name: str, fault: Fault) -> None:
+        def ready() -> dict[str, object] | None:
+            actor = traffic.server.actors()[name]
+            return actor if actor["state"] == "ready" else None
+
+        actor = await traffic.until(f"{name} to be ready", ready)
+        self.blows.append(Blow(time.time(), name, fault))
+        await asyncio.to_thread(fault.inflict, traffic.server, actor)
+
+    async def _kill_successor(self, traffic: Traffic, name: str, old_pid: int) -> None:
+        def successor() -> dict[str, object] | None:
+            actor = traffic.server.actors()[name]
+            return actor if actor["pid"] not in (None, old_pid) else None
+
+        actor = await traffic.until(f"a successor of {name}", successor)
+        self.blows.append(Blow(time.time(), name, _KILL))
+        _KILL.inflict(traffic.server, actor)
+
+    async def _note_deaths(self, traffic: Traffic) -> None:
+        """After each leg, since the server keeps only its latest events."""
+        since = self.deaths[-1].at if self.deaths else 0
+        self.deaths += (
+            Death(
+                event["time"], event["actor"], event["reason"], event["detail"], event["requests"]
+            )
+            for event in (await traffic.admin("/admin/events"))["events"]
+            if event["event"] == "verdict" and event["time"] > since
+        )
+
+
+async def soak(server: Server, flags: argparse.Namespace) -> list[str]:
+    questions = make_questions(flags.questions, varied=True)
+    async with open_session() as session:
+        await Traffic(server, session, TIE_FLOAT32, PATIENCE_S).learn(questions)
+    chaos, epoch = Chaos(flags, questions), time.time() - time.perf_counter()
+    calls, problems = await run_legs(server, TIE_FLOAT32, flags.legs, chaos.leg)
+    failures = [
+        Failure(c.id, epoch + c.sent_at, epoch + c.ended_at, code, c.outcome.error_message)
+        for c in calls
+        if (code := c.outcome.error) and not c.silent
+    ]
+    blows, deaths = chaos.blows, chaos.deaths
+    kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(b.fault.kind for b in blows).items())
+    restarts = false_restarts(blows, deaths)
+    errors = unexplained(blows, deaths, failures, resume=flags.on_failure == "resume")
+    print(f"{len(blows)} strikes: {kinds}.")
+    print(f"{len(deaths)} restarts, {len(restarts)} of them false.", end=" ")
+    print(f"Errors with no excuse: {len(errors)}.")
+    return [*problems, *restarts, *errors]
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench.chaos",
+        description=__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--on-failure", choices=("fail", "resume"), default="fail")
+    parser.add_argument("--minutes", type=float, default=30, help="default: %(default)s")
+    parser.add_argument("--seed", type=int, default=1, help="of the faults")
+    parser.add_argument("--gap-s", type=float, default=10, help="the least time between faults")
+    parser.add_argument("--legs", type=int, choices=range(3, 100), default=LEGS, metavar="N")
+    parser.add_argument("--questions", type=positive, default=20, help="different ones")
+    parser.add_argument("--log", type=Path, metavar="FILE", help="keeps the server's log there")
+    parser.add_argument(
+        "--set", action="append", default=[], metavar="KEY=VALUE", help="passed on to the server"
+    )
+    flags = parser.parse_args(argv)
+    try:
+        with Server(*_SETTINGS, f"router.on_failure={flags.on_failure}", *flags.set) as server:
+            try:
+                problems = asyncio.run(soak(server, flags))
+            finally:
+                if flags.log:
+                    flags.log.write_text(server.log())
+    except (LoadError, ServerError) as error:
+        problems = [str(error)]
+    print(*problems or ["All held."], f"On {describe_cpu()}.", sep="\n")
+    return 1 if problems else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,74 @@
+"""The judges of the soaks can fail."""
+
+import pytest
+
+from bench.soak.blame import Blow, Death, Failure, false_restarts, unexplained
+from bench.soak.readings import Reading, Usage, growth
+from supervisor.drill.faults import FAULTS
+
+FAULT = {fault.kind: fault for fault in FAULTS}
+HANG = Blow(100, "decode-0", FAULT["hang"])
+STALL = Death(103, "decode-0", "stalled", "no progress", ["r"])
+
+
+def readings(megabytes=lambda leg: 100, descriptors=lambda leg: 30, held=lambda leg: {}):
+    steady = Usage("decode", 2000, 500)
+    return [
+        Reading(held(leg), {1: Usage("supervisor", megabytes(leg), descriptors(leg)), 2: steady})
+        for leg in range(12)
+    ]
+
+
+def test_warm_up_and_one_odd_reading_are_no_growth():
+    assert growth(readings(megabytes=lambda leg: 200 if leg == 10 else min(100, 25 * leg))) == []
+
+
+def test_a_small_process_that_grows_is_not_hidden_by_a_large_one():
+    assert growth(readings(megabytes=lambda leg: 100 + 2 * leg)) == [
+        "the memory of supervisor (1) grew from 111 to 119 MB"
+    ]
+
+
+def test_descriptors_that_grow_and_whatever_is_held_at_rest_are_problems():
+    assert len(growth(readings(descriptors=lambda leg: 30 + 2 * leg))) == 2
+    assert growth(readings(held=lambda leg: {"leases": 1} if leg == 0 else {})) == [
+        "after leg 1, at rest, it still held {'leases': 1}"
+    ]
+
+
+@pytest.mark.parametrize(
+    ("deaths", "false"),
+    [
+        ([STALL], 0),
+        ([STALL, STALL], 1),
+        ([Death(103, "decode-1", "stalled", "")], 1),
+        ([Death(103, "decode-0", "crashed", "")], 1),
+        ([Death(99, "decode-0", "stalled", "")], 1),
+        ([Death(300, "decode-0", "stalled", "")], 1),
+    ],
+)
+def test_a_blow_explains_one_death_of_its_own_kind(deaths, false):
+    assert len(false_restarts([HANG], deaths)) == false
+
+
+@pytest.mark.parametrize(
+    ("at", "code", "message", "excused"),
+    [
+        (103, "actor_hung", "decode-0 is hung", True),
+        (103, "actor_hung", "prefill-0 is hung", False),
+        (120, "actor_hung", "decode-0 is hung", False),
+        (103, "request_lost", "decode-0 lost it", False),
+        (103, "connection_error", "Server disconnected", False),
+        (103, "overloaded", "", False),
+    ],
+)
+def test_an_error_needs_a_strike_behind_it(at, code, message, excused):
+    found = unexplained([HANG], [STALL], [Failure("r", 99, at, code, message)], resume=False)
+    assert len(found) == (not excused)
+
+
+@pytest.mark.parametrize(("strikes", "excused"), [(1, False), (2, False), (3, True)])
+def test_with_resume_only_a_third_strike_excuses_an_error(strikes, excused):
+    deaths = [*[STALL] * strikes, Death(102, "encoder-0", "crashed", "", ["another"])]
+    failure = Failure("r", 99, 103, "actor_hung", "decode-0 is hung")
+    assert len(unexplained([HANG], deaths, [failure], resume=True)) == (not excused)
