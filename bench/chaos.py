@@ -15,16 +15,17 @@ import random
 import sys
 import time
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
+from urllib.error import HTTPError
 
 from bench.load import positive
-from bench.soak.blame import Blow, Death, Failure, false_restarts, unexplained
+from bench.soak.blame import LOST, Blow, Failure, Verdict, false_verdicts, missed_blows, unexplained
 from bench.soak.legs import PATIENCE_S, run_legs
 from bench.soak.mix import make_questions
 from bench.soak.readings import LEGS
 from supervisor.drill.client import LoadError, open_session
-from supervisor.drill.faults import FAULTS, Fault
+from supervisor.drill.faults import FAULTS, Entry, Fault
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_FLOAT32, Question
 from supervisor.drill.server import Server, ServerError
@@ -46,7 +47,8 @@ _KILL = FAULTS[0]
 class Chaos:
     def __init__(self, flags: argparse.Namespace, questions: list[Question]) -> None:
         self.blows: list[Blow] = []
-        self.deaths: list[Death] = []
+        self.verdicts: list[Verdict] = []
+        self.end = 0.0  # of the traffic
         self._flags = flags
         self._questions = questions
         self._random = random.Random(flags.seed)
@@ -68,7 +70,8 @@ class Chaos:
                 await asyncio.wait([canceller])
             if not canceller.cancelled():
                 canceller.result()
-        await self._note_deaths(traffic)
+            self.end = time.time()
+        await self._note_verdicts(traffic)
 
     async def _cancel(self, traffic: Traffic) -> None:
         while True:
@@ -87,37 +90,35 @@ class Chaos:
             fault = self._random.choice(
                 [f for f in self._faults if f.applies(actors[name], actors)]
             )
-            await self._inflict(traffic, name, fault)
+            pid = await self._inflict(traffic, name, fault, lambda it: it["state"] == "ready")
         if kind > 0.8 and fault.kills:
-            await self._kill_successor(traffic, name, actors[name]["pid"])
+            await self._inflict(traffic, name, _KILL, lambda it: it["pid"] not in (None, pid))
 
-    async def _inflict(self, traffic: Traffic, name: str, fault: Fault) -> None:
-        def ready() -> dict[str, object] | None:
-            actor = traffic.server.actors()[name]
-            return actor if actor["state"] == "ready" else None
+    async def _inflict(
+        self, traffic: Traffic, name: str, fault: Fault, when: Callable[[Entry], bool]
+    ) -> int:
+        """Returns the process that it struck."""
 
-        actor = await traffic.until(f"{name} to be ready", ready)
-        self.blows.append(Blow(time.time(), name, fault))
-        await asyncio.to_thread(fault.inflict, traffic.server, actor)
+        def attempt() -> int | None:
+            if not when(actor := traffic.server.actors()[name]):
+                return None
+            blow = Blow(time.time(), name, fault)
+            try:
+                fault.inflict(traffic.server, actor)
+            except (ProcessLookupError, HTTPError):  # an earlier fault has just caught up with it
+                return None
+            self.blows.append(blow)
+            return int(actor["pid"])
 
-    async def _kill_successor(self, traffic: Traffic, name: str, old_pid: int) -> None:
-        def successor() -> dict[str, object] | None:
-            actor = traffic.server.actors()[name]
-            return actor if actor["pid"] not in (None, old_pid) else None
+        return await traffic.until(f"a moment for {fault.kind} of {name}", attempt)
 
-        actor = await traffic.until(f"a successor of {name}", successor)
-        self.blows.append(Blow(time.time(), name, _KILL))
-        _KILL.inflict(traffic.server, actor)
-
-    async def _note_deaths(self, traffic: Traffic) -> None:
+    async def _note_verdicts(self, traffic: Traffic) -> None:
         """After each leg, since the server keeps only its latest events."""
-        since = self.deaths[-1].at if self.deaths else 0
-        self.deaths += (
-            Death(
-                event["time"], event["actor"], event["reason"], event["detail"], event["requests"]
-            )
-            for event in (await traffic.admin("/admin/events"))["events"]
-            if event["event"] == "verdict" and event["time"] > since
+        since = self.verdicts[-1].at if self.verdicts else 0
+        self.verdicts += (
+            Verdict(e["time"], e["actor"], e["reason"] or LOST, e["detail"], e["requests"])
+            for e in (await traffic.admin("/admin/events"))["events"]
+            if e["event"] in ("verdict", "request_lost") and e["time"] > since
         )
 
 
@@ -132,14 +133,15 @@ async def soak(server: Server, flags: argparse.Namespace) -> list[str]:
         for c in calls
         if (code := c.outcome.error) and not c.silent
     ]
-    blows, deaths = chaos.blows, chaos.deaths
+    blows, verdicts = chaos.blows, chaos.verdicts
     kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(b.fault.kind for b in blows).items())
-    restarts = false_restarts(blows, deaths)
-    errors = unexplained(blows, deaths, failures, resume=flags.on_failure == "resume")
+    false, missed = false_verdicts(blows, verdicts), missed_blows(blows, verdicts, chaos.end)
+    errors = unexplained(blows, verdicts, failures, resume=flags.on_failure == "resume")
     print(f"{len(blows)} strikes: {kinds}.")
-    print(f"{len(deaths)} restarts, {len(restarts)} of them false.", end=" ")
+    print(f"{sum(verdict.reason != LOST for verdict in verdicts)} restarts.", end=" ")
+    print(f"False verdicts: {len(false)}. Strikes missed: {len(missed)}.", end=" ")
     print(f"Errors with no excuse: {len(errors)}.")
-    return [*problems, *restarts, *errors]
+    return [*problems, *false, *missed, *errors]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

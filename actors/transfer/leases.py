@@ -82,7 +82,7 @@ class LeaseTable:
         # Both in order of arrival.
         self._waiting_leases: list[_Lease] = []
         self._waiting_puts: list[tuple[Identity, Put]] = []
-        self.counters = Counter(embedding_queries=0, embedding_hits=0)
+        self.counters = Counter(embedding_queries=0, embedding_hits=0, expired_leases=0)
 
     def __contains__(self, id: str) -> bool:
         return id in self._leases
@@ -111,6 +111,7 @@ class LeaseTable:
         for lease in expired:
             cause = f"its lease in the store was not renewed for {EXPIRY_S:g} s"
             self._reply(lease.owner, Failed(lease.asked.id, "transfer_failed", cause))
+        self.counters["expired_leases"] += len(expired)
         self._release(expired)
 
     def down(self, who: Identity) -> None:

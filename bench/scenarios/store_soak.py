@@ -32,6 +32,7 @@ from supervisor.drill.traffic import Call, Traffic
 
 _SHARE = 0.8
 _AT_ONCE = 4
+_CANCEL_EVERY = 8
 _STORE_MB = 128
 _LEAST_FILLS = 5
 
@@ -107,8 +108,11 @@ async def _soak(server: Server, seconds: float, legs: int, questions: list[Quest
         while due < end or len(calls) < len(questions):
             await asyncio.sleep(due - time.monotonic())
             calls.append(traffic.ask(next(turns)))
+            if len(calls) % _CANCEL_EVERY == 0:  # One more, which leaves at a random moment.
+                leaver = traffic.ask(traffic.question(64, 64)).task
+                asyncio.get_running_loop().call_later(random.expovariate(4 * rate), leaver.cancel)
             due += random.uniform(0.5, 1.5) / rate
-        for call in calls:
+        for call in list(traffic.in_flight):
             await call.end()
 
     calls, problems = await run_legs(server, TIE_16_BIT, legs, leg)

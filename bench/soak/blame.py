@@ -1,4 +1,4 @@
-"""Holds each death and each error of a chaos soak to a strike that explains it. Pure."""
+"""Holds the strikes, the verdicts and the errors of a chaos soak to each other. Pure."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from supervisor.drill.faults import Fault
 
 MAX_MOVES = 2
+LOST = "lost"
+_SIGNAL_FOUND_S = 10.0
 # An injected fault waits for work, and a spin that gets little CPU is charged slowly.
-_STRIKE_LASTS_S = 90.0
+_INJECTION_FOUND_S = 60.0
 # Between a verdict and its clients' errors. A hung API closes its connections only when killed.
 _NEAR_S = 5.0
 _RESTART_S = 30.0
+_LOSSES_BEFORE_RESTART, _LOSS_WINDOW_S = 3, 60.0
 _REASONS = {"exit": "crashed", "heartbeat": "silent", "progress": "stalled"}
 
 
@@ -20,14 +23,25 @@ class Blow:
     actor: str
     fault: Fault
 
+    @property
+    def deadline(self) -> float:
+        return self.at + (_SIGNAL_FOUND_S if self.fault.is_signal else _INJECTION_FOUND_S)
+
+    @property
+    def reason(self) -> str | None:
+        """Of the verdict that it should lead to."""
+        return LOST if self.fault.kind == "drop" else _REASONS.get(self.fault.detector or "")
+
 
 @dataclass(frozen=True)
-class Death:
+class Verdict:
+    """That an actor is dead or, with the reason LOST, that it has lost a request."""
+
     at: float
     actor: str
     reason: str
     detail: str
-    # The requests that the actor held.
+    # Those that a dead actor held.
     requests: Sequence[str] = ()
 
 
@@ -40,55 +54,82 @@ class Failure:
     message: str
 
 
-def false_restarts(blows: Sequence[Blow], deaths: Sequence[Death]) -> list[str]:
-    """A blow explains one death: that of its actor, soon after, as its detector would find it."""
-    unspent, problems = [blow for blow in blows if blow.fault.kills], []
-    for death in deaths:
+def false_verdicts(blows: Sequence[Blow], verdicts: Sequence[Verdict]) -> list[str]:
+    """A blow explains one verdict: on its actor, soon after, as its detector would give it."""
+    unspent, problems = list(blows), []
+    for verdict in verdicts:
         causes = [
             blow
             for blow in unspent
-            if blow.actor == death.actor
-            and 0 <= death.at - blow.at <= _STRIKE_LASTS_S
-            and _REASONS[blow.fault.detector or ""] == death.reason
+            if (blow.actor, blow.reason) == (verdict.actor, verdict.reason)
+            and blow.at <= verdict.at <= blow.deadline
         ]
         if causes:
             unspent.remove(causes[0])
-        elif death.reason != "sibling":
-            problems.append(f"{death.actor} was restarted for no strike: {death.detail}")
+        elif verdict.reason != "sibling" and not _lost_too_many(verdict, verdicts):
+            problems.append(f"no strike explains the verdict on {verdict.actor}: {verdict.detail}")
     return problems
 
 
+def missed_blows(blows: Sequence[Blow], verdicts: Sequence[Verdict], end: float) -> list[str]:
+    """Its actor must die in time, be it of another blow. Traffic stopped at `end`."""
+    deaths = [verdict for verdict in verdicts if verdict.reason != LOST]
+    return [
+        f"{blow.fault.kind} of {blow.actor} was not found within {blow.deadline - blow.at:g} s"
+        for blow in blows
+        if blow.fault.kills
+        and blow.deadline < end
+        and not any(d.actor == blow.actor and blow.at <= d.at <= blow.deadline for d in deaths)
+    ]
+
+
 def unexplained(
-    blows: Sequence[Blow], deaths: Sequence[Death], failures: Sequence[Failure], *, resume: bool
+    blows: Sequence[Blow], verdicts: Sequence[Verdict], failures: Sequence[Failure], *, resume: bool
 ) -> list[str]:
     return [
         f"{failure.id} got {failure.code}: {failure.message}"
         for failure in failures
-        if not _has_cause(failure, blows, deaths)
-        or (resume and not _could_not_resume(failure, blows, deaths))
+        if not _has_cause(failure, blows, verdicts)
+        or (resume and not _could_not_resume(failure, blows, verdicts))
     ]
 
 
-def _has_cause(failure: Failure, blows: Sequence[Blow], deaths: Sequence[Death]) -> bool:
-    near = [death.actor for death in deaths if abs(failure.at - death.at) <= _NEAR_S]
+def _lost_too_many(death: Verdict, verdicts: Sequence[Verdict]) -> bool:
+    ages_s = (death.at - v.at for v in verdicts if (v.actor, v.reason) == (death.actor, LOST))
+    losses = sum(-1 <= age_s <= _LOSS_WINDOW_S for age_s in ages_s)
+    return death.reason != LOST and losses >= _LOSSES_BEFORE_RESTART
+
+
+def _has_cause(failure: Failure, blows: Sequence[Blow], verdicts: Sequence[Verdict]) -> bool:
+    near = [verdict for verdict in verdicts if abs(failure.at - verdict.at) <= _NEAR_S]
+    named = [verdict.reason for verdict in near if failure.message.startswith(verdict.actor)]
+    armed = [b for b in blows if b.fault.code == failure.code and b.at <= failure.at <= b.deadline]
     match failure.code:
         case "connection_error":
-            return "api-0" in near
+            return any(verdict.actor == "api-0" and verdict.reason != LOST for verdict in near)
         case "actor_crashed" | "actor_hung":
-            return any(failure.message.startswith(actor) for actor in near)
+            return any(reason != LOST for reason in named)
+        case "request_lost":
+            return LOST in named
+        case "device_error":
+            return any(failure.message.startswith(blow.actor) for blow in armed)
+        case "transfer_failed":
+            return bool(armed)
+        case "request_quarantined":
+            return sum(failure.id in verdict.requests for verdict in verdicts) > MAX_MOVES
         case "stage_unavailable":
-            return any(0 <= failure.at - death.at <= _RESTART_S for death in deaths)
-    return any(
-        blow.fault.code == failure.code and 0 <= failure.at - blow.at <= _STRIKE_LASTS_S
-        for blow in blows
-    )
+            stage = failure.message.split()[1]
+            recent = (v for v in verdicts if 0 <= failure.at - v.at <= _RESTART_S)
+            dead = {v.actor for v in recent if v.reason != LOST and v.actor.startswith(stage)}
+            return len(dead) >= (1 if stage == "transfer" else 2)
+    return False
 
 
-def _could_not_resume(failure: Failure, blows: Sequence[Blow], deaths: Sequence[Death]) -> bool:
+def _could_not_resume(failure: Failure, blows: Sequence[Blow], verdicts: Sequence[Verdict]) -> bool:
     """It met a fault of the API, or was struck more often than it can move."""
     if failure.code == "connection_error" or failure.message.startswith("api-0"):
         return True
-    struck = sum(failure.id in death.requests for death in deaths)
+    struck = sum(failure.id in verdict.requests for verdict in verdicts)
     # Whom these have hit is not recorded.
     struck += sum(not b.fault.kills and failure.sent_at <= b.at <= failure.at for b in blows)
     return struck > MAX_MOVES

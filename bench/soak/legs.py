@@ -11,7 +11,7 @@ from supervisor.drill.client import open_session
 from supervisor.drill.server import Server
 from supervisor.drill.traffic import Call, Traffic, complaints
 
-PATIENCE_S = 300.0
+PATIENCE_S = 120.0
 
 
 async def run_legs(
@@ -27,7 +27,8 @@ async def run_legs(
         calls += traffic.ended
         await asyncio.to_thread(server.wait_ready)
         readings.append(await asyncio.to_thread(read_at_rest, server))
-        print(f"leg {number} of {legs}: {_tally(traffic.ended)}", file=sys.stderr, flush=True)
+        news = f"leg {number} of {legs}: {_tally(traffic.ended)}", *complaints(traffic.ended)
+        print(*news, sep="\n", file=sys.stderr, flush=True)
     grades = Counter(call.grade for call in calls)
     print(f"{len(calls):,} requests: {_tally(calls)}.")
     print(f"Lost in silence: {sum(call.silent for call in calls)}.", end=" ")

@@ -16,6 +16,16 @@ class LoadError(Exception):
     """The measurement cannot be made."""
 
 
+@dataclass(frozen=True)
+class Rival:
+    """A token that might have stood at `start` of a text, in place of `chosen`."""
+
+    start: int
+    chosen: str
+    token: str
+    behind: float  # in nats
+
+
 @dataclass
 class Outcome:
     """What became of one request. Times are seconds since it was sent."""
@@ -26,9 +36,7 @@ class Outcome:
     prompt_tokens: int | None = None  # These two are the server's own, from `usage`.
     output_tokens: int | None = None
     chunk_times_s: list[float] = field(default_factory=list)  # of the chunks that had content
-    # If it asked for top_logprobs: the span in `text` of each token or of its nearest rival,
-    # whichever is longer, and by how much it led that rival.
-    leads: list[tuple[int, int, float]] = field(default_factory=list)
+    rivals: list[Rival] = field(default_factory=list)  # if it asked for top_logprobs
     end_s: float = 0.0
     # The server's error code, or http_STATUS or stream_error if it gave none; or else timeout,
     # connection_error, bad_stream or incomplete_stream. None means success.
@@ -157,7 +165,7 @@ async def _read_stream(stream: aiohttp.StreamReader, outcome: Outcome, sent: flo
             outcome.output_tokens = event.usage.completion_tokens
         for choice in event.choices or ():
             if choice.logprobs:
-                _note_leads(choice.logprobs.content or [], outcome)
+                _note_rivals(choice.logprobs.content or [], outcome)
             if choice.delta and choice.delta.content:
                 outcome.text += choice.delta.content
                 outcome.chunk_times_s.append(time.perf_counter() - sent)
@@ -173,13 +181,14 @@ async def _expect_end(events: AsyncIterator[bytes]) -> None:
                 raise _Failed("bad_stream", "the stream went on after its end")
 
 
-def _note_leads(tokens: list[_Token], outcome: Outcome) -> None:
+def _note_rivals(tokens: list[_Token], outcome: Outcome) -> None:
     start = len(outcome.text)
     for token in tokens:
-        if len(token.top_logprobs) > 1:
-            first, second = token.top_logprobs[:2]
-            end = start + max(len(first.token), len(second.token))
-            outcome.leads.append((start, end, first.logprob - second.logprob))
+        outcome.rivals += (
+            Rival(start, token.token, other.token, abs(token.logprob - other.logprob))
+            for other in token.top_logprobs
+            if other != _Token(token.token, token.logprob)
+        )
         start += len(token.token)
 
 

@@ -42,7 +42,7 @@ class Plan:
 
     def misses(self, fault: Fault, role: str, result: Strike) -> list[str]:
         found, bound_s = [], self.error_bound_s(fault, role)
-        if bound_s is not None and (result.error_s or 0) > bound_s:
+        if bound_s is not None and result.error_s > bound_s:
             found.append(f"the error took {result.error_s:.2f} s, against {bound_s:g}")
         if result.ready_s > (bound_s := RECOVERY_S + self.load_s):
             found.append(f"the restart took {result.ready_s:.2f} s, against {bound_s:g}")
@@ -129,12 +129,11 @@ class Course:
             strikes.append(result := await strike(traffic, actor["name"], fault, self._max_len))
             misses = self._plan.misses(fault, actor["role"], result)
             self._note(f"{fault.kind} of {actor['name']}", [*result.problems, *misses])
-        errors_s = [each.error_s for each in strikes if each.error_s is not None]
-        cell = f"{max(errors_s):.2f}" if errors_s else "none hurt"
+        cell = f"{max(each.error_s for each in strikes):.2f}"
         if fault.kills:
             ready_s = max(each.ready_s for each in strikes)
             cell += f" + {ready_s:.1f} ({max(each.answer_s for each in strikes):.1f})"
-        return cell
+        return cell if any(each.hurt for each in strikes) else f"{cell}, nobody hurt"
 
     def _bounds(self, fault: Fault) -> str:
         """Stages may have time-outs of their own."""

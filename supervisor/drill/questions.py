@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import zip_longest
 from typing import Any, Literal
 
-from supervisor.drill.client import Outcome
+from supervisor.drill.client import Outcome, Rival
 from supervisor.drill.prompts import Chat, with_image
 
 # `tied`: it left the known answer at a token that rounding decides.
@@ -45,7 +45,7 @@ class Question:
         text = outcome.text.rstrip("\ufffd")  # it may end inside a character
         if not known.text.startswith(text):
             at = next(at for at, (a, b) in enumerate(zip_longest(known.text, text)) if a != b)
-            close = any(start <= at <= end and lead < tie for start, end, lead in known.leads)
+            close = any(each.behind < tie and _took(each, text, at) for each in known.rivals)
             return "tied" if close else "wrong"
         if outcome.error is None and outcome.output_tokens is not None:
             due = min(tokens, known.output_tokens or 0)
@@ -54,3 +54,12 @@ class Question:
             if due == known.output_tokens and outcome.text != known.text:
                 return "wrong"
         return "right"
+
+
+def _took(rival: Rival, text: str, at: int) -> bool:
+    """Whether `text` parted from the known answer at `at` because it took that token."""
+    if not rival.start <= at < rival.start + max(len(rival.chosen), len(rival.token), 1):
+        return False
+    # Part of a character has no spelling to compare.
+    unspelled = "\ufffd" in rival.token or rival.token.startswith("bytes:")
+    return unspelled or text.startswith(rival.token, rival.start)

@@ -17,19 +17,20 @@ _AFTER_DEATH = ("restarting", "starting", "ready")
 
 @dataclass(frozen=True)
 class Strike:
-    # From the strike to the last client's error. None if no request needed the actor.
-    error_s: float | None
+    # From the strike to the last client's error, or to the verdict if it hurt nobody.
+    error_s: float
     # From there until the actor is ready, and until a new request that needs it has its answer.
     ready_s: float
     answer_s: float
     problems: list[str]
+    hurt: bool = True
 
 
 async def strike(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Strike:
     """Raises LoadError if the tree does not heal."""
     for _ in range(_TRIES):
         result = await _strike_once(traffic, name, fault, max_len)
-        if result.error_s is not None or result.problems:
+        if result.hurt or result.problems:
             break
     return result
 
@@ -94,10 +95,11 @@ async def _strike_once(traffic: Traffic, name: str, fault: Fault, max_len: int) 
     if hurt and not fault.kills:
         struck_at = max(struck_at, hurt[0].sent_at)
     return Strike(
-        erred_at - struck_at if hurt else None,
+        erred_at - struck_at,
         max(0.0, ready_at - erred_at) if fault.kills else 0.0,
         max(0.0, answered.ended_at - erred_at),
         problems,
+        bool(hurt),
     )
 
 

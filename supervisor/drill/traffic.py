@@ -109,7 +109,7 @@ class Traffic:
     async def learn(self, questions: Iterable[Question]) -> None:
         """Asks each alone, and takes the answer for right. Raises LoadError."""
         for question in questions:
-            outcome = await self.ask(question, logprobs=True, top_logprobs=2).end()
+            outcome = await self.ask(question, logprobs=True, top_logprobs=5).end()
             if outcome.error is not None:
                 raise LoadError(f"a request failed before any fault: {outcome.error_message}")
             question.known = outcome

@@ -8,6 +8,7 @@ from supervisor.drill.traffic import Call, Traffic
 
 _TRIES = 50
 _LONG = 4000
+_LEAST_BLOCK = 16
 # What a request waits for while an actor of that role works on it.
 _AT_WORK = {
     "encoder": "the embeddings of its images",
@@ -25,7 +26,10 @@ def stage_behind(actor: Entry, actors: Mapping[str, Entry]) -> str:
 
 async def occupy(traffic: Traffic, actor: Entry, actors: Mapping[str, Entry], max_len: int) -> None:
     """Returns once a request that will take a while is at work there. Raises LoadError."""
-    stage, long = stage_behind(actor, actors), min(_LONG, max_len // 2)
+    # A prompt that is too long for prefill's cache would pass that stage by.
+    blocks = (each["counters"].get("kv_blocks") for each in actors.values())
+    room = min([max_len, *(_LEAST_BLOCK * count for count in blocks if count)])
+    stage, long = stage_behind(actor, actors), min(_LONG, room // 2)
     length, tokens = {"encoder": (8, 1), "prefill": (long, 1), "decode": (8, long)}[stage]
     # Those that went to a sibling stay for now, so that the router prefers this one.
     strays: list[Call] = []

@@ -2,13 +2,13 @@
 
 import pytest
 
-from bench.soak.blame import Blow, Death, Failure, false_restarts, unexplained
+from bench.soak.blame import LOST, Blow, Failure, Verdict, false_verdicts, missed_blows, unexplained
 from bench.soak.readings import Reading, Usage, growth
 from supervisor.drill.faults import FAULTS
 
 FAULT = {fault.kind: fault for fault in FAULTS}
 HANG = Blow(100, "decode-0", FAULT["hang"])
-STALL = Death(103, "decode-0", "stalled", "no progress", ["r"])
+STALL = Verdict(103, "decode-0", "stalled", "no progress", ["r"])
 
 
 def readings(megabytes=lambda leg: 100, descriptors=lambda leg: 30, held=lambda leg: {}):
@@ -41,14 +41,14 @@ def test_descriptors_that_grow_and_whatever_is_held_at_rest_are_problems():
     [
         ([STALL], 0),
         ([STALL, STALL], 1),
-        ([Death(103, "decode-1", "stalled", "")], 1),
-        ([Death(103, "decode-0", "crashed", "")], 1),
-        ([Death(99, "decode-0", "stalled", "")], 1),
-        ([Death(300, "decode-0", "stalled", "")], 1),
+        ([Verdict(103, "decode-1", "stalled", "")], 1),
+        ([Verdict(103, "decode-0", "crashed", "")], 1),
+        ([Verdict(99, "decode-0", "stalled", "")], 1),
+        ([Verdict(300, "decode-0", "stalled", "")], 1),
     ],
 )
 def test_a_blow_explains_one_death_of_its_own_kind(deaths, false):
-    assert len(false_restarts([HANG], deaths)) == false
+    assert len(false_verdicts([HANG], deaths)) == false
 
 
 @pytest.mark.parametrize(
@@ -59,6 +59,7 @@ def test_a_blow_explains_one_death_of_its_own_kind(deaths, false):
         (120, "actor_hung", "decode-0 is hung", False),
         (103, "request_lost", "decode-0 lost it", False),
         (103, "connection_error", "Server disconnected", False),
+        (108, "stage_unavailable", "no decode replica was ready", False),
         (103, "overloaded", "", False),
     ],
 )
@@ -69,6 +70,20 @@ def test_an_error_needs_a_strike_behind_it(at, code, message, excused):
 
 @pytest.mark.parametrize(("strikes", "excused"), [(1, False), (2, False), (3, True)])
 def test_with_resume_only_a_third_strike_excuses_an_error(strikes, excused):
-    deaths = [*[STALL] * strikes, Death(102, "encoder-0", "crashed", "", ["another"])]
+    deaths = [*[STALL] * strikes, Verdict(102, "encoder-0", "crashed", "", ["another"])]
     failure = Failure("r", 99, 103, "actor_hung", "decode-0 is hung")
     assert len(unexplained([HANG], deaths, [failure], resume=True)) == (not excused)
+
+
+def test_a_blow_that_is_found_late_or_never_is_missed():
+    stop = Blow(100, "decode-0", FAULT["SIGSTOP"])
+    assert missed_blows([HANG, stop], [STALL], end=999) == []
+    assert missed_blows([HANG], [], end=110) == []
+    assert missed_blows([HANG], [], end=999) == ["hang of decode-0 was not found within 60 s"]
+    assert len(missed_blows([stop], [Verdict(120, "decode-0", "silent", "")], end=999)) == 1
+
+
+def test_a_drop_explains_one_lost_request_at_its_own_actor():
+    drop, loss = Blow(100, "decode-0", FAULT["drop"]), Verdict(101, "decode-0", LOST, "")
+    assert false_verdicts([drop], [loss]) == []
+    assert len(false_verdicts([drop], [loss, loss, Verdict(101, "decode-1", LOST, "")])) == 2

@@ -150,6 +150,7 @@ def test_only_a_lease_that_is_not_renewed_expires_and_its_calls_end_with_it(stor
     assert store.replies["1"].code == "transfer_failed"
     assert isinstance(store.replies[get], Refused)
     assert [each.id for each in store.table.standings()] == ["2"]
+    assert store.table.counters["expired_leases"] == 1
 
 
 def test_a_stale_or_foreign_handle_returns_no_pin(store):

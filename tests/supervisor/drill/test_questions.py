@@ -1,6 +1,6 @@
 import pytest
 
-from supervisor.drill.client import Outcome
+from supervisor.drill.client import Outcome, Rival
 from supervisor.drill.questions import Question
 
 CHAT = [{"role": "user", "content": "Hi"}]
@@ -9,7 +9,7 @@ KNOWN = Outcome(
     text="The cat sat down",
     prompt_tokens=9,
     output_tokens=4,
-    leads=[(0, 3, 5.0), (3, 7, 2.0), (7, 13, 0.1), (11, 16, 3.0)],
+    rivals=[Rival(3, " cat", " dog", 2.0), Rival(7, " sat", " stood", 0.1)],
 )
 
 
@@ -27,6 +27,8 @@ def whole(text, tokens, prompt_tokens=9):
         (Outcome(text="The", error="actor_hung"), 4, "right"),
         (Outcome(text="The cat"), 4, "right"),
         (whole("The cat stood up", 4), 4, "tied"),
+        (whole("The cat flew up", 4), 4, "wrong"),
+        (whole("The cat sat up", 4), 4, "wrong"),
         (whole("The dog sat down", 4), 4, "wrong"),
         (Outcome(text="A", error="actor_hung"), 4, "wrong"),
         (whole("The cat", 2), 4, "wrong"),
