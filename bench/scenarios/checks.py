@@ -1,4 +1,4 @@
-"""What every scenario demands of a tree. Each check returns its problems."""
+"""What every scenario demands of a tree. A check returns its problems."""
 
 import asyncio
 import time
@@ -30,8 +30,19 @@ def restarts(server: Server, expected: Sequence[str] = ()) -> list[str]:
     ]
 
 
+async def counted(server: Server, role: str, counter: str, expected: int) -> int:
+    """A stage's total, once it has reached `expected` or has had its time. Reports lag."""
+    deadline = time.monotonic() + _IDLE_S
+    while True:
+        actors = (await asyncio.to_thread(server.actors)).values()
+        count = sum(actor["counters"].get(counter, 0) for actor in actors if actor["role"] == role)
+        if count >= expected or time.monotonic() > deadline:
+            return int(count)
+        await asyncio.sleep(0.1)
+
+
 async def leaks(server: Server) -> list[str]:
-    """Waits until no request, lease or KV block is held. The counters are then up to date."""
+    """Waits until no request, lease or KV block is held."""
     deadline = time.monotonic() + _IDLE_S
     while held := await asyncio.to_thread(_held, server):
         if time.monotonic() > deadline:

@@ -88,6 +88,7 @@ async def _hang_a_rank(server: Server, *, short: bool) -> list[str]:
         before = await ask(_OUTPUT_TOKENS)
         if problems := checks.failures([before], "requests before the fault"):
             return problems
+        await checks.counted(server, "decode", "started", 1)
         problems += await checks.leaks(server)
         steps = await _steps(server)
         chunks = steps - _OUTPUT_TOKENS + 1

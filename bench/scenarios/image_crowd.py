@@ -110,8 +110,7 @@ async def _ask(server: Server, questions: Sequence[Question], *, short: bool) ->
         crowd, alone = await ask_all(len(questions)), await ask_all(1)
     problems = judge(questions, crowd, alone, reads=not short) + await checks.leaks(server)
     actors = server.actors()
-    encoders = [actor for actor in actors.values() if actor["kind"] == "encoder"]
-    encoded = sum(encoder["counters"].get("started", 0) for encoder in encoders)
+    encoded = await checks.counted(server, "encoder", "started", 2 * len(questions))
     print(f"Images encoded: {encoded}. Restarts: {sum(a['restarts'] for a in actors.values())}.")
     if encoded != 2 * len(questions):
         problems.append(f"{encoded} images were encoded, where cold caches need each one twice")

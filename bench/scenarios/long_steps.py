@@ -9,8 +9,10 @@ crowd grows until the engine's own counters show a step that is long enough.
 import argparse
 import asyncio
 import math
+import re
 import secrets
 import tempfile
+from collections.abc import Awaitable
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -23,7 +25,7 @@ from bench.scenarios.probe import Probe
 from bench.scenarios.tokens import chat_of_length
 from npu.pace import SLICE_ROWS
 from npu.spec import BLOCK_SIZE
-from supervisor.drill.client import Outcome, open_session, stream_chat
+from supervisor.drill.client import LoadError, Outcome, open_session, stream_chat
 from supervisor.drill.prompts import Chat
 from supervisor.drill.server import Server
 from supervisor.faults import SLOWDOWN
@@ -39,6 +41,7 @@ _SHORT_TIMEOUTS = ("supervisor.heartbeat_timeout_s=1", "supervisor.stall_timeout
 _PROMPT_TOKENS = 128 * BLOCK_SIZE + 1
 _CHOICES = 16
 _MOST_REQUESTS = 64
+_MOST_GROWTH = 8
 _MARGIN = 1.7  # a step's time grows more slowly than its crowd
 
 
@@ -85,8 +88,9 @@ class _Crowds:
             *(stream_chat(self.session, self.server.url, body, outcome=each) for each in outcomes)
         )
         steps_s: list[float] = []
-        while not crowd.done():
-            await asyncio.wait([crowd], timeout=0.05)
+        ended = asyncio.create_task(self._await_report(crowd))
+        while not ended.done():
+            await asyncio.wait([ended], timeout=0.05)
             if throttled and all(outcome.status for outcome in outcomes):
                 throttled, fault = False, f"/admin/actors/{_ENGINE}/fault"
                 await asyncio.to_thread(self.server.admin, fault, {"kind": "slow"})
@@ -95,7 +99,15 @@ class _Crowds:
             if (steps := now[0] - last[0]) > 0:
                 steps_s += [(now[1] - last[1]) / steps] * steps
                 last = now
+        await ended
         return steps_s
+
+    async def _await_report(self, crowd: Awaitable[list[Outcome]]) -> None:
+        """Returns when the engine's counters have all of the crowd's steps."""
+        if not checks.failures(await crowd):
+            await checks.counted(self.server, "decode", "started", len(self.outcomes) * _CHOICES)
+            if held := await checks.leaks(self.server):
+                raise LoadError(*held)
 
     async def _work(self) -> tuple[int, float]:
         """The engine's steps so far, and the seconds that it has spent in them."""
@@ -104,7 +116,7 @@ class _Crowds:
 
 
 def _random_model(folder: Path) -> Path:
-    return checkpoints.llama3(folder, dtype=torch.bfloat16, num_hidden_layers=12)
+    return checkpoints.llama3(folder, dtype=torch.bfloat16, num_hidden_layers=32)
 
 
 async def _endure(server: Server, key: str, step_s: float) -> list[str]:
@@ -119,20 +131,22 @@ async def _endure(server: Server, key: str, step_s: float) -> list[str]:
         )
         crowds = _Crowds(server, session, chat)
         await crowds.steps_s(1, throttled=False)  # This one computes the prompt.
-        if problems := await checks.leaks(server):  # Its steps are now all in the counters.
-            return problems
         requests = 2
-        longest_s = SLOWDOWN * max(await crowds.steps_s(requests, throttled=False), default=0.01)
+        steps_s = await crowds.steps_s(requests, throttled=False)
+        longest_s = SLOWDOWN * max(steps_s, default=0)
         while True:
-            requests = min(math.ceil(requests * _MARGIN * step_s / longest_s), _MOST_REQUESTS)
+            growth = _MARGIN * step_s / max(longest_s, _MARGIN * step_s / _MOST_GROWTH)
+            requests = min(math.ceil(requests * growth), _MOST_REQUESTS)
             steps_s = await crowds.steps_s(requests, throttled=True)
-            longest_s = max(steps_s, default=0.01)
+            longest_s = max(steps_s, default=0)
             problems = checks.failures(crowds.outcomes)
             if problems or longest_s > step_s or requests == _MOST_REQUESTS:
                 break
 
     actors = server.actors()
     engine = actors[_ENGINE]
+    if runs_on := re.search(rf"{_ENGINE} +(.+); KV for", server.log()):
+        print(f"The engine: {runs_on[1]}.")
     print(
         f"{requests * _CHOICES} answers at once to a prompt of {_PROMPT_TOKENS:,} tokens, on an "
         f"engine that is throttled to 1/{SLOWDOWN} of its speed.\n"
