@@ -5,6 +5,7 @@ import time
 from collections import Counter
 from collections.abc import Sequence
 
+from bench.soak.readings import held_at_rest
 from supervisor.drill.client import Outcome
 from supervisor.drill.server import Server
 
@@ -43,17 +44,5 @@ async def counted(server: Server, role: str, counter: str, expected: int) -> int
 
 async def leaks(server: Server) -> list[str]:
     """Waits until no request, lease or KV block is held."""
-    deadline = time.monotonic() + _IDLE_S
-    while held := await asyncio.to_thread(_held, server):
-        if time.monotonic() > deadline:
-            return [f"{_IDLE_S} s after the last request, the tree still holds {held}"]
-        await asyncio.sleep(0.1)
-    return []
-
-
-def _held(server: Server) -> dict[str, int]:
-    held = {"leases": server.admin("/admin/transfer")["leases"]}
-    for name, actor in server.actors().items():
-        held[f"requests in {name}"] = actor["in_flight"]
-        held[f"KV blocks in {name}"] = actor["counters"].get("kv_blocks_used", 0)
-    return {what: count for what, count in held.items() if count}
+    held = await asyncio.to_thread(held_at_rest, server)
+    return [f"long after the last request, the tree still holds {held}"] if held else []

@@ -18,6 +18,7 @@ from pathlib import Path
 
 from bench.namespaces import Network
 from bench.ray_cluster import RayCluster
+from bench.scenarios import checks
 from bench.soak.legs import PATIENCE_S, run_legs
 from bench.soak.mix import make_questions
 from bench.soak.readings import LEGS
@@ -61,16 +62,13 @@ def run(flags: argparse.Namespace) -> list[str]:
             settings += [f"transfer.capacity_mb={room_mb}"]
         with _serve(flags.hosts, [*settings, *flags.set]) as server:
             problems = asyncio.run(_soak(server, seconds, legs, questions))
+            problems += checks.restarts(server)
             actors = server.actors()
     put_mb = sum(actor["counters"].get("put_bytes", 0) for actor in actors.values()) / 2**20
     print(f"{put_mb:,.0f} MB went through {room_mb} MB of the store. On {describe_cpu()}.")
     if put_mb < _LEAST_FILLS * room_mb:
         problems.append(f"the traffic would not have filled the store {_LEAST_FILLS} times")
-    return problems + [
-        f"{name} was restarted: {actor['last_exit']['detail']}"
-        for name, actor in actors.items()
-        if actor["restarts"]
-    ]
+    return problems
 
 
 @contextmanager

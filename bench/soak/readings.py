@@ -35,10 +35,16 @@ class Reading:
     processes: dict[int, Usage]
 
 
-def read_at_rest(server: Server) -> Reading:
+def held_at_rest(server: Server) -> dict[str, int]:
+    """Waits a while for it to be nothing."""
     deadline = time.monotonic() + _SETTLE_S
     while (held := _held(server)) and time.monotonic() < deadline:
         time.sleep(0.2)
+    return held
+
+
+def read_at_rest(server: Server) -> Reading:
+    held = held_at_rest(server)
     # On another host they descend from Ray, which this process has started too.
     usages = {pid: _usage(pid) for pid in family(os.getpid())}
     own = family(server.process.pid)
