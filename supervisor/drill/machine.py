@@ -10,5 +10,6 @@ def describe_cpu() -> str:
     info = Path("/proc/cpuinfo").read_text()
     name = re.search(r"^model name\s*: (.+)", info, re.MULTILINE)
     features = [flag for flag in ("avx2", "avx512f", "avx512_bf16", "amx_bf16") if flag in info]
-    cores = f"{len(os.sched_getaffinity(0))} cores"
+    count = len(os.sched_getaffinity(0))
+    cores = f"{count} core{'s' * (count > 1)}"
     return f"{name[1] if name else platform.machine()} ({', '.join([cores, *features])})"
