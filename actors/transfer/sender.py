@@ -69,11 +69,7 @@ class Sender:
     def drop(self, id: str, now: float) -> None:
         for name in [name for name, parcel in self._uncollected.items() if parcel.id == id]:
             self.collected(name, now)
-        self._due = {due: since for due, since in self._due.items() if due[0] != id}
-        for shipment in [each for each in self._queue if each.id == id]:
-            self._queue.remove(shipment)
-            if self._running is None or self._running[2] is not shipment:
-                self._unpin(shipment.handle, False)
+        self._halt(id)
 
     def working(self) -> set[str]:
         """The requests that wait for a call with a deadline, or behind other requests' parcels."""
@@ -137,7 +133,15 @@ class Sender:
                 victims = dict(due for due, since in self._due.items() if since <= latest) | victims
             for id, key in victims.items():
                 self._fail(id, key, failure)
-                self.drop(id, now)
+                # Its parcels stay until its owner has heard, or the reader would blame the store.
+                self._halt(id)
+
+    def _halt(self, id: str) -> None:
+        self._due = {due: since for due, since in self._due.items() if due[0] != id}
+        for shipment in [each for each in self._queue if each.id == id]:
+            self._queue.remove(shipment)
+            if self._running is None or self._running[2] is not shipment:
+                self._unpin(shipment.handle, False)
 
     def _forget(self, names: list[str]) -> None:
         self.stored_bytes -= sum(self._garbage.pop(name)[0] for name in names)

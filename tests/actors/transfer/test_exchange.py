@@ -23,7 +23,7 @@ from actors.messages import (
     Wait,
 )
 from actors.transfer.arena import Arena
-from actors.transfer.errands import PARCEL_EXPIRY_S, Delete, Upload
+from actors.transfer.errands import PARCEL_EXPIRY_S, Delete, Upload, Verify
 from actors.transfer.exchange import Exchange
 from actors.transfer.porter_process import run_errand
 from conf.schema import TransferConf
@@ -59,7 +59,7 @@ class World:
         self.hosts = [self._host(index, hosts) for index in range(hosts)]
         self.arenas = {host: Memory() for host in self.hosts}
         self.mail = {host: deque() for host in self.hosts}
-        self.errands = {}
+        self.errands, self.damaged = {}, set()
         self.replies, self.words, self.ways, self.failures = {}, {}, {}, {}
         self._numbers = itertools.count()
 
@@ -92,6 +92,8 @@ class World:
         if (errand := self.errands.pop(side, None)) is None:
             self.errands[side] = side.next(self.now)
             return self.errands[side] is not None
+        if failure and isinstance(errand, Verify):
+            self.damaged.add(errand.key)
         host.done(side, failure or run_errand(errand, self.arenas[host], lambda: self.store))
         return True
 
@@ -215,12 +217,39 @@ def test_in_any_order_of_events_all_arrives_whole_within_the_quota_and_nothing_i
         assert sum(map(len, world.store.values())) <= 2 * ROOM
 
     assert not requests, "deadlock"
-    assert all(cause.endswith("store:1: refused") for cause in world.failures.values())
+    for cause in world.failures.values():
+        # One request's check has failed, and others were to send the same item.
+        shared = cause.split()[3] in world.damaged and cause.endswith("the embeddings damaged")
+        assert shared or cause.endswith("store:1: refused")
     for (id, key), data in sent.items():
         if (id, key) in got or id not in aborted | world.failures.keys():
             assert got[id, key] == data
     world.now += 2
     world.settle()
+    assert world.holds_nothing()
+
+
+def test_a_failed_put_deletes_nothing_that_its_reader_would_then_report_as_evicted(world):
+    a, b = world.hosts
+    request = world.kv("1", a, b, {"kv/0": bytes(ROOM)}, {})
+    while not world.store:
+        next(request)
+        world.work(a, a.sender)
+        for host in world.hosts:
+            while world.mail[host]:
+                world.relay(host)
+    for _ in range(2):
+        world.work(a, a.sender, "refused")
+    # The reader's host is heard first.
+    for host, side in ((a, a.sender), (b, b.receiver)):
+        for _ in range(2):
+            world.work(host, side)
+    for host in (b, a):
+        while world.mail[host]:
+            world.relay(host)
+
+    assert world.failures == {"1": "could not put kv/0 into the valkey store at store:1: refused"}
+    world.settle(request)
     assert world.holds_nothing()
 
 
