@@ -153,6 +153,7 @@ class Flight:
             yield
         finally:
             self._waits_here = False
+        self.waiting_for = "its next stage"
 
     async def give(self, replica: Replica, work: Message, waiting_for: str) -> None:
         """From now until the work ends, the replica's death fails this attempt."""
