@@ -26,7 +26,8 @@ def rows(output):
 
 def test_it_strikes_every_actor_of_a_conf_whatever_that_says_of_ports_keys_and_restarts(tmp_path):
     (tmp_path / "model").mkdir()
-    llama3(tmp_path / "model")
+    # Large enough that a long prompt is still being prefilled when the strike comes.
+    llama3(tmp_path / "model", num_hidden_layers=8, intermediate_size=4096)
     (tmp_path / "mine.toml").write_text(
         """
         model = { name = "./model", dtype = "float32", max_len = 4096 }
@@ -35,13 +36,14 @@ def test_it_strikes_every_actor_of_a_conf_whatever_that_says_of_ports_keys_and_r
         log = { incident_dir = "incidents" }
         supervisor = { max_restarts = 0, on_hang = "report" }
         router = { on_failure = "resume" }
-        decode = { replicas = 2, kv_cache_mb = 1 }
+        decode = { replicas = 2, kv_cache_mb = 6 }
         """.replace("    ", "")
     )
     done = drill("--conf", "mine.toml", "--only", "context", "SIGKILL", "nan", cwd=tmp_path)
     table = rows(done.stdout)
     assert table["fault"][:5] == ["api-0", "transfer-0", "prefill-0", "decode-0", "decode-1"], done
-    assert all(re.fullmatch(r"[\d.]+ \+ [\d.]+ \([\d.]+\)", cell) for cell in table["SIGKILL"][:5])
+    for cell in table["SIGKILL"][:5]:
+        assert re.fullmatch(r"[\d.]+ \+ [\d.]+ \([\d.]+\)", cell), done.stdout
     assert [bool(cell) for cell in table["nan"][:5]] == [False, False, True, True, True]
     (context,) = [cells for name, cells in table.items() if name.startswith("a prompt of")]
     assert context[2:] == ["0"] * 4
