@@ -12,7 +12,7 @@ from actors.engine_core.scheduler import SHORTEST_TAIL
 from npu import backends
 from npu.backends import choice
 from npu.backends.base import Linear, Norm, Projection
-from npu.backends.builds import is_built, supported_instruction_sets
+from npu.backends.builds import INSTRUCTION_SETS, is_built, supported_instruction_sets
 from npu.backends.cpu import CpuBackend
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk
@@ -26,7 +26,7 @@ if SANITIZED := os.environ.get("SANITIZED_KERNELS"):
     backends.__path__.insert(0, SANITIZED)
 
 
-@pytest.fixture(params=["avx2", "avx512", "avx512_bf16"])
+@pytest.fixture(params=list(INSTRUCTION_SETS))
 def native(request):
     if SANITIZED and not Path(SANITIZED, f"_{request.param}.so").exists():
         pytest.skip(f"{request.param} was not built with the sanitizer")
@@ -53,7 +53,8 @@ def assert_projects(backend, linear, x):
     backend.prepare(linear)(x, guarded[:-1])
     REFERENCE.prepare(linear)(x, expected[:-1])
     narrow = linear.quantized and "float32" not in backend.description
-    assert_close(guarded, expected, backend, narrow or "avx2 kernels, bf" in backend.description)
+    pairs = any(f"{name} kernels, bf" in backend.description for name in ("avx2", "avx512_vnni"))
+    assert_close(guarded, expected, backend, narrow or pairs)
     assert torch.equal(guarded[-1], expected[-1])
 
 
@@ -65,7 +66,7 @@ def test_projections_match_the_reference(native, kind, stored, dtype):
     backend = native(dtype)
     for inputs, outputs in [(6, 5), (33, 17), (64, 48), (70, 41), (602, 27), (1610, 35)]:
         linear = random_linear(kind, inputs, outputs, stored)
-        for rows in [1, 2, 3, 5, 10, 11, 16, 21, 22, 49, 213]:
+        for rows in [1, 2, 3, 5, 10, 11, 16, 17, 21, 22, 49, 213]:
             assert_projects(backend, linear, torch.randn(rows, inputs) + 0.5)
 
 

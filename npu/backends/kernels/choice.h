@@ -9,10 +9,7 @@
 #include "linear.h"
 #include "stream.h"
 
-// With 512-bit vectors, pairs of integers are multiplied no faster than floats are.
-constexpr bool kFixedPointIsFaster = kLanes == 8;
-
-// From this many tokens on, two columns of lanes in fixed point cost less than a stream of floats.
+// From this many tokens on, 16 lanes in fixed point cost less than a stream of floats.
 constexpr int kFixedPointRows = 11;
 
 using Run = std::function<void(Pool&)>;
@@ -25,7 +22,7 @@ Run running(const Linear& op) {
 // `rounding` is the model's dtype, as in arrays.h. A kernel may round operands to its precision.
 inline Run packed_kernel(const Linear& op, char rounding) {
   // A few tokens wait on the widening of the weights, which is quickest to integers.
-  if (rounding != 'f' && (kFixedPointIsFaster || op.rows <= 8) && FixedInt8Kernel::suits(op))
+  if (rounding != 'f' && (kPairsBeatFloats || op.rows <= 8) && FixedInt8Kernel::suits(op))
     return [kernel = FixedInt8Kernel(op)](Pool& pool) { kernel.run(pool); };
   return rounding == 'H' ? running<Int8Kernel<Pairs>>(op) : running<Int8Kernel<Floats>>(op);
 }
@@ -33,14 +30,17 @@ inline Run packed_kernel(const Linear& op, char rounding) {
 template <class A, class T>
 Run float_kernel(const Linear& op) {
   // A token costs a stream half as much again as a lane, but a panel pays for its empty lanes too.
-  if (3 * op.rows < 2 * kLanes * ceil_div(op.rows, kLanes)) return running<StreamKernel<A, T>>(op);
+  // One column of 512-bit floats waits on its broadcasts, and takes most of the time of two.
+  const bool starved = kLanes == 16 && A::kPerWord == 1 && op.rows <= kLanes;
+  if (starved || 3 * op.rows < 2 * kLanes * ceil_div(op.rows, kLanes))
+    return running<StreamKernel<A, T>>(op);
   return running<LinearKernel<A, T>>(op);
 }
 
 template <class T>
 Run float_kernel(const Linear& op, char rounding) {
   const auto has_units = [](const Projection& p) { return p.scales; };
-  if constexpr (kFixedPointIsFaster && std::is_same_v<T, BFloat16>) {
+  if constexpr (kPairsBeatFloats && std::is_same_v<T, BFloat16>) {
     if (std::all_of(op.projections.begin(), op.projections.end(), has_units))
       return op.rows < kFixedPointRows ? running<StreamKernel<Floats, T>>(op)
                                        : running<FixedKernel>(op);

@@ -1,4 +1,4 @@
-// Products in 16-bit fixed point, of which AVX2 does twice as many in an instruction as of floats.
+// Products in 16-bit fixed point, of which an instruction does twice as many as of floats.
 //
 // A word holds two values, and a band of up to kBand inputs is summed in 32 bits. That cannot
 // overflow, since no sum exceeds the product of its two vectors' lengths, and units are chosen to
@@ -19,11 +19,6 @@ constexpr float kLeastUnit = 0x1p-60f;
 constexpr float kRounder = 0x1.8p23f;
 
 INLINE Bits to_pairs(Vec evens, Vec odds) { return blend_halves((Bits)evens, (Bits)odds << 16); }
-
-INLINE void add_products(Bits a, Bits b, Bits& sums) {
-  sums += pair_products(a, b);
-  pin(sums);  // or the compiler regroups the additions, and runs out of registers
-}
 
 // Writes `count` floats as whole vectors of pairs, and returns their unit: NaN if one of them is.
 inline float to_fixed(const float* values, int count, Bits* out) {

@@ -51,7 +51,7 @@ class FixedInt8Kernel {
 
     // Strips are streams, as in stream.h. In a checkpoint's layout a task's tiles are adjacent.
     const int tiles = op_.tiles(kStripWidth), least = 2 * pool.threads();
-    const int streams = op_.rows > 2 ? 1 : kStreams >> op_.gated();
+    const int streams = std::max((op_.rows > 2 ? kAbreast : kStreams) >> op_.gated(), 1);
     const Spread spread(tiles, streams, pool.threads());
     const int tasks =
         in_strips_ ? spread.tasks() : ceil_div(ceil_div(tiles, kMaxTiles), least) * least;
@@ -71,6 +71,8 @@ class FixedInt8Kernel {
  private:
   static constexpr int kVectors = kStripWidth / kLanes;  // across a tile
   static constexpr int kTokensAtOnce = kRegisters / 4, kBatchTokens = 96, kMaxTiles = 64;
+  // Strips that share each broadcast of many tokens, so that it feeds two products.
+  static constexpr int kAbreast = 2 / kVectors;
   static constexpr int kAlongRow = 4 * kCacheLine;  // fetched early in a checkpoint's layout
 
   struct Band { int first, count, group, vector; };
@@ -135,6 +137,7 @@ class FixedInt8Kernel {
       for (; whole && rows == 1 && i < targets; i += 4)
         with_constant<4>(targets - i, [&](auto n) { side_by_side<n, 1>(all + i, pass); });
       for (; whole && rows == 2 && i + 2 <= targets; i += 2) side_by_side<2, 2>(all + i, pass);
+      for (; whole && in_strips_ && i + kAbreast <= targets; i += kAbreast) abreast(all + i, pass);
       for (; i < targets; i++) alone(all[i], pass);
     }
     for (int i = 0; i < targets; i += 1 + gated)
@@ -148,6 +151,12 @@ class FixedInt8Kernel {
     Source sources[Targets];
     UNROLL for (int i = 0; i < Targets; i++) sources[i] = source(targets[i], pass.band);
     product<Targets, Count>(targets, sources, in_strips_ ? kAhead : kAlongRow, pass, 0);
+  }
+
+  void abreast(const Target* targets, const Pass& pass) const {
+    Source sources[kAbreast];
+    UNROLL for (int i = 0; i < kAbreast; i++) sources[i] = source(targets[i], pass.band);
+    in_groups<kAbreast>(targets, sources, kStripWidth * op_.inputs, pass);
   }
 
   void alone(const Target& target, const Pass& pass) const {
@@ -164,9 +173,14 @@ class FixedInt8Kernel {
       }
       from = {reinterpret_cast<uint32_t*>(copy), kStripWidth}, ahead = 0;
     }
+    in_groups<1>(&target, &from, ahead, pass);
+  }
+
+  template <int Targets>
+  void in_groups(const Target* targets, const Source* from, size_t ahead, const Pass& pass) const {
     for (int t = 0; t < pass.rows; t += kTokensAtOnce)
       with_constant<kTokensAtOnce>(pass.rows - t, [&](auto count) {
-        product<1, count>(&target, &from, ahead, pass, t);
+        product<Targets, count>(targets, from, ahead, pass, t);
       });
   }
 
@@ -182,6 +196,7 @@ class FixedInt8Kernel {
   template <int Targets, int Count>
   __attribute__((noinline)) void product(const Target* targets, const Source* sources, size_t ahead,
                                          const Pass& pass, int token) const {
+    constexpr int kTogether = Count > 2 ? Targets : 1;
     const Band& band = pass.band;
     const uint32_t* words[Targets];
     UNROLL for (int i = 0; i < Targets; i++) words[i] = sources[i].words;
@@ -189,16 +204,19 @@ class FixedInt8Kernel {
     Bits totals[Targets][kVectors][Count] = {};
     const float* pair = reinterpret_cast<const float*>(pass.pairs) + token * pitch;
     for (const float* end = pair + band.count / 2; pair < end; pair += 2)
-      UNROLL for (int i = 0; i < Targets; words[i] += sources[i].stride, i++) {
-        prefetch(words[i], ahead);
+      UNROLL for (int first = 0; first < Targets; first += kTogether) {
+        UNROLL for (int i = first; i < first + kTogether; i++) prefetch(words[i], ahead);
         UNROLL for (int odd = 0; odd < 2; odd++) {
-          Bits levels[kVectors];
-          UNROLL for (int v = 0; v < kVectors; v++)
-            levels[v] = alternate_bytes(load_raw<Bits>(words[i] + v * kLanes, kLanes), odd);
-          UNROLL for (int t = 0; t < Count; t++)
+          Bits levels[Targets][kVectors];
+          UNROLL for (int i = first; i < first + kTogether; i++)
             UNROLL for (int v = 0; v < kVectors; v++)
-              add_products(levels[v], (Bits)splat(pair[t * pitch + odd]), totals[i][v][t]);
+              levels[i][v] = alternate_bytes(load_raw<Bits>(words[i] + v * kLanes, kLanes), odd);
+          UNROLL for (int t = 0; t < Count; t++)
+            UNROLL for (int i = first; i < first + kTogether; i++)
+              UNROLL for (int v = 0; v < kVectors; v++)
+                add_products(levels[i][v], (Bits)splat(pair[t * pitch + odd]), totals[i][v][t]);
         }
+        UNROLL for (int i = first; i < first + kTogether; i++) words[i] += sources[i].stride;
       }
 
     const Level* levels = pass.levels + token * bands_.size();

@@ -30,7 +30,7 @@ class FixedKernel {
 
  private:
   static constexpr int kTile = 16;  // outputs: a cache line of each token's
-  static constexpr int kRowsAtOnce = 4, kBatchPanels = 8;
+  static constexpr int kRowsAtOnce = kRegisters / 4, kBatchPanels = 64 / kLanes;
   static constexpr int kBandWords = kBand / 2;
 
   using Sums = Vec[kBatchPanels * kPanelVectors][kTile];

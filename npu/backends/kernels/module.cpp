@@ -1,7 +1,7 @@
 // The Python module. setup.py compiles it once for each instruction set, under the name in MODULE.
 //
-// Each function but `run` checks its arguments and returns an operation bound to them. `run` does
-// a list of operations with the GIL released, as often as it is asked to.
+// A kernel's function checks its arguments and returns an operation bound to them. `run` does a
+// list of operations with the GIL released, as often as it is asked to.
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
@@ -249,6 +249,9 @@ PyObject* run(PyObject* args) {
   return PyLong_FromLong(next);
 }
 
+// Whether this build wants `find_units` for its bfloat16 weights.
+PyObject* pairs_beat_floats(PyObject*, PyObject*) { return PyBool_FromLong(kPairsBeatFloats); }
+
 template <PyObject* (*Function)(PyObject*)>
 PyObject* exported(PyObject*, PyObject* args) {
   try {
@@ -272,6 +275,7 @@ PyMethodDef methods[] = {
     {"attend", exported<bind<bind_attend>>, METH_VARARGS, nullptr},
     {"greedy", exported<bind<bind_greedy>>, METH_VARARGS, nullptr},
     {"run", exported<run>, METH_VARARGS, nullptr},
+    {"pairs_beat_floats", pairs_beat_floats, METH_NOARGS, nullptr},
     {},
 };
 

@@ -170,6 +170,27 @@ INLINE Bits swap_middles(Bits b) {
 // The compiler must have the value in a register here, and may assume nothing of it afterwards.
 INLINE void pin(Bits& b) { asm("" : "+v"(b)); }
 
+#if defined(__AVX512VNNI__)
+
+constexpr bool kPairsBeatFloats = true;
+
+INLINE void add_products(Bits a, Bits b, Bits& sums) {
+  sums = (Bits)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+  pin(sums);  // or GCC 12 copies every sum at every turn of a loop
+}
+
+#else
+
+// With 512-bit vectors, the addition takes the place of a multiplication.
+constexpr bool kPairsBeatFloats = kLanes == 8;
+
+INLINE void add_products(Bits a, Bits b, Bits& sums) {
+  sums += pair_products(a, b);
+  pin(sums);  // or the compiler regroups the additions, and runs out of registers
+}
+
+#endif
+
 // Replaces the lanes from `left` on.
 INLINE Vec keep_first(int left, Vec v, float rest) {
   if (left >= kLanes) return v;
