@@ -42,8 +42,11 @@ class Pace:
     def slices(self, rows: int, flops_per_row: int, multiple: int = SLICE_ROWS) -> Iterator[slice]:
         """Covers `rows` rows. The caller does each slice's work before it asks for the next."""
         step = self.slice_rows(flops_per_row, multiple)
-        for start in range(0, rows, step):
-            stop = min(start + step, rows)
+        # A few last rows would be summed in another order, so they join a slice that has the time.
+        shortest = multiple // 2 if step * flops_per_row <= self._flops_per_tick else 0
+        stop = 0
+        while (start := stop) < rows:
+            stop = start + step if rows - start - step >= shortest else rows
             yield slice(start, stop)
             self._flops += (stop - start) * flops_per_row
             if self._flops - self._flops_at_tick > self._flops_per_tick / 2:

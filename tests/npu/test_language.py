@@ -173,6 +173,25 @@ def test_a_stall_while_the_machine_is_measured_does_not_count(monkeypatch):
     assert paced.slice_rows(1000, 1) == 1000 * pace.TICK_INTERVAL_S
 
 
+@pytest.mark.parametrize(
+    ("rows", "flops_per_row", "lengths"),
+    [
+        (0, 10**7, []),
+        (5, 10**7, [5]),
+        (71, 10**7, [71]),
+        (72, 10**7, [48, 24]),
+        (108, 10**7, [48, 60]),
+        (60, 4 * 10**7, [48, 12]),
+        (3, 10**10, [1, 1, 1]),
+    ],
+)
+def test_no_slice_is_a_few_last_rows_unless_the_others_are_already_late(
+    rows, flops_per_row, lengths
+):
+    slices = pace.Pace(len).slices(rows, flops_per_row)
+    assert [len(range(rows)[each]) for each in slices] == lengths
+
+
 def test_a_replayed_step_still_ticks(tiny_llama):
     ticks = []
     runner = load(tiny_llama, tick=ticks.append)
