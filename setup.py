@@ -13,7 +13,7 @@ INSTRUCTION_SETS = {
     "avx2": AVX2,
     "avx512": AVX512,
     "avx512_vnni": [*AVX512, "-mavx512vnni"],
-    "avx512_bf16": [*AVX512, "-mavx512bf16"],
+    "avx512_bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
 }
 
 FLAGS = ["-std=c++17", "-O2", "-g0", "-pthread", "-fno-strict-aliasing", "-fvisibility=hidden"]

@@ -31,7 +31,7 @@ class CpuBackend(Backend):
         # Workers that were given few threads each fit side by side.
         self._takes_turns = 2 * self._threads > cpu_budget()
         self._rounding = _FORMATS[dtype]
-        self._in_fixed_point = dtype == "bfloat16" and self._kernels.pairs_beat_floats()
+        self._in_fixed_point = dtype == "bfloat16" and self._kernels.wants_units()
         self._recording: list[object] | None = None
         self.description = f"native {instruction_set} kernels, {dtype}, {self._threads} threads"
 

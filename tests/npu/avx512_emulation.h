@@ -9,6 +9,7 @@
 #define __AVX512F__ 1
 #ifdef EMULATE_BF16
 #define __AVX512BF16__ 1
+#define __AVX512VNNI__ 1
 #endif
 #define asm(...)  // no register is that wide
 
@@ -58,6 +59,9 @@ inline __m512i mask_blend_epi16(uint32_t mask, __m512i a, __m512i b)
 inline __m512i madd_epi16(__m512i a, __m512i b)
     LANES(__m512i, uint32_t, int64_t{lane<int16_t>(a, 2 * i)} * lane<int16_t>(b, 2 * i) +
                                  lane<int16_t>(a, 2 * i + 1) * lane<int16_t>(b, 2 * i + 1))
+inline __m512i dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
+  return (__m512i)((__v16su)sum + (__v16su)madd_epi16(a, b));
+}
 inline __m512i cvtne2ps_pbh(__m512 a, __m512 b)
     LANES(__m512i, uint16_t, narrow(i < 16 ? b[i] : a[i - 16]))
 inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b)
@@ -83,5 +87,6 @@ inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b)
 #define _mm512_permutexvar_epi16 emulated::permutexvar_epi16
 #define _mm512_mask_blend_epi16 emulated::mask_blend_epi16
 #define _mm512_madd_epi16 emulated::madd_epi16
+#define _mm512_dpwssd_epi32 emulated::dpwssd_epi32
 #define _mm512_cvtne2ps_pbh emulated::cvtne2ps_pbh
 #define _mm512_dpbf16_ps emulated::dpbf16_ps

@@ -64,9 +64,9 @@ def assert_projects(backend, linear, x):
 )
 def test_projections_match_the_reference(native, kind, stored, dtype):
     backend = native(dtype)
-    for inputs, outputs in [(6, 5), (33, 17), (64, 48), (70, 41), (602, 27), (1610, 35)]:
+    for inputs, outputs in [(6, 5), (33, 17), (64, 48), (70, 41), (602, 27), (802, 17), (1610, 35)]:
         linear = random_linear(kind, inputs, outputs, stored)
-        for rows in [1, 2, 3, 5, 10, 11, 16, 17, 21, 22, 49, 213]:
+        for rows in [1, 2, 3, 5, 10, 11, 16, 17, 21, 22, 49, 192, 213]:
             assert_projects(backend, linear, torch.randn(rows, inputs) + 0.5)
 
 
@@ -86,9 +86,9 @@ def test_quantized_projections_match_the_reference(native, kind, dtype, desc_act
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_projections_quantized_at_load_match_the_reference(native, kind, dtype):
     backend = native(dtype)
-    for inputs, outputs in [(4, 5), (36, 16), (100, 41), (64, 128), (1604, 83)]:
+    for inputs, outputs in [(4, 5), (36, 16), (100, 41), (64, 128), (8, 4112), (1604, 83)]:
         linear = random_linear(kind, inputs, outputs, "int8")
-        for rows in [1, 2, 3, 4, 7, 9, 101]:
+        for rows in [1, 2, 3, 4, 7, 9, 98, 101]:
             assert_projects(backend, linear, torch.randn(rows, inputs) + 0.5)
 
 

@@ -9,6 +9,9 @@
 #include "linear.h"
 #include "stream.h"
 
+// Where the CPU multiplies bfloat16 itself, a model in that dtype needs no conversion.
+constexpr bool kFixedBeatsBFloat16 = kFixedBeatsFloats && Pairs::kPerWord == 1;
+
 // From this many tokens on, 16 lanes in fixed point cost less than a stream of floats.
 constexpr int kFixedPointRows = 11;
 
@@ -21,8 +24,9 @@ Run running(const Linear& op) {
 
 // `rounding` is the model's dtype, as in arrays.h. A kernel may round operands to its precision.
 inline Run packed_kernel(const Linear& op, char rounding) {
+  const bool faster = rounding == 'H' ? kFixedBeatsBFloat16 : kFixedBeatsFloats;
   // A few tokens wait on the widening of the weights, which is quickest to integers.
-  if (rounding != 'f' && (kPairsBeatFloats || op.rows <= 8) && FixedInt8Kernel::suits(op))
+  if (rounding != 'f' && (faster || op.rows <= 8) && FixedInt8Kernel::suits(op))
     return [kernel = FixedInt8Kernel(op)](Pool& pool) { kernel.run(pool); };
   return rounding == 'H' ? running<Int8Kernel<Pairs>>(op) : running<Int8Kernel<Floats>>(op);
 }
@@ -40,7 +44,7 @@ Run float_kernel(const Linear& op) {
 template <class T>
 Run float_kernel(const Linear& op, char rounding) {
   const auto has_units = [](const Projection& p) { return p.scales; };
-  if constexpr (kPairsBeatFloats && std::is_same_v<T, BFloat16>) {
+  if constexpr (kFixedBeatsBFloat16 && std::is_same_v<T, BFloat16>) {
     if (std::all_of(op.projections.begin(), op.projections.end(), has_units))
       return op.rows < kFixedPointRows ? running<StreamKernel<Floats, T>>(op)
                                        : running<FixedKernel>(op);

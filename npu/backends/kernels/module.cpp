@@ -249,8 +249,8 @@ PyObject* run(PyObject* args) {
   return PyLong_FromLong(next);
 }
 
-// Whether this build wants `find_units` for its bfloat16 weights.
-PyObject* pairs_beat_floats(PyObject*, PyObject*) { return PyBool_FromLong(kPairsBeatFloats); }
+// Whether this build multiplies bfloat16 weights in fixed point, given `find_units`.
+PyObject* wants_units(PyObject*, PyObject*) { return PyBool_FromLong(kFixedBeatsBFloat16); }
 
 template <PyObject* (*Function)(PyObject*)>
 PyObject* exported(PyObject*, PyObject* args) {
@@ -275,7 +275,7 @@ PyMethodDef methods[] = {
     {"attend", exported<bind<bind_attend>>, METH_VARARGS, nullptr},
     {"greedy", exported<bind<bind_greedy>>, METH_VARARGS, nullptr},
     {"run", exported<run>, METH_VARARGS, nullptr},
-    {"pairs_beat_floats", pairs_beat_floats, METH_NOARGS, nullptr},
+    {"wants_units", wants_units, METH_NOARGS, nullptr},
     {},
 };
 

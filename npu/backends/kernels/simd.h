@@ -172,7 +172,7 @@ INLINE void pin(Bits& b) { asm("" : "+v"(b)); }
 
 #if defined(__AVX512VNNI__)
 
-constexpr bool kPairsBeatFloats = true;
+constexpr bool kFixedBeatsFloats = true;
 
 INLINE void add_products(Bits a, Bits b, Bits& sums) {
   sums = (Bits)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
@@ -182,7 +182,7 @@ INLINE void add_products(Bits a, Bits b, Bits& sums) {
 #else
 
 // With 512-bit vectors, the addition takes the place of a multiplication.
-constexpr bool kPairsBeatFloats = kLanes == 8;
+constexpr bool kFixedBeatsFloats = kLanes == 8;
 
 INLINE void add_products(Bits a, Bits b, Bits& sums) {
   sums += pair_products(a, b);
