@@ -60,7 +60,7 @@ def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None
             options["disable"] = are_progress_bars_disabled()
             super().__init__(*args, **options)
 
-        def update(self, n: float | None = 1) -> bool | None:
+        def update(self, n: float = 1) -> bool | None:
             progress()
             return super().update(n)
 
