@@ -21,6 +21,7 @@ MAX_STOP_TOKENS = 1024
 MAX_LOGIT_BIASES = 4096
 MAX_MODEL_NAME_LENGTH = 4096
 MAX_OUTPUT_TOKENS = 2**31 - 1
+MAX_CACHE_SALT_LENGTH = 4096
 
 # Dividing logits by less than this could overflow, and the draw is greedy in all but name.
 _COLDEST_TEMPERATURE = 1e-5
@@ -63,6 +64,8 @@ class Options:
     stream: bool
     include_usage: bool
     continuous_usage: bool
+    priority: int = 0  # a lower number is served earlier, as in vLLM
+    cache_salt: str | None = None
 
 
 class _StreamOptions(Struct):
@@ -95,6 +98,8 @@ class SentOptions(Struct, kw_only=True):
     skip_special_tokens: bool | None = None
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
+    priority: Number | None = None
+    cache_salt: Annotated[str, Meta(min_length=1, max_length=MAX_CACHE_SALT_LENGTH)] | None = None
 
 
 def read_options(
@@ -129,6 +134,8 @@ def read_options(
         stream=bool(sent.stream),
         include_usage=bool(streaming.include_usage),
         continuous_usage=bool(streaming.include_usage and streaming.continuous_usage_stats),
+        priority=whole(sent.priority or 0, "priority", -(2**63), 2**63 - 1),
+        cache_salt=sent.cache_salt,
     )
 
 

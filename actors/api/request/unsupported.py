@@ -41,7 +41,6 @@ _ANYWHERE: Neutral = {
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "truncate_prompt_tokens": (),
-    "cache_salt": (),
     "functions": ([],),
     "function_call": ("none", "auto"),
 }
