@@ -47,7 +47,7 @@ FinishReason = Literal["stop", "length"]
 class Image(msgspec.Struct, frozen=True):
     """An image in a prompt. Its embeddings are in the store, under `digest`."""
 
-    # Of the bytes and of the processor's options.
+    # Of the bytes, the processor's options and the request's cache scope.
     digest: str
     # The position in the prompt of the layout's first token.
     start: int
@@ -77,6 +77,10 @@ class Request(msgspec.Struct, frozen=True):
     grammar: str | None = None
     # Whether to send Scored. The prefix cache cannot serve such a prompt.
     score_prompt: bool = False
+    # An opaque name for the caller's API key. It is empty on a server without keys.
+    tenant: str = ""
+    # Requests share cached work only if this is equal. It covers the tenant and the cache_salt.
+    cache_scope: str = ""
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):

@@ -7,11 +7,13 @@ from aiohttp import hdrs, web
 from aiohttp.typedefs import Handler
 
 from actors.api.errors import ApiError
+from actors.api.tenancy import tenant_of_key
 from conf.schema import ApiConf
 
 # Probes and scrapers send no key. Every other path needs one, whether or not it is a route.
 OPEN_PATHS = frozenset({"/health", "/ready", "/metrics"})
 _PREFLIGHT_MAX_AGE_S = "600"
+_TENANT = web.RequestKey("tenant", str)
 
 
 class Access:
@@ -28,7 +30,7 @@ class Access:
         if asks_leave and self._origin(request) is not None:
             return _preflight(request)  # a browser sends no key with it
         if self._digests and request.path not in OPEN_PATHS:
-            self._check_key(request.headers.get(hdrs.AUTHORIZATION, ""))
+            request[_TENANT] = self._authenticate(request.headers.get(hdrs.AUTHORIZATION, ""))
         return await handler(request)
 
     async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -46,7 +48,8 @@ class Access:
             return "*"
         return origin if origin is not None and origin.lower() in self._origins else None
 
-    def _check_key(self, authorization: str) -> None:
+    def _authenticate(self, authorization: str) -> str:
+        """Returns the caller's tenant."""
         scheme, _, key = authorization.strip().partition(" ")
         if scheme.lower() != "bearer":
             message = "This server needs an API key, in the header Authorization: Bearer KEY"
@@ -55,6 +58,12 @@ class Access:
         offered = _digest(key.strip())
         if not sum(hmac.compare_digest(offered, digest) for digest in self._digests):
             raise ApiError(401, "The API key is not valid", code="invalid_api_key")
+        return tenant_of_key(key.strip())
+
+
+def tenant_of(request: web.Request) -> str:
+    """An opaque name for the caller's API key. It is empty on a server without keys."""
+    return request.get(_TENANT, "")
 
 
 def _digest(key: str) -> bytes:

@@ -35,12 +35,12 @@ class Admission:
         return len(self._queue)
 
     @contextmanager
-    def admit(self, name: str) -> Iterator[Flight]:
+    def admit(self, name: str, tenant: str = "") -> Iterator[Flight]:
         """Raises ApiError if there is no place for it."""
         if not self._accepting:
             raise ApiError(503, "The server is shutting down", code="shutting_down")
         self._check_room(1)
-        flight = self._add(name, self._clock.now())
+        flight = self._add(name, tenant, self._clock.now())
         try:
             yield flight
         finally:
@@ -59,7 +59,7 @@ class Admission:
         if count > 1:
             self._check_room(count, own=1)
         for _ in range(count - 1):
-            sibling = self._add(first.name, first.arrived_at)
+            sibling = self._add(first.name, first.tenant, first.arrived_at)
             sibling.timeline = Timeline(first.timeline.arrived_at)
             sibling.siblings = first.siblings
             first.siblings.append(sibling)
@@ -99,8 +99,9 @@ class Admission:
             message = f"{others} requests are waiting to start already{choices} (api.max_queue)"
             raise ApiError(429, message, code="overloaded")
 
-    def _add(self, name: str, arrived_at: float) -> Flight:
+    def _add(self, name: str, tenant: str, arrived_at: float) -> Flight:
         flight = Flight(name, next(self._arrivals), arrived_at, self._queue)
+        flight.tenant = tenant
         self.flights[flight.arrival] = flight
         return flight
 

@@ -62,6 +62,7 @@ class Flight:
         self._queue = queue
         queue.add(self)
         self.name = name  # the client's x-request-id
+        self.tenant = ""  # names the client's API key, if the server has keys
         self.arrival = arrival
         self.arrived_at = now
         self.timeline = Timeline(time.monotonic())

@@ -28,6 +28,7 @@ from actors.api.request.tokenize import TokenizeRequest, parse_detokenize, parse
 from actors.api.response.base import Response
 from actors.api.response.chat import ChatResponse
 from actors.api.response.completion import CompletionResponse
+from actors.api.tenancy import cache_scope
 from actors.api.tokenizer.chat import ChatTokenizer
 from actors.api.tools.calls import ToolCallStream
 from actors.api.tools.offer import tool_constraint
@@ -84,6 +85,7 @@ class Intake:
     async def chat(self, flight: Flight, body: bytes) -> Plan:
         seed = self._seeds.getrandbits(64)
         chat, prompt, constraint = await self._off_loop(flight, len(body), self._read_chat, body)
+        prompt.cache_scope = cache_scope(flight.tenant, None)
         await self._constrain(flight, [prompt], constraint)
         prompt.images = await self._download(flight, chat)
         tool_calls = None
@@ -99,6 +101,9 @@ class Intake:
     async def completion(self, flight: Flight, body: bytes) -> Plan:
         seed = self._seeds.getrandbits(64)
         request, prompts = await self._off_loop(flight, len(body), self._read_completion, body)
+        scope = cache_scope(flight.tenant, None)
+        for prompt in prompts:
+            prompt.cache_scope = scope
         await self._constrain(flight, prompts, request.constraint)
         name, vocabulary = self.model_name(request.options.model), self.tokenizer.vocabulary
         return Plan(
@@ -180,7 +185,7 @@ class Intake:
     ) -> None:
         if constraint is not None:
             with flight.waiting_here("its grammar to compile"):
-                grammar = await self._grammars.compile(constraint)
+                grammar = await self._grammars.compile(constraint, prompts[0].cache_scope)
             for prompt in prompts:
                 prompt.grammar, prompt.grammar_param = grammar, constraint.param
 

@@ -10,6 +10,7 @@ from actors.api.query import Prompt
 from actors.api.replies import expect, next_reply
 from actors.api.request.options import Length
 from actors.api.router import Router
+from actors.api.tenancy import scoped_digest
 from actors.args import ApiArgs
 from actors.messages import (
     Compute,
@@ -70,7 +71,7 @@ class Pipeline:
             prompt.layouts = (await expect(flight, Measured, prompt)).images
         tokens, placed = list(prompt.runs[0]), []
         for (digest, layout), run in zip(prompt.layouts, prompt.runs[1:], strict=True):
-            placed.append(Image(digest, len(tokens), layout))
+            placed.append(Image(scoped_digest(prompt.cache_scope, digest), len(tokens), layout))
             tokens += [*layout.tokens, *run]
         return tokens, tuple(placed)
 
@@ -92,6 +93,8 @@ class Pipeline:
             min_tokens=query.length.min_tokens,
             grammar=prompt.grammar,
             score_prompt=prompt.wants_scores and len(prompt.scores) < len(tokens) - 1,
+            tenant=flight.tenant,
+            cache_scope=prompt.cache_scope,
         )
         freight = Freight(self._args, self._router, self._encodings, flight, prompt)
         if images:
@@ -99,7 +102,8 @@ class Pipeline:
 
         trail = Trail()
         if self._router.policy.follows_trails:
-            trail = Trail.of_prompt(request.tokens, images, self._args.model.block_size)
+            block_size = self._args.model.block_size
+            trail = Trail.of_prompt(request.tokens, images, block_size, request.cache_scope)
         decode = self._router.choose(await self._router.ready("decode", flight), trail)
         await flight.give(decode, Reserve(request), "free KV blocks")
         reserved = await expect(flight, Reserved, prompt)

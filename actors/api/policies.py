@@ -32,13 +32,15 @@ class Trail:
         return cls([hash(digest)])
 
     @classmethod
-    def of_prompt(cls, tokens: Sequence[int], images: Sequence[Image], block_size: int) -> Self:
+    def of_prompt(
+        cls, tokens: Sequence[int], images: Sequence[Image], block_size: int, cache_scope: str = ""
+    ) -> Self:
         """A mark for each block that a prefix cache could serve."""
         digests: dict[int, tuple[str, ...]] = {}
         for image in images:
             block = image.start // block_size
             digests[block] = (*digests.get(block, ()), image.digest)
-        marks, mark = [], 0
+        marks, mark = [], hash(cache_scope)
         for block in range((len(tokens) - 1) // block_size):
             own = tokens[block * block_size : (block + 1) * block_size]
             marks.append(mark := hash((mark, digests.get(block, ()), *own)))

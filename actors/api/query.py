@@ -29,6 +29,8 @@ class Prompt:
     # What its answers must follow, and the field that asked for that.
     grammar: str | None = None
     grammar_param: str | None = None
+    # It shares cached work only with prompts of the same scope.
+    cache_scope: str = ""
 
     # The digest and the layout of each image.
     layouts: list[tuple[str, ImageLayout]] = field(default_factory=list)
@@ -75,7 +77,7 @@ def plan_queries(
     queries: list[Query] = []
     for prompt in prompts:
         images = [hashlib.sha256(image.data).digest() for image in prompt.images]
-        asked = prompt.resolution, prompt.wants_scores, prompt.grammar
+        asked = prompt.resolution, prompt.wants_scores, prompt.grammar, prompt.cache_scope
         content_hash = _hash((common, prompt.runs, images, asked))
         first_seed = (
             spare_seed + len(queries) * _SEED_STRIDE if options.seed is None else options.seed

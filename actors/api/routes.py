@@ -7,6 +7,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from actors.api.access import tenant_of
 from actors.api.admission import Admission
 from actors.api.choices import Choices
 from actors.api.errors import ApiError
@@ -66,7 +67,7 @@ class Routes:
 
     async def _generate(self, request: web.Request, read: Reader) -> web.StreamResponse:
         entry = request[ENTRY]
-        with self._admission.admit(entry.id) as first:
+        with self._admission.admit(entry.id, tenant_of(request)) as first:
             entry.flights = [first]
             async with first.attempt():
                 plan = await read(first, await _body(request, first))
@@ -134,7 +135,7 @@ class Routes:
     @asynccontextmanager
     async def _admitted(self, request: web.Request) -> AsyncIterator[Flight]:
         """Puts work that generates nothing under the queue's bounds and deadlines."""
-        with self._admission.admit(request_id(request)) as flight:
+        with self._admission.admit(request_id(request), tenant_of(request)) as flight:
             async with flight.attempt():
                 yield flight
 

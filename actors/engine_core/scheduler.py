@@ -4,7 +4,7 @@ from bisect import insort
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from actors.engine_core.blocks import BlockPool, block_hash
+from actors.engine_core.blocks import BlockPool, block_hash, root_hash
 from actors.engine_core.step_size import StepSize
 from actors.messages import FinishReason, Request
 
@@ -179,7 +179,8 @@ class Scheduler:
     def _hash(self, sequence: Sequence, index: int) -> bytes:
         hashes, size = sequence.hashes, self._limits.block_size
         while len(hashes) <= index:
-            start, parent = len(hashes) * size, hashes[-1] if hashes else bytes(32)
+            start = len(hashes) * size
+            parent = hashes[-1] if hashes else root_hash(sequence.request.cache_scope)
             tokens = sequence.tokens[start : start + size]
             hashes.append(block_hash(parent, tokens, start, sequence.request.images))
         return hashes[index]

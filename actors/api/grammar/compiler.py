@@ -54,13 +54,14 @@ class GrammarCompiler:
         self._cached_chars = 0
         self._compiles = 0
 
-    async def compile(self, constraint: Constraint) -> str:
+    async def compile(self, constraint: Constraint, cache_scope: str = "") -> str:
         """The grammar for Request.grammar. Raises ApiError.
 
-        Identical constraints share one compile, which is killed once all who wait are cancelled.
+        Identical constraints of one cache scope share one compile, which is killed once all who
+        wait are cancelled.
         """
         source = msgspec.json.encode(constraint)
-        key = hashlib.sha256(source).digest()
+        key = hashlib.sha256(cache_scope.encode() + source).digest()
         if (outcome := self._cache.get(key)) is not None:
             self._cache.move_to_end(key)
         else:

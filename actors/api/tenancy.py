@@ -1,0 +1,29 @@
+"""Keeps callers apart in the caches. Pure.
+
+A cache hit shows in `cached_tokens` and in an answer's speed, so a shared cache would let one
+caller test guesses at another's prompt. A tenant is everyone who sends one API key. A cache scope
+is a tenant together with a `cache_salt`, and it is part of the name of whatever is cached.
+"""
+
+import hashlib
+
+import msgspec
+
+
+def tenant_of_key(key: str) -> str:
+    """Names a key's callers. The name does not change when other keys are added or removed."""
+    return _digest("tenant", key)[:32]
+
+
+def cache_scope(tenant: str, cache_salt: str | None) -> str:
+    """It is empty for a request that has neither a key nor a salt."""
+    return _digest("scope", tenant, cache_salt or "") if tenant or cache_salt else ""
+
+
+def scoped_digest(scope: str, digest: str) -> str:
+    """The name under which an image's embeddings are cached and routed within `scope`."""
+    return _digest("image", scope, digest) if scope else digest
+
+
+def _digest(*parts: str) -> str:
+    return hashlib.sha256(msgspec.msgpack.encode(parts)).hexdigest()
