@@ -61,6 +61,8 @@ class Query:
     stop_tokens: tuple[int, ...]
     # Of all that an actor is shown. A client's retry has the same one.
     content_hash: bytes
+    priority: int = 0  # a lower number is served earlier, as in vLLM
+    cache_salt: str | None = None
 
 
 def plan_queries(
@@ -85,7 +87,17 @@ def plan_queries(
         for place in range(options.n):
             seed = (first_seed + place * _SEED_STRIDE) % 2**64
             sampling = msgspec.structs.replace(options.sampling, seed=seed)
-            queries.append(Query(prompt, sampling, options.length, stop_tokens, content_hash))
+            queries.append(
+                Query(
+                    prompt,
+                    sampling,
+                    options.length,
+                    stop_tokens,
+                    content_hash,
+                    priority=options.priority,
+                    cache_salt=options.cache_salt,
+                )
+            )
     return queries
 
 
