@@ -28,7 +28,7 @@ from supervisor.drill.client import LoadError, open_session
 from supervisor.drill.faults import FAULTS, Entry, Fault
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_FLOAT32, Question
-from supervisor.drill.server import Server, ServerError
+from supervisor.drill.server import ONE_TILE, Server, ServerError
 from supervisor.drill.traffic import Traffic
 
 _SETTINGS = (
@@ -162,7 +162,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     )
     flags = parser.parse_args(argv)
     try:
-        with Server(*_SETTINGS, f"router.on_failure={flags.on_failure}", *flags.set) as server:
+        settings = *_SETTINGS, f"router.on_failure={flags.on_failure}", *flags.set
+        with Server(*settings, conf=ONE_TILE) as server:
             try:
                 problems = asyncio.run(soak(server, flags))
             finally:

@@ -16,7 +16,7 @@ from pathlib import Path
 from supervisor.drill.client import open_session
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_16_BIT
-from supervisor.drill.server import Server
+from supervisor.drill.server import ONE_TILE, Server
 from supervisor.drill.traffic import Call, Traffic
 
 _RATE, _WORDS, _TOKENS = 2.5, 16, 8
@@ -91,7 +91,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("file", type=Path, help="an SVG")
     file, runs = parser.parse_args(argv).file, {}
     for mode in ("fail", "resume"):
-        with Server("admin.faults=true", f"router.on_failure={mode}") as server:
+        with Server("admin.faults=true", f"router.on_failure={mode}", conf=ONE_TILE) as server:
             runs[mode] = run = asyncio.run(measure(server))
         failed = sum(call.outcome.error is not None for call in run.calls)
         longest_s = max(call.outcome.end_s for call in run.calls)

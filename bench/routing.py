@@ -15,7 +15,7 @@ from typing import Any
 from bench.load import LoadError, positive, run_load
 from supervisor.drill.client import open_session
 from supervisor.drill.prompts import WORDS, made_up_photo
-from supervisor.drill.server import Server
+from supervisor.drill.server import ONE_TILE, Server
 
 POLICIES = ("random", "cache_aware")
 _REPLICAS = 4
@@ -64,7 +64,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     rates = []
     for policy in POLICIES:
         keys = f"router.policy={policy}", f"prefill.replicas={_REPLICAS}"
-        with Server(*keys, *flags.set) as server:
+        with Server(*keys, *flags.set, conf=ONE_TILE) as server:
             rates.append(asyncio.run(hit_rates(server, passes)))
     print("| questions an image | prefix hits: random | cache_aware | ratio | embedding hits |")
     print("|---|---|---|---|---|")

@@ -11,10 +11,10 @@ from bench.side import Side
 from npu.hub import locate
 from npu.spec import ModelSpec, read_spec
 from supervisor.drill.prompts import Chat, Prompts, made_up_photo
-from supervisor.drill.server import Server
+from supervisor.drill.server import ONE_TILE, Server
 
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # the default conf's, at one tile an image
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # served at one tile an image
 OURS = "Vigil"
 _WORDS_BESIDE_AN_IMAGE = 8
 
@@ -47,7 +47,8 @@ class Stage:
     def serve(
         self, model: str, *settings: str, module: str = "supervisor"
     ) -> Iterator[tuple[Server, Side]]:
-        with Server(f"model.name={model}", *self.settings, *settings, module=module) as server:
+        settings = f"model.name={model}", *self.settings, *settings
+        with Server(*settings, conf=ONE_TILE, module=module) as server:
             side = Side(OURS, server.url)
             asyncio.run(side.greet())
             yield server, side

@@ -18,7 +18,7 @@ from conf.loader import load
 from npu import hub
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.prompts import Prompts, made_up_photo
-from supervisor.drill.server import Server
+from supervisor.drill.server import ONE_TILE, Server
 
 # Words in the prompt, whether it has an image, and its turns in a round: a short time is noisier.
 WORKLOADS = {"32 words": (32, False, 3), "512 words": (512, False, 1), "an image": (32, True, 1)}
@@ -56,8 +56,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         Network("a", "b") as network,
         RayCluster(network) as ray,
         Store(flags.store, network["a"]) as store,
-        ray.serve(*flags.set, *store.keys, "decode.hosts=['b']") as two,
-        Server(*flags.set, env=ray.env) as one,
+        ray.serve(*flags.set, *store.keys, "decode.hosts=['b']", conf=ONE_TILE) as two,
+        Server(*flags.set, env=ray.env, conf=ONE_TILE) as one,
     ):
         sides = Side("one host", one.url), Side("two hosts", two.url)
         rows = asyncio.run(measure(*sides, flags.rounds))

@@ -28,7 +28,7 @@ from npu import hub
 from supervisor.drill.client import LoadError, open_session
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_16_BIT, Question
-from supervisor.drill.server import Server
+from supervisor.drill.server import ONE_TILE, Server
 from supervisor.drill.traffic import Call, Traffic
 
 _SHARE = 0.8
@@ -76,7 +76,7 @@ def _serve(hosts: int, settings: list[str]) -> Iterator[Server]:
     if hosts == 1:
         with (
             Store("datasystem", None, _STORE_MB) as store,
-            Server(*store.keys, *settings) as server,
+            Server(*store.keys, *settings, conf=ONE_TILE) as server,
         ):
             yield server
         return
@@ -86,7 +86,7 @@ def _serve(hosts: int, settings: list[str]) -> Iterator[Server]:
         Network("a", "b") as network,
         RayCluster(network) as ray,
         Store("datasystem", network["a"], _STORE_MB) as store,
-        ray.serve(*store.keys, "decode.hosts=['b']", *settings) as server,
+        ray.serve(*store.keys, "decode.hosts=['b']", *settings, conf=ONE_TILE) as server,
     ):
         yield server
 

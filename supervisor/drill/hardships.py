@@ -60,7 +60,7 @@ async def _full_context(traffic: Traffic, max_len: int) -> str:
 
 
 async def _large_image(traffic: Traffic, max_len: int) -> str:
-    question = replace(traffic.question(8, 4), photo=made_up_photo(_EDGE))
+    question = replace(traffic.question(8, 4), photo=made_up_photo(_EDGE), detail="high")
     outcome = await traffic.ask(question).end()
     return f"an image of {_EDGE} by {_EDGE} pixels, in {outcome.prompt_tokens or 0:,} tokens"
 

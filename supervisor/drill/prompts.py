@@ -45,11 +45,14 @@ class Prompts:
         return with_image(chat, *image) if image else chat
 
 
-def with_image(chat: Chat, data: bytes, media_type: str = "image/jpeg") -> Chat:
+def with_image(
+    chat: Chat, data: bytes, media_type: str = "image/jpeg", detail: str = "auto"
+) -> Chat:
     """Puts the image before the last message's text, as a file that no cache has seen."""
     # Decoders ignore bytes after the image's end, and a cache keyed by content does not.
     encoded = base64.b64encode(data + os.urandom(16)).decode()
-    image = {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{encoded}"}}
+    url = f"data:{media_type};base64,{encoded}"
+    image = {"type": "image_url", "image_url": {"url": url, "detail": detail}}
     *earlier, last = chat
     return [*earlier, last | {"content": [image, {"type": "text", "text": last["content"]}]}]
 

@@ -25,10 +25,12 @@ class Question:
     # Further fields of the request. Unless they say otherwise it is greedy, and runs to `tokens`.
     options: Mapping[str, Any] = field(default_factory=dict)
     known: Outcome | None = None
+    detail: Literal["low", "high"] = "low"  # of the photo
 
     def body(self, tokens: int) -> dict[str, Any]:
+        chat = with_image(self.chat, self.photo, detail=self.detail) if self.photo else self.chat
         return {
-            "messages": with_image(self.chat, self.photo) if self.photo else self.chat,
+            "messages": chat,
             "max_tokens": tokens,
             "ignore_eos": True,
             "skip_special_tokens": False,

@@ -17,6 +17,9 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from supervisor.linux import die_with_parent
 
+# The default tree with cheap images, for whatever does not depend on what is in them.
+ONE_TILE = "conf/epd-one-tile.toml"
+
 _CHECKOUT = Path(__file__).parents[2]
 _POLL_S = 0.05
 _CALL_TIMEOUT_S = 60

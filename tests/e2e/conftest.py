@@ -5,7 +5,7 @@ import json
 import pytest
 
 from supervisor.drill.client import open_session
-from supervisor.drill.server import Server
+from supervisor.drill.server import ONE_TILE, Server
 from tests.conftest import TEXT_MODEL
 from tests.e2e.api_harness import KEY, ORIGIN
 
@@ -14,8 +14,8 @@ STRIKABLE = ("admin.faults=true", "supervisor.max_restarts=1000")
 
 @pytest.fixture(scope="session")
 def vision_server():
-    """The default tree and model."""
-    with Server(*STRIKABLE) as server:
+    """The default tree and model, at one tile an image."""
+    with Server(*STRIKABLE, conf=ONE_TILE) as server:
         yield server
 
 

@@ -10,7 +10,7 @@ import torch
 from PIL import Image
 from transformers import AutoProcessor, Idefics3ForConditionalGeneration
 
-from supervisor.drill.server import Server
+from supervisor.drill.server import ONE_TILE, Server
 from tests.conftest import VISION_MODEL
 from tests.e2e.harness import counter, idle, inject, picture, user
 
@@ -100,7 +100,7 @@ def cases(request):
 
 @pytest.fixture(scope="module")
 def real_server():
-    with Server("model.dtype=float32") as server:
+    with Server("model.dtype=float32", conf=ONE_TILE) as server:
         yield server
 
 
@@ -116,7 +116,7 @@ async def test_smolvlm_answers_as_transformers_does_alone_in_a_batch_and_from_th
 async def test_smolvlm_answers_as_transformers_does_at_tensor_parallel_3(session):
     chosen = {cases[0]: oracle(VISION_MODEL, cases)[cases[0]] for cases in CASES.values()}
     sizes = "prefill.tensor_parallel=3", "decode.tensor_parallel=3"
-    with Server("model.dtype=float32", *sizes) as server:
+    with Server("model.dtype=float32", *sizes, conf=ONE_TILE) as server:
         await check_at_once(session, server, chosen)
 
 
