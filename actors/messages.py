@@ -109,6 +109,8 @@ class Failed(About, frozen=True):
     message: str
     # The cause is the death of the transfer actor.
     store_down: bool = False
+    # The actor in which it arose. Left empty, that is the sender.
+    actor: str = ""
 
     @classmethod
     def by(cls, down: Down, id: str) -> "Failed":
@@ -116,7 +118,7 @@ class Failed(About, frozen=True):
         code, verb = _DOWN[down.reason]
         # A lost host takes the request's workers along, so it is more than the store.
         store_down = down.role == "transfer" and down.reason != "unreachable"
-        return cls(id, code, f"{down.who.name} {verb}: {down.detail}", store_down)
+        return cls(id, code, f"{down.who.name} {verb}: {down.detail}", store_down, down.who.name)
 
     @classmethod
     def on_device(cls, who: Identity, error: Exception, id: str) -> "Failed":

@@ -12,12 +12,14 @@ from supervisor.control import (
     Boot,
     Cost,
     Drained,
+    Failures,
     FromActor,
     Load,
     Note,
     Ready,
     Reaped,
     Released,
+    Resumed,
     Stop,
     Stranded,
     Working,
@@ -35,7 +37,6 @@ if TYPE_CHECKING:
 EXIT_S = 2.0
 # A process in a driver's uninterruptible call outlives SIGKILL, perhaps until the next reboot.
 KILL_S = 10.0
-_MOST_REQUESTS_IN_EVENT = 100
 
 
 class Attendant:
@@ -147,11 +148,15 @@ class Attendant:
             case Released(who):
                 if (leaver := supervisor.roll.find(who)) and leaver.released_by is not None:
                     leaver.released_by.add(life.who)
-            case Cost(who, requests):
+            case Cost(who, requests, count):
                 if (dead := supervisor.roll.find(who)) and dead.verdict.done():
                     dead.cost |= requests
-                    listed = (dead.fell_with or dead).verdict.result().requests
-                    listed += [*dict.fromkeys(requests.values())][:_MOST_REQUESTS_IN_EVENT]
+                    (dead.fell_with or dead).verdict.result().add_requests(requests.values(), count)
+            case Resumed(who, names, count):
+                if (dead := supervisor.roll.find(who)) and dead.verdict.done():
+                    (dead.fell_with or dead).verdict.result().add_resumed(names, count)
+            case Failures():
+                self._events.record_failures(message)
             case Answer(ticket, json):
                 life.answered(ticket, json)
             case Note(event, actor, detail):

@@ -7,6 +7,8 @@ import msgspec
 from supervisor.spec import Timeouts
 
 Reason = Literal["crashed", "silent", "stalled", "unreachable", "sibling", "requested"]
+# The most requests that a report or an event lists by name. It counts all of them.
+MOST_NAMES = 100
 
 
 class Identity(msgspec.Struct, frozen=True):
@@ -132,6 +134,11 @@ class Load(Control, frozen=True):
     # Work that was accepted and has not begun.
     mailbox_depth: int = 0
     counters: dict[str, int] = {}
+    # From a dispatcher: why /ready fails, if it does.
+    unready: str = ""
+    # From a dispatcher, which cannot report them after its death: the requests that it holds.
+    names: list[str] = []
+    request_count: int = 0
 
 
 class Work(msgspec.Struct, frozen=True, array_like=True):
@@ -168,6 +175,28 @@ class Cost(Control, frozen=True):
 
     who: Identity
     requests: dict[str, str]
+    # A request with several choices has several attempts, and counts once.
+    count: int
+
+
+class Resumed(Control, frozen=True):
+    """From a dispatcher: those of a `Cost`'s requests that have gone on elsewhere."""
+
+    who: Identity
+    names: list[str]
+    count: int
+
+
+class Failures(Control, frozen=True):
+    """From a dispatcher: requests that have just ended with one error, by the server's fault."""
+
+    actor: str
+    code: str
+    detail: str
+    names: list[str]
+    count: int
+    # A verdict or another event tells of the cause already.
+    has_own_event: bool
 
 
 class Answer(Control, frozen=True):
@@ -197,4 +226,5 @@ class Note(Control, frozen=True):
     detail: str
 
 
-FromActor = Ready | Load | Working | Drained | Released | Cost | Answer | Accuse | Stranded | Note
+Report = Load | Working | Cost | Resumed | Failures | Note
+FromActor = Ready | Drained | Released | Answer | Accuse | Stranded | Report

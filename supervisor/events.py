@@ -3,14 +3,18 @@
 import logging
 import time
 from collections import deque
+from collections.abc import Iterable
 
 import msgspec
 
+from supervisor.control import MOST_NAMES, Failures
 from supervisor.logs import about
 
 log = logging.getLogger(__name__)
 
 _KEPT = 1000
+# Like failures share one event for this long, so that a flood cannot push the verdicts out.
+_MERGE_S = 60.0
 _ROUTINE = ("start", "restart", "ready", "stop", "change", "incident", "host_joined")
 
 
@@ -21,13 +25,35 @@ class Event(msgspec.Struct):
     detail: str
     reason: str | None = None
     stack: str = ""
-    # Those that a verdict's actor held, by their x-request-id.
+    # The requests that a verdict's actor held, or that failed: the first names, and the count.
     requests: list[str] = []
+    request_count: int = 0
+    # Those of a verdict's requests that went on elsewhere.
+    resumed: list[str] = []
+    resumed_count: int = 0
+
+    def add_requests(self, names: Iterable[str], count: int) -> None:
+        self.requests = [*dict.fromkeys([*self.requests, *names])][:MOST_NAMES]
+        self.request_count += count
+
+    def add_resumed(self, names: Iterable[str], count: int) -> None:
+        self.resumed = [*dict.fromkeys([*self.resumed, *names])][:MOST_NAMES]
+        self.resumed_count += count
+
+
+class LastFailure(msgspec.Struct):
+    time: float
+    actor: str
+    code: str
+    detail: str
+    has_own_event: bool
 
 
 class Events:
     def __init__(self) -> None:
         self.latest: deque[Event] = deque(maxlen=_KEPT)
+        self.last_failure: LastFailure | None = None
+        self._open_failures: dict[tuple[str, str], Event] = {}
 
     def record(self, event: str, actor: str, detail: str, reason: str | None = None) -> Event:
         self.latest.append(Event(time.time(), event, actor, detail, reason))
@@ -35,6 +61,17 @@ class Events:
         what = f"{event} {reason}" if reason else event
         log.log(level, "%s: %s", what, detail, extra=about(actor=actor, event=event))
         return self.latest[-1]
+
+    def record_failures(self, report: Failures) -> None:
+        now, actor, code = time.time(), report.actor, report.code
+        self.last_failure = LastFailure(now, actor, code, report.detail, report.has_own_event)
+        if report.has_own_event:
+            return
+        event = self._open_failures.get((actor, code))
+        if event is None or now - event.time > _MERGE_S:
+            event = self.record("requests_failed", actor, report.detail, code)
+            self._open_failures[actor, code] = event
+        event.add_requests(report.names, report.count)
 
     def add_stack(self, event: Event, stack: str) -> None:
         event.stack = stack

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import platform
+import signal
 import socket
 from importlib import metadata
 from pathlib import Path
@@ -96,8 +97,9 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
 
     signals = 0
 
-    def on_signal() -> None:
+    def on_signal(number: int) -> None:
         nonlocal signals
+        status.announce_stop(f"It got {signal.Signals(number).name}")
         signals += 1
         if signals == 1:
             supervisor.spawn(drain())
@@ -105,13 +107,16 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
             supervisor.stop(at_once=True)
 
     for number in STOP_SIGNALS:
-        asyncio.get_running_loop().add_signal_handler(number, on_signal)
+        asyncio.get_running_loop().add_signal_handler(number, on_signal, number)
     if placement is not None:
         supervisor.spawn(placement.run(supervisor.events))
     supervisor.spawn(start())
     supervisor.spawn(status.keep_history())
     try:
         await supervisor.run()
+    except Exception as error:
+        status.announce_stop(f"It gave up: {error}")
+        raise
     finally:
         await runner.cleanup()
 

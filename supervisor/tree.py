@@ -279,6 +279,8 @@ class Supervisor:
         self.ledger.ended(name, life.load)
         kind = "stop" if reason == "requested" else "verdict"
         self.last_exits[name] = self.events.record(kind, name, detail, reason)
+        if reason != "requested":
+            self.last_exits[name].add_requests(life.load.names, life.load.request_count)
         life.verdict.set_result(self.last_exits[name])
         life.drained.set()
         return life.down

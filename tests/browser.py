@@ -8,6 +8,7 @@ from functools import partial
 import pytest
 
 from supervisor.linux import die_with_parent
+from tests.e2e.harness import until
 
 _FLAGS = (
     "--headless",
@@ -41,3 +42,27 @@ def chromium(profile):
     tied = {"preexec_fn": partial(die_with_parent, os.getpid())}
     with webdriver.Chrome(options, webdriver.ChromeService(driver, popen_kw=tied)) as browser:
         yield browser
+
+
+class Page:
+    """What a person sees in the browser."""
+
+    def __init__(self, browser):
+        self.browser = browser
+
+    def text(self, selector):
+        script = "return document.querySelector(arguments[0])?.innerText ?? ''"
+        return self.browser.execute_script(script, selector)
+
+    def find(self, selector):
+        return self.browser.find_element("css selector", selector)
+
+    async def shows(self, selector, words):
+        """Waits for the words, and returns the element's class at that moment."""
+        script = """const node = document.querySelector(arguments[0]);
+            return node?.innerText.includes(arguments[1]) && [node.className]"""
+        try:
+            return (await until(lambda: self.browser.execute_script(script, selector, words)))[0]
+        except AssertionError:
+            log = self.browser.get_log("browser")
+            pytest.fail(f"no {words!r} in {selector}:\n{self.text('body')}\n{log}")

@@ -16,6 +16,7 @@ from actors.api.metrics import Metrics
 from actors.api.model_rules import ModelRules
 from actors.api.pipeline import Pipeline
 from actors.api.quarantine import Quarantine
+from actors.api.reports import Reports, request_names
 from actors.api.router import Router
 from actors.api.routes import Routes
 from actors.api.tokenizer.chat import ChatTokenizer, TokenizerError
@@ -24,7 +25,7 @@ from actors.messages import Collected, Failed, Parcel, Roster, ToApi, Tokens
 from npu.spec import ModelError
 from supervisor.actor import Actor, CannotStart
 from supervisor.context import Context
-from supervisor.control import Census, Cost, Down, Leaving, Load, Note, Notice, Up
+from supervisor.control import MOST_NAMES, Census, Down, Leaving, Load, Note, Notice, Up
 from supervisor.listeners import CannotListen, tls_context
 
 _ROUND_S = 0.25
@@ -44,7 +45,8 @@ class Api(Actor):
         self._auditor = Auditor(context, args)
         self._quarantine = Quarantine()
         self._departures = Departures(context, self._router, self._admission)
-        self._ledger = Ledger(args.max_len)
+        self._reports = Reports(context)
+        self._ledger = Ledger(args.max_len, self._reports.failed)
         self._metrics = Metrics(args, self._admission, self._ledger)
 
     async def start(self) -> None:
@@ -63,7 +65,7 @@ class Api(Actor):
             raise CannotStart(str(error)) from None
         pipeline = Pipeline(args, self._router, self._quarantine)
         intake = Intake(args, tokenizer, rules, context.clock)
-        routes = Routes(
+        self._routes = routes = Routes(
             context,
             args,
             intake,
@@ -93,13 +95,21 @@ class Api(Actor):
                     self._auditor.forget(replica)
                     self._suspect(replica, notice)
                     if replica.flights and notice.reason != "requested":
-                        names = {id: flight.name for id, flight in replica.flights.items()}
-                        self.context.tell_supervisor(Cost(notice.who, names))
+                        self._reports.died_with(notice.who, replica.flights)
                     for flight in replica.flights.values():
                         flight.fail(Fault(Failed.by(notice, flight.id)))
 
     def load(self) -> Load:
-        return Load(len(self._admission.flights), self._admission.queued, self._ledger.counters())
+        flights, error = self._admission.flights, self._routes.not_ready()
+        names = request_names(flights.values())
+        return Load(
+            len(flights),
+            self._admission.queued,
+            self._ledger.counters(),
+            unready=error.message if error else "",
+            names=names[:MOST_NAMES],
+            request_count=len(names),
+        )
 
     def answer(self, topic: str) -> object:
         if topic == "requests":
@@ -162,6 +172,7 @@ class Api(Actor):
             last = clock.now()
             await asyncio.sleep(_ROUND_S)
             self._admission.enforce_deadlines()
+            self._reports.flush()
             flights = self._admission.flights.values()
             self._auditor.round(self._router.replicas(), flights, clock.now() - last)
 

@@ -6,6 +6,9 @@ from actors.messages import Failed
 class ApiError(Exception):
     """Ends one request. The message is for the client, and names the cause."""
 
+    # The actor in which it arose, if that is not the API.
+    actor = ""
+
     def __init__(
         self, status: int, message: str, *, code: str | None = None, param: str | None = None
     ) -> None:
@@ -31,3 +34,4 @@ class Fault(ApiError):
     def __init__(self, failed: Failed) -> None:
         super().__init__(503, failed.message, code=failed.code)
         self.store_down = failed.store_down
+        self.actor = failed.actor

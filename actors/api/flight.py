@@ -7,6 +7,8 @@ from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
+import msgspec
+
 from actors.api.errors import ApiError, Fault
 from actors.api.policies import History
 from actors.api.timeline import Timeline
@@ -200,6 +202,8 @@ class Flight:
             return
         if isinstance(message, Token):
             self.running_at.add(replica)
+        if isinstance(message, Failed) and not message.actor:
+            message = msgspec.structs.replace(message, actor=replica.who.name)
         if isinstance(message, Failed) and replica.role == "transfer":
             self.release(replica)  # it keeps the lease, so that its word on the cause comes first
         elif message.finish if isinstance(message, Token) else isinstance(message, _LAST_WORDS):

@@ -3,6 +3,7 @@
 import logging
 import time
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -64,7 +65,9 @@ ENTRY = web.RequestKey("entry", Entry)
 class Ledger:
     """Nothing that a client wrote goes into the log, apart from its request id."""
 
-    def __init__(self, max_len: int) -> None:
+    def __init__(self, max_len: int, on_failure: Callable[[str, ApiError], None]) -> None:
+        """`on_failure` gets the name and error of each request that fails by the server's fault."""
+        self._on_failure = on_failure
         self.requests = 0
         self.failures = Counter(dict.fromkeys(_SERVER_CODES, 0))
         self.finishes = Counter(dict.fromkeys((*get_args(FinishReason), "abort"), 0))
@@ -135,6 +138,8 @@ class Ledger:
             code = error.code or "invalid_request"
             self.failures[code] += 1
             what, outcome = "failed", {"status": error.status, "code": code}
+            if code in _SERVER_CODES:
+                self._on_failure(entry.id, error)
             if code in _SERVER_CODES and code != "internal_error":  # others may quote the request
                 outcome["error"] = error.message
         level = logging.WARNING if "error" in outcome else logging.INFO

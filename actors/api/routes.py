@@ -59,6 +59,15 @@ class Routes:
             web.get("/metrics", self._scrape),
         ]
 
+    def not_ready(self) -> ApiError | None:
+        """The error that /ready answers with, if any."""
+        if self._admission.draining:
+            return ApiError(503, "The server is shutting down", code="shutting_down")
+        if not self._router.can_serve():
+            message = f"These stages are not ready: {', '.join(self._router.degraded())}"
+            return ApiError(503, message, code="stage_unavailable")
+        return None
+
     async def _chat(self, request: web.Request) -> web.StreamResponse:
         return await self._generate(request, self._intake.chat)
 
@@ -123,12 +132,7 @@ class Routes:
 
     async def _ready(self, request: web.Request) -> web.Response:
         degraded = self._router.degraded()
-        if self._admission.draining:
-            error = ApiError(503, "The server is shutting down", code="shutting_down")
-        elif not self._router.can_serve():
-            message = f"These stages are not ready: {', '.join(degraded)}"
-            error = ApiError(503, message, code="stage_unavailable")
-        else:
+        if (error := self.not_ready()) is None:
             return json_response({"ready": True, "degraded": degraded})
         return json_response({"ready": False, "degraded": degraded, **error.body()}, 503)
 

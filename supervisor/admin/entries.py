@@ -1,10 +1,17 @@
 """How the admin port describes an actor."""
 
+from typing import Literal
+
 import msgspec
 
+from supervisor.life import Life
 from supervisor.page import LaneState
 from supervisor.spec import parents
 from supervisor.tree import Supervisor
+
+Symptom = Literal["silent", "stalled", "waiting"]
+# A gap is a symptom once it has used this share of the time-out that would end it.
+_SYMPTOM_SHARE = 1 / 3
 
 
 class LastExit(msgspec.Struct):
@@ -28,6 +35,7 @@ class ActorEntry(msgspec.Struct):
     # Where its slowest thread is at work, if any is, and since when it has not moved on.
     activity: str | None = None
     progress_age_s: float | None = None
+    symptom: Symptom | None = None
     longest_heartbeat_gap_s: float | None = None
     longest_progress_gap_s: float | None = None
     mailbox_depth: int = 0
@@ -60,10 +68,28 @@ def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
             entry.longest_heartbeat_gap_s = round(watchdog.longest_heartbeat_gap_s, 2)
             entry.longest_progress_gap_s = round(watchdog.longest_progress_gap_s, 2)
             entry.mailbox_depth, entry.in_flight = load.mailbox_depth, load.in_flight
-            entry.counters = load.counters
+            entry.counters, entry.symptom = load.counters, symptom(life)
             if (slowest := watchdog.slowest_lane()) is not None:
                 entry.activity, entry.progress_age_s = _activity(slowest[0]), round(slowest[1], 2)
     return entries
+
+
+def symptom(life: Life) -> Symptom | None:
+    """What looks wrong with a serving actor ahead of any verdict, by the conf's time-outs."""
+    if not life.serving:
+        return None
+    timeouts = life.spec.timeouts
+
+    def is_long(gap_s: float, timeout_s: float) -> bool:
+        return gap_s >= max(_SYMPTOM_SHARE * timeout_s, 1.5 * timeouts.heartbeat_interval_s)
+
+    if is_long(life.watchdog.heartbeat_gap_s, timeouts.heartbeat_timeout_s):
+        return "silent"
+    if (slowest := life.watchdog.slowest_lane()) is not None:
+        lane, gap_s = slowest
+        if is_long(gap_s, lane.allowance_s or 0):
+            return "waiting" if lane.waiting else "stalled"
+    return None
 
 
 def _activity(lane: LaneState) -> str:

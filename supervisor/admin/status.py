@@ -3,23 +3,24 @@
 import asyncio
 import base64
 import hashlib
-import re
 import time
 from collections import deque
 from collections.abc import Mapping
 from importlib import resources
+from string import Template
 
 from aiohttp import web
 
 from supervisor import __version__
 from supervisor.admin.answers import json
-from supervisor.admin.entries import describe
+from supervisor.admin.entries import describe, symptom
 from supervisor.spec import ActorSpec, Node
 from supervisor.tree import Supervisor
 
 _SAMPLE_S = 1.0
 _SAMPLES = 300
 _EVENTS = 120
+_LONG_POLL_S = 30.0
 
 
 class Status:
@@ -31,10 +32,23 @@ class Status:
         self._began = time.time()
         # Kept here, so that a page that is opened after a fault still shows it.
         self._history: deque[tuple[float, Mapping[str, int]]] = deque(maxlen=_SAMPLES)
-        self._html = resources.files("supervisor.admin").joinpath("status.html").read_text("utf-8")
+        self._stop_reason: asyncio.Future[str] = asyncio.Future()
+        self._script, self._style = _read("status.js"), _read("status.css")
+        self._html = Template(_read("status.html")).substitute(
+            script=self._script, style=self._style
+        )
 
     def routes(self) -> list[web.RouteDef]:
-        return [web.get("/", self._page), web.get("/status.json", self._numbers)]
+        return [
+            web.get("/", self._page),
+            web.get("/status.json", self._numbers),
+            web.get("/stopping.json", self._await_stop),
+        ]
+
+    def announce_stop(self, reason: str) -> None:
+        """Tells the open pages why the server is about to exit. The first reason stands."""
+        if not self._stop_reason.done():
+            self._stop_reason.set_result(reason)
 
     async def keep_history(self) -> None:
         while True:
@@ -45,8 +59,8 @@ class Status:
     async def _page(self, request: web.Request) -> web.Response:
         # Only its own script runs, and no other page may frame its buttons.
         policy = (
-            f"default-src 'none'; script-src {self._hash('script')}; "
-            f"style-src {self._hash('style')}; connect-src 'self'; img-src data:; "
+            f"default-src 'none'; script-src {_hash(self._script)}; "
+            f"style-src {_hash(self._style)}; connect-src 'self'; img-src data:; "
             "base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
         )
         headers = {"Content-Security-Policy": policy, "Cache-Control": "no-cache"}
@@ -65,12 +79,37 @@ class Status:
                 "replica_of": supervisor.roll.replica_of,
                 "events": list(supervisor.events.latest)[-_EVENTS:],
                 "history": list(self._history),
+                "auxiliaries": [],
+                "failure": supervisor.events.last_failure,
+                "unready": _why_unready(supervisor),
+                "stopping": self._stopping(),
             }
         )
 
-    def _hash(self, tag: str) -> str:
-        [inline] = re.findall(f"<{tag}>(.*?)</{tag}>", self._html, re.DOTALL)
-        return f"'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
+    async def _await_stop(self, request: web.Request) -> web.Response:
+        await asyncio.wait([self._stop_reason], timeout=_LONG_POLL_S)
+        return json({"stopping": self._stopping()})
+
+    def _stopping(self) -> str | None:
+        return self._stop_reason.result() if self._stop_reason.done() else None
+
+
+def _read(name: str) -> str:
+    return resources.files("supervisor.admin").joinpath(name).read_text("utf-8")
+
+
+def _hash(inline: str) -> str:
+    return f"'sha256-{base64.b64encode(hashlib.sha256(inline.encode()).digest()).decode()}'"
+
+
+def _why_unready(supervisor: Supervisor) -> str | None:
+    """Why /ready fails, as the dispatchers last reported it."""
+    dispatchers = [life for life in supervisor.roll.serving() if life.spec.dispatches]
+    answering = [life for life in dispatchers if symptom(life) is None]
+    if not answering:
+        return "the API does not answer" if dispatchers else "the API is not running"
+    reasons = [life.load.unready for life in answering]
+    return reasons[0] if all(reasons) else None
 
 
 def _paths(node: Node, above: tuple[str, ...] = ()) -> dict[str, tuple[str, ...]]:

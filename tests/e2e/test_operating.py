@@ -16,7 +16,7 @@ import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from tests.browser import chromium
+from tests.browser import Page, chromium
 from tests.certificates import certificate
 from tests.e2e.harness import chat, endless, idle, inject, picture, send, until, waiting_for
 
@@ -149,22 +149,9 @@ async def test_a_hang_is_counted_and_leaves_a_folder_with_its_batch_and_no_secre
 async def test_the_page_shows_a_fault_its_cost_the_recovery_and_the_loss_of_the_supervisor(
     server, tmp_path
 ):
-    def text(selector):
-        script = "return document.querySelector(arguments[0])?.innerText ?? ''"
-        return browser.execute_script(script, selector)
-
-    def find(selector):
-        return browser.find_element("css selector", selector)
-
-    async def shows(selector, words):
-        try:
-            await until(lambda: words in text(selector))
-        except AssertionError:
-            pytest.fail(
-                f"no {words!r} in {selector}:\n{text('body')}\n{browser.get_log('browser')}"
-            )
-
     with chromium(tmp_path) as browser:
+        page = Page(browser)
+        text, find, shows = page.text, page.find, page.shows
         browser.execute_cdp_cmd("Security.setIgnoreCertificateErrors", {"ignore": True})
         browser.get(server.admin_url)
         await shows("#banner", "This page needs admin.key")

@@ -22,7 +22,7 @@ async def test_a_bug_ends_its_request_and_logs_the_place_but_not_the_prompt(capl
             await response.write(b"begun")
         raise KeyError(await request.text())
 
-    ledger = Ledger(16)
+    ledger = Ledger(16, on_failure=lambda name, error: None)
     runner = Runner(make_app(ApiConf(), [web.post(CHAT, buggy)], ledger.record), lambda: None)
     await runner.setup()
     try:

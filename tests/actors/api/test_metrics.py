@@ -9,7 +9,8 @@ from supervisor.control import Census, Row
 
 @pytest.fixture
 def api(monkeypatch):
-    api = SimpleNamespace(now=0.0, flights={1: None}, queued=0, ledger=Ledger(100))
+    ledger = Ledger(100, on_failure=lambda name, error: None)
+    api = SimpleNamespace(now=0.0, flights={1: None}, queued=0, ledger=ledger)
     monkeypatch.setattr(metrics, "time", SimpleNamespace(monotonic=lambda: api.now))
     args = SimpleNamespace(names=["m"], replicas={"decode": 1}, decode_capacity=1600)
     args.model = SimpleNamespace(block_size=16)
