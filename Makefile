@@ -12,9 +12,9 @@ serve: $(INSTALLED)
 
 # Left out unless ALL=1: other hosts, outside stores, simulated cards, the sanitizer, and the drills.
 HEAVY := tests/e2e/test_two_hosts.py tests/supervisor/cluster tests/bench/test_supervision.py \
-	$(wildcard tests/e2e/test_stores*.py) tests/actors/transfer/test_backends.py \
-	tests/e2e/test_devices.py tests/npu/test_cuda.py $(wildcard tests/npu/test_conformance*.py) \
-	tests/npu/test_kernels_sanitized.py \
+	$(wildcard tests/e2e/test_stores*.py) tests/actors/transfer/remote/test_backends.py \
+	tests/e2e/test_devices.py tests/npu/backends/test_cuda.py $(wildcard tests/npu/backends/test_conformance*.py) \
+	tests/npu/backends/cpu/test_kernels_sanitized.py \
 	tests/e2e/test_drill.py tests/e2e/test_scenarios.py tests/e2e/test_soaks.py
 
 # Four workers even on two cores, since the fault tests mostly wait: see tests/scheduling.py.

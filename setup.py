@@ -21,9 +21,9 @@ FLAGS += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # GCC 12 warns of i
 
 kernels = [
     Extension(
-        f"npu.backends._{name}",
-        sources=["npu/backends/kernels/module.cpp"],
-        depends=sorted(glob("npu/backends/kernels/*.h")),
+        f"npu.backends.cpu._{name}",
+        sources=["npu/backends/cpu/kernels/module.cpp"],
+        depends=sorted(glob("npu/backends/cpu/kernels/*.h")),
         define_macros=[("MODULE", f"_{name}")],
         # CPython's own flags include -fwrapv, which keeps index arithmetic inside the inner loops.
         extra_compile_args=[*FLAGS, "-fno-wrapv", *flags],

@@ -3,7 +3,7 @@
 import msgspec
 
 from conf.schema import ApiConf, EngineConf, RouterConf, SupervisorConf, TransferConf
-from npu.spec import ModelSpec
+from npu.config.spec import ModelSpec
 
 
 class ApiArgs(msgspec.Struct, frozen=True):

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from llguidance import LLParserLimits, LLTokenizer
 
-from npu.spec import ModelSpec
+from npu.config.spec import ModelSpec
 
 # What the API has checked under these, an engine can build. A verbose error quotes the grammar.
 LIMITS = LLParserLimits(verbose_errors=False)

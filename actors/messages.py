@@ -27,9 +27,9 @@ from typing import Literal
 import msgspec
 
 from npu.batch import Draw, Sampling
-from npu.images import Resolution
-from npu.layout import ImageLayout
-from supervisor.control import Down, Identity
+from npu.models.resolution import Resolution
+from npu.multimodal.layout import ImageLayout
+from supervisor.ipc.messages import Down, Identity
 
 FaultCode = Literal[
     "actor_crashed",

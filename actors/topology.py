@@ -8,15 +8,15 @@ import msgspec
 from msgspec.structs import replace
 
 from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
-from actors.placement import Seat, replica_counts, worker_names
-from actors.sizing import Sizes
+from actors.planning.devices import Seat, replica_counts, worker_names
+from actors.planning.memory_plan import Sizes
 from conf.schema import Conf
-from npu.device.survey import NO_AUTOLOAD
-from npu.preload import preload
-from npu.spec import ModelSpec
-from npu.threads import worker_env
+from npu.config.spec import ModelSpec
+from npu.platform.preload import preload
+from npu.platform.survey import NO_AUTOLOAD
+from npu.platform.threads import worker_env
 from supervisor.admin.routes import Question
-from supervisor.spec import ActorSpec, Environment, GroupSpec, Node, Timeouts, actors
+from supervisor.tree.spec import ActorSpec, Environment, GroupSpec, Node, Timeouts, actors
 
 API = "api-0"
 # What the workers wait for, while the API is up already.
@@ -34,7 +34,7 @@ _ENTRIES = {
     "transfer": "actors.transfer.actor:Transfer",
     "encoder": "actors.encoder.actor:Encoder",
     "engine_core": "actors.engine_core.actor:EngineCore",
-    "rank": "actors.engine_core.rank:Rank",
+    "rank": "actors.engine_core.parallel.follower:Rank",
 }
 
 

@@ -15,12 +15,12 @@ from collections.abc import Callable, Sequence
 from contextlib import closing
 from urllib.parse import urlsplit
 
-from bench.flags import parse_flags
 from bench.load import LoadError
-from bench.processes import cpu_s
-from bench.side import Side
-from bench.stage import TEXT_MODEL, Stage
-from bench.turns import Reading, take_turns
+from bench.speed.flags import parse_flags
+from bench.speed.processes import cpu_s
+from bench.speed.side import Side
+from bench.speed.stage import TEXT_MODEL, Stage
+from bench.speed.turns import Reading, take_turns
 from supervisor.drill.prompts import Chat
 from supervisor.drill.server import Server
 
@@ -33,7 +33,7 @@ _IDLE_S = 3.0
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse_flags("bench.api_cost", __doc__, argv)
     stage = Stage(flags.rounds, flags.set, (), (), ())
-    with stage.serve(TEXT_MODEL, module="bench.stand_in") as (server, side):
+    with stage.serve(TEXT_MODEL, module="bench.speed.stand_in") as (server, side):
         api = [server.actors()["api-0"]["pid"]]
 
         def cost_s(work: Callable[[], object]) -> float:

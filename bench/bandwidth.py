@@ -14,14 +14,14 @@ from pathlib import Path
 import torch
 from safetensors.torch import save_file
 
-from actors.placement import model_for
+from actors.planning.devices import model_for
 from conf.loader import load
-from npu import footprint
 from npu.batch import Chunk, Sampling
-from npu.device.forward import Steps
-from npu.language import LanguageRunner
-from npu.shard import Shard
-from npu.spec import DTYPE_BYTES, ModelSpec
+from npu.config import footprint
+from npu.config.spec import DTYPE_BYTES, ModelSpec
+from npu.distributed.shard import Shard
+from npu.runner.device_forward import Steps
+from npu.runner.language import LanguageRunner
 
 _HIDDEN, _INNER, _HEADS, _KV_HEADS, _HEAD_DIM, _VOCAB = 3584, 18944, 28, 4, 128, 152064
 _PROMPT, _TOKENS = 128, 128

@@ -11,10 +11,10 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from bench.flags import make_parser
-from bench.namespaces import Host, Network
-from bench.ray_cluster import RayCluster
-from bench.stores import Store
+from bench.hosts.namespaces import Host, Network
+from bench.hosts.ray_cluster import RayCluster
+from bench.hosts.stores import Store
+from bench.speed.flags import make_parser
 from supervisor.drill.client import open_session, stream_chat
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.server import Server

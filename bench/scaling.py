@@ -20,12 +20,12 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from bench.flags import make_parser
-from bench.limits import Limits
-from bench.processes import cpu_s, family
-from bench.side import Side
-from bench.stage import VISION_MODEL, Stage
-from npu.spec import ModelSpec
+from bench.speed.flags import make_parser
+from bench.speed.limits import Limits
+from bench.speed.processes import cpu_s, family
+from bench.speed.side import Side
+from bench.speed.stage import VISION_MODEL, Stage
+from npu.config.spec import ModelSpec
 from supervisor.drill.prompts import Chat
 
 MARGIN = 1.1

@@ -17,8 +17,8 @@ from typing import Any
 
 import aiohttp
 
-from bench.flags import parse_flags
 from bench.load import LoadError, chat_body
+from bench.speed.flags import parse_flags
 from supervisor.drill.client import open_session, stream_chat
 from supervisor.drill.prompts import Prompts
 from supervisor.drill.server import Server, ServerError

@@ -20,18 +20,18 @@ import uvloop
 from msgspec.structs import replace
 
 from bench.load import positive
-from supervisor.clock import AwakeClock
 from supervisor.cluster.hosts import Hosts
 from supervisor.cluster.messages import Invitation, Welcome
 from supervisor.drill.machine import describe_cpu
-from supervisor.linux import raise_file_limit
-from supervisor.module_path import with_our_modules
-from supervisor.spec import ActorSpec, Environment, GroupSpec, Intensity, Timeouts
-from supervisor.tcp import Site
-from supervisor.tree import Supervisor
+from supervisor.ipc.tcp import Site
+from supervisor.process.linux import raise_file_limit
+from supervisor.process.module_path import with_our_modules
+from supervisor.runtime.clock import AwakeClock
+from supervisor.tree.spec import ActorSpec, Environment, GroupSpec, Intensity, Timeouts
+from supervisor.tree.supervisor import Supervisor
 
 BOUND_CORES = 0.25
-_TOY = "bench.toy"
+_TOY = "bench.hosts.toy"
 
 
 @dataclass(frozen=True)

@@ -8,14 +8,14 @@ import statistics
 import sys
 from collections.abc import Sequence
 
-from bench.flags import make_parser
-from bench.namespaces import Network
-from bench.ray_cluster import RayCluster
-from bench.side import Side
-from bench.stores import BACKENDS, Store
-from bench.turns import take_turns
+from bench.hosts.namespaces import Network
+from bench.hosts.ray_cluster import RayCluster
+from bench.hosts.stores import BACKENDS, Store
+from bench.speed.flags import make_parser
+from bench.speed.side import Side
+from bench.speed.turns import take_turns
 from conf.loader import load
-from npu import hub
+from npu.config import hub
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.prompts import Prompts, made_up_photo
 from supervisor.drill.server import ONE_TILE, Server

@@ -7,10 +7,11 @@ import signal
 import sys
 
 from conf.loader import ConfError, render
-from npu.spec import ModelError
-from supervisor import __version__, logs
-from supervisor.commands.settings import add_conf_flags, load_conf
-from supervisor.commands.vllm_flags import parse_flags
+from npu.config.spec import ModelError
+from supervisor import __version__
+from supervisor.commands.flags.settings import add_conf_flags, load_conf
+from supervisor.commands.flags.vllm import parse_flags
+from supervisor.telemetry import logs
 
 GAVE_UP = 1
 BAD_CONF = 2
@@ -36,15 +37,15 @@ def main() -> int:
     # The slow imports, now that a signal is safe.
     import uvloop
 
-    from actors.placement import log_choice, model_for
-    from actors.plan_check import require_fit
-    from actors.plan_table import describe
+    from actors.planning.devices import log_choice, model_for
+    from actors.planning.fit import require_fit
+    from actors.planning.report import describe
     from actors.topology import build_tree
-    from npu.hub import locate, missing_weights
-    from supervisor.listeners import CannotListen, listen
-    from supervisor.serve import serve
-    from supervisor.spec import draw
-    from supervisor.tree import GaveUp, StartRefused
+    from npu.config.hub import locate, missing_weights
+    from supervisor.admin.listeners import CannotListen, listen
+    from supervisor.commands.serve import serve
+    from supervisor.tree.spec import draw
+    from supervisor.tree.supervisor import GaveUp, StartRefused
 
     try:
         with logs.held_back():

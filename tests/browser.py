@@ -7,7 +7,7 @@ from functools import partial
 
 import pytest
 
-from supervisor.linux import die_with_parent
+from supervisor.process.linux import die_with_parent
 from tests.e2e.harness import until
 
 _FLAGS = (

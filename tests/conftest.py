@@ -7,8 +7,8 @@ from pathlib import Path
 
 import pytest
 
-from npu import hub
-from npu.threads import worker_env
+from npu.config import hub
+from npu.platform.threads import worker_env
 
 # As in a worker, and before torch loads: spinning threads make a busy machine ten times slower.
 os.environ.update(worker_env())

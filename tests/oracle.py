@@ -1,4 +1,4 @@
-"""What transformers makes of a checkpoint from `bench.checkpoints`, in float32."""
+"""What transformers makes of a checkpoint from `bench.checkpoints.builders`, in float32."""
 
 import functools
 import io

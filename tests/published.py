@@ -6,9 +6,9 @@ import math
 import torch
 
 from npu.backends.reference import ReferenceBackend
+from npu.config.spec import read_spec
+from npu.distributed.shard import Shard
 from npu.models.decoder import Decoder
-from npu.shard import Shard
-from npu.spec import read_spec
 from tests.npu.shapes_only import ShapesOnly
 
 _QWEN = {"vocab_size": 152064, "rope_theta": 1e6, "rms_norm_eps": 1e-6, "torch_dtype": "bfloat16"}

@@ -27,7 +27,7 @@ _ORDER = (
     "tests/e2e/test_parity.py",
     "tests/e2e/",
     "tests/bench/",
-    "tests/npu/test_kernels_sanitized.py",
+    "tests/npu/backends/cpu/test_kernels_sanitized.py",
     "tests/npu/",
     "",
 )

@@ -3,30 +3,30 @@
 import asyncio
 import time
 
-from actors.api.admission import Admission
-from actors.api.auditor import Auditor
-from actors.api.departures import Departures
 from actors.api.errors import Fault
-from actors.api.flight import Flight, Replica
-from actors.api.http_app import make_app
-from actors.api.http_server import Runner
-from actors.api.intake import Intake
-from actors.api.ledger import Ledger
-from actors.api.metrics import Metrics
-from actors.api.model_rules import ModelRules
-from actors.api.pipeline import Pipeline
-from actors.api.quarantine import Quarantine
-from actors.api.reports import Reports, request_names
-from actors.api.router import Router
-from actors.api.routes import Routes
-from actors.api.tokenizer.chat import ChatTokenizer, TokenizerError
+from actors.api.health.audit import Auditor
+from actors.api.health.quarantine import Quarantine
+from actors.api.http.app import make_app
+from actors.api.http.routes import Routes
+from actors.api.http.server import Runner
+from actors.api.inputs.model_rules import ModelRules
+from actors.api.inputs.preprocess import Intake
+from actors.api.inputs.tokenizer.chat import ChatTokenizer, TokenizerError
+from actors.api.lifecycle.admission import Admission
+from actors.api.lifecycle.pipeline import Pipeline
+from actors.api.lifecycle.request_state import Flight, Replica
+from actors.api.routing.draining import Departures
+from actors.api.routing.router import Router
+from actors.api.telemetry.metrics import Metrics
+from actors.api.telemetry.reports import Reports, request_names
+from actors.api.telemetry.request_stats import Ledger
 from actors.args import ApiArgs
 from actors.messages import Collected, Failed, Parcel, Roster, ToApi, Tokens
-from npu.spec import ModelError
-from supervisor.actor import Actor, CannotStart
-from supervisor.context import Context
-from supervisor.control import MOST_NAMES, Census, Down, Leaving, Load, Note, Notice, Up
-from supervisor.listeners import CannotListen, tls_context
+from npu.config.spec import ModelError
+from supervisor.admin.listeners import CannotListen, tls_context
+from supervisor.ipc.messages import MOST_NAMES, Census, Down, Leaving, Load, Note, Notice, Up
+from supervisor.runtime.actor import Actor, CannotStart
+from supervisor.runtime.context import Context
 
 _ROUND_S = 0.25
 # A lost host, or a stop that was asked for, is no request's doing.

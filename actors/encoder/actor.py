@@ -12,6 +12,7 @@ from PIL import Image
 
 from actors.args import EncoderArgs
 from actors.encoder.images import BadImage, decode_image, image_size
+from actors.failure_streak import Streak, Unsound
 from actors.messages import (
     Abort,
     Audit,
@@ -29,18 +30,17 @@ from actors.messages import (
     Wait,
 )
 from actors.stopwatch import Stopwatch
-from actors.streak import Streak, Unsound
 from actors.transfer.client import StoreError, Stores
-from npu.images import Resolution
-from npu.layout import UnusableSize
-from npu.pace import Abandoned
-from npu.spec import ModelError
-from npu.vision import VisionRunner
-from supervisor.actor import Actor, CannotStart
-from supervisor.context import Context
-from supervisor.control import Down, Identity, Load, Notice, Work, Working
-from supervisor.link import Link
-from supervisor.worker import Phase
+from npu.config.spec import ModelError
+from npu.models.resolution import Resolution
+from npu.multimodal.layout import UnusableSize
+from npu.runner.progress import Abandoned
+from npu.runner.vision import VisionRunner
+from supervisor.ipc.link import Link
+from supervisor.ipc.messages import Down, Identity, Load, Notice, Work, Working
+from supervisor.runtime.actor import Actor, CannotStart
+from supervisor.runtime.context import Context
+from supervisor.runtime.work_thread import Phase
 
 log = logging.getLogger(__name__)
 

@@ -11,15 +11,15 @@ from functools import partial
 from msgspec.structs import replace
 
 from actors.args import EngineArgs
-from actors.engine_core.crew import Crew
-from actors.engine_core.grammar import GrammarCursor, GrammarError
-from actors.engine_core.handover import Handover, fetch_embeddings
-from actors.engine_core.job import Job
-from actors.engine_core.masks import Masks
+from actors.engine_core.executor import Stepper
+from actors.engine_core.kv_transfer.connector import Handover, fetch_embeddings
+from actors.engine_core.model_worker import Share
+from actors.engine_core.parallel.leader import Crew
+from actors.engine_core.request_state import Job
 from actors.engine_core.scheduler import Batch, Limits, Scheduler, State
-from actors.engine_core.share import Share
 from actors.engine_core.step import Outcome
-from actors.engine_core.stepper import Stepper
+from actors.engine_core.structured.mask_pool import Masks
+from actors.engine_core.structured.matcher import GrammarCursor, GrammarError
 from actors.messages import (
     Abort,
     Audit,
@@ -44,11 +44,11 @@ from actors.messages import (
 )
 from actors.transfer.client import StoreError, Stores
 from npu.batch import Chunk, Draw
-from npu.ranks import RankError
-from supervisor.actor import Actor
-from supervisor.context import Context
-from supervisor.control import Down, Identity, Load, Notice
-from supervisor.link import Link
+from npu.distributed.ranks import RankError
+from supervisor.ipc.link import Link
+from supervisor.ipc.messages import Down, Identity, Load, Notice
+from supervisor.runtime.actor import Actor
+from supervisor.runtime.context import Context
 
 _COUNTERS = (
     *("steps", "preemptions", "late_masks"),

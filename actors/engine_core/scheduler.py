@@ -4,7 +4,7 @@ from bisect import insort
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from actors.engine_core.blocks import BlockPool, block_hash, root_hash
+from actors.engine_core.block_pool import BlockPool, block_hash, root_hash
 from actors.engine_core.step_size import StepSize
 from actors.messages import FinishReason, Request
 

@@ -4,9 +4,9 @@ import logging
 import math
 from collections.abc import Callable, Sequence
 
-from actors.streak import Unsound
+from actors.failure_streak import Unsound
 from npu.batch import Chunk, Draw, Sampling
-from supervisor.faults import Faults
+from supervisor.runtime.fault_injection import Faults
 
 log = logging.getLogger(__name__)
 

@@ -2,7 +2,7 @@
 
 import math
 
-from npu.pace import SLICE_ROWS
+from npu.runner.progress import SLICE_ROWS
 
 # A step is the gap in every stream that shares it, and the wait of a prompt that comes during it.
 BESIDE_STREAMS_S = 0.15

@@ -20,13 +20,13 @@ from actors.messages import (
     ToTransfer,
 )
 from actors.transfer.arena import Arena, arena_address
-from actors.transfer.exchange import Exchange, Outgoing
 from actors.transfer.leases import EXPIRY_S, LeaseTable
-from actors.transfer.porters import Porters
-from supervisor.actor import Actor
-from supervisor.context import Context
-from supervisor.control import Down, Identity, Load, Notice, Reaped
-from supervisor.link import Link, hand_out, listen
+from actors.transfer.remote.relay import Exchange, Outgoing
+from actors.transfer.remote.store_clients import Porters
+from supervisor.ipc.link import Link, hand_out, listen
+from supervisor.ipc.messages import Down, Identity, Load, Notice, Reaped
+from supervisor.runtime.actor import Actor
+from supervisor.runtime.context import Context
 
 
 class Transfer(Actor):

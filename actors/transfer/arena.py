@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import xxhash
 
 from actors.transfer.extents import Extents
-from supervisor import link
+from supervisor.ipc import link
 
 if TYPE_CHECKING:  # a porter starts sooner without the messages
     from actors.messages import Handle

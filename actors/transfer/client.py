@@ -20,9 +20,9 @@ from actors.messages import (
     Unpin,
 )
 from actors.transfer.arena import Arena, fetch
-from supervisor.context import Context
-from supervisor.control import Down, Identity, Notice, Up
-from supervisor.link import Link
+from supervisor.ipc.link import Link
+from supervisor.ipc.messages import Down, Identity, Notice, Up
+from supervisor.runtime.context import Context
 
 T = TypeVar("T")
 

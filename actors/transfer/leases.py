@@ -25,7 +25,7 @@ from actors.messages import (
     Wait,
 )
 from actors.transfer.extents import ExtentPool, Extents
-from supervisor.control import Identity
+from supervisor.ipc.messages import Identity
 
 # Only a backstop: a lease ends with its request, or with its owner's death.
 EXPIRY_S = 60.0

@@ -17,7 +17,7 @@ from pathlib import Path
 
 from aiohttp import web
 
-from bench import checkpoints
+from bench.checkpoints import builders
 from bench.scenarios import checks
 from bench.scenarios.probe import Probe
 from bench.scenarios.questions import sign
@@ -45,7 +45,7 @@ def add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(flags: argparse.Namespace) -> list[str]:
     with tempfile.TemporaryDirectory(prefix="s3-") as folder:
-        model = flags.model or checkpoints.qwen2_5_vl(Path(folder), max_position_embeddings=32768)
+        model = flags.model or builders.qwen2_5_vl(Path(folder), max_position_embeddings=32768)
         settings = [
             f"model.name={model}",
             "api.allowed_media_hosts=127.0.0.1",

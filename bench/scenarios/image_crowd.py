@@ -12,15 +12,15 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench import checkpoints
+from bench.checkpoints import builders
+from bench.hosts.namespaces import Network
+from bench.hosts.ray_cluster import RayCluster
+from bench.hosts.stores import BACKENDS, Store
 from bench.load import Report, positive, run_load
-from bench.namespaces import Network
-from bench.ray_cluster import RayCluster
 from bench.scenarios import checks
 from bench.scenarios.questions import Question, about_photos, about_signs
-from bench.stores import BACKENDS, Store
 from conf.loader import load
-from npu import hub
+from npu.config import hub
 from supervisor.drill.client import LoadError, open_session
 from supervisor.drill.server import Server
 
@@ -53,7 +53,7 @@ def run(flags: argparse.Namespace) -> list[str]:
     questions += about_signs(flags.questions - photos)
 
     with tempfile.TemporaryDirectory(prefix="s2-") as folder:
-        tiny = [f"model.name={checkpoints.qwen2_5_vl(Path(folder))}"] if flags.short else []
+        tiny = [f"model.name={builders.qwen2_5_vl(Path(folder))}"] if flags.short else []
         # In 16 bits, the size of a batch can tip a near tie between two tokens.
         settings = [*tiny, "model.dtype=float32", f"api.queue_timeout_s={_WAIT_S}", *flags.set]
         model = load(_CONF, settings).model.name

@@ -19,16 +19,16 @@ from pathlib import Path
 import aiohttp
 import torch
 
-from bench import checkpoints
+from bench.checkpoints import builders
 from bench.scenarios import checks
 from bench.scenarios.probe import Probe
 from bench.scenarios.tokens import chat_of_length
-from npu.pace import SLICE_ROWS
-from npu.spec import BLOCK_SIZE
+from npu.config.spec import BLOCK_SIZE
+from npu.runner.progress import SLICE_ROWS
 from supervisor.drill.client import LoadError, Outcome, open_session, stream_chat
 from supervisor.drill.prompts import Chat
 from supervisor.drill.server import Server
-from supervisor.faults import SLOWDOWN
+from supervisor.runtime.fault_injection import SLOWDOWN
 
 _CONF = "conf/llama-3.2-1b-cpu.toml"  # bfloat16, and decode prefills for itself
 _MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -116,7 +116,7 @@ class _Crowds:
 
 
 def _random_model(folder: Path) -> Path:
-    return checkpoints.llama3(folder, dtype=torch.bfloat16, num_hidden_layers=32)
+    return builders.llama3(folder, dtype=torch.bfloat16, num_hidden_layers=32)
 
 
 async def _endure(server: Server, key: str, step_s: float) -> list[str]:

@@ -16,14 +16,14 @@ from typing import Any
 
 import jsonschema  # type: ignore[import-untyped]
 
-from bench import checkpoints
-from bench.gptq_checkpoint import write_gptq
+from bench.checkpoints import builders
+from bench.checkpoints.gptq import write_gptq
 from bench.load import positive, run_load
 from bench.scenarios import checks
 from bench.scenarios.tokens import tokenize
 from bench.structured import record_schema, response_format
-from npu import hub
-from npu.spec import read_spec
+from npu.config import hub
+from npu.config.spec import read_spec
 from supervisor.drill.client import Outcome, open_session
 from supervisor.drill.server import Server
 
@@ -79,7 +79,7 @@ def flaw(outcome: Outcome, schema: Mapping[str, Any]) -> str | None:
 
 
 def _random_model(folder: Path) -> Path:
-    quantized, _ = write_gptq(checkpoints.qwen2(folder / "source"), folder)
+    quantized, _ = write_gptq(builders.qwen2(folder / "source"), folder)
     return quantized
 
 

@@ -16,15 +16,15 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
-from bench.namespaces import Network
-from bench.ray_cluster import RayCluster
+from bench.hosts.namespaces import Network
+from bench.hosts.ray_cluster import RayCluster
+from bench.hosts.stores import Store
 from bench.scenarios import checks
 from bench.soak.legs import PATIENCE_S, run_legs
 from bench.soak.mix import make_questions
 from bench.soak.readings import LEGS
-from bench.stores import Store
 from conf.loader import load
-from npu import hub
+from npu.config import hub
 from supervisor.drill.client import LoadError, open_session
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_16_BIT, Question
@@ -54,7 +54,7 @@ def run(flags: argparse.Namespace) -> list[str]:
     seconds, legs, questions, room_mb = 60 * flags.minutes, LEGS, make_questions(32), _STORE_MB
     with tempfile.TemporaryDirectory(prefix="s1-") as folder:
         if flags.short:  # It cannot fill the store, so it fills the tree's share of that.
-            from bench.checkpoints import qwen2_5_vl  # which loads torch
+            from bench.checkpoints.builders import qwen2_5_vl  # which loads torch
 
             seconds, legs, questions, room_mb = 0, 3, make_questions(20), 1
             settings += [f"model.name={qwen2_5_vl(Path(folder))}", "model.dtype=float32"]

@@ -9,7 +9,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.processes import family
+from bench.speed.processes import family
 from supervisor.drill.server import Server
 
 LEGS = 12

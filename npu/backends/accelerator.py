@@ -16,11 +16,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
-from npu.device.pace import EventPace
-from npu.device.paging import Batch, Segments
-from npu.gptq import Groups, dequantize
-from npu.paging import Paging
-from npu.spec import DType
+from npu.config.spec import DType
+from npu.quantization.gptq import Groups, dequantize
+from npu.runner.device_paging import Batch, Segments
+from npu.runner.device_progress import EventPace
+from npu.runner.paging import Paging
 
 # What the self-test checks where it is overridden, and replaces with this class's if it fails.
 OPERATORS = (
@@ -202,7 +202,9 @@ class Accelerator(Backend):
         return torch.empty(2, 0, self.block_size, heads, head_dim)
 
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
-        raise NotImplementedError("an accelerator draws on the device: see npu.device.head")
+        raise NotImplementedError(
+            "an accelerator draws on the device: see npu.sampling.device_head"
+        )
 
     # Between the host and the device.
 

@@ -16,11 +16,11 @@ from torch.nn import functional
 
 from npu.backends.accelerator import Accelerator, Product
 from npu.backends.base import Projection
-from npu.backends.regroup import Int8Matrix, regroup
-from npu.device.faults import DeviceFault
-from npu.device.kinds import KINDS
-from npu.device.paging import Batch, Segments
-from npu.spec import DType, ModelError
+from npu.config.spec import DType, ModelError
+from npu.platform.errors import DeviceFault
+from npu.platform.kinds import KINDS
+from npu.quantization.regroup import Int8Matrix, regroup
+from npu.runner.device_paging import Batch, Segments
 
 _KIND = KINDS["npu"]
 _MAX_SEQUENCES = 4096

@@ -15,16 +15,16 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from npu.gptq import Groups
-from npu.pace import Pace
-from npu.paging import KVCache, Paging
-from npu.spec import DType, ModelError
-from npu.turns import Turn
+from npu.backends.cpu.core_sharing import Turn
+from npu.config.spec import DType, ModelError
+from npu.quantization.gptq import Groups
+from npu.runner.paging import KVCache, Paging
+from npu.runner.progress import Pace
 
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    # As in the checkpoint: floats [outputs, inputs], or with `groups`, packed as npu.gptq says.
+    # As in the checkpoint: floats [outputs, inputs], or with `groups`, packed in GPTQ's layout.
     weight: Tensor
     bias: Tensor | None = None  # float32
     groups: Groups | None = None

@@ -3,10 +3,10 @@
 from collections.abc import Callable
 
 from npu.backends.base import Backend
-from npu.backends.builds import is_built, supported_instruction_sets
-from npu.backends.cpu import CpuBackend
+from npu.backends.cpu.backend import CpuBackend
+from npu.backends.cpu.builds import is_built, supported_instruction_sets
 from npu.backends.reference import ReferenceBackend
-from npu.spec import DType, ModelError
+from npu.config.spec import DType, ModelError
 
 
 def choose_backend(name: str, dtype: DType, tick: Callable[[str], None]) -> Backend:

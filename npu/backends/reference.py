@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
-from npu.gptq import dequantize
-from npu.paging import Paging
-from npu.spec import BLOCK_SIZE
+from npu.config.spec import BLOCK_SIZE
+from npu.quantization.gptq import dequantize
+from npu.runner.paging import Paging
 
 _WIDENED_INPUTS = 128  # of a quantized weight at a time
 

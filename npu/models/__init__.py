@@ -1,1 +1,1 @@
-"""One file for each model family, written against `npu.backends.base`."""
+"""The model families, and the layers that they share. Layers call `npu.backends.base`."""

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from npu.backends.base import Backend, Linear, Norm, Projection
 from npu.batch import Chunk
+from npu.config.spec import ModelSpec, TextSpec
+from npu.distributed.shard import Shard, features
 from npu.models.layers import Block, Dense, Transformer
 from npu.models.rotary import Rotary
-from npu.shard import Shard, features
-from npu.spec import ModelSpec, TextSpec
-from npu.weights import Checkpoint
+from npu.weights.loader import Checkpoint
 
 
 class Decoder:

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from npu.backends.base import Backend, Linear, Norm
-from npu.paging import Paging
-from npu.ranks import ALONE, Collective, Ranks
+from npu.distributed.ranks import ALONE, Collective, Ranks
+from npu.runner.paging import Paging
 
 _ATTENTION_ROWS = 16  # attention is cut at multiples of this
 

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from npu.batch import Chunk
-from npu.positions import positions
-from npu.text_spec import Llama3Scaling, TextSpec, Yarn
+from npu.config.text_spec import Llama3Scaling, TextSpec, Yarn
+from npu.models.positions import positions
 
 
 class Rotary:

@@ -7,9 +7,9 @@ import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from supervisor.admin.answers import Refusal, json, read
-from supervisor.changes import Changes, Outcome
-from supervisor.roll import Roll
+from supervisor.admin.json_io import Refusal, json, read
+from supervisor.tree.reconfigure import Changes, Outcome
+from supervisor.tree.registry import Roll
 
 # Most changes are over by then, and no client's time-out is.
 _PATIENCE_S = 5.0

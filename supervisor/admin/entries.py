@@ -4,10 +4,10 @@ from typing import Literal
 
 import msgspec
 
-from supervisor.life import Life
-from supervisor.page import LaneState
-from supervisor.spec import parents
-from supervisor.tree import Supervisor
+from supervisor.runtime.progress import LaneState
+from supervisor.tree.incarnation import Life
+from supervisor.tree.spec import parents
+from supervisor.tree.supervisor import Supervisor
 
 Symptom = Literal["silent", "stalled", "waiting"]
 # A gap is a symptom once it has used this share of the time-out that would end it.

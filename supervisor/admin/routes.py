@@ -12,16 +12,16 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from supervisor.admin.answers import Refusal, errors, json, read
+from supervisor.admin.auth import Guard
 from supervisor.admin.controls import control_routes, not_found
 from supervisor.admin.entries import describe
-from supervisor.admin.guard import Guard
-from supervisor.changes import Changes
-from supervisor.control import Inject
-from supervisor.http_log import without_the_clients_bytes
-from supervisor.life import Life, Unavailable
-from supervisor.metrics import SupervisionCollector
-from supervisor.tree import Supervisor
+from supervisor.admin.json_io import Refusal, errors, json, read
+from supervisor.ipc.messages import Inject
+from supervisor.telemetry.http_log import without_the_clients_bytes
+from supervisor.telemetry.metrics import SupervisionCollector
+from supervisor.tree.incarnation import Life, Unavailable
+from supervisor.tree.reconfigure import Changes
+from supervisor.tree.supervisor import Supervisor
 
 log = logging.getLogger(__name__)
 log.addFilter(without_the_clients_bytes)

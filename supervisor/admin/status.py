@@ -12,10 +12,10 @@ from string import Template
 from aiohttp import web
 
 from supervisor import __version__
-from supervisor.admin.answers import json
 from supervisor.admin.entries import describe, symptom
-from supervisor.spec import ActorSpec, Node
-from supervisor.tree import Supervisor
+from supervisor.admin.json_io import json
+from supervisor.tree.spec import ActorSpec, Node
+from supervisor.tree.supervisor import Supervisor
 
 _SAMPLE_S = 1.0
 _SAMPLES = 300

@@ -17,18 +17,18 @@ from contextlib import suppress
 import msgspec
 import uvloop
 
-from supervisor import logs
-from supervisor.actor import CannotStart
-from supervisor.clock import AwakeClock
 from supervisor.cluster import messages as m
 from supervisor.cluster.relay import Relay
-from supervisor.fork_server import STOP_SIGNALS
-from supervisor.host import LaunchError
-from supervisor.linux import die_with_parent, raise_file_limit, set_title
-from supervisor.local_host import LocalHost
-from supervisor.local_process import LocalProcess
-from supervisor.page import Vitals
-from supervisor.tcp import TcpLink
+from supervisor.ipc.tcp import TcpLink
+from supervisor.process.fork_server import STOP_SIGNALS
+from supervisor.process.host import LaunchError
+from supervisor.process.linux import die_with_parent, raise_file_limit, set_title
+from supervisor.process.local_host import LocalHost
+from supervisor.process.local_process import LocalProcess
+from supervisor.runtime.actor import CannotStart
+from supervisor.runtime.clock import AwakeClock
+from supervisor.runtime.progress import Vitals
+from supervisor.telemetry import logs
 
 log = logging.getLogger("supervisor.cluster.agent")
 

@@ -4,16 +4,16 @@ import asyncio
 from collections.abc import Collection
 from typing import Protocol
 
-from supervisor import tcp
-from supervisor.clock import AwakeClock
 from supervisor.cluster import messages as m
 from supervisor.cluster.remote import RemoteHost
-from supervisor.events import Events
-from supervisor.host import HostLost, Process
-from supervisor.local_host import LocalHost
-from supervisor.spec import ActorSpec
-from supervisor.tcp import Site, TcpLink
-from supervisor.tree import StartRefused
+from supervisor.ipc import tcp
+from supervisor.ipc.tcp import Site, TcpLink
+from supervisor.process.host import HostLost, Process
+from supervisor.process.local_host import LocalHost
+from supervisor.runtime.clock import AwakeClock
+from supervisor.telemetry.events import Events
+from supervisor.tree.spec import ActorSpec
+from supervisor.tree.supervisor import StartRefused
 
 # For an agent that is importing or checking files, and has no actors yet.
 _JOINING_SILENCE_S = 60.0

@@ -7,11 +7,11 @@ from pathlib import Path
 import msgspec
 
 from supervisor import __version__
-from supervisor.host import Ending
-from supervisor.page import Vitals
-from supervisor.spec import ActorSpec, Environment, Timeouts
-from supervisor.tcp import Site
-from supervisor.watchdog import Usage
+from supervisor.health.watchdog import Usage
+from supervisor.ipc.tcp import Site
+from supervisor.process.host import Ending
+from supervisor.runtime.progress import Vitals
+from supervisor.tree.spec import ActorSpec, Environment, Timeouts
 
 
 @cache

@@ -5,7 +5,7 @@ import socket
 from typing import cast
 
 from supervisor.cluster.messages import Relayed
-from supervisor.link import Link
+from supervisor.ipc.link import Link
 
 
 class Relay(asyncio.Protocol):

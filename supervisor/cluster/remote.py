@@ -6,15 +6,15 @@ import math
 import socket
 from dataclasses import replace
 
-from supervisor import logs
-from supervisor.clock import AwakeClock
 from supervisor.cluster import messages as m
 from supervisor.cluster.relay import Relay
-from supervisor.host import Ending, HostLost, LaunchError
-from supervisor.page import LANES, LaneState, Vitals
-from supervisor.spec import ActorSpec
-from supervisor.tcp import TcpLink
-from supervisor.watchdog import Usage
+from supervisor.health.watchdog import Usage
+from supervisor.ipc.tcp import TcpLink
+from supervisor.process.host import Ending, HostLost, LaunchError
+from supervisor.runtime.clock import AwakeClock
+from supervisor.runtime.progress import LANES, LaneState, Vitals
+from supervisor.telemetry import logs
+from supervisor.tree.spec import ActorSpec
 
 _STACKS_S = 1.0
 # In report intervals: the age at which news of a process is no longer held against it.

@@ -11,8 +11,8 @@ from typing import Any
 
 from conf.loader import ConfError, load
 from conf.schema import AdminConf, ApiConf
-from supervisor.listeners import url
-from supervisor.logs import printable
+from supervisor.admin.listeners import url
+from supervisor.telemetry.logs import printable
 
 FAILED = 1
 BAD_FLAG = 2

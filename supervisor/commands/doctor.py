@@ -11,19 +11,19 @@ from importlib import metadata
 
 import msgspec
 
-from actors.placement import MB, dtype_on
+from actors.planning.devices import MB, dtype_on
 from conf.loader import ConfError
 from conf.schema import Conf
-from npu.backends.builds import is_built, supported_instruction_sets
-from npu.device.cards import health_line, physical_id, present
-from npu.device.kinds import KINDS
-from npu.device.survey import choose_device, run_module, survey
-from npu.hub import locate
-from npu.memory import host_memory_bytes
-from npu.spec import ModelError, ModelSpec, read_spec
-from npu.threads import cpu_budget
+from npu.backends.cpu.builds import is_built, supported_instruction_sets
+from npu.config.hub import locate
+from npu.config.spec import ModelError, ModelSpec, read_spec
+from npu.platform.cards import health_line, physical_id, present
+from npu.platform.kinds import KINDS
+from npu.platform.memory import host_memory_bytes
+from npu.platform.survey import choose_device, run_module, survey
+from npu.platform.threads import cpu_budget
 from supervisor import __version__
-from supervisor.commands.settings import add_conf_flags, load_conf
+from supervisor.commands.flags.settings import add_conf_flags, load_conf
 
 _PACKAGES = ("torch", "torch_npu", "triton", "transformers", "numpy")
 # Named one by one, since a report is made to be published.
@@ -95,7 +95,9 @@ def _examine(conf: Conf, model: ModelSpec | None) -> bool:
         print(f"\nself-test on {device}", flush=True)
         arguments = [kind, str(index), asked.kernels, dtype]
         arguments += [msgspec.json.encode(model).decode()] if model else []
-        output, problem = run_module("npu.self_test.report", arguments, timeouts.compile_timeout_s)
+        output, problem = run_module(
+            "npu.backends.self_test.report", arguments, timeouts.compile_timeout_s
+        )
         print(textwrap.indent(output, "  "), end="")
         if problem:
             print(f"  FAILED: the self-test {problem}")

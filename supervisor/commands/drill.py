@@ -19,15 +19,15 @@ import tomli_w
 from conf.loader import ConfError
 from conf.schema import Conf
 from supervisor.commands.admin_port import BAD_FLAG, FAILED
-from supervisor.commands.settings import add_conf_flags, load_conf
-from supervisor.commands.vllm_flags import parse_flags
+from supervisor.commands.flags.settings import add_conf_flags, load_conf
+from supervisor.commands.flags.vllm import parse_flags
 from supervisor.drill.client import LoadError
-from supervisor.drill.course import HARDSHIP_PATIENCE_S, PARTS, RECOVERY_S, Course, Plan
-from supervisor.drill.hardships import CROWD
+from supervisor.drill.load_tests import CROWD
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_16_BIT, TIE_FLOAT32
+from supervisor.drill.runner import HARDSHIP_PATIENCE_S, PARTS, RECOVERY_S, Course, Plan
 from supervisor.drill.server import Server, ServerError
-from supervisor.logs import printable
+from supervisor.telemetry.logs import printable
 
 # The supervisor bounds each phase of a start. This ends the wait for a replica that has failed.
 _START_S = 4 * 3600

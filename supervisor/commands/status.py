@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from supervisor.commands.admin_port import AdminPort, parser_for, run
-from supervisor.logs import printable
+from supervisor.telemetry.logs import printable
 
 _HEAD = "ACTOR,STATE,HOST,DEVICE,PID,RESTARTS,HEARTBEAT,IN FLIGHT,QUEUED,USE,AT WORK IN"
 

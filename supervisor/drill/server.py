@@ -15,7 +15,7 @@ from typing import Any, Self
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from supervisor.linux import die_with_parent
+from supervisor.process.linux import die_with_parent
 
 # The default tree with cheap images, for whatever does not depend on what is in them.
 ONE_TILE = "conf/epd-one-tile.toml"

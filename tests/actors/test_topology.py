@@ -1,7 +1,7 @@
 from actors.topology import API, build_tree
 from conf.loader import load
-from npu.spec import read_spec
-from supervisor.spec import actors
+from npu.config.spec import read_spec
+from supervisor.tree.spec import actors
 
 
 def test_a_stages_longer_stall_time_out_applies_to_it_and_to_starvation(tiny_model):

@@ -6,8 +6,8 @@ from dataclasses import replace
 import pytest
 
 from bench.scaling import Cost, Growth, Size, with_peak_mb
-from bench.side import Side
-from bench.stage import VISION_MODEL, Stage
+from bench.speed.side import Side
+from bench.speed.stage import VISION_MODEL, Stage
 
 USUAL = Cost(flops=1, cpu_s=2, wall_s=1, memory_mb=20)
 LINEAR = Cost(flops=10, cpu_s=20, wall_s=10, memory_mb=200)

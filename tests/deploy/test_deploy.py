@@ -12,8 +12,8 @@ from packaging.requirements import Requirement
 
 from supervisor import __version__
 from supervisor.__main__ import _parser
-from supervisor.commands.settings import load_conf
-from supervisor.commands.vllm_flags import parse_flags
+from supervisor.commands.flags.settings import load_conf
+from supervisor.commands.flags.vllm import parse_flags
 
 ROOT = Path(__file__).parents[2]
 # After the drain: for the last errors to reach their clients, and for the actors to exit.

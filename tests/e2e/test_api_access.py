@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 import openai
 import pytest
 
-from actors.api.routes import Routes
+from actors.api.http.routes import Routes
 from tests.e2e.api_harness import KEY, ORIGIN, call
 from tests.e2e.harness import chat, client_of, until
 

@@ -11,10 +11,10 @@ from contextlib import contextmanager
 
 import pytest
 
-from actors.api.tokenizer.chat import ChatTokenizer
-from bench.checkpoints import VOCAB, qwen2, qwen2_5_vl
-from bench.gptq_checkpoint import write_gptq
-from npu.device.cards import present
+from actors.api.inputs.tokenizer.chat import ChatTokenizer
+from bench.checkpoints.builders import VOCAB, qwen2, qwen2_5_vl
+from bench.checkpoints.gptq import write_gptq
+from npu.platform.cards import present
 from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import chat, healed, picture, restarts, send, succeeds, until

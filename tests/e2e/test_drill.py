@@ -6,9 +6,9 @@ import sys
 
 import pytest
 
-from bench.checkpoints import llama3
+from bench.checkpoints.builders import llama3
 from supervisor.drill.client import Outcome
-from supervisor.drill.course import Course, Plan
+from supervisor.drill.runner import Course, Plan
 from supervisor.drill.traffic import Traffic
 
 TIMEOUTS_S = dict.fromkeys(("api", "transfer", "encoder", "prefill", "decode"), (60, 60))
@@ -88,7 +88,7 @@ async def test_it_reports_wrong_answers_silent_losses_and_slow_restarts(tiny, mo
         return "a loss"
 
     monkeypatch.setattr(Traffic, "learn", learn_wrongly)
-    monkeypatch.setattr("supervisor.drill.course.HARDSHIPS", {"loss": lose_one})
+    monkeypatch.setattr("supervisor.drill.runner.HARDSHIPS", {"loss": lose_one})
     with tiny("model.max_len=4096", "prefill.replicas=0") as server:
         course = Course(server, Plan(("loss", "SIGKILL"), 1, 0.25, TIMEOUTS_S, load_s=-3))
         await course.run()

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from actors.api.tokenizer.chat import ChatTokenizer
-from bench.checkpoints import FAMILIES, QWEN_TOKENS, VOCAB
+from actors.api.inputs.tokenizer.chat import ChatTokenizer
+from bench.checkpoints.builders import FAMILIES, QWEN_TOKENS, VOCAB
 from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import counter, healed, idle, restarts, until, user

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from bench.checkpoints import FAMILIES
+from bench.checkpoints.builders import FAMILIES
 from tests.e2e.harness import counter, idle, until
 from tests.e2e.test_families import QUESTION, STORY, serve, two_images
 

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import pytest
 
-from bench import checkpoints
-from npu.threads import cpu_budget
+from bench.checkpoints import builders
+from npu.platform.threads import cpu_budget
 from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import (
@@ -35,7 +35,7 @@ LOOPBACK = "0100007F"  # as /proc/net/tcp spells it
 
 @pytest.fixture(scope="module")
 def ranked_server(tmp_path_factory):
-    folder = checkpoints.llama3(tmp_path_factory.mktemp("ranks"), max_position_embeddings=65536)
+    folder = builders.llama3(tmp_path_factory.mktemp("ranks"), max_position_embeddings=65536)
     with Server(
         f"model.name={folder}",
         "prefill.tensor_parallel=2",

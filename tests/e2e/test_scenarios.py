@@ -6,13 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from bench.hosts.ray_cluster import RayCluster
+from bench.hosts.stores import Store
 from bench.load import Report
-from bench.ray_cluster import RayCluster
 from bench.scenarios import image_crowd, schema_crowd
 from bench.scenarios.__main__ import main
 from bench.scenarios.probe import Probe
 from bench.scenarios.questions import Question, about_photos, about_signs
-from bench.stores import Store
 from supervisor.drill.client import LoadError, Outcome
 
 NO_HOSTS = RayCluster.obstacle() or Store.obstacle("datasystem")

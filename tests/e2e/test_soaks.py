@@ -3,8 +3,8 @@
 import pytest
 
 from bench import chaos
+from bench.hosts.stores import Store
 from bench.scenarios.__main__ import main as scenario
-from bench.stores import Store
 
 NO_STORE = Store.obstacle("datasystem")
 

@@ -7,7 +7,7 @@ import signal
 import aiohttp
 import pytest
 
-from bench import checkpoints
+from bench.checkpoints import builders
 from supervisor.drill.server import Server
 from tests.browser import Page, chromium
 from tests.e2e.conftest import STRIKABLE
@@ -15,14 +15,15 @@ from tests.e2e.harness import chat, endless, idle, inject, send, until, waiting_
 
 LONG_ID = "0123456789abcdef0123456789abcd"
 # These are the elements that reach past the window, or whose own text is cut.
-CUT_OFF = """return [...document.querySelectorAll('main *')].filter(node => !node.closest('pre, svg')
+CUT_OFF = """return [...document.querySelectorAll('main *')].filter(node =>
+    !node.closest('pre, svg')
     && (node.getBoundingClientRect().right > innerWidth || node.scrollWidth > node.clientWidth + 1
         && node.clientWidth)).map(node => node.outerHTML.slice(0, 80))"""
 
 
 @pytest.fixture(scope="module")
 def model(tmp_path_factory):
-    return checkpoints.llama3(tmp_path_factory.mktemp("page"), max_position_embeddings=65536)
+    return builders.llama3(tmp_path_factory.mktemp("page"), max_position_embeddings=65536)
 
 
 @pytest.fixture(scope="module")

@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from bench.stores import Store
+from bench.hosts.stores import Store
 from tests.e2e.harness import chat, healed, idle, inject, picture, restarts, send, succeeds, until
 from tests.e2e.test_changes import change, under_load
 

@@ -8,15 +8,15 @@ import time
 
 import pytest
 
-from actors.transfer.errands import Delete, Upload
-from actors.transfer.porter import Porter
-from bench.namespaces import Network
-from bench.ray_cluster import RayCluster
-from bench.stores import BACKENDS, Store
+from actors.transfer.remote.store_calls import Delete, Upload
+from actors.transfer.remote.store_client import Porter
+from bench.hosts.namespaces import Network
+from bench.hosts.ray_cluster import RayCluster
+from bench.hosts.stores import BACKENDS, Store
 from conf.schema import TransferConf
-from npu.spec import read_spec
-from supervisor.clock import AwakeClock
+from npu.config.spec import read_spec
 from supervisor.drill.client import open_session
+from supervisor.runtime.clock import AwakeClock
 from tests.e2e.harness import chat, idle, picture, requests, restarts, send, succeeds
 
 BOUND_S = 3.0

@@ -10,16 +10,16 @@ from pathlib import Path
 
 import pytest
 
-from bench.namespaces import Network
-from bench.ray_cluster import RayCluster
-from bench.stores import Store
-from npu.spec import read_spec
-from supervisor import linux
-from supervisor.clock import AwakeClock
-from supervisor.cluster.placement import Placement
+from bench.hosts.namespaces import Network
+from bench.hosts.ray_cluster import RayCluster
+from bench.hosts.stores import Store
+from npu.config.spec import read_spec
+from supervisor.cluster.ray_client import Placement
 from supervisor.drill.client import open_session
-from supervisor.events import Events
-from supervisor.spec import ActorSpec
+from supervisor.process import linux
+from supervisor.runtime.clock import AwakeClock
+from supervisor.telemetry.events import Events
+from supervisor.tree.spec import ActorSpec
 from tests.e2e.harness import (
     DEADLINE_S,
     chat,

@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from bench.checkpoints import randomize
-from npu import hub
+from bench.checkpoints.builders import randomize
+from npu.config import hub
 
 
 def download(name):

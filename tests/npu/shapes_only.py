@@ -2,7 +2,7 @@
 
 import torch
 
-from npu.weights import Checkpoint
+from npu.weights.loader import Checkpoint
 
 
 class ShapesOnly(Checkpoint):

@@ -1,7 +1,7 @@
 import pytest
 import uvloop
 
-from supervisor import linux
+from supervisor.process import linux
 from tests.supervisor.harness import Tree
 
 
@@ -24,4 +24,4 @@ async def tree(tmp_path):
 @pytest.fixture(autouse=True)
 def _patience_for_stacks(monkeypatch):
     """On a loaded machine, an actor may get no CPU in the time that it has to dump them."""
-    monkeypatch.setattr("supervisor.local_process._STACKS_S", 30)
+    monkeypatch.setattr("supervisor.process.local_process._STACKS_S", 30)

@@ -7,11 +7,11 @@ import time
 from contextlib import suppress
 from pathlib import Path
 
-from supervisor.clock import AwakeClock
-from supervisor.control import Ask
-from supervisor.local_host import LocalHost
-from supervisor.spec import ActorSpec, Environment, GroupSpec, Intensity, Timeouts
-from supervisor.tree import GaveUp, Supervisor
+from supervisor.ipc.messages import Ask
+from supervisor.process.local_host import LocalHost
+from supervisor.runtime.clock import AwakeClock
+from supervisor.tree.spec import ActorSpec, Environment, GroupSpec, Intensity, Timeouts
+from supervisor.tree.supervisor import GaveUp, Supervisor
 from tests.supervisor.toys import Args
 
 DEADLINE_S = 60

@@ -10,8 +10,8 @@ from pathlib import Path
 
 import msgspec
 
-from supervisor.actor import Actor, CannotStart
-from supervisor.control import Accuse, Census, Leaving, Load, Released, Stranded, Up
+from supervisor.ipc.messages import Accuse, Census, Leaving, Load, Released, Stranded, Up
+from supervisor.runtime.actor import Actor, CannotStart
 
 
 class Args(msgspec.Struct):

@@ -15,8 +15,8 @@ from npu.backends.base import Kernel, Linear, Norm
 from npu.backends.cuda import attention, rows
 from npu.backends.cuda.card import Card
 from npu.backends.cuda.linear import CudaLinear
-from npu.device.paging import Batch, Segments
-from npu.spec import DType
+from npu.config.spec import DType
+from npu.runner.device_paging import Batch, Segments
 
 
 class CudaBackend(Accelerator):

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from npu.backends.cuda.card import Card
-from npu.device.paging import Batch, Segments
+from npu.runner.device_paging import Batch, Segments
 
 _MAX_SPLITS = 32
 _SMALLEST_DOT = 16

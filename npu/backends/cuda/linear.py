@@ -14,7 +14,7 @@ from npu.backends.base import Linear, Norm
 from npu.backends.cuda import products
 from npu.backends.cuda.card import Card
 from npu.backends.cuda.rows import normalize
-from npu.backends.regroup import Int8Matrix, regroup
+from npu.quantization.regroup import Int8Matrix, regroup
 
 FEW_ROWS = 64
 _GROUP_SIZES = (128, 64, 32)

@@ -4,9 +4,9 @@ from dataclasses import dataclass
 import pytest
 from huggingface_hub import snapshot_download
 
-from actors.api.model_rules import ModelRules
-from actors.api.request.chat import parse_chat
-from actors.api.tokenizer.chat import ChatTokenizer
+from actors.api.inputs.model_rules import ModelRules
+from actors.api.inputs.tokenizer.chat import ChatTokenizer
+from actors.api.openai.request.chat import parse_chat
 
 
 @dataclass

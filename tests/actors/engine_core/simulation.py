@@ -8,11 +8,11 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from actors.engine_core.job import Job
+from actors.engine_core.request_state import Job
 from actors.engine_core.scheduler import Limits, Scheduler, State
 from actors.messages import Image, Request, Roster
 from npu.batch import Sampling
-from npu.layout import ImageLayout
+from npu.multimodal.layout import ImageLayout
 
 IMAGE_TOKEN, STOP_TOKEN = 1, 9
 LAYOUT = ImageLayout((IMAGE_TOKEN,) * 3, ((0, 3),), (1, 1, 1))

@@ -13,12 +13,12 @@ import pytest
 import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
-from actors.api.starvation import StarvationWatch
+from actors.api.health.starvation import StarvationWatch
 from actors.args import EngineArgs
-from actors.engine_core import masks
 from actors.engine_core.actor import EngineCore
-from actors.engine_core.grammar import GrammarCursor
 from actors.engine_core.step_size import StepSize
+from actors.engine_core.structured import mask_pool
+from actors.engine_core.structured.matcher import GrammarCursor
 from actors.grammar_tokens import grammar_tokenizer
 from actors.messages import (
     Abort,
@@ -37,11 +37,11 @@ from actors.messages import (
 )
 from conf.schema import EngineConf
 from npu.batch import Sampling
-from npu.spec import read_spec
-from supervisor.control import Identity, Work
-from supervisor.faults import Faults
-from supervisor.page import Page
-from supervisor.worker import Phase, Worker
+from npu.config.spec import read_spec
+from supervisor.ipc.messages import Identity, Work
+from supervisor.runtime.fault_injection import Faults
+from supervisor.runtime.progress import Page
+from supervisor.runtime.work_thread import Phase, Worker
 
 API, DECODE = Identity("api-0", 0), Identity("decode-0", 0)
 PROMPT = list(range(1000, 1040))
@@ -141,7 +141,7 @@ def oracle(tiny_model):
 
 @pytest.fixture
 async def engine(spec, llg_tokenizer, monkeypatch):
-    monkeypatch.setattr(masks, "grammar_tokenizer", lambda model: llg_tokenizer)
+    monkeypatch.setattr(mask_pool, "grammar_tokenizer", lambda model: llg_tokenizer)
     engine = Engine(spec)
     await engine.core.start()
     yield engine
@@ -169,7 +169,7 @@ def gate(monkeypatch):
 
 
 async def test_a_plain_request_loads_no_grammar_tokenizer(engine, monkeypatch):
-    monkeypatch.setattr(masks, "grammar_tokenizer", None)
+    monkeypatch.setattr(mask_pool, "grammar_tokenizer", None)
     assert len(await engine.generate(max_tokens=3)) == 3
 
 

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from actors.messages import Handle
 from actors.transfer.arena import Arena, arena_address, fetch
-from supervisor.link import hand_out, listen
+from supervisor.ipc.link import hand_out, listen
 
 DATA = memoryview(bytes(range(1, 31)))
 

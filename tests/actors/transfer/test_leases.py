@@ -20,7 +20,7 @@ from actors.messages import (
     Wait,
 )
 from actors.transfer.leases import EXPIRY_S, LeaseTable
-from supervisor.control import Identity
+from supervisor.ipc.messages import Identity
 from tests.seeded import seeded
 
 API, WRITER, READER = (Identity(name, 0) for name in ("api", "writer", "reader"))

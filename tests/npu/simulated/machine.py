@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.npu.ascend import wheels
+from tests.npu.backends.ascend import wheels
 
 _NPU_SMI = """#!/bin/sh
 printf '\\tNPU ID : %s\\n\\tHealth : Alarm on %s\\n\\tPCIe Bus Info : 0000:FF:1F.7\\n' "$3" "$3"

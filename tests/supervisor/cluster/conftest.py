@@ -10,14 +10,14 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
-from bench.namespaces import Network
-from supervisor.clock import AwakeClock
+from bench.hosts.namespaces import Network
 from supervisor.cluster.hosts import Hosts
 from supervisor.cluster.messages import Invitation, Welcome
-from supervisor.module_path import with_our_modules
-from supervisor.spec import GroupSpec, Intensity, actors
-from supervisor.tcp import Site
-from supervisor.tree import Supervisor
+from supervisor.ipc.tcp import Site
+from supervisor.process.module_path import with_our_modules
+from supervisor.runtime.clock import AwakeClock
+from supervisor.tree.spec import GroupSpec, Intensity, actors
+from supervisor.tree.supervisor import Supervisor
 
 
 class ToyProvision:

@@ -2,7 +2,7 @@
 
 import os
 
-from supervisor.actor import CannotStart
+from supervisor.runtime.actor import CannotStart
 
 
 async def provide(wanted, clock):

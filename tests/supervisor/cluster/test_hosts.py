@@ -6,11 +6,11 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 
 import pytest
 
-from supervisor import logs
 from supervisor.cluster import messages
 from supervisor.cluster.hosts import ClusterError
-from supervisor.spec import Environment, GroupSpec, Timeouts
-from supervisor.tree import StartRefused
+from supervisor.telemetry import logs
+from supervisor.tree.spec import Environment, GroupSpec, Timeouts
+from supervisor.tree.supervisor import StartRefused
 from tests.supervisor.harness import TOYS
 
 BOUND_S = 3.0

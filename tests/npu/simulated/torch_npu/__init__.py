@@ -10,7 +10,7 @@ import os
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-from tests.npu.ascend import stand_ins, wheels
+from tests.npu.backends.ascend import stand_ins, wheels
 from tests.npu.simulated import runtime as npu
 from tests.npu.simulated import tensors
 

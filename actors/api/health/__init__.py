@@ -1,0 +1,1 @@
+"""Finds requests that were lost, are starved, or kill actors."""

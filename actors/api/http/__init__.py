@@ -1,0 +1,1 @@
+"""The API port: connections, keys, routes and delivery."""

@@ -1,0 +1,110 @@
+"""What every route of the API port shares: request ids, JSON answers, and the shape of errors."""
+
+import logging
+import re
+import secrets
+import traceback
+
+import msgspec
+from aiohttp import hdrs, web
+from aiohttp.http import HttpProcessingError
+from aiohttp.typedefs import Handler, Middleware
+
+from actors.api.errors import ApiError
+from actors.api.http.auth import Access
+from actors.api.openai.request.body import MAX_BODY_BYTES
+from conf.schema import ApiConf
+from supervisor.telemetry.logs import about
+
+log = logging.getLogger(__name__)
+
+REQUEST_ID = "x-request-id"
+# What is safe to echo in a header, and to show in a log.
+_USABLE_ID = re.compile(r"[ -~]{1,256}")
+_ID_KEY = web.RequestKey("request_id", str)
+_ERROR_KEY = web.RequestKey("error", ApiError)
+_RETRY_AFTER_S = "1"
+
+
+def make_app(conf: ApiConf, routes: list[web.RouteDef], outermost: Middleware) -> web.Application:
+    access = Access(conf)
+    app = web.Application(middlewares=[outermost, _errors, access.guard])
+    app.on_response_prepare.extend([_add_request_id, access.add_cors_headers])
+    app.add_routes(routes)
+    return app
+
+
+async def read_body(request: web.Request) -> bytes:
+    """Unlike `request.read`, it keeps no copy for as long as the answer takes."""
+    pieces: list[bytes] = []
+    size = 0
+    while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
+        if not (piece := await request.content.readany()):
+            return b"".join(pieces)
+        pieces.append(piece)
+        size += len(piece)
+    raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
+
+
+def request_id(request: web.BaseRequest) -> str:
+    if _ID_KEY not in request:
+        theirs = request.headers.get(REQUEST_ID, "")
+        request[_ID_KEY] = theirs if _USABLE_ID.fullmatch(theirs) else secrets.token_hex(16)
+    return request[_ID_KEY]
+
+
+def note_error(request: web.Request, error: ApiError) -> None:
+    """Keeps a copy, since the frames of the error itself hold the request."""
+    request[_ERROR_KEY] = ApiError(error.status, error.message, code=error.code)
+
+
+def error_of(request: web.Request) -> ApiError | None:
+    """What its client was told, with the status line or in the stream."""
+    return request.get(_ERROR_KEY)
+
+
+def json_response(body: object, status: int = 200) -> web.Response:
+    response = web.Response(
+        body=msgspec.json.encode(body), status=status, content_type="application/json"
+    )
+    if status in (429, 503):
+        response.headers["Retry-After"] = _RETRY_AFTER_S
+    elif status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+@web.middleware
+async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
+    allowed = None
+    try:
+        return await handler(request)
+    except ApiError as caught:
+        error = caught
+        # Their frames hold the body, in a cycle that only a rare full collection would free.
+        error.__traceback__ = error.__context__ = error.__cause__ = None
+    except web.HTTPError as caught:
+        path, allowed = request.rel_url.raw_path, caught.headers.get(hdrs.ALLOW)
+        error = ApiError(caught.status, f"{caught.reason}: {request.method} {path!a}")
+    except (web.RequestPayloadError, HttpProcessingError) as caught:
+        error = ApiError(400, f"The body could not be read: {caught!a}")
+    except ConnectionError:
+        return web.Response(status=499)  # the client has left, and nobody will see this
+    except Exception as caught:
+        # A bug in one request's handling ends that request, and spares the others.
+        # The log gets the frames alone: the error's own words may quote a prompt.
+        stack = "".join(traceback.format_tb(caught.__traceback__))
+        where = about(request=request_id(request), stack=stack)
+        log.error("%s in the handling of a request", type(caught).__name__, extra=where)
+        error = ApiError(500, f"Internal error: {caught!a}", code="internal_error")
+        if request.writer.output_size and request.transport is not None:
+            request.transport.abort()  # too late for a status line
+    note_error(request, error)
+    response = json_response(error.body(), error.status)
+    if allowed is not None:
+        response.headers[hdrs.ALLOW] = allowed
+    return response
+
+
+async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
+    response.headers[REQUEST_ID] = request_id(request)

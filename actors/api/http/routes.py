@@ -1,0 +1,158 @@
+"""The API port's routes."""
+
+import asyncio
+import time
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+
+from aiohttp import web
+
+from actors.api.errors import ApiError
+from actors.api.http.app import json_response, read_body, request_id
+from actors.api.http.auth import tenant_of
+from actors.api.http.delivery import Delivery
+from actors.api.inputs.preprocess import Intake, Reader
+from actors.api.lifecycle.admission import Admission
+from actors.api.lifecycle.choices import Choices
+from actors.api.lifecycle.pipeline import Pipeline
+from actors.api.lifecycle.request_state import Flight
+from actors.api.routing.router import Router
+from actors.api.telemetry.metrics import CONTENT_TYPE, Metrics
+from actors.api.telemetry.request_stats import CHAT, COMPLETIONS, ENTRY, Ledger
+from actors.args import ApiArgs
+from supervisor.runtime.context import Context
+
+
+class Routes:
+    def __init__(
+        self,
+        context: Context,
+        args: ApiArgs,
+        intake: Intake,
+        admission: Admission,
+        router: Router,
+        pipeline: Pipeline,
+        ledger: Ledger,
+        metrics: Metrics,
+    ) -> None:
+        self._context = context
+        self._args = args
+        self._intake = intake
+        self._admission = admission
+        self._router = router
+        self._pipeline = pipeline
+        self._ledger = ledger
+        self._metrics = metrics
+        self._created = int(time.time())
+
+    def table(self) -> list[web.RouteDef]:
+        return [
+            web.post(CHAT, self._chat),
+            web.post(COMPLETIONS, self._completions),
+            web.get("/v1/models", self._models),
+            web.get("/v1/models/{id:.+}", self._model),  # a hub id has a slash
+            web.post("/tokenize", self._tokenize),
+            web.post("/detokenize", self._detokenize),
+            web.get("/tokenizer_info", self._tokenizer_info),
+            web.get("/health", self._health),
+            web.get("/ready", self._ready),
+            web.get("/metrics", self._scrape),
+        ]
+
+    def not_ready(self) -> ApiError | None:
+        """The error that /ready answers with, if any."""
+        if self._admission.draining:
+            return ApiError(503, "The server is shutting down", code="shutting_down")
+        if not self._router.can_serve():
+            message = f"These stages are not ready: {', '.join(self._router.degraded())}"
+            return ApiError(503, message, code="stage_unavailable")
+        return None
+
+    async def _chat(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, self._intake.chat)
+
+    async def _completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, self._intake.completion)
+
+    async def _generate(self, request: web.Request, read: Reader) -> web.StreamResponse:
+        entry = request[ENTRY]
+        with self._admission.admit(entry.id, tenant_of(request)) as first:
+            entry.flights = [first]
+            async with first.attempt():
+                plan = await read(first, await _body(request, first))
+                if self._context.faults.take("drop"):
+                    await first.next()  # nothing will come
+            response, options = plan.response, plan.response.options
+            entry.flights = self._admission.widen(first, len(plan.queries))
+            entry.choices = choices = Choices(
+                entry.flights,
+                plan.queries,
+                options,
+                self._intake.tokenizer.vocabulary,
+                self._ledger.token,
+                continues_prompt=plan.continues_prompt,
+            )
+            delivery = Delivery(request, choices, response, self._context.clock)
+            deliver = delivery.stream if options.stream else delivery.whole
+            return await deliver(choices.generate(self._pipeline))
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        async with self._admitted(request) as flight:
+            prompt, spelled = await self._intake.tokenize(flight, await _body(request, flight))
+            tokens, _ = await self._pipeline.lay_out(flight, prompt)
+        pieces = self._intake.tokenizer.vocabulary.pieces
+        return json_response(
+            {
+                "count": len(tokens),
+                "max_model_len": self._args.max_len,
+                "tokens": tokens,
+                "token_strs": await asyncio.to_thread(pieces, tokens) if spelled else None,
+            }
+        )
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        async with self._admitted(request) as flight:
+            text = await self._intake.detokenize(flight, await _body(request, flight))
+        return json_response({"prompt": text})
+
+    async def _tokenizer_info(self, request: web.Request) -> web.Response:
+        return json_response(self._intake.tokenizer.info | {"max_model_len": self._args.max_len})
+
+    async def _models(self, request: web.Request) -> web.Response:
+        return json_response({"object": "list", "data": list(map(self._card, self._args.names))})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        return json_response(self._card(self._intake.model_name(request.match_info["id"])))
+
+    async def _health(self, request: web.Request) -> web.Response:
+        return json_response({"status": "ok"})
+
+    async def _scrape(self, request: web.Request) -> web.Response:
+        return web.Response(body=self._metrics.page(), headers={"Content-Type": CONTENT_TYPE})
+
+    async def _ready(self, request: web.Request) -> web.Response:
+        degraded = self._router.degraded()
+        if (error := self.not_ready()) is None:
+            return json_response({"ready": True, "degraded": degraded})
+        return json_response({"ready": False, "degraded": degraded, **error.body()}, 503)
+
+    @asynccontextmanager
+    async def _admitted(self, request: web.Request) -> AsyncIterator[Flight]:
+        """Puts work that generates nothing under the queue's bounds and deadlines."""
+        with self._admission.admit(request_id(request), tenant_of(request)) as flight:
+            async with flight.attempt():
+                yield flight
+
+    def _card(self, name: str) -> dict[str, object]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._created,
+            "owned_by": "vigil",
+            "max_model_len": self._args.max_len,
+        }
+
+
+async def _body(request: web.Request, flight: Flight) -> bytes:
+    with flight.waiting_here("the client to send its body"):
+        return await read_body(request)

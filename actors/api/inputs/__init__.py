@@ -1,0 +1,1 @@
+"""Turns a parsed request into tokens, images and a grammar."""

@@ -1,0 +1,142 @@
+"""Compiles a request's constraint before an engine sees it, so that no schema can stall a step.
+
+llguidance cannot be interrupted, and some schemas keep it busy for hours, so it runs in disposable
+processes. Every compile starts in the quick lane. The few that outrun its limit start again in the
+slow lane, one at a time and at low priority, where they hold up neither cheap ones nor the engines.
+The limits are on CPU time, so a busy host refuses no schema that an idle one accepts.
+"""
+
+import asyncio
+import hashlib
+import os
+import signal
+from collections import OrderedDict
+from dataclasses import dataclass
+
+import msgspec
+
+from actors.api.errors import ApiError
+from actors.api.inputs.grammar.constraint import Constraint
+from actors.api.inputs.grammar.worker import MAX_COMPILE_MEMORY_BYTES, Compiled, Refused, Setup
+from actors.api.inputs.grammar.worker_pool import Lane, WorkerDied
+from npu.config.spec import ModelSpec
+from supervisor.runtime.clock import AwakeClock
+
+
+@dataclass(frozen=True, slots=True)
+class CompileLimits:
+    quick_cpu_s: float = 0.5
+    slow_cpu_s: float = 5.0
+    # From the request to its grammar, with the waits for a turn, for a start and for a CPU.
+    deadline_s: float = 60.0
+    cached_grammars: int = 1024
+    cached_chars: int = 64 * 2**20
+
+
+@dataclass(slots=True)
+class _Shared:
+    task: asyncio.Task[Compiled | Refused]
+    waiters: int = 0
+
+
+class GrammarCompiler:
+    def __init__(
+        self, model: ModelSpec, clock: AwakeClock, limits: CompileLimits | None = None
+    ) -> None:
+        """Starts nothing yet. Its processes die with this one."""
+        self._clock = clock
+        self._limits = limits = limits or CompileLimits()
+        self._quick = Lane(Setup(os.getpid(), model, limits.quick_cpu_s, niceness=0), width=2)
+        self._slow = Lane(Setup(os.getpid(), model, limits.slow_cpu_s, niceness=5), width=1)
+        self._running: dict[bytes, _Shared] = {}
+        # Refusals too: a client that retries a costly schema costs nothing the second time.
+        self._cache: OrderedDict[bytes, Compiled | Refused] = OrderedDict()
+        self._cached_chars = 0
+        self._compiles = 0
+
+    async def compile(self, constraint: Constraint, cache_scope: str = "") -> str:
+        """The grammar for Request.grammar. Raises ApiError.
+
+        Identical constraints of one cache scope share one compile, which is killed once all who
+        wait are cancelled.
+        """
+        source = msgspec.json.encode(constraint)
+        key = hashlib.sha256(cache_scope.encode() + source).digest()
+        if (outcome := self._cache.get(key)) is not None:
+            self._cache.move_to_end(key)
+        else:
+            outcome = await self._share(key, source, constraint.param)
+        if isinstance(outcome, Refused):
+            param = outcome.param or constraint.param
+            raise ApiError(400, outcome.message, code=outcome.code, param=param)
+        return outcome.grammar
+
+    def statistics(self) -> dict[str, object]:
+        return {
+            "compiles": self._compiles,
+            "running": len(self._running),
+            "cached": len(self._cache),
+            "pids": self._quick.pids() + self._slow.pids(),
+        }
+
+    async def close(self) -> None:
+        """Kills and reaps its processes."""
+        await self._quick.close()
+        await self._slow.close()
+
+    async def _share(self, key: bytes, source: bytes, param: str) -> Compiled | Refused:
+        if (shared := self._running.get(key)) is None:
+            task = asyncio.create_task(self._compile(key, source, param))
+            shared = self._running[key] = _Shared(task)
+        shared.waiters += 1
+        try:
+            return await asyncio.shield(shared.task)
+        finally:
+            shared.waiters -= 1
+            if shared.waiters == 0:
+                shared.task.cancel()
+                del self._running[key]
+
+    async def _compile(self, key: bytes, source: bytes, param: str) -> Compiled | Refused:
+        self._compiles += 1
+        deadline_s = self._limits.deadline_s
+        try:
+            async with self._clock.timeout(deadline_s):
+                outcome = await self._through_the_lanes(source, param)
+        except TimeoutError:
+            message = f"The server is too busy to compile {param} within {deadline_s:g} s"
+            raise ApiError(429, message, code="overloaded") from None
+        except (WorkerDied, OSError) as error:
+            message = f"The API's grammar compiler failed: {error}"
+            raise ApiError(503, message, code="actor_crashed") from None
+        self._remember(key, outcome)
+        return outcome
+
+    async def _through_the_lanes(self, source: bytes, param: str) -> Compiled | Refused:
+        for lane in (self._quick, self._slow):
+            try:
+                return await lane.compile(source)
+            except WorkerDied as death:
+                # Rust aborts when it runs out of memory, and faults when it runs out of stack.
+                if death.compiling and death.signal in (signal.SIGABRT, signal.SIGSEGV):
+                    memory = f"{MAX_COMPILE_MEMORY_BYTES >> 30} GiB of memory"
+                    return _too_complex(param, f"overflows the stack, or needs over {memory}")
+                if lane is self._slow and death.signal != signal.SIGPROF:
+                    raise
+        return _too_complex(param, f"takes more than {self._limits.slow_cpu_s:g} s of CPU time")
+
+    def _remember(self, key: bytes, outcome: Compiled | Refused) -> None:
+        self._cache[key] = outcome
+        self._cached_chars += _size(outcome)
+        limits = self._limits
+        while len(self._cache) > limits.cached_grammars or self._cached_chars > limits.cached_chars:
+            self._cached_chars -= _size(self._cache.popitem(last=False)[1])
+
+
+def _too_complex(param: str, cost: str) -> Refused:
+    advice = "Deep nests of oneOf, allOf or anyOf are the usual cause in a schema"
+    return Refused(f"{param} is too complex: compiling it {cost}. {advice}", None, param)
+
+
+def _size(outcome: Compiled | Refused) -> int:
+    return len(outcome.grammar if isinstance(outcome, Compiled) else outcome.message)

@@ -1,0 +1,98 @@
+"""A process that compiles grammars for the API, and that may be killed at any moment.
+
+Its standard input is a socket. It reads a Setup and answers Ready, and then answers each Constraint
+with Compiled or Refused. A message is one line of JSON.
+"""
+
+import os
+import resource
+import signal
+import socket
+from pathlib import Path
+
+import msgspec
+
+from actors.api.errors import ApiError
+from actors.api.inputs.grammar.builder import GrammarBuilder
+from actors.api.inputs.grammar.constraint import Constraint
+from actors.grammar_tokens import grammar_tokenizer
+from npu.config.spec import ModelSpec
+from supervisor.process.linux import die_with_parent
+
+MAX_COMPILE_MEMORY_BYTES = 2 * 2**30
+
+
+class Setup(msgspec.Struct, frozen=True):
+    parent: int
+    model: ModelSpec
+    # For each compile. Past it the kernel ends the process with SIGPROF.
+    cpu_limit_s: float
+    niceness: int
+
+
+class Ready(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Compiled(msgspec.Struct, frozen=True, tag=True):
+    grammar: str
+
+
+class Refused(msgspec.Struct, frozen=True, tag=True):
+    message: str
+    code: str | None
+    param: str | None
+
+
+def serve(api: socket.socket) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    signal.signal(signal.SIGPROF, signal.SIG_DFL)
+    lines = api.makefile("rb")
+    if not (first := lines.readline()):
+        return
+    setup = msgspec.json.decode(first, type=Setup)
+    die_with_parent(setup.parent)
+
+    def send(message: Ready | Compiled | Refused) -> None:
+        api.sendall(msgspec.json.encode(message) + b"\n")
+
+    try:
+        builder = GrammarBuilder(grammar_tokenizer(setup.model))
+    except (OSError, ValueError) as error:
+        reason = f"This model's tokenizer does not support structured output: {error}"
+        send(Refused(reason, "unsupported_parameter", None))
+        return
+    os.nice(setup.niceness)
+    _limit_memory()
+    send(Ready())
+    decoder: msgspec.json.Decoder[Constraint] = msgspec.json.Decoder(Constraint)
+    for line in lines:
+        signal.setitimer(signal.ITIMER_PROF, setup.cpu_limit_s)
+        outcome = _compile(builder, decoder.decode(line))
+        signal.setitimer(signal.ITIMER_PROF, 0)
+        send(outcome)
+
+
+def _compile(builder: GrammarBuilder, constraint: Constraint) -> Compiled | Refused:
+    try:
+        return Compiled(builder.build(constraint))
+    except ApiError as error:
+        return Refused(error.message, error.code, error.param)
+    except (RecursionError, MemoryError):
+        reason = f"{constraint.param} is too deep or too large to compile"
+        return Refused(reason, None, constraint.param)
+
+
+def _limit_memory() -> None:
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
+    limit = in_use + MAX_COMPILE_MEMORY_BYTES
+    if ceiling == resource.RLIM_INFINITY or limit < ceiling:
+        resource.setrlimit(resource.RLIMIT_AS, (limit, ceiling))
+    # A client can make this process crash, and must not fill the disk that way.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
+if __name__ == "__main__":
+    serve(socket.socket(fileno=0))

@@ -1,0 +1,213 @@
+"""A body becomes what the pipeline needs: checked, tokenized, compiled and downloaded.
+
+The cheap refusals come first, and nothing slow runs on the event loop.
+"""
+
+import asyncio
+import random
+import reprlib
+from collections.abc import Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import partial
+from typing import TypeVar
+
+from actors.api.errors import ApiError
+from actors.api.inputs.grammar.compiler import GrammarCompiler
+from actors.api.inputs.grammar.constraint import Constraint
+from actors.api.inputs.media import MediaFetcher
+from actors.api.inputs.model_rules import ModelRules
+from actors.api.inputs.tenancy import cache_scope
+from actors.api.inputs.tokenizer.chat import ChatTokenizer
+from actors.api.inputs.tools.calls import ToolCallStream
+from actors.api.inputs.tools.offer import tool_constraint
+from actors.api.lifecycle.query import Prompt, Query, plan_queries
+from actors.api.lifecycle.request_state import Flight
+from actors.api.openai.request.body import invalid
+from actors.api.openai.request.chat import ChatRequest, parse_chat
+from actors.api.openai.request.chat_messages import RemoteImage, RequestImage
+from actors.api.openai.request.completion import CompletionRequest, parse_completion, prompt_param
+from actors.api.openai.request.options import Options, check_tokens
+from actors.api.openai.request.tokenize import TokenizeRequest, parse_detokenize, parse_tokenize
+from actors.api.openai.response.base import Response
+from actors.api.openai.response.chat import ChatResponse
+from actors.api.openai.response.completion import CompletionResponse
+from actors.args import ApiArgs
+from supervisor.runtime.clock import AwakeClock
+
+# Either gives way to a context that is longer.
+MAX_BATCH_TOKENS = 1_000_000
+MAX_TOKENIZED_TOKENS = 2**18
+_LARGE_BYTES = 2**18
+
+A = TypeVar("A")
+T = TypeVar("T")
+
+
+@dataclass(frozen=True, slots=True)
+class Plan:
+    queries: list[Query]
+    response: Response
+    # Whether an answer goes on from its prompt's text, or is a text of its own.
+    continues_prompt: bool
+
+
+Reader = Callable[[Flight, bytes], Awaitable[Plan]]
+
+
+class Intake:
+    """Its coroutines raise ApiError. They run in a flight's attempt, whose deadlines end them."""
+
+    def __init__(
+        self, args: ApiArgs, tokenizer: ChatTokenizer, rules: ModelRules, clock: AwakeClock
+    ) -> None:
+        self.tokenizer = tokenizer
+        self._args = args
+        self._rules = rules
+        # Drawn from as each request arrives, before any thread can change their order.
+        self._seeds = random.Random(args.api.seed)
+        self._grammars = GrammarCompiler(args.model, clock)
+        self._media = MediaFetcher(args.api.allowed_media_hosts)
+        # Large bodies queue among themselves, so that they delay no ordinary request. More threads
+        # would only fight over the GIL.
+        self._threads = {
+            large: ThreadPoolExecutor(2, thread_name_prefix="intake") for large in (False, True)
+        }
+
+    def model_name(self, asked: str | None) -> str:
+        names = self._args.names
+        if asked and asked not in names:
+            shown = asked if len(asked) < 256 else reprlib.repr(asked)
+            message = f"The model {shown!r} does not exist; this server has {', '.join(names)}"
+            raise ApiError(404, message, code="model_not_found", param="model")
+        return asked or names[0]
+
+    async def chat(self, flight: Flight, body: bytes) -> Plan:
+        seed = self._seeds.getrandbits(64)
+        chat, prompt, constraint = await self._off_loop(flight, len(body), self._read_chat, body)
+        prompt.cache_scope = cache_scope(flight.tenant, None)
+        await self._constrain(flight, [prompt], constraint)
+        prompt.images = await self._download(flight, chat)
+        tool_calls = None
+        if chat.tools is not None and chat.tools.choice != "none":
+            tool_calls = partial(ToolCallStream, chat.tools, self.tokenizer.tool_format)
+        name, vocabulary = self.model_name(chat.options.model), self.tokenizer.vocabulary
+        return Plan(
+            await self._queries(flight, [prompt], chat.options, seed),
+            ChatResponse(name, chat.options, vocabulary, tool_calls),
+            chat.continue_final_message,
+        )
+
+    async def completion(self, flight: Flight, body: bytes) -> Plan:
+        seed = self._seeds.getrandbits(64)
+        request, prompts = await self._off_loop(flight, len(body), self._read_completion, body)
+        scope = cache_scope(flight.tenant, None)
+        for prompt in prompts:
+            prompt.cache_scope = scope
+        await self._constrain(flight, prompts, request.constraint)
+        name, vocabulary = self.model_name(request.options.model), self.tokenizer.vocabulary
+        return Plan(
+            await self._queries(flight, prompts, request.options, seed),
+            CompletionResponse(name, request, vocabulary),
+            continues_prompt=True,
+        )
+
+    async def tokenize(self, flight: Flight, body: bytes) -> tuple[Prompt, bool]:
+        """The prompt, which need not fit in the context, and whether to spell its tokens."""
+        request, prompt = await self._off_loop(flight, len(body), self._read_tokenize, body)
+        if isinstance(request.content, ChatRequest):
+            prompt.images = await self._download(flight, request.content)
+        return prompt, request.return_token_strs
+
+    async def detokenize(self, flight: Flight, body: bytes) -> str:
+        return await self._off_loop(flight, len(body), self._read_detokenize, body)
+
+    def _read_chat(self, body: bytes) -> tuple[ChatRequest, Prompt, Constraint | None]:
+        chat = parse_chat(body, self._rules)
+        self.model_name(chat.options.model)
+        prompt = self._chat_prompt(chat, self._args.max_len)
+        for run in prompt.runs:  # a tokenizer may know more tokens than its model
+            check_tokens(run, self._rules, "messages")
+        constraint = tool_constraint(chat.tools, self.tokenizer.tool_format, chat.constraint)
+        return chat, prompt, constraint
+
+    def _chat_prompt(self, chat: ChatRequest, max_tokens: int) -> Prompt:
+        runs = self.tokenizer.encode_chat(chat, max_tokens)
+        return Prompt(
+            runs, "messages", resolution=chat.resolution, has_tools=chat.tools is not None
+        )
+
+    def _read_completion(self, body: bytes) -> tuple[CompletionRequest, list[Prompt]]:
+        request = parse_completion(body, self._rules)
+        self.model_name(request.options.model)
+        prompts, total, most = [], 0, max(MAX_BATCH_TOKENS, self._args.max_len)
+        for index, sent in enumerate(request.prompts):
+            param = prompt_param(index, len(request.prompts))
+            if isinstance(sent, str):
+                sent = self.tokenizer.encode_text(
+                    sent, self._args.max_len, param, add_special_tokens=request.add_special_tokens
+                )
+                check_tokens(sent, self._rules, param)
+            if not sent:
+                raise invalid(param, "is empty")
+            if (total := total + len(sent)) > most:
+                raise invalid("prompt", f"has more than {most:,} tokens in all")
+            scored = request.echo and request.options.logprobs
+            prompts.append(Prompt([sent], param, wants_scores=scored))
+        return request, prompts
+
+    def _read_tokenize(self, body: bytes) -> tuple[TokenizeRequest, Prompt]:
+        request = parse_tokenize(body, self._rules)
+        self.model_name(request.model)
+        content, most = request.content, max(MAX_TOKENIZED_TOKENS, self._args.max_len)
+        param = "prompt" if isinstance(content, str) else "messages"
+        too_long = invalid(param, f"has more than the {most:,} tokens that /tokenize returns")
+        try:
+            if isinstance(content, str):
+                special = request.add_special_tokens
+                run = self.tokenizer.encode_text(content, most, param, add_special_tokens=special)
+                prompt = Prompt([run], param)
+            else:
+                prompt = self._chat_prompt(content, most)
+        except ApiError as error:
+            raise too_long if error.code == "context_length_exceeded" else error from None
+        if prompt.length > most:
+            raise too_long
+        return request, prompt
+
+    def _read_detokenize(self, body: bytes) -> str:
+        request = parse_detokenize(body, self._rules)
+        self.model_name(request.model)
+        return self.tokenizer.vocabulary.decode(request.tokens)
+
+    async def _constrain(
+        self, flight: Flight, prompts: list[Prompt], constraint: Constraint | None
+    ) -> None:
+        if constraint is not None:
+            with flight.waiting_here("its grammar to compile"):
+                grammar = await self._grammars.compile(constraint, prompts[0].cache_scope)
+            for prompt in prompts:
+                prompt.grammar, prompt.grammar_param = grammar, constraint.param
+
+    async def _download(self, flight: Flight, chat: ChatRequest) -> list[RequestImage]:
+        urls = [(each.url, each.param) for each in chat.images if isinstance(each, RemoteImage)]
+        with flight.waiting_here("its images to download"):
+            downloads = iter(await self._media.fetch(urls) if urls else ())
+        return [
+            RequestImage(next(downloads), each.param) if isinstance(each, RemoteImage) else each
+            for each in chat.images
+        ]
+
+    async def _queries(
+        self, flight: Flight, prompts: list[Prompt], options: Options, seed: int
+    ) -> list[Query]:
+        eos_tokens = self._args.model.eos_tokens
+        plan = partial(plan_queries, options=options, eos_tokens=eos_tokens, spare_seed=seed)
+        if (size := sum(prompt.size for prompt in prompts)) < _LARGE_BYTES:
+            return plan(prompts)
+        return await self._off_loop(flight, size, plan, prompts)
+
+    async def _off_loop(self, flight: Flight, size: int, work: Callable[[A], T], given: A) -> T:
+        threads = self._threads[size >= _LARGE_BYTES]
+        with flight.waiting_here("its prompt to be read"):
+            return await asyncio.get_running_loop().run_in_executor(threads, work, given)

@@ -1,0 +1,187 @@
+"""A request becomes tokens: exactly transformers', except that a user's text stays text."""
+
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import TypeVar, cast
+
+from actors.api.errors import ApiError
+from actors.api.inputs.tokenizer.chat_template import ChatTemplate
+from actors.api.inputs.tokenizer.control_tokens import IMAGE, ControlTokens
+from actors.api.inputs.tokenizer.files import TokenizerError, TokenizerFiles
+from actors.api.inputs.tokenizer.vocabulary import Vocabulary
+from actors.api.inputs.tools.format import ToolFormat
+from actors.api.inputs.tools.prompt import adapt_messages
+from actors.api.openai.request.body import invalid
+from actors.api.openai.request.chat import ChatRequest
+from actors.api.openai.request.chat_messages import Message
+
+__all__ = ["ChatTokenizer", "TokenizerError"]
+
+# Text longer than one slice is measured before it is used, since tokenizing all of it would take
+# over a hundred bytes of memory for each of its own.
+_SLICE_CHARS = 32_768
+# Only runs of blanks come near this. Up to a point they are let through all the same.
+_MOST_CHARS_PER_TOKEN = 16
+_AFFORDABLE_CHARS = 2**21
+
+T = TypeVar("T")
+
+
+class ChatTokenizer:
+    """Never changes once it is built, so threads may share it. Tokenizing releases the GIL.
+
+    Text far beyond `max_tokens` is refused here, mostly unread. The exact check needs the images'
+    tokens and the answer's, and is the caller's.
+    """
+
+    def __init__(
+        self,
+        folder: str | Path,
+        image_placeholder: str | None,
+        image_frame: str = "{}",
+        template_file: str | None = None,
+    ) -> None:
+        """`image_placeholder` is what the template writes for an image; None for a text model.
+
+        `image_frame` goes around it where the template takes only strings. `template_file` has
+        a chat template to use in place of the model's own.
+        Raises TokenizerError if the files in `folder` cannot be used.
+        """
+        files = TokenizerFiles(Path(folder))
+        self._vision = image_placeholder is not None
+        self._tokenizer = files.tokenizer(image_placeholder)
+        source, named_tokens = files.chat_template(vision=self._vision), files.named_tokens()
+        image_text = image_frame.format(image_placeholder or "")
+        self._template: ChatTemplate | None = None
+        if template_file is not None:
+            self._template = ChatTemplate.from_file(template_file, named_tokens, image_text)
+        elif source:
+            self._template = ChatTemplate(source, named_tokens, image_text)
+        source = self._template.source if self._template else None
+        self.tool_format = ToolFormat.of(source or "")
+        unset = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"))
+        self.info: dict[str, object] = {**unset, **named_tokens, "chat_template": source}
+        self.vocabulary = Vocabulary(self._tokenizer)  # before the aliases are added
+        self._controls = ControlTokens(self._tokenizer, image_placeholder)
+
+    def encode_chat(self, request: ChatRequest, max_tokens: int) -> list[list[int]]:
+        """The runs of tokens before, between and after the request's images.
+
+        Raises ApiError for a request that the model cannot take.
+        """
+        if request.images and not self._vision:
+            raise invalid(request.images[0].param, "is an image, but the model takes only text")
+        runs: list[list[int]] = [[]]
+        prompt = self._controls.disguise(self._render(request, max_tokens))
+        for token in self._controls.resolve(self._encode(prompt)):
+            if token == IMAGE:
+                runs.append([])
+            else:
+                runs[-1].append(token)
+        if len(runs) - 1 != len(request.images):
+            raise ApiError(
+                400,
+                f"The model's chat template placed {len(runs) - 1} images, and the request has "
+                f"{len(request.images)}; it may allow images only in user messages",
+                param="messages",
+            )
+        if runs == [[]]:
+            raise ApiError(400, "The messages make an empty prompt", param="messages")
+        return runs
+
+    def encode_text(
+        self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
+    ) -> list[int]:
+        """For a whole prompt, whose writer is its template's too: special tokens count as such.
+
+        An image placeholder has no image to stand for, and stays text. Raises ApiError.
+        """
+        self._refuse_if_huge(text, max_tokens, param)
+        disguised = self._controls.disguise_raw(text)
+        return self._controls.resolve(self._encode(disguised, add_special_tokens))
+
+    def _render(self, request: ChatRequest, max_tokens: int) -> str:
+        if self._template is None:
+            raise invalid("messages", "need a chat template, which this model lacks")
+        messages = adapt_messages(request.messages, request.tools, self.tool_format)
+        tools = request.tools.definitions if request.tools else None
+        if request.tools and (self.tool_format.native or request.tools.allowed):
+            self._refuse_if_huge("".join(_strings(tools)), max_tokens, "tools")
+        self._refuse_if_huge("".join(_written(messages)), max_tokens, "messages")
+        return self._template.render(
+            self._escaped(messages),
+            tools=self._escaped(tools) if self.tool_format.native else None,
+            variables=self._escaped(request.template_variables),
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
+        )
+
+    def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        # The batch calls are the ones that release the GIL.
+        [encoding] = self._tokenizer.encode_batch_fast(
+            [text], add_special_tokens=add_special_tokens
+        )
+        tokens: list[int] = encoding.ids
+        return tokens
+
+    def _refuse_if_huge(self, text: str, max_tokens: int, param: str) -> None:
+        if self._far_exceeds(text, max_tokens):
+            raise ApiError(
+                400,
+                f"This model's maximum context length is {max_tokens} tokens, "
+                f"and the text of {param} is far longer",
+                code="context_length_exceeded",
+                param=param,
+            )
+
+    def _far_exceeds(self, text: str, max_tokens: int) -> bool:
+        """Takes time in proportion to `max_tokens`, however long the text is."""
+        if len(text) <= max(_SLICE_CHARS, max_tokens // 4):
+            return False
+        affordable = max(_AFFORDABLE_CHARS, max_tokens * _MOST_CHARS_PER_TOKEN)
+        if len(text) > min(max_tokens * self.vocabulary.longest_token, affordable):
+            return True
+        count = 0
+        for start in range(0, len(text), _SLICE_CHARS):
+            count += len(self._encode(text[start : start + _SLICE_CHARS]))
+            if count > 2 * max_tokens:  # with room for the merges that slicing prevents
+                return True
+        return False
+
+    def _escaped(self, value: T) -> T:
+        """A copy of some JSON in which every string, key or value, is safe for the template."""
+        match value:
+            case str():
+                return cast(T, self._controls.escape(value))
+            case list() | tuple():
+                return cast(T, [self._escaped(item) for item in value])
+            case dict():
+                escape = self._controls.escape
+                return cast(T, {escape(key): self._escaped(item) for key, item in value.items()})
+        return value
+
+
+def _strings(value: object) -> Iterator[str]:
+    """Every key and every string in some JSON."""
+    match value:
+        case str():
+            yield value
+        case list() | tuple():
+            for item in value:
+                yield from _strings(item)
+        case dict():
+            for key, item in value.items():
+                yield key
+                yield from _strings(item)
+
+
+def _written(messages: Sequence[Message]) -> Iterator[str]:
+    """What the client wrote in them, without the keys that are our own."""
+    for message in messages:
+        yield message.get("name", "")
+        yield message.get("tool_call_id", "")
+        yield from _strings(message.get("tool_calls"))
+        if isinstance(content := message["content"], str):
+            yield content
+        else:
+            yield from (part["text"] for part in content if part["type"] == "text")

@@ -1,0 +1,234 @@
+"""A model's text becomes content and calls of tools, as it arrives.
+
+A call is a JSON object with the name of an allowed tool, and its arguments or parameters. Between
+Hermes' tags it may stand anywhere. Without them it must open the output or follow another call:
+that is Llama's format, and what is left of any whose markers are special tokens, which are not
+text. Qwen's tags are ordinary tokens, and Llama's <|python_tag|> is special.
+
+The parser is a coroutine that is sent one character at a time. So it reads like a recursive
+descent, takes linear time, and cannot tell how the text was cut.
+"""
+
+import secrets
+from collections.abc import Callable, Generator
+from contextlib import suppress
+from dataclasses import dataclass
+from itertools import groupby
+from typing import TypeVar
+
+import msgspec
+
+from actors.api.inputs.tools.format import HERMES_TAGS, ToolFormat
+from actors.api.inputs.tools.offer import MAX_NAME_LENGTH, Tools
+
+_OPEN, _CLOSE = HERMES_TAGS
+_BLANKS = frozenset(" \t\r\n")
+_SEPARATORS = _BLANKS | {";", ",", "}"}  # the brace is one too many, a common slip
+_END = ""  # sent in place of a character, once there are no more
+_LONGEST_STRING = 12 * MAX_NAME_LENGTH  # a name, with every character escaped
+
+_T = TypeVar("_T")
+_Reading = Generator[None, str, _T]
+
+
+@dataclass(frozen=True, slots=True)
+class ToolCallDelta:
+    """The first delta of a call has its id and name. The `arguments` of all, joined, are JSON."""
+
+    index: int
+    id: str | None
+    name: str | None
+    arguments: str
+
+
+class ToolCallStream:
+    """Text is held back only while it may still turn out to be a call, or the space before one.
+
+    A call is certain once its name is known and its arguments have begun. From there on they are
+    passed along as the model writes them, valid or not, as OpenAI does.
+    """
+
+    def __init__(self, tools: Tools, format: ToolFormat) -> None:
+        self._tools = tools
+        self._tagged = format.tags is not None
+        self._calls = 0
+        self._in_arguments = False  # of a call that has been announced
+        self._after_call = False  # no content has come since the last call
+        self._char = _END  # the next character, not yet taken
+        self._held: list[str] = []  # taken, and not yet known to be content or part of a call
+        self._out: list[str | ToolCallDelta] = []
+        self._parser = self._output()
+        next(self._parser)
+
+    @property
+    def called(self) -> bool:
+        return self._calls > 0
+
+    @property
+    def complete(self) -> bool:
+        """Whether there are calls, and the text did not end within the arguments of one."""
+        return self.called and not self._in_arguments
+
+    def push(self, text: str) -> list[str | ToolCallDelta]:
+        """What is safe to send now, in order. A string is content."""
+        if not self._tools.allowed:
+            return [text] if text else []
+        for char in text:
+            self._parser.send(char)
+        return self._drain()
+
+    def finish(self) -> list[str | ToolCallDelta]:
+        """What was held back for text that will now never come. Nothing may be pushed after it."""
+        with suppress(StopIteration):
+            self._parser.send(_END)
+        return self._drain()
+
+    def _drain(self) -> list[str | ToolCallDelta]:
+        out, self._out = self._out, []
+        merged: list[str | ToolCallDelta] = []
+        for _, group in groupby(out, lambda piece: None if isinstance(piece, str) else piece.index):
+            run = list(group)
+            text = "".join(piece if isinstance(piece, str) else piece.arguments for piece in run)
+            if isinstance(first := run[0], str):
+                merged.append(text)
+            else:
+                merged.append(ToolCallDelta(first.index, first.id, first.name, text))
+        return merged
+
+    # The grammar. A rule that does not find what it looks for leaves what it took in `_held`.
+
+    def _output(self) -> _Reading[None]:
+        self._char = yield
+        yield from self._take_all(_BLANKS)
+        found = yield from self._call(bare=True)
+        while self._char != _END:
+            if found:
+                yield from self._take_all(_SEPARATORS)
+            else:
+                if self._held:
+                    self._release()
+                else:  # No call begins with this character, so it need not wait for the next.
+                    self._held.append(self._char)
+                    self._release()
+                    self._char = yield
+                yield from self._take_all(_BLANKS)
+            found = yield from self._call(bare=found)
+        leftover = "".join(self._held).lstrip("".join(_SEPARATORS))
+        # What a limit has cut off a call is no answer in words.
+        if not (self._tools.forced or (self._after_call and _CLOSE.startswith(leftover))):
+            self._release()
+
+    def _call(self, *, bare: bool) -> _Reading[bool]:
+        """Right after a call, its closing tag counts too: a model may leave that out."""
+        tagged = self._tagged and (yield from self._take_word("<"))
+        if tagged and self._after_call and self._char == "/":
+            found = yield from self._take_word(_CLOSE[1:])
+        elif tagged:
+            found = (yield from self._take_word(_OPEN[1:])) and (yield from self._object(tagged))
+        else:
+            found = bare and (yield from self._object(tagged))
+        if found:
+            self._held.clear()
+            self._after_call = True
+        return found
+
+    def _object(self, tagged: bool) -> _Reading[bool]:
+        name: str | None = None
+        early: list[str] | None = None  # arguments that came before the name
+        yield from self._take_all(_BLANKS)
+        if not (yield from self._take_word("{")):
+            return False
+        while True:
+            key = yield from self._string()
+            if not (yield from self._take_word(":")):
+                return False
+            yield from self._take_all(_BLANKS)
+            if key == "name" and name is None:
+                if (name := (yield from self._string())) not in self._tools.allowed:
+                    return False
+            elif key in ("arguments", "parameters") and early is None and self._char == "{":
+                if name is not None:
+                    announced = self._calls
+                    closed = yield from self._nested(self._begin(name))
+                    self._in_arguments = self._calls > announced and not closed
+                    break
+                early = []
+                yield from self._nested(early.append)
+            elif key != "type" or (yield from self._string()) != "function":
+                return False
+            if name is not None and early is not None:
+                self._begin(name)("".join(early))
+                break
+            yield from self._take_all(_BLANKS)
+            if tagged and name is not None and self._char == "}":
+                self._begin(name)("{}")
+                break
+            if not (yield from self._take_word(",")):
+                return False
+        yield from self._nested(lambda char: None, depth=1)  # the rest of the object
+        return True
+
+    def _nested(self, write: Callable[[str], None], depth: int = 0) -> _Reading[bool]:
+        """Takes JSON up to its closing bracket, or to a tag if the model has left that out.
+
+        False if the text ends first.
+        """
+        quoted = escaped = False
+        while (char := self._char) != _END and (quoted or char != _CLOSE[0]):
+            if quoted:
+                quoted, escaped = escaped or char != '"', not escaped and char == "\\"
+            else:
+                quoted = char == '"'
+                depth += (char in "{[") - (char in "}]")
+            write(char)
+            yield from self._take()
+            if depth == 0:
+                return True
+        return char != _END
+
+    def _string(self) -> _Reading[str | None]:
+        """Takes a short JSON string, and the blanks around it."""
+        yield from self._take_all(_BLANKS)
+        start = len(self._held)
+        if not (yield from self._take_word('"')):
+            return None
+        while self._char not in (_END, "\n", '"') and len(self._held) - start < _LONGEST_STRING:
+            yield from self._take()
+        if not (yield from self._take_word('"')):
+            return None
+        spelling = "".join(self._held[start:])
+        yield from self._take_all(_BLANKS)
+        try:
+            return msgspec.json.decode(spelling, type=str)
+        except msgspec.DecodeError:
+            return None
+
+    def _take_word(self, word: str) -> _Reading[bool]:
+        for char in word:
+            if self._char != char:
+                return False
+            yield from self._take()
+        return True
+
+    def _take_all(self, chars: frozenset[str]) -> _Reading[None]:
+        while self._char in chars:
+            yield from self._take()
+
+    def _take(self) -> _Reading[None]:
+        self._held.append(self._char)
+        self._char = yield
+
+    def _release(self) -> None:
+        if self._held:
+            self._out.append("".join(self._held))
+            self._held.clear()
+            self._after_call = False
+
+    def _begin(self, name: str) -> Callable[[str], None]:
+        """Announces a call, and returns what writes its arguments."""
+        if self.called and not self._tools.parallel:
+            return lambda text: None
+        index = self._calls
+        self._calls += 1
+        self._out.append(ToolCallDelta(index, f"call_{secrets.token_hex(12)}", name, ""))
+        return lambda text: self._out.append(ToolCallDelta(index, None, None, text))

@@ -1,0 +1,131 @@
+"""Which requests are let in, and when their time is up."""
+
+import asyncio
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from actors.api.errors import ApiError
+from actors.api.lifecycle.request_state import Flight
+from actors.api.telemetry.timeline import Timeline
+from conf.schema import ApiConf
+from supervisor.runtime.clock import AwakeClock
+
+# Arrival numbers name requests at every actor, so no two incarnations of the API may share one.
+_ARRIVALS_PER_INCARNATION = 1 << 40
+_LAST_WORDS_S = 2.0
+
+
+class Admission:
+    def __init__(self, conf: ApiConf, clock: AwakeClock, incarnation: int) -> None:
+        self.flights: dict[int, Flight] = {}
+        self.draining = False
+        self._queue: set[Flight] = set()
+        self._conf = conf
+        self._clock = clock
+        self._arrivals = itertools.count(incarnation * _ARRIVALS_PER_INCARNATION)
+        self._enforced_at = clock.now()
+        self._accepting = True
+        self._why_shut: str | None = None
+        self._empty = asyncio.Event()
+
+    @property
+    def queued(self) -> int:
+        """The requests on which no engine has begun to work."""
+        return len(self._queue)
+
+    @contextmanager
+    def admit(self, name: str, tenant: str = "") -> Iterator[Flight]:
+        """Raises ApiError if there is no place for it."""
+        if not self._accepting:
+            raise ApiError(503, "The server is shutting down", code="shutting_down")
+        self._check_room(1)
+        flight = self._add(name, tenant, self._clock.now())
+        try:
+            yield flight
+        finally:
+            for sibling in flight.siblings:
+                del self.flights[sibling.arrival]
+                self._queue.discard(sibling)
+            flight.siblings.clear()  # a cycle, which would keep them until a collection
+            if not self.flights:
+                self._empty.set()
+
+    def widen(self, first: Flight, count: int) -> list[Flight]:
+        """Gives an admitted request a flight for each of its choices, until `admit` ends.
+
+        Raises ApiError if there is no place for them all.
+        """
+        if count > 1:
+            self._check_room(count, own=1)
+        for _ in range(count - 1):
+            sibling = self._add(first.name, first.tenant, first.arrived_at)
+            sibling.timeline = Timeline(first.timeline.arrived_at)
+            sibling.siblings = first.siblings
+            first.siblings.append(sibling)
+        return list(first.siblings)
+
+    def enforce_deadlines(self) -> None:
+        now = self._clock.now()
+        elapsed_s, self._enforced_at = now - self._enforced_at, now
+        for flight in self.flights.values():
+            if flight.running_at:
+                flight.served_s += elapsed_s
+            if (error := self._overdue(flight, now - flight.arrived_at)) is not None:
+                flight.fail(error)
+
+    async def drain(self, delay_s: float, drain_s: float) -> None:
+        self.draining = True
+        await asyncio.sleep(delay_s)
+        self._accepting = False
+        if not await self._empties_within(drain_s):
+            await self.shut(
+                "The server shut down before the request could finish (supervisor.drain_s)"
+            )
+
+    async def shut(self, message: str) -> None:
+        """Ends every request with `message`, and waits a little for it to reach the clients."""
+        self._accepting, self._why_shut = False, message
+        self.enforce_deadlines()
+        await self._empties_within(_LAST_WORDS_S)
+
+    def _check_room(self, count: int, own: int = 0) -> None:
+        """An empty queue takes any request, or one that is larger than it could never run."""
+        places = self._conf.max_queue
+        if len(self.flights) - own + count <= places:
+            return
+        if (others := self.queued - own) and others + count > places:
+            choices = f", and this one has {count} choices" if count > 1 else ""
+            message = f"{others} requests are waiting to start already{choices} (api.max_queue)"
+            raise ApiError(429, message, code="overloaded")
+
+    def _add(self, name: str, tenant: str, arrived_at: float) -> Flight:
+        flight = Flight(name, next(self._arrivals), arrived_at, self._queue)
+        flight.tenant = tenant
+        self.flights[flight.arrival] = flight
+        return flight
+
+    async def _empties_within(self, timeout_s: float) -> bool:
+        self._empty.clear()
+        try:
+            async with self._clock.timeout(timeout_s):
+                return not self.flights or await self._empty.wait()
+        except TimeoutError:
+            return False
+
+    def _overdue(self, flight: Flight, age_s: float) -> ApiError | None:
+        conf = self._conf
+        if self._why_shut is not None:
+            return ApiError(503, self._why_shut, code="shutting_down")
+        if conf.request_timeout_s is not None and age_s >= conf.request_timeout_s:
+            message = f"The request took over {conf.request_timeout_s:g} s (api.request_timeout_s)"
+            return ApiError(504, message, code="deadline_exceeded")
+        # The first choice has the images encoded, and the others wait for it.
+        waited_s = age_s - flight.siblings[0].served_s
+        if waited_s >= conf.queue_timeout_s and not any(each.started for each in flight.siblings):
+            message = (
+                f"The request could not start within {conf.queue_timeout_s:g} s "
+                f"(api.queue_timeout_s); it was waiting for {flight.waiting_for}"
+            )
+            return ApiError(429, message, code="overloaded")
+        return None

@@ -1,0 +1,81 @@
+"""The choices of one HTTP request. Each is a flight of its own, and they fail together."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+
+from actors.api.inputs.tokenizer.vocabulary import Vocabulary
+from actors.api.lifecycle.output import Answer
+from actors.api.lifecycle.pipeline import Pipeline
+from actors.api.lifecycle.query import Query
+from actors.api.lifecycle.request_state import Flight
+from actors.api.openai.request.options import Options
+from actors.api.openai.response.base import Usage
+from actors.api.openai.response.text_stream import TextStream
+
+
+class Choices:
+    def __init__(
+        self,
+        flights: Sequence[Flight],
+        queries: Sequence[Query],
+        options: Options,
+        vocabulary: Vocabulary,
+        on_token: Callable[[Flight, Answer], None],
+        *,
+        continues_prompt: bool,
+    ) -> None:
+        """`queries` are `options.n` for each prompt in turn."""
+        self.flights = flights
+        self.changed = asyncio.Event()
+        self.answers: list[Answer] = []
+        self._n = options.n
+        for index, (flight, query) in enumerate(zip(flights, queries, strict=True)):
+            flight.content_hash = query.content_hash
+            text = TextStream(
+                vocabulary,
+                options.stop,
+                include_stop=options.include_stop,
+                skip_special_tokens=options.skip_special_tokens,
+                continues=continues_prompt,
+            )
+            heard, leads = partial(on_token, flight), index % options.n == 0
+            self.answers.append(Answer(index, query, text, self.changed, heard, leads=leads))
+
+    async def generate(self, pipeline: Pipeline) -> None:
+        """Completes every answer. The first to fail ends the others, and its error is raised."""
+        try:
+            async with asyncio.TaskGroup() as group:
+                for flight, answer in zip(self.flights, self.answers, strict=True):
+                    group.create_task(self._generate(pipeline, flight, answer))
+        except ExceptionGroup as failures:
+            raise failures.exceptions[0] from None
+
+    @property
+    def unfinished(self) -> bool:
+        last = self.answers[-1]  # as a rule the only one
+        return last.finish_reason is None or not all(each.finish_reason for each in self.answers)
+
+    def usage(self) -> Usage:
+        """A prompt counts once, however many choices it has."""
+        prompts = [answer.query.prompt for answer in self.answers[:: self._n]]
+        cached = (flight.cached_tokens for flight in self.flights[:: self._n])
+        lengths = [prompt.length for prompt in prompts]
+        return Usage(
+            prompt_tokens=sum(lengths),
+            completion_tokens=sum(len(answer.tokens) for answer in self.answers),
+            cached_tokens=sum(map(min, cached, lengths)),
+            image_tokens=sum(prompt.image_tokens for prompt in prompts),
+        )
+
+    async def _generate(self, pipeline: Pipeline, flight: Flight, answer: Answer) -> None:
+        flight.timeline.enter("queue", time.monotonic())
+        # A prompt's first choice goes ahead, and the others find its work in the caches.
+        if not answer.leads:
+            first = self.answers[answer.index - answer.index % self._n]
+            with flight.waiting_here("the first choice of its prompt"):
+                await first.begun.wait()
+        await pipeline.run(flight, answer)
+        if len(self.flights) > 1:
+            flight.waiting_for = "the request's other choices"

@@ -1,0 +1,82 @@
+"""What has been generated for one choice, between its pipeline and its client.
+
+The pipeline never waits for the client. What a slow one has not read stays here, and is bounded by
+the request's `max_tokens`.
+"""
+
+import asyncio
+from collections.abc import Callable
+
+import msgspec
+
+from actors.api.lifecycle.query import Prompt, Query
+from actors.api.openai.response.text_stream import TextStream
+from actors.messages import FinishReason, Token
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """The next part of one choice."""
+
+    index: int
+    prompt: Prompt
+    text: str
+    draws: list[Token]
+    finish_reason: FinishReason | None = None
+
+
+class Answer:
+    def __init__(
+        self,
+        index: int,
+        query: Query,
+        text: TextStream,
+        changed: asyncio.Event,
+        on_token: "Callable[[Answer], None]",
+        *,
+        leads: bool,
+    ) -> None:
+        """A request's answers share `changed`. The first choice of each prompt `leads`."""
+        self.index = index
+        self.leads = leads
+        self.query = query
+        self.tokens: list[int] = []
+        self.finish_reason: FinishReason | None = None
+        # Set once its prompt has been through the model.
+        self.begun = asyncio.Event()
+        self._changed = changed
+        self._on_token = on_token
+        self._text = text
+        self._unsent_text: list[str] = []
+        self._unsent_draws: list[Token] = []
+
+    @property
+    def has_text_to_send(self) -> bool:
+        return bool(self._unsent_text)
+
+    def append(self, token: Token) -> None:
+        if not self.tokens:
+            self.begun.set()
+        self._changed.set()
+        length = self.query.length
+        if length.max_tokens == 0:  # an engine draws a token even where only the prompt is wanted
+            self.finish_reason = "length"
+            self._on_token(self)
+            return
+        self.tokens.append(token.token)
+        self._on_token(self)
+        self._unsent_draws.append(token)
+        if token.finish == "stop":
+            text = self._text.finish(stop_token=token.token)
+        else:
+            text = self._text.push(token.token, may_stop=len(self.tokens) > length.min_tokens)
+            text += self._text.finish() if token.finish else ""
+        if text:
+            self._unsent_text.append(text)
+        self.finish_reason = "stop" if self._text.stopped else token.finish
+
+    def take(self, *, last: bool = False) -> Piece:
+        """What came since the last call. Only the `last` piece says how the choice ended."""
+        text, draws = "".join(self._unsent_text), self._unsent_draws
+        self._unsent_text, self._unsent_draws = [], []
+        reason = self.finish_reason if last else None
+        return Piece(self.index, self.query.prompt, text, draws, reason)

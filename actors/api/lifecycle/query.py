@@ -1,0 +1,105 @@
+"""What the pipeline is asked for: one choice of one prompt."""
+
+import hashlib
+from dataclasses import dataclass, field
+
+import msgspec
+
+from actors.api.openai.request.chat_messages import RequestImage
+from actors.api.openai.request.options import Length, Options
+from npu.batch import Draw, Sampling
+from npu.models.resolution import Resolution
+from npu.multimodal.layout import ImageLayout
+
+# Odd, and so far from small numbers that the choices of neighbouring seeds never meet.
+_SEED_STRIDE = 0x9E3779B97F4A7C15
+
+
+@dataclass(eq=False)
+class Prompt:
+    """Its choices share it, and with it what the stages have found out."""
+
+    # The tokens before, between and after the images.
+    runs: list[list[int]]
+    param: str  # the field to name in an error about it
+    images: list[RequestImage] = field(default_factory=list)
+    resolution: Resolution | None = None  # None is the model's own
+    has_tools: bool = False
+    wants_scores: bool = False
+    # What its answers must follow, and the field that asked for that.
+    grammar: str | None = None
+    grammar_param: str | None = None
+    # It shares cached work only with prompts of the same scope.
+    cache_scope: str = ""
+
+    # The digest and the layout of each image.
+    layouts: list[tuple[str, ImageLayout]] = field(default_factory=list)
+    # For each token but the first.
+    scores: list[Draw] = field(default_factory=list)
+
+    @property
+    def length(self) -> int:
+        return sum(map(len, self.runs)) + sum(len(layout.tokens) for _, layout in self.layouts)
+
+    @property
+    def size(self) -> int:
+        """About how many bytes it holds."""
+        images = sum(len(image.data) for image in self.images)
+        return 4 * self.length + images + len(self.grammar or "")
+
+    @property
+    def image_tokens(self) -> int:
+        return sum(layout.rows for _, layout in self.layouts)
+
+
+@dataclass(frozen=True, slots=True)
+class Query:
+    prompt: Prompt
+    # With a seed of its own, it draws the same tokens wherever it goes on.
+    sampling: Sampling
+    length: Length
+    stop_tokens: tuple[int, ...]
+    # Of all that an actor is shown. A client's retry has the same one.
+    content_hash: bytes
+    priority: int = 0  # a lower number is served earlier, as in vLLM
+    cache_salt: str | None = None
+
+
+def plan_queries(
+    prompts: list[Prompt], options: Options, eos_tokens: tuple[int, ...], spare_seed: int
+) -> list[Query]:
+    """`n` for each prompt in turn. Slow on large images.
+
+    A choice's seed follows from the request's and from its place among the `n`, so a prompt gets
+    the same answers in a batch as alone, and its first choice is the answer of `n = 1`.
+    Without a seed of its own, the request draws from `spare_seed`, and no two choices alike.
+    """
+    stop_tokens = (*options.stop_tokens, *(() if options.ignore_eos else eos_tokens))
+    common = _hash((options.sampling, options.seed, options.length.min_tokens, options.stop_tokens))
+    queries: list[Query] = []
+    for prompt in prompts:
+        images = [hashlib.sha256(image.data).digest() for image in prompt.images]
+        asked = prompt.resolution, prompt.wants_scores, prompt.grammar, prompt.cache_scope
+        content_hash = _hash((common, prompt.runs, images, asked))
+        first_seed = (
+            spare_seed + len(queries) * _SEED_STRIDE if options.seed is None else options.seed
+        )
+        for place in range(options.n):
+            seed = (first_seed + place * _SEED_STRIDE) % 2**64
+            sampling = msgspec.structs.replace(options.sampling, seed=seed)
+            queries.append(
+                Query(
+                    prompt,
+                    sampling,
+                    options.length,
+                    stop_tokens,
+                    content_hash,
+                    priority=options.priority,
+                    cache_salt=options.cache_salt,
+                )
+            )
+    return queries
+
+
+def _hash(content: object) -> bytes:
+    return hashlib.sha256(msgspec.msgpack.encode(content)).digest()

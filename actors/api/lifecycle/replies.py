@@ -1,0 +1,32 @@
+"""Reads what the actors say about a request."""
+
+from typing import TypeVar
+
+from actors.api.errors import ApiError
+from actors.api.lifecycle.query import Prompt
+from actors.api.lifecycle.request_state import Flight
+from actors.messages import GrammarFailed, ImageRefused, Reply, Scored, Token
+
+T = TypeVar("T")
+
+
+async def expect(flight: Flight, kind: type[T], prompt: Prompt) -> T:
+    reply = await next_reply(flight, prompt)
+    assert isinstance(reply, kind), reply
+    return reply
+
+
+async def next_reply(flight: Flight, prompt: Prompt) -> Reply | Token:
+    """Files the prompt's scores as they pass. Raises ApiError where the request is at fault."""
+    while True:
+        match reply := await flight.next():
+            case Scored(start=start, scores=scores):
+                prompt.scores[start - 1 :] = scores
+            case ImageRefused(index=index, reason=reason):
+                param = prompt.images[index].param
+                raise ApiError(400, f"{param}: {reason}", code="invalid_image", param=param)
+            case GrammarFailed(reason=reason):
+                message = f"The output's grammar could not be followed: {reason}"
+                raise ApiError(400, message, code="invalid_grammar", param=prompt.grammar_param)
+            case _:
+                return reply

@@ -1,0 +1,101 @@
+"""The body of POST /v1/chat/completions."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import msgspec
+
+from actors.api.errors import ApiError
+from actors.api.inputs.grammar.constraint import Constraint, parse_constraint
+from actors.api.inputs.model_rules import ModelRules
+from actors.api.inputs.tools.offer import Tools, parse_tools
+from actors.api.openai.request.body import clean_body, decode, invalid, whole
+from actors.api.openai.request.chat_messages import (
+    Conversation,
+    Message,
+    RemoteImage,
+    RequestImage,
+    SentMessages,
+)
+from actors.api.openai.request.options import (
+    MAX_TOP_LOGPROBS,
+    Number,
+    Options,
+    SentOptions,
+    read_options,
+)
+from actors.api.openai.request.raw_fields import NULL, read_field
+from actors.api.openai.request.unsupported import NOT_IN_CHAT
+from npu.models.resolution import Resolution
+from npu.multimodal.options import OptionError
+
+MAX_KWARGS_BYTES = 64 * 2**10
+
+
+@dataclass(frozen=True, slots=True)
+class ChatRequest:
+    options: Options
+    messages: list[Message]
+    images: list[RequestImage | RemoteImage]  # one for each image part, in order
+    resolution: Resolution | None  # None is the model's own
+    tools: Tools | None
+    constraint: Constraint | None
+    template_variables: dict[str, Any]
+    add_generation_prompt: bool
+    continue_final_message: bool
+
+
+class _Body(SentOptions):
+    messages: SentMessages
+    logprobs: bool | None = None
+    top_logprobs: Number | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool | None = None
+    chat_template_kwargs: msgspec.Raw = NULL
+    mm_processor_kwargs: msgspec.Raw = NULL
+
+
+_DECODER = msgspec.json.Decoder(_Body)
+
+
+def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
+    """Returns the request or raises ApiError, whatever the bytes. Pure; slow on large images."""
+    body = clean_body(body)
+    sent = decode(body, _DECODER)
+    NOT_IN_CHAT.refuse(body)
+    top_logprobs = whole(sent.top_logprobs or 0, "top_logprobs", 0, MAX_TOP_LOGPROBS)
+    if top_logprobs and not sent.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    options = read_options(sent, rules, top_logprobs=top_logprobs if sent.logprobs else None)
+    if sent.continue_final_message and sent.add_generation_prompt:
+        raise invalid("continue_final_message", "and add_generation_prompt cannot both be true")
+    conversation = Conversation(sent.messages, rules.max_images)
+    return ChatRequest(
+        options=options,
+        messages=conversation.messages,
+        images=conversation.images,
+        resolution=_resolution(_kwargs(sent.mm_processor_kwargs, "mm_processor_kwargs"), rules),
+        tools=parse_tools(body),
+        constraint=parse_constraint(body),
+        template_variables=_kwargs(sent.chat_template_kwargs, "chat_template_kwargs"),
+        add_generation_prompt=sent.add_generation_prompt in (None, True)
+        and not sent.continue_final_message,
+        continue_final_message=bool(sent.continue_final_message),
+    )
+
+
+def _kwargs(sent: msgspec.Raw, param: str) -> dict[str, Any]:
+    kwargs = read_field(sent, dict[str, Any], param, MAX_KWARGS_BYTES) or {}
+    return {name: value for name, value in kwargs.items() if value is not None}
+
+
+def _resolution(kwargs: dict[str, Any], rules: ModelRules) -> Resolution | None:
+    if not kwargs:
+        return None
+    if rules.resolution is None:
+        raise invalid("mm_processor_kwargs", "is set, but the model takes no images")
+    try:
+        resolution = rules.resolution.narrowed(kwargs)
+    except OptionError as error:
+        raise ApiError(400, f"mm_processor_kwargs.{error}", param="mm_processor_kwargs") from None
+    return None if resolution == rules.resolution else resolution

@@ -1,0 +1,210 @@
+"""A chat's messages, from the form that clients send to the form that templates read."""
+
+import re
+import reprlib
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Literal, NotRequired, TypedDict
+
+import msgspec
+from msgspec import Meta, Struct
+
+from actors.api.errors import ApiError
+from actors.api.openai.request.body import invalid, json_excess
+from actors.api.openai.request.data_url import decode_data_url
+from actors.api.openai.request.unsupported import unsupported
+
+MAX_MESSAGES = 16_384
+MAX_PARTS_PER_MESSAGE = 16_384
+MAX_IMAGES = 256  # unless api.max_images is set
+# Of all tool calls in the history. Each is JSON in a string, which the body's limits do not see.
+MAX_ARGUMENT_BYTES = 8 * 2**20
+
+_ROLES = {
+    "system": "system",
+    "developer": "system",
+    "user": "user",
+    "assistant": "assistant",
+    "tool": "tool",
+}
+_UNSUPPORTED_PARTS = ("input_audio", "audio_url", "video_url", "video", "file", "image_embeds")
+_HTTP = re.compile(r"\s*https?://", re.IGNORECASE)
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class ImagePart(TypedDict):
+    type: Literal["image"]
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: dict[str, Any]
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class Message(TypedDict):
+    role: str
+    content: str | list[TextPart | ImagePart]
+    name: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+    tool_call_id: NotRequired[str]
+
+
+@dataclass(frozen=True, slots=True)
+class RequestImage:
+    data: bytes = field(repr=False)  # still compressed, and not yet known to be an image
+    param: str  # the field to name in an error about it
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteImage:
+    url: str
+    param: str
+
+
+# As they are sent.
+
+
+class _ImageUrl(Struct, gc=False):
+    url: str
+
+
+class _Part(Struct, gc=False):
+    type: str
+    text: str | None = None
+    refusal: str | None = None
+    image_url: _ImageUrl | str | None = None
+
+
+class _Opaque(Struct, gc=False):
+    """An object whose presence is all that matters."""
+
+
+class _Function(Struct, gc=False):
+    name: str
+    # OpenAI's is a string. Clients that grew up with Ollama send the object.
+    arguments: str | dict[str, Any] | None = None
+
+
+class _ToolCall(Struct, gc=False):
+    id: str | None = None
+    type: str | None = None
+    function: _Function | None = None
+
+
+class _Message(Struct, gc=False):
+    role: str
+    content: str | Annotated[list[_Part], Meta(max_length=MAX_PARTS_PER_MESSAGE)] | None = None
+    name: str | None = None
+    refusal: str | None = None
+    tool_calls: list[_ToolCall] | None = None
+    tool_call_id: str | None = None
+    function_call: _Opaque | None = None
+    audio: _Opaque | None = None
+
+
+SentMessages = Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
+
+
+class Conversation:
+    """Raises ApiError for the first field that is wrong. Slow on large images."""
+
+    def __init__(self, sent: SentMessages, max_images: int | None) -> None:
+        self._max_images = MAX_IMAGES if max_images is None else max_images
+        # One for each image part, in order.
+        self.images: list[RequestImage | RemoteImage] = []
+        self._argument_bytes = 0
+        self.messages = [self._message(each, f"messages[{i}]") for i, each in enumerate(sent)]
+
+    def _message(self, sent: _Message, param: str) -> Message:
+        if sent.role == "function":
+            raise unsupported(f"{param}.role", "is function, which the role tool has replaced")
+        if sent.role not in _ROLES:
+            roles = ", ".join(_ROLES)
+            raise invalid(f"{param}.role", f"must be one of {roles}, not {reprlib.repr(sent.role)}")
+        for name in ("function_call", "audio"):
+            if getattr(sent, name):
+                raise unsupported(f"{param}.{name}", "is not supported by this server")
+        if sent.content is None and sent.role != "assistant":
+            raise invalid(f"{param}.content", "is required")
+        if sent.tool_calls and sent.role != "assistant":
+            raise invalid(f"{param}.tool_calls", "belongs only in an assistant's message")
+
+        message = Message(role=_ROLES[sent.role], content=sent.refusal or "")
+        if isinstance(sent.content, str):
+            message["content"] = sent.content
+        elif sent.content:
+            message["content"] = [
+                self._part(part, f"{param}.content[{i}]") for i, part in enumerate(sent.content)
+            ]
+        if sent.name is not None:
+            message["name"] = sent.name
+        if sent.tool_calls:
+            message["tool_calls"] = [
+                self._tool_call(call, f"{param}.tool_calls[{i}]")
+                for i, call in enumerate(sent.tool_calls)
+            ]
+        if sent.role == "tool":
+            message["tool_call_id"] = sent.tool_call_id or ""
+        return message
+
+    def _part(self, sent: _Part, param: str) -> TextPart | ImagePart:
+        match sent:
+            case _Part(type="text", text=str(text)) | _Part(type="refusal", refusal=str(text)):
+                return TextPart(type="text", text=text)
+            case _Part(type="image_url", image_url=_ImageUrl(url=url) | str(url)):
+                if len(self.images) == self._max_images:
+                    most = f"a request may have {self._max_images} (api.max_images)"
+                    raise invalid(param, f"is one image too many: {most}")
+                self.images.append(_image(url, f"{param}.image_url.url"))
+                return ImagePart(type="image")
+            case _Part(type="text" | "refusal" | "image_url"):
+                raise invalid(f"{param}.{sent.type}", "is required")
+        param = f"{param}.type"
+        if sent.type in _UNSUPPORTED_PARTS:
+            raise unsupported(param, f"is {sent.type}; only text and image_url are supported")
+        raise invalid(param, f"must be text or image_url, not {reprlib.repr(sent.type)}")
+
+    def _tool_call(self, sent: _ToolCall, param: str) -> ToolCall:
+        if sent.type not in (None, "function"):
+            raise unsupported(f"{param}.type", "must be function")
+        if sent.function is None:
+            raise invalid(f"{param}.function", "is required")
+        arguments = sent.function.arguments
+        if isinstance(arguments, str):
+            arguments = self._parse(arguments.encode(), f"{param}.function.arguments")
+        function = FunctionCall(name=sent.function.name, arguments=arguments or {})
+        return ToolCall(id=sent.id or "", type="function", function=function)
+
+    def _parse(self, arguments: bytes, param: str) -> dict[str, Any] | None:
+        self._argument_bytes += len(arguments)
+        if self._argument_bytes > MAX_ARGUMENT_BYTES:
+            raise invalid(param, f"takes all arguments past {MAX_ARGUMENT_BYTES:,} bytes")
+        if (excess := json_excess(arguments)) is not None:
+            raise invalid(param, excess)
+        try:
+            return _ARGUMENTS.decode(arguments.strip() or b"null")
+        except msgspec.DecodeError as error:
+            raise invalid(param, f"must hold a JSON object: {error}") from None
+
+
+_ARGUMENTS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(
+    dict[str, Any] | None
+)
+
+
+def _image(url: str, param: str) -> RequestImage | RemoteImage:
+    if _HTTP.match(url):
+        return RemoteImage(url, param)
+    try:
+        return RequestImage(decode_data_url(url), param)
+    except ValueError as error:
+        raise ApiError(400, f"{param} {error}", code="invalid_image_url", param=param) from None

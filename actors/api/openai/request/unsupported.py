@@ -1,0 +1,86 @@
+"""Fields of OpenAI's and vLLM's APIs that change the answer and that we cannot honour.
+
+Ignoring one would give a wrong answer under status 200, so each is refused unless its value is
+neutral. Fields that are only hints (user, metadata, reasoning_effort, ...) are not listed.
+"""
+
+import msgspec
+
+from actors.api.errors import ApiError
+from actors.api.openai.request.raw_fields import NULL
+
+_LONGEST_NEUTRAL_BYTES = 1024
+
+# Each field's neutral values. Null is always neutral.
+Neutral = dict[str, tuple[object, ...]]
+
+
+class Unsupported:
+    def __init__(self, neutral: Neutral) -> None:
+        self._neutral = neutral
+        # Raw, so that a huge value is skipped over and never built.
+        fields = [(name, msgspec.Raw, NULL) for name in neutral]
+        self._decoder = msgspec.json.Decoder(msgspec.defstruct("Fields", fields))
+
+    def refuse(self, body: bytes) -> None:
+        """Raises ApiError for the first such field of a JSON object that asks for something."""
+        fields = self._decoder.decode(body)
+        for name, neutral in self._neutral.items():
+            if not _is_neutral(getattr(fields, name), neutral):
+                value = msgspec.json.encode(neutral[0]).decode() if neutral else "null"
+                raise unsupported(name, f"is not supported here; leave it out or set it to {value}")
+
+
+_ANYWHERE: Neutral = {
+    "use_beam_search": (False,),
+    "length_penalty": (1,),
+    "allowed_token_ids": (),
+    "bad_words": ([],),
+    "logits_processors": ([],),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+    "return_tokens_as_token_ids": (False,),
+    "truncate_prompt_tokens": (),
+    "functions": ([],),
+    "function_call": ("none", "auto"),
+}
+NOT_IN_CHAT = Unsupported(
+    _ANYWHERE
+    | {
+        "echo": (False,),
+        "web_search_options": (),
+        "moderation": (),
+        "modalities": (["text"], []),
+        "audio": (),
+        "documents": ([],),
+        "chat_template": (),
+        "add_special_tokens": (False,),
+    }
+)
+NOT_IN_COMPLETIONS = Unsupported(
+    _ANYWHERE
+    | {
+        "suffix": ("",),
+        "prompt_embeds": (),
+        "tools": ([],),
+        "tool_choice": ("none", "auto"),
+    }
+)
+
+
+def unsupported(param: str, words: str) -> ApiError:
+    return ApiError(400, f"{param} {words}", code="unsupported_parameter", param=param)
+
+
+def _is_neutral(raw: msgspec.Raw, neutral: tuple[object, ...]) -> bool:
+    if raw is NULL:
+        return True
+    if len(raw) > _LONGEST_NEUTRAL_BYTES:
+        return False
+    try:
+        value = msgspec.json.decode(raw)
+    except msgspec.DecodeError:  # a number out of range
+        return False
+    if isinstance(value, dict):
+        value = {key: item for key, item in value.items() if item is not None}
+    return value is None or value in neutral

@@ -1,0 +1,115 @@
+"""OpenAI's JSON for a chat completion."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from actors.api.inputs.tokenizer.vocabulary import Vocabulary
+from actors.api.inputs.tools.calls import ToolCallDelta, ToolCallStream
+from actors.api.lifecycle.output import Piece
+from actors.api.openai.request.options import Options
+from actors.api.openai.response.base import LOWEST_LOGPROB, Json, Response, frozen
+from actors.messages import Token
+
+
+@dataclass(slots=True)
+class _Choice:
+    calls: ToolCallStream | None
+    role_sent: bool = False
+    # Their text is held back as the start of a tool call, perhaps.
+    unsent_draws: list[Token] = field(default_factory=list)
+
+    def read(self, piece: Piece) -> tuple[str, list[ToolCallDelta], str | None]:
+        """The piece as content, tool calls and a finish reason."""
+        if self.calls is None:
+            return piece.text, [], piece.finish_reason
+        said = self.calls.push(piece.text)
+        if piece.finish_reason is not None:
+            said = [*said, *self.calls.finish()]
+        return (
+            "".join(each for each in said if isinstance(each, str)),
+            [each for each in said if not isinstance(each, str)],
+            # A call that was cut short must not look complete.
+            "tool_calls"
+            if piece.finish_reason == "stop" and self.calls.complete
+            else piece.finish_reason,
+        )
+
+
+class ChatResponse(Response):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
+
+    def __init__(
+        self,
+        model: str,
+        options: Options,
+        vocabulary: Vocabulary,
+        tool_calls: Callable[[], ToolCallStream] | None = None,
+    ) -> None:
+        super().__init__(model, options)
+        self._vocabulary = vocabulary
+        self._only_text = tool_calls is None and not options.logprobs
+        self._choices = [_Choice(tool_calls() if tool_calls else None) for _ in range(options.n)]
+
+    def _whole_choice(self, piece: Piece) -> Json:
+        content, calls, finish_reason = self._choices[piece.index].read(piece)
+        message: Json = {"role": "assistant", "content": content, "refusal": None}
+        if calls:
+            message["content"] = content or None
+            message["tool_calls"] = list(_joined(calls).values())
+        return self._choice(piece.index, {"message": message}, piece.draws, finish_reason)
+
+    def _chunk_choice(self, piece: Piece) -> Json | None:
+        choice = self._choices[piece.index]
+        if choice.role_sent and self._only_text and piece.text and not piece.finish_reason:
+            delta: Json = {"content": piece.text}
+            return {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": None}
+        content, calls, finish_reason = choice.read(piece)
+        choice.unsent_draws += piece.draws
+        if not (content or calls or finish_reason):
+            return None
+        # The role comes with the first text, since benchmarks time the first chunk as a token.
+        delta = {} if choice.role_sent else {"role": "assistant"}
+        if content or not (choice.calls and choice.calls.called):
+            delta["content"] = content
+        if calls:
+            delta["tool_calls"] = [{"index": i, **call} for i, call in _joined(calls).items()]
+        draws, choice.unsent_draws, choice.role_sent = choice.unsent_draws, [], True
+        return self._choice(piece.index, {"delta": delta}, draws, finish_reason)
+
+    def _choice(
+        self, index: int, said: Json, draws: Sequence[Token], finish_reason: str | None
+    ) -> Json:
+        logprobs = None
+        if self.options.logprobs:
+            logprobs = {"content": [frozen(self._draw(draw)) for draw in draws], "refusal": None}
+        return {"index": index, **said, "logprobs": logprobs, "finish_reason": finish_reason}
+
+    def _draw(self, draw: Token) -> Json:
+        likeliest = [self._logprob(*each) for each in draw.top]
+        return {**self._logprob(draw.token, draw.logprob), "top_logprobs": likeliest}
+
+    def _logprob(self, token: int, logprob: float) -> Json:
+        data = self._vocabulary.bytes_of(token)
+        return {
+            "token": data.decode(errors="replace"),
+            "logprob": max(LOWEST_LOGPROB, logprob),
+            "bytes": list(data),
+        }
+
+
+def _joined(deltas: Sequence[ToolCallDelta]) -> dict[int, Json]:
+    """One entry for each call. Only the one that opens a call has its id and name."""
+    by_call: dict[int, list[ToolCallDelta]] = {}
+    for delta in deltas:
+        by_call.setdefault(delta.index, []).append(delta)
+    joined: dict[int, Json] = {}
+    for index, parts in by_call.items():
+        first, arguments = parts[0], "".join(part.arguments for part in parts)
+        if first.id is None:
+            joined[index] = {"function": {"arguments": arguments}}
+        else:
+            function = {"name": first.name, "arguments": arguments}
+            joined[index] = {"id": first.id, "type": "function", "function": function}
+    return joined

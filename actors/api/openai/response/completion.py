@@ -1,0 +1,104 @@
+"""OpenAI's JSON for a text completion."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from actors.api.inputs.tokenizer.vocabulary import Vocabulary
+from actors.api.lifecycle.output import Piece
+from actors.api.openai.request.completion import CompletionRequest
+from actors.api.openai.response.base import LOWEST_LOGPROB, Json, Response, frozen
+from actors.api.openai.response.text_stream import TextStream
+from actors.messages import Token
+from npu.batch import Draw
+
+
+@dataclass(slots=True)
+class _Logprobs:
+    tokens: list[str] = field(default_factory=list)
+    token_logprobs: list[float | None] = field(default_factory=list)
+    top_logprobs: list[object] = field(default_factory=list)
+    text_offset: list[int] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class _Cursor:
+    """Where in a choice's text its next token begins."""
+
+    text: TextStream
+    offset: int = 0
+
+    def step_over(self, token: int) -> int:
+        start = self.offset
+        self.offset += len(self.text.push(token))
+        return start
+
+
+class CompletionResponse(Response):
+    id_prefix = "cmpl"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, model: str, request: CompletionRequest, vocabulary: Vocabulary) -> None:
+        super().__init__(model, request.options)
+        self._request = request
+        self._vocabulary = vocabulary
+        self._cursors: dict[int, _Cursor] = {}  # of the choices that have begun
+
+    def cost(self, piece: Piece) -> int:
+        echoes = self._request.echo and piece.index not in self._cursors
+        tokens = len(piece.draws) + (piece.prompt.length if echoes else 0)
+        return tokens * (1 + self.options.sampling.top_logprobs)
+
+    def _whole_choice(self, piece: Piece) -> Json:
+        logprobs = _Logprobs() if self.options.logprobs else None
+        echo = ""
+        if piece.index not in self._cursors:
+            echo = self._echo(piece, logprobs) if self._request.echo else ""
+            skip = self.options.skip_special_tokens
+            text = TextStream(self._vocabulary, skip_special_tokens=skip, continues=True)
+            self._cursors[piece.index] = _Cursor(text, len(echo))
+        if logprobs is not None:
+            self._add(logprobs, piece.draws, self._cursors[piece.index])
+        return {
+            "index": piece.index,
+            "text": echo + piece.text,
+            "logprobs": logprobs,
+            "finish_reason": piece.finish_reason,
+        }
+
+    _chunk_choice = _whole_choice
+
+    def _echo(self, piece: Piece, logprobs: _Logprobs | None) -> str:
+        sent = self._request.prompts[piece.index // self.options.n]
+        [tokens] = piece.prompt.runs
+        text = sent if isinstance(sent, str) else self._vocabulary.decode(sent)
+        if logprobs is not None:
+            cursor = _Cursor(TextStream(self._vocabulary, skip_special_tokens=False))
+            first = self._spelling(tokens[0])
+            # A BOS that the tokenizer has added takes no room in the text.
+            if self._vocabulary.is_text(tokens[0]) or text.startswith(first):
+                cursor.step_over(tokens[0])
+            # Nothing comes before the first token, so it has no probability.
+            logprobs.tokens.append(first)
+            logprobs.token_logprobs.append(None)
+            logprobs.top_logprobs.append(None)
+            logprobs.text_offset.append(0)
+            self._add(logprobs, piece.prompt.scores, cursor)
+        return text
+
+    def _add(self, logprobs: _Logprobs, draws: Iterable[Draw | Token], cursor: _Cursor) -> None:
+        for draw in draws:
+            likeliest: dict[str, float] = {}
+            for token, logprob in (*draw.top, (draw.token, draw.logprob)):
+                likeliest.setdefault(self._spelling(token), max(LOWEST_LOGPROB, logprob))
+            logprobs.tokens.append(self._spelling(draw.token))
+            logprobs.token_logprobs.append(max(LOWEST_LOGPROB, draw.logprob))
+            logprobs.top_logprobs.append(frozen(likeliest))
+            logprobs.text_offset.append(cursor.step_over(draw.token))
+
+    def _spelling(self, token: int) -> str:
+        """Tokens are keys here, so parts of characters must not all read as U+FFFD."""
+        data = self._vocabulary.bytes_of(token)
+        try:
+            return data.decode()
+        except UnicodeDecodeError:
+            return "bytes:" + "".join(f"\\x{byte:02x}" for byte in data)

@@ -1,0 +1,76 @@
+"""Tokens become text as they arrive, without half a character or the start of a stop string."""
+
+import codecs
+from collections.abc import Sequence
+
+from actors.api.inputs.tokenizer.vocabulary import Vocabulary
+
+
+class TextStream:
+    """The pieces, joined, are the decoded tokens up to the first stop string.
+
+    Bytes that are not UTF-8 become U+FFFD.
+    """
+
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        stop: Sequence[str] = (),
+        *,
+        include_stop: bool = False,
+        skip_special_tokens: bool = True,
+        continues: bool = False,
+    ) -> None:
+        """If it `continues` a text, its first token keeps the space that begins it."""
+        self.stopped = False  # A stop string was met, and nothing more will come out.
+        self._vocabulary = vocabulary
+        self._stops = tuple(filter(None, stop))
+        self._include_stop = include_stop
+        self._skip_special_tokens = skip_special_tokens
+        self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
+        self._first = not continues
+        self._between_characters = continues
+        self._held = ""  # the beginning of a stop string, perhaps
+
+    def push(self, token: int, *, may_stop: bool = True) -> str:
+        """The text that is safe to send now, which may be none.
+
+        Unless it `may_stop`, a stop string that this token completes is ordinary text.
+        """
+        if self._between_characters and (text := self._vocabulary.text_of(token)):
+            return "" if self.stopped else self._release(text, may_stop)
+        is_text = self._vocabulary.is_text(token)
+        if self.stopped or (self._skip_special_tokens and not is_text):
+            return ""
+        data = self._vocabulary.bytes_of(token, first=self._first)
+        text = self._utf8.decode(data)
+        self._first, self._between_characters = False, not self._utf8.getstate()[0]
+        return self._release(text, may_stop)
+
+    def finish(self, stop_token: int | None = None) -> str:
+        """What was held back for tokens that will now never come."""
+        text = self.push(stop_token) if stop_token is not None and self._include_stop else ""
+        if not self.stopped:
+            text += self._release(self._utf8.decode(b"", final=True), may_stop=True)
+        held, self._held = self._held, ""
+        return text + held
+
+    def _release(self, new: str, may_stop: bool) -> str:
+        if not self._stops:
+            return new
+        old, text, self._held = len(self._held), self._held + new, ""
+        found = [
+            (at, at + len(stop))
+            for stop in self._stops
+            if may_stop and (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0
+        ]
+        if found:
+            self.stopped = True
+            start, end = min(found)
+            return text[: end if self._include_stop else start]
+        for at in range(len(text)):
+            tail = text[at:]
+            if any(stop.startswith(tail) for stop in self._stops):
+                self._held = tail
+                return text[:at]
+        return text

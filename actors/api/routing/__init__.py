@@ -1,0 +1,1 @@
+"""Chooses the replica that gets a piece of work."""

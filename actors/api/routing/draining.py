@@ -1,0 +1,74 @@
+"""Planned removals: lets a replica go once it holds no request, and hands over to a new API."""
+
+import asyncio
+from collections.abc import Callable
+from contextlib import suppress
+
+from aiohttp import hdrs, web
+
+from actors.api.lifecycle.admission import Admission
+from actors.api.routing.router import Router
+from supervisor.ipc.messages import Identity, Released
+from supervisor.runtime.context import Context
+
+_POLL_S = 0.05
+# A client that reuses its connection within this time is told to close it, and never finds it cut.
+_QUIET_S = 1.0
+_FLUSH_S = 60.0
+
+
+class Departures:
+    def __init__(self, context: Context, router: Router, admission: Admission) -> None:
+        self._context = context
+        self._router = router
+        self._admission = admission
+        self._connecting: set[asyncio.Task[None]] = set()
+        self._handing_over = False
+
+    def watch(self, runner: web.AppRunner) -> None:
+        """Before it listens."""
+        self._runner = runner
+        runner.app.on_response_prepare.append(self._end_keep_alive)
+
+    def connecting(self, task: asyncio.Task[None]) -> None:
+        self._connecting.add(task)
+        task.add_done_callback(self._connecting.discard)
+
+    async def release(self, who: Identity) -> None:
+        """The supervisor bounds the wait, where the requests can be moved."""
+        if who == self._context.who:
+            await self._hand_over()
+        else:
+            # News that came first takes effect first: its successor's Up, or even its own.
+            await asyncio.gather(*self._connecting)
+            if (replica := self._router.retire(who)) is not None:
+                await _until(lambda: not replica.flights)
+        self._context.tell_supervisor(Released(who))
+
+    async def _hand_over(self) -> None:
+        """The successor accepts on the same socket, so no connection is refused."""
+        self._handing_over, server = True, self._runner.server
+        assert server is not None
+        for site in self._runner.sites:
+            await site.stop()
+        seen = None
+        while seen != server.requests_count or self._admission.flights:
+            await _until(lambda: not self._admission.flights)
+            seen = server.requests_count
+            await asyncio.sleep(_QUIET_S)
+        for connection in server.connections:
+            connection.force_close()  # which first sends what is buffered
+        with suppress(TimeoutError):  # a client that reads nothing is disconnected, as ever
+            async with self._context.clock.timeout(_FLUSH_S):
+                await _until(lambda: not server.connections)
+
+    async def _end_keep_alive(self, request: web.Request, response: web.StreamResponse) -> None:
+        if self._handing_over:
+            response.force_close()
+            response.headers[hdrs.CONNECTION] = "close"
+
+
+async def _until(condition: Callable[[], bool]) -> None:
+    """Polled, so that the way of every request need not pay for so rare an event."""
+    while not condition():  # noqa: ASYNC110
+        await asyncio.sleep(_POLL_S)

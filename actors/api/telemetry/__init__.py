@@ -1,0 +1,1 @@
+"""The API's metrics, its request log and its reports to the supervisor."""

@@ -1,0 +1,153 @@
+"""GET /metrics: vLLM's series under their old and new names, and our own. It asks no actor."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+
+from prometheus_client import generate_latest
+from prometheus_client.metrics_core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from actors.api.lifecycle.admission import Admission
+from actors.api.telemetry.histogram import Histogram
+from actors.api.telemetry.request_stats import Ledger
+from actors.args import ApiArgs
+from supervisor.ipc.messages import Census
+from supervisor.telemetry.metrics import SupervisionCollector
+
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+# Writing all the series takes milliseconds, and a gateway scrapes twenty times a second.
+_BUSY_REFRESH_S = 1.0
+
+
+@dataclass
+class _Part(Collector):
+    """Some series, whose text is kept for as long as `state` is the same."""
+
+    series: Callable[[], Iterable[Metric]]
+    state: Callable[[], object]
+    text: bytes = b""
+    written_for: object = ()
+    written_at: float = float("-inf")
+
+    def collect(self) -> Iterable[Metric]:
+        return self.series()
+
+    def read(self, may_lag_s: float) -> bytes:
+        now = time.monotonic()
+        if now - self.written_at >= may_lag_s and (state := self.state()) != self.written_for:
+            self.text, self.written_for, self.written_at = generate_latest(self), state, now
+        return self.text
+
+
+class Metrics:
+    def __init__(self, args: ApiArgs, admission: Admission, ledger: Ledger) -> None:
+        # The supervisor's latest, which it sends unasked.
+        self.census = Census()
+        self._args = args
+        self._admission = admission
+        self._ledger = ledger
+        self._labels = {"model_name": args.names[0], "engine": "0"}
+        self._load = _Part(self._load_series, self._load_now)
+        self._totals = _Part(self._total_series, ledger.counters)
+        self._tree = _Part(self._tree_series, lambda: self.census)
+
+    def page(self) -> bytes:
+        """What a gateway routes by is always new. The rest may lag while there are requests."""
+        may_lag_s = _BUSY_REFRESH_S if self._admission.flights else 0.0
+        return self._load.read(0.0) + self._totals.read(may_lag_s) + self._tree.read(may_lag_s)
+
+    def _load_now(self) -> tuple[int, int, float]:
+        waiting = self._admission.queued
+        engines = [row.counters for row in self.census.actors if row.role == "decode" and row.leads]
+        used, blocks = (
+            sum(each.get(key, 0) for each in engines) for key in ("kv_blocks_used", "kv_blocks")
+        )
+        return waiting, len(self._admission.flights) - waiting, used / (blocks or 1)
+
+    def _load_series(self) -> Iterator[Metric]:
+        waiting, running, kv_use = self._load_now()
+        yield self._gauge("num_requests_waiting", "Requests that no engine has begun", waiting)
+        yield self._gauge("num_requests_running", "Requests that an engine has begun", running)
+        for name in ("kv_cache_usage_perc", "gpu_cache_usage_perc"):
+            yield self._gauge(name, "The part of decode's KV blocks in use, from 0 to 1", kv_use)
+
+    def _tree_series(self) -> Iterator[Metric]:
+        replicas = (self.census.replicas or self._args.replicas).get("decode", 0)
+        block_size = self._args.model.block_size
+        blocks = replicas * (self._args.decode_capacity // block_size)
+        shape = {"block_size": str(block_size), "num_gpu_blocks": str(blocks)}
+        yield self._gauge("cache_config_info", "Decode's KV cache, in the labels", 1, shape)
+        yield self._gauge("num_requests_swapped", "Always 0: preemption recomputes", 0)
+        yield self._gauge("cpu_cache_usage_perc", "Always 0: there is no swap space", 0)
+        preemptions = sum(stage.get("preemptions", 0) for stage in self.census.totals.values())
+        yield self._counter("num_preemptions", "Requests that lost their KV blocks", preemptions)
+        yield from SupervisionCollector(lambda: self.census).collect()
+
+    def _total_series(self) -> Iterator[Metric]:
+        ledger = self._ledger
+        hit_rate = ledger.cached_tokens / (ledger.prompt_tokens or 1)
+        yield self._gauge("gpu_prefix_cache_hit_rate", "Hits over queries, so far", hit_rate)
+
+        yield self._counter("prompt_tokens", "Tokens of prompts", ledger.prompt_tokens)
+        yield self._counter("generation_tokens", "Tokens generated", ledger.generated_tokens)
+        for cache in ("prefix_cache", "gpu_prefix_cache"):
+            yield self._counter(f"{cache}_queries", "Tokens looked up", ledger.prompt_tokens)
+            yield self._counter(f"{cache}_hits", "Tokens found cached", ledger.cached_tokens)
+        finishes = CounterMetricFamily(
+            "vllm:request_success", "Choices that ended", labels=[*self._labels, "finished_reason"]
+        )
+        for reason, count in ledger.finishes.items():
+            finishes.add_metric([*self._labels.values(), reason], count)
+        yield finishes
+
+        for name, meaning, histogram in (
+            ("e2e_request_latency_seconds", "Arrival to the last token", ledger.total_s),
+            ("time_to_first_token_seconds", "Arrival to the first token", ledger.first_token_s),
+            ("inter_token_latency_seconds", "One token to the next", ledger.token_gap_s),
+            ("time_per_output_token_seconds", "One token to the next", ledger.token_gap_s),
+            ("request_time_per_output_token_seconds", "Mean gap", ledger.mean_token_gap_s),
+            ("request_queue_time_seconds", "Waits for a turn or for room", ledger.queue_s),
+            ("request_prefill_time_seconds", "Encoding, prefill and hand-over", ledger.prefill_s),
+            ("request_decode_time_seconds", "The first token to the last", ledger.decode_s),
+            ("request_prompt_tokens", "Tokens of a choice's prompt", ledger.prompt_length),
+            ("request_generation_tokens", "Tokens of a choice", ledger.answer_length),
+            ("request_max_num_generation_tokens", "Of the longest choice", ledger.longest_answer),
+        ):
+            yield self._histogram(name, meaning, histogram)
+        yield from self._own_series()
+
+    def _own_series(self) -> Iterator[Metric]:
+        failures = CounterMetricFamily(
+            "vigil_requests_failed", "Requests that ended in an error", labels=["code"]
+        )
+        for code, count in self._ledger.failures.items():
+            failures.add_metric([code], count)
+        yield failures
+        phases = HistogramMetricFamily(
+            "vigil_request_phase_seconds", "A completed choice's time in a phase", labels=["phase"]
+        )
+        for phase, histogram in self._ledger.phase_s.items():
+            phases.add_metric([phase], histogram.buckets(), histogram.sum)
+        yield phases
+
+    def _gauge(self, name: str, meaning: str, value: float, more: Mapping[str, str] = {}) -> Metric:
+        labels = {**self._labels, **more}
+        family = GaugeMetricFamily(f"vllm:{name}", meaning, labels=list(labels))
+        family.add_metric(list(labels.values()), value)
+        return family
+
+    def _counter(self, name: str, meaning: str, value: int) -> Metric:
+        family = CounterMetricFamily(f"vllm:{name}", meaning, labels=list(self._labels))
+        family.add_metric(list(self._labels.values()), value)
+        return family
+
+    def _histogram(self, name: str, meaning: str, histogram: Histogram) -> Metric:
+        family = HistogramMetricFamily(f"vllm:{name}", meaning, labels=list(self._labels))
+        family.add_metric(list(self._labels.values()), histogram.buckets(), histogram.sum)
+        return family

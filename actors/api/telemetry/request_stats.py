@@ -1,0 +1,195 @@
+"""The account of each request that generates: the totals behind /metrics, and a log line."""
+
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, get_args
+
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from actors.api.errors import ApiError
+from actors.api.http.app import error_of, request_id
+from actors.api.lifecycle.choices import Choices
+from actors.api.lifecycle.output import Answer
+from actors.api.lifecycle.request_state import Flight
+from actors.api.telemetry.histogram import Histogram
+from actors.api.telemetry.timeline import PHASES
+from actors.messages import FaultCode, FinishReason
+from supervisor.telemetry.logs import about
+
+log = logging.getLogger(__name__)
+
+CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
+
+# These are there from the start, since a rate over a series misses the step that creates it.
+_SERVER_CODES = (
+    *get_args(FaultCode),
+    "overloaded",
+    "deadline_exceeded",
+    "request_quarantined",
+    "internal_error",
+)
+# vLLM's bounds, so that quantiles can be taken over a fleet that has both servers.
+_FIRST_TOKEN_S = (
+    *(0.001, 0.005, 0.01, 0.02, 0.04, 0.06, 0.08, 0.1, 0.25, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80, 160, 640, 2560),
+)
+_TOKEN_S = (
+    *(0.01, 0.025, 0.05, 0.075, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.75),
+    *(1, 2.5, 5, 7.5, 10, 20, 40, 80),
+)
+_REQUEST_S = (
+    *(0.3, 0.5, 0.8, 1, 1.5, 2, 2.5, 5, 10, 15, 20, 30, 40, 50, 60),
+    *(120, 240, 480, 960, 1920, 7680),
+)
+_PHASE_S = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
+
+
+@dataclass(slots=True)
+class Entry:
+    """One HTTP request. Its route fills this in as far as it gets."""
+
+    id: str
+    path: str
+    arrived_at: float = field(default_factory=time.monotonic)
+    flights: list[Flight] = field(default_factory=list)
+    choices: Choices | None = None
+
+
+ENTRY = web.RequestKey("entry", Entry)
+
+
+class Ledger:
+    """Nothing that a client wrote goes into the log, apart from its request id."""
+
+    def __init__(self, max_len: int, on_failure: Callable[[str, ApiError], None]) -> None:
+        """`on_failure` gets the name and error of each request that fails by the server's fault."""
+        self._on_failure = on_failure
+        self.requests = 0
+        self.failures = Counter(dict.fromkeys(_SERVER_CODES, 0))
+        self.finishes = Counter(dict.fromkeys((*get_args(FinishReason), "abort"), 0))
+        self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
+        self.first_token_s = Histogram(_FIRST_TOKEN_S)
+        self.token_gap_s = Histogram(_TOKEN_S)
+        # The rest are of choices that were completed.
+        self.mean_token_gap_s = Histogram(_TOKEN_S)
+        self.total_s, self.queue_s = Histogram(_REQUEST_S), Histogram(_REQUEST_S)
+        self.prefill_s, self.decode_s = Histogram(_REQUEST_S), Histogram(_REQUEST_S)
+        self.phase_s = {phase: Histogram(_PHASE_S) for phase in PHASES}
+        lengths = [n for e in range(10) for m in (1, 2, 5) if (n := m * 10**e) <= max_len]
+        self.prompt_length, self.answer_length = Histogram(lengths), Histogram(lengths)
+        self.longest_answer = Histogram(lengths)
+
+    def counters(self) -> dict[str, int]:
+        return {
+            "requests": self.requests,
+            "failed": self.failures.total(),
+            "prompt_tokens": self.prompt_tokens,
+            "generated_tokens": self.generated_tokens,
+            "first_tokens": self.first_token_s.count,
+            "first_token_us": round(self.first_token_s.sum * 1e6),
+        }
+
+    @web.middleware
+    async def record(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Goes around every other middleware, to see a refusal of the key too."""
+        if request.method != "POST" or request.path not in (CHAT, COMPLETIONS):
+            return await handler(request)
+        request[ENTRY] = Entry(request_id(request), request.path)
+        try:
+            return await handler(request)
+        finally:
+            self._close(request.pop(ENTRY), error_of(request))
+
+    def token(self, flight: Flight, answer: Answer) -> None:
+        """Counts as `usage` does, so that the totals are the sums of what clients were told."""
+        now = time.monotonic()
+        if answer.tokens:  # none is kept where only the prompt was wanted
+            self.generated_tokens += 1
+        if (gap_s := flight.timeline.token(now)) is not None:
+            self.token_gap_s.observe(gap_s)
+            return
+        self.first_token_s.observe(now - flight.timeline.arrived_at)
+        if answer.leads:
+            length = answer.query.prompt.length
+            self.prompt_tokens += length
+            self.cached_tokens += min(flight.cached_tokens, length)
+
+    def _close(self, entry: Entry, error: ApiError | None) -> None:
+        """With no error and no complete answers, its client has left."""
+        now, answers = time.monotonic(), entry.choices.answers if entry.choices else []
+        complete = error is None and bool(answers) and all(each.finish_reason for each in answers)
+        for flight in entry.flights:
+            timeline = flight.timeline
+            timeline.end((complete and timeline.last_token_at) or now)
+        self.requests += 1
+        outcome: dict[str, object]
+        if complete:
+            self._completed(entry, answers, now)
+            reasons = dict.fromkeys(str(each.finish_reason) for each in answers)
+            what, outcome = "finished", {"finish_reason": "+".join(reasons)}
+        elif error is None:
+            self.finishes["abort"] += len(answers) or 1
+            what, outcome = "abandoned by its client", {}
+        else:
+            code = error.code or "invalid_request"
+            self.failures[code] += 1
+            what, outcome = "failed", {"status": error.status, "code": code}
+            if code in _SERVER_CODES:
+                self._on_failure(entry.id, error)
+            if code in _SERVER_CODES and code != "internal_error":  # others may quote the request
+                outcome["error"] = error.message
+        level = logging.WARNING if "error" in outcome else logging.INFO
+        fields: dict[str, Any] = {
+            "path": entry.path,
+            **outcome,
+            **_sizes(entry.choices),
+            **_timings(entry, now),
+        }
+        log.log(level, "request %s", what, extra=about(request=entry.id, **fields))
+
+    def _completed(self, entry: Entry, answers: list[Answer], now: float) -> None:
+        for flight, answer in zip(entry.flights, answers, strict=True):
+            spent_s, tokens = flight.timeline.spent_s, len(answer.tokens)
+            self.finishes[answer.finish_reason] += 1
+            self.prompt_length.observe(answer.query.prompt.length)
+            self.answer_length.observe(tokens)
+            self.total_s.observe((flight.timeline.last_token_at or now) - entry.arrived_at)
+            self.queue_s.observe(spent_s["queue"])
+            self.prefill_s.observe(spent_s["encode"] + spent_s["prefill"] + spent_s["transfer"])
+            self.decode_s.observe(spent_s["decode"])
+            if tokens > 1:
+                self.mean_token_gap_s.observe(spent_s["decode"] / (tokens - 1))
+            for phase, seconds in spent_s.items():
+                if seconds:
+                    self.phase_s[phase].observe(seconds)
+        self.longest_answer.observe(max(len(answer.tokens) for answer in answers))
+
+
+def _sizes(choices: Choices | None) -> dict[str, object]:
+    if choices is None:
+        return {}
+    usage, answers = choices.usage(), choices.answers
+    return {
+        "choices": len(answers) if len(answers) > 1 else None,
+        "images": len(answers[0].query.prompt.images) or None,
+        "prompt_tokens": usage.prompt_tokens,
+        "cached_tokens": usage.cached_tokens,
+        "generated_tokens": usage.completion_tokens,
+    }
+
+
+def _timings(entry: Entry, now: float) -> dict[str, object]:
+    """The phases are those of its first choice."""
+    seconds = {"total_s": now - entry.arrived_at}
+    actors = None
+    if entry.flights:
+        timeline = entry.flights[0].timeline
+        if timeline.first_token_at is not None:
+            seconds["first_token_s"] = timeline.first_token_at - entry.arrived_at
+        seconds |= {f"{phase}_s": spent for phase, spent in timeline.spent_s.items() if spent}
+        actors = "+".join(timeline.actors) or None
+    return {**{name: round(value, 4) for name, value in seconds.items()}, "via": actors}

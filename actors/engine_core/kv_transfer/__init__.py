@@ -1,0 +1,1 @@
+"""Moves KV and embeddings between an engine and the store."""

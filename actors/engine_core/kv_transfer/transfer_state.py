@@ -1,0 +1,32 @@
+"""A request as far as moving its tensors goes, on any rank."""
+
+import asyncio
+from collections.abc import Callable
+from typing import TypeVar
+
+from supervisor.runtime.work_thread import Worker
+
+T = TypeVar("T")
+
+
+class Cargo:
+    def __init__(self, id: str) -> None:
+        self.id = id
+        # Moves its tensors to or from the store.
+        self.task: asyncio.Task[None] | None = None
+        # Counts the chunks that have crossed.
+        self.shipped = 0
+        # Pieces of its work that are on the worker thread, or queued for it.
+        self.working = 0
+
+    async def run(self, worker: Worker, work: Callable[[], T]) -> T:
+        self.working += 1
+        try:
+            return await worker.run(work, subject=self.id)
+        finally:
+            self.working -= 1
+
+    def cancel(self) -> None:
+        if self.task is not None:
+            self.task.cancel()
+            self.task = None  # it keeps its frames, and with them this request and its tensors

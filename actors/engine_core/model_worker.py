@@ -1,0 +1,87 @@
+"""One rank's share of an engine: its part of the model and of the KV cache, and their thread."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from functools import partial
+
+from actors.args import EngineArgs
+from actors.engine_core.kv_transfer.mover import Mover
+from actors.engine_core.kv_transfer.resharding import Piece, split
+from npu.config.spec import ModelError
+from npu.distributed.group import Group, share_threads
+from npu.distributed.ranks import ALONE, RankError, Ranks
+from npu.distributed.shard import Shard
+from npu.runner.device_forward import Steps
+from npu.runner.language import LanguageRunner
+from supervisor.ipc.messages import Stranded
+from supervisor.runtime.actor import CannotStart
+from supervisor.runtime.context import Context
+
+log = logging.getLogger(__name__)
+
+
+class Share:
+    runner: LanguageRunner
+    mover: Mover
+
+    def __init__(self, context: Context, args: EngineArgs) -> None:
+        self._context = context
+        self._args = args
+        self.worker = context.worker("model")
+        self.ranks: Ranks = ALONE
+        if args.size > 1:
+            witness = self.worker.witness(lambda cause: context.tell_supervisor(Stranded(cause)))
+            self.ranks = Group(args.rank, args.size, witness)
+
+    async def load(self, tick: Callable[[str], None]) -> None:
+        args = self._args
+
+        def load() -> LanguageRunner:
+            if args.size > 1:
+                share_threads(args.size)
+            engine = args.engine
+            return LanguageRunner(
+                args.model,
+                num_blocks=args.num_blocks + 1,  # the last is for `require_sound`
+                tick=tick,
+                ranks=self.ranks,
+                card=args.card or 0,
+                steps=Steps(
+                    engine.max_batch_tokens, engine.max_sequences, engine.graphs and args.decodes
+                ),
+            )
+
+        try:
+            self.runner = await self.worker.run(load, self._context.loading)
+        except ModelError as error:
+            raise CannotStart(str(error)) from None
+        head_bytes = args.model.kv_bytes_per_token // args.model.text.kv_heads
+        self.mover = Mover(self.runner, self.worker, _pieces(args), head_bytes, args.chunk_tokens)
+
+    async def join(self, rendezvous: int) -> None:
+        """Returns when every rank has loaded its share."""
+        assert isinstance(self.ranks, Group)
+        await self.worker.run(partial(self.ranks.connect, rendezvous), self._context.loading)
+
+    async def warm_up(self) -> None:
+        """All ranks do so together."""
+        try:
+            await self.worker.run(self.runner.warm_up, self._context.warming_up)
+            await self.worker.run(self.runner.capture_graphs, self._context.compiling)
+        except ModelError as error:
+            raise CannotStart(str(error)) from None
+        except RankError:
+            await asyncio.Future()  # that rank crashes with its own error, and takes this along
+        tokens = self._args.num_blocks * self._args.model.block_size
+        log.info("%s; KV for %d tokens", self.runner.description, tokens)
+
+
+def _pieces(args: EngineArgs) -> list[Piece]:
+    ours, theirs = (
+        [Shard.of(args.model, rank, size).kv_heads for rank in range(size)]
+        for size in (args.size, args.other_size)
+    )
+    if args.decodes:
+        return [piece for piece in split(theirs, ours) if args.rank in piece.receivers]
+    return [piece for piece in split(ours, theirs) if args.rank == piece.sender]

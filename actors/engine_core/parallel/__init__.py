@@ -1,0 +1,1 @@
+"""Tensor parallel: rank 0 leads, and the other ranks follow."""

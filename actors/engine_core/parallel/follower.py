@@ -1,0 +1,109 @@
+"""A tensor-parallel rank other than the first. It decides nothing, and idles on its mailbox."""
+
+import logging
+from contextlib import suppress
+from functools import partial
+
+from actors.args import EngineArgs
+from actors.engine_core.kv_transfer.transfer_state import Cargo
+from actors.engine_core.model_worker import Share
+from actors.engine_core.parallel.messages import GetKv, Join, Moved, PutKv, Step, ToRank
+from actors.messages import Abort, Audit, Failed, Roster, Standing, Wait
+from actors.transfer.client import StoreError, Stores
+from npu.batch import Chunk
+from npu.distributed.group import Group
+from supervisor.ipc.link import Link, fetch_fd
+from supervisor.ipc.messages import Identity, Load, Notice
+from supervisor.runtime.actor import Actor
+from supervisor.runtime.context import Context
+
+log = logging.getLogger(__name__)
+
+
+class Rank(Actor):
+    args_type = EngineArgs
+    inbox = ToRank
+    faults = ("drop", "nan", "oom")
+
+    def __init__(self, context: Context, args: EngineArgs) -> None:
+        super().__init__(context, args)
+        self._share = Share(context, args)
+        self._stores = Stores(context)
+        # The requests whose KV this rank is moving.
+        self._errands: dict[str, Cargo] = {}
+        self._steps = 0
+        self._short_of_memory = False
+
+    async def start(self) -> None:
+        await self._share.load(self._tick)
+
+    def receive(self, message: ToRank, sender: Identity, link: Link) -> None:
+        match message:
+            case Join(address):
+                self.context.spawn(self._join(address))
+            case Step() if self.context.faults.take("drop"):
+                pass
+            case Step():
+                self.context.spawn(self._step(message))
+            case PutKv(id) | GetKv(id):
+                errand = self._errands[id] = Cargo(id)
+                errand.task = self.context.spawn(self._move(message, errand, link))
+            case Abort(id):
+                if id in self._errands:
+                    self._errands.pop(id).cancel()
+            case Audit():
+                link.post(Roster([_standing(errand) for errand in self._errands.values()]))
+
+    def notice(self, notice: Notice) -> None:
+        self._stores.notice(notice)
+
+    def load(self) -> Load:
+        return Load(len(self._errands), counters={"steps": self._steps})
+
+    async def _join(self, address: str) -> None:
+        with suppress(ConnectionError):  # rank 0 has died, and takes this one along
+            await self._share.join(await fetch_fd(address))
+            await self._share.warm_up()
+
+    async def _step(self, step: Step) -> None:
+        chunks = [outline.chunk() for outline in step.chunks]
+        await self._share.worker.run(partial(self._compute, chunks), subject=step.subject)
+        self._steps += 1
+
+    async def _move(self, order: PutKv | GetKv, errand: Cargo, link: Link) -> None:
+        mover, store = self._share.mover, self._stores[order.store]
+        reply: Moved | Failed = Moved(order.id)
+        try:
+            if isinstance(order, PutKv):
+                await mover.put(order, store, errand)
+            else:
+                await mover.get(order, store, errand)
+        except StoreError as error:
+            reply = error.failure(order.id)
+        except MemoryError as error:
+            reply = Failed.on_device(self.context.who, error, order.id)
+        self._errands.pop(order.id, None)
+        link.post(reply)
+
+    # On the model's thread.
+
+    def _compute(self, chunks: list[Chunk]) -> None:
+        faults, ranks = self.context.faults, self._share.ranks
+        assert isinstance(ranks, Group)
+        self._short_of_memory = faults.take("oom")
+        ranks.spoil = any(chunk.sampling for chunk in chunks) and faults.take("nan")
+        try:
+            self._share.runner.step(chunks)
+        except Exception:
+            # Rank 0 has it from the step's last collective, and fails the requests.
+            log.exception("a step failed")
+
+    def _tick(self, where: str) -> None:
+        self._share.worker.tick(where)
+        if self._short_of_memory:
+            self._short_of_memory = False
+            raise MemoryError("out of memory (injected)")
+
+
+def _standing(errand: Cargo) -> Standing:
+    return Standing(errand.id, 0, Wait.PEER, errand.shipped, errand.working > 0)

@@ -1,0 +1,150 @@
+"""The other ranks of a replica, as rank 0 commands them. Without tensor parallel there are none.
+
+No wait here looks out for a rank's death: the supervisor then ends rank 0 as well.
+"""
+
+import asyncio
+import os
+from collections import Counter, deque
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from actors.args import EngineArgs
+from actors.engine_core.parallel.messages import FromRank, Join, Moved, MoveKv, Step
+from actors.messages import Abort, Audit, Failed, Message, Roster, Standing
+from npu.batch import Chunk
+from npu.distributed.outline import Outline
+from npu.distributed.ranks import RankError
+from supervisor.ipc.link import Link, hand_out, listen
+from supervisor.ipc.messages import Notice, Up
+from supervisor.runtime.context import Context
+
+
+@dataclass
+class _Move:
+    ranks_left: int
+    done: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Crew:
+    def __init__(
+        self, context: Context, args: EngineArgs, failed: Callable[[Failed], None]
+    ) -> None:
+        """`failed` is called when a rank cannot move a request's KV, and is to `abort` it."""
+        self._context = context
+        self._names = args.ranks[1:]
+        self._row_bytes = args.model.embedding_bytes_per_token
+        self._failed = failed
+        self._loop = asyncio.get_running_loop()
+        # Each with the Audits that it has yet to answer.
+        self._links: dict[Link, deque[asyncio.Future[Roster]]] = {}
+        self._moves: dict[str, _Move] = {}
+        if self._names:
+            self.rendezvous = os.memfd_create("vigil-rendezvous")
+            listener, self._address = listen()
+            context.spawn(hand_out(listener, self.rendezvous))
+
+    def __len__(self) -> int:
+        return len(self._names)
+
+    def notice(self, notice: Notice) -> None:
+        if isinstance(notice, Up) and notice.who.name in self._names:
+            self._context.spawn(self._enlist(notice))
+
+    def announce(self, chunks: Sequence[Chunk], subject: str) -> None:
+        """On the model's thread, right before it computes `chunks`.
+
+        Returns once the order is out, so that no rank is blamed for an order that it never got.
+        """
+
+        async def post(step: Step) -> None:
+            self._post(step)
+
+        if self._names:
+            step = Step([Outline.of(chunk, self._row_bytes) for chunk in chunks], subject)
+            asyncio.run_coroutine_threadsafe(post(step), self._loop).result()
+
+    def failure(self, error: RankError, id: str) -> Failed:
+        name = self._names[error.rank - 1]
+        return Failed(id, "device_error", f"{name} could not compute it: {error}")
+
+    @asynccontextmanager
+    async def moving(self, order: MoveKv) -> AsyncIterator[None]:
+        """The others move their heads during the block, which ends when they all have."""
+        if not self._names:
+            yield
+            return
+        move = self._moves[order.id] = _Move(len(self._names))
+        self._post(order)
+        try:
+            yield
+            await move.done.wait()
+        finally:
+            self.abort(order.id)
+
+    def abort(self, id: str) -> None:
+        """Must come before any order that reuses the request's blocks."""
+        if (move := self._moves.pop(id, None)) is not None and move.ranks_left:
+            self._post(Abort(id))
+
+    def audit(self, own: Callable[[], Roster], reply: Callable[[Roster], None]) -> None:
+        """Replies with rank 0's roster, and in it what the others are doing for each request.
+
+        While a rank does not answer, neither does the replica, and so no request is charged.
+        """
+        if not self._moves:
+            reply(own())
+            return
+        answers = [asyncio.Future[Roster]() for _ in self._links]
+        for unanswered, answer in zip(self._links.values(), answers, strict=True):
+            unanswered.append(answer)
+        self._post(Audit([]))
+
+        async def collect() -> None:
+            theirs = [each for answer in answers for each in (await answer).standings]
+            reply(_merged(own(), theirs))
+
+        self._context.spawn(collect())
+
+    async def _enlist(self, up: Up) -> None:
+        unanswered = deque[asyncio.Future[Roster]]()
+        link = await self._context.connect(up, FromRank, lambda got: self._hear(unanswered, got))
+        if link is not None:
+            self._links[link] = unanswered
+            link.post(Join(self._address))
+
+    def _hear(self, unanswered: deque[asyncio.Future[Roster]], message: FromRank) -> None:
+        match message:
+            case Roster():
+                unanswered.popleft().set_result(message)
+            case _ if message.id not in self._moves:
+                pass  # it was aborted while the message was on its way
+            case Failed():
+                self._failed(message)
+            case Moved(id):
+                self._moves[id].ranks_left -= 1
+                if not self._moves[id].ranks_left:
+                    self._moves[id].done.set()
+
+    def _post(self, order: Message) -> None:
+        for link in self._links:
+            link.post(order)
+
+
+def _merged(roster: Roster, others: Sequence[Standing]) -> Roster:
+    working = {each.id for each in others if each.working}
+    progress = Counter[str]()
+    for each in others:
+        progress[each.id] += each.progress
+    standings = [
+        replace(
+            each,
+            progress=each.progress + progress[each.id],
+            working=each.working or each.id in working,
+        )
+        for each in roster.standings
+    ]
+    return replace(roster, standings=standings)

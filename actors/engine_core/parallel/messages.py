@@ -1,0 +1,49 @@
+"""The protocol within a tensor-parallel replica. Rank 0 decides, and the others follow:
+
+    rank 0 -> others   Join                         meet in the rendezvous, and warm up
+    rank 0 -> others   Step                         how it went comes back in its last collective
+    rank 0 -> others   PutKv, GetKv   Moved         or Failed; Abort ends it from rank 0's side
+    rank 0 -> others   Audit          Roster
+
+A rank's model thread takes the work in the order of the messages, so all caches see one history.
+"""
+
+from actors.messages import Abort, About, Audit, Failed, Message, Roster
+from npu.distributed.outline import Outline
+from supervisor.ipc.messages import Identity
+
+
+class Join(Message, frozen=True):
+    # Where rank 0 hands out the rendezvous of this incarnation.
+    address: str
+
+
+class Step(Message, frozen=True):
+    chunks: list[Outline]
+    # The request that has the step to itself, if one does.
+    subject: str
+
+
+class MoveKv(About, frozen=True):
+    """The receiver's own heads of tokens [start, end), to or from the store."""
+
+    store: Identity
+    blocks: list[int]
+    start: int
+    end: int
+
+
+class PutKv(MoveKv, frozen=True):
+    pass
+
+
+class GetKv(MoveKv, frozen=True):
+    pass
+
+
+class Moved(About, frozen=True):
+    pass
+
+
+ToRank = Join | Step | PutKv | GetKv | Abort | Audit
+FromRank = Moved | Failed | Roster

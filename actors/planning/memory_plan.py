@@ -1,0 +1,194 @@
+"""How large the KV caches and the store are: what the conf says, or else what the plan leaves."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
+
+from actors.planning.devices import MB, Seat, deal_cards, worker_names
+from actors.planning.needs import Device, Need, deal_blocks
+from conf.loader import ConfError
+from conf.schema import Conf
+from npu.backends.cpu.builds import is_built, supported_instruction_sets
+from npu.config import footprint
+from npu.config.spec import ModelError, ModelSpec
+from npu.distributed.shard import Shard
+from npu.platform.memory import host_memory_bytes
+
+# Of the host's memory, for all KV caches together, unless memory.fraction says how much is ours.
+_KV_SHARE = 0.25
+_DEFAULT_ROOM_BYTES = 128 * MB
+_LARGEST_CHUNK_BYTES = 16 * MB
+
+# Head-room on the host: for the supervisor, the API, the transfer actor and the fork servers, for
+# each worker's own interpreter, and for the largest image while it is decoded.
+_SERVER_BYTES = 512 * MB
+_WORKER_BYTES = 128 * MB
+_IMAGE_BYTES = 256 * MB
+# Head-room on a card, for each actor: an allowance for the driver and the collectives' buffers.
+_CARD_ACTOR_BYTES = 2048 * MB
+
+
+@dataclass(frozen=True)
+class Sizes:
+    max_len: int
+    # For each engine of a role that the tree has. Each of its ranks has that many.
+    kv_blocks: dict[str, int]
+    # The store's two budgets.
+    embedding_bytes: int
+    kv_bytes: int
+    chunk_tokens: int
+    # The cards, if the plan is for cards, and last the host.
+    devices: tuple[Device, ...]
+    # Each worker's card, by its name. Empty on the CPU.
+    seats: Mapping[str, Seat]
+
+    @classmethod
+    def of(
+        cls, conf: Conf, model: ModelSpec, *, on_cards: bool = False, kept: Mapping[str, Seat] = {}
+    ) -> Self:
+        """Raises ConfError for sizes with which nothing could be served, in any memory.
+
+        A cache whose size is left to the plan holds one request, whether or not that `fits`.
+        `on_cards` plans for memory.cards_mb, if the model has no cards. Running workers are `kept`.
+        """
+        max_len = conf.model.max_len or model.text.max_positions
+        if max_len > model.text.max_positions:
+            most = model.text.max_positions
+            raise ConfError(f"model.max_len is {max_len}, but the model has {most} positions")
+        if model.vision is not None and not conf.encoder.replicas:
+            raise ConfError("encoder.replicas must be at least 1 for a model that takes images")
+        embedding_bytes, kv_bytes = _store_bytes(conf, model, max_len)
+        rest_bytes = _SERVER_BYTES + embedding_bytes + kv_bytes
+        rest = Need("supervisor, API and store", "", head_room=rest_bytes)
+        seats: dict[str, Seat] = {}
+        if model.card_bytes or on_cards:
+            stated = tuple(int(size_mb * MB) for size_mb in conf.memory.cards_mb)
+            memories = model.card_bytes or stated
+            source = "memory.cards_mb lists" if memories == stated else "the visible cards are"
+            seats = deal_cards(conf, model, len(memories), source, kept)
+            devices = _cards(conf, model, rest, memories, seats)
+        else:
+            devices = _host(conf, model, rest)
+        # Several chunks fit at once, so that one is written while another is read.
+        chunk_bytes = min(kv_bytes // 4, _LARGEST_CHUNK_BYTES)
+        return cls(
+            max_len,
+            _kv_blocks(conf, model, devices, -(-max_len // model.block_size)),
+            embedding_bytes,
+            kv_bytes,
+            max(1, chunk_bytes // model.kv_bytes_per_token),
+            devices,
+            seats,
+        )
+
+    @property
+    def fits(self) -> bool:
+        return all(device.fits(self.kv_blocks) for device in self.devices)
+
+
+def engine_sizes(conf: Conf) -> dict[str, int]:
+    """The tensor-parallel size of each role that has an engine."""
+    stages = {"prefill": conf.prefill, "decode": conf.decode}
+    return {role: stage.tensor_parallel for role, stage in stages.items() if stage.replicas}
+
+
+def kv_cache_key(conf: Conf, role: str) -> str:
+    own = conf.engine_for(role).kv_cache_mb != conf.engine.kv_cache_mb
+    return f"{role if own else 'engine'}.kv_cache_mb"
+
+
+def _host(conf: Conf, model: ModelSpec, rest: Need) -> tuple[Device, ...]:
+    widened = model.kernels == "reference" or not any(map(is_built, supported_instruction_sets()))
+    workers = list(_workers(conf, model, widened))
+    sizes = engine_sizes(conf).values()
+    once = max(footprint.mapped_by_ranks(model, size, widened) for size in sizes)
+    once += footprint.vision_weights(model, widened).mapped if model.vision else 0
+    shared = sum(mapped for _, mapped in workers) - once
+    needs = (*(need for need, _ in workers), rest)
+    return (Device("this host", host_memory_bytes(), needs, conf.memory.fraction, shared),)
+
+
+def _cards(
+    conf: Conf, model: ModelSpec, rest: Need, memories: Sequence[int], seats: Mapping[str, Seat]
+) -> tuple[Device, ...]:
+    workers = [need for need, _ in _workers(conf, model, widened=False)]
+    needs = [replace(need, head_room=_CARD_ACTOR_BYTES) for need in workers]
+    devices = (
+        Device(
+            f"card {card}" + (f" of {host}" if host else ""),
+            memory,
+            tuple(need for need in needs if seats[need.name] == (host, card)),
+            conf.memory.fraction,
+        )
+        for host in sorted({seat.host for seat in seats.values()})
+        for card, memory in enumerate(memories)
+    )
+    processes = Need("the workers", "", head_room=sum(need.head_room for need in workers))
+    # The cards may be in another machine, so their host is taken to have what it needs.
+    host = Device("their host", processes.head_room + rest.head_room, (processes, rest))
+    return (*devices, host)
+
+
+def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need, int]]:
+    """What each needs on the host, and how much of that is mapped weights."""
+    for index in range(conf.encoder.replicas if model.vision else 0):
+        total, mapped = footprint.vision_weights(model, widened)
+        activations, head_room = footprint.vision_activations(model), _WORKER_BYTES + _IMAGE_BYTES
+        yield Need(f"encoder-{index}", "encoder", total, activations, head_room), mapped
+    for role in engine_sizes(conf):
+        engine, shards = conf.engine_for(role), _shards(conf, model, role)
+        batch = engine.max_batch_tokens, engine.max_sequences
+        for index in range(conf.stages[role].replicas):
+            names = worker_names(f"{role}-{index}", len(shards))
+            for name, shard in zip(names, shards, strict=True):
+                total, mapped = footprint.language_weights(model, shard, widened)
+                activations = footprint.language_activations(model, shard, *batch)
+                block_bytes = footprint.kv_block_bytes(model, shard)
+                yield Need(name, role, total, activations, _WORKER_BYTES, block_bytes), mapped
+
+
+def _shards(conf: Conf, model: ModelSpec, role: str) -> list[Shard]:
+    size = engine_sizes(conf)[role]
+    try:
+        return [Shard.of(model, rank, size) for rank in range(size)]
+    except ModelError as error:
+        raise ConfError(f"{role}.tensor_parallel: {error}") from None
+
+
+def _kv_blocks(
+    conf: Conf, model: ModelSpec, devices: tuple[Device, ...], one_request: int
+) -> dict[str, int]:
+    fixed, most = {}, {}
+    modest = conf.memory.fraction is None and len(devices) == 1
+    share = devices[-1].memory * _KV_SHARE / (conf.prefill.replicas + conf.decode.replicas)
+    for role in engine_sizes(conf):
+        engine = conf.engine_for(role)
+        block_bytes = sum(footprint.kv_block_bytes(model, s) for s in _shards(conf, model, role))
+        if engine.kv_cache_mb is not None:
+            _check_size(
+                kv_cache_key(conf, role), engine.kv_cache_mb, block_bytes, "one block of KV"
+            )
+            fixed[role] = int(engine.kv_cache_mb * MB // block_bytes)
+            continue
+        most[role] = engine.max_sequences * one_request
+        if modest:
+            most[role] = min(most[role], max(int(share // block_bytes), one_request))
+    dealt = deal_blocks(devices, fixed, most)
+    return {role: fixed.get(role) or max(dealt[role], one_request) for role in engine_sizes(conf)}
+
+
+def _store_bytes(conf: Conf, model: ModelSpec, max_len: int) -> tuple[int, int]:
+    parts = 1 if model.vision is None else 2
+    if (capacity_mb := conf.transfer.capacity_mb) is None:
+        full_of_images = max_len * model.embedding_bytes_per_token
+        return (parts - 1) * max(_DEFAULT_ROOM_BYTES, 2 * full_of_images), _DEFAULT_ROOM_BYTES
+    _check_size(
+        "transfer.capacity_mb", capacity_mb, parts * model.kv_bytes_per_token, "one token's KV"
+    )
+    capacity = int(capacity_mb * MB)
+    return capacity - capacity // parts, capacity // parts
+
+
+def _check_size(key: str, size_mb: float, least_bytes: int, what: str) -> None:
+    if size_mb * MB < least_bytes:
+        raise ConfError(f"{key} is {size_mb:g}, but {what} needs {least_bytes / MB:.3g}")

@@ -1,0 +1,87 @@
+"""How a running tree may change: its shape at other counts of replicas, and the memory for it."""
+
+import dataclasses
+import socket
+from collections import Counter
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+
+import msgspec
+from msgspec.structs import replace
+
+from actors.planning.devices import replica_counts
+from actors.planning.memory_plan import Sizes
+from actors.planning.needs import Device, Need
+from actors.topology import build_tree
+from conf.loader import ConfError
+from conf.schema import Conf
+from npu.config.spec import ModelSpec
+from supervisor.tree.reconfigure import Impossible
+from supervisor.tree.spec import GroupSpec
+
+
+class Growth:
+    """The supervisor's `Blueprint`. Every engine of a role has the KV cache that the first had."""
+
+    def __init__(
+        self,
+        conf: Conf,
+        model: ModelSpec,
+        listener: socket.socket | None = None,
+        own_host: str | None = None,
+    ) -> None:
+        self._own_host = own_host
+        if any(own_host in stage.hosts for stage in conf.stages.values()):
+            # Under two names, the cards of that host would be dealt out twice.
+            here = {r: replace(s, hosts=[own_host]) for r, s in conf.stages.items() if not s.hosts}
+            conf = replace(conf, **here)
+        self._conf, self._model, self._listener = conf, model, listener
+        self.counts: Mapping[str, int] = replica_counts(conf, model)
+        self._sizes = sizes = Sizes.of(conf, model)
+        if not conf.prefill.replicas:
+            with suppress(ConfError):  # it is raised again if prefill is ever asked for
+                later = Sizes.of(self._scaled({"prefill": 1}), model).kv_blocks
+                self._sizes = dataclasses.replace(sizes, kv_blocks=later | sizes.kv_blocks)
+
+    def tree(self, counts: Mapping[str, int]) -> GroupSpec:
+        try:
+            conf, sizes = self._scaled(counts), self._seated(counts)
+            return build_tree(conf, self._model, self._listener, sizes, self._own_host)
+        except ConfError as error:
+            raise Impossible(str(error)) from None
+
+    def adopt(self, counts: Mapping[str, int]) -> None:
+        self._sizes = self._seated(counts)
+
+    def has_room(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
+        *cards, host = Sizes.of(self._scaled(counts), self._model, kept=self._sizes.seats).devices
+        if cards:  # a successor goes onto its predecessor's cards
+            return all(_with_twins(card, doubled).fits(self._sizes.kv_blocks) for card in cards)
+        # On the host it is one more replica, which maps the same weights as the others.
+        twins = Counter(name.rpartition("-")[0] for name in doubled)
+        more = {role: count + twins[role] for role, count in counts.items()}
+        [host] = Sizes.of(self._scaled(more, checked=False), self._model).devices
+        arenas = twins["transfer"] * (self._sizes.embedding_bytes + self._sizes.kv_bytes)
+        needs = *host.needs, Need("a second store", "", head_room=arenas)
+        return dataclasses.replace(host, needs=needs).fits(self._sizes.kv_blocks)
+
+    def _seated(self, counts: Mapping[str, int]) -> Sizes:
+        seats = Sizes.of(self._scaled(counts), self._model, kept=self._sizes.seats).seats
+        return dataclasses.replace(self._sizes, seats=seats)
+
+    def _scaled(self, counts: Mapping[str, int], *, checked: bool = True) -> Conf:
+        stages = {}
+        for role, count in counts.items():
+            stage = stages[role] = replace(self._conf.stages[role], replicas=count)
+            try:
+                if checked:
+                    msgspec.convert({"replicas": count}, type(stage))
+            except msgspec.ValidationError as error:
+                expected = str(error).partition(" - ")[0].replace("Expected `int`", "must be")
+                raise ConfError(f"the replicas of {role} {expected}, and not {count}") from None
+        return replace(self._conf, **stages)
+
+
+def _with_twins(card: Device, doubled: Collection[str]) -> Device:
+    twins = (need for need in card.needs if need.name.partition(".")[0] in doubled)
+    return dataclasses.replace(card, needs=(*card.needs, *twins))

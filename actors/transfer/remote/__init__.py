@@ -1,0 +1,1 @@
+"""Moves tensors between hosts through an outside store."""

@@ -1,0 +1,82 @@
+"""The openYuanrong data system.
+
+Its client holds the GIL in every call, and takes a minute to close if its worker is dead.
+"""
+
+import os
+import re
+import socket
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from yr.datasystem import KVClient  # type: ignore[import-untyped,import-not-found,unused-ignore]
+
+from actors.transfer.remote.backends.base import StoreFault
+
+T = TypeVar("T")
+
+# When the client finds its worker back, it reconnects, and loses the answer to a running call.
+_TRIES = 2
+# Or else each porter leaves log files of its own, with a line for every call.
+_QUIET = {
+    "DATASYSTEM_CLIENT_LOG_WITHOUT_PID": "true",
+    "DATASYSTEM_LOG_MONITOR_ENABLE": "false",
+    "DATASYSTEM_MIN_LOG_LEVEL": "2",
+}
+
+
+class Client:
+    def __init__(self, host: str, port: int, timeout_s: float) -> None:
+        os.environ.update(_QUIET | os.environ)
+        try:
+            ip = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0]
+        except OSError as error:
+            raise StoreFault(str(error)) from None
+        try_ms = round(timeout_s * 1000 / _TRIES)
+        self._worker = _call(lambda: _connect(ip, port, try_ms))
+
+    def put(self, name: str, data: memoryview, expiry_s: int) -> None:
+        _call(lambda: self._worker.set(name, data, ttl_second=expiry_s))
+
+    def get(self, name: str) -> bytes | None:
+        return _call(lambda: self._find(name))
+
+    def delete(self, names: Sequence[str]) -> None:
+        if kept := _call(lambda: self._worker.delete(list(names))):
+            raise StoreFault(f"{len(kept)} of {len(names)} keys could not be deleted")
+
+    def _find(self, name: str) -> bytes | None:
+        try:
+            data: bytes | None = self._worker.get([name])[0]
+        except RuntimeError as error:
+            if str(error).startswith("code: [Key not found]"):
+                return None
+            raise
+        return data
+
+
+def _connect(ip: object, port: int, timeout_ms: int) -> Any:
+    worker = KVClient(ip, port, timeout_ms, req_timeout_ms=timeout_ms)
+    worker.init()
+    return worker
+
+
+def _call(call: Callable[[], T]) -> T:
+    reasons = []
+    for _ in range(_TRIES):
+        try:
+            return call()
+        except RuntimeError as error:
+            reasons.append(_gist(" ".join(str(error).split())))
+            if "RPC_RECV_TIMEOUT" not in str(error):
+                raise StoreFault(reasons[-1]) from None
+    raise StoreFault(max(reasons, key=len), spent=True)
+
+
+def _gist(error: str) -> str:
+    """Without the trace. A full store often shows only among the retries, so those stay."""
+    parts = re.match(r"code: \[(.*?)\], msg: \[(.*?)(?:,? traceId|\. Detail|\. RPC|\]$)", error)
+    if parts is None:
+        return error
+    retries = re.search(r"Retry detail: \[ (.*?) \]", error)
+    return f"{parts[1]}: {parts[2]}" + (f" (its tries: {retries[1]})" if retries else "")

@@ -1,0 +1,114 @@
+"""Puts items together from their parcels, in the room that the inbox grants them. Pure."""
+
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from actors.messages import Collected, Delivered, Handle, Item, Parcel
+from actors.transfer.extents import cut
+from actors.transfer.remote.store_calls import HANGING_S, Download, Outcome
+
+
+@dataclass(eq=False)
+class Assembly:
+    """One item, for one request, until its last parcel is in."""
+
+    id: str
+    item: Item
+    # Those that are in the store.
+    parcels: deque[Parcel] = field(default_factory=deque)
+    # Its pin in the inbox, once it has room.
+    handle: Handle | None = None
+    # Another request has brought the same embeddings meanwhile.
+    needless: bool = False
+
+
+class Receiver:
+    def __init__(
+        self,
+        ask_room: Callable[[Assembly], None],
+        tell: Callable[[Collected | Delivered], None],
+        unpin: Callable[[Handle, Item | None], None],
+        fail: Callable[[str, str, str], None],
+    ) -> None:
+        """`unpin` takes the item if it is whole, and `fail` an id, a key and a cause."""
+        self._ask_room, self._tell, self._unpin, self._fail = ask_room, tell, unpin, fail
+        self._assemblies: dict[tuple[str, str], Assembly] = {}
+        # For whom the errand is, and when it began.
+        self._running: tuple[Assembly, float] | None = None
+
+    def add(self, parcel: Parcel) -> None:
+        key = parcel.id, parcel.item.key
+        if parcel.offset == 0:
+            self._assemblies[key] = Assembly(parcel.id, parcel.item)
+            self._ask_room(self._assemblies[key])
+        if (assembly := self._assemblies.get(key)) is not None:  # or else its request has failed
+            assembly.parcels.append(parcel)
+            self._skip_needless(assembly)
+
+    def granted(self, assembly: Assembly, handle: Handle | None) -> None:
+        """With no handle, the item is there already."""
+        if self._is_wanted(assembly):
+            assembly.handle, assembly.needless = handle, handle is None
+            self._skip_needless(assembly)
+        elif handle is not None:
+            self._unpin(handle, None)
+
+    def refused(self, assembly: Assembly, cause: str) -> None:
+        if self._is_wanted(assembly):
+            self._fail(assembly.id, assembly.item.key, cause)
+            self.drop(assembly.id)
+
+    def drop(self, id: str) -> None:
+        for key in [key for key in self._assemblies if key[0] == id]:
+            assembly = self._assemblies.pop(key)
+            # The room of a running download must not be reused until it has ended.
+            if assembly.handle and (self._running is None or self._running[0] is not assembly):
+                self._unpin(assembly.handle, None)
+
+    def working(self) -> set[str]:
+        """The requests that wait for a call with a deadline."""
+        return {assembly.id for assembly in self._ready()}
+
+    def next(self, now: float) -> Download | None:
+        """Each errand is followed by `done`."""
+        for assembly in self._ready():
+            assert assembly.handle is not None
+            self._running, parcel = (assembly, now), assembly.parcels[0]
+            return Download(parcel.name, cut(assembly.handle.extents, parcel.offset, parcel.length))
+        return None
+
+    def done(self, failure: Outcome, now: float) -> None:
+        assert self._running is not None
+        (assembly, began), self._running = self._running, None
+        if not self._is_wanted(assembly):
+            assert assembly.handle is not None
+            self._unpin(assembly.handle, None)
+        elif failure is None:
+            self._collect(assembly)
+        if failure is not None:
+            victims = [assembly]
+            if now - began > HANGING_S:
+                victims += self._ready()
+            for victim in victims:
+                self.refused(victim, failure)
+
+    def _ready(self) -> list[Assembly]:
+        return [each for each in self._assemblies.values() if each.handle and each.parcels]
+
+    def _is_wanted(self, assembly: Assembly) -> bool:
+        return self._assemblies.get((assembly.id, assembly.item.key)) is assembly
+
+    def _skip_needless(self, assembly: Assembly) -> None:
+        while assembly.needless and assembly.parcels:
+            self._collect(assembly)
+
+    def _collect(self, assembly: Assembly) -> None:
+        parcel, item = assembly.parcels.popleft(), assembly.item
+        self._tell(Collected(assembly.id, parcel.name))
+        if parcel.offset + parcel.length == item.size:
+            del self._assemblies[assembly.id, item.key]
+            if assembly.handle is not None:
+                self._unpin(assembly.handle, item)
+            if item.readers is None:
+                self._tell(Delivered(assembly.id))

@@ -1,0 +1,154 @@
+"""Cuts items into parcels, and keeps those in the outside store within a quota. Pure."""
+
+import itertools
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from actors.messages import Handle, Item, Parcel
+from actors.transfer.extents import cut
+from actors.transfer.remote.store_calls import (
+    HANGING_S,
+    PARCEL_EXPIRY_S,
+    Delete,
+    Outcome,
+    Upload,
+    Verify,
+)
+
+# A little under a power of two, so that a store's own header does not round it up.
+PARCEL_BYTES = (1 << 20) - 256
+_SWEEP_PARCELS = 4
+SWEEP_RETRY_S = 1.0
+
+
+@dataclass(eq=False)
+class Shipment:
+    id: str
+    item: Item
+    # Its pin in the outbox.
+    handle: Handle
+    # Embeddings stay cached, so damage to them has to be found at this end too.
+    verified: bool
+    sent: int = 0
+
+
+class Sender:
+    """Items go one after another. So a receiver that has given room to an item is sure to get the
+    rest of it: the quota that its parcels free goes to no other."""
+
+    def __init__(
+        self,
+        prefix: str,
+        quota_bytes: int,
+        announce: Callable[[Parcel], None],
+        unpin: Callable[[Handle, bool], None],
+        fail: Callable[[str, str, str], None],
+    ) -> None:
+        """`unpin` takes whether the item is damaged, and `fail` an id, a key and a cause."""
+        self.stored_bytes = 0
+        self.put_bytes = 0  # in all its life
+        self._names = (f"{prefix}-{number}" for number in itertools.count())
+        self._quota_bytes = quota_bytes
+        self._parcel_bytes = max(1, min(PARCEL_BYTES, quota_bytes // 2))
+        self._announce, self._unpin, self._fail = announce, unpin, fail
+        self._queue: deque[Shipment] = deque()
+        # Since when each item that is not yet sent has been waiting, for room or in the queue.
+        self._due: dict[tuple[str, str], float] = {}
+        self._uncollected: dict[str, Parcel] = {}
+        # The length of each parcel that is to be deleted, and when it will have expired anyway.
+        self._garbage: dict[str, tuple[int, float]] = {}
+        self._sweep_at = 0.0
+        # The errand, when it began, and for whom.
+        self._running: tuple[Verify | Upload | Delete, float, Shipment | None] | None = None
+
+    def expect(self, id: str, key: str, now: float) -> None:
+        """Comes before `add`, as soon as the item's writer asks for room."""
+        self._due[id, key] = now
+
+    def add(self, shipment: Shipment) -> None:
+        self._queue.append(shipment)
+
+    def collected(self, name: str, now: float) -> None:
+        if (parcel := self._uncollected.pop(name, None)) is not None:
+            self._garbage[name] = parcel.length, now + PARCEL_EXPIRY_S
+
+    def drop(self, id: str, now: float) -> None:
+        for name in [name for name, parcel in self._uncollected.items() if parcel.id == id]:
+            self.collected(name, now)
+        self._halt(id)
+
+    def working(self) -> set[str]:
+        """The requests that wait for a call with a deadline, or behind other requests' parcels."""
+        queued = {shipment.id for shipment in self._queue}
+        if self._running is not None:
+            return queued
+        return queued - {parcel.id for parcel in self._uncollected.values()}
+
+    def next(self, now: float) -> Verify | Upload | Delete | None:
+        """Each errand is followed by `done`."""
+        self._forget([name for name, (_, gone_at) in self._garbage.items() if gone_at <= now])
+        head = self._queue[0] if self._queue else None
+        length = min(self._parcel_bytes, head.item.size - head.sent) if head else 0
+        errand: Verify | Upload | Delete
+        if now >= self._sweep_at and len(self._garbage) >= (_SWEEP_PARCELS if head else 1):
+            errand, head = Delete(list(self._garbage)), None
+        elif head is None:
+            return None
+        elif not head.verified:
+            errand = Verify(head.item.key, head.handle.extents, head.item.checksum)
+        elif self.stored_bytes + length <= self._quota_bytes:
+            errand = Upload(next(self._names), cut(head.handle.extents, head.sent, length))
+            self.stored_bytes += length
+            self.put_bytes += length
+        elif self._garbage:
+            errand = Delete(list(self._garbage))
+        else:
+            return None
+        self._running = errand, now, head
+        return errand
+
+    def done(self, failure: Outcome, now: float) -> None:
+        assert self._running is not None
+        (errand, began, shipment), self._running = self._running, None
+        wanted = bool(self._queue) and self._queue[0] is shipment
+        match errand:
+            case Delete(names) if failure is None:
+                self._forget(names)
+            case Delete():
+                self._sweep_at = now + SWEEP_RETRY_S
+            case Upload(name, extents):
+                length = sum(length for _, length in extents)
+                if shipment and wanted and failure is None:
+                    parcel = Parcel(shipment.id, shipment.item, name, shipment.sent, length)
+                    self._uncollected[name] = parcel
+                    shipment.sent += length
+                    self._announce(parcel)
+                else:  # even a put that failed may have landed
+                    self._garbage[name] = length, now + PARCEL_EXPIRY_S
+        if shipment is not None:
+            shipment.verified = True
+            if not wanted or failure is not None or shipment.sent == shipment.item.size:
+                if wanted:
+                    self._due.pop((shipment.id, self._queue.popleft().item.key), None)
+                self._unpin(shipment.handle, failure is not None and isinstance(errand, Verify))
+        if failure is not None:
+            victims = {shipment.id: shipment.item.key} if shipment and wanted else {}
+            if now - began > HANGING_S:
+                # A sweep may have begun long before the store's return, and before they came.
+                latest = now - (HANGING_S if shipment is None else 0.0)
+                victims = dict(due for due, since in self._due.items() if since <= latest) | victims
+            for id, key in victims.items():
+                self._fail(id, key, failure)
+                # Its parcels stay until its owner has heard, or the reader would blame the store.
+                self._halt(id)
+
+    def _halt(self, id: str) -> None:
+        self._due = {due: since for due, since in self._due.items() if due[0] != id}
+        for shipment in [each for each in self._queue if each.id == id]:
+            self._queue.remove(shipment)
+            if self._running is None or self._running[2] is not shipment:
+                self._unpin(shipment.handle, False)
+
+    def _forget(self, names: list[str]) -> None:
+        self.stored_bytes -= sum(self._garbage.pop(name)[0] for name in names)

@@ -1,0 +1,1 @@
+"""Writes small random checkpoints in the published formats."""

@@ -1,0 +1,1 @@
+"""Stand-ins for a cluster on one machine: network namespaces, Ray, stores and toy actors."""

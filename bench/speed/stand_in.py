@@ -1,0 +1,53 @@
+"""Vigil with a model that does no work, which shows what all the rest can carry.
+
+    python -m bench.speed.stand_in --conf conf/epd.toml
+
+It takes the flags of `python -m supervisor`. The API, the scheduler, the mailboxes and the
+hand-over are the real ones, and the KV that crosses has its true size.
+"""
+
+import sys
+from collections.abc import Sequence
+from unittest.mock import patch
+
+from actors.engine_core.actor import EngineCore
+from npu.batch import Chunk, Draw
+from npu.config.spec import ModelSpec
+from supervisor.__main__ import main
+
+# Ordinary words and parts of words, in the usual vocabularies.
+TOKENS = range(1000, 2000)
+
+
+class IdleModel:
+    description = "a stand-in that does no work"
+
+    def __init__(self, spec: ModelSpec, **_: object) -> None:
+        self._head_bytes = spec.kv_bytes_per_token // spec.text.kv_heads
+
+    def warm_up(self) -> None:
+        pass
+
+    def capture_graphs(self) -> None:
+        pass
+
+    def step(self, chunks: Sequence[Chunk]) -> list[Draw | None]:
+        ends = (chunk.start + len(chunk.tokens) for chunk in chunks if chunk.sampling is not None)
+        return [Draw(TOKENS[end % len(TOKENS)], 0.0) for end in ends]
+
+    def read_kv(self, blocks: list[int], start: int, end: int, heads: range) -> memoryview:
+        return memoryview(bytes((end - start) * len(heads) * self._head_bytes))
+
+    def write_kv(self, *_: object) -> None:
+        pass
+
+
+class IdleEngine(EngineCore):
+    async def start(self) -> None:
+        with patch("actors.engine_core.model_worker.LanguageRunner", IdleModel):
+            await super().start()
+
+
+if __name__ == "__main__":
+    with patch.dict("actors.topology._ENTRIES", engine_core="bench.speed.stand_in:IdleEngine"):
+        sys.exit(main())

@@ -1,0 +1,292 @@
+// The Python module. setup.py compiles it once for each instruction set, under the name in MODULE.
+//
+// A kernel's function checks its arguments and returns an operation bound to them. `run` does a
+// list of operations with the GIL released, as often as it is asked to.
+#define PY_SSIZE_T_CLEAN
+#include <Python.h>
+
+#include <mutex>
+
+#include "arrays.h"
+#include "attention.h"
+#include "choice.h"
+#include "greedy.h"
+#include "heads.h"
+
+namespace {
+
+struct Operation {
+  Arrays arrays;
+  Run run;
+};
+
+constexpr const char* kCapsule = "npu.backends.cpu.kernels.Operation";
+
+template <class... Targets>
+void parse(PyObject* tuple, const char* format, Targets*... targets) {
+  if (!PyArg_ParseTuple(tuple, format, targets...)) throw PythonError{};
+}
+
+Activation activation_named(const std::string& name) {
+  if (name == "gelu") return Activation::kGelu;
+  if (name == "swiglu") return Activation::kSwiglu;
+  require(name == "none", "unknown activation");
+  return Activation::kNone;
+}
+
+// (words, bias, groups, zeros, scales)
+Projection packed_projection(PyObject* tuple, int inputs, Arrays& arrays) {
+  PyObject* objects[5];
+  parse(tuple, "OOOOO", &objects[0], &objects[1], &objects[2], &objects[3], &objects[4]);
+  require(inputs % kPacked == 0, "x has the wrong shape");
+  const Array& words = arrays.hold("a weight", objects[0], kInt32, {kAny, inputs / kPacked, kAny});
+  const auto* groups = arrays.hold("groups", objects[2], kInt32, {inputs}).data<int32_t>();
+  const Array& zeros = arrays.hold("zeros", objects[3], kUint8, {kAny, kAny});
+  const int outputs = zeros.size(1), strips = words.size(0), width = words.size(2);
+  require(width > 0 && strips == ceil_div(outputs, width) && (strips == 1 || width == kStripWidth),
+          "a weight has the wrong shape");
+  const Array& scales = arrays.hold("scales", objects[4], kFloat32, {zeros.size(0), outputs});
+  const auto exists = [count = zeros.size(0)](int group) { return 0 <= group && group < count; };
+  require(std::all_of(groups, groups + inputs, exists), "a group is outside the scales");
+  const float* bias = arrays.optional("a bias", objects[1], {outputs});
+  return {words.view.buf, bias, outputs, scales.data<float>(),
+          groups, zeros.data<uint8_t>(), width, inputs / kPacked};
+}
+
+// (weight, bias, units). `format` becomes the weight's.
+Projection float_projection(PyObject* tuple, int inputs, Arrays& arrays, char& format) {
+  PyObject *weight_object, *bias, *units;
+  parse(tuple, "OOO", &weight_object, &bias, &units);
+  const Array& weight = arrays.hold("a weight", weight_object, kAnyFloat, {kAny, inputs});
+  require(!format || format == weight.format(), "the weights differ in dtype");
+  format = weight.format();
+  const int outputs = weight.size(0);
+  return {weight.view.buf, arrays.optional("a bias", bias, {outputs}), outputs,
+          arrays.optional("units", units, {outputs})};
+}
+
+// linear(x, out, (projection, ...), packed, (weight, bias, eps), activation, residual, rounding)
+void bind_linear(PyObject* args, Operation& operation) {
+  PyObject *x_object, *out, *projections, *norm_weight, *norm_bias;
+  const char* activation;
+  int packed, residual, rounding;
+  Linear op{};
+  parse(args, "OOO!p(OOf)spC", &x_object, &out, &PyTuple_Type, &projections, &packed, &norm_weight,
+        &norm_bias, &op.norm_eps, &activation, &residual, &rounding);
+  Arrays& arrays = operation.arrays;
+  const Array& x = arrays.hold("x", x_object, kFloat32, {kAny, kAny});
+  op.x = x.data<float>(), op.rows = x.size(0), op.inputs = x.size(1);
+  op.norm_weight = arrays.optional("the norm's weight", norm_weight, {op.inputs});
+  op.norm_bias = arrays.optional("the norm's bias", norm_bias, {op.inputs});
+  op.activation = activation_named(activation), op.residual = residual;
+
+  char format = 0;
+  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(projections); i++) {
+    PyObject* item = PyTuple_GET_ITEM(projections, i);
+    op.projections.push_back(packed ? packed_projection(item, op.inputs, arrays)
+                                    : float_projection(item, op.inputs, arrays, format));
+    op.outputs += op.projections.back().outputs;
+  }
+  require(op.inputs > 0 && op.outputs > 0, "the weights are empty");
+  if (op.activation == Activation::kSwiglu) {
+    op.outputs /= 2;
+    require(op.projections.size() == 2 && op.projections[0].outputs == op.projections[1].outputs,
+            "SwiGLU takes two weights of one shape");
+  }
+  op.out = arrays.output<float>("out", out, {op.rows, op.outputs});
+
+  if (op.rows == 0) operation.run = [](Pool&) {};
+  else if (packed) operation.run = packed_kernel(op, rounding);
+  else with_type(format, [&](auto t) { operation.run = float_kernel<decltype(t)>(op, rounding); });
+}
+
+// find_units(weight, units)
+void bind_find_units(PyObject* args, Operation& operation) {
+  PyObject* objects[2];
+  parse(args, "OO", &objects[0], &objects[1]);
+  const Array& weight = operation.arrays.hold("a weight", objects[0], "H", {kAny, kAny});
+  const int outputs = weight.size(0), inputs = weight.size(1);
+  require(inputs > 0, "the weights are empty");
+  float* units = operation.arrays.output<float>("units", objects[1], {outputs});
+  operation.run = [=, rows = weight.data<BFloat16>()](Pool& pool) {
+    pool.for_each(outputs, [&](int r) {
+      units[r] = unit_of_row(rows + size_t(r) * inputs, inputs);
+    });
+  };
+}
+
+// normalize_heads(qkv, weights, eps)
+void bind_normalize_heads(PyObject* args, Operation& operation) {
+  PyObject* objects[2];
+  float eps;
+  parse(args, "OOf", &objects[0], &objects[1], &eps);
+  const Array& qkv =
+      operation.arrays.hold("qkv", objects[0], kFloat32, {kAny, kAny}, PyBUF_WRITABLE);
+  const Array& weights = operation.arrays.hold("weights", objects[1], kFloat32, {kAny, kAny});
+  const int heads = weights.size(0), dim = weights.size(1);
+  require(int64_t(heads) * dim <= qkv.size(1), "qkv has fewer heads than the weights");
+  const HeadNorm op{qkv.data<float>(), weights.data<float>(), qkv.size(0), qkv.size(1),
+                    heads, dim, eps};
+  operation.run = [op](Pool& pool) { op.run(pool); };
+}
+
+// The arguments (qkv, pages, rows, tables, other) that the two attention operations share.
+struct PagedArguments {
+  Paged kv;
+  float* qkv;
+  char format;
+  PyObject* other;
+
+  PagedArguments(PyObject* args, Arrays& arrays) {
+    PyObject* objects[4];
+    parse(args, "OOOOO", &objects[0], &objects[1], &objects[2], &objects[3], &other);
+    const Array& heads = arrays.hold("qkv", objects[0], kFloat32, {kAny, kAny}, PyBUF_WRITABLE);
+    const Array& pages = arrays.hold("pages", objects[1], kAnyFloat,
+                                     {kAny, kAny, 2, kBlockSize, kAny}, PyBUF_WRITABLE);
+    const Array& rows = arrays.hold("rows", objects[2], kInt32, {heads.size(0), 3});
+    const Array& tables = arrays.hold("tables", objects[3], kInt32, {kAny});
+    const int kv_heads = pages.size(1), dim = pages.size(4);
+    require(0 < dim && dim <= kMaxHeadDim && dim % 2 == 0, "head_dim must be even and at most 256");
+    const int queries = heads.size(1) / dim - 2 * kv_heads;
+    require(heads.size(1) % dim == 0 && kv_heads > 0 && queries > 0 && queries % kv_heads == 0,
+            "qkv does not hold whole groups of the cache's heads");
+    kv = {pages.view.buf,   pages.size(0), queries,                kv_heads,      dim,
+          rows.data<Row>(), rows.size(0),  tables.data<int32_t>(), tables.size(0)};
+    qkv = heads.data<float>(), format = pages.format();
+  }
+};
+
+// store_kv(qkv, pages, rows, tables, rotary)
+void bind_store_kv(PyObject* args, Operation& operation) {
+  const PagedArguments a(args, operation.arrays);
+  const int rows = a.kv.row_count;
+  const float* rotary = operation.arrays.optional("rotary", a.other, {rows, a.kv.head_dim});
+  with_type(a.format, [&](auto element) {
+    using T = decltype(element);
+    operation.run = [a, rotary](Pool& pool) { store_kv<T>(pool, a.kv, a.qkv, rotary); };
+  });
+}
+
+// attend(qkv, pages, rows, tables, out)
+void bind_attend(PyObject* args, Operation& operation) {
+  const PagedArguments a(args, operation.arrays);
+  const int rows = a.kv.row_count, width = a.kv.heads * a.kv.head_dim;
+  float* out = operation.arrays.output<float>("out", a.other, {rows, width});
+  with_type(a.format, [&](auto element) {
+    using T = decltype(element);
+    operation.run = [a, out](Pool& pool) {
+      AttentionKernel<Fastest<T>, T>(a.kv, a.qkv, out).run(pool);
+    };
+  });
+}
+
+// greedy(logits, tokens, logprobs)
+void bind_greedy(PyObject* args, Operation& operation) {
+  PyObject* objects[3];
+  parse(args, "OOO", &objects[0], &objects[1], &objects[2]);
+  Arrays& arrays = operation.arrays;
+  const Array& logits = arrays.hold("logits", objects[0], kFloat32, {kAny, kAny});
+  const int rows = logits.size(0), vocab = logits.size(1);
+  require(vocab > 0, "the vocabulary is empty");
+  auto* tokens = arrays.output<int32_t>("tokens", objects[1], {rows});
+  auto* logprobs = arrays.output<float>("logprobs", objects[2], {rows});
+  operation.run = [=, first = logits.data<float>()](Pool& pool) {
+    pool.for_each(rows, [&](int r) {
+      greedy(first + size_t(r) * vocab, vocab, tokens + r, logprobs + r);
+    });
+  };
+}
+
+template <void (*Bind)(PyObject*, Operation&)>
+PyObject* bind(PyObject* args) {
+  auto operation = std::make_unique<Operation>();
+  Bind(args, *operation);
+  PyObject* capsule = PyCapsule_New(operation.get(), kCapsule, [](PyObject* self) {
+    delete static_cast<Operation*>(PyCapsule_GetPointer(self, kCapsule));
+  });
+  if (capsule) operation.release();
+  return capsule;
+}
+
+struct Team {
+  explicit Team(int threads) : pool(threads) {}
+  Pool pool;
+  std::mutex turn;
+};
+
+// Started by the first run, at the size that it asks for. A forked child starts its own.
+Team* team = nullptr;
+
+// run((operation, ...), first, threads) stops after about 10 ms, and returns where to go on from.
+PyObject* run(PyObject* args) {
+  PyObject* capsules;
+  int next, threads;
+  parse(args, "O!ii", &PyTuple_Type, &capsules, &next, &threads);
+  require(threads > 0, "there must be a thread");
+  require(next >= 0, "there is no such operation");
+  std::vector<Operation*> operations(PyTuple_GET_SIZE(capsules));
+  for (size_t i = 0; i < operations.size(); i++) {
+    PyObject* capsule = PyTuple_GET_ITEM(capsules, i);
+    operations[i] = static_cast<Operation*>(PyCapsule_GetPointer(capsule, kCapsule));
+    if (!operations[i]) throw PythonError{};
+  }
+  if (!team) team = new Team(threads);
+  // Not a destructor: retaking the GIL ends a daemon thread at exit, by unwinding its stack.
+  std::exception_ptr failure;
+  PyThreadState* python = PyEval_SaveThread();
+  try {
+    const std::lock_guard lock(team->turn);
+    const auto end = std::chrono::steady_clock::now() + std::chrono::milliseconds(10);
+    while (size_t(next) < operations.size()) {
+      operations[next++]->run(team->pool);
+      if (std::chrono::steady_clock::now() > end) break;
+    }
+  } catch (const std::exception&) {
+    failure = std::current_exception();
+  }
+  PyEval_RestoreThread(python);
+  if (failure) std::rethrow_exception(failure);
+  return PyLong_FromLong(next);
+}
+
+// Whether this build multiplies bfloat16 weights in fixed point, given `find_units`.
+PyObject* wants_units(PyObject*, PyObject*) { return PyBool_FromLong(kFixedBeatsBFloat16); }
+
+template <PyObject* (*Function)(PyObject*)>
+PyObject* exported(PyObject*, PyObject* args) {
+  try {
+    return Function(args);
+  } catch (const PythonError&) {
+  } catch (const std::bad_alloc&) {
+    PyErr_NoMemory();
+  } catch (const std::invalid_argument& error) {
+    PyErr_SetString(PyExc_ValueError, error.what());
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+  }
+  return nullptr;
+}
+
+PyMethodDef methods[] = {
+    {"linear", exported<bind<bind_linear>>, METH_VARARGS, nullptr},
+    {"find_units", exported<bind<bind_find_units>>, METH_VARARGS, nullptr},
+    {"normalize_heads", exported<bind<bind_normalize_heads>>, METH_VARARGS, nullptr},
+    {"store_kv", exported<bind<bind_store_kv>>, METH_VARARGS, nullptr},
+    {"attend", exported<bind<bind_attend>>, METH_VARARGS, nullptr},
+    {"greedy", exported<bind<bind_greedy>>, METH_VARARGS, nullptr},
+    {"run", exported<run>, METH_VARARGS, nullptr},
+    {"wants_units", wants_units, METH_NOARGS, nullptr},
+    {},
+};
+
+}  // namespace
+
+#define PASTE(a, b) a##b
+#define INIT(name) PASTE(PyInit_, name)
+
+PyMODINIT_FUNC INIT(MODULE)() {
+  static PyModuleDef definition = {PyModuleDef_HEAD_INIT, Py_STRINGIFY(MODULE), nullptr, -1,
+                                   methods};
+  pthread_atfork(nullptr, nullptr, [] { team = nullptr; });
+  return PyModule_Create(&definition);
+}

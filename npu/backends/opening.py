@@ -1,0 +1,70 @@
+"""Opens the back end that a model's spec asks for, and tests it before any weight is loaded."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from pkgutil import resolve_name
+
+import torch
+
+from npu.backends.accelerator import Accelerator
+from npu.backends.base import Backend
+from npu.backends.choice import choose_backend
+from npu.backends.reference import ReferenceBackend
+from npu.backends.self_test.checks import HostChecks, Shapes
+from npu.backends.self_test.device_checks import DeviceChecks
+from npu.backends.self_test.findings import Finding, act_on, examine
+from npu.config.spec import DType, ModelError, ModelSpec
+from npu.distributed.ranks import RankError
+from npu.platform.claim import claim
+from npu.platform.errors import Guard
+from npu.platform.kinds import KINDS
+from npu.runner.progress import Abandoned
+
+Tick = Callable[[str], None]
+
+
+def open_tested(
+    spec: ModelSpec, kernels: str | None, card: int, shapes: Shapes, need_bytes: int, tick: Tick
+) -> Backend:
+    """Raises ModelError if it cannot run here, or if a failed self-test is to refuse the start."""
+    backend = open_backend(spec.device, card, kernels or spec.kernels, spec.dtype, tick, need_bytes)
+    for finding in self_test(backend, shapes, spec.dtype):
+        act_on(finding, backend.device, spec.on_self_test_failure)
+    if backend.replaced:
+        backend.description += f"; plain torch for {', '.join(backend.replaced)}"
+    return backend
+
+
+def open_backend(
+    kind: str, card: int, kernels: str, dtype: DType, tick: Tick, need_bytes: int = 0
+) -> Backend:
+    if kind == "cpu":
+        return choose_backend(kernels, dtype, tick)
+    device = claim(kind, card, need_bytes, tick)
+    if kernels == "reference":
+        plain = Accelerator(device, dtype, tick)
+        plain.block_size = KINDS[kind].block_size
+        return plain
+    backend: Backend = resolve_name(KINDS[kind].backend)(device, dtype, tick)
+    return backend
+
+
+def self_test(backend: Backend, shapes: Shapes, dtype: DType) -> Iterator[Finding]:
+    rounding: torch.dtype = getattr(torch, dtype)
+    if not isinstance(backend, Accelerator):
+        checks = HostChecks(shapes, rounding).by_name()
+        return examine(backend, ReferenceBackend(_ignore), checks, rounding)
+    plain = Accelerator(torch.device("cpu"), "float32", _ignore)
+    plain.block_size = backend.block_size
+    return examine(backend, plain, DeviceChecks(shapes, rounding).by_name(), rounding)
+
+
+def guard(spec: ModelSpec, card: int) -> AbstractContextManager[None]:
+    """Surrounds all work on a card. What it raises, if not a DeviceFault, can be survived."""
+    if spec.device == "cpu":
+        return nullcontext()
+    return Guard(f"{spec.device}:{card}", Abandoned, ModelError, RankError)
+
+
+def _ignore(label: str) -> None:
+    pass

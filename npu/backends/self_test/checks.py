@@ -1,0 +1,151 @@
+"""The self-test's inputs for the operations of `Backend`: small, but with a model's heads."""
+
+from dataclasses import dataclass, replace
+from typing import Self
+
+import torch
+from torch import Tensor
+
+from npu.backends.base import Backend, Linear, Norm, Projection
+from npu.backends.self_test.findings import Check
+from npu.batch import Chunk
+from npu.config.spec import BLOCK_SIZE, ModelSpec
+from npu.distributed.shard import Shard
+from npu.quantization.config import PACKED
+from npu.quantization.gptq import Groups
+from npu.runner.paging import KVCache, Paging
+
+_OUTPUTS = 64
+# Back ends have one kernel for a lone row, one for a few and one for many.
+_ROWS = (1, 2, 65)
+_CPU_WIDTH = 256
+
+
+@dataclass(frozen=True)
+class Shapes:
+    """Of one rank's share of a language model, or of a vision tower."""
+
+    heads: int
+    kv_heads: int
+    head_dim: int
+    hidden: int
+    inner: int
+    is_tower: bool = False
+    # The inputs that share a scale: None for float weights, and 0 for all of them.
+    group_size: int | None = None
+
+    @classmethod
+    def of_shard(cls, spec: ModelSpec, shard: Shard) -> Self:
+        group_size = 0 if spec.int8_at_load else None
+        if spec.quantization is not None:
+            group_size = spec.quantization.group_size or 0
+        heads = (len(shard.heads), len(shard.kv_heads), spec.text.head_dim)
+        return cls(*heads, spec.text.hidden, len(shard.intermediate), group_size=group_size)
+
+    @classmethod
+    def of_tower(cls, spec: ModelSpec) -> Self:
+        assert spec.vision is not None
+        heads, hidden = spec.vision.heads, spec.vision.hidden
+        return cls(heads, heads, hidden // heads, hidden, spec.vision.intermediate, is_tower=True)
+
+
+class Checks:
+    """Each is named after the operator that it runs."""
+
+    def __init__(self, shapes: Shapes, dtype: torch.dtype) -> None:
+        self.shapes, self.dtype = shapes, dtype
+
+    def prepare(self, backend: Backend) -> Tensor:
+        shapes, results = self.shapes, []
+        norm = Norm(1 + self.noise(shapes.hidden, seed=1) / 4, None, 1e-6)
+        first, second = (self.projection(shapes.hidden, seed, bias=seed == 2) for seed in (2, 3))
+        linears = [
+            Linear((first, second), norm),
+            Linear((first, second), norm, "swiglu"),
+            Linear((self.projection(shapes.inner, 4, bias=shapes.is_tower),), residual=True),
+        ]
+        if shapes.is_tower:
+            linears.append(Linear((first,), replace(norm, bias=norm.weight - 1), "gelu"))
+        for linear in linears:
+            kernel = backend.prepare(linear)
+            for rows in _ROWS:
+                out = self.input(backend, rows, linear.outputs, seed=5)
+                kernel(self.input(backend, rows, linear.projections[0].inputs), out)
+                results.append(out)
+        return self.result(backend, *results)
+
+    def normalize_heads(self, backend: Backend) -> Tensor:
+        shapes, qkv = self.shapes, self.qkv(backend, 3)
+        weight = 1 + self.noise(shapes.heads + shapes.kv_heads, shapes.head_dim, seed=1) / 4
+        backend.normalize_heads(qkv, Norm(backend.place(weight), None, 1e-6))
+        return self.result(backend, qkv)
+
+    def noise(self, *shape: int, seed: int = 0) -> Tensor:
+        """Float32 on the host, with values that the dtype holds exactly."""
+        values = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+        return values.to(self.dtype).float()
+
+    def input(self, backend: Backend, *shape: int, seed: int = 0) -> Tensor:
+        return backend.place(self.noise(*shape, seed=seed).to(backend.dtype))
+
+    def qkv(self, backend: Backend, rows: int) -> Tensor:
+        shapes = self.shapes
+        return self.input(backend, rows, (shapes.heads + 2 * shapes.kv_heads) * shapes.head_dim)
+
+    def rotary(self, backend: Backend, rows: int) -> Tensor:
+        angles = 2 * self.noise(rows, self.shapes.head_dim // 2, seed=6)
+        return backend.place(torch.cat([angles.cos(), angles.sin()], dim=1))
+
+    def projection(self, inputs: int, seed: int, *, bias: bool) -> Projection:
+        offsets = self.noise(_OUTPUTS, seed=seed) if bias else None
+        if self.shapes.group_size is None or inputs % PACKED:
+            weight = self.noise(_OUTPUTS, inputs, seed=seed) / inputs**0.5
+            return Projection(weight.to(self.dtype), offsets)
+        of_input = torch.arange(inputs, dtype=torch.int32) // (self.shapes.group_size or inputs)
+        tables = (int(of_input[-1]) + 1, _OUTPUTS)
+        levels = self.noise(inputs // PACKED, _OUTPUTS * PACKED, seed=seed) * 32 + 128
+        zeros = self.noise(*tables, seed=seed) * (8 if self.shapes.group_size else 0) + 128
+        scales = (1 + self.noise(*tables, seed=seed + 1).abs()) / (64 * inputs**0.5)
+        words = levels.clamp(0, 255).to(torch.uint8).view(torch.int32)
+        groups = Groups(of_input, zeros.to(torch.uint8), scales.to(self.dtype).float())
+        return Projection(words, offsets, groups)
+
+    def result(self, backend: Backend, *tensors: Tensor) -> Tensor:
+        return backend.download(torch.cat([each.float().flatten() for each in tensors]))
+
+
+class HostChecks(Checks):
+    """They take milliseconds, since every restart waits for them."""
+
+    def __init__(self, shapes: Shapes, dtype: torch.dtype) -> None:
+        super().__init__(replace(shapes, hidden=_CPU_WIDTH, inner=_CPU_WIDTH), dtype)
+
+    def by_name(self) -> dict[str, Check]:
+        names = ("prepare", "normalize_heads", "store_kv", "attend", "greedy")
+        return {name: getattr(self, name) for name in names}
+
+    def store_kv(self, backend: Backend) -> Tensor:
+        pages, paging = self._cache()
+        qkv = self.qkv(backend, len(paging.rows))
+        backend.store_kv(qkv, self.rotary(backend, len(qkv)), pages, paging)
+        return self.result(backend, qkv[:, : self.shapes.heads * self.shapes.head_dim], pages)
+
+    def attend(self, backend: Backend) -> Tensor:
+        pages, paging = self._cache()
+        out = backend.empty(len(paging.rows), self.shapes.heads * self.shapes.head_dim)
+        backend.attend(self.qkv(backend, len(out)), pages, paging, out)
+        return self.result(backend, out)
+
+    def greedy(self, backend: Backend) -> Tensor:
+        tokens, logprobs = torch.tensor(backend.greedy(4 * self.noise(3, 1001))).unbind(1)
+        return torch.cat([tokens % 2, tokens % 3, tokens / 500, logprobs])
+
+    def _cache(self) -> tuple[Tensor, Paging]:
+        """A prompt's later chunk and a decoding sequence, over blocks that are full of noise."""
+        cache = KVCache(1, 5, self.shapes.kv_heads, self.shapes.head_dim, self.dtype)
+        (pages,) = cache.layers
+        pages.copy_(self.noise(*pages.shape, seed=7))
+        chunks = [Chunk([0] * 20, BLOCK_SIZE - 2, [3, 0, 4]), Chunk([0], BLOCK_SIZE + 1, [2, 1])]
+        paging = Paging.empty(21, 5)
+        paging.load_causal(chunks, cache)
+        return pages, paging

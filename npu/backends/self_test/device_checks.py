@@ -1,0 +1,102 @@
+"""The self-test's inputs for an accelerator's operators."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npu.backends.accelerator import OPERATORS, Accelerator
+from npu.backends.self_test.checks import Checks
+from npu.backends.self_test.findings import Check
+from npu.runner.device_paging import Batch, Segments, Span
+
+_BLOCKS = 7
+
+
+class DeviceChecks(Checks):
+    def by_name(self) -> dict[str, Check]:
+        """Of the operators that these shapes need."""
+        unused = {"segment_attention"}
+        if self.shapes.is_tower:
+            unused = {"write_kv", "paged_attention", "keep_likeliest", "normalize_heads"}
+        if self.shapes.group_size is None:
+            unused.add("int8")
+        return {name: getattr(self, name) for name in OPERATORS if name not in unused}
+
+    def rms_norm(self, backend: Accelerator) -> Tensor:
+        x, weight = (self.input(backend, *s, self.shapes.hidden, seed=len(s)) for s in ([3], []))
+        return self.result(backend, backend.rms_norm(x * 4, weight, 1e-6))
+
+    def swiglu(self, backend: Accelerator) -> Tensor:
+        out = backend.empty(3, self.shapes.inner)
+        backend.swiglu(self.input(backend, 3, 2 * self.shapes.inner), out)
+        return self.result(backend, out)
+
+    def int8(self, backend: Accelerator) -> Tensor:
+        results = []
+        for inputs in (self.shapes.hidden, self.shapes.inner):
+            parts = [self.projection(inputs, seed, bias=seed == 1) for seed in (1, 2)]
+            if parts[0].groups is not None:
+                product = backend.int8(parts)
+                results += [product(self.input(backend, rows, inputs)) for rows in (1, 65)]
+        return self.result(backend, *results)
+
+    def rotate(self, backend: Accelerator) -> Tensor:
+        heads = self.qkv(backend, 5).view(5, -1, self.shapes.head_dim)
+        backend.rotate(heads[:, : -self.shapes.kv_heads], self.rotary(backend, 5))
+        return self.result(backend, heads)
+
+    def write_kv(self, backend: Accelerator) -> Tensor:
+        pages, batch = self._pages(backend), self._batches(backend)[0]
+        _, keys, values = self._heads(backend, len(batch.rows))
+        backend.write_kv(keys, values, pages, batch)
+        return self.result(backend, pages[..., : self.shapes.head_dim])
+
+    def paged_attention(self, backend: Accelerator) -> Tensor:
+        pages, results = self._pages(backend), []
+        for batch in self._batches(backend):
+            queries, _, _ = self._heads(backend, len(batch.rows))
+            results.append(out := backend.empty(*queries.shape))
+            backend.paged_attention(queries, pages, batch, out)
+        return self.result(backend, *results)
+
+    def segment_attention(self, backend: Accelerator) -> Tensor:
+        segments = Segments.of([64, 64, 12, 200], self.shapes.head_dim, backend.upload)
+        queries, keys, values = self._heads(backend, len(segments.rows))
+        out = backend.empty(*queries.shape)
+        backend.segment_attention(queries, keys, values, segments, out)
+        return self.result(backend, out)
+
+    def keep_likeliest(self, backend: Accelerator) -> Tensor:
+        """Each token is far less likely than the last, so that no rounding moves an edge."""
+        vocab, results = 2048, []
+        logits = -self.noise(4, vocab).argsort(dim=1, stable=True).float()
+        top_p = backend.place(torch.tensor([1.0, 0.9, 0.5, 0.75]))
+        for largest in (40, 1500):
+            top_k = backend.place(torch.tensor([largest, vocab, 5, 3], dtype=torch.int32))
+            kept = backend.keep_likeliest(backend.place(logits.clone()), top_k, top_p, largest)
+            results.append(kept > -torch.inf)
+        return self.result(backend, *results)
+
+    def _heads(self, backend: Accelerator, rows: int) -> tuple[Tensor, Tensor, Tensor]:
+        """Queries are large, so that attention is sharp and a wrong key shows."""
+        heads = self.qkv(backend, rows).view(rows, -1, self.shapes.head_dim)
+        count, kv_count = self.shapes.heads, self.shapes.kv_heads
+        return heads[:, :count].mul_(2), heads[:, count:-kv_count], heads[:, -kv_count:]
+
+    def _pages(self, backend: Accelerator) -> Tensor:
+        head_dim = self.shapes.head_dim
+        shape = (2, _BLOCKS, backend.block_size, self.shapes.kv_heads, head_dim)
+        pages = self.input(backend, *shape, seed=7)
+        return functional.pad(pages, (0, backend.page_width(head_dim) - head_dim))
+
+    def _batches(self, backend: Accelerator) -> list[Batch]:
+        """A later chunk, a first chunk and a decoding sequence together; then decoding alone."""
+        size = backend.block_size
+        mixed: list[Span] = [
+            (size - 3, 2 * size + 2, [5, 0, 3]),
+            (0, 4, [6]),
+            (size, size + 1, [2, 1]),
+        ]
+        decoding = [(end - 1, end, blocks) for _, end, blocks in mixed]
+        head_dim = self.shapes.head_dim
+        return [Batch.of(spans, size, head_dim, backend.upload) for spans in (mixed, decoding)]

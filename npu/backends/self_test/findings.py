@@ -1,0 +1,93 @@
+"""Runs each of a back end's fused operators once, against plain torch in float32 on the host."""
+
+import logging
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from npu.backends.base import Backend
+from npu.config.spec import ModelError
+from npu.platform.errors import DeviceFault, classify, is_lasting
+
+log = logging.getLogger(__name__)
+
+# Of the largest expected value. A wrong operator is off by about as much as that value itself.
+_TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
+
+# Gives its results on the host. Its inputs are the same on every back end.
+Check = Callable[[Any], Tensor]
+
+
+class Disagreement(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Finding:
+    operator: str
+    # Why it cannot be used, if it cannot.
+    failure: str | None = None
+
+    def __str__(self) -> str:
+        return f"{self.operator}: " + (f"FAILED, {self.failure}" if self.failure else "ok")
+
+
+def examine(
+    backend: Backend, plain: Backend, checks: Mapping[str, Check], dtype: torch.dtype
+) -> Iterator[Finding]:
+    """Replaces each operator that fails with `plain`'s, so that later checks build on sound ones.
+
+    Raises DeviceFault if one leaves the device unusable.
+    """
+    for name, check in checks.items():
+        if getattr(type(backend), name) is getattr(type(plain), name):
+            continue
+        backend.pace.mark(f"the self-test of {name}")
+        expected = check(plain)
+        if failure := _failure(backend, check, expected, dtype):
+            backend.fall_back(name, type(plain))
+            if again := _failure(backend, check, expected, dtype):
+                raise DeviceFault(
+                    f"{name} failed its self-test on {backend.device} ({failure}), and then so did "
+                    f'plain torch ({again}); model.kernels = "reference" runs no fused operator'
+                )
+        yield Finding(name, failure)
+
+
+def act_on(finding: Finding, device: torch.device, policy: str) -> None:
+    """`policy` is model.on_self_test_failure."""
+    if finding.failure is None:
+        return
+    problem = f"{finding.operator} failed its self-test on {device}: {finding.failure}"
+    if policy == "refuse":
+        raise ModelError(f'{problem}; model.on_self_test_failure is "refuse"')
+    log.warning("%s; plain torch takes its place, which is slower", problem)
+
+
+def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
+    """Raises Disagreement unless they differ by no more than rounding to `dtype` explains."""
+    if actual.shape != expected.shape:
+        raise Disagreement(f"its result is {list(actual.shape)}, not {list(expected.shape)}")
+    error = float((actual.float() - expected.float()).abs().max())
+    allowed = _TOLERANCES[dtype] * float(expected.abs().max())
+    if not error <= allowed:
+        raise Disagreement(f"it is off by {error:.3g}, where rounding explains {allowed:.3g}")
+
+
+def explain(error: Exception, device: torch.device) -> str:
+    """Why an operator is of no use. Raises DeviceFault if the fault is not the operator's alone."""
+    if is_lasting(error):
+        raise classify(error, str(device)) from error
+    kind = "" if isinstance(error, Disagreement) else f"{type(error).__name__}: "
+    return kind + " ".join(str(error).split())[:300]
+
+
+def _failure(backend: Backend, check: Check, expected: Tensor, dtype: torch.dtype) -> str | None:
+    try:
+        require_close(check(backend), expected, dtype)
+    except Exception as error:
+        return explain(error, backend.device)
+    return None

@@ -1,0 +1,133 @@
+"""The bytes that a runner holds, from the model's config files alone. Free of torch.
+
+`widened` is for the reference back end, which keeps a float32 copy of each float matrix.
+"""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from npu.config.spec import DTYPE_BYTES, ModelSpec
+from npu.distributed.shard import Shard
+from npu.platform.kinds import KINDS
+from npu.quantization.config import PACKED
+from npu.runner.progress import SLICE_ROWS
+
+_FLOAT = 4  # activations, biases, norms and scales are float32
+_INDEX = 4
+# Tensors of one logit for each token of the vocabulary, while a token is drawn.
+_SAMPLING_ROWS = 8
+
+
+class Weights(NamedTuple):
+    total: int
+    # Of those, what is a view of the checkpoint's files, and so shared with other processes.
+    mapped: int
+
+
+def language_weights(spec: ModelSpec, shard: Shard, widened: bool = False) -> Weights:
+    return _sum(_language_parts(spec, shard, shard.size > 1, widened))
+
+
+def mapped_by_ranks(spec: ModelSpec, size: int, widened: bool = False) -> int:
+    """What `size` ranks map between them. Two may map the same KV head."""
+    return _sum(_language_parts(spec, Shard.of(spec), size > 1, widened)).mapped
+
+
+def vision_weights(spec: ModelSpec, widened: bool = False) -> Weights:
+    assert spec.vision is not None
+    return _floats(spec, spec.vision.parameters(spec.text.hidden), widened=widened)
+
+
+def kv_block_bytes(spec: ModelSpec, shard: Shard) -> int:
+    text, kind = spec.text, KINDS.get(spec.device)
+    width = kind.page_width(text.head_dim) if kind else text.head_dim
+    return text.layers * 2 * len(shard.kv_heads) * width * spec.block_size * DTYPE_BYTES[spec.dtype]
+
+
+def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: int) -> int:
+    """At the peak of a step of up to `tokens` tokens, from up to `sequences` sequences."""
+    text = spec.text
+    attended, inner = len(shard.heads) * text.head_dim, len(shard.intermediate)
+    qkv = attended + 2 * len(shard.kv_heads) * text.head_dim
+    layer = _layer_floats(text.hidden, qkv, attended, inner) + text.head_dim
+    logits = len(shard.vocab)
+    if shard.size > 1:
+        # A partial sum and a padded share on each rank; on rank 0, all shares and their join.
+        layer += text.hidden
+        logits += len(shard.vocab) + (0 if shard.rank else 2 * text.vocab)
+    rows = min(max(sequences, SLICE_ROWS), tokens)  # a prompt is scored so many rows at a time
+    return _FLOAT * (tokens * layer + rows * logits + _SAMPLING_ROWS * text.vocab)
+
+
+def vision_activations(spec: ModelSpec) -> int:
+    """At the peak of the largest image that the processor's options allow."""
+    vision = spec.vision
+    assert vision is not None
+    hidden, stored = vision.hidden, DTYPE_BYTES[spec.dtype]
+    floats = _layer_floats(hidden, 3 * hidden, hidden, vision.intermediate) + hidden // vision.heads
+    patch = _FLOAT * floats + 2 * hidden * stored
+    pixels = (vision.patch_size * vision.merge) ** 2 * 3 * _FLOAT
+    row = pixels + 2 * spec.embedding_bytes_per_token
+    return vision.max_patches * patch + vision.max_rows * row
+
+
+def _layer_floats(hidden: int, qkv: int, attended: int, inner: int) -> int:
+    """For each row: the layer's own buffers, and a kernel's copy of its widest input."""
+    return hidden + qkv + attended + inner + max(hidden, attended, inner)
+
+
+def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> Iterator[Weights]:
+    text, gptq = spec.text, spec.quantization
+    hidden, inner = text.hidden, len(shard.intermediate)
+    queries, keys = (len(heads) * text.head_dim for heads in (shard.heads, shard.kv_heads))
+
+    def projection(outputs: int, inputs: int, all_inputs: int | None = None) -> Weights:
+        """Only a slice of a file's whole rows is mapped, and GPTQ's rows are inputs."""
+        by_inputs = all_inputs is not None
+        if gptq is None and spec.int8_at_load and inputs % PACKED == 0:
+            return _int8(outputs, inputs)
+        if gptq is None:
+            return _floats(spec, outputs * inputs, copied=cut and by_inputs, widened=widened)
+        groups = gptq.groups((all_inputs or inputs) if gptq.desc_act else inputs)
+        tables = groups * outputs * (1 + _FLOAT) + inputs * _INDEX
+        return Weights(outputs * inputs + tables, outputs * inputs if by_inputs or not cut else 0)
+
+    vectors = 2 * hidden + text.qkv_bias * (queries + 2 * keys) + text.output_bias * hidden
+    vectors += text.mlp_bias * (2 * inner + hidden) + text.qk_norm * (queries + keys)
+    layer = [projection(outputs, hidden) for outputs in (queries, keys, keys, inner, inner)]
+    layer.append(projection(hidden, queries, text.heads * text.head_dim))
+    layer.append(projection(hidden, inner, text.intermediate))
+    for total, mapped in [*layer, Weights(_FLOAT * vectors, 0)]:
+        yield Weights(text.layers * total, text.layers * mapped)
+
+    table = len(shard.vocab) * hidden
+    yield _floats(spec, table)
+    yield Weights(_FLOAT * hidden, 0)
+    if spec.int8_at_load and hidden % PACKED == 0:
+        yield _int8(len(shard.vocab), hidden)
+    elif widened or not text.tied_embeddings or _is_converted_on_card(spec):
+        yield _floats(spec, table, widened=widened)
+
+
+def _is_converted_on_card(spec: ModelSpec) -> bool:
+    """As bfloat16 is for a V100. The embedding table stays as stored, so a tied head is a copy."""
+    stored, dtype = spec.stored_dtype, spec.dtype
+    return spec.device != "cpu" and stored != dtype and DTYPE_BYTES[stored] <= DTYPE_BYTES[dtype]
+
+
+def _int8(outputs: int, inputs: int) -> Weights:
+    """Quantized at load, and mapped from the weight cache."""
+    mapped = outputs * (inputs + _FLOAT)
+    return Weights(mapped + outputs + inputs * _INDEX, mapped)
+
+
+def _floats(spec: ModelSpec, count: int, *, copied: bool = False, widened: bool = False) -> Weights:
+    stored, widest = DTYPE_BYTES[spec.stored_dtype], DTYPE_BYTES[spec.dtype]
+    if spec.device != "cpu":
+        return Weights(count * widest, 0)
+    total = count * (_FLOAT if widened else min(stored, widest))
+    return Weights(total, 0 if copied or widened or stored > widest else total)
+
+
+def _sum(parts: Iterator[Weights]) -> Weights:
+    return Weights(*map(sum, zip(*parts, strict=True)))

@@ -1,0 +1,127 @@
+"""The language model's shape, in the terms that all the families share. Free of torch."""
+
+from typing import Annotated
+
+import msgspec
+
+from npu.config.config_file import Config, ModelError, convert, require, section
+
+Count = Annotated[int, msgspec.Meta(gt=0)]
+Positive = Annotated[float, msgspec.Meta(gt=0)]
+
+
+class _Scaling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="rope_type"):
+    """A setting that we do not know would change the answers, so it is refused."""
+
+
+class Unscaled(_Scaling, frozen=True, tag="default"):
+    pass
+
+
+class Llama3Scaling(_Scaling, frozen=True, tag="llama3"):
+    factor: Positive
+    low_freq_factor: Positive
+    high_freq_factor: Positive
+    trained_positions: Count = msgspec.field(name="original_max_position_embeddings")
+
+    def __post_init__(self) -> None:
+        if self.high_freq_factor <= self.low_freq_factor:
+            raise ValueError("high_freq_factor must exceed low_freq_factor")
+
+
+class Yarn(_Scaling, frozen=True, tag="yarn"):
+    factor: Annotated[float, msgspec.Meta(ge=1)]
+    trained_positions: Count = msgspec.field(name="original_max_position_embeddings")
+    attention_factor: Positive | None = None
+    beta_fast: Positive = 32.0
+    beta_slow: Positive = 1.0
+
+
+_SCALINGS: dict[str, type[_Scaling]] = {"default": Unscaled, "llama3": Llama3Scaling, "yarn": Yarn}
+
+
+class TextSpec(msgspec.Struct, frozen=True):
+    """Fields carry config.json's names on the wire, and transformers' defaults for Llama."""
+
+    layers: Count = msgspec.field(name="num_hidden_layers", default=32)
+    hidden: Count = msgspec.field(name="hidden_size", default=4096)
+    intermediate: Count = msgspec.field(name="intermediate_size", default=11008)
+    heads: Count = msgspec.field(name="num_attention_heads", default=32)
+    kv_heads: int = msgspec.field(name="num_key_value_heads", default=0)
+    head_dim: int = 0
+    vocab: Count = msgspec.field(name="vocab_size", default=32000)
+    max_positions: Count = msgspec.field(name="max_position_embeddings", default=2048)
+    norm_eps: float = msgspec.field(name="rms_norm_eps", default=1e-6)
+    tied_embeddings: bool = msgspec.field(name="tie_word_embeddings", default=False)
+    rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
+    rope_scaling: Unscaled | Llama3Scaling | Yarn = Unscaled()
+    # M-RoPE: how many of a head's pairs turn with a token's time, its row and its column.
+    mrope_section: tuple[Count, Count, Count] | None = None
+    qkv_bias: bool = False
+    output_bias: bool = False
+    mlp_bias: bool = False
+    # Each query and key head has an RMSNorm before it is rotated.
+    qk_norm: bool = False
+
+
+def read_text(
+    config: Config,
+    *,
+    qkv_bias: bool = False,
+    output_bias: bool = False,
+    mlp_bias: bool = False,
+    qk_norm: bool = False,
+    mrope_section: tuple[int, int, int] | None = None,
+) -> TextSpec:
+    """The keywords are the family's to decide. Its `mrope_section` is only a default."""
+    require(config, "hidden_act", "silu")
+    require(config, "rope_interleaved", False)
+    require(config, "partial_rotary_factor", 1.0)
+    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
+    own = {
+        "qkv_bias": qkv_bias,
+        "output_bias": output_bias,
+        "mlp_bias": mlp_bias,
+        "qk_norm": qk_norm,
+        "mrope_section": mrope_section and rope.pop("mrope_section", mrope_section),
+        "rope_theta": rope.pop("rope_theta", config.get("rope_theta", 10000.0)),
+        "rope_scaling": _read_scaling(rope, multimodal=mrope_section is not None),
+    }
+    text = convert(config | own, TextSpec)
+    text = msgspec.structs.replace(
+        text,
+        kv_heads=text.kv_heads or text.heads,
+        head_dim=text.head_dim or text.hidden // text.heads,
+        max_positions=max(text.max_positions, _stretched_positions(text)),
+    )
+    if text.kv_heads < 1 or text.heads % text.kv_heads:
+        raise ModelError(f"config.json: {text.heads} heads cannot share {text.kv_heads} KV heads")
+    if text.head_dim < 2 or text.head_dim % 2:
+        raise ModelError(f"config.json: a head size of {text.head_dim} cannot be rotated in pairs")
+    if text.mrope_section and sum(text.mrope_section) != text.head_dim // 2:
+        raise ModelError(
+            f"config.json: mrope_section {list(text.mrope_section)} does not add up to "
+            f"the {text.head_dim // 2} pairs of a head"
+        )
+    return text
+
+
+def _read_scaling(rope: Config, multimodal: bool) -> _Scaling:
+    kind = str(rope.get("rope_type", rope.get("type", "default")))
+    if kind == "mrope" and multimodal:
+        kind = "default"
+    if kind not in _SCALINGS:
+        raise ModelError(
+            f"config.json: rope scaling of type {kind!r} is not supported; "
+            f"supported: {', '.join(_SCALINGS)}"
+        )
+    require(rope, "partial_rotary_factor", 1.0)
+    settled = ("rope_type", "type", "partial_rotary_factor")
+    settings = {key: value for key, value in rope.items() if key not in settled}
+    return convert(settings, _SCALINGS[kind], f"config.json: rope scaling of type {kind!r}")
+
+
+def _stretched_positions(text: TextSpec) -> int:
+    """Qwen's way to turn YaRN on leaves max_position_embeddings at the trained length."""
+    scaling = text.rope_scaling
+    return int(scaling.factor * scaling.trained_positions) if isinstance(scaling, Yarn) else 0

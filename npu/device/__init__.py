@@ -1,1 +1,0 @@
-"""What all accelerators share, apart from their operators. Only some modules here load torch."""

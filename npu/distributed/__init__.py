@@ -1,0 +1,1 @@
+"""Tensor parallel: shards, process groups and collectives."""

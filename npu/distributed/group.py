@@ -1,0 +1,199 @@
+"""One rank of several: it keeps in step with the others, also when its share of a step fails."""
+
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import NoReturn, Protocol
+
+import torch
+from torch import Tensor
+
+from npu.backends.accelerator import Accelerator
+from npu.distributed.process_group import open_process_group
+from npu.distributed.ranks import Collective, OutOfStep, RankError, RankOutOfMemory, Ranks
+from npu.platform.errors import classify, names_memory_fault
+
+_REPORT_BYTES = 256
+# Gloo sums in a ring, whose 2 (size - 1) hops in a row are all the cost of a small tensor. Up to
+# this size, each rank sends its own to all the others instead, in one hop.
+_ONE_HOP_BYTES = 256 << 10
+
+
+class Witness(Protocol):
+    """Shows a judge outside the process who is waiting for whom."""
+
+    def reach(self, collective: int) -> None:
+        """This rank is about to wait in the group's collective of that number."""
+
+    def leave(self) -> None: ...
+
+    def strand(self, cause: str) -> NoReturn:
+        """The collective broke, most likely since a peer has died. The group cannot be mended."""
+
+
+class Group(Ranks):
+    """One rank of several. To be called from one thread, and `connect` first."""
+
+    def __init__(self, rank: int, size: int, witness: Witness) -> None:
+        self.rank, self.size = rank, size
+        # For fault injection: the next share that is gathered from this rank is NaN.
+        self.spoil = False
+        self._witness = witness
+        self._card: Accelerator | None = None
+        self._device, self._dtype = torch.device("cpu"), torch.float32
+        self._reached = 0
+        self._in_step = self._is_unplanned = False
+        self._plan: deque[Collective] = deque()
+
+    def run_on(self, card: Accelerator) -> None:
+        self._card, self._device, self._dtype = card, card.device, card.dtype
+        card.pace.waiting = self._waiting_for_card
+
+    def connect(self, rendezvous: int) -> None:
+        """Waits for all ranks, which have the same memfd."""
+        with self._waiting():
+            self._peers = open_process_group(self._device.type, rendezvous, self.rank, self.size)
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        collective = Collective("all_reduce", *tensor.shape)
+        if tensor.nbytes > _ONE_HOP_BYTES or self._card is not None:
+            self._take(collective)
+            with self._waiting():
+                self._peers.allreduce([tensor]).wait()
+            return
+        parts = tensor.expand(self.size, -1, -1).clone()
+        others = [rank for rank in range(self.size) if rank != self.rank]
+        self._take(collective)
+        with self._waiting():
+            receipts = [self._peers.recv([parts[rank]], rank, 0) for rank in others]
+            for work in receipts + [self._peers.send([tensor], rank, 0) for rank in others]:
+                work.wait()
+        torch.sum(parts, 0, out=tensor)
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        if self.spoil:
+            tensor, self.spoil = torch.full_like(tensor, torch.nan), False
+        parts = self._room_for(tensor)  # while a failure still leaves this collective in the plan
+        self._take(Collective("gather", *tensor.shape))
+        self._gather(tensor, parts)
+        return [] if self.rank else parts
+
+    @contextmanager
+    def step(self, plan: Iterable[Collective]) -> Iterator[None]:
+        self._plan, self._in_step = deque(plan), True
+        try:
+            yield
+            if self._plan:
+                raise RuntimeError(f"the step left out {self._plan[0]}")
+        except Exception as error:
+            self._finish(error)
+            raise
+        if (failure := self._finish(None)) is not None:
+            raise failure
+
+    @contextmanager
+    def unplanned(self, instead_of: int = 0, *, launches: bool = True) -> Iterator[None]:
+        for _ in range(instead_of):
+            self._plan.popleft()
+        was_in_step, self._in_step, self._is_unplanned = self._in_step, True, True
+        try:
+            yield
+        except Exception as error:
+            self._raise_memory_fault(error)
+            if launches:
+                raise OutOfStep(f"{error!r}, among collectives that had no plan") from error
+            raise
+        finally:
+            self._in_step, self._is_unplanned = was_in_step, False
+
+    def all_agree(self, assents: bool) -> bool:
+        assert self._card is not None
+        with self.unplanned():
+            self.all_reduce(dissent := self._card.upload(torch.tensor([[float(not assents)]])))
+            return not self._card.download(dissent).item()
+
+    def _take(self, collective: Collective) -> None:
+        if self._is_unplanned:
+            return
+        if not self._plan or self._plan[0] != collective:
+            raise RuntimeError(f"{collective} is not next in the step's plan")
+        self._plan.popleft()
+
+    def _finish(self, error: Exception | None) -> RankError | None:
+        """Attends what is left of the plan, and tells rank 0 how the step went here."""
+        try:
+            while self._plan:
+                kind, rows, width = self._plan[0]
+                share = torch.full((rows, width), torch.nan, dtype=self._dtype, device=self._device)
+                (self.all_reduce if kind == "all_reduce" else self.gather)(share)
+            reports = self._exchange(_encode(error))
+        except Exception as second:
+            self._raise_memory_fault(second)
+            raise OutOfStep(f"{second!r}, while ending a step after {error!r}") from second
+        self._in_step = False
+        return next(filter(None, map(_decode, range(self.size), reports)), None)
+
+    def _exchange(self, report: Tensor) -> list[Tensor]:
+        """Every rank's report, on rank 0's host."""
+        card = self._card
+        report = card.upload(report) if card else report
+        self._gather(report, reports := self._room_for(report))
+        reports = list(card.download(torch.stack(reports))) if card else reports
+        return [] if self.rank else reports
+
+    def _room_for(self, tensor: Tensor) -> list[Tensor]:
+        is_needed = self._card is not None or not self.rank
+        return list(tensor.new_empty(self.size, *tensor.shape)) if is_needed else []
+
+    def _gather(self, tensor: Tensor, parts: list[Tensor]) -> None:
+        with self._waiting():
+            if self._card is not None:
+                self._peers.allgather([parts], [tensor]).wait()  # older HCCLs have no gather
+            else:
+                self._peers.gather([parts] if parts else [], [tensor]).wait()
+
+    @contextmanager
+    def _waiting(self) -> Iterator[None]:
+        self._reached += 1
+        self._witness.reach(self._reached)
+        try:
+            yield
+        except Exception as error:
+            self._raise_memory_fault(error)
+            self._witness.strand(f"collective {self._reached} broke: {error}")
+        self._witness.leave()
+
+    @contextmanager
+    def _waiting_for_card(self) -> Iterator[None]:
+        """A card's collectives are only launched. It is here that a rank waits for the others."""
+        if not self._in_step:
+            yield
+            return
+        self._witness.reach(self._reached)
+        try:
+            yield
+        finally:
+            self._witness.leave()
+
+    def _raise_memory_fault(self, error: Exception) -> None:
+        """Wherever it comes to light, it is this card's own, and must count against it."""
+        if self._card is not None and names_memory_fault(str(error)):
+            raise classify(error, str(self._device)) from error
+
+
+def share_threads(size: int) -> None:
+    """Cuts this process's threads to its share: together, the ranks use what one engine would."""
+    torch.set_num_threads(max(1, torch.get_num_threads() // size))
+
+
+def _encode(error: Exception | None) -> Tensor:
+    kind = "MemoryError" if isinstance(error, MemoryError) else type(error).__name__
+    text = b"" if error is None else f"{kind}: {error}".encode(errors="replace")
+    padded = bytearray(text[:_REPORT_BYTES].ljust(_REPORT_BYTES, b"\0"))
+    return torch.frombuffer(padded, dtype=torch.int32)  # a type that every library carries
+
+
+def _decode(rank: int, report: Tensor) -> RankError | None:
+    if not (cause := report.numpy().tobytes().rstrip(b"\0").decode(errors="replace")):
+        return None
+    return (RankOutOfMemory if cause.startswith("MemoryError:") else RankError)(rank, cause)

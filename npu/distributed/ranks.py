@@ -1,0 +1,74 @@
+"""The ranks that compute one model together, and the collectives that join their shares."""
+
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+from typing import Literal, NamedTuple
+
+from torch import Tensor
+
+from npu.backends.accelerator import Accelerator
+
+
+class Collective(NamedTuple):
+    """One entry of a step's plan: what is done to activations [rows, width]."""
+
+    kind: Literal["all_reduce", "gather"]
+    rows: int
+    width: int
+
+
+class RankError(Exception):
+    """Another rank could not compute its share of a step. The group is still in step."""
+
+    def __init__(self, rank: int, cause: str) -> None:
+        super().__init__(cause)
+        self.rank = rank
+
+
+class RankOutOfMemory(RankError, MemoryError):
+    pass
+
+
+class OutOfStep(BaseException):
+    """No handler of a step's errors may catch it: the next step would meet the wrong collective."""
+
+
+class Ranks:
+    """As it stands, the group of one. `npu.distributed.group` has that of several."""
+
+    rank = 0
+    size = 1
+
+    def run_on(self, card: Accelerator) -> None:
+        """Says that the tensors will be on this card. It comes before all else."""
+
+    def all_reduce(self, tensor: Tensor) -> None:
+        """Replaces `tensor`, on every rank, with the sum of all the ranks' tensors."""
+
+    def gather(self, tensor: Tensor) -> list[Tensor]:
+        """Every rank's tensor, all of one shape, on rank 0. An empty list on the others."""
+        return [tensor]
+
+    @contextmanager
+    def step(self, plan: Iterable[Collective]) -> Iterator[None]:
+        """The block in which every rank does the collectives of `plan`, in that order.
+
+        A rank that raises in it still attends the rest of them, with NaN for its share, so the
+        group stays in step. It then raises its error, and rank 0 a RankError.
+        """
+        yield
+
+    @contextmanager
+    def unplanned(self, instead_of: int = 0, *, launches: bool = True) -> Iterator[None]:
+        """A block whose all-reduces are in no plan, or stand for the plan's next few, as a graph's.
+
+        Nobody knows how many it had launched when it raised, so that is OutOfStep.
+        """
+        yield
+
+    def all_agree(self, assents: bool) -> bool:
+        """Between steps, on a card. Every rank gets the same answer."""
+        return assents
+
+
+ALONE = Ranks()

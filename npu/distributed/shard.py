@@ -1,0 +1,70 @@
+"""Which part of the language model each tensor-parallel rank holds. Free of torch."""
+
+from dataclasses import dataclass
+from typing import Self
+
+from npu.config.spec import ModelError, ModelSpec
+from npu.quantization.config import PACKED
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    rank: int
+    size: int
+    heads: range
+    # Where there are fewer than ranks, several ranks hold the same one.
+    kv_heads: range
+    # Of the MLP's width: whole quantization groups, so the ranks' shares may differ.
+    intermediate: range
+    # No rank has more than rank 0, so the others pad their logits to its length to gather them.
+    vocab: range
+
+    @classmethod
+    def of(cls, spec: ModelSpec, rank: int = 0, size: int = 1) -> Self:
+        """Raises ModelError for a size that does not work, with those that do."""
+        if not 0 <= rank < size:
+            raise ValueError(f"there is no rank {rank} among {size}")
+        if obstacle := _obstacle(spec, size):
+            sizes = ", ".join(map(str, workable_sizes(spec)))
+            raise ModelError(f"tensor parallel {size} {obstacle}; sizes that work: {sizes}")
+        text = spec.text
+        first_kv_head = rank * text.kv_heads // size
+        return cls(
+            rank,
+            size,
+            heads=_share(text.heads, rank, size),
+            kv_heads=range(first_kv_head, first_kv_head + max(text.kv_heads // size, 1)),
+            intermediate=_share(text.intermediate, rank, size, _mlp_unit(spec)),
+            vocab=_share(text.vocab, rank, size),
+        )
+
+
+def features(heads: range, head_dim: int) -> range:
+    """The rows or columns of a projection that belong to `heads`."""
+    return range(heads.start * head_dim, heads.stop * head_dim)
+
+
+def workable_sizes(spec: ModelSpec) -> list[int]:
+    return [size for size in range(1, spec.text.heads + 1) if not _obstacle(spec, size)]
+
+
+def _obstacle(spec: ModelSpec, size: int) -> str | None:
+    text = spec.text
+    if text.heads % size:
+        return f"does not divide the model's {text.heads} attention heads"
+    if text.kv_heads % size and size % text.kv_heads:
+        return f"neither divides the model's {text.kv_heads} KV heads nor is a multiple of them"
+    if (units := -(-text.intermediate // _mlp_unit(spec))) < size:
+        return f"is more than the {units} parts that the model's MLP can be cut into"
+    return None
+
+
+def _mlp_unit(spec: ModelSpec) -> int:
+    return (spec.quantization.group_size or PACKED) if spec.quantization else 1
+
+
+def _share(total: int, rank: int, size: int, unit: int = 1) -> range:
+    """Whole units, dealt as evenly as they go, with the spare ones to the first ranks."""
+    each, spare = divmod(-(-total // unit), size)
+    start, stop = (unit * (r * each + min(r, spare)) for r in (rank, rank + 1))
+    return range(start, min(stop, total))

@@ -1,0 +1,1 @@
+"""Idefics3 and SmolVLM. Its config and tiling load without torch."""

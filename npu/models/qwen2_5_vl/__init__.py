@@ -1,0 +1,1 @@
+"""Qwen2.5-VL. Its config and bounds load without torch."""

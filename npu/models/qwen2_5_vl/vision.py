@@ -1,0 +1,130 @@
+"""The vision half of Qwen2.5-VL: a tower that mostly attends within windows, and a merger.
+
+The tower takes an image of any size whole. Its patches are put in the order of their windows, so
+that each window is a sequence of its own to paged attention. A square is the patches that the
+merger makes one embedding row of; its patches stay adjacent throughout.
+"""
+
+from itertools import groupby, repeat
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from npu.backends.base import Backend, Linear, Norm, Projection
+from npu.config.spec import ModelSpec
+from npu.models.layers import Block, Dense, Transformer
+from npu.models.qwen2_5_vl.config import QwenVisionSpec
+from npu.models.rotary import frequencies
+from npu.weights.loader import Checkpoint
+
+_NORM_EPS = 1e-6
+# What is not paced by its arithmetic is done for this many squares at a time.
+_BAND = 256
+
+
+class QwenVision:
+    def __init__(
+        self, spec: ModelSpec, vision: QwenVisionSpec, weights: Checkpoint, backend: Backend
+    ) -> None:
+        self._vision, self._backend, self._pace = vision, backend, backend.pace
+        self._stored = spec.dtype
+        self._dtype: torch.dtype = getattr(torch, spec.dtype)
+        tower = weights.prefix("model.visual", "visual")
+        hidden, patch = vision.hidden, vision.patch_size
+
+        name = f"{tower}.patch_embed.proj.weight"
+        filters = weights.tensor(name, hidden, 3, vision.frames, patch, patch)
+        # Every frame is the same image, so the frames' filters add up to one.
+        self._patches = Dense(backend, Linear((Projection(filters.float().sum(2).flatten(1)),)))
+        self._frequencies = frequencies(vision.rope_theta, hidden // vision.heads // 2)
+
+        # Runs of layers, and whether each sees the whole image.
+        self._runs: list[tuple[Transformer, bool]] = []
+        for full, layers in groupby(range(vision.layers), lambda i: i in vision.full_layers):
+            blocks = (_block(vision, weights, backend, tower, i) for i in layers)
+            self._runs.append((Transformer(backend, blocks, hidden), full))
+
+        merged = hidden * vision.merge**2
+        norm = weights.vector(f"{tower}.merger.ln_q.weight", hidden)
+        self._norm = backend.place(norm.to(backend.dtype))
+        first = weights.projection(f"{tower}.merger.mlp.0", merged, merged, bias=True)
+        second = weights.projection(f"{tower}.merger.mlp.2", spec.text.hidden, merged, bias=True)
+        self._merger = Dense(backend, Linear((first,))), Dense(backend, Linear((second,)))
+
+    def __call__(self, pixels: Tensor) -> Tensor:
+        """Normalised pixels [3, height, width], in whole squares, to embedding rows."""
+        vision = self._vision
+        square = vision.patch_size * vision.merge
+        rows, columns = pixels.shape[1] // square, pixels.shape[2] // square
+        order, counts = _by_window(rows, columns, vision.window_size // square)
+        x, rotary = self._embed(pixels, order // columns, order % columns)
+
+        backend, head_dim = self._backend, vision.hidden // vision.heads
+        whole = backend.bidirectional([len(x)], head_dim)
+        windows = backend.bidirectional((counts * vision.merge**2).tolist(), head_dim)
+        # No layer's KV outlives it, so all use the same pages.
+        pages = backend.scratch_pages(windows, vision.heads, head_dim, self._stored)
+        for transformer, full in self._runs:
+            transformer(x, repeat(pages), whole if full else windows, rotary)
+        return self._merge(x, order)
+
+    def _embed(self, pixels: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
+        """The states and the rotations of the patches in the squares at `rows` and `columns`."""
+        vision, merge, patch = self._vision, self._vision.merge, self._vision.patch_size
+        cut = pixels.view(3, pixels.shape[1] // (merge * patch), merge, patch, -1, merge, patch)
+        squares = cut.permute(1, 4, 2, 5, 0, 3, 6)
+        within = torch.cartesian_prod(torch.arange(merge), torch.arange(merge))
+        x = self._backend.empty(len(rows), merge**2, vision.hidden)
+        rotary = torch.empty(len(rows), merge**2, vision.hidden // vision.heads)
+        for start in range(0, len(rows), _BAND):
+            self._pace.mark("patches")
+            band = slice(start, start + _BAND)
+            patches = squares[rows[band], columns[band]].contiguous().view(-1, 3 * patch**2)
+            self._patches(self._backend.upload(patches).to(x.dtype), x[band].flatten(0, 1))
+            places = torch.stack([rows[band], columns[band]], 1)[:, None] * merge + within
+            angles = (places[..., None] * self._frequencies).flatten(2)
+            torch.cat([angles.cos(), angles.sin()], dim=2, out=rotary[band])
+        return x.flatten(0, 1), self._backend.upload(rotary.flatten(0, 1))
+
+    def _merge(self, x: Tensor, order: Tensor) -> Tensor:
+        """A row for each square, back in reading order."""
+        (first, second), hidden = self._merger, self._vision.hidden
+        out = x.new_empty(len(order), second.outputs, dtype=self._dtype)
+        order = self._backend.upload(order)
+        if x.dtype == torch.float16:  # which the published towers' last layer can overflow
+            x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
+        squares = x.view(len(order), -1, hidden)
+        for start in range(0, len(order), _BAND):
+            self._pace.mark("merger")
+            band = slice(start, start + _BAND)
+            merged = functional.rms_norm(squares[band], [hidden], self._norm, _NORM_EPS).flatten(1)
+            # The exact GELU, where the back ends' is the tanh form.
+            out.index_copy_(0, order[band], second(functional.gelu(first(merged))).to(self._dtype))
+        return out
+
+
+def _by_window(rows: int, columns: int, side: int) -> tuple[Tensor, Tensor]:
+    """The squares' indexes, window after window, and how many each window has."""
+    window = torch.arange(rows)[:, None] // side * columns + torch.arange(columns) // side
+    windows, order = window.flatten().sort(stable=True)
+    return order, torch.unique_consecutive(windows, return_counts=True)[1]
+
+
+def _block(
+    vision: QwenVisionSpec, weights: Checkpoint, backend: Backend, tower: str, i: int
+) -> Block:
+    layer, hidden, inner = f"{tower}.blocks.{i}", vision.hidden, vision.intermediate
+
+    def projection(name: str, outputs: int, inputs: int = hidden) -> Projection:
+        return weights.projection(f"{layer}.{name}", outputs, inputs, bias=True)
+
+    def norm(name: str) -> Norm:
+        return weights.rms_norm(f"{layer}.{name}", hidden, _NORM_EPS)
+
+    qkv = Linear((projection("attn.qkv", 3 * hidden),), norm("norm1"))
+    output = Linear((projection("attn.proj", hidden),), residual=True)
+    gated = (projection("mlp.gate_proj", inner), projection("mlp.up_proj", inner))
+    up = Linear(gated, norm("norm2"), activation="swiglu")
+    down = Linear((projection("mlp.down_proj", hidden, inner),), residual=True)
+    return Block.of(f"vision layer {i}", backend, qkv, output, up, down)

@@ -1,0 +1,16 @@
+"""The model families that Vigil serves. Free of torch."""
+
+from npu.models import llama, qwen2, qwen3
+from npu.models.idefics3 import config as idefics3
+from npu.models.qwen2_5_vl import config as qwen2_5_vl
+
+VisionSpec = idefics3.Idefics3VisionSpec | qwen2_5_vl.QwenVisionSpec
+
+# By the name in config.json's `architectures`.
+FAMILIES = {
+    "Idefics3ForConditionalGeneration": idefics3.FAMILY,
+    "LlamaForCausalLM": llama.FAMILY,
+    "Qwen2ForCausalLM": qwen2.FAMILY,
+    "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl.FAMILY,
+    "Qwen3ForCausalLM": qwen3.FAMILY,
+}

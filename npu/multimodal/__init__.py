@@ -1,0 +1,1 @@
+"""What the vision families share: layouts, processor options and resizing."""

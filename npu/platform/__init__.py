@@ -1,0 +1,1 @@
+"""The host and its cards: what they are, and what they allow."""

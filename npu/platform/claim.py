@@ -1,0 +1,65 @@
+"""Makes a card ready for this process: selected, near, and with its memory free."""
+
+import logging
+import os
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from importlib import import_module
+
+import torch
+
+from npu.platform.cards import nearby_cpus
+from npu.platform.kinds import KINDS
+
+log = logging.getLogger(__name__)
+
+# A driver frees a dead process's memory in its own time, which can be most of a minute.
+MEMORY_WAIT_S = 60.0
+_POLL_S = 0.1
+# The host's share of a step is small, and waking a hundred threads for it would take longer.
+_HOST_THREADS = 4
+_MB = 1 << 20
+
+
+def claim(kind: str, card: int, need_bytes: int, tick: Callable[[str], None]) -> torch.device:
+    """For the calling thread. Raises MemoryError if the memory does not come free."""
+    name = f"{kind}:{card}"
+    tick(f"opening {name}")
+    _stay_near(name)  # first, so that the runtime's threads and pinned memory begin there
+    torch.set_num_threads(min(torch.get_num_threads(), _HOST_THREADS))
+    import_module(KINDS[kind].extension)
+    runtime = torch.get_device_module(kind)
+    runtime.set_device(card)
+    wait_for_memory(name, lambda: runtime.mem_get_info(card)[0], need_bytes, tick)
+    return torch.device(name)
+
+
+def wait_for_memory(
+    name: str, free_bytes: Callable[[], int], need_bytes: int, tick: Callable[[str], None]
+) -> None:
+    deadline, has_waited = time.monotonic() + MEMORY_WAIT_S, False
+    while (free := free_bytes()) < need_bytes:
+        lack = f"{name} has {free // _MB:,} MB free, and this worker needs {need_bytes // _MB:,}"
+        if time.monotonic() > deadline:
+            raise MemoryError(
+                f"{lack}, after a wait of {MEMORY_WAIT_S:g} s; "
+                "if the card is shared with other programs, lower memory.fraction"
+            )
+        if not has_waited:
+            log.warning("%s; waiting, since a process that has ended may still hold it", lack)
+        has_waited = True
+        tick(f"waiting for the memory of {name}")
+        time.sleep(_POLL_S)
+
+
+def _stay_near(name: str) -> None:
+    """Keeps every thread to those of its CPUs that are on the card's NUMA node, if any are."""
+    try:
+        cpus = nearby_cpus(name) & os.sched_getaffinity(0)
+    except OSError as error:
+        log.info("not bound to the NUMA node of %s: %s", name, error)
+        return
+    for thread in os.listdir("/proc/self/task") if cpus else ():
+        with suppress(ProcessLookupError):
+            os.sched_setaffinity(int(thread), cpus)

@@ -1,0 +1,1 @@
+"""8-bit weights: GPTQ checkpoints, and quantization at load."""

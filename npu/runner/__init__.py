@@ -1,0 +1,1 @@
+"""Runs a model: one step of the language model, or one image through the vision tower."""

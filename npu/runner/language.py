@@ -1,0 +1,146 @@
+"""The language model as an engine sees it: chunks in, tokens out, and KV that can be moved."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import nullcontext
+
+from npu.backends.accelerator import Accelerator
+from npu.backends.cpu.core_sharing import Turn
+from npu.backends.opening import guard, open_tested
+from npu.backends.self_test.checks import Shapes
+from npu.backends.self_test.findings import Finding, act_on, explain
+from npu.batch import Chunk, Draw
+from npu.config import footprint
+from npu.config.spec import ModelSpec
+from npu.distributed.ranks import ALONE, Collective, Ranks
+from npu.distributed.shard import Shard
+from npu.models.decoder import Decoder
+from npu.runner.device_forward import DeviceForward, Steps
+from npu.runner.forward import Forward
+from npu.sampling.device_head import DeviceHead
+from npu.sampling.head import Head
+from npu.weights.loader import Checkpoint
+
+
+class LanguageRunner:
+    """Loads the language weights alone. To be called from one thread, the one that made it.
+
+    Raises ModelError if the checkpoint does not match `spec`. On an accelerator, `card` counts
+    among the visible ones, and any method may raise DeviceFault.
+
+    With several `ranks` it holds one rank's shard. They all warm up and step together: rank 0 with
+    the chunks, and the others with those of their Outlines.
+    """
+
+    _forward: Forward | DeviceForward
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        *,
+        num_blocks: int,
+        tick: Callable[[str], None],
+        backend: str | None = None,
+        ranks: Ranks = ALONE,
+        card: int = 0,
+        steps: Steps | None = None,
+    ) -> None:
+        self._spec, self._text, self._ranks = spec, spec.text, ranks
+        self._guard = guard(spec, card)
+        shards = [Shard.of(spec, rank, ranks.size) for rank in range(ranks.size)]
+        shard, widths = shards[ranks.rank], [len(each.vocab) for each in shards]
+        self._kv_heads = shard.kv_heads
+        need = footprint.language_weights(spec, shard).total
+        need += num_blocks * footprint.kv_block_bytes(spec, shard)
+        with self._guard:
+            shapes = Shapes.of_shard(spec, shard)
+            opened = self._backend = open_tested(spec, backend, card, shapes, need, tick)
+            weights = Checkpoint(spec, tick, without=spec.vision_tensors)
+            model = Decoder(spec, shard, weights, opened)
+            weights.finish()
+            if isinstance(opened, Accelerator):
+                ranks.run_on(opened)
+                self._forward = DeviceForward(model, opened, ranks, num_blocks, steps or Steps())
+                self._head: Head = DeviceHead(model.head, opened, ranks, widths)
+            else:
+                self._forward = Forward(model, opened, ranks, num_blocks)
+                self._head = Head(model.head, opened, ranks, widths)
+
+    @property
+    def description(self) -> str:
+        return self._backend.description
+
+    def warm_up(self) -> None:
+        """Overwrites blocks, so it comes before any sequence."""
+        with self._guard:
+            self._forward.warm_up(self.step)
+
+    def capture_graphs(self) -> None:
+        """After the warm-up, if its `steps` ask for them. The self-test's policy applies."""
+        if isinstance(self._forward, DeviceForward):
+            with self._guard:
+                try:
+                    self._forward.capture_graphs()
+                except Exception as error:
+                    device = self._backend.device
+                    finding = Finding("the decode graph", explain(error, device))
+                    act_on(finding, device, self._spec.on_self_test_failure)
+
+    def step(self, chunks: Sequence[Chunk]) -> list[Draw | None]:
+        """One forward pass, and a Draw for each chunk that has `sampling`, in order.
+
+        None stands for a draw whose mask was not ready; its last token can be stepped again.
+        A chunk that fits neither its blocks nor the model raises before any KV is written.
+        Whatever one rank raises, rank 0 raises too, and the ranks can go on with the next step.
+        """
+        if not chunks:
+            return []
+        wanted: list[int] = []
+        rows = longest = 0
+        for chunk in chunks:
+            if chunk.scoring is not None:
+                wanted += range(rows, rows + len(chunk.scoring.targets))
+            rows += len(chunk.tokens)
+            longest = max(longest, chunk.end)
+            if chunk.sampling is not None:
+                wanted.append(rows - 1)
+        kind = Turn.of_step(len(chunks), rows)
+        # Ranks wait for one another, so they must run side by side.
+        turn = self._backend.turn(kind) if self._ranks.size == 1 else nullcontext()
+        with turn, self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard:
+            if longest > self._text.max_positions:
+                raise ValueError(f"{longest} tokens exceed the model's {self._text.max_positions}")
+            return self._head(self._forward(chunks, rows, wanted), chunks)
+
+    def read_kv(
+        self, blocks: Sequence[int], start: int, end: int, heads: range | None = None
+    ) -> memoryview:
+        """A copy of tokens [start, end), as flat [heads, layers, 2, tokens, head_dim].
+
+        `heads` are numbered as in the whole model. By default they are all that this rank holds.
+        """
+        with self._guard:
+            return self._forward.cache.read(blocks, start, end, self._place_of(heads))
+
+    def write_kv(
+        self,
+        blocks: Sequence[int],
+        start: int,
+        end: int,
+        data: memoryview,
+        heads: range | None = None,
+    ) -> None:
+        """The inverse of `read_kv`."""
+        with self._guard:
+            self._forward.cache.write(blocks, start, end, data, self._place_of(heads))
+
+    def _place_of(self, heads: range | None) -> slice:
+        own = self._kv_heads
+        heads = own if heads is None else heads
+        if not own.start <= heads.start < heads.stop <= own.stop:
+            raise ValueError(f"this rank holds the KV heads {own}, not {heads}")
+        return slice(heads.start - own.start, heads.stop - own.start)
+
+    def _collectives(self, chunks: Sequence[Chunk], rows: int, wanted: int) -> Iterator[Collective]:
+        yield Collective("all_reduce", rows, self._text.hidden)
+        yield from self._forward.collectives(len(chunks), rows, wanted)
+        yield from self._head.collectives(chunks)

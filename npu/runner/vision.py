@@ -1,0 +1,121 @@
+"""The vision model as an encoder sees it: a size to a layout, and an image to embeddings."""
+
+import math
+from collections.abc import Callable
+from pkgutil import resolve_name
+from typing import Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+from torch import Tensor
+
+from npu.backends.accelerator import Accelerator
+from npu.backends.base import Backend
+from npu.backends.cpu.core_sharing import Turn
+from npu.backends.opening import guard, open_tested
+from npu.backends.self_test.checks import Shapes
+from npu.config import footprint
+from npu.config.spec import ModelError, ModelSpec
+from npu.models.resolution import Resolution
+from npu.multimodal.layout import ImageLayout, UnusableSize
+from npu.runner.progress import SLICE_ROWS
+from npu.weights.loader import Checkpoint
+
+_CHECKED_AT_ONCE = 1 << 22
+
+# Normalised pixels [3, height, width] to their embedding rows.
+Tower = Callable[[Tensor], Tensor]
+
+
+class Images(Protocol):
+    """A family's preprocessing, built from `(spec, spec.vision, tick)`."""
+
+    def layout(self, width: int, height: int, resolution: Resolution, /) -> ImageLayout: ...
+
+    def pixels(self, image: Image.Image, resolution: Resolution, /) -> list[NDArray[np.float32]]:
+        """What the tower is to see, for each of the layout's spans."""
+
+
+def build_tower(spec: ModelSpec, weights: Checkpoint, backend: Backend) -> Tower:
+    assert spec.family.vision is not None
+    tower: Tower = resolve_name(spec.family.vision.tower)(spec, spec.vision, weights, backend)
+    return tower
+
+
+class VisionRunner:
+    """Loads the vision weights alone. Raises ModelError if the checkpoint does not match `spec`.
+
+    On an accelerator, `card` counts among the visible ones, and the tower may raise DeviceFault.
+    """
+
+    def __init__(
+        self,
+        spec: ModelSpec,
+        *,
+        tick: Callable[[str], None],
+        backend: str | None = None,
+        card: int = 0,
+    ) -> None:
+        if spec.vision is None or spec.family.vision is None:
+            raise ModelError("the model takes no images")
+        self._vision = spec.vision
+        self._tick = tick
+        self._dtype: torch.dtype = getattr(torch, spec.dtype)
+        self._guard = guard(spec, card)
+        self._images: Images = resolve_name(spec.family.vision.images)(spec, spec.vision, tick)
+        need = footprint.vision_weights(spec).total + footprint.vision_activations(spec)
+        with self._guard:
+            self._backend = open_tested(spec, backend, card, Shapes.of_tower(spec), need, tick)
+            weights = Checkpoint(spec, tick, only=spec.vision_tensors)
+            self._tower = build_tower(spec, weights, self._backend)
+            weights.finish()
+        self.description = self._backend.description
+
+    def warm_up(self) -> None:
+        """Touches every weight. Then it measures a CPU, or gives a card the largest image."""
+        vision = self._vision
+        self.try_blank()
+        if isinstance(self._backend, Accelerator):
+            squares = vision.max_patches // vision.merge**2
+            rows = max(n for n in range(1, math.isqrt(squares) + 1) if squares % n == 0)
+            self.try_blank(rows, squares // rows)
+        else:
+            side = math.ceil(math.sqrt(min(SLICE_ROWS, vision.max_patches)) / vision.merge)
+            self._backend.pace.calibrate(lambda: self.try_blank(side, side))
+
+    def try_blank(self, rows: int = 1, columns: int = 1) -> memoryview:
+        """The embeddings of a grey image with so many rows and columns of them."""
+        square = self._vision.patch_size * self._vision.merge
+        return self._embed([torch.zeros(3, rows * square, columns * square)])
+
+    def layout(self, width: int, height: int, resolution: Resolution | None = None) -> ImageLayout:
+        """Cheap, and safe to call from another thread while `embed` runs. Raises UnusableSize.
+
+        `resolution` is the model's own, or one that was narrowed from it.
+        """
+        if width < 1 or height < 1:
+            raise UnusableSize(f"an image cannot be {width} by {height} pixels")
+        return self._images.layout(width, height, resolution or self._vision.resolution)
+
+    def embed(self, image: Image.Image, resolution: Resolution | None = None) -> memoryview:
+        """The rows of an RGB image's layout, as flat bytes in the model's dtype."""
+        if image.mode != "RGB":
+            raise ValueError(f"the image is {image.mode}, not RGB")
+        views = self._images.pixels(image, resolution or self._vision.resolution)
+        return self._embed([torch.from_numpy(pixels) for pixels in views])
+
+    def is_finite(self, rows: memoryview) -> bool:
+        values = torch.frombuffer(rows, dtype=self._dtype)
+        for start in range(0, len(values), _CHECKED_AT_ONCE):
+            self._tick("checking")
+            if not values[start : start + _CHECKED_AT_ONCE].isfinite().all():
+                return False
+        return True
+
+    def _embed(self, views: list[Tensor]) -> memoryview:
+        with self._guard, self._backend.turn(Turn.BRIEF):
+            spans = [self._tower(pixels).to(self._dtype) for pixels in views]
+            rows = self._backend.download(spans[0] if len(spans) == 1 else torch.cat(spans))
+        return rows.view(torch.uint8).flatten().numpy().data

@@ -1,0 +1,1 @@
+"""Turns hidden states into sampled tokens and log probabilities."""

@@ -1,0 +1,142 @@
+"""`npu.sampling.logits` and `npu.sampling.cpu` for a batch whose logits stay on the device."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from torch import Tensor
+
+from npu.backends.accelerator import Accelerator
+from npu.batch import Rules, Sampling
+
+# Keeps every product and quotient of logits, penalties and temperatures from being NaN.
+_LARGEST = 1e30
+
+
+class Ask(NamedTuple):
+    """One row's draw."""
+
+    sampling: Sampling
+    rules: Rules | None
+    mask: bytes | None
+    position: int
+
+
+class Sampler:
+    def __init__(self, backend: Accelerator) -> None:
+        self._backend = backend
+        self._generator = torch.Generator(backend.device)
+
+    def __call__(self, logits: Tensor, asks: Sequence[Ask]) -> Tensor:
+        """A token for each row of float32 `logits`, which stay as they are."""
+        scores = self._adjust(logits, asks) if any(ask.rules for ask in asks) else logits
+        random = {i: ask for i, ask in enumerate(asks) if _is_random(ask.sampling)}
+        if random:
+            samplings = [
+                random[i].sampling if i in random else Sampling(1) for i in range(len(asks))
+            ]
+            # A race, as on the CPU. A greedy row has no noise.
+            scores = self._narrow(scores, samplings) - self._noise(scores, random).log_()
+        # Over NaN a device may name any index, and one out of range would end the process.
+        return scores.argmax(dim=1).clamp_(0, logits.shape[1] - 1)
+
+    def _narrow(self, scores: Tensor, samplings: list[Sampling]) -> Tensor:
+        vocab = scores.shape[1]
+        columns = [
+            [1 / min(max(each.temperature, 1 / _LARGEST), _LARGEST) for each in samplings],
+            [math.log(min(each.min_p, 1)) if each.min_p > 0 else -math.inf for each in samplings],
+            [min(max(each.top_p, 1 / _LARGEST), 1) for each in samplings],
+        ]
+        sharpness, least, top_p = self._backend.upload(torch.tensor(columns, dtype=torch.float32))
+        scores = (scores - scores.amax(dim=1, keepdim=True)).mul_(sharpness[:, None])
+        if any(each.min_p > 0 for each in samplings):
+            scores.masked_fill_(scores < least[:, None], -torch.inf)
+        top_k = [each.top_k if 0 < each.top_k < vocab else vocab for each in samplings]
+        largest_k = max((k for k in top_k if k < vocab), default=0)
+        if not largest_k and min(columns[2]) == 1:
+            return scores
+        counts = self._backend.upload(torch.tensor(top_k, dtype=torch.int32))
+        return self._backend.keep_likeliest(scores, counts, top_p, largest_k)
+
+    def _noise(self, like: Tensor, random: Mapping[int, Ask]) -> Tensor:
+        """Exponential. A row's depends on its seed and its position alone."""
+        noise = torch.ones_like(like)
+        for row, ask in random.items():
+            seed = xxhash.xxh64_intdigest(ask.position.to_bytes(8, "little"), ask.sampling.seed)
+            self._generator.manual_seed(seed >> 1)
+            noise[row].exponential_(generator=self._generator)
+        return noise.clamp_(min=1 / _LARGEST)
+
+    def _adjust(self, logits: Tensor, asks: Sequence[Ask]) -> Tensor:
+        """The bias and then the penalties, as in vLLM. Each row's maximum stays finite."""
+        vocab, scores = logits.shape[1], logits.clamp(-_LARGEST, _LARGEST)
+        ruled = {i: (ask.sampling, ask.rules) for i, ask in enumerate(asks) if ask.rules}
+        flat = scores.view(-1)
+
+        biases = {row: sampling.logit_bias for row, (sampling, _) in ruled.items()}
+        if entries := self._entries(biases, vocab):
+            flat.index_add_(0, *entries)
+        repeats = {
+            row: dict.fromkeys(rules.tokens, max(sampling.repetition_penalty, 1 / _LARGEST))
+            for row, (sampling, rules) in ruled.items()
+            if sampling.repetition_penalty != 1
+        }
+        if entries := self._entries(repeats, vocab):
+            index, penalty = entries
+            seen = flat.index_select(0, index)
+            seen = torch.where(seen > 0, seen / penalty, seen * penalty)
+            flat.index_copy_(0, index, seen.clamp_(-_LARGEST, _LARGEST))
+        if entries := self._entries({row: _costs(*each) for row, each in ruled.items()}, vocab):
+            flat.index_add_(0, *entries)
+
+        if any(ask.mask is not None for ask in asks):
+            scores.masked_fill_(self._forbidden([ask.mask for ask in asks], vocab), -torch.inf)
+        bans = {row: dict.fromkeys(rules.banned, 0.0) for row, (_, rules) in ruled.items()}
+        if entries := self._entries(bans, vocab):
+            # On an NPU, index_fill brings each index to the host, and index_copy may work in place.
+            index, values = entries
+            banned = flat.clone().index_copy_(0, index, values.fill_(-torch.inf)).view_as(scores)
+            scores = torch.where(banned.amax(dim=1, keepdim=True) > -torch.inf, banned, scores)
+        return scores
+
+    def _entries(
+        self, rows: Mapping[int, Mapping[int, float]], vocab: int
+    ) -> tuple[Tensor, Tensor] | None:
+        """Values for some tokens of some rows, and their places among the flattened logits."""
+        if not (rows := {row: each for row, each in rows.items() if each}):
+            return None
+        if not all(0 <= min(each) <= max(each) < vocab for each in rows.values()):
+            raise IndexError(f"a token is outside the vocabulary of {vocab}")
+        index = np.concatenate(
+            [np.fromiter(each, np.int64) + i * vocab for i, each in rows.items()]
+        )
+        values = np.concatenate([np.fromiter(each.values(), float) for each in rows.values()])
+        bounded = values.clip(-_LARGEST, _LARGEST).astype(np.float32)
+        upload = self._backend.upload
+        return upload(torch.from_numpy(index)), upload(torch.from_numpy(bounded))
+
+    def _forbidden(self, masks: Iterable[bytes | None], vocab: int) -> Tensor:
+        """The masks cross as bits, and the device unpacks them."""
+        size = -(-vocab // 8)
+        rows = (
+            b"\xff" * size if mask is None else mask[:size].ljust(size, b"\0") for mask in masks
+        )
+        bits = bytearray(1 << bit for bit in range(8))
+        packed = torch.frombuffer(bits + b"".join(rows), dtype=torch.uint8)
+        packed = self._backend.upload(packed)
+        return (packed[8:].view(-1, size, 1) & packed[:8]).flatten(1)[:, :vocab] == 0
+
+
+def _is_random(sampling: Sampling) -> bool:
+    return sampling.temperature > 0 and sampling.top_p > 0
+
+
+def _costs(sampling: Sampling, rules: Rules) -> dict[int, float]:
+    if not rules.generated or not (sampling.frequency_penalty or sampling.presence_penalty):
+        return {}
+    counts = Counter(rules.tokens[-rules.generated :]).items()
+    return {t: -n * sampling.frequency_penalty - sampling.presence_penalty for t, n in counts}

@@ -1,0 +1,218 @@
+"""The supervisor's side of Ray: what it asks of the cluster, through a client that it can lose."""
+
+import asyncio
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Collection, Iterable
+from contextlib import suppress
+from importlib.util import find_spec
+
+import msgspec
+from msgspec.structs import replace
+
+from supervisor.cluster.hosts import ClusterError, Hosts, Provision, cards
+from supervisor.cluster.messages import Invitation
+from supervisor.ipc.tcp import Site
+from supervisor.process.module_path import with_our_modules
+from supervisor.runtime.clock import AwakeClock
+from supervisor.telemetry import logs
+from supervisor.telemetry.events import Events
+from supervisor.tree.spec import ActorSpec
+
+LABEL = "vigil-host"
+_RESOURCES = {"cuda": "GPU", "npu": "NPU"}
+_SURVEY_S = 60.0
+_RESTART_S = 5.0
+
+
+class Node(msgspec.Struct, frozen=True):
+    id: str
+    label: str | None
+    ip: str
+    alive: bool
+    cards: dict[str, int]
+
+
+class Survey(msgspec.Struct, frozen=True, tag=True):
+    own: Node
+    # The dead among them too.
+    labelled: list[Node]
+
+
+class Trouble(msgspec.Struct, frozen=True, tag=True):
+    host: str
+    why: str
+    node_lost: bool = False
+
+
+class Order(msgspec.Struct, frozen=True):
+    invitation: Invitation
+    # None for the node of the supervisor.
+    label: str | None
+    cards: dict[str, int]
+
+
+class Orders(msgspec.Struct, frozen=True):
+    tree: str
+    orders: list[Order]
+
+
+def one_line(error: Exception) -> str:
+    if isinstance(error, OSError) and error.strerror:
+        return error.strerror
+    return " ".join(str(error).split())[:500] or type(error).__name__
+
+
+def own_name(survey: Survey, listed: Collection[str]) -> str:
+    name = socket.gethostname()
+    return survey.own.label or (survey.own.ip if name in listed else name)
+
+
+def check_labels(survey: Survey, listed: Iterable[str]) -> None:
+    known = sorted({str(node.label) for node in survey.labelled})
+    for label in listed:
+        if label not in known:
+            others = f"its nodes have {', '.join(known)}" if known else "no node has that label"
+            raise ClusterError(f"no node of the Ray cluster has {LABEL}={label}; {others}")
+        ips = sorted(node.ip for node in survey.labelled if node.alive and node.label == label)
+        if len(set(ips)) > 1:
+            raise ClusterError(f"several nodes have {LABEL}={label}: {', '.join(ips)}")
+
+
+def reservations(survey: Survey, own: str, specs: Iterable[ActorSpec]) -> dict[str, dict[str, int]]:
+    """The hosts that need an agent, and their cards by Ray's names. Raises ClusterError."""
+    needs: dict[str, dict[str, int]] = {}
+    for spec in specs:
+        for host in spec.hosts or (own,):
+            counts = needs.setdefault(host, {})
+            for kind, index in cards(spec):
+                counts[_RESOURCES[kind]] = max(index + 1, counts.get(_RESOURCES[kind], 0))
+    nodes = {node.label: node for node in survey.labelled if node.alive} | {own: survey.own}
+    for host, counts in needs.items():
+        for kind, count in counts.items():
+            if host in nodes and (has := nodes[host].cards[kind]) < count:
+                raise ClusterError(f"the host {host} needs {count} {kind}, and Ray counts {has}")
+    return {host: counts for host, counts in needs.items() if counts or host != own}
+
+
+class Placement:
+    """Use it on the main thread, in this order: `connect`, `hosts`, `run`.
+
+    Each of them raises ClusterError.
+    """
+
+    def __init__(self, address: str) -> None:
+        self._address = address
+
+    async def connect(self, listed: Collection[str]) -> str:
+        """Returns the name of the supervisor's own host."""
+        if find_spec("ray") is None:
+            raise ClusterError("cluster.ray_address needs Ray: pip install 'vigil-serve[ray]'")
+        self._start()
+        self._survey = await self._await_survey()
+        check_labels(self._survey, listed)
+        self._own = own_name(self._survey, listed)
+        return self._own
+
+    def hosts(
+        self, clock: AwakeClock, specs: Iterable[ActorSpec], provision: Provision, timeout_s: float
+    ) -> Hosts:
+        self._needs = reservations(self._survey, self._own, specs)
+        site = Site(self._own, self._survey.own.ip, secrets.token_bytes(32), timeout_s)
+        try:
+            self._hosts = Hosts(clock, site, self._needs.keys(), provision)
+        except OSError as error:
+            cause = f"cannot listen on {site.ip}: {os.strerror(error.errno or 0)}"
+            raise ClusterError(f"the supervisor must run on a Ray node; {cause}") from None
+        return self._hosts
+
+    async def run(self, events: Events) -> None:
+        """Keeps an agent on each host, and watches them, until it is cancelled."""
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._hosts.run(events))
+                tasks.create_task(self._place(self._hosts, events))
+        except* ClusterError as refusals:
+            raise refusals.exceptions[0] from None
+
+    async def _place(self, hosts: Hosts, events: Events) -> None:
+        for name in self._needs.keys() - {hosts.name}:
+            if not any(node.alive and node.label == name for node in self._survey.labelled):
+                hosts.lose(name, "its Ray node is dead")
+        tree = secrets.token_hex(8)
+        try:
+            while True:
+                orders = [self._order(hosts, name, counts) for name, counts in self._needs.items()]
+                await self._follow(hosts, Orders(tree, orders))
+                await self._reconnect(events)
+        finally:
+            self._stop()
+
+    async def _reconnect(self, events: Events) -> None:
+        why, said = "Ray's client died", ""
+        while True:
+            if why != said:
+                events.record("ray_lost", "ray", f"{why}; trying again")
+            self._stop()
+            await asyncio.sleep(_RESTART_S)
+            self._start()
+            try:
+                self._survey = await self._await_survey()
+                return
+            except ClusterError as error:
+                why, said = str(error), why
+
+    def _order(self, hosts: Hosts, name: str, counts: dict[str, int]) -> Order:
+        label = None if name == hosts.name else name
+        site, log_format = replace(hosts.site, host=name), os.environ.get(logs.FORMAT_VARIABLE)
+        return Order(Invitation(site, hosts.endpoint, log_format), label, counts)
+
+    async def _follow(self, hosts: Hosts, orders: Orders) -> None:
+        """Returns when the client has died."""
+        with suppress(ConnectionError):
+            self._socket.send(msgspec.msgpack.encode(orders))
+        while isinstance(trouble := await self._receive(), Trouble):
+            if not trouble.node_lost:  # our own link has told us of that long ago
+                hosts.refuse(trouble.host, trouble.why)
+
+    async def _await_survey(self) -> Survey:
+        try:
+            answer = await asyncio.wait_for(self._receive(), _SURVEY_S)
+        except TimeoutError:
+            answer = Trouble("", f"no answer in {_SURVEY_S:g} s")
+        if isinstance(answer, Survey):
+            return answer
+        why = answer.why if answer else "Ray's client died"
+        raise ClusterError(f"cannot use the Ray cluster at {self._address}: {why}")
+
+    async def _receive(self) -> Survey | Trouble | None:
+        try:
+            data = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 20)
+        except ConnectionError:
+            return None
+        message: Survey | Trouble | None = (
+            msgspec.msgpack.decode(data, type=Survey | Trouble) if data else None
+        )
+        return message
+
+    def _start(self) -> None:
+        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
+        self._socket.setblocking(False)
+        command = [sys.executable, "-P", "-m", "supervisor.cluster.ray_process", str(os.getpid())]
+        with theirs:
+            self._process = subprocess.Popen(
+                [*command, str(theirs.fileno()), self._address],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=with_our_modules(os.environ),
+                start_new_session=True,  # Ray acts on SIGTERM, which is the supervisor's business
+            )
+
+    def _stop(self) -> None:
+        self._process.kill()
+        self._socket.close()

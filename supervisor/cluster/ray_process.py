@@ -1,0 +1,150 @@
+"""Ray's client, in a process of its own: it blocks, and it exits when it loses the cluster's head.
+
+`python -m` runs it. It keeps one agent on each host. They are detached, so its death costs none.
+"""
+
+import contextlib
+import importlib
+import itertools
+import json
+import os
+import signal
+import socket
+import subprocess
+import sys
+import threading
+import time
+from typing import Any
+
+import msgspec
+
+from supervisor.cluster.ray_client import LABEL, Node, Order, Orders, Survey, Trouble, one_line
+from supervisor.ipc.tcp import split
+from supervisor.process.fork_server import STOP_SIGNALS
+from supervisor.process.linux import die_with_parent, set_title
+
+_CONNECT_S = 5.0
+_LOOK_S = 0.5
+# A keeper outlives its agent by this much, so that `wait` can answer.
+_LINGER_S = 1.0
+# An agent that is dismissed at once is not replaced at once.
+_SHORTEST_LIFE_S = 5.0
+# Ray would run the agent, and so every actor, at a low priority.
+_RUNTIME = {"env_vars": {"RAY_worker_niceness": "0"}}
+
+
+class Keeper:
+    """A Ray actor that holds a host's cards, and lives for as long as that host's agent.
+
+    Ray sends it by value, so it uses nothing of Vigil's, which the node may lack.
+    """
+
+    def __init__(self, invitation: dict[str, Any]) -> None:
+        import ray
+
+        invitation["site"]["ip"] = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
+        variables = dict(os.environ)
+        if variables.get("OMP_NUM_THREADS") == "1":  # Ray's doing, since we reserve no CPU
+            del variables["OMP_NUM_THREADS"]
+        agent = subprocess.Popen(
+            [sys.executable, "-P", "-m", "supervisor.cluster.agent", str(os.getpid())],
+            stdin=subprocess.PIPE,
+            stderr=subprocess.PIPE,
+            env=variables,
+        )
+        self._last_words = ""
+        self._ended = threading.Event()
+        line = json.dumps(invitation).encode() + b"\n"
+        threading.Thread(target=self._keep, args=(agent, line), daemon=True).start()
+
+    def wait(self) -> str:
+        self._ended.wait()
+        return self._last_words
+
+    def _keep(self, agent: "subprocess.Popen[bytes]", invitation: bytes) -> None:
+        assert agent.stdin is not None and agent.stderr is not None
+        with contextlib.suppress(BrokenPipeError), agent.stdin:  # its last words say why
+            agent.stdin.write(invitation)
+        for line in agent.stderr:
+            self._last_words = line.decode(errors="replace").strip() or self._last_words
+            os.write(2, line)
+        if (status := agent.wait()) < 0:
+            self._last_words = f"its agent was killed by signal {-status}"
+        self._ended.set()
+        time.sleep(_LINGER_S)
+        os._exit(0)
+
+
+class _Placer:
+    def __init__(self, supervisor: socket.socket) -> None:
+        self._supervisor = supervisor
+
+    def run(self, address: str) -> None:
+        try:
+            # Ray itself would go on trying for minutes.
+            socket.create_connection(split(address), _CONNECT_S).close()
+            self._ray: Any = importlib.import_module("ray")
+            self._ray.init(address, namespace="vigil", log_to_driver=False)
+            own, nodes = self._ray.get_runtime_context().get_node_id(), self._nodes()
+        except Exception as error:
+            self._tell(Trouble("", one_line(error)))
+            return
+        labelled = [node for node in nodes if node.label is not None]
+        self._tell(Survey(next(node for node in nodes if node.id == own), labelled))
+        orders = msgspec.msgpack.decode(self._supervisor.recv(1 << 20), type=Orders)
+        self._keepers = self._ray.remote(Keeper)
+        # By node and not by label: a host may be back long before Ray gives up its former node.
+        keeping: dict[str, threading.Thread] = {}
+        while True:
+            keeping = {node: thread for node, thread in keeping.items() if thread.is_alive()}
+            for node, order in itertools.product(self._nodes(), orders.orders):
+                fits = node.id == own if order.label is None else node.label == order.label
+                if fits and node.alive and node.id not in keeping:
+                    args = f"{orders.tree}-{node.id}", node, order
+                    keeping[node.id] = threading.Thread(target=self._keep, args=args, daemon=True)
+                    keeping[node.id].start()
+            time.sleep(_LOOK_S)
+
+    def _keep(self, name: str, node: Node, order: Order) -> None:
+        """One life of an agent."""
+        ray, host, began = self._ray, order.invitation.site.host, time.monotonic()
+        try:
+            keeper = self._keepers.options(
+                name=name,
+                get_if_exists=True,
+                lifetime="detached",
+                label_selector={"ray.io/node-id": node.id},
+                num_cpus=0,
+                num_gpus=order.cards.get("GPU", 0),
+                resources={kind: count for kind, count in order.cards.items() if kind != "GPU"},
+                runtime_env=_RUNTIME,
+            ).remote(msgspec.to_builtins(order.invitation))
+            self._tell(Trouble(host, ray.get(keeper.wait.remote())))
+        except Exception as error:
+            lost = ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError
+            gone = isinstance(error, lost) and not getattr(error, "actor_init_failed", False)
+            self._tell(Trouble(host, one_line(error), node_lost=gone))
+        time.sleep(max(1.5 * _LINGER_S, began + _SHORTEST_LIFE_S - time.monotonic()))
+
+    def _nodes(self) -> list[Node]:
+        return [_node(each) for each in self._ray.nodes()]
+
+    def _tell(self, message: Survey | Trouble) -> None:
+        self._supervisor.send(msgspec.msgpack.encode(message))
+
+
+def _node(node: dict[str, Any]) -> Node:
+    cards = {kind: int(node["Resources"].get(kind, 0)) for kind in ("GPU", "NPU")}
+    label = node["Labels"].get(LABEL)
+    return Node(node["NodeID"], label, node["NodeManagerAddress"], node["Alive"], cards)
+
+
+if __name__ == "__main__":
+    die_with_parent(int(sys.argv[1]))
+    for stop_signal in STOP_SIGNALS:
+        signal.signal(stop_signal, signal.SIG_IGN)
+    set_title("ray client")
+    try:
+        _Placer(socket.socket(fileno=int(sys.argv[2]))).run(sys.argv[3])
+    finally:
+        os._exit(1)  # Ray's own clean-up would wait for a head that may be gone

@@ -1,0 +1,1 @@
+"""The watchdogs, which tell a hung process from a slow one."""

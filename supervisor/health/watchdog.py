@@ -1,0 +1,142 @@
+"""Decides whether a live process is frozen, stalled or merely slow. Pure: no clock and no I/O."""
+
+from dataclasses import dataclass, field
+
+from supervisor.ipc.messages import Reason
+from supervisor.runtime.progress import LANES, LaneState, Vitals
+from supervisor.tree.spec import Timeouts
+
+# A runnable actor with this much of a core has had its chance: a busy loop on a loaded host is
+# still found on time, while an actor that gets less is charged in proportion.
+_FAIR_SHARE = 1 / 3
+# The lane that attends a group's collectives: the first worker's.
+_IN_STEP = 1
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reason: Reason
+    detail: str
+    # No one member is to blame, so it is on the actor's whole group.
+    on_group: bool = False
+    # Since the sign of life whose absence gave it away, if that is not its heartbeat.
+    after_s: float | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What the kernel says that a process did since the last look."""
+
+    # Cores used, if a thread wants a CPU. None if all of them sleep.
+    cpu_share: float | None = None
+    reading_disk: bool = False
+    stopped: bool = False
+
+    def charge(self, elapsed_s: float) -> float:
+        """The part of `elapsed_s` that may be held against the process."""
+        if self.reading_disk:
+            return 0.0
+        if self.cpu_share is None:
+            return elapsed_s
+        return elapsed_s * min(1.0, self.cpu_share / _FAIR_SHARE)
+
+
+@dataclass(frozen=True)
+class Stride:
+    """Where an actor stands in its group's collectives, and how it fared since the last look."""
+
+    collective: int = 0
+    waiting: bool = False
+    where: str = ""
+    moved: bool = True
+    # The time that may be held against it, as a part of its stall time-out.
+    charge_s: float = 0.0
+
+
+class Watchdog:
+    """Watches one incarnation."""
+
+    def __init__(self, timeouts: Timeouts) -> None:
+        self._timeouts = timeouts
+        self._last = Vitals(0, (LaneState(0, None),) * LANES)
+        self._lane_gaps_s = [0.0] * LANES
+        self._quiet_s = 0.0  # since any lane ticked
+        self.heartbeat_gap_s = 0.0
+        self.longest_heartbeat_gap_s = 0.0
+        self.longest_progress_gap_s = 0.0
+        self.stride = Stride()
+
+    @property
+    def suspicious(self) -> bool:
+        """Whether a gap is long enough to be worth the cost of measuring `Usage`."""
+        longest = max(self.heartbeat_gap_s, *self._lane_gaps_s)
+        return longest > 1.5 * self._timeouts.heartbeat_interval_s
+
+    def slowest_lane(self) -> tuple[LaneState, float] | None:
+        """Of those that have work: the one longest without progress, and that time."""
+        lanes = zip(self._last.lanes, self._lane_gaps_s, strict=True)
+        working = [(lane, gap_s) for lane, gap_s in lanes if lane.allowance_s is not None]
+        # The event loop always has work, and ticks only as often as the heartbeat.
+        if working and self._last.lanes[0].allowance_s is not None:
+            idling = working[0][1] <= 2 * self._timeouts.heartbeat_interval_s
+            working = working[idling:]
+        return max(working, key=lambda each: each[1], default=None)
+
+    def observe(
+        self, vitals: Vitals, elapsed_s: float, usage: Usage, *, ready: bool
+    ) -> Verdict | None:
+        timeouts = self._timeouts
+        # Loading and compiling may hold the GIL for long, and so stop the heartbeats and the loop.
+        announced_s = max((lane.allowance_s or 0 for lane in vitals.lanes if lane.phase), default=0)
+        charge_s, ticks_before = usage.charge(elapsed_s), self._last.lanes[_IN_STEP].ticks
+        self._advance(vitals, charge_s, announced_s)
+        if not ready and not announced_s:
+            announced_s = timeouts.load_timeout_s
+        self.stride = self._stride(vitals.lanes[_IN_STEP], ticks_before, charge_s, announced_s)
+        if not announced_s:
+            self.longest_heartbeat_gap_s = max(self.longest_heartbeat_gap_s, self.heartbeat_gap_s)
+
+        silent_s = min(self.heartbeat_gap_s, self._quiet_s)
+        if silent_s >= max(timeouts.heartbeat_timeout_s, 0 if usage.stopped else announced_s):
+            state = "; the process is stopped" if usage.stopped else ""
+            return Verdict("silent", f"no heartbeat for {silent_s:.1f} s{state}")
+
+        for lane, gap_s in zip(vitals.lanes, self._lane_gaps_s, strict=True):
+            if lane.allowance_s is None or lane.waiting:
+                continue
+            if not announced_s:
+                self.longest_progress_gap_s = max(self.longest_progress_gap_s, gap_s)
+            if gap_s >= lane.allowance_s:
+                phase = f", over the allowance of its {lane.phase} phase" if lane.phase else ""
+                detail = f"no progress for {gap_s:.1f} s in {lane.where}{phase}"
+                return Verdict("stalled", detail, after_s=gap_s)
+
+        if not ready and self._quiet_s >= announced_s and not self.stride.waiting:
+            detail = f"no progress for {self._quiet_s:.1f} s while starting (load_timeout_s)"
+            return Verdict("stalled", detail, after_s=self._quiet_s)
+        return None
+
+    @property
+    def _beating(self) -> bool:
+        """A frozen process is the heartbeat's case, and that time-out alone bounds it."""
+        return self.heartbeat_gap_s <= 2 * self._timeouts.heartbeat_interval_s
+
+    def _stride(self, lane: LaneState, ticks: int, charge_s: float, announced_s: float) -> Stride:
+        stretch = max(1.0, announced_s / self._timeouts.stall_timeout_s)
+        charge_s = charge_s / stretch if self._beating else 0.0
+        return Stride(lane.collective, lane.waiting, lane.where, lane.ticks != ticks, charge_s)
+
+    def _advance(self, vitals: Vitals, charge_s: float, announced_s: float) -> None:
+        last, self._last = self._last, vitals
+        beat = vitals.heartbeats != last.heartbeats
+        self.heartbeat_gap_s = 0.0 if beat else self.heartbeat_gap_s + charge_s
+        self._quiet_s += charge_s
+        for index, (lane, before) in enumerate(zip(vitals.lanes, last.lanes, strict=True)):
+            if lane.ticks != before.ticks:
+                self._lane_gaps_s[index] = self._quiet_s = 0.0
+            elif lane.allowance_s is None:
+                self._lane_gaps_s[index] = 0.0
+            elif self._beating:
+                # All lanes share the GIL, so each has a phase's allowance while that lasts.
+                stretch = max(1.0, announced_s / lane.allowance_s)
+                self._lane_gaps_s[index] += charge_s / stretch

@@ -1,0 +1,230 @@
+"""The messages between the supervisor and an actor. They have a link of their own, with no data."""
+
+from typing import Literal
+
+import msgspec
+
+from supervisor.tree.spec import Timeouts
+
+Reason = Literal["crashed", "silent", "stalled", "unreachable", "sibling", "requested"]
+# The most requests that a report or an event lists by name. It counts all of them.
+MOST_NAMES = 100
+
+
+class Identity(msgspec.Struct, frozen=True):
+    """One life of an actor."""
+
+    name: str
+    incarnation: int
+
+
+class Control(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+# Supervisor to actor.
+
+
+class Boot(Control, frozen=True):
+    who: Identity
+    entry: str
+    args: bytes
+    timeouts: Timeouts
+
+
+class Up(Control, frozen=True):
+    """A monitored actor is ready, with its mailbox at `address`."""
+
+    who: Identity
+    role: str
+    address: str
+    host: str = ""
+
+
+class Down(Control, frozen=True):
+    """It has been declared dead. Its process may still run, and still write to shared memory."""
+
+    who: Identity
+    role: str
+    reason: Reason
+    detail: str
+    # What it had said that it was working on, if anything.
+    subject: str = ""
+    # If it went down with its group: the verdict on the guilty member, or on the group itself.
+    cause: "Down | None" = None
+
+    @property
+    def origin(self) -> "Down":
+        return self.cause or self
+
+
+class Reaped(Control, frozen=True):
+    """Its process is gone."""
+
+    who: Identity
+
+
+class Leaving(Control, frozen=True):
+    """To a dispatcher: give `who`, which may be yourself, no new work, and answer `Released`."""
+
+    who: Identity
+
+
+class Row(msgspec.Struct, frozen=True):
+    """One actor in the census."""
+
+    name: str
+    role: str
+    state: str
+    # False for every member of a group but its first, whose work the others only share.
+    leads: bool
+    in_flight: int
+    mailbox_depth: int
+    # Its Load's counters: as they stand, and summed over all of its lives.
+    counters: dict[str, int]
+    totals: dict[str, int]
+    restarts: dict[str, int]  # by reason
+
+
+class Census(Control, frozen=True):
+    """The whole tree in numbers. A dispatcher gets it several times a second."""
+
+    actors: list[Row] = []
+    # By role: the replicas that ought to take work, and the sum of their leaders' totals. That sum
+    # includes the replicas that were scaled away, so it never falls.
+    replicas: dict[str, int] = {}
+    totals: dict[str, dict[str, int]] = {}
+    # (role, reason, verdicts within each of ledger.DETECTION_BOUNDS_S and in all, seconds in all)
+    detections: list[tuple[str, str, list[int], float]] = []
+    # The roles in which an actor of the tree as it began has never been ready.
+    starting: list[str] = []
+
+
+class Drain(Control, frozen=True):
+    pass
+
+
+class Stop(Control, frozen=True):
+    why: str
+
+
+class Inject(Control, frozen=True):
+    kind: str
+
+
+class Ask(Control, frozen=True):
+    ticket: int
+    topic: str
+
+
+Notice = Up | Down | Reaped | Leaving | Census
+ToActor = Notice | Drain | Stop | Inject | Ask
+
+
+# Actor to supervisor.
+
+
+class Ready(Control, frozen=True):
+    address: str
+    faults: tuple[str, ...]
+
+
+class Load(Control, frozen=True):
+    in_flight: int = 0
+    # Work that was accepted and has not begun.
+    mailbox_depth: int = 0
+    counters: dict[str, int] = {}
+    # From a dispatcher: why /ready fails, if it does.
+    unready: str = ""
+    # From a dispatcher, which cannot report them after its death: the requests that it holds.
+    names: list[str] = []
+    request_count: int = 0
+
+
+class Work(msgspec.Struct, frozen=True, array_like=True):
+    """One request's part in a step. It holds nothing of the prompt or of the images."""
+
+    # The attempt's id, as in a subject.
+    id: str
+    # Its length so far, and the step's share of that: `count` tokens from `start` on.
+    tokens: int = 0
+    start: int = 0
+    count: int = 0
+    # (frames, rows, columns) of each image's layout
+    grids: tuple[tuple[int, int, int], ...] = ()
+
+
+class Working(Control, frozen=True):
+    """Sent ahead of a step, unless all it does is to take the last step's requests one token on."""
+
+    batch: list[Work]
+
+
+class Drained(Control, frozen=True):
+    pass
+
+
+class Released(Control, frozen=True):
+    """None of the sender's work is left with `who`."""
+
+    who: Identity
+
+
+class Cost(Control, frozen=True):
+    """From a dispatcher: the requests that `who` held at its death. Their names, by attempt id."""
+
+    who: Identity
+    requests: dict[str, str]
+    # A request with several choices has several attempts, and counts once.
+    count: int
+
+
+class Resumed(Control, frozen=True):
+    """From a dispatcher: those of a `Cost`'s requests that have gone on elsewhere."""
+
+    who: Identity
+    names: list[str]
+    count: int
+
+
+class Failures(Control, frozen=True):
+    """From a dispatcher: requests that have just ended with one error, by the server's fault."""
+
+    actor: str
+    code: str
+    detail: str
+    names: list[str]
+    count: int
+    # A verdict or another event tells of the cause already.
+    has_own_event: bool
+
+
+class Answer(Control, frozen=True):
+    ticket: int
+    json: bytes
+
+
+class Accuse(Control, frozen=True):
+    """Asks for a verdict on an actor, for a fault that only its peers can see."""
+
+    who: Identity
+    reason: Reason
+    detail: str
+
+
+class Stranded(Control, frozen=True):
+    """A collective of its group has broken. The actor waits for the verdict."""
+
+    detail: str
+
+
+class Note(Control, frozen=True):
+    """An entry for the log of events."""
+
+    event: str
+    actor: str
+    detail: str
+
+
+Report = Load | Working | Cost | Resumed | Failures | Note
+FromActor = Ready | Drained | Released | Answer | Accuse | Stranded | Report

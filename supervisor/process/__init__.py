@@ -1,0 +1,1 @@
+"""Launches, observes and kills the processes of one host."""

@@ -1,0 +1,111 @@
+"""A process of this host, seen from outside: its signals, vitals, stacks and end."""
+
+import asyncio
+import os
+import signal
+import socket
+import threading
+from typing import ClassVar
+
+import msgspec
+
+from supervisor.health.watchdog import Usage
+from supervisor.process.host import Ending
+from supervisor.process.linux import UsageMeter
+from supervisor.runtime.bootstrap import CAUSE_MARK, REFUSED
+from supervisor.runtime.progress import Page, Vitals
+
+_STACKS_S = 0.5
+_MAX_STACK_BYTES = 64 << 10
+
+
+class Pid:
+    """A child of this process. Until we reap it its id cannot be reused, so signals are safe."""
+
+    watched: ClassVar[set[int]] = set()
+
+    def __init__(self, pid: int) -> None:
+        self.pid = pid
+        self.watched.add(pid)
+        loop = asyncio.get_running_loop()
+        self.status: asyncio.Future[int] = loop.create_future()
+
+        def watch() -> None:
+            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
+            if not loop.is_closed():
+                loop.call_soon_threadsafe(reap)
+
+        def reap() -> None:
+            self.watched.remove(pid)
+            self.status.set_result(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
+
+        # Not a pidfd, which the 4.19 kernels of many Ascend hosts lack.
+        threading.Thread(target=watch, name=f"wait-{pid}", daemon=True).start()
+
+    def signal(self, number: int) -> None:
+        if not self.status.done():
+            os.kill(self.pid, number)
+
+
+class LocalProcess:
+    host: str
+    args: msgspec.Struct | None
+
+    def __init__(self, process: Pid, control: socket.socket, page: Page, last_words: int) -> None:
+        self.pid = process.pid
+        self.control = control
+        self._process = process
+        self._page: Page | Vitals = page
+        self._meter = UsageMeter(self.pid)
+        # Where the process writes its stacks, or the traceback that ended it.
+        self._last_words = os.fdopen(last_words, "rb", buffering=0)
+        self._read_bytes = 0
+        self._ending: Ending | None = None
+
+    def vitals(self) -> Vitals:
+        return self._page.read() if isinstance(self._page, Page) else self._page
+
+    def usage(self) -> Usage:
+        return self._meter.measure()
+
+    async def stacks(self, *, wake: bool) -> str:
+        self._read()  # what a stopped process dumped too late for an earlier call
+        self._process.signal(signal.SIGUSR1)
+        if wake:
+            self._process.signal(signal.SIGCONT)
+        text = ""
+        for _ in range(round(_STACKS_S / 0.01)):
+            await asyncio.sleep(0.01)
+            more = self._read()
+            if not more and (text or self._process.status.done()):
+                break
+            text += more
+        return text
+
+    def kill(self) -> None:
+        self._process.signal(signal.SIGKILL)
+
+    async def wait(self) -> Ending:
+        status = await asyncio.shield(self._process.status)
+        if self._ending is None:
+            self._ending = _explain(status, self._read())
+            self._last_words.close()
+            self._page = self.vitals()  # the mapping holds a descriptor
+        return self._ending
+
+    def _read(self) -> str:
+        if self._last_words.closed:
+            return ""
+        data = os.pread(self._last_words.fileno(), _MAX_STACK_BYTES, self._read_bytes)
+        self._read_bytes += len(data)
+        return data.decode(errors="replace")
+
+
+def _explain(status: int, words: str) -> Ending:
+    if status < 0:
+        names = {number.value: number.name for number in signal.Signals}
+        return Ending(f"killed by {names.get(-status, f'signal {-status}')}", words)
+    if CAUSE_MARK not in words:
+        return Ending(f"exited with status {status}", "")
+    cause, _, stack = words.partition(CAUSE_MARK)[2].partition("\n")
+    return Ending(cause, stack, refused=status == REFUSED)

@@ -1,0 +1,145 @@
+"""The life of an actor's process, from the fork to its exit."""
+
+import asyncio
+import faulthandler
+import os
+import pkgutil
+import signal
+import socket
+import threading
+import time
+import traceback
+from typing import NoReturn
+
+import msgspec
+import uvloop
+
+from supervisor.ipc.link import Link
+from supervisor.ipc.messages import Answer, Ask, Boot, Drain, Drained, Inject, Ready, Stop, ToActor
+from supervisor.ipc.tcp import Site
+from supervisor.process.linux import set_title
+from supervisor.runtime import fault_injection
+from supervisor.runtime.actor import Actor, CannotStart
+from supervisor.runtime.context import Context
+from supervisor.runtime.progress import Page
+from supervisor.telemetry import logs
+
+CRASHED = 1
+REFUSED = 2
+# Sets the cause of a crash apart from stacks that were dumped earlier and never read.
+CAUSE_MARK = "\0"
+
+
+class Birth(msgspec.Struct, frozen=True):
+    """What a host tells a new process."""
+
+    name: str
+    site: Site | None
+
+
+def main(
+    birth: Birth,
+    control: int,
+    page: int,
+    last_words: int,
+    log: int,
+    output: int,
+    listener: int = -1,
+) -> NoReturn:
+    child, name = _Child(last_words, birth.site), birth.name
+    try:
+        set_title(name)
+        faulthandler.enable(last_words)
+        faulthandler.register(signal.SIGUSR1, last_words)
+        logs.redirect(output)
+        logs.configure(name, fd=log)
+        lent = socket.socket(fileno=listener) if listener >= 0 else None
+        uvloop.run(child.run(socket.socket(fileno=control), Page(page), lent))
+    except BaseException as error:
+        child.crash(error)
+    os._exit(0)
+
+
+class _Child:
+    def __init__(self, last_words: int, site: Site | None) -> None:
+        self._last_words = last_words
+        self._site = site
+
+    def crash(self, error: BaseException) -> NoReturn:
+        """Leaves one line of cause and the traceback. No clean-up: the device may be hung."""
+        refused = isinstance(error, CannotStart)
+        cause = str(error) if refused else f"{type(error).__name__}: {error}"
+        words = CAUSE_MARK + " ".join(cause.split())[:1000] + "\n"
+        if not refused:
+            words += "".join(traceback.format_exception(error))
+        os.write(self._last_words, words.encode(errors="replace"))
+        logs.flush()
+        os._exit(REFUSED if refused else CRASHED)
+
+    async def run(self, sock: socket.socket, page: Page, listener: socket.socket | None) -> None:
+        inbox: asyncio.Queue[Boot | ToActor] = asyncio.Queue()
+        control = Link(Boot | ToActor, inbox.put_nowait, lambda cause: os._exit(CRASHED))
+        await control.attach(sock)
+        boot = await inbox.get()
+        assert isinstance(boot, Boot)
+        interval_s = boot.timeouts.heartbeat_interval_s
+        threading.Thread(target=_beat, args=(page, interval_s), daemon=True).start()
+        try:
+            context = Context(boot, page, control, listener, self.crash, self._site)
+            actor_type: type[Actor] = pkgutil.resolve_name(boot.entry)
+            args = msgspec.msgpack.decode(boot.args, type=actor_type.args_type)
+            context.actor = actor_type(context, args)
+            context.spawn(_serve(context, page))
+            while True:
+                message = await inbox.get()
+                assert not isinstance(message, Boot)
+                _obey(context, message)
+        except BaseException as error:
+            self.crash(error)
+
+
+def _beat(page: Page, interval_s: float) -> None:
+    """On a thread of its own, so that no backlog on the event loop can delay a heartbeat."""
+    while True:
+        page.beat()
+        time.sleep(interval_s)
+
+
+async def _serve(context: Context, page: Page) -> None:
+    actor, timeouts = context.actor, context.timeouts
+    await actor.start()
+    context.tell_supervisor(Ready(context.address, fault_injection.COMMON + actor.faults))
+    loop_lane = page.lane(0)
+    loop_lane.expect(timeouts.stall_timeout_s + timeouts.heartbeat_interval_s)
+    reported = None
+    while True:
+        loop_lane.tick("its event loop")
+        if (load := actor.load()) != reported:
+            context.tell_supervisor(reported := load)
+        await asyncio.sleep(timeouts.heartbeat_interval_s)
+
+
+async def _drain(context: Context) -> None:
+    await context.actor.drain()
+    context.tell_supervisor(Drained())
+
+
+async def _stop(context: Context, why: str) -> None:
+    await context.actor.stop(why)
+    logs.flush()
+    os._exit(0)
+
+
+def _obey(context: Context, message: ToActor) -> None:
+    match message:
+        case Stop(why):
+            context.spawn(_stop(context, why))
+        case Drain():
+            context.spawn(_drain(context))
+        case Inject(kind):
+            context.faults.arm(kind)
+        case Ask(ticket, topic):
+            answer = msgspec.json.encode(context.actor.answer(topic))
+            context.tell_supervisor(Answer(ticket, answer))
+        case _:
+            context.notify(message)

@@ -1,0 +1,89 @@
+"""A thread for an actor's blocking work, whose progress the supervisor watches."""
+
+import asyncio
+import threading
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import NoReturn, TypeVar
+
+from supervisor.runtime.fault_injection import Faults
+from supervisor.runtime.progress import Lane
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Phase:
+    """Work that is announced as slow: its ticks may be `allowance_s` apart."""
+
+    name: str
+    allowance_s: float
+
+
+class Worker:
+    """Runs jobs one at a time, in the order of the calls to `run`."""
+
+    def __init__(self, name: str, lane: Lane, faults: Faults, stall_timeout_s: float) -> None:
+        self._name = name
+        self._lane = lane
+        self._faults = faults
+        self._unannounced = Phase("", stall_timeout_s)
+        self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
+        self.busy = False
+
+    async def run(self, job: Callable[[], T], phase: Phase | None = None, subject: str = "") -> T:
+        """If cancelled, a job that has begun runs to its end, still ahead of all later ones.
+
+        Should the actor die during the job, its `Down` carries `subject`.
+        """
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._thread, self._run, job, phase, subject)
+
+    def tick(self, where: str) -> None:
+        """A job calls this about every 50 ms."""
+        self._lane.tick(where)
+        self._faults.strike()
+
+    def witness(self, stranded: Callable[[str], None]) -> "Witness":
+        """For the first worker of a group's member. `stranded` is called on the event loop."""
+        return Witness(self._lane, self._faults, stranded)
+
+    def _run(self, job: Callable[[], T], phase: Phase | None, subject: str) -> T:
+        lane, phase = self._lane, phase or self._unannounced
+        self.busy = True
+        lane.work_on(subject)
+        lane.tick(self._name)
+        lane.expect(self._unannounced.allowance_s)
+        try:
+            self._faults.begin_work()
+            lane.expect(phase.allowance_s, phase.name)
+            return job()
+        finally:
+            lane.expect(None)
+            lane.work_on("")
+            self.busy = False
+
+
+class Witness:
+    """How a worker's jobs show the supervisor that they wait for the rest of their group."""
+
+    def __init__(self, lane: Lane, faults: Faults, stranded: Callable[[str], None]) -> None:
+        self._lane = lane
+        self._faults = faults
+        self._stranded = stranded
+        self._loop = asyncio.get_running_loop()
+
+    def reach(self, collective: int) -> None:
+        self._faults.strike()
+        self._lane.reach(collective)
+
+    def leave(self) -> None:
+        self._lane.leave()
+        self._faults.end_wait()
+
+    def strand(self, cause: str) -> NoReturn:
+        """Waits to be killed. An exit could be seen ahead of the one that caused it."""
+        self._loop.call_soon_threadsafe(self._stranded, cause)
+        while True:
+            threading.Event().wait()

@@ -1,0 +1,77 @@
+"""What is counted across the lives of each actor. Pure: no clock and no I/O."""
+
+from bisect import bisect_left
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from itertools import accumulate
+
+from supervisor.ipc.messages import Census, Load, Reason, Row
+from supervisor.tree.spec import ActorSpec
+
+DETECTION_BOUNDS_S = (0.1, 0.25, 0.5, 1.0, 2.5, 4.0, 10.0, 30.0, 120.0)
+
+
+@dataclass
+class _Account:
+    restarts: Counter[str] = field(default_factory=Counter)
+    # The counters of the lives that have ended.
+    past: Counter[str] = field(default_factory=Counter)
+
+
+@dataclass
+class _Detections:
+    counts: list[int] = field(default_factory=lambda: [0] * (len(DETECTION_BOUNDS_S) + 1))
+    sum_s: float = 0.0
+
+
+class Ledger:
+    def __init__(self) -> None:
+        self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
+        # By role, of the actors that the tree no longer has.
+        self._departed: defaultdict[str, Counter[str]] = defaultdict(Counter)
+        self._detections: defaultdict[tuple[str, str], _Detections] = defaultdict(_Detections)
+
+    def restarts(self, name: str) -> int:
+        return self._accounts[name].restarts.total()
+
+    def restarted(self, name: str, reason: str) -> None:
+        self._accounts[name].restarts[reason] += 1
+
+    def ended(self, name: str, last: Load) -> None:
+        self._accounts[name].past.update(last.counters)
+
+    def detected(self, role: str, reason: Reason, after_s: float) -> None:
+        detections = self._detections[role, reason]
+        detections.counts[bisect_left(DETECTION_BOUNDS_S, after_s)] += 1
+        detections.sum_s += after_s
+
+    def close(self, spec: ActorSpec, *, leads: bool) -> None:
+        account = self._accounts.pop(spec.name, _Account())
+        if leads:
+            self._departed[spec.role].update(account.past)
+
+    def row(self, spec: ActorSpec, state: str, loads: Iterable[Load], *, leads: bool) -> Row:
+        """`loads` are those of its running lives, of which a planned restart makes two."""
+        account, counters, in_flight, depth = self._accounts[spec.name], Counter[str](), 0, 0
+        for load in loads:
+            counters.update(load.counters)
+            in_flight, depth = in_flight + load.in_flight, depth + load.mailbox_depth
+        totals = account.past.copy()
+        totals.update(counters)
+        numbers = dict(counters), dict(totals), dict(account.restarts)
+        return Row(spec.name, spec.role, state, leads, in_flight, depth, *numbers)
+
+    def census(
+        self, rows: list[Row], replicas: Mapping[str, int], starting: Iterable[str] = ()
+    ) -> Census:
+        totals = defaultdict(Counter, {role: sums.copy() for role, sums in self._departed.items()})
+        for row in rows:
+            if row.leads:
+                totals[row.role].update(row.totals)
+        detections = [
+            (role, reason, list(accumulate(each.counts)), each.sum_s)
+            for (role, reason), each in self._detections.items()
+        ]
+        sums = {role: dict(each) for role, each in totals.items()}
+        return Census(rows, dict(replicas), sums, detections, sorted(starting))

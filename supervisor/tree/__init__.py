@@ -1,0 +1,1 @@
+"""What runs in the supervisor: the child specs, the restart policy and planned changes."""

@@ -1,0 +1,223 @@
+"""Which event leads to which restart. Pure: the time is an argument, and actions are returned."""
+
+import math
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Literal
+
+from supervisor.tree.spec import (
+    ActorSpec,
+    GroupSpec,
+    Intensity,
+    Node,
+    actors,
+    parents,
+    replicas,
+    walk,
+)
+
+MAX_FAILED_STARTS = 3
+FIRST_BACKOFF_S = 1.0
+LONGEST_BACKOFF_S = 60.0
+
+
+@dataclass(frozen=True)
+class Start:
+    name: str
+
+
+@dataclass(frozen=True)
+class Kill:
+    """`name` goes down with its sibling `cause`."""
+
+    name: str
+    cause: str
+
+
+@dataclass(frozen=True)
+class Failed:
+    name: str
+    why: str
+    retry_in_s: float
+
+
+@dataclass(frozen=True)
+class GiveUp:
+    why: str
+
+
+Action = Start | Kill | Failed | GiveUp
+
+
+class _Stage(Enum):
+    WAITING = auto()
+    STARTING = auto()
+    READY = auto()
+    DYING = auto()
+
+
+@dataclass
+class _Replica:
+    """Actors that restart together, and so share an intensity."""
+
+    name: str
+    members: list[str]
+    # A large model loads for minutes, so the window counts only time spent ready.
+    ready_s: float = 0.0
+    ready_since: float | None = None
+    deaths: list[float] = field(default_factory=list)
+    failed_starts: int = 0
+    failed: bool = False
+    backoff_s: float = 0.0
+    retry_at: float = -math.inf
+    held: bool = False
+
+
+class Policy:
+    def __init__(self, root: GroupSpec, intensity: Intensity) -> None:
+        self._intensity = intensity
+        self._stages: dict[str, _Stage] = {}
+        self._has_died: set[str] = set()
+        self._provided: set[str | None] = {None}
+        # By the name of each member.
+        self._replicas: dict[str, _Replica] = {}
+        self.reshape(root)
+
+    def reshape(self, root: GroupSpec) -> None:
+        """Replicas that are new in `root` become due, and those that it lacks are forgotten."""
+        self._root = root
+        self._parents = parents(root)
+        for child in walk(root):
+            group = self._parents.get(child.name)
+            if isinstance(child, GroupSpec) and group and group.strategy != "one_for_one":
+                raise ValueError(f"{group.name} is {group.strategy}, so it can hold only actors")
+        self._specs = {spec.name: spec for spec in actors(root)}
+        self._stages = {name: self._stages.get(name, _Stage.WAITING) for name in self._specs}
+        self._has_died &= self._specs.keys()
+        known, self._replicas = self._replicas, {}
+        for node in replicas(root).values():
+            members = _names(node)
+            replica = known.get(members[0]) or _Replica(node.name, members)
+            self._replicas |= dict.fromkeys(members, replica)
+
+    def state(self, name: str) -> Literal["starting", "ready", "restarting", "stopped", "failed"]:
+        if self._stages[name] is _Stage.READY:
+            return "ready"
+        if self._replicas[name].held:
+            return "stopped"
+        if self._replicas[name].failed:
+            return "failed"
+        return "restarting" if name in self._has_died else "starting"
+
+    def hold(self, name: str) -> None:
+        """The replica of `name` is out of the policy's hands, and its record is wiped clean."""
+        old = self._replicas[name]
+        self._replicas |= dict.fromkeys(old.members, _Replica(old.name, old.members, held=True))
+        self._stages |= dict.fromkeys(old.members, _Stage.WAITING)
+        self._has_died.update(old.members)
+
+    def release(self, name: str) -> None:
+        """Ends `hold`. Its members are due, unless they are now reported ready."""
+        self._replicas[name].held = False
+
+    def retire(self, name: str, why: str) -> list[Action]:
+        """The replica of `name`, which is down, is not tried again until `hold` and `release`."""
+        replica = self._replicas[name]
+        replica.backoff_s = replica.retry_at = math.inf
+        return [self._fail(replica, why)]
+
+    def provide(self, need: str) -> None:
+        self._provided.add(need)
+
+    def ready(self, name: str, now: float) -> None:
+        self._stages[name] = _Stage.READY
+        replica = self._replicas[name]
+        if all(self._stages[member] is _Stage.READY for member in replica.members):
+            replica.ready_since, replica.failed_starts, replica.failed = now, 0, False
+
+    def down(self, name: str, now: float, *, blameless: bool = False) -> list[Action]:
+        """There is a verdict on `name`. Those that it takes along are not reported again."""
+        replica = self._replicas[name]
+        was_ready = self._stages[name] is _Stage.READY
+        if self._parents[name].strategy == "one_for_all":  # it has started only once all have
+            was_ready = replica.ready_since is not None
+        taken = [
+            other
+            for other in self._restarts_with(name)
+            if other != name and self._stages[other] in (_Stage.STARTING, _Stage.READY)
+        ]
+        for each in (name, *taken):
+            self._stages[each] = _Stage.DYING
+            self._has_died.add(each)
+        actions: list[Action] = [Kill(other, name) for other in taken]
+
+        if replica.ready_since is not None:
+            replica.ready_s += now - replica.ready_since
+            replica.ready_since = None
+        if blameless:
+            return actions
+        if (why := self._count_death(replica, was_ready)) is None:
+            replica.backoff_s = 0.0
+            return actions
+        replica.backoff_s = min(2 * replica.backoff_s or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
+        replica.retry_at = now + replica.backoff_s
+        return [*actions, self._fail(replica, why)]
+
+    def reaped(self, name: str) -> None:
+        self._stages[name] = _Stage.WAITING
+
+    def due(self, now: float) -> list[Start]:
+        """The actors to start now. Ask after each event, and as time passes."""
+        starts = [
+            Start(name)
+            for name, stage in self._stages.items()
+            if stage is _Stage.WAITING and self._may_start(self._specs[name], now)
+        ]
+        for start in starts:
+            self._stages[start.name] = _Stage.STARTING
+        return starts
+
+    def _fail(self, replica: _Replica, why: str) -> Failed | GiveUp:
+        replica.failed = True
+        if any(node.vital and self._has_failed(node) for node in walk(self._root)):
+            return GiveUp(f"{replica.name} {why}")
+        return Failed(replica.name, why, replica.backoff_s)
+
+    def _count_death(self, replica: _Replica, was_ready: bool) -> str | None:
+        """Says why the replica has now failed, if it has."""
+        if not was_ready:
+            replica.failed_starts += 1
+            if replica.failed or replica.failed_starts >= MAX_FAILED_STARTS:
+                return f"failed to start ({replica.failed_starts} in a row)"
+            return None
+        window_s = self._intensity.window_s
+        replica.deaths = [at for at in replica.deaths if replica.ready_s - at < window_s]
+        replica.deaths.append(replica.ready_s)
+        if replica.failed or len(replica.deaths) > self._intensity.max_restarts:
+            return f"died {len(replica.deaths)} times within {window_s:g} s of service"
+        return None
+
+    def _may_start(self, spec: ActorSpec, now: float) -> bool:
+        replica = self._replicas[spec.name]
+        if replica.held or spec.needs not in self._provided or now < replica.retry_at:
+            return False
+        # A successor never runs beside a predecessor, which may still hold the device.
+        if any(self._stages[member] is _Stage.DYING for member in replica.members):
+            return False
+        if self._parents[spec.name].strategy != "rest_for_one":
+            return True
+        earlier = replica.members[: replica.members.index(spec.name)]
+        return all(self._stages[member] is _Stage.READY for member in earlier)
+
+    def _restarts_with(self, name: str) -> list[str]:
+        members = self._replicas[name].members
+        if self._parents[name].strategy == "rest_for_one":
+            return members[members.index(name) :]
+        return members
+
+    def _has_failed(self, node: Node) -> bool:
+        return all(self._replicas[name].failed for name in _names(node))
+
+
+def _names(node: Node) -> list[str]:
+    return [spec.name for spec in actors(node)]

@@ -1,0 +1,77 @@
+from types import SimpleNamespace
+
+import pytest
+
+from actors.api.errors import ApiError
+from actors.api.lifecycle.admission import Admission
+from actors.api.lifecycle.request_state import Replica
+from actors.messages import Started
+from conf.schema import ApiConf
+
+
+@pytest.fixture
+def clock():
+    return SimpleNamespace(now=lambda: 0.0)
+
+
+@pytest.fixture
+def admission(clock):
+    return Admission(ApiConf(max_queue=4, queue_timeout_s=10), clock, incarnation=0)
+
+
+def start(flight, role="prefill"):
+    flight.deliver(Replica(who=None, role=role, link=None), Started(flight.id))
+    flight.running_at.clear()
+
+
+def test_a_request_leaves_the_queue_once_when_an_engine_starts_on_it_or_when_it_ends(admission):
+    with admission.admit("a") as a, admission.admit("b"):
+        for role, queued in [("encoder", 2), ("prefill", 1), ("decode", 1)]:
+            start(a, role)
+            assert admission.queued == queued
+    assert admission.queued == 0
+
+
+def test_each_choice_takes_a_place_and_a_refused_request_keeps_none(admission):
+    with admission.admit("a") as a:
+        admission.widen(a, 2)
+        with pytest.raises(ApiError, match="has 3 choices"), admission.admit("b") as b:
+            admission.widen(b, 3)
+        with admission.admit("c") as c:
+            admission.widen(c, 2)
+            with pytest.raises(ApiError, match="4 requests are waiting"), admission.admit("d"):
+                pass
+    assert not admission.flights
+
+
+def test_an_empty_queue_takes_a_request_with_more_choices_than_places(admission):
+    with admission.admit("running") as running, admission.admit("wide") as wide:
+        start(running)
+        assert len({flight.arrival for flight in admission.widen(wide, 9)}) == 9
+
+
+@pytest.mark.parametrize("started", [False, True])
+def test_the_queue_time_out_ends_once_any_choice_has_started(admission, clock, started):
+    errors = []
+    with admission.admit("a") as a:
+        first, second = admission.widen(a, 2)
+        start(first, "prefill" if started else "encoder")
+        second.fail, clock.now = errors.append, lambda: 11.0
+        admission.enforce_deadlines()
+    assert [error.status for error in errors] == ([] if started else [429])
+
+
+def test_the_time_in_which_its_images_are_encoded_is_no_wait_for_any_choice(admission, clock):
+    errors = []
+    with admission.admit("a") as a:
+        first, second = admission.widen(a, 2)
+        first.fail = second.fail = errors.append
+        for now, running_at, failures in [
+            (4, [], 0),
+            (50, ["encoder"], 0),
+            (55, [], 0),
+            (56, [], 2),
+        ]:
+            first.running_at, clock.now = running_at, lambda now=now: now
+            admission.enforce_deadlines()
+            assert len(errors) == failures

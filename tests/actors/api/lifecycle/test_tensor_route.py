@@ -1,0 +1,118 @@
+"""Which transfer actors a request uses, with replicas that grant every lease at once."""
+
+import asyncio
+from types import SimpleNamespace
+
+import pytest
+
+from actors.api.errors import Fault
+from actors.api.lifecycle.request_state import Flight, Moved, Replica
+from actors.api.lifecycle.tensor_route import Freight
+from actors.api.routing.router import Router
+from actors.messages import Abort, Delivered, Embed, Embedded, Failed, Lease, Leased, Ship
+from conf.schema import RouterConf
+from supervisor.ipc.messages import Down, Identity
+from supervisor.runtime.clock import AwakeClock
+
+IMAGES = (SimpleNamespace(digest="d", layout=SimpleNamespace(rows=1)),)
+
+
+class Tree:
+    def __init__(self, *names, uses_store=True):
+        """A name is role@host."""
+        args = SimpleNamespace(
+            router=RouterConf(),
+            replicas={},
+            prefill_capacity=256,
+            decode_capacity=1024,
+            uses_store=uses_store,
+            model=SimpleNamespace(embedding_bytes_per_token=4, block_size=128),
+        )
+        self.router, self.sent = Router(args, AwakeClock()), []
+        self.flight = Flight("r", 0, 0, set())
+        self.replicas = {name: self._replica(name) for name in names}
+        prompt = SimpleNamespace(images=[SimpleNamespace(data=b"")], resolution=None)
+        self.freight = Freight(args, self.router, {}, self.flight, prompt)
+        self.on_lease = lambda: None
+
+    def _replica(self, name):
+        def post(message):
+            self.sent.append((name, type(message), getattr(message, "inbound", False)))
+            match message:
+                case Lease(id, _, embeddings):
+                    self.on_lease()
+                    self.flight.deliver(replica, Leased(id, list(embeddings)))
+                case Embed(id):
+                    self.flight.deliver(replica, Embedded(id))
+                case Ship(id):
+                    self.flight.deliver(self.flight.way[1], Delivered(id))
+
+        async def send(message):
+            post(message)
+
+        role, host = name.split("@")
+        link = SimpleNamespace(post=post, send=send, closed=False)
+        self.router.add(replica := Replica(Identity(name, 0), role, link, host))
+        return replica
+
+    async def hand_over(self, prefill, decode):
+        await self.freight.embed(IMAGES)
+        way = await self.freight.open_way(self.replicas[prefill], self.replicas[decode])
+        return [who.name for who in way]
+
+
+async def test_shared_memory_alone_takes_one_lease_for_all():
+    tree = Tree("transfer@", "encoder@", "prefill@", "decode@", uses_store=False)
+    async with tree.flight.attempt():
+        assert await tree.hand_over("prefill@", "decode@") == ["transfer@"] * 2
+    assert [kind for _, kind, _ in tree.sent] == [Lease, Embed, Abort]
+
+
+async def test_three_stages_on_three_hosts_each_use_the_transfer_actor_beside_them():
+    tree = Tree("transfer@c", "transfer@b", "transfer@a", "encoder@a", "prefill@b", "decode@c")
+    async with tree.flight.attempt():
+        assert await tree.hand_over("prefill@b", "decode@c") == ["transfer@b", "transfer@c"]
+        assert tree.sent == [
+            ("transfer@a", Lease, False),
+            ("encoder@a", Embed, False),
+            ("transfer@b", Lease, True),
+            ("transfer@a", Ship, False),
+            ("transfer@b", Lease, False),
+            ("transfer@c", Lease, True),
+        ]
+        tree.freight.release()
+        assert not any(replica.flights for replica in tree.replicas.values())
+
+
+async def test_a_host_whose_transfer_actor_is_down_gets_no_work_while_another_can_take_it():
+    tree = Tree("decode@a", "decode@b", "transfer@b")
+    assert [each.host for each in tree.router.candidates("decode")] == ["b"]
+
+
+async def test_the_router_remembers_as_many_blocks_as_each_cache_has():
+    replicas = Tree("prefill@", "decode@").replicas.values()
+    assert [each.history.most_marks for each in replicas] == [2, 8]
+
+
+async def test_a_request_moves_on_when_the_last_encoder_of_its_host_leaves():
+    tree = Tree("transfer@a", "transfer@b", "encoder@a", "encoder@b")
+    tree.on_lease = lambda: tree.router.retire(Identity("encoder@a", 0))
+    with pytest.raises(Moved):
+        async with tree.flight.attempt():
+            await tree.freight.embed(IMAGES)
+
+
+@pytest.mark.parametrize(("given", "ending"), [(False, Moved), (True, Fault)])
+async def test_a_replicas_death_fails_only_a_request_whose_work_it_had(given, ending):
+    tree = Tree("prefill@a")
+    flight, prefill = tree.flight, tree.replicas["prefill@a"]
+    with pytest.raises(ending):
+        async with flight.attempt():
+            flight.claim(prefill)
+            if given:
+                await flight.give(prefill, Abort(flight.id), "its prefill")
+            assert prefill.load == 1
+            prefill.link.closed = True
+            flight.fail(Fault(Failed.by(Down(prefill.who, "prefill", "crashed", ""), flight.id)))
+            await asyncio.Event().wait()
+    assert prefill.load == 0

@@ -1,0 +1,152 @@
+"""Runs an operation on a back end and on the reference, from the same values, and compares."""
+
+import math
+from dataclasses import replace
+
+import torch
+
+from npu.backends.accelerator import Accelerator
+from npu.backends.base import Linear, Norm, Projection
+from npu.backends.reference import ReferenceBackend
+from npu.batch import Chunk
+from npu.config.spec import BLOCK_SIZE
+from npu.quantization.gptq import Groups
+from npu.quantization.int8 import Int8Form
+from npu.runner.device_paging import Batch
+from npu.runner.paging import KVCache, Paging
+
+REFERENCE = ReferenceBackend(lambda label: None)
+# A few roundings, relative to the largest value of a row. One wrong key or weight is far more.
+BOUNDS = {"float32": 2e-5, "float16": 2**-8, "bfloat16": 2**-5}
+
+
+def random(dtype, *shape):
+    """Float32 values that `dtype` holds exactly."""
+    return torch.randn(shape).to(getattr(torch, dtype)).float()
+
+
+def given(backend, tensor):
+    return backend.place(tensor.to(backend.dtype, copy=True))
+
+
+def assert_close(actual, expected, dtype):
+    errors = (actual.cpu().float() - expected).abs().amax(1) / expected.abs().amax(1)
+    assert errors.max() <= BOUNDS[dtype]
+
+
+def at_load(weight, strips=True):
+    form = Int8Form(len(weight), range(weight.shape[1]), strips)
+    words, groups = form.unpack(form.make(weight.float().__getitem__, weight.shape[1]))
+    return Projection(words, None, groups)
+
+
+def random_linear(kind, inputs, outputs, dtype, groups=None, symmetric=False):
+    """Given each input's group, the weights are quantized. Given a list, each projection's own.
+
+    With the dtype "int8" they are quantized as at load.
+    """
+    is_int8, dtype = dtype == "int8", "float32" if dtype == "int8" else dtype
+
+    def projection(i, size, has_bias):
+        bias = random(dtype, size) if has_bias else None
+        if groups is None:
+            weight = torch.randn(size, inputs) / inputs**0.5
+            if is_int8:
+                return replace(at_load(weight), bias=bias)
+            return Projection(weight.to(getattr(torch, dtype)), bias)
+        of_input = (groups[i] if isinstance(groups, list) else groups).int()
+        words = torch.randint(256, (inputs // 4, 4 * size), dtype=torch.uint8).view(torch.int32)
+        zeros = torch.randint(256, (int(of_input.max()) + 1, size), dtype=torch.uint8)
+        scales = (torch.rand(zeros.shape) + 0.1) / 50 / inputs**0.5
+        zeros = zeros.fill_(128) if symmetric else zeros
+        return Projection(words, bias, Groups(of_input, zeros, scales.half().float()))
+
+    rms = Norm(random(dtype, inputs), None, 1e-2)
+    layer = Norm(random(dtype, inputs), random(dtype, inputs), 1e-2)
+    biased, bare = projection(0, outputs, True), projection(1, outputs, False)
+    return {
+        "qkv": Linear((biased, bare, projection(2, 3, True)), rms),
+        "swiglu": Linear((biased, bare), rms, "swiglu"),
+        "gelu": Linear((biased,), layer, "gelu"),
+        "residual": Linear((bare,), residual=True),
+        "biased residual": Linear((biased,), residual=True),
+        "head": Linear((bare,), rms),
+    }[kind]
+
+
+def check_linear(backend, dtype, linear, row_counts):
+    kernel, reference = backend.prepare(linear), REFERENCE.prepare(linear)
+    for rows in row_counts:
+        x = random(dtype, rows, linear.projections[0].inputs).abs_().sub_(0.5)
+        x, expected = x.to(getattr(torch, dtype)).float(), random(dtype, rows + 1, linear.outputs)
+        own_x, guarded = given(backend, x), given(backend, expected)
+        kernel(own_x, guarded[:rows])
+        reference(x, expected[:rows])
+        assert_close(guarded, expected, dtype)
+        assert torch.equal(guarded[rows].cpu().float(), expected[rows])
+        assert torch.equal(own_x.cpu().float(), x)
+
+
+class Cache:
+    """One layer, full of NaN, in which each sequence has scattered blocks."""
+
+    def __init__(self, backend, dtype, kv_heads, head_dim, lengths):
+        self.backend, self._head_dim = backend, head_dim
+        size = self._size = getattr(backend, "block_size", BLOCK_SIZE)
+        counts = [-(-length // size) for length in lengths]
+        blocks = sum(counts) + 1
+        self.tables = [each.tolist() for each in (torch.randperm(blocks - 1) + 1).split(counts)]
+        if isinstance(backend, Accelerator):
+            self.pages = backend.empty(2, blocks, size, kv_heads, backend.page_width(head_dim))
+        else:
+            self._cache = KVCache(1, blocks, kv_heads, head_dim, getattr(torch, dtype))
+            (self.pages,) = self._cache.layers
+        self.pages.fill_(math.nan)
+
+    def paging(self, ranges):
+        """For tokens [start, end) of each sequence, leaving out those that are empty."""
+        spans = zip(ranges, self.tables, strict=True)
+        spans = [(a, b, table[: -(-b // self._size)]) for (a, b), table in spans if a < b]
+        if isinstance(self.backend, Accelerator):
+            return Batch.of(spans, self._size, self._head_dim, self.backend.upload)
+        paging = Paging.empty(sum(b - a for a, b in ranges), sum(map(len, self.tables)))
+        paging.load_causal([Chunk([0] * (b - a), a, table) for a, b, table in spans], self._cache)
+        return paging
+
+
+def random_rotary(rows, head_dim):
+    angles = torch.rand(rows, head_dim // 2) * 6
+    return torch.cat([angles.cos(), angles.sin()], dim=1)
+
+
+def check_paged_attention(backend, dtype, shape, ranges):
+    """Stores what comes before each of `ranges`, and then takes a step over them."""
+    heads, kv_heads, head_dim = shape
+    lengths = [end for _, end in ranges]
+    caches = [Cache(each, dtype, kv_heads, head_dim, lengths) for each in (backend, REFERENCE)]
+    results = []
+    for step in ([(0, start) for start, _ in ranges], ranges):
+        if not (rows := sum(end - start for start, end in step)):
+            continue
+        qkv = random(dtype, rows, (heads + 2 * kv_heads) * head_dim)
+        rotary = random_rotary(rows, head_dim)
+        for cache in caches:
+            each, paging = cache.backend, cache.paging(step)
+            own = given(each, qkv)
+            each.store_kv(own, each.place(rotary), cache.pages, paging)
+            if step is ranges:
+                results.append(given(each, torch.ones(rows + 1, heads * head_dim)))
+                each.attend(own, cache.pages, paging, results[-1][:rows])
+    assert_close(*results, dtype)
+
+
+def check_segment_attention(backend, dtype, heads, head_dim, lengths, rotated=True):
+    rows, results = sum(lengths), []
+    qkv, rotary = random(dtype, rows, 3 * heads * head_dim), random_rotary(rows, head_dim)
+    for each in (backend, REFERENCE):
+        own, paging = given(each, qkv), each.bidirectional(lengths, head_dim)
+        pages = each.scratch_pages(paging, heads, head_dim, dtype)
+        results.append(given(each, torch.ones(rows + 1, heads * head_dim)))
+        each.store_kv(own, each.place(rotary) if rotated else None, pages, paging)
+        each.attend(own, pages, paging, results[-1][:rows])
+    assert_close(*results, dtype)

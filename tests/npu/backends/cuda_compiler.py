@@ -1,0 +1,118 @@
+"""Compiles what the CUDA back end would launch for Qwen2.5-VL-7B, down to a card's machine code.
+
+    python -m tests.npu.backends.cuda_compiler CAPABILITY DTYPE
+
+It needs no card, but a process of its own, without TRITON_INTERPRET. The back end runs on tensors
+that have no memory, and a launch stops once it has its kernel. It prints a JSON line for each.
+"""
+
+import json
+import re
+import subprocess
+import sys
+import tempfile
+from types import SimpleNamespace
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from npu.backends.base import Linear, Norm, Projection
+from npu.backends.cuda import CudaBackend
+from npu.backends.cuda.card import Card
+from npu.quantization.gptq import Groups
+from npu.runner.device_paging import Batch, Segments
+
+CUOBJDUMP = f"{triton.__path__[0]}/backends/nvidia/bin/cuobjdump"
+HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM = 3584, 18944, 28, 4, 128
+# Each step's rows in each sequence. The first are those of a warm-up.
+WARM_UP = [[1], [1, 1], [2048]]
+LATER = [[16], [1] * 16, [1] * 17, [1, 63], [65], [1] * 256, [1, 300, 1], [3]]
+
+
+def projection(outputs, inputs, bias=False, quantized=False):
+    offsets = torch.zeros(outputs) if bias else None
+    if not quantized:
+        return Projection(torch.empty(outputs, inputs, device="meta"), offsets)
+    of_input = torch.arange(inputs) // 128
+    zeros = torch.zeros(inputs // 128, outputs, dtype=torch.uint8)
+    words = torch.empty(inputs // 4, outputs, dtype=torch.int32, device="meta")
+    return Projection(words, offsets, Groups(of_input.int(), zeros, zeros.float()))
+
+
+def linears():
+    rms = Norm(torch.ones(HIDDEN), None, 1e-6)
+    for quantized in (False, True):
+        yield Linear((projection(INNER, HIDDEN, quantized=quantized),) * 2, rms, "swiglu")
+        yield Linear((projection(HIDDEN, INNER, quantized=quantized),), residual=True)
+    # SigLIP's, for the branches that Qwen does not take.
+    layer = Norm(torch.ones(768), torch.ones(768), 1e-6)
+    yield Linear((projection(3072, 768, bias=True),), layer, "gelu")
+
+
+def step(backend, kernels, counts):
+    rows = sum(counts)
+    for linear, kernel in kernels:
+        inputs = linear.projections[0].inputs
+        kernel(backend.empty(rows, inputs), backend.empty(rows, linear.outputs))
+    spans = [(5, 5 + count, [0] * (count // 16 + 2)) for count in counts]
+    batch = Batch.of(spans, backend.block_size, HEAD_DIM, backend.place)
+    pages = backend.empty(2, 4096, backend.block_size, KV_HEADS, HEAD_DIM)
+    attention(backend, batch, pages, HEADS, KV_HEADS)
+    segments = Segments.of([4 * count for count in counts] + [64], 80, backend.place)
+    attention(backend, segments, backend.scratch_pages(segments, 16, 80, None), 16, 16)
+
+
+def attention(backend, paging, pages, heads, kv_heads):
+    rows, head_dim = len(paging.rows), paging.head_dim
+    qkv = backend.empty(rows, (heads + 2 * kv_heads) * head_dim)
+    if heads != kv_heads:
+        backend.normalize_heads(qkv, Norm(backend.empty(heads + kv_heads, head_dim), None, 1e-6))
+    backend.store_kv(qkv, backend.empty(rows, head_dim).float(), pages, paging)
+    backend.attend(qkv, pages, paging, backend.empty(rows, heads * head_dim))
+
+
+def describe(kernel):
+    with tempfile.NamedTemporaryFile() as file:
+        file.write(kernel.asm["cubin"])
+        file.flush()
+        command = [CUOBJDUMP, "--dump-resource-usage", file.name]
+        usage = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    ptx = kernel.asm["ptx"]
+    return {
+        "name": kernel.name,
+        "registers": int(re.search(r"REG:(\d+)", usage)[1]),
+        "spilled_bytes": int(re.search(r"STACK:(\d+)", usage)[1]),
+        "shared_bytes": kernel.metadata.shared,
+        "loads_16_bytes": bool(re.search(r"ld\.global\S*\.v4\.b32|cp\.async\.cg", ptx)),
+        "uses_matrix_units": "mma" in ptx,
+    }
+
+
+def main(capability, dtype):
+    target = GPUTarget("cuda", capability, 32)
+    triton.runtime.driver.set_active(
+        SimpleNamespace(
+            get_current_target=lambda: target,
+            get_current_device=lambda: 0,
+            get_current_stream=lambda device: 0,
+        )
+    )
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(self, *args, warmup, **options):
+        kernel = run(self, *args, warmup=True, **options)
+        if kernel.hash not in compiled:
+            compiled[kernel.hash] = kernel
+            print(json.dumps(describe(kernel) | {"is_late": counts in LATER}), flush=True)
+
+    triton.JITFunction.run = compile_only
+    backend = CudaBackend(torch.device("cpu"), dtype, print)
+    backend.device, backend.card = torch.device("meta"), Card(capability, 108)
+    kernels = [(linear, backend.prepare(linear)) for linear in linears()]
+    for counts in WARM_UP + LATER:
+        step(backend, kernels, counts)
+
+
+if __name__ == "__main__":
+    main(int(sys.argv[1]), sys.argv[2])

@@ -1,0 +1,149 @@
+import pytest
+
+from supervisor.tree.restart_policy import LONGEST_BACKOFF_S, Failed, GiveUp, Kill, Policy, Start
+from supervisor.tree.spec import ActorSpec, GroupSpec, Intensity
+from tests.seeded import seeded
+
+
+def group(names, strategy="one_for_one", **options):
+    return GroupSpec(f"[{names}]", strategy, tuple(ActorSpec(n, "") for n in names), **options)
+
+
+def policy_of(*nodes, max_restarts=2):
+    return Policy(GroupSpec("root", "one_for_one", nodes), Intensity(max_restarts, 100))
+
+
+def live(policy, name, start, *, ready=None, death):
+    """One life of `name`. Returns what its death leads to."""
+    assert Start(name) in policy.due(start)
+    if ready is not None:
+        policy.ready(name, ready)
+    actions = policy.down(name, death)
+    policy.reaped(name)
+    return actions
+
+
+def test_restarts_are_immediate_up_to_the_intensity_and_then_wait():
+    policy = policy_of(group("a"))
+    assert [live(policy, "a", at, ready=at, death=at + 1) for at in range(3)] == [
+        [],
+        [],
+        [Failed("a", "died 3 times within 100 s of service", 1)],
+    ]
+    assert (policy.due(3.9), policy.state("a")) == ([], "failed")
+    assert policy.due(4) == [Start("a")]
+
+
+def test_deaths_further_apart_than_the_window_are_forgotten():
+    policy = policy_of(group("a"))
+    for at in range(0, 600, 60):
+        assert live(policy, "a", at, ready=at, death=at + 60) == []
+
+
+def test_time_spent_loading_does_not_count_towards_the_window():
+    policy = policy_of(group("a"))
+    ends = [live(policy, "a", at, ready=at + 999, death=at + 1000) for at in (0, 1000, 2000)]
+    assert [len(actions) for actions in ends] == [0, 0, 1]
+
+
+def test_back_off_doubles_up_to_a_limit_and_ends_with_a_good_start():
+    policy = policy_of(group("a"))
+    ends = [live(policy, "a", at, death=at) for at in range(0, 1000, 100)]
+    assert ends[:2] == [[], []]
+    assert [failed.retry_in_s for [failed] in ends[2:]] == [1, 2, 4, 8, 16, 32, 60, 60]
+
+    assert live(policy, "a", 1000, ready=1000, death=1001) == []
+    ends = [live(policy, "a", 1001, death=1001) for _ in range(3)]
+    assert ends == [[], [], [Failed("a", "failed to start (3 in a row)", 1)]]
+
+
+def test_a_one_for_all_group_shares_one_intensity():
+    policy = policy_of(group("ab", "one_for_all"))
+    for name, other in ("ab", "ba", "ab"):
+        for start in policy.due(0):
+            policy.ready(start.name, 0)
+        kill, *rest = policy.down(name, 0)
+        assert kill == Kill(other, name)
+        policy.reaped(name)
+        policy.reaped(other)
+    assert rest == [Failed("[ab]", "died 3 times within 100 s of service", 1)]
+
+
+def test_only_the_failure_of_a_whole_vital_group_escalates():
+    policy = policy_of(group("ab", vital=True), group("c"), max_restarts=0)
+    for start in policy.due(0):
+        policy.ready(start.name, 0)
+    assert [type(policy.down(name, 1)[0]) for name in "cab"] == [Failed, Failed, GiveUp]
+
+
+@pytest.mark.parametrize("strategy", ["one_for_all", "rest_for_one"])
+def test_a_group_within_a_group_that_restarts_together_is_refused(strategy):
+    with pytest.raises(ValueError, match="only actors"):
+        policy_of(GroupSpec("outer", strategy, (ActorSpec("a", ""), group("bc"))))
+
+
+@seeded(100)
+def test_in_any_order_of_events_no_actor_runs_twice_and_the_tree_heals(random):
+    policy = policy_of(group("ab"), group("cde", "one_for_all"), group("fgh", "rest_for_one"))
+    takes_along = {"a": "", "b": "", "c": "de", "d": "ce", "e": "cd", "f": "gh", "g": "h", "h": ""}
+    together = {name: each for each in ("a", "b", "cde", "fgh") for name in each}
+    states, not_before, now = dict.fromkeys(together, "gone"), {}, 0.0
+
+    def advance(name):
+        if states[name] == "starting":
+            policy.ready(name, now)
+            states[name] = "ready"
+        elif states[name] == "dying":
+            policy.reaped(name)
+            states[name] = "gone"
+
+    def start_due():
+        for name in (start.name for start in policy.due(now)):
+            assert states[name] == "gone"
+            assert now >= not_before.get(together[name], 0)
+            assert all(states[other] != "dying" for other in together[name])
+            if name in "gh":
+                assert all(states[other] == "ready" for other in "fgh".partition(name)[0])
+            states[name] = "starting"
+
+    for _ in range(150):
+        now += random.choice([0, 0, 0.1, 5])
+        name = random.choice(list(states))
+        if states[name] in ("starting", "ready") and random.random() < 0.4:
+            actions = policy.down(name, now)
+            taken = [other for other in takes_along[name] if states[other] in ("starting", "ready")]
+            assert actions[: len(taken)] == [Kill(other, name) for other in taken]
+            states.update(dict.fromkeys([name, *taken], "dying"))
+            for failed in actions[len(taken) :]:
+                not_before[together[name]] = now + failed.retry_in_s
+        else:
+            advance(name)
+        start_due()
+        assert all((policy.state(name) == "ready") == (states[name] == "ready") for name in states)
+
+    now += LONGEST_BACKOFF_S
+    for name in list(states) * 4:
+        advance(name)
+        start_due()
+    assert {policy.state(name) for name in states} == {"ready"}
+
+
+def test_a_death_before_all_of_a_one_for_all_group_are_ready_is_a_failed_start():
+    policy = policy_of(group("ab", "one_for_all"), max_restarts=100)
+    for _ in range(3):
+        policy.due(0)
+        policy.ready("b", 0)
+        _, *rest = policy.down("b", 0)
+        policy.reaped("a")
+        policy.reaped("b")
+    assert rest == [Failed("[ab]", "failed to start (3 in a row)", 1)]
+
+
+def test_deaths_with_a_lost_host_never_make_a_replica_fail():
+    policy = policy_of(group("a", vital=True), max_restarts=0)
+    for at in range(10):
+        assert policy.due(at) == [Start("a")]
+        if at % 2:
+            policy.ready("a", at)
+        assert policy.down("a", at, blameless=True) == []
+        policy.reaped("a")
