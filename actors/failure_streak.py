@@ -7,7 +7,7 @@ class Unsound(Exception):
     """A worker has failed at work that cannot be at fault, so it ends, and is started afresh."""
 
 
-class Streak:
+class FailureStreak:
     """Requests can be to blame for any number of failures, so a streak alone restarts nothing."""
 
     def __init__(self) -> None:

@@ -26,7 +26,7 @@ from typing import Literal
 
 import msgspec
 
-from npu.batch import Draw, Sampling
+from npu.batch import SampledToken, Sampling
 from npu.models.resolution import Resolution
 from npu.multimodal.layout import ImageLayout
 from supervisor.ipc.messages import Down, Identity
@@ -153,7 +153,7 @@ class Wait(StrEnum):
     PEER = "another actor"
 
 
-class Standing(msgspec.Struct, frozen=True, array_like=True):
+class RequestStatus(msgspec.Struct, frozen=True, array_like=True):
     id: str
     arrival: int
     wait: Wait
@@ -164,8 +164,8 @@ class Standing(msgspec.Struct, frozen=True, array_like=True):
     holds_room: bool = False
 
 
-class Roster(Message, frozen=True):
-    standings: list[Standing]
+class StatusReport(Message, frozen=True):
+    statuses: list[RequestStatus]
     # Rounds of work finished, and whether one is running.
     steps: int = 0
     busy: bool = False
@@ -229,7 +229,7 @@ class Prefill(Message, frozen=True):
 class Prefilled(About, frozen=True):
     """All the KV is in the store, or has been through it."""
 
-    first: Draw
+    first: SampledToken
 
 
 class Receive(About, frozen=True):
@@ -237,7 +237,7 @@ class Receive(About, frozen=True):
 
 
 class FirstToken(About, frozen=True):
-    first: Draw
+    first: SampledToken
 
 
 class Compute(About, frozen=True):
@@ -267,7 +267,7 @@ class Scored(About, frozen=True):
     """
 
     start: int
-    scores: list[Draw]
+    scores: list[SampledToken]
 
 
 class GrammarFailed(About, frozen=True):
@@ -318,7 +318,7 @@ class Item(msgspec.Struct, frozen=True, array_like=True):
     readers: int | None
 
 
-class Parcel(About, frozen=True):
+class Segment(About, frozen=True):
     """These bytes of an item lie in the outside store, under `name`. They come in order."""
 
     item: Item
@@ -404,7 +404,7 @@ class Refused(Call, frozen=True):
 
 StoreCall = Has | Put | Seal | Get | Unpin
 FromStore = Granted | Done | Refused
-ToTransfer = Lease | Ship | Parcel | Collected | Abort | Audit | StoreCall
+ToTransfer = Lease | Ship | Segment | Collected | Abort | Audit | StoreCall
 
 Reply = (
     Started
@@ -420,7 +420,7 @@ Reply = (
     | Leased
     | Delivered
 )
-ToApi = Reply | Tokens | Roster | Parcel | Collected
+ToApi = Reply | Tokens | StatusReport | Segment | Collected
 
 
 def kv_key(id: str, start: int, kv_heads: range) -> str:

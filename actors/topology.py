@@ -34,7 +34,7 @@ _ENTRIES = {
     "transfer": "actors.transfer.actor:Transfer",
     "encoder": "actors.encoder.actor:Encoder",
     "engine_core": "actors.engine_core.actor:EngineCore",
-    "rank": "actors.engine_core.parallel.follower:Rank",
+    "rank": "actors.engine_core.parallel.follower:Follower",
 }
 
 

@@ -20,7 +20,15 @@ from pathlib import Path
 from urllib.error import HTTPError
 
 from bench.load import positive
-from bench.soak.blame import LOST, Blow, Failure, Verdict, false_verdicts, missed_blows, unexplained
+from bench.soak.blame import (
+    LOST,
+    Failure,
+    InjectedFault,
+    Verdict,
+    false_verdicts,
+    missed_injected_faults,
+    unexplained,
+)
 from bench.soak.legs import PATIENCE_S, run_legs
 from bench.soak.mix import make_questions
 from bench.soak.readings import LEGS
@@ -46,7 +54,7 @@ _KILL = FAULTS[0]
 
 class Chaos:
     def __init__(self, flags: argparse.Namespace, questions: list[Question]) -> None:
-        self.blows: list[Blow] = []
+        self.injected_faults: list[InjectedFault] = []
         self.verdicts: list[Verdict] = []
         self.end = 0.0  # of the traffic
         self._flags = flags
@@ -102,12 +110,12 @@ class Chaos:
         def attempt() -> int | None:
             if not when(actor := traffic.server.actors()[name]):
                 return None
-            blow = Blow(time.time(), name, fault)
+            injected = InjectedFault(time.time(), name, fault)
             try:
                 fault.inflict(traffic.server, actor)
             except (ProcessLookupError, HTTPError):  # an earlier fault has just caught up with it
                 return None
-            self.blows.append(blow)
+            self.injected_faults.append(injected)
             return int(actor["pid"])
 
         return await traffic.until(f"a moment for {fault.kind} of {name}", attempt)
@@ -133,11 +141,16 @@ async def soak(server: Server, flags: argparse.Namespace) -> list[str]:
         for c in calls
         if (code := c.outcome.error) and not c.silent
     ]
-    blows, verdicts = chaos.blows, chaos.verdicts
-    kinds = ", ".join(f"{n} {kind}" for kind, n in Counter(b.fault.kind for b in blows).items())
-    false, missed = false_verdicts(blows, verdicts), missed_blows(blows, verdicts, chaos.end)
-    errors = unexplained(blows, verdicts, failures, resume=flags.on_failure == "resume")
-    print(f"{len(blows)} strikes: {kinds}.")
+    injected_faults, verdicts = chaos.injected_faults, chaos.verdicts
+    kinds = ", ".join(
+        f"{n} {kind}" for kind, n in Counter(b.fault.kind for b in injected_faults).items()
+    )
+    false, missed = (
+        false_verdicts(injected_faults, verdicts),
+        missed_injected_faults(injected_faults, verdicts, chaos.end),
+    )
+    errors = unexplained(injected_faults, verdicts, failures, resume=flags.on_failure == "resume")
+    print(f"{len(injected_faults)} strikes: {kinds}.")
     print(f"{sum(verdict.reason != LOST for verdict in verdicts)} restarts.", end=" ")
     print(f"False verdicts: {len(false)}. Strikes missed: {len(missed)}.", end=" ")
     print(f"Errors with no excuse: {len(errors)}.")

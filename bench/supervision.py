@@ -77,7 +77,10 @@ async def measure(count: int, agents: int, seconds: float) -> Reading:
             return Reading(
                 (time.process_time() - cpu_s) / (time.monotonic() - began),
                 [f"{name}: {last.detail}" for name, last in supervisor.last_exits.items()],
-                max(life.watchdog.longest_heartbeat_gap_s for life in supervisor.lives.values()),
+                max(
+                    incarnation.watchdog.longest_heartbeat_gap_s
+                    for incarnation in supervisor.incarnations.values()
+                ),
             )
         finally:
             supervisor.stop(at_once=True)

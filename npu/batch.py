@@ -32,7 +32,7 @@ class Sampling(msgspec.Struct, frozen=True):
 
 
 @dataclass(slots=True)
-class Rules:
+class LogitsConstraints:
     """What one draw must heed. Without them, a Sampling's bias and penalties are not applied."""
 
     # The whole sequence, whose last `generated` tokens are output.
@@ -52,7 +52,7 @@ class Scoring:
     # The token that follows each of the chunk's, as far as the prompt goes.
     targets: Sequence[int]
     top_logprobs: int = 0
-    scores: list["Draw"] = field(default_factory=list)
+    scores: list["SampledToken"] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -66,7 +66,7 @@ class Chunk:
     sampling: Sampling | None = None
     # (offset in `tokens`, whole rows of image embeddings that take those tokens' place)
     embeddings: Sequence[tuple[int, memoryview]] = ()
-    rules: Rules | None = None
+    rules: LogitsConstraints | None = None
     scoring: Scoring | None = None
     # All of the sequence's images, in order, wherever the chunk lies. Only M-RoPE heeds them.
     grids: Sequence[Grid] = ()
@@ -77,7 +77,7 @@ class Chunk:
 
 
 @dataclass(slots=True)
-class Draw:
+class SampledToken:
     token: int
     # Of the model's own distribution, before all that Sampling does. NaN if the logits were.
     logprob: float

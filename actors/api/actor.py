@@ -10,18 +10,18 @@ from actors.api.http.app import make_app
 from actors.api.http.routes import Routes
 from actors.api.http.server import Runner
 from actors.api.inputs.model_rules import ModelRules
-from actors.api.inputs.preprocess import Intake
+from actors.api.inputs.preprocess import Preprocessor
 from actors.api.inputs.tokenizer.chat import ChatTokenizer, TokenizerError
 from actors.api.lifecycle.admission import Admission
 from actors.api.lifecycle.pipeline import Pipeline
-from actors.api.lifecycle.request_state import Flight, Replica
-from actors.api.routing.draining import Departures
+from actors.api.lifecycle.request_state import Replica, RequestState
+from actors.api.routing.draining import Draining
 from actors.api.routing.router import Router
 from actors.api.telemetry.metrics import Metrics
 from actors.api.telemetry.reports import Reports, request_names
-from actors.api.telemetry.request_stats import Ledger
+from actors.api.telemetry.request_stats import RequestStats
 from actors.args import ApiArgs
-from actors.messages import Collected, Failed, Parcel, Roster, ToApi, Tokens
+from actors.messages import Collected, Failed, Segment, StatusReport, ToApi, Tokens
 from npu.config.spec import ModelError
 from supervisor.admin.listeners import CannotListen, tls_context
 from supervisor.ipc.messages import MOST_NAMES, Census, Down, Leaving, Load, Note, Notice, Up
@@ -44,10 +44,10 @@ class Api(Actor):
         self._router = Router(args, context.clock)
         self._auditor = Auditor(context, args)
         self._quarantine = Quarantine()
-        self._departures = Departures(context, self._router, self._admission)
+        self._draining = Draining(context, self._router, self._admission)
         self._reports = Reports(context)
-        self._ledger = Ledger(args.max_len, self._reports.failed)
-        self._metrics = Metrics(args, self._admission, self._ledger)
+        self._request_stats = RequestStats(args.max_len, self._reports.failed)
+        self._metrics = Metrics(args, self._admission, self._request_stats)
 
     async def start(self) -> None:
         context, args, model = self.context, self._args, self._args.model
@@ -64,19 +64,21 @@ class Api(Actor):
         except (TokenizerError, ModelError, CannotListen) as error:
             raise CannotStart(str(error)) from None
         pipeline = Pipeline(args, self._router, self._quarantine)
-        intake = Intake(args, tokenizer, rules, context.clock)
+        preprocessor = Preprocessor(args, tokenizer, rules, context.clock)
         self._routes = routes = Routes(
             context,
             args,
-            intake,
+            preprocessor,
             self._admission,
             self._router,
             pipeline,
-            self._ledger,
+            self._request_stats,
             self._metrics,
         )
-        runner = Runner(make_app(args.api, routes.table(), self._ledger.record), context.tick)
-        self._departures.watch(runner)
+        runner = Runner(
+            make_app(args.api, routes.table(), self._request_stats.record), context.tick
+        )
+        self._draining.watch(runner)
         assert context.listener is not None
         await runner.listen(context.listener, tls)
         context.spawn(self._watch_requests())
@@ -84,9 +86,9 @@ class Api(Actor):
     def notice(self, notice: Notice) -> None:
         match notice:
             case Up():
-                self._departures.connecting(self.context.spawn(self._connect(notice)))
+                self._draining.connecting(self.context.spawn(self._connect(notice)))
             case Leaving(who):
-                self.context.spawn(self._departures.release(who))
+                self.context.spawn(self._draining.release(who))
             case Census():
                 self._router.expect(notice)
                 self._metrics.census = notice
@@ -94,18 +96,18 @@ class Api(Actor):
                 if (replica := self._router.remove(notice)) is not None:
                     self._auditor.forget(replica)
                     self._suspect(replica, notice)
-                    if replica.flights and notice.reason != "requested":
-                        self._reports.died_with(notice.who, replica.flights)
-                    for flight in replica.flights.values():
-                        flight.fail(Fault(Failed.by(notice, flight.id)))
+                    if replica.requests and notice.reason != "requested":
+                        self._reports.died_with(notice.who, replica.requests)
+                    for state in replica.requests.values():
+                        state.fail(Fault(Failed.by(notice, state.id)))
 
     def load(self) -> Load:
-        flights, error = self._admission.flights, self._routes.not_ready()
-        names = request_names(flights.values())
+        requests, error = self._admission.requests, self._routes.not_ready()
+        names = request_names(requests.values())
         return Load(
-            len(flights),
+            len(requests),
             self._admission.queued,
-            self._ledger.counters(),
+            self._request_stats.counters(),
             unready=error.message if error else "",
             names=names[:MOST_NAMES],
             request_count=len(names),
@@ -113,7 +115,7 @@ class Api(Actor):
 
     def answer(self, topic: str) -> object:
         if topic == "requests":
-            return {"requests": [self._entry(each) for each in self._admission.flights.values()]}
+            return {"requests": [self._entry(each) for each in self._admission.requests.values()]}
         if topic == "clear_quarantine":
             self._quarantine.clear()
         return {"quarantine": self._quarantine.entries()}
@@ -135,18 +137,18 @@ class Api(Actor):
         """Words about an attempt that has ended concern nobody."""
         if isinstance(message, Tokens):
             for token in message.tokens:
-                if (flight := replica.flights.get(token.id)) is not None:
-                    flight.deliver(replica, token)
-        elif isinstance(message, Roster):
+                if (state := replica.requests.get(token.id)) is not None:
+                    state.deliver(replica, token)
+        elif isinstance(message, StatusReport):
             self._auditor.heard(replica, message)
-        elif (flight := replica.flights.get(message.id)) is None:
+        elif (state := replica.requests.get(message.id)) is None:
             pass
-        elif isinstance(message, Parcel | Collected):
-            flight.relay(message)
+        elif isinstance(message, Segment | Collected):
+            state.relay(message)
         else:
-            flight.deliver(replica, message)
-            working = bool(flight.running_at)
-            flight.timeline.heard(
+            state.deliver(replica, message)
+            working = bool(state.running_at)
+            state.timeline.heard(
                 replica.who.name, replica.role, message, time.monotonic(), working=working
             )
 
@@ -155,15 +157,15 @@ class Api(Actor):
         if down.reason not in _SUSPICIOUS:
             return
         running = [
-            flight
-            for flight in replica.flights.values()
-            if replica in flight.running_at or flight.id == down.subject
+            state
+            for state in replica.requests.values()
+            if replica in state.running_at or state.id == down.subject
         ]
-        self._quarantine.witnessed((flight.content_hash, flight.name) for flight in running)
-        if (flight := replica.flights.get(down.subject)) is not None and flight.alone:
-            death = Failed.by(down, flight.id).message
-            self._quarantine.convict(flight.content_hash, death)
-            detail = f"request {flight.name!a} was running alone: {death}"
+        self._quarantine.witnessed((state.content_hash, state.name) for state in running)
+        if (state := replica.requests.get(down.subject)) is not None and state.alone:
+            death = Failed.by(down, state.id).message
+            self._quarantine.convict(state.content_hash, death)
+            detail = f"request {state.name!a} was running alone: {death}"
             self.context.tell_supervisor(Note("quarantined", down.who.name, detail))
 
     async def _watch_requests(self) -> None:
@@ -173,14 +175,14 @@ class Api(Actor):
             await asyncio.sleep(_ROUND_S)
             self._admission.enforce_deadlines()
             self._reports.flush()
-            flights = self._admission.flights.values()
-            self._auditor.round(self._router.replicas(), flights, clock.now() - last)
+            requests = self._admission.requests.values()
+            self._auditor.round(self._router.replicas(), requests, clock.now() - last)
 
-    def _entry(self, flight: Flight) -> dict[str, object]:
+    def _entry(self, state: RequestState) -> dict[str, object]:
         return {
-            "id": flight.name,
-            "stage": flight.stage,
-            "actor": (flight.actor or self.context.who).name,
-            "age_s": round(self.context.clock.now() - flight.arrived_at, 3),
-            "waiting_for": flight.waiting_for,
+            "id": state.name,
+            "stage": state.stage,
+            "actor": (state.actor or self.context.who).name,
+            "age_s": round(self.context.clock.now() - state.arrived_at, 3),
+            "waiting_for": state.waiting_for,
         }

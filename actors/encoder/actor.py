@@ -12,7 +12,7 @@ from PIL import Image
 
 from actors.args import EncoderArgs
 from actors.encoder.images import BadImage, decode_image, image_size
-from actors.failure_streak import Streak, Unsound
+from actors.failure_streak import FailureStreak, Unsound
 from actors.messages import (
     Abort,
     Audit,
@@ -23,9 +23,9 @@ from actors.messages import (
     Measure,
     Measured,
     Reply,
-    Roster,
-    Standing,
+    RequestStatus,
     Started,
+    StatusReport,
     ToEncoder,
     Wait,
 )
@@ -75,7 +75,7 @@ class Encoder(Actor):
     def __init__(self, context: Context, args: EncoderArgs) -> None:
         super().__init__(context, args)
         self._model, self._card = args.model, args.card or 0
-        self._streak = Streak()
+        self._streak = FailureStreak()
         self._worker = context.worker("vision")
         # Measuring is quick, and must not wait for the tower.
         self._measurer = context.worker("layout")
@@ -113,7 +113,9 @@ class Encoder(Actor):
             case Abort(id):
                 self._drop([order for order in self._orders() if order.message.id == id])
             case Audit():
-                link.post(Roster(self._standings(), self._counters["steps"], self._worker.busy))
+                link.post(
+                    StatusReport(self._statuses(), self._counters["steps"], self._worker.busy)
+                )
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
@@ -258,7 +260,7 @@ class Encoder(Actor):
             if not self._encodings[key].orders:
                 del self._encodings[key]
 
-    def _standings(self) -> list[Standing]:
+    def _statuses(self) -> list[RequestStatus]:
         working = set(self._measuring)
         if self._running is not None and self._worker.busy:
             working.update(self._running.orders)
@@ -267,6 +269,6 @@ class Encoder(Actor):
         at_work = {order.message.id for order in working}
         arrivals = {order.message.id: order.message.arrival for order in orders}
         return [
-            Standing(id, arrival, Wait.TURN, left[id], id in at_work)
+            RequestStatus(id, arrival, Wait.TURN, left[id], id in at_work)
             for id, arrival in arrivals.items()
         ]

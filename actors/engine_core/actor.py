@@ -11,14 +11,14 @@ from functools import partial
 from msgspec.structs import replace
 
 from actors.args import EngineArgs
-from actors.engine_core.executor import Stepper
-from actors.engine_core.kv_transfer.connector import Handover, fetch_embeddings
-from actors.engine_core.model_worker import Share
-from actors.engine_core.parallel.leader import Crew
+from actors.engine_core.executor import Executor
+from actors.engine_core.kv_transfer.connector import KvConnector, fetch_embeddings
+from actors.engine_core.model_worker import ModelWorker
+from actors.engine_core.parallel.leader import Leader
 from actors.engine_core.request_state import Job
 from actors.engine_core.scheduler import Batch, Limits, Scheduler, State
 from actors.engine_core.step import Outcome
-from actors.engine_core.structured.mask_pool import Masks
+from actors.engine_core.structured.mask_pool import MaskPool
 from actors.engine_core.structured.matcher import GrammarCursor, GrammarError
 from actors.messages import (
     Abort,
@@ -35,15 +35,15 @@ from actors.messages import (
     Request,
     Reserve,
     Reserved,
-    Roster,
     Scored,
     Started,
+    StatusReport,
     ToEngine,
     Token,
     Tokens,
 )
 from actors.transfer.client import StoreError, Stores
-from npu.batch import Chunk, Draw
+from npu.batch import Chunk, SampledToken
 from npu.distributed.ranks import RankError
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Down, Identity, Load, Notice
@@ -78,10 +78,10 @@ class EngineCore(Actor):
         )
         self._args = args
         self._scheduler = Scheduler(limits, decodes=args.decodes)
-        self._share = Share(context, args)
-        self._crew = Crew(context, args, lambda why: self._end(self._jobs[why.id], why))
-        self._stepper = Stepper(context, self._share, self._crew, spare_block=args.num_blocks)
-        self._masks = Masks(context, args.model)
+        self._share = ModelWorker(context, args)
+        self._leader = Leader(context, args, lambda why: self._end(self._jobs[why.id], why))
+        self._executor = Executor(context, self._share, self._leader, spare_block=args.num_blocks)
+        self._masks = MaskPool(context, args.model)
         self._stores = Stores(context)
         self._jobs: dict[str, Job] = {}
         self._has_work = asyncio.Event()
@@ -91,10 +91,10 @@ class EngineCore(Actor):
         """The ranks warm up together, so this one's being ready says that all are."""
         share = self._share
         await share.load(share.worker.tick)
-        if self._crew:
-            await share.join(self._crew.rendezvous)
+        if self._leader:
+            await share.join(self._leader.rendezvous)
         await share.warm_up()
-        self._handover = Handover(share.mover, self._crew)
+        self._handover = KvConnector(share.mover, self._leader)
         self.context.spawn(self._run_rounds())
 
     def receive(self, message: ToEngine, sender: Identity, link: Link) -> None:
@@ -107,7 +107,7 @@ class EngineCore(Actor):
                 job = self._accept(request, sender, link)
                 self._move_tensors(job, partial(self._prefill, job, store, skip))
             case Audit():
-                self._crew.audit(self._roster, link.post)
+                self._leader.audit(self._status_report, link.post)
             case _ if message.id not in self._jobs:
                 pass  # it ended here while the message was on its way
             case Compute(id, store):
@@ -122,7 +122,7 @@ class EngineCore(Actor):
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
-        self._crew.notice(notice)
+        self._leader.notice(notice)
         if isinstance(notice, Down):
             for job in [job for job in self._jobs.values() if job.owner == notice.who]:
                 self._end(job)
@@ -130,12 +130,12 @@ class EngineCore(Actor):
     def load(self) -> Load:
         pool = self._scheduler.pool
         counters = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
-        counters |= {"busy_us": self._stepper.busy_us, **self._counters}
+        counters |= {"busy_us": self._executor.busy_us, **self._counters}
         return Load(len(self._jobs), len(self._scheduler.waiting), counters)
 
-    def _roster(self) -> Roster:
-        standings = [job.standing() for job in self._jobs.values()]
-        return Roster(standings, self._counters["steps"], self._share.worker.busy)
+    def _status_report(self) -> StatusReport:
+        statuses = [job.request_status() for job in self._jobs.values()]
+        return StatusReport(statuses, self._counters["steps"], self._share.worker.busy)
 
     # What happens to a request before it decodes.
 
@@ -174,13 +174,13 @@ class EngineCore(Actor):
 
     async def _run_rounds(self) -> None:
         while True:
-            batches, preempted = self._scheduler.plan(self._stepper.step_size)
+            batches, preempted = self._scheduler.plan(self._executor.step_size)
             for sequence in preempted:
                 self._counters["preemptions"] += 1
                 self._end(self._jobs[sequence.request.id], Preempted(sequence.request.id))
             self._admit()
             if not batches:
-                self._stepper.rest()
+                self._executor.rest()
                 self._has_work.clear()
                 await self._has_work.wait()
                 continue
@@ -197,7 +197,7 @@ class EngineCore(Actor):
         for job, _ in work:
             if not job.started:
                 self._start(job)
-        results = await self._stepper.run(work)
+        results = await self._executor.run(work)
         tokens: defaultdict[Link, list[Token]] = defaultdict(list)
         for job, chunk, outcome in results:
             if job.id in self._jobs and (token := self._apply(job, chunk, outcome)):
@@ -207,7 +207,7 @@ class EngineCore(Actor):
             link.post(Tokens(drawn))
         for link in tokens:
             await link.room()
-        await self._stepper.review([outcome for _, _, outcome in results])
+        await self._executor.review([outcome for _, _, outcome in results])
 
     def _start(self, job: Job) -> None:
         job.started, sequence = True, job.sequence
@@ -235,7 +235,7 @@ class EngineCore(Actor):
         self._scheduler.drew(job.sequence, outcome.token)
         return None
 
-    def _append(self, job: Job, draw: Draw) -> Token:
+    def _append(self, job: Job, draw: SampledToken) -> Token:
         finish = self._scheduler.drew(job.sequence, draw.token)
         if finish is not None:
             self._end(job)
@@ -287,14 +287,14 @@ class EngineCore(Actor):
     def _fail(self, job: Job, error: Exception) -> None:
         self._scheduler.remove(job.sequence, spoiled=isinstance(error, FloatingPointError))
         if isinstance(error, RankError):
-            self._end(job, self._crew.failure(error, job.id))
+            self._end(job, self._leader.failure(error, job.id))
         else:
             self._end(job, Failed.on_device(self.context.who, error, job.id))
 
     def _end(self, job: Job, reply: Reply | None = None) -> None:
         if self._jobs.pop(job.id, None) is None:
             return  # its transfer failed just as it was being cancelled
-        self._crew.abort(job.id)
+        self._leader.abort(job.id)
         self._scheduler.remove(job.sequence)
         if job.cursor is not None:
             self._masks.drop(job.cursor)

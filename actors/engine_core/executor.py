@@ -3,14 +3,14 @@
 from collections.abc import Sequence
 from functools import partial
 
-from actors.engine_core.model_worker import Share
-from actors.engine_core.parallel.leader import Crew
+from actors.engine_core.model_worker import ModelWorker
+from actors.engine_core.parallel.leader import Leader
 from actors.engine_core.request_state import Job
 from actors.engine_core.step import Outcome, require_sound, run_step
 from actors.engine_core.step_size import StepSize
-from actors.failure_streak import Streak
+from actors.failure_streak import FailureStreak
 from actors.stopwatch import Stopwatch
-from npu.batch import Chunk, Draw
+from npu.batch import Chunk, SampledToken
 from supervisor.ipc.messages import Working
 from supervisor.runtime.context import Context
 
@@ -18,13 +18,15 @@ from supervisor.runtime.context import Context
 JobBatch = list[tuple[Job, int]]
 
 
-class Stepper:
-    def __init__(self, context: Context, share: Share, crew: Crew, spare_block: int) -> None:
+class Executor:
+    def __init__(
+        self, context: Context, share: ModelWorker, leader: Leader, spare_block: int
+    ) -> None:
         self._context = context
         self._share = share
-        self._crew = crew
+        self._leader = leader
         self._spare_block = spare_block
-        self._streak = Streak()
+        self._streak = FailureStreak()
         self._reported: JobBatch = []
         self.step_size = StepSize()
         self.busy_us = 0
@@ -48,7 +50,7 @@ class Stepper:
 
     async def review(self, outcomes: Sequence[Outcome]) -> None:
         """Raises Unsound if steps keep failing, and it is not their requests' fault."""
-        if any(isinstance(outcome, Draw) for outcome in outcomes):
+        if any(isinstance(outcome, SampledToken) for outcome in outcomes):
             self._streak.succeeded()
         elif any(outcomes) and self._streak.failed():
             trial = partial(require_sound, partial(self._model, ""), self._spare_block)
@@ -63,6 +65,6 @@ class Stepper:
             self._reported = work
             self._context.tell_supervisor(Working([job.work(count) for job, count in work]))
 
-    def _model(self, subject: str, chunks: Sequence[Chunk]) -> list[Draw | None]:
-        self._crew.announce(chunks, subject)
+    def _model(self, subject: str, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
+        self._leader.announce(chunks, subject)
         return self._share.runner.step(chunks)

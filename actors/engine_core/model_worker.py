@@ -7,7 +7,7 @@ from functools import partial
 
 from actors.args import EngineArgs
 from actors.engine_core.kv_transfer.mover import Mover
-from actors.engine_core.kv_transfer.resharding import Piece, split
+from actors.engine_core.kv_transfer.resharding import HeadSlice, split
 from npu.config.spec import ModelError
 from npu.distributed.group import Group, share_threads
 from npu.distributed.ranks import ALONE, RankError, Ranks
@@ -21,7 +21,7 @@ from supervisor.runtime.context import Context
 log = logging.getLogger(__name__)
 
 
-class Share:
+class ModelWorker:
     runner: LanguageRunner
     mover: Mover
 
@@ -77,7 +77,7 @@ class Share:
         log.info("%s; KV for %d tokens", self.runner.description, tokens)
 
 
-def _pieces(args: EngineArgs) -> list[Piece]:
+def _pieces(args: EngineArgs) -> list[HeadSlice]:
     ours, theirs = (
         [Shard.of(args.model, rank, size).kv_heads for rank in range(size)]
         for size in (args.size, args.other_size)

@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from actors.engine_core.kv_transfer.transfer_state import Cargo
+from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.scheduler import Sequence, State
 from actors.engine_core.structured.matcher import GrammarCursor
-from actors.messages import Standing, Wait
+from actors.messages import RequestStatus, Wait
 from actors.stopwatch import Stopwatch
-from npu.batch import Chunk, Draw, Grid, Rules, Scoring
+from npu.batch import Chunk, Grid, LogitsConstraints, SampledToken, Scoring
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Identity, Work
 
@@ -23,14 +23,14 @@ _WAITS = {
 
 
 @dataclass(eq=False)
-class Job(Cargo):
+class Job(TransferState):
     sequence: Sequence
     owner: Identity
     link: Link
     # Its images' rows by digest, until the prompt is computed.
     embeddings: dict[str, memoryview] = field(default_factory=dict)
     # The token that follows the prompt, on its way from prefill to decode.
-    first: Draw | None = None
+    first: SampledToken | None = None
     # Its place in its grammar, from the time that it has blocks.
     cursor: GrammarCursor | None = None
     started: bool = False
@@ -44,7 +44,7 @@ class Job(Cargo):
     def wake(self) -> None:
         self._changed.set()
 
-    def drew_first(self, first: Draw) -> None:
+    def drew_first(self, first: SampledToken) -> None:
         """From here on, the request waits for the hand-over alone."""
         self.first = first
         self.watch.lap_us()
@@ -56,9 +56,9 @@ class Job(Cargo):
             self._changed.clear()
             await self._changed.wait()
 
-    def standing(self) -> Standing:
+    def request_status(self) -> RequestStatus:
         sequence = self.sequence
-        return Standing(
+        return RequestStatus(
             self.id,
             sequence.request.arrival,
             Wait.GRAMMAR if sequence.paused else _WAITS[sequence.state],
@@ -95,12 +95,12 @@ class Job(Cargo):
             for image in self.sequence.request.images
         )
 
-    def _rules(self) -> Rules | None:
+    def _rules(self) -> LogitsConstraints | None:
         sequence, request = self.sequence, self.sequence.request
         banned = request.stop_tokens if sequence.generated < request.min_tokens else ()
         mask = None if self.cursor is None else self.cursor.mask
         if banned or mask or request.sampling.adjusts_logits:
-            return Rules(sequence.tokens, sequence.generated, banned, mask)
+            return LogitsConstraints(sequence.tokens, sequence.generated, banned, mask)
         return None
 
     def _scoring(self, start: int, end: int) -> Scoring | None:

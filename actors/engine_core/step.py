@@ -5,15 +5,15 @@ import math
 from collections.abc import Callable, Sequence
 
 from actors.failure_streak import Unsound
-from npu.batch import Chunk, Draw, Sampling
+from npu.batch import Chunk, SampledToken, Sampling
 from supervisor.runtime.fault_injection import Faults
 
 log = logging.getLogger(__name__)
 
-Model = Callable[[Sequence[Chunk]], list[Draw | None]]
+Model = Callable[[Sequence[Chunk]], list[SampledToken | None]]
 # A chunk's token, the error that ends its request, or nothing: its prompt goes on, or its mask
 # was not ready.
-Outcome = Draw | Exception | None
+Outcome = SampledToken | Exception | None
 
 
 def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome]:
@@ -33,7 +33,7 @@ def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome]
     drawn = iter(draws)
     outcomes = [next(drawn) if chunk.sampling is not None else None for chunk in chunks]
     if any(draws) and faults.take("nan"):
-        outcomes = [draw and Draw(draw.token, math.nan) for draw in outcomes]
+        outcomes = [draw and SampledToken(draw.token, math.nan) for draw in outcomes]
     return [_checked(chunk, draw) for chunk, draw in zip(chunks, outcomes, strict=True)]
 
 
@@ -50,7 +50,7 @@ def _bare(error: Exception) -> Exception:
     return error
 
 
-def _checked(chunk: Chunk, draw: Draw | None) -> Outcome:
+def _checked(chunk: Chunk, draw: SampledToken | None) -> Outcome:
     scores = chunk.scoring.scores if chunk.scoring is not None else ()
     if any(each is not None and math.isnan(each.logprob) for each in (*scores, draw)):
         return FloatingPointError("the logits were NaN")

@@ -13,16 +13,16 @@ from actors.messages import (
     Collected,
     Failed,
     Lease,
-    Parcel,
-    Roster,
     Seal,
+    Segment,
     Ship,
+    StatusReport,
     ToTransfer,
 )
 from actors.transfer.arena import Arena, arena_address
 from actors.transfer.leases import EXPIRY_S, LeaseTable
-from actors.transfer.remote.relay import Exchange, Outgoing
-from actors.transfer.remote.store_clients import Porters
+from actors.transfer.remote.relay import Outgoing, StoreRelay
+from actors.transfer.remote.store_clients import StoreClients
 from supervisor.ipc.link import Link, hand_out, listen
 from supervisor.ipc.messages import Down, Identity, Load, Notice, Reaped
 from supervisor.runtime.actor import Actor
@@ -40,22 +40,22 @@ class Transfer(Actor):
         fd = os.memfd_create("vigil-arena")
         os.ftruncate(fd, args.embedding_bytes + args.kv_bytes)
         self._arena = Arena(fd)
-        self._table: LeaseTable | Exchange
-        self._porters: Porters | None = None
+        self._table: LeaseTable | StoreRelay
+        self._store_clients: StoreClients | None = None
         if args.conf.backend == "shm":
             sizes = args.embedding_bytes, args.kv_bytes
             self._table = LeaseTable(context.who.incarnation, *sizes, self._reply)
         else:
             prefix = f"vigil-{secrets.token_hex(8)}"  # other trees may share the store
-            self._table = Exchange(context.who, args, prefix, self._reply, context.clock.now)
-            self._porters = Porters(context, args.conf, self._table, fd)
+            self._table = StoreRelay(context.who, args, prefix, self._reply, context.clock.now)
+            self._store_clients = StoreClients(context, args.conf, self._table, fd)
         listener, _ = listen(arena_address(context.address))
         context.spawn(hand_out(listener, fd))
         context.spawn(self._expire())
 
     async def start(self) -> None:
-        if self._porters is not None:
-            await self._porters.start()
+        if self._store_clients is not None:
+            await self._store_clients.start()
 
     def receive(self, message: ToTransfer, sender: Identity, link: Link) -> None:
         self._links[sender] = link
@@ -68,9 +68,9 @@ class Transfer(Actor):
                 table.release(id)
             case Audit(ids):
                 table.renew(ids, self.context.clock.now())
-                link.post(Roster(table.standings()))
-            case Ship() | Parcel() | Collected():
-                assert isinstance(table, Exchange)
+                link.post(StatusReport(table.statuses()))
+            case Ship() | Segment() | Collected():
+                assert isinstance(table, StoreRelay)
                 table.hear(message)
             case _:
                 if isinstance(message, Seal) and faults.take("corrupt"):
@@ -98,8 +98,8 @@ class Transfer(Actor):
         return statistics
 
     def _wake(self) -> None:
-        if self._porters is not None:
-            self._porters.wake()
+        if self._store_clients is not None:
+            self._store_clients.wake()
 
     def _reply(self, to: Identity, message: Outgoing) -> None:
         if isinstance(message, Failed):

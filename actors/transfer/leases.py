@@ -18,8 +18,8 @@ from actors.messages import (
     Leased,
     Put,
     Refused,
+    RequestStatus,
     Seal,
-    Standing,
     StoreCall,
     Unpin,
     Wait,
@@ -144,7 +144,7 @@ class LeaseTable:
                     self._retry_gets(self._leases[id])
         self._settle()
 
-    def standings(self) -> list[Standing]:
+    def statuses(self) -> list[RequestStatus]:
         putting = {put.lease for _, put in self._waiting_puts}
         # Room that only the pins of a process that will not die are holding is not coming back.
         held = {item.pool for item in self._items.values() if item.leases}
@@ -158,7 +158,9 @@ class LeaseTable:
             return Wait.STORE_ROOM if needs_room else Wait.PEER
 
         return [
-            Standing(id, lease.asked.arrival, wait(lease), lease.calls, False, bool(lease.items))
+            RequestStatus(
+                id, lease.asked.arrival, wait(lease), lease.calls, False, bool(lease.items)
+            )
             for id, lease in self._leases.items()
         ]
 

@@ -18,7 +18,7 @@ _REASONS = {"exit": "crashed", "heartbeat": "silent", "progress": "stalled"}
 
 
 @dataclass(frozen=True)
-class Blow:
+class InjectedFault:
     at: float
     actor: str
     fault: Fault
@@ -54,15 +54,17 @@ class Failure:
     message: str
 
 
-def false_verdicts(blows: Sequence[Blow], verdicts: Sequence[Verdict]) -> list[str]:
+def false_verdicts(
+    injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict]
+) -> list[str]:
     """A blow explains one verdict: on its actor, soon after, as its detector would give it."""
-    unspent, problems = list(blows), []
+    unspent, problems = list(injected_faults), []
     for verdict in verdicts:
         causes = [
-            blow
-            for blow in unspent
-            if (blow.actor, blow.reason) == (verdict.actor, verdict.reason)
-            and blow.at <= verdict.at <= blow.deadline
+            injected
+            for injected in unspent
+            if (injected.actor, injected.reason) == (verdict.actor, verdict.reason)
+            and injected.at <= verdict.at <= injected.deadline
         ]
         if causes:
             unspent.remove(causes[0])
@@ -71,26 +73,35 @@ def false_verdicts(blows: Sequence[Blow], verdicts: Sequence[Verdict]) -> list[s
     return problems
 
 
-def missed_blows(blows: Sequence[Blow], verdicts: Sequence[Verdict], end: float) -> list[str]:
+def missed_injected_faults(
+    injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict], end: float
+) -> list[str]:
     """Its actor must die in time, be it of another blow. Traffic stopped at `end`."""
     deaths = [verdict for verdict in verdicts if verdict.reason != LOST]
     return [
-        f"{blow.fault.kind} of {blow.actor} was not found within {blow.deadline - blow.at:g} s"
-        for blow in blows
-        if blow.fault.kills
-        and blow.deadline < end
-        and not any(d.actor == blow.actor and blow.at <= d.at <= blow.deadline for d in deaths)
+        f"{injected.fault.kind} of {injected.actor} was not found "
+        f"within {injected.deadline - injected.at:g} s"
+        for injected in injected_faults
+        if injected.fault.kills
+        and injected.deadline < end
+        and not any(
+            d.actor == injected.actor and injected.at <= d.at <= injected.deadline for d in deaths
+        )
     ]
 
 
 def unexplained(
-    blows: Sequence[Blow], verdicts: Sequence[Verdict], failures: Sequence[Failure], *, resume: bool
+    injected_faults: Sequence[InjectedFault],
+    verdicts: Sequence[Verdict],
+    failures: Sequence[Failure],
+    *,
+    resume: bool,
 ) -> list[str]:
     return [
         f"{failure.id} got {failure.code}: {failure.message}"
         for failure in failures
-        if not _has_cause(failure, blows, verdicts)
-        or (resume and not _could_not_resume(failure, blows, verdicts))
+        if not _has_cause(failure, injected_faults, verdicts)
+        or (resume and not _could_not_resume(failure, injected_faults, verdicts))
     ]
 
 
@@ -100,10 +111,16 @@ def _lost_too_many(death: Verdict, verdicts: Sequence[Verdict]) -> bool:
     return death.reason != LOST and losses >= _LOSSES_BEFORE_RESTART
 
 
-def _has_cause(failure: Failure, blows: Sequence[Blow], verdicts: Sequence[Verdict]) -> bool:
+def _has_cause(
+    failure: Failure, injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict]
+) -> bool:
     near = [verdict for verdict in verdicts if abs(failure.at - verdict.at) <= _NEAR_S]
     named = [verdict.reason for verdict in near if failure.message.startswith(verdict.actor)]
-    armed = [b for b in blows if b.fault.code == failure.code and b.at <= failure.at <= b.deadline]
+    armed = [
+        b
+        for b in injected_faults
+        if b.fault.code == failure.code and b.at <= failure.at <= b.deadline
+    ]
     match failure.code:
         case "connection_error":
             return any(verdict.actor == "api-0" and verdict.reason != LOST for verdict in near)
@@ -112,7 +129,7 @@ def _has_cause(failure: Failure, blows: Sequence[Blow], verdicts: Sequence[Verdi
         case "request_lost":
             return LOST in named
         case "device_error":
-            return any(failure.message.startswith(blow.actor) for blow in armed)
+            return any(failure.message.startswith(injected.actor) for injected in armed)
         case "transfer_failed":
             return bool(armed)
         case "request_quarantined":
@@ -125,11 +142,15 @@ def _has_cause(failure: Failure, blows: Sequence[Blow], verdicts: Sequence[Verdi
     return False
 
 
-def _could_not_resume(failure: Failure, blows: Sequence[Blow], verdicts: Sequence[Verdict]) -> bool:
+def _could_not_resume(
+    failure: Failure, injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict]
+) -> bool:
     """It met a fault of the API, or was struck more often than it can move."""
     if failure.code == "connection_error" or failure.message.startswith("api-0"):
         return True
     struck = sum(failure.id in verdict.requests for verdict in verdicts)
     # Whom these have hit is not recorded.
-    struck += sum(not b.fault.kills and failure.sent_at <= b.at <= failure.at for b in blows)
+    struck += sum(
+        not b.fault.kills and failure.sent_at <= b.at <= failure.at for b in injected_faults
+    )
     return struck > MAX_MOVES

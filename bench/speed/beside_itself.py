@@ -20,8 +20,8 @@ from npu.runner.progress import TICK_INTERVAL_S
 from supervisor.drill.prompts import Chat
 from supervisor.drill.server import Server
 from supervisor.runtime.fault_injection import Faults
-from supervisor.runtime.progress import Page
-from supervisor.runtime.work_thread import Worker
+from supervisor.runtime.progress import ProgressPage
+from supervisor.runtime.work_thread import WorkThread
 
 _IDLE_S = 5.0
 
@@ -145,7 +145,9 @@ def _total(server: Server, counter: str) -> int:
 
 def _tick_s() -> float:
     with fdopen(memfd_create("page")) as file:
-        worker = Worker("model", Page(file.fileno()).lane(1), Faults(), stall_timeout_s=3)
+        worker = WorkThread(
+            "model", ProgressPage(file.fileno()).slot(1), Faults(), stall_timeout_s=3
+        )
     return _cold_s(partial(worker.tick, "layer 0"))
 
 

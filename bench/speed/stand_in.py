@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from unittest.mock import patch
 
 from actors.engine_core.actor import EngineCore
-from npu.batch import Chunk, Draw
+from npu.batch import Chunk, SampledToken
 from npu.config.spec import ModelSpec
 from supervisor.__main__ import main
 
@@ -31,9 +31,9 @@ class IdleModel:
     def capture_graphs(self) -> None:
         pass
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Draw | None]:
+    def step(self, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
         ends = (chunk.start + len(chunk.tokens) for chunk in chunks if chunk.sampling is not None)
-        return [Draw(TOKENS[end % len(TOKENS)], 0.0) for end in ends]
+        return [SampledToken(TOKENS[end % len(TOKENS)], 0.0) for end in ends]
 
     def read_kv(self, blocks: list[int], start: int, end: int, heads: range) -> memoryview:
         return memoryview(bytes((end - start) * len(heads) * self._head_bytes))

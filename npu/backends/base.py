@@ -15,7 +15,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from npu.backends.cpu.core_sharing import Turn
+from npu.backends.cpu.core_sharing import TimeSlice
 from npu.config.spec import DType, ModelError
 from npu.quantization.gptq import Groups
 from npu.runner.paging import KVCache, Paging
@@ -117,7 +117,7 @@ class Backend(ABC):
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
         """Each row's first likeliest token and its logprob: NaN if any logit is not finite."""
 
-    def turn(self, turn: Turn) -> AbstractContextManager[None]:
+    def turn(self, turn: TimeSlice) -> AbstractContextManager[None]:
         """Around a step, for a device whose workers do best one at a time. A tick may then wait."""
         return nullcontext()
 

@@ -16,7 +16,7 @@ from npu.backends.self_test.findings import Finding, act_on, examine
 from npu.config.spec import DType, ModelError, ModelSpec
 from npu.distributed.ranks import RankError
 from npu.platform.claim import claim
-from npu.platform.errors import Guard
+from npu.platform.errors import ErrorGuard
 from npu.platform.kinds import KINDS
 from npu.runner.progress import Abandoned
 
@@ -63,7 +63,7 @@ def guard(spec: ModelSpec, card: int) -> AbstractContextManager[None]:
     """Surrounds all work on a card. What it raises, if not a DeviceFault, can be survived."""
     if spec.device == "cpu":
         return nullcontext()
-    return Guard(f"{spec.device}:{card}", Abandoned, ModelError, RankError)
+    return ErrorGuard(f"{spec.device}:{card}", Abandoned, ModelError, RankError)
 
 
 def _ignore(label: str) -> None:

@@ -52,7 +52,7 @@ def classify(error: Exception, device: str) -> BaseException:
     return DeviceFault(f"{type(error).__name__} on {device}: {text}")
 
 
-class Guard:
+class ErrorGuard:
     """Surrounds all work on a card, and classifies what that raises, unless it is `passed`."""
 
     def __init__(self, device: str, *passed: type[Exception]) -> None:

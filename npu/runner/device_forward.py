@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from npu.backends.accelerator import Accelerator
-from npu.batch import Chunk, Rules, Sampling, Scoring
+from npu.batch import Chunk, LogitsConstraints, Sampling, Scoring
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.decoder import Decoder
 from npu.runner.device_cache import DeviceCache
@@ -127,5 +127,5 @@ def _with_every_rule() -> Chunk:
     sampling = Sampling(
         temperature=1.0, min_p=0.1, presence_penalty=1.0, repetition_penalty=2.0, logit_bias={0: 1}
     )
-    rules = Rules([0, 0], generated=1, banned=[0], mask=lambda: b"\x03")
+    rules = LogitsConstraints([0, 0], generated=1, banned=[0], mask=lambda: b"\x03")
     return Chunk([0, 0], 0, [0], sampling, rules=rules, scoring=Scoring([0]))

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from npu.backends.base import Backend
-from npu.backends.cpu.core_sharing import Turn
+from npu.backends.cpu.core_sharing import TimeSlice
 from npu.batch import Chunk, Sampling
 from npu.config.spec import BLOCK_SIZE
 from npu.distributed.ranks import Collective, Ranks
@@ -50,7 +50,7 @@ class Forward:
             """All layers are alike. It has no collective, so no wait for a rank is measured."""
             self._model.transformer(inputs.x.fill_(1), self.cache.layers[:1], inputs.paging)
 
-        with self._backend.turn(Turn.BRIEF):
+        with self._backend.turn(TimeSlice.BRIEF):
             self._backend.pace.calibrate(first_layer, _CALIBRATION_RUNS)
 
     def collectives(self, sequences: int, rows: int, wanted: int) -> Iterator[Collective]:

@@ -4,11 +4,11 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
 from npu.backends.accelerator import Accelerator
-from npu.backends.cpu.core_sharing import Turn
+from npu.backends.cpu.core_sharing import TimeSlice
 from npu.backends.opening import guard, open_tested
 from npu.backends.self_test.checks import Shapes
 from npu.backends.self_test.findings import Finding, act_on, explain
-from npu.batch import Chunk, Draw
+from npu.batch import Chunk, SampledToken
 from npu.config import footprint
 from npu.config.spec import ModelSpec
 from npu.distributed.ranks import ALONE, Collective, Ranks
@@ -85,7 +85,7 @@ class LanguageRunner:
                     finding = Finding("the decode graph", explain(error, device))
                     act_on(finding, device, self._spec.on_self_test_failure)
 
-    def step(self, chunks: Sequence[Chunk]) -> list[Draw | None]:
+    def step(self, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
         """One forward pass, and a Draw for each chunk that has `sampling`, in order.
 
         None stands for a draw whose mask was not ready; its last token can be stepped again.
@@ -103,7 +103,7 @@ class LanguageRunner:
             longest = max(longest, chunk.end)
             if chunk.sampling is not None:
                 wanted.append(rows - 1)
-        kind = Turn.of_step(len(chunks), rows)
+        kind = TimeSlice.of_step(len(chunks), rows)
         # Ranks wait for one another, so they must run side by side.
         turn = self._backend.turn(kind) if self._ranks.size == 1 else nullcontext()
         with turn, self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from npu.backends.accelerator import Accelerator
 from npu.backends.base import Backend
-from npu.backends.cpu.core_sharing import Turn
+from npu.backends.cpu.core_sharing import TimeSlice
 from npu.backends.opening import guard, open_tested
 from npu.backends.self_test.checks import Shapes
 from npu.config import footprint
@@ -115,7 +115,7 @@ class VisionRunner:
         return True
 
     def _embed(self, views: list[Tensor]) -> memoryview:
-        with self._guard, self._backend.turn(Turn.BRIEF):
+        with self._guard, self._backend.turn(TimeSlice.BRIEF):
             spans = [self._tower(pixels).to(self._dtype) for pixels in views]
             rows = self._backend.download(spans[0] if len(spans) == 1 else torch.cat(spans))
         return rows.view(torch.uint8).flatten().numpy().data

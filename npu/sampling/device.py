@@ -11,7 +11,7 @@ import xxhash
 from torch import Tensor
 
 from npu.backends.accelerator import Accelerator
-from npu.batch import Rules, Sampling
+from npu.batch import LogitsConstraints, Sampling
 
 # Keeps every product and quotient of logits, penalties and temperatures from being NaN.
 _LARGEST = 1e30
@@ -21,7 +21,7 @@ class Ask(NamedTuple):
     """One row's draw."""
 
     sampling: Sampling
-    rules: Rules | None
+    rules: LogitsConstraints | None
     mask: bytes | None
     position: int
 
@@ -135,7 +135,7 @@ def _is_random(sampling: Sampling) -> bool:
     return sampling.temperature > 0 and sampling.top_p > 0
 
 
-def _costs(sampling: Sampling, rules: Rules) -> dict[int, float]:
+def _costs(sampling: Sampling, rules: LogitsConstraints) -> dict[int, float]:
     if not rules.generated or not (sampling.frequency_penalty or sampling.presence_penalty):
         return {}
     counts = Counter(rules.tokens[-rules.generated :]).items()

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.accelerator import Accelerator
-from npu.batch import Chunk, Draw
+from npu.batch import Chunk, SampledToken
 from npu.distributed.ranks import Ranks
 from npu.models.layers import Dense
 from npu.platform.errors import DeviceFault, classify
@@ -30,7 +30,7 @@ class DeviceHead(Head):
         self._pace = backend.pace
         self._sampler = Sampler(backend)
 
-    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[Draw | None]:
+    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
         """Returns when the device has finished the step, so its errors are this step's."""
         try:
             return self._results(hidden, chunks)
@@ -39,7 +39,7 @@ class DeviceHead(Head):
                 self._pace.finish("a failed step")  # the next may replay the same graph
             raise
 
-    def _results(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[Draw | None]:
+    def _results(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
         asks = [ask for chunk in chunks for ask in (chunk.scoring, chunk.sampling) if ask]
         top = min(max((ask.top_logprobs for ask in asks), default=0), sum(self._widths))
         results: list[Tensor] = []
@@ -108,12 +108,12 @@ def _rate(logits: Tensor, tokens: Tensor, top: int) -> Tensor:
     return torch.cat([tokens.float(), own, likeliest.indices.float(), likeliest.values], dim=1)
 
 
-def _draw(row: list[float], top: int) -> Draw:
+def _draw(row: list[float], top: int) -> SampledToken:
     token, logprob, *rest = row
     if not top or math.isnan(logprob):
-        return Draw(int(token), logprob)
+        return SampledToken(int(token), logprob)
     # Of equals the lowest id comes first, as in a greedy draw, whichever the device listed.
     count = len(rest) // 2
     listed = dict(zip(map(int, rest[:count]), rest[count:], strict=True)) | {int(token): logprob}
     ordered = sorted(listed.items(), key=lambda entry: (-entry[1], entry[0]))
-    return Draw(int(token), logprob, tuple(ordered[:top]))
+    return SampledToken(int(token), logprob, tuple(ordered[:top]))

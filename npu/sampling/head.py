@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from npu.backends.base import Backend
-from npu.batch import Chunk, Draw, Scoring
+from npu.batch import Chunk, SampledToken, Scoring
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.layers import Dense
 from npu.runner.progress import SLICE_ROWS
@@ -26,7 +26,7 @@ class Head:
         self._widths = widths
         self._logits = torch.empty(0, projection.outputs)
 
-    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[Draw | None]:
+    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
         """Chunk by chunk, `hidden` has a row for each target to score, and then one to draw on."""
         row, drawing = 0, {}
         for chunk in chunks:
@@ -48,7 +48,7 @@ class Head:
         counts.append(sum(chunk.sampling is not None for chunk in chunks))
         return (Collective("gather", count, max(self._widths)) for count in counts if count)
 
-    def _draw(self, hidden: Tensor, chunks: Iterable[Chunk]) -> list[Draw | None]:
+    def _draw(self, hidden: Tensor, chunks: Iterable[Chunk]) -> list[SampledToken | None]:
         draws = []
         rows = self._rows(hidden, "sampling")
         for (logits, best), chunk in zip(rows, chunks, strict=not self._ranks.rank):
@@ -65,13 +65,13 @@ class Head:
             for (logits, best), target in zip(rows, scoring.targets, strict=not self._ranks.rank)
         ]
 
-    def _rows(self, hidden: Tensor, label: str) -> Iterator[tuple[Logits, Draw]]:
+    def _rows(self, hidden: Tensor, label: str) -> Iterator[tuple[Logits, SampledToken]]:
         """Each row's logits and its likeliest token."""
         if (logits := self._logits_of(hidden)) is None:
             return
         for row, best in zip(logits.numpy(), self._backend.greedy(logits), strict=True):
             self._backend.pace.mark(label)
-            yield row, Draw(*best)
+            yield row, SampledToken(*best)
 
     def _logits_of(self, hidden: Tensor) -> Tensor | None:
         """The next call overwrites them. Only rank 0 gets any."""

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from npu.batch import Draw, Rules, Sampling
+from npu.batch import LogitsConstraints, SampledToken, Sampling
 from npu.sampling.cpu import sample
 
 Logits = NDArray[np.float32]
@@ -16,8 +16,12 @@ _LARGEST = 1e30
 
 
 def draw(
-    logits: Logits, best: Draw, sampling: Sampling, rules: Rules | None, position: int
-) -> Draw | None:
+    logits: Logits,
+    best: SampledToken,
+    sampling: Sampling,
+    rules: LogitsConstraints | None,
+    position: int,
+) -> SampledToken | None:
     """The token at `position`, or None if its mask is not ready. `best` is the likeliest one."""
     if math.isnan(best.logprob):
         return best
@@ -34,16 +38,18 @@ def draw(
     return rate(logits, best, token, sampling.top_logprobs)
 
 
-def rate(logits: Logits, best: Draw, token: int, top: int) -> Draw:
+def rate(logits: Logits, best: SampledToken, token: int, top: int) -> SampledToken:
     """The model's own log-probabilities of `token`, and of the `top` likeliest tokens."""
     if math.isnan(best.logprob) or (token == best.token and not top):
         return best
     shift = best.logprob - float(logits[best.token])
     likeliest = tuple((each, float(logits[each]) + shift) for each in _likeliest(logits, top))
-    return Draw(token, float(logits[token]) + shift, likeliest)
+    return SampledToken(token, float(logits[token]) + shift, likeliest)
 
 
-def adjust(logits: Logits, sampling: Sampling, rules: Rules, mask: bytes | None) -> Logits:
+def adjust(
+    logits: Logits, sampling: Sampling, rules: LogitsConstraints, mask: bytes | None
+) -> Logits:
     """A copy with the bias and then the penalties, as in vLLM. Its maximum is finite."""
     scores: Logits = logits.clip(-_LARGEST, _LARGEST)
     with np.errstate(over="ignore"):

@@ -17,7 +17,7 @@ _HOST = re.compile(r"(?:\[(?P<v6>[^]]+)\]|(?P<name>[^:]+))(?::\d+)?")
 
 
 @dataclass(frozen=True)
-class Guard:
+class AdminAuth:
     key: str | None = None
     # A page can reach loopback under a name of its own, whose address it then changes.
     is_our_name: Callable[[str], bool] = lambda name: name in ("localhost", "127.0.0.1", "::1")

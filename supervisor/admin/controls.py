@@ -9,7 +9,7 @@ from aiohttp.typedefs import Handler
 
 from supervisor.admin.json_io import Refusal, json, read
 from supervisor.tree.reconfigure import Changes, Outcome
-from supervisor.tree.registry import Roll
+from supervisor.tree.registry import Registry
 
 # Most changes are over by then, and no client's time-out is.
 _PATIENCE_S = 5.0
@@ -26,12 +26,12 @@ class _Scale(_Options):
     replicas: int
 
 
-def control_routes(roll: Roll, changes: Changes) -> list[web.RouteDef]:
+def control_routes(registry: Registry, changes: Changes) -> list[web.RouteDef]:
     def on_replica(change: Callable[[str, bool], Outcome]) -> Handler:
         async def handler(request: web.Request) -> web.Response:
             options, name = await read(request, _Options), request.match_info["name"]
-            if (replica := roll.replica_of.get(name, name)) not in roll.replicas:
-                raise not_found(roll, name)
+            if (replica := registry.replica_of.get(name, name)) not in registry.replicas:
+                raise not_found(registry, name)
             return await _answer(change(replica, options.force), options, {"replica": replica})
 
         return handler
@@ -49,8 +49,8 @@ def control_routes(roll: Roll, changes: Changes) -> list[web.RouteDef]:
     ]
 
 
-def not_found(roll: Roll, name: str) -> Refusal:
-    known = ", ".join(roll.specs)
+def not_found(registry: Registry, name: str) -> Refusal:
+    known = ", ".join(registry.specs)
     return Refusal(404, "actor_not_found", f"no actor is named {name!r}; there are {known}")
 
 

@@ -4,8 +4,8 @@ from typing import Literal
 
 import msgspec
 
-from supervisor.runtime.progress import LaneState
-from supervisor.tree.incarnation import Life
+from supervisor.runtime.progress import SlotState
+from supervisor.tree.incarnation import Incarnation
 from supervisor.tree.spec import parents
 from supervisor.tree.supervisor import Supervisor
 
@@ -44,9 +44,9 @@ class ActorEntry(msgspec.Struct):
 
 
 def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
-    groups = parents(supervisor.roll.root)
+    groups = parents(supervisor.registry.root)
     entries = {}
-    for name, spec in supervisor.roll.specs.items():
+    for name, spec in supervisor.registry.specs.items():
         entry = entries[name] = ActorEntry(
             name=name,
             kind=spec.kind,
@@ -55,43 +55,45 @@ def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
             state=supervisor.state(name),
             host=spec.hosts[0] if spec.hosts else supervisor.host.name,
             devices=spec.devices,
-            restarts=supervisor.ledger.restarts(name),
+            restarts=supervisor.counters.restarts(name),
         )
         if (last := supervisor.last_exits.get(name)) is not None:
             entry.last_exit = LastExit(last.reason, last.detail, last.stack)
         # During a planned restart, the predecessor until it has gone.
-        life = next((each for each in supervisor.roll.lives_of(name) if each.running), None)
-        if life is not None and life.process is not None:
-            watchdog, load = life.watchdog, life.load
-            entry.pid, entry.host = life.process.pid, life.host
+        incarnation = next(
+            (each for each in supervisor.registry.incarnations_of(name) if each.running), None
+        )
+        if incarnation is not None and incarnation.process is not None:
+            watchdog, load = incarnation.watchdog, incarnation.load
+            entry.pid, entry.host = incarnation.process.pid, incarnation.host
             entry.heartbeat_age_s = round(watchdog.heartbeat_gap_s, 2)
             entry.longest_heartbeat_gap_s = round(watchdog.longest_heartbeat_gap_s, 2)
             entry.longest_progress_gap_s = round(watchdog.longest_progress_gap_s, 2)
             entry.mailbox_depth, entry.in_flight = load.mailbox_depth, load.in_flight
-            entry.counters, entry.symptom = load.counters, symptom(life)
-            if (slowest := watchdog.slowest_lane()) is not None:
+            entry.counters, entry.symptom = load.counters, symptom(incarnation)
+            if (slowest := watchdog.slowest_slot()) is not None:
                 entry.activity, entry.progress_age_s = _activity(slowest[0]), round(slowest[1], 2)
     return entries
 
 
-def symptom(life: Life) -> Symptom | None:
+def symptom(incarnation: Incarnation) -> Symptom | None:
     """What looks wrong with a serving actor ahead of any verdict, by the conf's time-outs."""
-    if not life.serving:
+    if not incarnation.serving:
         return None
-    timeouts = life.spec.timeouts
+    timeouts = incarnation.spec.timeouts
 
     def is_long(gap_s: float, timeout_s: float) -> bool:
         return gap_s >= max(_SYMPTOM_SHARE * timeout_s, 1.5 * timeouts.heartbeat_interval_s)
 
-    if is_long(life.watchdog.heartbeat_gap_s, timeouts.heartbeat_timeout_s):
+    if is_long(incarnation.watchdog.heartbeat_gap_s, timeouts.heartbeat_timeout_s):
         return "silent"
-    if (slowest := life.watchdog.slowest_lane()) is not None:
-        lane, gap_s = slowest
-        if is_long(gap_s, lane.allowance_s or 0):
-            return "waiting" if lane.waiting else "stalled"
+    if (slowest := incarnation.watchdog.slowest_slot()) is not None:
+        slot, gap_s = slowest
+        if is_long(gap_s, slot.allowance_s or 0):
+            return "waiting" if slot.waiting else "stalled"
     return None
 
 
-def _activity(lane: LaneState) -> str:
-    where = f"collective {lane.collective}, after {lane.where}" if lane.waiting else lane.where
-    return f"{lane.phase.replace('_', '-')}, {where}" if lane.phase else where
+def _activity(slot: SlotState) -> str:
+    where = f"collective {slot.collective}, after {slot.where}" if slot.waiting else slot.where
+    return f"{slot.phase.replace('_', '-')}, {where}" if slot.phase else where

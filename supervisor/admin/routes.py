@@ -12,14 +12,14 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
-from supervisor.admin.auth import Guard
+from supervisor.admin.auth import AdminAuth
 from supervisor.admin.controls import control_routes, not_found
 from supervisor.admin.entries import describe
 from supervisor.admin.json_io import Refusal, errors, json, read
 from supervisor.ipc.messages import Inject
 from supervisor.telemetry.http_log import without_the_clients_bytes
 from supervisor.telemetry.metrics import SupervisionCollector
-from supervisor.tree.incarnation import Life, Unavailable
+from supervisor.tree.incarnation import Incarnation, Unavailable
 from supervisor.tree.reconfigure import Changes
 from supervisor.tree.supervisor import Supervisor
 
@@ -51,19 +51,24 @@ def make_app(
     questions: Sequence[Question] = (),
     *,
     changes: Changes | None = None,
-    guard: Guard | None = None,
+    guard: AdminAuth | None = None,
     faults: bool = False,
 ) -> web.Application:
-    roll = supervisor.roll
+    registry = supervisor.registry
 
     def named(request: web.Request) -> str:
-        if (name := request.match_info["name"]) not in roll.specs:
-            raise not_found(roll, name)
+        if (name := request.match_info["name"]) not in registry.specs:
+            raise not_found(registry, name)
         return name
 
-    def serving(*names: str) -> list[Life]:
-        if lives := [life for name in names for life in roll.lives_of(name) if life.serving]:
-            return lives
+    def serving(*names: str) -> list[Incarnation]:
+        if incarnations := [
+            incarnation
+            for name in names
+            for incarnation in registry.incarnations_of(name)
+            if incarnation.serving
+        ]:
+            return incarnations
         raise Unavailable(", ".join(f"{name} is {supervisor.state(name)}" for name in names))
 
     async def all_actors(request: web.Request) -> web.Response:
@@ -83,22 +88,24 @@ def make_app(
         if not faults:
             raise Refusal(403, "faults_disabled", "fault injection needs admin.faults = true")
         kind = (await read(request, _FaultBody)).kind
-        life = serving(name := named(request))[0]
-        if kind not in life.faults:
-            raise Refusal(400, None, f"{name} can imitate {', '.join(life.faults)}; not {kind!r}")
-        life.tell(Inject(kind))
+        incarnation = serving(name := named(request))[0]
+        if kind not in incarnation.faults:
+            raise Refusal(
+                400, None, f"{name} can imitate {', '.join(incarnation.faults)}; not {kind!r}"
+            )
+        incarnation.tell(Inject(kind))
         supervisor.events.record("fault_injected", name, kind)
         return json({"actor": name, "kind": kind})
 
     def relay(question: Question) -> Handler:
         async def handler(request: web.Request) -> web.Response:
-            names = [name for name, spec in roll.specs.items() if spec.role == question.role]
-            asked = (life.ask(question.topic, _ANSWER_S) for life in serving(*names))
+            names = [name for name, spec in registry.specs.items() if spec.role == question.role]
+            asked = (incarnation.ask(question.topic, _ANSWER_S) for incarnation in serving(*names))
             return json(reduce(_add, map(msgspec.json.decode, await asyncio.gather(*asked))))
 
         return handler
 
-    middlewares = errors, (guard or Guard()).check
+    middlewares = errors, (guard or AdminAuth()).check
     app = web.Application(middlewares=middlewares, handler_args={"logger": log})
     app.router.add_get("/metrics", metrics)
     app.router.add_get("/admin/actors", all_actors)
@@ -106,7 +113,7 @@ def make_app(
     app.router.add_post("/admin/actors/{name}/fault", fault)
     app.router.add_get("/admin/events", events)
     if changes is not None:
-        app.add_routes(control_routes(roll, changes))
+        app.add_routes(control_routes(registry, changes))
     for question in questions:
         app.router.add_route(question.method, question.path, relay(question))
     return app

@@ -75,8 +75,8 @@ class Status:
                 "began": self._began,
                 "now": time.time(),
                 "actors": list(describe(supervisor).values()),
-                "paths": _paths(supervisor.roll.root),
-                "replica_of": supervisor.roll.replica_of,
+                "paths": _paths(supervisor.registry.root),
+                "replica_of": supervisor.registry.replica_of,
                 "events": list(supervisor.events.latest)[-_EVENTS:],
                 "history": list(self._history),
                 "auxiliaries": [],
@@ -104,11 +104,13 @@ def _hash(inline: str) -> str:
 
 def _why_unready(supervisor: Supervisor) -> str | None:
     """Why /ready fails, as the dispatchers last reported it."""
-    dispatchers = [life for life in supervisor.roll.serving() if life.spec.dispatches]
-    answering = [life for life in dispatchers if symptom(life) is None]
+    dispatchers = [
+        incarnation for incarnation in supervisor.registry.serving() if incarnation.spec.dispatches
+    ]
+    answering = [incarnation for incarnation in dispatchers if symptom(incarnation) is None]
     if not answering:
         return "the API does not answer" if dispatchers else "the API is not running"
-    reasons = [life.load.unready for life in answering]
+    reasons = [incarnation.load.unready for incarnation in answering]
     return reasons[0] if all(reasons) else None
 
 

@@ -98,7 +98,7 @@ def reservations(survey: Survey, own: str, specs: Iterable[ActorSpec]) -> dict[s
     return {host: counts for host, counts in needs.items() if counts or host != own}
 
 
-class Placement:
+class RayClient:
     """Use it on the main thread, in this order: `connect`, `hosts`, `run`.
 
     Each of them raises ClusterError.

@@ -28,12 +28,12 @@ _LOOK_S = 0.5
 # A keeper outlives its agent by this much, so that `wait` can answer.
 _LINGER_S = 1.0
 # An agent that is dismissed at once is not replaced at once.
-_SHORTEST_LIFE_S = 5.0
+_SHORTEST_UPTIME_S = 5.0
 # Ray would run the agent, and so every actor, at a low priority.
 _RUNTIME = {"env_vars": {"RAY_worker_niceness": "0"}}
 
 
-class Keeper:
+class AgentHolder:
     """A Ray actor that holds a host's cards, and lives for as long as that host's agent.
 
     Ray sends it by value, so it uses nothing of Vigil's, which the node may lack.
@@ -92,7 +92,7 @@ class _Placer:
         labelled = [node for node in nodes if node.label is not None]
         self._tell(Survey(next(node for node in nodes if node.id == own), labelled))
         orders = msgspec.msgpack.decode(self._supervisor.recv(1 << 20), type=Orders)
-        self._keepers = self._ray.remote(Keeper)
+        self._keepers = self._ray.remote(AgentHolder)
         # By node and not by label: a host may be back long before Ray gives up its former node.
         keeping: dict[str, threading.Thread] = {}
         while True:
@@ -124,7 +124,7 @@ class _Placer:
             lost = ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError
             gone = isinstance(error, lost) and not getattr(error, "actor_init_failed", False)
             self._tell(Trouble(host, one_line(error), node_lost=gone))
-        time.sleep(max(1.5 * _LINGER_S, began + _SHORTEST_LIFE_S - time.monotonic()))
+        time.sleep(max(1.5 * _LINGER_S, began + _SHORTEST_UPTIME_S - time.monotonic()))
 
     def _nodes(self) -> list[Node]:
         return [_node(each) for each in self._ray.nodes()]

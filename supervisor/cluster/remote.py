@@ -12,7 +12,7 @@ from supervisor.health.watchdog import Usage
 from supervisor.ipc.tcp import TcpLink
 from supervisor.process.host import Ending, HostLost, LaunchError
 from supervisor.runtime.clock import AwakeClock
-from supervisor.runtime.progress import LANES, LaneState, Vitals
+from supervisor.runtime.progress import SLOTS, SlotState, Vitals
 from supervisor.telemetry import logs
 from supervisor.tree.spec import ActorSpec
 
@@ -89,7 +89,7 @@ class RemoteProcess:
         self.args = spec.args
         self.control = control
         self.relay = Relay(number, host.link)
-        self.latest = Vitals(0, (LaneState(0, None),) * LANES)
+        self.latest = Vitals(0, (SlotState(0, None),) * SLOTS)
         # It has been launched, or never will be.
         self.settled = asyncio.Event()
         self._host = host

@@ -25,7 +25,7 @@ from supervisor.drill.client import LoadError
 from supervisor.drill.load_tests import CROWD
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_16_BIT, TIE_FLOAT32
-from supervisor.drill.runner import HARDSHIP_PATIENCE_S, PARTS, RECOVERY_S, Course, Plan
+from supervisor.drill.runner import LOAD_TEST_PATIENCE_S, PARTS, RECOVERY_S, DrillRunner, Plan
 from supervisor.drill.server import Server, ServerError
 from supervisor.telemetry.logs import printable
 
@@ -38,7 +38,7 @@ _CHANGES: dict[str, dict[str, object]] = {
         **dict.fromkeys(("key", "tls_cert", "tls_key")),
         **dict.fromkeys(("request_timeout_s", "max_output_tokens", "max_images")),
         "max_queue": 2 * CROWD,
-        "queue_timeout_s": HARDSHIP_PATIENCE_S,
+        "queue_timeout_s": LOAD_TEST_PATIENCE_S,
     },
     "admin": {"faults": True, **dict.fromkeys(("key", "tls_cert", "tls_key"))},
     "log": {"incident_dir": None},
@@ -78,7 +78,7 @@ def _drill(conf: Conf, flags: argparse.Namespace) -> list[str]:
     with tempfile.TemporaryDirectory(prefix="vigil-drill-") as folder:
         (file := Path(folder, "drill.toml")).write_text(_changed(conf), encoding="utf-8")
         with Server(conf=str(file), env=keys, cwd=Path.cwd(), ready_timeout_s=_START_S) as server:
-            course = Course(server, plan)
+            course = DrillRunner(server, plan)
             try:
                 asyncio.run(course.run())
             except (LoadError, ServerError, OSError) as error:

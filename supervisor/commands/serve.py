@@ -20,11 +20,11 @@ from npu.config import hub
 from npu.config.spec import ModelSpec
 from npu.platform import cards, errors
 from supervisor import __version__
-from supervisor.admin.auth import Guard
+from supervisor.admin.auth import AdminAuth
 from supervisor.admin.listeners import tls_context
 from supervisor.admin.routes import make_app
 from supervisor.admin.status import Status
-from supervisor.cluster.ray_client import Placement
+from supervisor.cluster.ray_client import RayClient
 from supervisor.commands import startup_log
 from supervisor.commands.admin_port import url_of
 from supervisor.process.fork_server import STOP_SIGNALS
@@ -47,7 +47,7 @@ _PACKAGES = ("torch", "torch_npu", "triton", "transformers", "tokenizers", "llgu
 
 async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.socket) -> None:
     """Returns after a signal. Raises GaveUp, ModelError, ConfError or CannotListen."""
-    placement = Placement(conf.cluster.ray_address) if conf.cluster.ray_address else None
+    placement = RayClient(conf.cluster.ray_address) if conf.cluster.ray_address else None
     listed = [host for stage in conf.stages.values() for host in stage.hosts]
     own_host = await placement.connect(listed) if placement else None
     growth = Growth(conf, model, api, own_host)
@@ -74,7 +74,9 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
     )
     changes = Changes(supervisor, growth, settings.drain_s)
     # Beyond loopback it has names that we cannot know, and always a key.
-    guard = Guard(conf.admin.key, is_loopback if is_loopback(conf.admin.host) else lambda _: True)
+    guard = AdminAuth(
+        conf.admin.key, is_loopback if is_loopback(conf.admin.host) else lambda _: True
+    )
     app = make_app(supervisor, QUESTIONS, changes=changes, guard=guard, faults=conf.admin.faults)
     app.add_routes((status := Status(supervisor, name, "api")).routes())
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
@@ -83,7 +85,9 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
 
     async def start() -> None:
         url, page = url_of(conf.api), url_of(conf.admin)
-        log.info("starting %d actors; %s/ shows how far they are", len(supervisor.roll.specs), page)
+        log.info(
+            "starting %d actors; %s/ shows how far they are", len(supervisor.registry.specs), page
+        )
         if hub.missing_weights(folder):
             log.info("downloading the weights of %s; the API is up meanwhile", conf.model.name)
             await download(conf.model.name, folder, clock, settings.download_timeout_s)

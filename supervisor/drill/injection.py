@@ -16,7 +16,7 @@ _AFTER_DEATH = ("restarting", "starting", "ready")
 
 
 @dataclass(frozen=True)
-class Strike:
+class Injection:
     # From the strike to the last client's error, or to the verdict if it hurt nobody.
     error_s: float
     # From there until the actor is ready, and until a new request that needs it has its answer.
@@ -26,7 +26,7 @@ class Strike:
     hurt: bool = True
 
 
-async def strike(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Strike:
+async def strike(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Injection:
     """Raises LoadError if the tree does not heal."""
     for _ in range(_TRIES):
         result = await _strike_once(traffic, name, fault, max_len)
@@ -35,7 +35,7 @@ async def strike(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Str
     return result
 
 
-async def _strike_once(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Strike:
+async def _strike_once(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Injection:
     before, first_call = await traffic.actors(), len(traffic.ended)
     actor, image = before[name], stage_behind(before[name], before) == "encoder"
     doomed = [each for each in before if replica_of(each) == replica_of(name) and fault.kills]
@@ -94,7 +94,7 @@ async def _strike_once(traffic: Traffic, name: str, fault: Fault, max_len: int) 
     erred_at = max((call.ended_at for call in hurt), default=noticed_at)
     if hurt and not fault.kills:
         struck_at = max(struck_at, hurt[0].sent_at)
-    return Strike(
+    return Injection(
         erred_at - struck_at,
         max(0.0, ready_at - erred_at) if fault.kills else 0.0,
         max(0.0, answered.ended_at - erred_at),

@@ -87,7 +87,7 @@ async def _long_prompt(traffic: Traffic, max_len: int, at_least_s: float) -> Non
     await asyncio.gather(call.end(), asyncio.sleep(at_least_s))
 
 
-HARDSHIPS: dict[str, Callable[[Traffic, int], Awaitable[str]]] = {
+LOAD_TESTS: dict[str, Callable[[Traffic, int], Awaitable[str]]] = {
     "slow": _slow_device,
     "busy": _busy_loops,
     "context": _full_context,

@@ -7,21 +7,21 @@ from dataclasses import dataclass
 
 from supervisor.drill.client import open_session
 from supervisor.drill.faults import FAULTS, Entry, Fault, roles_of
-from supervisor.drill.injection import Strike, strike
-from supervisor.drill.load_tests import HARDSHIPS
+from supervisor.drill.injection import Injection, strike
+from supervisor.drill.load_tests import LOAD_TESTS
 from supervisor.drill.questions import Question
 from supervisor.drill.server import Server
 from supervisor.drill.tables import head, row
 from supervisor.drill.traffic import Call, Traffic, complaints
 
-PARTS = (*HARDSHIPS, *(fault.kind for fault in FAULTS))
+PARTS = (*LOAD_TESTS, *(fault.kind for fault in FAULTS))
 RECOVERY_S = 3.0
 _EXIT_S = 0.5
 # From a detector's time-out to the client's error.
 _SLACK_S = 1.0
 # A third lost request within a minute restarts the actor, and rightly.
 _MOST_DROPS = 2
-_STRIKE_PATIENCE_S, HARDSHIP_PATIENCE_S = 120.0, 3600.0
+_STRIKE_PATIENCE_S, LOAD_TEST_PATIENCE_S = 120.0, 3600.0
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Plan:
         bounds = {"heartbeat": heartbeat_s + _SLACK_S, "progress": stall_s + _SLACK_S}
         return (bounds | {"exit": _EXIT_S})[fault.detector] if fault.detector else None
 
-    def misses(self, fault: Fault, role: str, result: Strike) -> list[str]:
+    def misses(self, fault: Fault, role: str, result: Injection) -> list[str]:
         found, bound_s = [], self.error_bound_s(fault, role)
         if bound_s is not None and result.error_s > bound_s:
             found.append(f"the error took {result.error_s:.2f} s, against {bound_s:g}")
@@ -49,7 +49,7 @@ class Plan:
         return found
 
 
-class Course:
+class DrillRunner:
     """Prints as it goes, and keeps in `problems` what went wrong."""
 
     def __init__(self, server: Server, plan: Plan) -> None:
@@ -62,18 +62,18 @@ class Course:
     async def run(self) -> None:
         """Raises LoadError where it cannot go on."""
         has_images = "encoder" in roles_of(self._actors)
-        hardships = [name for name in HARDSHIPS if name in self._plan.parts]
-        hardships = [name for name in hardships if has_images or name != "image"]
+        load_tests = [name for name in LOAD_TESTS if name in self._plan.parts]
+        load_tests = [name for name in load_tests if has_images or name != "image"]
         faults = [fault for fault in FAULTS if fault.kind in self._plan.parts]
         async with open_session(self._server.api_key) as session:
-            traffic = Traffic(self._server, session, self._plan.tie, HARDSHIP_PATIENCE_S)
+            traffic = Traffic(self._server, session, self._plan.tie, LOAD_TEST_PATIENCE_S)
             await traffic.weigh_words()
             texts = [traffic.question(48, 32) for _ in range(8)]
             images = [traffic.question(48, 32, image=True) for _ in range(2 * has_images)]
             await traffic.learn([*texts, *images])
             clients = [texts, texts, texts, images or texts]
-            if hardships:
-                await self._endure(traffic, clients, hardships)
+            if load_tests:
+                await self._endure(traffic, clients, load_tests)
             if faults:
                 traffic.patience_s = _STRIKE_PATIENCE_S + 2 * self._plan.load_s
                 traffic.patience_s += max(map(max, self._plan.timeouts_s.values()))
@@ -87,7 +87,7 @@ class Course:
         for name in names:
             began, first, before = time.perf_counter(), len(traffic.ended), after
             async with traffic.running(clients):
-                title = await HARDSHIPS[name](traffic, self._max_len)
+                title = await LOAD_TESTS[name](traffic, self._max_len)
             calls, after = traffic.ended[first:], await traffic.actors()
             failed = [c.outcome.error_message for c in calls if c.outcome.error and not c.silent]
             restarted = [

@@ -2,11 +2,11 @@
 
 from collections.abc import Mapping
 
-from supervisor.health.watchdog import Stride, Verdict
+from supervisor.health.watchdog import RankProgress, Verdict
 from supervisor.tree.spec import GroupSpec, actors
 
 
-class Lockstep:
+class CollectiveWatchdog:
     """Watches one `one_for_all` group.
 
     A member that hangs in its own work is its own watchdog's case. This is for the rest: one that
@@ -19,23 +19,25 @@ class Lockstep:
         self._still_s = 0.0
 
     def observe(
-        self, strides: Mapping[str, Stride], verdicts: Mapping[str, Verdict | None]
+        self, progress_by_rank: Mapping[str, RankProgress], verdicts: Mapping[str, Verdict | None]
     ) -> dict[str, Verdict]:
         """Takes the running actors' strides and own verdicts, by name. Adds one verdict at most."""
-        members = {name: strides.get(name, Stride()) for name in self._members}
-        waits = [stride.collective for stride in members.values() if stride.waiting]
-        if not waits or any(stride.moved for stride in members.values()):
+        members = {name: progress_by_rank.get(name, RankProgress()) for name in self._members}
+        waits = [
+            rank_progress.collective for rank_progress in members.values() if rank_progress.waiting
+        ]
+        if not waits or any(rank_progress.moved for rank_progress in members.values()):
             self._still_s = 0.0
             return {}
         lowest = min(map(_position, members.values()))
         behind = {name: each for name, each in members.items() if _position(each) == lowest}
-        self._still_s += min(stride.charge_s for stride in behind.values())
+        self._still_s += min(rank_progress.charge_s for rank_progress in behind.values())
         if self._still_s < self._limit_s or any(map(verdicts.get, members)):
             return {}
-        (name, stride), *tied = behind.items()
+        (name, rank_progress), *tied = behind.items()
         detail = f"no progress for {self._still_s:.1f} s "
-        if stride.waiting:
-            detail += f"in collective {stride.collective}, after {stride.where}"
+        if rank_progress.waiting:
+            detail += f"in collective {rank_progress.collective}, after {rank_progress.where}"
         else:
             detail += f"short of collective {min(waits)}, where others wait"
         if tied:
@@ -43,5 +45,5 @@ class Lockstep:
         return {name: Verdict("stalled", detail, on_group=bool(tied), after_s=self._still_s)}
 
 
-def _position(stride: Stride) -> tuple[int, bool]:
-    return stride.collective, not stride.waiting
+def _position(rank_progress: RankProgress) -> tuple[int, bool]:
+    return rank_progress.collective, not rank_progress.waiting

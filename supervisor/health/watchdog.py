@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from supervisor.ipc.messages import Reason
-from supervisor.runtime.progress import LANES, LaneState, Vitals
+from supervisor.runtime.progress import SLOTS, SlotState, Vitals
 from supervisor.tree.spec import Timeouts
 
 # A runnable actor with this much of a core has had its chance: a busy loop on a loaded host is
@@ -42,7 +42,7 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Stride:
+class RankProgress:
     """Where an actor stands in its group's collectives, and how it fared since the last look."""
 
     collective: int = 0
@@ -58,26 +58,26 @@ class Watchdog:
 
     def __init__(self, timeouts: Timeouts) -> None:
         self._timeouts = timeouts
-        self._last = Vitals(0, (LaneState(0, None),) * LANES)
-        self._lane_gaps_s = [0.0] * LANES
+        self._last = Vitals(0, (SlotState(0, None),) * SLOTS)
+        self._slot_gaps_s = [0.0] * SLOTS
         self._quiet_s = 0.0  # since any lane ticked
         self.heartbeat_gap_s = 0.0
         self.longest_heartbeat_gap_s = 0.0
         self.longest_progress_gap_s = 0.0
-        self.stride = Stride()
+        self.rank_progress = RankProgress()
 
     @property
     def suspicious(self) -> bool:
         """Whether a gap is long enough to be worth the cost of measuring `Usage`."""
-        longest = max(self.heartbeat_gap_s, *self._lane_gaps_s)
+        longest = max(self.heartbeat_gap_s, *self._slot_gaps_s)
         return longest > 1.5 * self._timeouts.heartbeat_interval_s
 
-    def slowest_lane(self) -> tuple[LaneState, float] | None:
+    def slowest_slot(self) -> tuple[SlotState, float] | None:
         """Of those that have work: the one longest without progress, and that time."""
-        lanes = zip(self._last.lanes, self._lane_gaps_s, strict=True)
-        working = [(lane, gap_s) for lane, gap_s in lanes if lane.allowance_s is not None]
+        slots = zip(self._last.slots, self._slot_gaps_s, strict=True)
+        working = [(slot, gap_s) for slot, gap_s in slots if slot.allowance_s is not None]
         # The event loop always has work, and ticks only as often as the heartbeat.
-        if working and self._last.lanes[0].allowance_s is not None:
+        if working and self._last.slots[0].allowance_s is not None:
             idling = working[0][1] <= 2 * self._timeouts.heartbeat_interval_s
             working = working[idling:]
         return max(working, key=lambda each: each[1], default=None)
@@ -87,12 +87,14 @@ class Watchdog:
     ) -> Verdict | None:
         timeouts = self._timeouts
         # Loading and compiling may hold the GIL for long, and so stop the heartbeats and the loop.
-        announced_s = max((lane.allowance_s or 0 for lane in vitals.lanes if lane.phase), default=0)
-        charge_s, ticks_before = usage.charge(elapsed_s), self._last.lanes[_IN_STEP].ticks
+        announced_s = max((slot.allowance_s or 0 for slot in vitals.slots if slot.phase), default=0)
+        charge_s, ticks_before = usage.charge(elapsed_s), self._last.slots[_IN_STEP].ticks
         self._advance(vitals, charge_s, announced_s)
         if not ready and not announced_s:
             announced_s = timeouts.load_timeout_s
-        self.stride = self._stride(vitals.lanes[_IN_STEP], ticks_before, charge_s, announced_s)
+        self.rank_progress = self._rank_progress(
+            vitals.slots[_IN_STEP], ticks_before, charge_s, announced_s
+        )
         if not announced_s:
             self.longest_heartbeat_gap_s = max(self.longest_heartbeat_gap_s, self.heartbeat_gap_s)
 
@@ -101,17 +103,17 @@ class Watchdog:
             state = "; the process is stopped" if usage.stopped else ""
             return Verdict("silent", f"no heartbeat for {silent_s:.1f} s{state}")
 
-        for lane, gap_s in zip(vitals.lanes, self._lane_gaps_s, strict=True):
-            if lane.allowance_s is None or lane.waiting:
+        for slot, gap_s in zip(vitals.slots, self._slot_gaps_s, strict=True):
+            if slot.allowance_s is None or slot.waiting:
                 continue
             if not announced_s:
                 self.longest_progress_gap_s = max(self.longest_progress_gap_s, gap_s)
-            if gap_s >= lane.allowance_s:
-                phase = f", over the allowance of its {lane.phase} phase" if lane.phase else ""
-                detail = f"no progress for {gap_s:.1f} s in {lane.where}{phase}"
+            if gap_s >= slot.allowance_s:
+                phase = f", over the allowance of its {slot.phase} phase" if slot.phase else ""
+                detail = f"no progress for {gap_s:.1f} s in {slot.where}{phase}"
                 return Verdict("stalled", detail, after_s=gap_s)
 
-        if not ready and self._quiet_s >= announced_s and not self.stride.waiting:
+        if not ready and self._quiet_s >= announced_s and not self.rank_progress.waiting:
             detail = f"no progress for {self._quiet_s:.1f} s while starting (load_timeout_s)"
             return Verdict("stalled", detail, after_s=self._quiet_s)
         return None
@@ -121,22 +123,26 @@ class Watchdog:
         """A frozen process is the heartbeat's case, and that time-out alone bounds it."""
         return self.heartbeat_gap_s <= 2 * self._timeouts.heartbeat_interval_s
 
-    def _stride(self, lane: LaneState, ticks: int, charge_s: float, announced_s: float) -> Stride:
+    def _rank_progress(
+        self, slot: SlotState, ticks: int, charge_s: float, announced_s: float
+    ) -> RankProgress:
         stretch = max(1.0, announced_s / self._timeouts.stall_timeout_s)
         charge_s = charge_s / stretch if self._beating else 0.0
-        return Stride(lane.collective, lane.waiting, lane.where, lane.ticks != ticks, charge_s)
+        return RankProgress(
+            slot.collective, slot.waiting, slot.where, slot.ticks != ticks, charge_s
+        )
 
     def _advance(self, vitals: Vitals, charge_s: float, announced_s: float) -> None:
         last, self._last = self._last, vitals
         beat = vitals.heartbeats != last.heartbeats
         self.heartbeat_gap_s = 0.0 if beat else self.heartbeat_gap_s + charge_s
         self._quiet_s += charge_s
-        for index, (lane, before) in enumerate(zip(vitals.lanes, last.lanes, strict=True)):
-            if lane.ticks != before.ticks:
-                self._lane_gaps_s[index] = self._quiet_s = 0.0
-            elif lane.allowance_s is None:
-                self._lane_gaps_s[index] = 0.0
+        for index, (slot, before) in enumerate(zip(vitals.slots, last.slots, strict=True)):
+            if slot.ticks != before.ticks:
+                self._slot_gaps_s[index] = self._quiet_s = 0.0
+            elif slot.allowance_s is None:
+                self._slot_gaps_s[index] = 0.0
             elif self._beating:
                 # All lanes share the GIL, so each has a phase's allowance while that lasts.
-                stretch = max(1.0, announced_s / lane.allowance_s)
-                self._lane_gaps_s[index] += charge_s / stretch
+                stretch = max(1.0, announced_s / slot.allowance_s)
+                self._slot_gaps_s[index] += charge_s / stretch

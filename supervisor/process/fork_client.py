@@ -13,7 +13,7 @@ from supervisor.process.fork_server import STOP_SIGNALS
 from supervisor.process.host import LaunchError
 from supervisor.process.local_process import Pid
 from supervisor.process.module_path import with_our_modules
-from supervisor.runtime.bootstrap import Birth
+from supervisor.runtime.bootstrap import BootArgs
 from supervisor.runtime.clock import AwakeClock
 from supervisor.telemetry import logs
 from supervisor.tree.spec import ActorSpec, Environment
@@ -44,12 +44,14 @@ class ForkClient:
             )
         self.process = Pid(pid)
 
-    async def fork(self, spec: ActorSpec, birth: Birth, fds: list[int], clock: AwakeClock) -> Pid:
+    async def fork(
+        self, spec: ActorSpec, boot_args: BootArgs, fds: list[int], clock: AwakeClock
+    ) -> Pid:
         try:
             if not self.has_served:
                 await self._reply(clock, spec.timeouts.load_timeout_s)
                 self.has_served = True
-            socket.send_fds(self._requests, [msgspec.msgpack.encode(birth)], fds)
+            socket.send_fds(self._requests, [msgspec.msgpack.encode(boot_args)], fds)
             pid = await self._reply(clock, _FORK_S)
         except OSError as error:
             raise ServerLost(f"its fork server died: {error}") from None

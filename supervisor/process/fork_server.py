@@ -46,18 +46,18 @@ def serve(supervisor: int, requests: socket.socket, preload: list[str], *, spare
         request, fds, _, _ = socket.recv_fds(requests, 4096, 8)
         if not request:
             return
-        birth = msgspec.msgpack.decode(request, type=bootstrap.Birth)
+        boot_args = msgspec.msgpack.decode(request, type=bootstrap.BootArgs)
         if spare:
             with requests:
                 requests.send(str(os.getpid()).encode())
-            bootstrap.main(birth, *fds)
-        requests.send(str(_fork_twice(supervisor, requests, birth, fds)).encode())
+            bootstrap.main(boot_args, *fds)
+        requests.send(str(_fork_twice(supervisor, requests, boot_args, fds)).encode())
         for fd in fds:
             os.close(fd)
 
 
 def _fork_twice(
-    supervisor: int, requests: socket.socket, birth: bootstrap.Birth, fds: list[int]
+    supervisor: int, requests: socket.socket, boot_args: bootstrap.BootArgs, fds: list[int]
 ) -> int:
     reader, writer = os.pipe()
     if (between := os.fork()) == 0:
@@ -67,7 +67,7 @@ def _fork_twice(
             between = os.getpid()
             if (pid := os.fork()) == 0:
                 os.close(writer)
-                _become_actor(supervisor, between, birth, fds)
+                _become_actor(supervisor, between, boot_args, fds)
             os.write(writer, str(pid).encode())
         finally:
             os._exit(0)
@@ -78,12 +78,12 @@ def _fork_twice(
 
 
 def _become_actor(
-    supervisor: int, between: int, birth: bootstrap.Birth, fds: list[int]
+    supervisor: int, between: int, boot_args: bootstrap.BootArgs, fds: list[int]
 ) -> NoReturn:
     while os.getppid() == between:
         time.sleep(0.001)
     die_with_parent(supervisor)
-    bootstrap.main(birth, *fds)
+    bootstrap.main(boot_args, *fds)
 
 
 if __name__ == "__main__":

@@ -10,9 +10,9 @@ from supervisor.ipc.tcp import Site
 from supervisor.process.fork_client import ForkClient, ServerLost
 from supervisor.process.linux import adopt_orphans, reap_orphans
 from supervisor.process.local_process import LocalProcess, Pid
-from supervisor.runtime.bootstrap import Birth
+from supervisor.runtime.bootstrap import BootArgs
 from supervisor.runtime.clock import AwakeClock
-from supervisor.runtime.progress import Page
+from supervisor.runtime.progress import ProgressPage
 from supervisor.telemetry import logs
 from supervisor.tree.spec import ActorSpec, Environment
 
@@ -83,12 +83,12 @@ class LocalHost:
         if spec.listener is not None:
             fds.append(spec.listener.fileno())
         try:
-            pid = await server.fork(spec, Birth(spec.name, self._site), fds, self._clock)
+            pid = await server.fork(spec, BootArgs(spec.name, self._site), fds, self._clock)
             self._exits.add(pid.status)
             pid.status.add_done_callback(self._exits.discard)
             if server.is_spare and self._servers.pop(key, None) is not None:
                 self._server(key)
-            return LocalProcess(pid, control, Page(page), last_words)
+            return LocalProcess(pid, control, ProgressPage(page), last_words)
         except BaseException:
             # Its late answer would be taken for the next request's.
             self._servers.pop(key, None)

@@ -13,7 +13,7 @@ from supervisor.health.watchdog import Usage
 from supervisor.process.host import Ending
 from supervisor.process.linux import UsageMeter
 from supervisor.runtime.bootstrap import CAUSE_MARK, REFUSED
-from supervisor.runtime.progress import Page, Vitals
+from supervisor.runtime.progress import ProgressPage, Vitals
 
 _STACKS_S = 0.5
 _MAX_STACK_BYTES = 64 << 10
@@ -51,11 +51,13 @@ class LocalProcess:
     host: str
     args: msgspec.Struct | None
 
-    def __init__(self, process: Pid, control: socket.socket, page: Page, last_words: int) -> None:
+    def __init__(
+        self, process: Pid, control: socket.socket, page: ProgressPage, last_words: int
+    ) -> None:
         self.pid = process.pid
         self.control = control
         self._process = process
-        self._page: Page | Vitals = page
+        self._page: ProgressPage | Vitals = page
         self._meter = UsageMeter(self.pid)
         # Where the process writes its stacks, or the traceback that ended it.
         self._last_words = os.fdopen(last_words, "rb", buffering=0)
@@ -63,7 +65,7 @@ class LocalProcess:
         self._ending: Ending | None = None
 
     def vitals(self) -> Vitals:
-        return self._page.read() if isinstance(self._page, Page) else self._page
+        return self._page.read() if isinstance(self._page, ProgressPage) else self._page
 
     def usage(self) -> Usage:
         return self._meter.measure()

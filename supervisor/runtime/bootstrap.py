@@ -21,7 +21,7 @@ from supervisor.process.linux import set_title
 from supervisor.runtime import fault_injection
 from supervisor.runtime.actor import Actor, CannotStart
 from supervisor.runtime.context import Context
-from supervisor.runtime.progress import Page
+from supervisor.runtime.progress import ProgressPage
 from supervisor.telemetry import logs
 
 CRASHED = 1
@@ -30,7 +30,7 @@ REFUSED = 2
 CAUSE_MARK = "\0"
 
 
-class Birth(msgspec.Struct, frozen=True):
+class BootArgs(msgspec.Struct, frozen=True):
     """What a host tells a new process."""
 
     name: str
@@ -38,7 +38,7 @@ class Birth(msgspec.Struct, frozen=True):
 
 
 def main(
-    birth: Birth,
+    boot_args: BootArgs,
     control: int,
     page: int,
     last_words: int,
@@ -46,7 +46,7 @@ def main(
     output: int,
     listener: int = -1,
 ) -> NoReturn:
-    child, name = _Child(last_words, birth.site), birth.name
+    child, name = _Child(last_words, boot_args.site), boot_args.name
     try:
         set_title(name)
         faulthandler.enable(last_words)
@@ -54,7 +54,7 @@ def main(
         logs.redirect(output)
         logs.configure(name, fd=log)
         lent = socket.socket(fileno=listener) if listener >= 0 else None
-        uvloop.run(child.run(socket.socket(fileno=control), Page(page), lent))
+        uvloop.run(child.run(socket.socket(fileno=control), ProgressPage(page), lent))
     except BaseException as error:
         child.crash(error)
     os._exit(0)
@@ -76,7 +76,9 @@ class _Child:
         logs.flush()
         os._exit(REFUSED if refused else CRASHED)
 
-    async def run(self, sock: socket.socket, page: Page, listener: socket.socket | None) -> None:
+    async def run(
+        self, sock: socket.socket, page: ProgressPage, listener: socket.socket | None
+    ) -> None:
         inbox: asyncio.Queue[Boot | ToActor] = asyncio.Queue()
         control = Link(Boot | ToActor, inbox.put_nowait, lambda cause: os._exit(CRASHED))
         await control.attach(sock)
@@ -98,22 +100,22 @@ class _Child:
             self.crash(error)
 
 
-def _beat(page: Page, interval_s: float) -> None:
+def _beat(page: ProgressPage, interval_s: float) -> None:
     """On a thread of its own, so that no backlog on the event loop can delay a heartbeat."""
     while True:
         page.beat()
         time.sleep(interval_s)
 
 
-async def _serve(context: Context, page: Page) -> None:
+async def _serve(context: Context, page: ProgressPage) -> None:
     actor, timeouts = context.actor, context.timeouts
     await actor.start()
     context.tell_supervisor(Ready(context.address, fault_injection.COMMON + actor.faults))
-    loop_lane = page.lane(0)
-    loop_lane.expect(timeouts.stall_timeout_s + timeouts.heartbeat_interval_s)
+    loop_slot = page.slot(0)
+    loop_slot.expect(timeouts.stall_timeout_s + timeouts.heartbeat_interval_s)
     reported = None
     while True:
-        loop_lane.tick("its event loop")
+        loop_slot.tick("its event loop")
         if (load := actor.load()) != reported:
             context.tell_supervisor(reported := load)
         await asyncio.sleep(timeouts.heartbeat_interval_s)

@@ -13,9 +13,9 @@ from supervisor.ipc.tcp import Site, TcpLink
 from supervisor.runtime.actor import Actor
 from supervisor.runtime.clock import AwakeClock
 from supervisor.runtime.fault_injection import Faults
-from supervisor.runtime.progress import Page
+from supervisor.runtime.progress import ProgressPage
 from supervisor.runtime.ticking import Ticking
-from supervisor.runtime.work_thread import Phase, Worker
+from supervisor.runtime.work_thread import Phase, WorkThread
 
 # How long a broken link may go without the supervisor's word on why.
 _DOWN_GRACE_S = 1.0
@@ -29,7 +29,7 @@ class Context:
     def __init__(
         self,
         boot: Boot,
-        page: Page,
+        page: ProgressPage,
         control: Link,
         listener: socket.socket | None,
         crash: Callable[[BaseException], NoReturn],
@@ -57,7 +57,7 @@ class Context:
         self._alive: set[Identity] = set()
         # In a burst, one turn of the event loop can outlast the stall time-out, and no timer fires.
         # So each message and each step of a task is progress. Other callbacks may call this too.
-        self.tick = page.lane(0).renew
+        self.tick = page.slot(0).renew
         asyncio.get_running_loop().set_task_factory(self._make_task)
         self.spawn(self._accept())
         if site is not None:
@@ -72,11 +72,13 @@ class Context:
         task.add_done_callback(self._task_done)
         return task
 
-    def worker(self, name: str) -> Worker:
+    def worker(self, name: str) -> WorkThread:
         """Injected faults strike the first worker, or the event loop of an actor that has none."""
         self._workers += 1
         faults = self.faults if self._workers == 1 else Faults()
-        return Worker(name, self._page.lane(self._workers), faults, self.timeouts.stall_timeout_s)
+        return WorkThread(
+            name, self._page.slot(self._workers), faults, self.timeouts.stall_timeout_s
+        )
 
     def tell_supervisor(self, message: FromActor) -> None:
         self._control.post(message)

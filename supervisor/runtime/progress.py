@@ -9,19 +9,19 @@ import struct
 from dataclasses import dataclass
 
 # A lane is one thread of work. Lane 0 is the event loop.
-LANES = 4
+SLOTS = 4
 _TEXT = 48
 # where, phase, subject, twice the last collective reached (plus one while in it), allowance in ms
 # (0 while idle), ticks. The ticks are written first and read last, so that a shorter allowance, or
 # the end of a phase or of a wait, never meets an old gap.
-_LANE = struct.Struct(f"{_TEXT}s{_TEXT}s{_TEXT}sQQQ")
+_SLOT = struct.Struct(f"{_TEXT}s{_TEXT}s{_TEXT}sQQQ")
 _WHERE, _PHASE, _SUBJECT = (index * _TEXT for index in range(3))
 _COLLECTIVE, _ALLOWANCE, _TICKS = -3, -2, -1
 _write_text = struct.Struct(f"{_TEXT}s").pack_into
 
 
 @dataclass(frozen=True, slots=True)
-class LaneState:
+class SlotState:
     ticks: int
     # How long the next tick may take. None while there is no work.
     allowance_s: float | None
@@ -36,10 +36,10 @@ class LaneState:
 @dataclass(frozen=True, slots=True)
 class Vitals:
     heartbeats: int
-    lanes: tuple[LaneState, ...]
+    slots: tuple[SlotState, ...]
 
 
-class Lane:
+class ProgressSlot:
     """The writing side of one lane. It has one writer at a time."""
 
     def __init__(self, memory: memoryview) -> None:
@@ -75,7 +75,7 @@ class Lane:
         self._words[_COLLECTIVE] &= ~1
 
 
-class Page:
+class ProgressPage:
     def __init__(self, fd: int) -> None:
         os.ftruncate(fd, mmap.PAGESIZE)
         self._memory = memoryview(mmap.mmap(fd, mmap.PAGESIZE))
@@ -84,27 +84,27 @@ class Page:
     def beat(self) -> None:
         self._heartbeats[0] += 1
 
-    def lane(self, index: int) -> Lane:
-        if index >= LANES:
-            raise ValueError(f"an actor has at most {LANES - 1} workers")
-        start = 8 + index * _LANE.size
-        return Lane(self._memory[start : start + _LANE.size])
+    def slot(self, index: int) -> ProgressSlot:
+        if index >= SLOTS:
+            raise ValueError(f"an actor has at most {SLOTS - 1} workers")
+        start = 8 + index * _SLOT.size
+        return ProgressSlot(self._memory[start : start + _SLOT.size])
 
     def read(self) -> Vitals:
-        lanes = _LANE.iter_unpack(self._memory[8 : 8 + LANES * _LANE.size])
-        return Vitals(self._heartbeats[0], tuple(_state(*fields) for fields in lanes))
+        slots = _SLOT.iter_unpack(self._memory[8 : 8 + SLOTS * _SLOT.size])
+        return Vitals(self._heartbeats[0], tuple(_state(*fields) for fields in slots))
 
 
-_UNUSED = LaneState(0, None)
+_UNUSED = SlotState(0, None)
 
 
 def _state(
     where: bytes, phase: bytes, subject: bytes, collective: int, allowance_ms: int, ticks: int
-) -> LaneState:
+) -> SlotState:
     if not ticks:
         return _UNUSED
     texts = _text(where), _text(phase), _text(subject)
-    return LaneState(
+    return SlotState(
         ticks, allowance_ms / 1000 or None, *texts, collective // 2, collective % 2 > 0
     )
 

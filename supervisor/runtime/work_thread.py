@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn, TypeVar
 
 from supervisor.runtime.fault_injection import Faults
-from supervisor.runtime.progress import Lane
+from supervisor.runtime.progress import ProgressSlot
 
 T = TypeVar("T")
 
@@ -21,12 +21,14 @@ class Phase:
     allowance_s: float
 
 
-class Worker:
+class WorkThread:
     """Runs jobs one at a time, in the order of the calls to `run`."""
 
-    def __init__(self, name: str, lane: Lane, faults: Faults, stall_timeout_s: float) -> None:
+    def __init__(
+        self, name: str, slot: ProgressSlot, faults: Faults, stall_timeout_s: float
+    ) -> None:
         self._name = name
-        self._lane = lane
+        self._slot = slot
         self._faults = faults
         self._unannounced = Phase("", stall_timeout_s)
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
@@ -42,44 +44,44 @@ class Worker:
 
     def tick(self, where: str) -> None:
         """A job calls this about every 50 ms."""
-        self._lane.tick(where)
+        self._slot.tick(where)
         self._faults.strike()
 
     def witness(self, stranded: Callable[[str], None]) -> "Witness":
         """For the first worker of a group's member. `stranded` is called on the event loop."""
-        return Witness(self._lane, self._faults, stranded)
+        return Witness(self._slot, self._faults, stranded)
 
     def _run(self, job: Callable[[], T], phase: Phase | None, subject: str) -> T:
-        lane, phase = self._lane, phase or self._unannounced
+        slot, phase = self._slot, phase or self._unannounced
         self.busy = True
-        lane.work_on(subject)
-        lane.tick(self._name)
-        lane.expect(self._unannounced.allowance_s)
+        slot.work_on(subject)
+        slot.tick(self._name)
+        slot.expect(self._unannounced.allowance_s)
         try:
             self._faults.begin_work()
-            lane.expect(phase.allowance_s, phase.name)
+            slot.expect(phase.allowance_s, phase.name)
             return job()
         finally:
-            lane.expect(None)
-            lane.work_on("")
+            slot.expect(None)
+            slot.work_on("")
             self.busy = False
 
 
 class Witness:
     """How a worker's jobs show the supervisor that they wait for the rest of their group."""
 
-    def __init__(self, lane: Lane, faults: Faults, stranded: Callable[[str], None]) -> None:
-        self._lane = lane
+    def __init__(self, slot: ProgressSlot, faults: Faults, stranded: Callable[[str], None]) -> None:
+        self._slot = slot
         self._faults = faults
         self._stranded = stranded
         self._loop = asyncio.get_running_loop()
 
     def reach(self, collective: int) -> None:
         self._faults.strike()
-        self._lane.reach(collective)
+        self._slot.reach(collective)
 
     def leave(self) -> None:
-        self._lane.leave()
+        self._slot.leave()
         self._faults.end_wait()
 
     def strand(self, cause: str) -> NoReturn:

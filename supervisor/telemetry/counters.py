@@ -25,7 +25,7 @@ class _Detections:
     sum_s: float = 0.0
 
 
-class Ledger:
+class Counters:
     def __init__(self) -> None:
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
         # By role, of the actors that the tree no longer has.

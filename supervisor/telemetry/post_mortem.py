@@ -11,8 +11,8 @@ import msgspec
 from supervisor.telemetry.background import in_background
 from supervisor.telemetry.events import Event, Events
 from supervisor.telemetry.incidents import Incidents
-from supervisor.tree.incarnation import Life
-from supervisor.tree.replica_set import Shift
+from supervisor.tree.incarnation import Incarnation
+from supervisor.tree.replica_set import ReplicaSet
 
 _MEMORY_FAULTS = 2
 # For the dispatchers to say which requests the death cost.
@@ -36,7 +36,7 @@ class Devices:
         return ""
 
 
-class Aftermath:
+class PostMortem:
     def __init__(
         self,
         events: Events,
@@ -52,30 +52,38 @@ class Aftermath:
         self._pending: set[asyncio.Task[None]] = set()
         self._disk = asyncio.Lock()
 
-    def condemned(self, shift: Shift, life: Life) -> None:
-        fallen = [life, *(each for each in shift.lives.values() if each.fell_with is life)]
+    def condemned(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
+        fallen = [
+            incarnation,
+            *(each for each in replica_set.incarnations.values() if each.fell_with is incarnation),
+        ]
 
         async def stacks() -> list[str]:
             await asyncio.gather(asyncio.sleep(_COST_S), *(each.examined.wait() for each in fallen))
             return [each.verdict.result().stack for each in fallen]
 
-        self._keep(life.verdict.result(), fallen, stacks)
+        self._keep(incarnation.verdict.result(), fallen, stacks)
 
-    async def reported(self, event: Event, shift: Shift, life: Life) -> None:
+    async def reported(
+        self, event: Event, replica_set: ReplicaSet, incarnation: Incarnation
+    ) -> None:
         """Of a hang that is left alone."""
-        lives = [life, *(each for each in shift.lives.values() if each is not life)]
-        taken = await asyncio.gather(*map(_stacks_of_the_living, lives))
+        incarnations = [
+            incarnation,
+            *(each for each in replica_set.incarnations.values() if each is not incarnation),
+        ]
+        taken = await asyncio.gather(*map(_stacks_of_the_living, incarnations))
         self._events.add_stack(event, taken[0])
-        self._keep(event, lives, lambda: asyncio.sleep(0, taken))
+        self._keep(event, incarnations, lambda: asyncio.sleep(0, taken))
 
-    async def unfit(self, life: Life) -> str | None:
+    async def unfit(self, incarnation: Incarnation) -> str | None:
         """Why its replica should not be started again, if its card is to blame."""
-        down, devices = life.down, life.spec.devices
+        down, devices = incarnation.down, incarnation.spec.devices
         if down is None or down.reason != "crashed" or not devices:
             return None
         if not self._devices.is_memory_fault(down.detail):
             return None
-        card = life.host, devices[0]
+        card = incarnation.host, devices[0]
         self._memory_faults[card] += 1
         if (count := self._memory_faults[card]) < _MEMORY_FAULTS:
             return None
@@ -88,7 +96,10 @@ class Aftermath:
             await asyncio.wait(self._pending, timeout=_FINISH_S)
 
     def _keep(
-        self, event: Event, lives: list[Life], stacks: Callable[[], Coroutine[Any, Any, list[str]]]
+        self,
+        event: Event,
+        incarnations: list[Incarnation],
+        stacks: Callable[[], Coroutine[Any, Any, list[str]]],
     ) -> None:
         if (incidents := self._incidents) is None:
             return
@@ -97,11 +108,15 @@ class Aftermath:
             return
 
         async def write() -> None:
-            files = self._files(event, lives, await stacks())
+            files = self._files(event, incarnations, await stacks())
             drivers = {
-                life.who.name: (life.host, life.spec.devices[0], life.process.pid)
-                for life in lives
-                if life.process is not None and life.spec.devices
+                incarnation.who.name: (
+                    incarnation.host,
+                    incarnation.spec.devices[0],
+                    incarnation.process.pid,
+                )
+                for incarnation in incarnations
+                if incarnation.process is not None and incarnation.spec.devices
             }
 
             def on_thread() -> str:
@@ -120,38 +135,48 @@ class Aftermath:
         self._pending.add(task := self._spawn(write()))
         task.add_done_callback(self._pending.discard)
 
-    def _files(self, event: Event, lives: list[Life], stacks: list[str]) -> dict[str, str]:
-        names = {id: name for life in lives for id, name in life.cost.items()}
+    def _files(
+        self, event: Event, incarnations: list[Incarnation], stacks: list[str]
+    ) -> dict[str, str]:
+        names = {id: name for incarnation in incarnations for id, name in incarnation.cost.items()}
         batch = [
-            {"actor": life.who.name, "request": names.get(work.id), **msgspec.structs.asdict(work)}
-            for life in lives
-            for work in life.batch
+            {
+                "actor": incarnation.who.name,
+                "request": names.get(work.id),
+                **msgspec.structs.asdict(work),
+            }
+            for incarnation in incarnations
+            for work in incarnation.batch
         ]
         earlier = [each for each in self._events.latest if each.time <= event.time]
         return {
-            "verdict.json": _json(_brief(event) | {"actors": list(map(_state, lives))}),
+            "verdict.json": _json(_brief(event) | {"actors": list(map(_state, incarnations))}),
             "stacks.txt": "\n".join(
-                f"=== {life.who.name}\n{stack.rstrip() or 'It left no stack.'}\n"
-                for life, stack in zip(lives, stacks, strict=True)
+                f"=== {incarnation.who.name}\n{stack.rstrip() or 'It left no stack.'}\n"
+                for incarnation, stack in zip(incarnations, stacks, strict=True)
             ),
             "batch.json": _json(batch),
             "events.json": _json(list(map(_brief, earlier[-_EVENTS_BEFORE:]))),
         }
 
 
-async def _stacks_of_the_living(life: Life) -> str:
-    return await life.process.stacks(wake=False) if life.process and life.running else ""
+async def _stacks_of_the_living(incarnation: Incarnation) -> str:
+    return (
+        await incarnation.process.stacks(wake=False)
+        if incarnation.process and incarnation.running
+        else ""
+    )
 
 
-def _state(life: Life) -> dict[str, object]:
-    lanes = life.process.vitals().lanes if life.process is not None else ()
+def _state(incarnation: Incarnation) -> dict[str, object]:
+    slots = incarnation.process.vitals().slots if incarnation.process is not None else ()
     return {
-        "name": life.who.name,
-        "host": life.host,
-        "devices": life.spec.devices,
-        "pid": life.process.pid if life.process is not None else None,
-        "counters": life.load.counters,
-        "threads_at_work": [lane for lane in lanes if lane.allowance_s is not None],
+        "name": incarnation.who.name,
+        "host": incarnation.host,
+        "devices": incarnation.spec.devices,
+        "pid": incarnation.process.pid if incarnation.process is not None else None,
+        "counters": incarnation.load.counters,
+        "threads_at_work": [slot for slot in slots if slot.allowance_s is not None],
     }
 
 

@@ -15,7 +15,7 @@ class Unavailable(Exception):
     """The actor is not there to answer."""
 
 
-class Life:
+class Incarnation:
     def __init__(self, spec: ActorSpec, incarnation: int, now: float) -> None:
         self.spec = spec
         self.who = Identity(spec.name, incarnation)
@@ -33,7 +33,7 @@ class Life:
         # It went with its host.
         self.blameless = False
         # The one whose verdict took this one along.
-        self.fell_with: Life | None = None
+        self.fell_with: Incarnation | None = None
         # Set once its stacks are in its verdict, as far as they could be had.
         self.examined = asyncio.Event()
         # Its process is reaped, or has been given up on.
@@ -86,6 +86,6 @@ class Life:
 
     def subject(self) -> str:
         """What it is working on; nothing if that is several things, since any may be innocent."""
-        workers = self.process.vitals().lanes[1:] if self.process is not None else ()
-        subjects = {lane.subject for lane in workers if lane.allowance_s is not None}
+        workers = self.process.vitals().slots[1:] if self.process is not None else ()
+        subjects = {slot.subject for slot in workers if slot.allowance_s is not None}
         return subjects.pop() if len(subjects) == 1 else ""

@@ -27,8 +27,8 @@ from supervisor.ipc.messages import (
     Working,
 )
 from supervisor.process.host import HostLost, LaunchError, Process
-from supervisor.tree.incarnation import Life
-from supervisor.tree.replica_set import Shift
+from supervisor.tree.incarnation import Incarnation
+from supervisor.tree.replica_set import ReplicaSet
 
 if TYPE_CHECKING:
     from supervisor.tree.supervisor import Supervisor
@@ -39,52 +39,54 @@ EXIT_S = 2.0
 KILL_S = 10.0
 
 
-class Attendant:
-    def __init__(self, supervisor: "Supervisor", shift: Shift, life: Life) -> None:
+class IncarnationRunner:
+    def __init__(
+        self, supervisor: "Supervisor", replica_set: ReplicaSet, incarnation: Incarnation
+    ) -> None:
         self._supervisor = supervisor
         self._events = supervisor.events
         self._clock = supervisor.clock
-        self._shift = shift
-        self._life = life
+        self._replica_set = replica_set
+        self._incarnation = incarnation
 
     async def run(self) -> None:
         """Returns when a successor may start."""
-        life = self._life
+        incarnation = self._incarnation
         if (process := await self._launch()) is None:
-            life.examined.set()
+            incarnation.examined.set()
             return
-        life.process, life.host = process, process.host
+        incarnation.process, incarnation.host = process, process.host
         try:
             await self._boot(process)
             await self._last_words(process)
         finally:
             process.kill()
-            life.examined.set()
+            incarnation.examined.set()
         try:
             async with self._clock.timeout(KILL_S):
                 await self._reap(process)
         except TimeoutError:
             detail = f"pid {process.pid} lives on {KILL_S:g} s after SIGKILL, with all it holds"
-            self._events.record("unkillable", life.who.name, detail)
+            self._events.record("unkillable", incarnation.who.name, detail)
             self._supervisor.spawn(self._reap(process))
 
     async def _launch(self) -> Process | None:
-        life, host = self._life, self._supervisor.host
-        reachable = self._supervisor.spawn(host.reachable(life.spec))
-        either: list[asyncio.Future[Any]] = [reachable, life.verdict]
+        incarnation, host = self._incarnation, self._supervisor.host
+        reachable = self._supervisor.spawn(host.reachable(incarnation.spec))
+        either: list[asyncio.Future[Any]] = [reachable, incarnation.verdict]
         await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
         reachable.cancel()
         try:
-            return await host.launch(life.spec) if life.down is None else None
+            return await host.launch(incarnation.spec) if incarnation.down is None else None
         except HostLost as error:
-            self._supervisor.lost_host(life, f"could not be launched: {error}")
+            self._supervisor.lost_host(incarnation, f"could not be launched: {error}")
         except LaunchError as error:
-            self._supervisor.condemn(life, "crashed", f"could not be launched: {error}")
+            self._supervisor.condemn(incarnation, "crashed", f"could not be launched: {error}")
         return None
 
     async def _boot(self, process: Process) -> None:
-        life, spec, supervisor = self._life, self._life.spec, self._supervisor
-        kind = "restart" if supervisor.ledger.restarts(spec.name) else "start"
+        incarnation, spec, supervisor = self._incarnation, self._incarnation.spec, self._supervisor
+        kind = "restart" if supervisor.counters.restarts(spec.name) else "start"
         where = f" on {process.host}" if spec.hosts else ""
         self._events.record(kind, spec.name, f"pid {process.pid}{where}")
 
@@ -93,34 +95,40 @@ class Attendant:
 
         link = Link(FromActor, self._receive, closed)
         await link.attach(process.control)
-        life.link = link
-        life.tell(Boot(life.who, spec.entry, msgspec.msgpack.encode(process.args), spec.timeouts))
-        supervisor.monitors.catch_up(self._shift, life)
+        incarnation.link = link
+        incarnation.tell(
+            Boot(incarnation.who, spec.entry, msgspec.msgpack.encode(process.args), spec.timeouts)
+        )
+        supervisor.monitors.catch_up(self._replica_set, incarnation)
         supervisor.spawn(self._await_exit(process))
 
     async def _last_words(self, process: Process) -> None:
         """The monitors have their Down first, so no client waits for this."""
-        verdict = await self._life.verdict
+        verdict = await self._incarnation.verdict
         if verdict.reason in ("silent", "stalled"):
             self._events.add_stack(verdict, await process.stacks(wake=True))
         elif verdict.reason == "sibling":
             verdict.stack = await process.stacks(wake=True)  # not logged: it is no suspect
         elif verdict.reason == "requested":
-            self._life.tell(Stop(verdict.detail))
+            self._incarnation.tell(Stop(verdict.detail))
             with suppress(TimeoutError):
                 await asyncio.wait_for(process.wait(), EXIT_S)
 
     async def _reap(self, process: Process) -> None:
         await process.wait()
-        self._supervisor.monitors.broadcast(self._shift, self._life, Reaped(self._life.who))
+        self._supervisor.monitors.broadcast(
+            self._replica_set, self._incarnation, Reaped(self._incarnation.who)
+        )
 
     async def _await_exit(self, process: Process) -> None:
-        life, ending = self._life, await process.wait()
+        incarnation, ending = self._incarnation, await process.wait()
         if ending.lost:
-            self._supervisor.lost_host(life, ending.detail)
-        elif life.down is None and not (ending.refused and self._supervisor.refused(life, ending)):
-            self._supervisor.condemn(life, "crashed", ending.detail)
-            self._events.add_stack(life.verdict.result(), ending.stack)
+            self._supervisor.lost_host(incarnation, ending.detail)
+        elif incarnation.down is None and not (
+            ending.refused and self._supervisor.refused(incarnation, ending)
+        ):
+            self._supervisor.condemn(incarnation, "crashed", ending.detail)
+            self._events.add_stack(incarnation.verdict.result(), ending.stack)
 
     async def _lost_link(self, process: Process, cause: str) -> None:
         try:
@@ -129,40 +137,40 @@ class Attendant:
                 await process.wait()
         except TimeoutError:
             detail = f"its link to the supervisor broke: {cause}"
-            self._supervisor.condemn(self._life, "crashed", detail)
+            self._supervisor.condemn(self._incarnation, "crashed", detail)
 
     def _receive(self, message: FromActor) -> None:
-        life, supervisor = self._life, self._supervisor
-        if life.down is not None:
+        incarnation, supervisor = self._incarnation, self._supervisor
+        if incarnation.down is not None:
             return
         match message:
             case Ready(address, faults):
-                life.faults = faults
-                supervisor.ready(life, address)
+                incarnation.faults = faults
+                supervisor.ready(incarnation, address)
             case Load():
-                life.load = message
+                incarnation.load = message
             case Working(batch):
-                life.batch = batch
+                incarnation.batch = batch
             case Drained():
-                life.drained.set()
+                incarnation.drained.set()
             case Released(who):
-                if (leaver := supervisor.roll.find(who)) and leaver.released_by is not None:
-                    leaver.released_by.add(life.who)
+                if (leaver := supervisor.registry.find(who)) and leaver.released_by is not None:
+                    leaver.released_by.add(incarnation.who)
             case Cost(who, requests, count):
-                if (dead := supervisor.roll.find(who)) and dead.verdict.done():
+                if (dead := supervisor.registry.find(who)) and dead.verdict.done():
                     dead.cost |= requests
                     (dead.fell_with or dead).verdict.result().add_requests(requests.values(), count)
             case Resumed(who, names, count):
-                if (dead := supervisor.roll.find(who)) and dead.verdict.done():
+                if (dead := supervisor.registry.find(who)) and dead.verdict.done():
                     (dead.fell_with or dead).verdict.result().add_resumed(names, count)
             case Failures():
                 self._events.record_failures(message)
             case Answer(ticket, json):
-                life.answered(ticket, json)
+                incarnation.answered(ticket, json)
             case Note(event, actor, detail):
                 self._events.record(event, actor, detail)
             case Accuse(who, reason, detail):
-                if (accused := supervisor.roll.find(who)) is not None:
+                if (accused := supervisor.registry.find(who)) is not None:
                     supervisor.judge(accused, Verdict(reason, detail))
             case Stranded(detail):
                 supervisor.spawn(self._await_cause(detail))
@@ -170,5 +178,5 @@ class Attendant:
     async def _await_cause(self, detail: str) -> None:
         """Nearly always a member has died, and its exit is about to take this one along."""
         await self._clock.sleep(EXIT_S)
-        detail = f"{self._life.who.name}: {detail}"
-        self._supervisor.judge(self._life, Verdict("unreachable", detail, on_group=True))
+        detail = f"{self._incarnation.who.name}: {detail}"
+        self._supervisor.judge(self._incarnation, Verdict("unreachable", detail, on_group=True))

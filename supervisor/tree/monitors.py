@@ -3,16 +3,16 @@
 from collections.abc import Callable, Iterable
 
 from supervisor.ipc.messages import Leaving, Notice
-from supervisor.tree.incarnation import Life
-from supervisor.tree.replica_set import Shift
+from supervisor.tree.incarnation import Incarnation
+from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.spec import GroupSpec, actors, walk
 
 
 class Monitors:
-    def __init__(self, root: GroupSpec, shifts: Callable[[], Iterable[Shift]]) -> None:
-        self._shifts = shifts
+    def __init__(self, root: GroupSpec, replica_sets: Callable[[], Iterable[ReplicaSet]]) -> None:
+        self._replica_sets = replica_sets
         # The last of each name to have gone down after it was up, for monitors that start later.
-        self._last_dead: dict[str, tuple[Shift, Life]] = {}
+        self._last_dead: dict[str, tuple[ReplicaSet, Incarnation]] = {}
         self.reshape(root)
 
     def reshape(self, root: GroupSpec) -> None:
@@ -23,49 +23,72 @@ class Monitors:
         }
         self._last_dead = {name: last for name, last in self._last_dead.items() if name in members}
 
-    def broadcast(self, shift: Shift, about: Life, notice: Notice) -> None:
+    def broadcast(self, replica_set: ReplicaSet, about: Incarnation, notice: Notice) -> None:
         if about.up is None:  # nobody has heard of it
             return
         if notice is about.down:
-            self._last_dead[about.who.name] = shift, about
-        for monitor in self._of(shift, about):
+            self._last_dead[about.who.name] = replica_set, about
+        for monitor in self._of(replica_set, about):
             monitor.tell(notice)
 
-    def catch_up(self, shift: Shift, monitor: Life) -> None:
+    def catch_up(self, replica_set: ReplicaSet, monitor: Incarnation) -> None:
         """Tells a new life who is up, and of the last death of those that are not."""
-        up = [(each, life) for each, life in self._everyone() if life.serving]
-        names = {life.who.name for _, life in up}
-        for theirs, life in (*(v for k, v in self._last_dead.items() if k not in names), *up):
-            if self._hears(shift, monitor, theirs, life):
-                assert life.up is not None
-                monitor.tell(life.down or life.up)
-                if monitor.spec.dispatches and life.serving and life.released_by is not None:
-                    monitor.tell(Leaving(life.who))
+        up = [(each, incarnation) for each, incarnation in self._everyone() if incarnation.serving]
+        names = {incarnation.who.name for _, incarnation in up}
+        for theirs, incarnation in (
+            *(v for k, v in self._last_dead.items() if k not in names),
+            *up,
+        ):
+            if self._hears(replica_set, monitor, theirs, incarnation):
+                assert incarnation.up is not None
+                monitor.tell(incarnation.down or incarnation.up)
+                if (
+                    monitor.spec.dispatches
+                    and incarnation.serving
+                    and incarnation.released_by is not None
+                ):
+                    monitor.tell(Leaving(incarnation.who))
 
-    def announce_leaving(self, shift: Shift, life: Life) -> None:
-        life.released_by = set()
-        for dispatcher in self._dispatchers(shift, life):
-            dispatcher.tell(Leaving(life.who))
+    def announce_leaving(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
+        incarnation.released_by = set()
+        for dispatcher in self._dispatchers(replica_set, incarnation):
+            dispatcher.tell(Leaving(incarnation.who))
 
-    def has_work(self, shift: Shift, life: Life) -> bool:
+    def has_work(self, replica_set: ReplicaSet, incarnation: Incarnation) -> bool:
         """Of one that is leaving. A dispatcher that has died has none left anywhere."""
-        released_by = life.released_by or ()
-        return any(each.who not in released_by for each in self._dispatchers(shift, life))
+        released_by = incarnation.released_by or ()
+        return any(
+            each.who not in released_by for each in self._dispatchers(replica_set, incarnation)
+        )
 
-    def _dispatchers(self, shift: Shift, about: Life) -> list[Life]:
+    def _dispatchers(self, replica_set: ReplicaSet, about: Incarnation) -> list[Incarnation]:
         if not about.serving:
             return []
-        return [life for life in (about, *self._of(shift, about)) if life.spec.dispatches]
+        return [
+            incarnation
+            for incarnation in (about, *self._of(replica_set, about))
+            if incarnation.spec.dispatches
+        ]
 
-    def _of(self, shift: Shift, about: Life) -> list[Life]:
+    def _of(self, replica_set: ReplicaSet, about: Incarnation) -> list[Incarnation]:
         running = (pair for pair in self._everyone() if pair[1].link and pair[1].down is None)
-        return [life for each, life in running if self._hears(each, life, shift, about)]
+        return [
+            incarnation
+            for each, incarnation in running
+            if self._hears(each, incarnation, replica_set, about)
+        ]
 
-    def _hears(self, own: Shift, monitor: Life, theirs: Shift, about: Life) -> bool:
+    def _hears(
+        self, own: ReplicaSet, monitor: Incarnation, theirs: ReplicaSet, about: Incarnation
+    ) -> bool:
         # Two shifts of one group must not take each other's members for their own.
         if monitor.who.name == about.who.name or (own.name == theirs.name and own is not theirs):
             return False
         return about.who.name in self._monitored.get(monitor.who.name, ())
 
-    def _everyone(self) -> list[tuple[Shift, Life]]:
-        return [(shift, life) for shift in self._shifts() for life in shift.lives.values()]
+    def _everyone(self) -> list[tuple[ReplicaSet, Incarnation]]:
+        return [
+            (replica_set, incarnation)
+            for replica_set in self._replica_sets()
+            for incarnation in replica_set.incarnations.values()
+        ]

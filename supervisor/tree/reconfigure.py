@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import Collection, Coroutine, Mapping
 from typing import Any, Protocol
 
-from supervisor.tree.replica_set import Shift
+from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.spec import GroupSpec, replicas
 from supervisor.tree.supervisor import Supervisor
 
@@ -41,12 +41,12 @@ class Blueprint(Protocol):
 class Changes:
     """Each method raises Impossible or Conflict having changed nothing, or else has begun.
 
-    `replica` is a key of `Roll.replicas`. One replica undergoes one change at a time.
+    `replica` is a key of `Registry.replicas`. One replica undergoes one change at a time.
     """
 
     def __init__(self, supervisor: Supervisor, blueprint: Blueprint, drain_s: float) -> None:
         self._supervisor = supervisor
-        self._roll = supervisor.roll
+        self._registry = supervisor.registry
         self._blueprint = blueprint
         self._drain_s = drain_s
         self._counts = dict(blueprint.counts)
@@ -54,11 +54,11 @@ class Changes:
 
     def restart(self, replica: str, force: bool = False) -> Outcome:
         self._require_idle(replica)
-        if self._roll.is_serving(self._roll.shifts[replica]):
+        if self._registry.is_serving(self._registry.replica_sets[replica]):
             if self._blueprint.has_room(self._counts, {*self._doubled, replica}):
                 self._doubled.add(replica)
                 old = self._relieve(replica, "restart, with its successor started first")
-                self._roll.shifts[replica].on_trial = True
+                self._registry.replica_sets[replica].on_trial = True
                 self._release(replica)
                 return self._begin(replica, self._replace(old, force))
             if not force and not self._has_stand_in(replica):
@@ -71,7 +71,10 @@ class Changes:
 
     def stop(self, replica: str, force: bool = False) -> Outcome:
         self._require_idle(replica)
-        if not force and self._roll.specs[self._roll.members[replica][0]].listener is not None:
+        if (
+            not force
+            and self._registry.specs[self._registry.members[replica][0]].listener is not None
+        ):
             raise Conflict(
                 "last_replica",
                 f"without {replica}, clients would connect and get no answer; "
@@ -89,11 +92,13 @@ class Changes:
     def scale(self, stage: str, count: int, force: bool = False) -> Outcome:
         if stage not in self._counts:
             raise Impossible(f"the stages are {', '.join(self._counts)}; not {stage!r}")
-        roll, counts = self._roll, self._counts | {stage: count}
+        registry, counts = self._registry, self._counts | {stage: count}
         root = self._blueprint.tree(counts)
-        added = [name for name in replicas(root) if name not in roll.replicas]
-        removed = sorted(roll.replicas.keys() - replicas(root).keys())
-        self._require_idle(*removed, *(name for name in roll.dismissed if roll.role(name) == stage))
+        added = [name for name in replicas(root) if name not in registry.replicas]
+        removed = sorted(registry.replicas.keys() - replicas(root).keys())
+        self._require_idle(
+            *removed, *(name for name in registry.dismissed if registry.role(name) == stage)
+        )
         if added and not force and not self._blueprint.has_room(counts, self._doubled):
             raise Conflict(
                 "no_room",
@@ -108,40 +113,46 @@ class Changes:
             )
         self._note(stage, f"scale from {self._counts[stage]} to {count}")
         if removed:
-            roll.dismissed.update(removed)
-            shifts = [self._relieve(name, "scaled away") for name in removed]
-            return self._begin(stage, self._shrink(shifts, stage, count, force))
+            registry.dismissed.update(removed)
+            replica_sets = [self._relieve(name, "scaled away") for name in removed]
+            return self._begin(stage, self._shrink(replica_sets, stage, count, force))
         self._adopt(stage, count)
         return self._begin(stage, self._await_ready(*added))
 
-    async def _replace(self, old: Shift, force: bool) -> str | None:
-        roll, replica, policy = self._roll, old.name, self._supervisor.policy
-        new = roll.shifts[replica]
+    async def _replace(self, old: ReplicaSet, force: bool) -> str | None:
+        registry, replica, policy = self._registry, old.name, self._supervisor.policy
+        new = registry.replica_sets[replica]
         try:
             await self._supervisor.until(
-                lambda: roll.is_serving(new) or new.last_down or not roll.is_serving(old)
+                lambda: registry.is_serving(new) or new.last_down or not registry.is_serving(old)
             )
             new.on_trial = False
-            if (death := new.last_down) is not None and roll.is_serving(old):
+            if (death := new.last_down) is not None and registry.is_serving(old):
                 # It has not been told to leave yet, so it simply stays.
-                policy.hold(roll.members[replica][0])
-                policy.release(roll.members[replica][0])
-                for name in roll.members[replica]:
+                policy.hold(registry.members[replica][0])
+                policy.release(registry.members[replica][0])
+                for name in registry.members[replica]:
                     policy.ready(name, self._supervisor.clock.now())
-                await self._retire(roll.relieve(replica, by=old), "its predecessor stays", force)
+                await self._retire(
+                    registry.relieve(replica, by=old), "its predecessor stays", force
+                )
                 return f"{replica} goes on as it was, since its successor died: {death.detail}"
             await self._retire(old, "the operator restarted it", force)
         finally:
             self._doubled.remove(replica)
         return await self._await_ready(replica)
 
-    async def _cycle(self, old: Shift, force: bool) -> str | None:
+    async def _cycle(self, old: ReplicaSet, force: bool) -> str | None:
         await self._retire(old, "the operator restarted it", force)
         self._release(old.name)
         return await self._await_ready(old.name)
 
-    async def _shrink(self, shifts: list[Shift], stage: str, count: int, force: bool) -> None:
-        await asyncio.gather(*(self._retire(each, "it was scaled away", force) for each in shifts))
+    async def _shrink(
+        self, replica_sets: list[ReplicaSet], stage: str, count: int, force: bool
+    ) -> None:
+        await asyncio.gather(
+            *(self._retire(each, "it was scaled away", force) for each in replica_sets)
+        )
         self._adopt(stage, count)
 
     def _adopt(self, stage: str, count: int) -> None:
@@ -149,46 +160,56 @@ class Changes:
         self._blueprint.adopt(self._counts)
         self._supervisor.reshape(self._blueprint.tree(self._counts))
 
-    async def _retire(self, shift: Shift, why: str, force: bool) -> None:
+    async def _retire(self, replica_set: ReplicaSet, why: str, force: bool) -> None:
         """Stops it once its requests have ended. Each has detectors and limits that end it.
 
         After `drain_s` they are moved instead, if they can be: a dispatcher's own cannot.
         """
         supervisor, clock = self._supervisor, self._supervisor.clock
-        serving = [life for life in shift.lives.values() if life.serving]
-        for life in serving:
-            supervisor.monitors.announce_leaving(shift, life)
+        serving = [
+            incarnation for incarnation in replica_set.incarnations.values() if incarnation.serving
+        ]
+        for incarnation in serving:
+            supervisor.monitors.announce_leaving(replica_set, incarnation)
         deadline = clock.now() + self._drain_s
-        movable = not any(life.spec.dispatches for life in serving)
+        movable = not any(incarnation.spec.dispatches for incarnation in serving)
 
         def may_stop() -> bool:
-            if not any(supervisor.monitors.has_work(shift, life) for life in serving):
+            if not any(
+                supervisor.monitors.has_work(replica_set, incarnation) for incarnation in serving
+            ):
                 return True
             late = clock.now() >= deadline
-            return late and (force or (movable and self._has_stand_in(shift.name, itself=True)))
+            return late and (
+                force or (movable and self._has_stand_in(replica_set.name, itself=True))
+            )
 
         await supervisor.until(may_stop)
         if serving:  # for its last Load, whose counts would be lost
             await clock.sleep(1.2 * serving[0].spec.timeouts.heartbeat_interval_s)
-        for life in shift.lives.values():
-            supervisor.condemn(life, "requested", why)
-        await supervisor.until(lambda: shift.gone)
-        self._roll.discharge(shift)
+        for incarnation in replica_set.incarnations.values():
+            supervisor.condemn(incarnation, "requested", why)
+        await supervisor.until(lambda: replica_set.gone)
+        self._registry.discharge(replica_set)
 
     async def _await_ready(self, *names: str) -> str | None:
-        roll = self._roll
-        for shift in [roll.shifts[name] for name in names]:
+        registry = self._registry
+        for replica_set in [registry.replica_sets[name] for name in names]:
 
-            def settled(shift: Shift = shift) -> bool:
-                overtaken = roll.shifts.get(shift.name) is not shift
-                return overtaken or roll.is_serving(shift) or self._state(shift.name) == "failed"
+            def settled(replica_set: ReplicaSet = replica_set) -> bool:
+                overtaken = registry.replica_sets.get(replica_set.name) is not replica_set
+                return (
+                    overtaken
+                    or registry.is_serving(replica_set)
+                    or self._state(replica_set.name) == "failed"
+                )
 
             await self._supervisor.until(settled)
-            if roll.shifts.get(shift.name) is not shift:
-                return f"another change came to {shift.name} before it was ready"
-            if not roll.is_serving(shift):
-                cause = f": {shift.last_down.detail}" if shift.last_down else ""
-                return f"{shift.name} has failed to start{cause}"
+            if registry.replica_sets.get(replica_set.name) is not replica_set:
+                return f"another change came to {replica_set.name} before it was ready"
+            if not registry.is_serving(replica_set):
+                cause = f": {replica_set.last_down.detail}" if replica_set.last_down else ""
+                return f"{replica_set.name} has failed to start{cause}"
         return None
 
     def _begin(self, subject: str, change: Coroutine[Any, Any, str | None]) -> Outcome:
@@ -206,25 +227,27 @@ class Changes:
         self._supervisor.spawn(run())
         return outcome
 
-    def _relieve(self, replica: str, what: str) -> Shift:
+    def _relieve(self, replica: str, what: str) -> ReplicaSet:
         self._note(replica, what)
-        self._supervisor.policy.hold(self._roll.members[replica][0])
-        return self._roll.relieve(replica)
+        self._supervisor.policy.hold(self._registry.members[replica][0])
+        return self._registry.relieve(replica)
 
     def _release(self, replica: str) -> None:
-        self._supervisor.policy.release(self._roll.members[replica][0])
+        self._supervisor.policy.release(self._registry.members[replica][0])
         self._supervisor.start_due()
 
     def _require_idle(self, *names: str) -> None:
         if self._supervisor.draining:
             raise Conflict("shutting_down", "the server is shutting down")
-        changing = self._roll.dismissed.union(shift.name for shift in self._roll.relieved)
+        changing = self._registry.dismissed.union(
+            replica_set.name for replica_set in self._registry.relieved
+        )
         if busy := sorted(changing.intersection(names)):
             raise Conflict("change_under_way", f"{busy[0]} is still draining")
 
     def _has_stand_in(self, replica: str, *, itself: bool = False) -> bool:
         """Whether another replica of its stage serves; or, with `itself`, its own successor."""
-        stage = self._roll.role(replica)
+        stage = self._registry.role(replica)
         serving = self._serving(stage)
         if stage not in self._counts:  # each of these serves its own host
             serving &= {replica}
@@ -236,13 +259,17 @@ class Changes:
 
     def _serving(self, stage: str) -> set[str]:
         """The replicas that take new work, as one does while its successor is on trial."""
-        roll = self._roll
-        staying = (each for each in roll.relieved if roll.shifts[each.name].on_trial)
-        shifts = (each for each in (*roll.shifts.values(), *staying) if roll.is_serving(each))
-        return {each.name for each in shifts if roll.role(each.name) == stage}
+        registry = self._registry
+        staying = (each for each in registry.relieved if registry.replica_sets[each.name].on_trial)
+        replica_sets = (
+            each
+            for each in (*registry.replica_sets.values(), *staying)
+            if registry.is_serving(each)
+        )
+        return {each.name for each in replica_sets if registry.role(each.name) == stage}
 
     def _state(self, replica: str) -> str:
-        return self._supervisor.policy.state(self._roll.members[replica][0])
+        return self._supervisor.policy.state(self._registry.members[replica][0])
 
     def _note(self, subject: str, what: str) -> None:
         self._supervisor.events.record("change", subject, what)

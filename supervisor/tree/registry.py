@@ -4,25 +4,25 @@ import itertools
 from collections import Counter, defaultdict, deque
 
 from supervisor.ipc.messages import Identity
-from supervisor.tree.incarnation import Life
-from supervisor.tree.replica_set import Shift
+from supervisor.tree.incarnation import Incarnation
+from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.spec import GroupSpec, actors, replicas
 
 # A dispatcher's word about the dead may come after their successors have started.
 _REMEMBERED = 64
 
 
-class Roll:
+class Registry:
     def __init__(self, root: GroupSpec) -> None:
         # By replica. The policy restarts these.
-        self.shifts: dict[str, Shift] = {}
+        self.replica_sets: dict[str, ReplicaSet] = {}
         # On their way out. They are still watched, and never restarted.
-        self.relieved: list[Shift] = []
+        self.relieved: list[ReplicaSet] = []
         # The replicas that are being scaled away.
         self.dismissed: set[str] = set()
         # A name that comes back after scaling goes on counting, since monitors remember its Down.
         self._incarnations: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
-        self._past: deque[Life] = deque(maxlen=_REMEMBERED)
+        self._past: deque[Incarnation] = deque(maxlen=_REMEMBERED)
         self.reshape(root)
 
     def reshape(self, root: GroupSpec) -> None:
@@ -31,29 +31,50 @@ class Roll:
         self.replicas = replicas(root)
         self.members = {k: [spec.name for spec in actors(v)] for k, v in self.replicas.items()}
         self.replica_of = {name: k for k, names in self.members.items() for name in names}
-        self.shifts = {k: self.shifts.get(k) or Shift(v) for k, v in self.replicas.items()}
+        self.replica_sets = {
+            k: self.replica_sets.get(k) or ReplicaSet(v) for k, v in self.replicas.items()
+        }
         self.dismissed &= self.replicas.keys()
 
-    def all_shifts(self) -> list[Shift]:
-        return [*self.relieved, *self.shifts.values()]
+    def all_replica_sets(self) -> list[ReplicaSet]:
+        return [*self.relieved, *self.replica_sets.values()]
 
-    def everyone(self) -> list[Life]:
-        return [life for shift in self.all_shifts() for life in shift.lives.values()]
+    def everyone(self) -> list[Incarnation]:
+        return [
+            incarnation
+            for replica_set in self.all_replica_sets()
+            for incarnation in replica_set.incarnations.values()
+        ]
 
-    def serving(self) -> list[Life]:
-        return [life for life in self.everyone() if life.serving]
+    def serving(self) -> list[Incarnation]:
+        return [incarnation for incarnation in self.everyone() if incarnation.serving]
 
-    def lives_of(self, name: str) -> list[Life]:
+    def incarnations_of(self, name: str) -> list[Incarnation]:
         """A predecessor that is still there comes first."""
-        shifts = *self.relieved, self.shifts[self.replica_of[name]]
-        return [shift.lives[name] for shift in shifts if name in shift.lives]
+        replica_sets = *self.relieved, self.replica_sets[self.replica_of[name]]
+        return [
+            replica_set.incarnations[name]
+            for replica_set in replica_sets
+            if name in replica_set.incarnations
+        ]
 
-    def find(self, who: Identity) -> Life | None:
-        return next((life for life in (*self.everyone(), *self._past) if life.who == who), None)
+    def find(self, who: Identity) -> Incarnation | None:
+        return next(
+            (
+                incarnation
+                for incarnation in (*self.everyone(), *self._past)
+                if incarnation.who == who
+            ),
+            None,
+        )
 
-    def shift_of(self, life: Life) -> Shift:
+    def replica_set_of(self, incarnation: Incarnation) -> ReplicaSet:
         """Of one that is not gone."""
-        return next(each for each in self.all_shifts() if each.lives.get(life.who.name) is life)
+        return next(
+            each
+            for each in self.all_replica_sets()
+            if each.incarnations.get(incarnation.who.name) is incarnation
+        )
 
     def leads(self, name: str) -> bool:
         return self.members[self.replica_of[name]][0] == name
@@ -66,25 +87,27 @@ class Roll:
         firsts = (self.specs[v[0]] for k, v in self.members.items() if k not in self.dismissed)
         return Counter(spec.role for spec in firsts if not spec.dispatches)
 
-    def is_serving(self, shift: Shift) -> bool:
-        serving = sum(life.serving for life in shift.lives.values())
-        return serving == len(self.members[shift.name])
+    def is_serving(self, replica_set: ReplicaSet) -> bool:
+        serving = sum(incarnation.serving for incarnation in replica_set.incarnations.values())
+        return serving == len(self.members[replica_set.name])
 
-    def enrol(self, name: str, now: float) -> tuple[Shift, Life]:
-        shift = self.shifts[self.replica_of[name]]
-        if name in shift.lives:
-            self._past.append(shift.lives[name])
-        shift.lives[name] = Life(self.specs[name], next(self._incarnations[name]), now)
-        return shift, shift.lives[name]
+    def enrol(self, name: str, now: float) -> tuple[ReplicaSet, Incarnation]:
+        replica_set = self.replica_sets[self.replica_of[name]]
+        if name in replica_set.incarnations:
+            self._past.append(replica_set.incarnations[name])
+        replica_set.incarnations[name] = Incarnation(
+            self.specs[name], next(self._incarnations[name]), now
+        )
+        return replica_set, replica_set.incarnations[name]
 
-    def relieve(self, replica: str, by: Shift | None = None) -> Shift:
+    def relieve(self, replica: str, by: ReplicaSet | None = None) -> ReplicaSet:
         """Returns the replica's shift, whose place goes to a new one, or back to `by`."""
-        self.relieved.append(shift := self.shifts[replica])
-        self.shifts[replica] = by or Shift(self.replicas[replica])
+        self.relieved.append(replica_set := self.replica_sets[replica])
+        self.replica_sets[replica] = by or ReplicaSet(self.replicas[replica])
         if by is not None:
             self.relieved.remove(by)
-        return shift
+        return replica_set
 
-    def discharge(self, shift: Shift) -> None:
-        self.relieved.remove(shift)
-        self._past.extend(shift.lives.values())
+    def discharge(self, replica_set: ReplicaSet) -> None:
+        self.relieved.remove(replica_set)
+        self._past.extend(replica_set.incarnations.values())

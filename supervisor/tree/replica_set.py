@@ -1,33 +1,39 @@
 """The supervisor's record of the lives that serve together as one replica."""
 
-from supervisor.health.collective_watchdog import Lockstep
+from supervisor.health.collective_watchdog import CollectiveWatchdog
 from supervisor.health.watchdog import Verdict
 from supervisor.ipc.messages import Down
-from supervisor.tree.incarnation import Life
+from supervisor.tree.incarnation import Incarnation
 from supervisor.tree.spec import GroupSpec, Node
 
 
-class Shift:
+class ReplicaSet:
     """A replica's latest lives. A planned restart begins a new shift, and two may overlap."""
 
     def __init__(self, node: Node) -> None:
         self.name = node.name
-        self.lives: dict[str, Life] = {}
+        self.incarnations: dict[str, Incarnation] = {}
         # The latest verdict on any of its lives.
         self.last_down: Down | None = None
         # A successor is not restarted while it is open whether its predecessor stays instead.
         self.on_trial = False
         in_step = isinstance(node, GroupSpec) and node.strategy == "one_for_all"
-        self._lockstep = Lockstep(node) if isinstance(node, GroupSpec) and in_step else None
+        self._collective_watchdog = (
+            CollectiveWatchdog(node) if isinstance(node, GroupSpec) and in_step else None
+        )
 
     @property
     def gone(self) -> bool:
-        return all(life.gone for life in self.lives.values())
+        return all(incarnation.gone for incarnation in self.incarnations.values())
 
     def examine(self, elapsed_s: float) -> dict[str, Verdict | None]:
-        lives = self.lives.items()
-        verdicts = {name: life.examine(elapsed_s) for name, life in lives}
-        if self._lockstep is not None:
-            strides = {name: life.watchdog.stride for name, life in lives if life.running}
-            verdicts |= self._lockstep.observe(strides, verdicts)
+        incarnations = self.incarnations.items()
+        verdicts = {name: incarnation.examine(elapsed_s) for name, incarnation in incarnations}
+        if self._collective_watchdog is not None:
+            progress_by_rank = {
+                name: incarnation.watchdog.rank_progress
+                for name, incarnation in incarnations
+                if incarnation.running
+            }
+            verdicts |= self._collective_watchdog.observe(progress_by_rank, verdicts)
         return verdicts

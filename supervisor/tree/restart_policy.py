@@ -73,7 +73,7 @@ class _Replica:
     held: bool = False
 
 
-class Policy:
+class RestartPolicy:
     def __init__(self, root: GroupSpec, intensity: Intensity) -> None:
         self._intensity = intensity
         self._stages: dict[str, _Stage] = {}

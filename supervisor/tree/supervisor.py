@@ -9,16 +9,16 @@ from supervisor.health.watchdog import Verdict
 from supervisor.ipc.messages import Census, Down, Drain, Identity, Reason, Up
 from supervisor.process.host import Ending, HostAgent
 from supervisor.runtime.clock import AwakeClock
-from supervisor.telemetry.counters import Ledger
+from supervisor.telemetry.counters import Counters
 from supervisor.telemetry.events import Event, Events
 from supervisor.telemetry.incidents import Incidents
-from supervisor.telemetry.post_mortem import Aftermath, Devices
+from supervisor.telemetry.post_mortem import Devices, PostMortem
 from supervisor.tree import incarnation_runner, restart_policy
-from supervisor.tree.incarnation import Life
-from supervisor.tree.incarnation_runner import Attendant
+from supervisor.tree.incarnation import Incarnation
+from supervisor.tree.incarnation_runner import IncarnationRunner
 from supervisor.tree.monitors import Monitors
-from supervisor.tree.registry import Roll
-from supervisor.tree.replica_set import Shift
+from supervisor.tree.registry import Registry
+from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.spec import GroupSpec, Intensity, actors
 
 _WATCH_S = 0.1
@@ -47,30 +47,30 @@ class Supervisor:
     ) -> None:
         self.host = host
         self.clock = clock
-        self.roll = Roll(root)
-        self.policy = restart_policy.Policy(root, intensity)
-        self.monitors = Monitors(root, self.roll.all_shifts)
+        self.registry = Registry(root)
+        self.policy = restart_policy.RestartPolicy(root, intensity)
+        self.monitors = Monitors(root, self.registry.all_replica_sets)
         self.events = Events()
-        self.ledger = Ledger()
+        self.counters = Counters()
         self.last_exits: dict[str, Event] = {}
         self.all_ready = asyncio.Event()
         self.draining = False
         self._restart_hung = restart_hung
-        self._aftermath = Aftermath(self.events, self.spawn, devices or Devices(), incidents)
+        self._post_mortem = PostMortem(self.events, self.spawn, devices or Devices(), incidents)
         # Of the tree as it began, those that have never been ready.
-        self._unproven = set(self.roll.specs)
+        self._unproven = set(self.registry.specs)
         self._tasks: set[asyncio.Task[None]] = set()
         self._ended: asyncio.Future[BaseException | None] = asyncio.Future()
         self._moved = asyncio.Event()
 
     @property
-    def lives(self) -> dict[str, Life]:
+    def incarnations(self) -> dict[str, Incarnation]:
         """The latest of each name."""
-        return {life.who.name: life for life in self.roll.everyone()}
+        return {incarnation.who.name: incarnation for incarnation in self.registry.everyone()}
 
     async def run(self) -> None:
         """Supervises until `stop`, or raises GaveUp. However it ends, no process is left."""
-        for spec in self.roll.specs.values():
+        for spec in self.registry.specs.values():
             self.host.prepare(spec)
         self.spawn(self._send_census())
         try:
@@ -112,54 +112,64 @@ class Supervisor:
         """Starts the actors that are new in `root`. Those that it lacks must be gone already."""
         names = {spec.name for spec in actors(root)}
         for spec in actors(root):
-            if spec.name not in self.roll.specs:
+            if spec.name not in self.registry.specs:
                 self.host.prepare(spec)
-        for name in self.roll.specs.keys() - names:
-            self.host.forget(self.roll.specs[name])
-            self.ledger.close(self.roll.specs[name], leads=self.roll.leads(name))
+        for name in self.registry.specs.keys() - names:
+            self.host.forget(self.registry.specs[name])
+            self.counters.close(self.registry.specs[name], leads=self.registry.leads(name))
             self.last_exits.pop(name, None)
         self._unproven &= names
-        for part in (self.roll, self.policy, self.monitors):
+        for part in (self.registry, self.policy, self.monitors):
             part.reshape(root)
         self.start_due()
 
     async def drain(self, timeout_s: float) -> None:
         """A successor that comes up meanwhile takes requests too, so it is drained as well."""
         self.draining = True
-        for life in self.roll.serving():
-            life.tell(Drain())
+        for incarnation in self.registry.serving():
+            incarnation.tell(Drain())
         try:
             async with self.clock.timeout(timeout_s):
-                while busy := [life for life in self.roll.serving() if not life.drained.is_set()]:
+                while busy := [
+                    incarnation
+                    for incarnation in self.registry.serving()
+                    if not incarnation.drained.is_set()
+                ]:
                     await busy[0].drained.wait()
         except TimeoutError:
-            self.events.record("drain_cut", self.roll.root.name, f"not done in {timeout_s:g} s")
+            self.events.record("drain_cut", self.registry.root.name, f"not done in {timeout_s:g} s")
 
     def stop(self, error: BaseException | None = None, *, at_once: bool = False) -> None:
         """Makes `run` stop the actors, and then return or raise `error`."""
         if not self._ended.done():
             self._ended.set_result(error)
         if at_once:
-            for life in self.roll.everyone():
-                self.condemn(life, "requested", "the tree is stopping at once")
-                if life.process is not None:
-                    life.process.kill()
+            for incarnation in self.registry.everyone():
+                self.condemn(incarnation, "requested", "the tree is stopping at once")
+                if incarnation.process is not None:
+                    incarnation.process.kill()
 
     def state(self, name: str) -> str:
         if self._ended.done():
             return "stopped"
-        if any(name in shift.lives for shift in self.roll.relieved):
+        if any(name in replica_set.incarnations for replica_set in self.registry.relieved):
             return "draining"
         state = self.policy.state(name)
         return "draining" if self.draining and state == "ready" else state
 
     def census(self) -> Census:
-        roll, rows = self.roll, []
-        for name, spec in roll.specs.items():
-            loads = (life.load for life in roll.lives_of(name) if life.down is None)
-            rows.append(self.ledger.row(spec, self.state(name), loads, leads=roll.leads(name)))
-        starting = {roll.specs[name].role for name in self._unproven}
-        return self.ledger.census(rows, roll.wanted(), starting)
+        registry, rows = self.registry, []
+        for name, spec in registry.specs.items():
+            loads = (
+                incarnation.load
+                for incarnation in registry.incarnations_of(name)
+                if incarnation.down is None
+            )
+            rows.append(
+                self.counters.row(spec, self.state(name), loads, leads=registry.leads(name))
+            )
+        starting = {registry.specs[name].role for name in self._unproven}
+        return self.counters.census(rows, registry.wanted(), starting)
 
     def start_due(self) -> None:
         self._moved.set()
@@ -169,132 +179,170 @@ class Supervisor:
         for start in self.policy.due(self.clock.now()):
             name = start.name
             # The first life of a shift follows a stop that was asked for, or nothing.
-            last = self.roll.shifts[self.roll.replica_of[name]].lives.get(name)
-            if self.roll.lives_of(name) or name in self.last_exits:
-                self.ledger.restarted(name, last.down.reason if last and last.down else "requested")
-            shift, life = self.roll.enrol(name, self.clock.now())
-            self.spawn(self._live(shift, life))
+            last = self.registry.replica_sets[self.registry.replica_of[name]].incarnations.get(name)
+            if self.registry.incarnations_of(name) or name in self.last_exits:
+                self.counters.restarted(
+                    name, last.down.reason if last and last.down else "requested"
+                )
+            replica_set, incarnation = self.registry.enrol(name, self.clock.now())
+            self.spawn(self._live(replica_set, incarnation))
 
-    def ready(self, life: Life, address: str) -> None:
-        now, name, shift = self.clock.now(), life.who.name, self.roll.shift_of(life)
-        life.up = Up(life.who, life.spec.role, address, life.host)
+    def ready(self, incarnation: Incarnation, address: str) -> None:
+        now, name, replica_set = (
+            self.clock.now(),
+            incarnation.who.name,
+            self.registry.replica_set_of(incarnation),
+        )
+        incarnation.up = Up(incarnation.who, incarnation.spec.role, address, incarnation.host)
         self._unproven.discard(name)
         if self.draining:
-            life.tell(Drain())
-        if shift not in self.roll.relieved:
+            incarnation.tell(Drain())
+        if replica_set not in self.registry.relieved:
             self.policy.ready(name, now)
-        self.events.record("ready", name, f"after {now - life.born_at:.1f} s")
-        self.monitors.broadcast(shift, life, life.up)
+        self.events.record("ready", name, f"after {now - incarnation.born_at:.1f} s")
+        self.monitors.broadcast(replica_set, incarnation, incarnation.up)
         self.start_due()
-        if all(self.policy.state(name) in ("ready", "stopped") for name in self.roll.specs):
+        if all(self.policy.state(name) in ("ready", "stopped") for name in self.registry.specs):
             self.all_ready.set()
 
-    def refused(self, life: Life, ending: Ending) -> bool:
+    def refused(self, incarnation: Incarnation, ending: Ending) -> bool:
         """It has said that it can never start. True if that ends the tree, as at a first start."""
-        if life.who.name not in self._unproven:
+        if incarnation.who.name not in self._unproven:
             return False
-        self.stop(StartRefused(f"{life.who.name} cannot start: {ending.detail}"))
-        self.condemn(life, "requested", ending.detail)
+        self.stop(StartRefused(f"{incarnation.who.name} cannot start: {ending.detail}"))
+        self.condemn(incarnation, "requested", ending.detail)
         return True
 
-    def lost_host(self, life: Life, detail: str) -> None:
+    def lost_host(self, incarnation: Incarnation, detail: str) -> None:
         """It is not held against the replica, or a flapping link would end the tree."""
-        life.blameless = True
-        self.condemn(life, "unreachable", detail)
+        incarnation.blameless = True
+        self.condemn(incarnation, "unreachable", detail)
 
-    def judge(self, life: Life, verdict: Verdict) -> None:
-        if life.down is not None:
+    def judge(self, incarnation: Incarnation, verdict: Verdict) -> None:
+        if incarnation.down is not None:
             return
-        name = self.roll.replica_of[life.who.name] if verdict.on_group else life.who.name
+        name = (
+            self.registry.replica_of[incarnation.who.name]
+            if verdict.on_group
+            else incarnation.who.name
+        )
         if self._restart_hung or verdict.reason == "unreachable":
-            who = Identity(name, life.who.incarnation)
-            down = Down(who, life.spec.role, verdict.reason, verdict.detail, life.subject())
+            who = Identity(name, incarnation.who.incarnation)
+            down = Down(
+                who, incarnation.spec.role, verdict.reason, verdict.detail, incarnation.subject()
+            )
             cause = down if verdict.on_group else None
-            self.condemn(life, verdict.reason, verdict.detail, cause, verdict.after_s)
-        elif not life.reported:
-            life.reported = True
+            self.condemn(incarnation, verdict.reason, verdict.detail, cause, verdict.after_s)
+        elif not incarnation.reported:
+            incarnation.reported = True
             event = self.events.record("report", name, verdict.detail, verdict.reason)
-            self.spawn(self._aftermath.reported(event, self.roll.shift_of(life), life))
+            self.spawn(
+                self._post_mortem.reported(
+                    event, self.registry.replica_set_of(incarnation), incarnation
+                )
+            )
 
     def condemn(
         self,
-        life: Life,
+        incarnation: Incarnation,
         reason: Reason,
         detail: str,
         cause: Down | None = None,
         after_s: float | None = None,
     ) -> None:
-        """The verdict on `life`, unless it has one. `after_s` is as in `Verdict`."""
-        if life.down is not None:
+        """The verdict on `incarnation`, unless it has one. `after_s` is as in `Verdict`."""
+        if incarnation.down is not None:
             return
-        shift = self.roll.shift_of(life)
-        shift.last_down = self._declare(shift, life, reason, detail, cause)
+        replica_set = self.registry.replica_set_of(incarnation)
+        replica_set.last_down = self._declare(replica_set, incarnation, reason, detail, cause)
         if self._ended.done() or reason == "requested":
             return
-        after_s = life.watchdog.heartbeat_gap_s if after_s is None else after_s
-        self.ledger.detected(life.spec.role, reason, after_s)
-        if shift in self.roll.relieved:
-            others = (name for name, other in shift.lives.items() if other.down is None)
-            self._act(shift, life, [restart_policy.Kill(name, life.who.name) for name in others])
+        after_s = incarnation.watchdog.heartbeat_gap_s if after_s is None else after_s
+        self.counters.detected(incarnation.spec.role, reason, after_s)
+        if replica_set in self.registry.relieved:
+            others = (
+                name for name, other in replica_set.incarnations.items() if other.down is None
+            )
+            self._act(
+                replica_set,
+                incarnation,
+                [restart_policy.Kill(name, incarnation.who.name) for name in others],
+            )
         else:
-            actions = self.policy.down(life.who.name, self.clock.now(), blameless=life.blameless)
-            self._act(shift, life, actions)
-        self._aftermath.condemned(shift, life)
+            actions = self.policy.down(
+                incarnation.who.name, self.clock.now(), blameless=incarnation.blameless
+            )
+            self._act(replica_set, incarnation, actions)
+        self._post_mortem.condemned(replica_set, incarnation)
 
-    async def _live(self, shift: Shift, life: Life) -> None:
-        await Attendant(self, shift, life).run()
-        why = await self._aftermath.unfit(life)
-        life.gone = True
-        await self.until(lambda: not shift.on_trial)
-        if shift is self.roll.shifts.get(shift.name):
+    async def _live(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
+        await IncarnationRunner(self, replica_set, incarnation).run()
+        why = await self._post_mortem.unfit(incarnation)
+        incarnation.gone = True
+        await self.until(lambda: not replica_set.on_trial)
+        if replica_set is self.registry.replica_sets.get(replica_set.name):
             if why is not None:
-                self._act(shift, life, self.policy.retire(life.who.name, why))
-            self.policy.reaped(life.who.name)
+                self._act(replica_set, incarnation, self.policy.retire(incarnation.who.name, why))
+            self.policy.reaped(incarnation.who.name)
         self.start_due()
 
     async def _send_census(self) -> None:
         while True:
             await asyncio.sleep(_CENSUS_S)
             census = self.census()
-            for life in self.roll.serving():
-                if life.spec.dispatches:
-                    life.tell(census)
+            for incarnation in self.registry.serving():
+                if incarnation.spec.dispatches:
+                    incarnation.tell(census)
 
     def _watch(self, elapsed_s: float) -> None:
-        for shift in self.roll.all_shifts():
-            for name, verdict in shift.examine(elapsed_s).items():
+        for replica_set in self.registry.all_replica_sets():
+            for name, verdict in replica_set.examine(elapsed_s).items():
                 if verdict is None:
-                    shift.lives[name].reported = False
+                    replica_set.incarnations[name].reported = False
                 else:
-                    self.judge(shift.lives[name], verdict)
+                    self.judge(replica_set.incarnations[name], verdict)
 
     def _declare(
-        self, shift: Shift, life: Life, reason: Reason, detail: str, cause: Down | None
+        self,
+        replica_set: ReplicaSet,
+        incarnation: Incarnation,
+        reason: Reason,
+        detail: str,
+        cause: Down | None,
     ) -> Down:
-        name = life.who.name
+        name = incarnation.who.name
         if cause is not None:
             detail = f"{cause.who.name}: {detail}"
-        life.down = Down(life.who, life.spec.role, reason, detail, life.subject(), cause)
-        self.monitors.broadcast(shift, life, life.down)
-        self.ledger.ended(name, life.load)
+        incarnation.down = Down(
+            incarnation.who, incarnation.spec.role, reason, detail, incarnation.subject(), cause
+        )
+        self.monitors.broadcast(replica_set, incarnation, incarnation.down)
+        self.counters.ended(name, incarnation.load)
         kind = "stop" if reason == "requested" else "verdict"
         self.last_exits[name] = self.events.record(kind, name, detail, reason)
         if reason != "requested":
-            self.last_exits[name].add_requests(life.load.names, life.load.request_count)
-        life.verdict.set_result(self.last_exits[name])
-        life.drained.set()
-        return life.down
+            self.last_exits[name].add_requests(
+                incarnation.load.names, incarnation.load.request_count
+            )
+        incarnation.verdict.set_result(self.last_exits[name])
+        incarnation.drained.set()
+        return incarnation.down
 
-    def _act(self, shift: Shift, dead: Life, actions: Iterable[restart_policy.Action]) -> None:
+    def _act(
+        self, replica_set: ReplicaSet, dead: Incarnation, actions: Iterable[restart_policy.Action]
+    ) -> None:
         down = dead.down
         assert down is not None
         for action in actions:
             match action:
                 case restart_policy.Kill(name):
                     # A verdict on the group is on each member alike.
-                    life, reason = shift.lives[name], down.reason if down.cause else "sibling"
-                    life.fell_with = dead
-                    self._declare(shift, life, reason, down.origin.detail, down.origin)
+                    incarnation, reason = (
+                        replica_set.incarnations[name],
+                        down.reason if down.cause else "sibling",
+                    )
+                    incarnation.fell_with = dead
+                    self._declare(replica_set, incarnation, reason, down.origin.detail, down.origin)
                 case restart_policy.Failed(name, why, math.inf):
                     self.events.record("failed", name, f"{why}; it stays so until it is started")
                 case restart_policy.Failed(name, why, retry_in_s):
@@ -305,20 +353,26 @@ class Supervisor:
     async def _stop_actors(self) -> None:
         """In the reverse of the order of the specs, as in OTP."""
         try:
-            for life in [x for name in reversed(self.roll.specs) for x in self.roll.lives_of(name)]:
-                await self._stop_actor(life)
-            await self._aftermath.finish()
+            for incarnation in [
+                x
+                for name in reversed(self.registry.specs)
+                for x in self.registry.incarnations_of(name)
+            ]:
+                await self._stop_actor(incarnation)
+            await self._post_mortem.finish()
         finally:
             for task in self._tasks:
                 task.cancel()
             await asyncio.gather(*self._tasks, return_exceptions=True)
             await self.host.close()
 
-    async def _stop_actor(self, life: Life) -> None:
+    async def _stop_actor(self, incarnation: Incarnation) -> None:
         cause = f", because {error}" if (error := self._ended.result()) else ""
-        self.condemn(life, "requested", f"the tree is stopping{cause}")
-        if life.process is not None and not life.gone:
+        self.condemn(incarnation, "requested", f"the tree is stopping{cause}")
+        if incarnation.process is not None and not incarnation.gone:
             try:
-                await asyncio.wait_for(life.process.wait(), 2 * incarnation_runner.EXIT_S)
+                await asyncio.wait_for(incarnation.process.wait(), 2 * incarnation_runner.EXIT_S)
             except TimeoutError:
-                self.events.record("unkillable", life.who.name, f"pid {life.process.pid} lives on")
+                self.events.record(
+                    "unkillable", incarnation.who.name, f"pid {incarnation.process.pid} lives on"
+                )

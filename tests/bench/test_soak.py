@@ -2,12 +2,20 @@
 
 import pytest
 
-from bench.soak.blame import LOST, Blow, Failure, Verdict, false_verdicts, missed_blows, unexplained
+from bench.soak.blame import (
+    LOST,
+    Failure,
+    InjectedFault,
+    Verdict,
+    false_verdicts,
+    missed_injected_faults,
+    unexplained,
+)
 from bench.soak.readings import Reading, Usage, growth
 from supervisor.drill.faults import FAULTS
 
 FAULT = {fault.kind: fault for fault in FAULTS}
-HANG = Blow(100, "decode-0", FAULT["hang"])
+HANG = InjectedFault(100, "decode-0", FAULT["hang"])
 STALL = Verdict(103, "decode-0", "stalled", "no progress", ["r"])
 
 
@@ -76,14 +84,18 @@ def test_with_resume_only_a_third_strike_excuses_an_error(strikes, excused):
 
 
 def test_a_blow_that_is_found_late_or_never_is_missed():
-    stop = Blow(100, "decode-0", FAULT["SIGSTOP"])
-    assert missed_blows([HANG, stop], [STALL], end=999) == []
-    assert missed_blows([HANG], [], end=110) == []
-    assert missed_blows([HANG], [], end=999) == ["hang of decode-0 was not found within 60 s"]
-    assert len(missed_blows([stop], [Verdict(120, "decode-0", "silent", "")], end=999)) == 1
+    stop = InjectedFault(100, "decode-0", FAULT["SIGSTOP"])
+    assert missed_injected_faults([HANG, stop], [STALL], end=999) == []
+    assert missed_injected_faults([HANG], [], end=110) == []
+    assert missed_injected_faults([HANG], [], end=999) == [
+        "hang of decode-0 was not found within 60 s"
+    ]
+    assert (
+        len(missed_injected_faults([stop], [Verdict(120, "decode-0", "silent", "")], end=999)) == 1
+    )
 
 
 def test_a_drop_explains_one_lost_request_at_its_own_actor():
-    drop, loss = Blow(100, "decode-0", FAULT["drop"]), Verdict(101, "decode-0", LOST, "")
+    drop, loss = InjectedFault(100, "decode-0", FAULT["drop"]), Verdict(101, "decode-0", LOST, "")
     assert false_verdicts([drop], [loss]) == []
     assert len(false_verdicts([drop], [loss, loss, Verdict(101, "decode-1", LOST, "")])) == 2

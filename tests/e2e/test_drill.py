@@ -8,7 +8,7 @@ import pytest
 
 from bench.checkpoints.builders import llama3
 from supervisor.drill.client import Outcome
-from supervisor.drill.runner import Course, Plan
+from supervisor.drill.runner import DrillRunner, Plan
 from supervisor.drill.traffic import Traffic
 
 TIMEOUTS_S = dict.fromkeys(("api", "transfer", "encoder", "prefill", "decode"), (60, 60))
@@ -88,9 +88,9 @@ async def test_it_reports_wrong_answers_silent_losses_and_slow_restarts(tiny, mo
         return "a loss"
 
     monkeypatch.setattr(Traffic, "learn", learn_wrongly)
-    monkeypatch.setattr("supervisor.drill.runner.HARDSHIPS", {"loss": lose_one})
+    monkeypatch.setattr("supervisor.drill.runner.LOAD_TESTS", {"loss": lose_one})
     with tiny("model.max_len=4096", "prefill.replicas=0") as server:
-        course = Course(server, Plan(("loss", "SIGKILL"), 1, 0.25, TIMEOUTS_S, load_s=-3))
+        course = DrillRunner(server, Plan(("loss", "SIGKILL"), 1, 0.25, TIMEOUTS_S, load_s=-3))
         await course.run()
     silent, wrong = map(int, rows(capsys.readouterr().out)["a loss"][-2:])
     assert silent == 1 and wrong >= 1

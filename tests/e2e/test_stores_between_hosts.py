@@ -9,7 +9,7 @@ import time
 import pytest
 
 from actors.transfer.remote.store_calls import Delete, Upload
-from actors.transfer.remote.store_client import Porter
+from actors.transfer.remote.store_client import StoreClient
 from bench.hosts.namespaces import Network
 from bench.hosts.ray_cluster import RayCluster
 from bench.hosts.stores import BACKENDS, Store
@@ -116,7 +116,9 @@ async def test_kv_reaches_decodes_host_while_prefill_is_still_at_work(server, se
 
 async def test_a_store_that_others_have_filled_says_so(server, session, one_host):
     os.ftruncate(fd := os.memfd_create("filler"), size := 8 << 10)
-    stranger = Porter(TransferConf(server.store.backend, server.store.address), fd, AwakeClock())
+    stranger = StoreClient(
+        TransferConf(server.store.backend, server.store.address), fd, AwakeClock()
+    )
     names = []
     try:
         for number in itertools.count():

@@ -14,7 +14,7 @@ from bench.hosts.namespaces import Network
 from bench.hosts.ray_cluster import RayCluster
 from bench.hosts.stores import Store
 from npu.config.spec import read_spec
-from supervisor.cluster.ray_client import Placement
+from supervisor.cluster.ray_client import RayClient
 from supervisor.drill.client import open_session
 from supervisor.process import linux
 from supervisor.runtime.clock import AwakeClock
@@ -197,7 +197,7 @@ class TestOverIpv4:
         async with AsyncExitStack() as stack:
             stack.callback(linux._prctl, linux._PR_SET_CHILD_SUBREAPER, 0)
             for _ in range(2):
-                placement = Placement(server.ray.address)
+                placement = RayClient(server.ray.address)
                 await placement.connect(["b"])
                 tree = placement.hosts(AwakeClock(), [spec], ToyProvision(), 30)
                 stack.push_async_callback(tree.close)

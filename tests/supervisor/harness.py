@@ -73,8 +73,8 @@ class Tree:
 
     async def ready(self, name, incarnation=0):
         def is_ready():
-            life = self.supervisor.lives.get(name)
-            return life and life.who.incarnation == incarnation and life.serving
+            current = self.supervisor.incarnations.get(name)
+            return current and current.who.incarnation == incarnation and current.serving
 
         await self.until(is_ready)
 
@@ -82,11 +82,13 @@ class Tree:
         await self.until(lambda: line in self.journal())
 
     async def call(self, name, *call):
-        return json.loads(await self.supervisor.lives[name].ask(json.dumps(call), DEADLINE_S))
+        return json.loads(
+            await self.supervisor.incarnations[name].ask(json.dumps(call), DEADLINE_S)
+        )
 
     def cast(self, name, *call):
         """A call whose answer may never come."""
-        self.supervisor.lives[name].tell(Ask(-1, json.dumps(call)))
+        self.supervisor.incarnations[name].tell(Ask(-1, json.dumps(call)))
 
     async def event(self, kind, name):
         return (await self.until(lambda: self.events(kind, name)))[0]
@@ -103,13 +105,16 @@ class Tree:
         (self.folder / file).touch()
 
     def pid(self, name):
-        return self.supervisor.lives[name].process.pid
+        return self.supervisor.incarnations[name].process.pid
 
     def signal(self, name, number):
         os.kill(self.pid(name), number)
 
     def incarnations(self):
-        return {name: life.who.incarnation for name, life in self.supervisor.lives.items()}
+        return {
+            name: incarnation.who.incarnation
+            for name, incarnation in self.supervisor.incarnations.items()
+        }
 
     def processes(self):
         return children() - self._strangers

@@ -5,9 +5,9 @@ from collections.abc import Collection
 
 from actors.api.errors import Fault
 from actors.api.health.starvation import StarvationWatch
-from actors.api.lifecycle.request_state import Flight, Replica
+from actors.api.lifecycle.request_state import Replica, RequestState
 from actors.args import ApiArgs
-from actors.messages import Audit, Failed, Roster
+from actors.messages import Audit, Failed, StatusReport
 from supervisor.ipc.messages import Accuse, Identity, Note
 from supervisor.runtime.context import Context
 
@@ -27,48 +27,50 @@ class Auditor:
         self._reported: set[str] = set()
 
     def round(
-        self, replicas: Collection[Replica], flights: Collection[Flight], elapsed_s: float
+        self, replicas: Collection[Replica], requests: Collection[RequestState], elapsed_s: float
     ) -> None:
-        waiting = {each.id: each for each in flights if each.waits_on_actors}
+        waiting = {each.id: each for each in requests if each.waits_on_actors}
         holders = {id: [replica.who for replica in each.holds] for id, each in waiting.items()}
         starved = self._watch.judge(holders, elapsed_s, self._limit_s)
         for each in starved:
-            flight = waiting[each.id]
-            actor = each.actor or flight.actor or self._context.who
-            what = each.wait if each.actor else flight.waiting_for
+            state = waiting[each.id]
+            actor = each.actor or state.actor or self._context.who
+            what = each.wait if each.actor else state.waiting_for
             detail = f"left the request waiting for {what} for {each.still_s:.1f} s, to no end"
             if not self._only_report:
-                self._lost(flight, actor, detail)
+                self._lost(state, actor, detail)
             elif each.id not in self._reported:
-                self._context.tell_supervisor(Note("report", actor.name, _about(flight, detail)))
+                self._context.tell_supervisor(Note("report", actor.name, _about(state, detail)))
         self._reported = {each.id for each in starved}
 
         for replica in replicas:
-            if replica.flights and replica not in self._unanswered:
+            if replica.requests and replica not in self._unanswered:
                 self._unanswered.add(replica)
                 replica.audited = {
                     id
-                    for id, each in replica.flights.items()
+                    for id, each in replica.requests.items()
                     if replica in each.holds and not each.sending
                 }
-                replica.link.post(Audit(list(replica.flights)))
+                replica.link.post(Audit(list(replica.requests)))
 
-    def heard(self, replica: Replica, roster: Roster) -> None:
+    def heard(self, replica: Replica, status_report: StatusReport) -> None:
         self._unanswered.discard(replica)
-        self._watch.heard(replica.who, roster)
-        missing = replica.audited.difference(standing.id for standing in roster.standings)
+        self._watch.heard(replica.who, status_report)
+        missing = replica.audited.difference(
+            request_status.id for request_status in status_report.statuses
+        )
         replica.audited = set()
         for id in missing:
-            self._lost(replica.flights[id], replica.who, "took the request and no longer has it")
+            self._lost(replica.requests[id], replica.who, "took the request and no longer has it")
 
     def forget(self, replica: Replica) -> None:
         self._unanswered.discard(replica)
         self._watch.forget(replica.who)
         self._losses.pop(replica.who, None)
 
-    def _lost(self, flight: Flight, actor: Identity, detail: str) -> None:
-        flight.fail(Fault(Failed(flight.id, "request_lost", f"{actor.name} {detail}")))
-        self._context.tell_supervisor(Note("request_lost", actor.name, _about(flight, detail)))
+    def _lost(self, state: RequestState, actor: Identity, detail: str) -> None:
+        state.fail(Fault(Failed(state.id, "request_lost", f"{actor.name} {detail}")))
+        self._context.tell_supervisor(Note("request_lost", actor.name, _about(state, detail)))
         now = self._context.clock.now()
         losses = [at for at in self._losses[actor] if now - at < _LOSS_WINDOW_S]
         self._losses[actor] = losses = [*losses, now]
@@ -77,5 +79,5 @@ class Auditor:
             self._context.tell_supervisor(Accuse(actor, "stalled", verdict))
 
 
-def _about(flight: Flight, detail: str) -> str:
-    return f"{detail} (request {flight.name!a})"
+def _about(state: RequestState, detail: str) -> str:
+    return f"{detail} (request {state.name!a})"

@@ -8,7 +8,7 @@ import math
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from actors.messages import Roster, Standing, Wait
+from actors.messages import RequestStatus, StatusReport, Wait
 from supervisor.ipc.messages import Identity
 
 _ROOM = (Wait.KV_BLOCKS, Wait.STORE_ROOM)
@@ -25,10 +25,10 @@ class Starved:
 
 @dataclass(slots=True)
 class _Seen:
-    standing: Standing
+    request_status: RequestStatus
     # The roster since which it has not changed.
-    since_roster: int
-    holding_since_roster: int
+    since_status_report: int
+    holding_since_status_report: int
     # The rosters since then that showed new steps. Not the steps themselves: between two rosters,
     # an earlier request may have come, rightly had several, and gone.
     missed: int = 0
@@ -40,39 +40,47 @@ class _View:
     def __init__(self) -> None:
         self.seen: dict[str, _Seen] = {}
         self.excused: set[str] = set()
-        self._rosters = 0
+        self._status_reports = 0
         self._steps = 0
 
-    def update(self, roster: Roster) -> None:
-        self._rosters += 1
-        stepped, self._steps = roster.steps != self._steps, roster.steps
-        now, before, self.seen = self._rosters, self.seen, {}
-        for standing in roster.standings:
-            seen = self.seen[standing.id] = _Seen(standing, now, now)
-            if (old := before.get(standing.id)) is not None:
-                if old.standing.holds_room:
-                    seen.holding_since_roster = old.holding_since_roster
-                if (old.standing.wait, old.standing.progress) == (standing.wait, standing.progress):
-                    seen.since_roster, seen.missed = old.since_roster, old.missed + stepped
+    def update(self, status_report: StatusReport) -> None:
+        self._status_reports += 1
+        stepped, self._steps = status_report.steps != self._steps, status_report.steps
+        now, before, self.seen = self._status_reports, self.seen, {}
+        for request_status in status_report.statuses:
+            seen = self.seen[request_status.id] = _Seen(request_status, now, now)
+            if (old := before.get(request_status.id)) is not None:
+                if old.request_status.holds_room:
+                    seen.holding_since_status_report = old.holding_since_status_report
+                if (old.request_status.wait, old.request_status.progress) == (
+                    request_status.wait,
+                    request_status.progress,
+                ):
+                    seen.since_status_report, seen.missed = (
+                        old.since_status_report,
+                        old.missed + stepped,
+                    )
 
-        holders = [seen for seen in self.seen.values() if seen.standing.holds_room]
-        first_holder = min((seen.standing.arrival for seen in holders), default=math.inf)
-        held_since = min((seen.holding_since_roster for seen in holders), default=math.inf)
-        in_turn = (each.arrival for each in roster.standings if each.wait is Wait.TURN)
+        holders = [seen for seen in self.seen.values() if seen.request_status.holds_room]
+        first_holder = min((seen.request_status.arrival for seen in holders), default=math.inf)
+        held_since = min((seen.holding_since_status_report for seen in holders), default=math.inf)
+        in_turn = (each.arrival for each in status_report.statuses if each.wait is Wait.TURN)
         first_in_turn = min(in_turn, default=math.inf)
 
         def is_excused(seen: _Seen) -> bool:
-            standing = seen.standing
-            if standing.working or seen.since_roster == now:
+            request_status = seen.request_status
+            if request_status.working or seen.since_status_report == now:
                 return True
-            if standing.wait in _ROOM:
+            if request_status.wait in _ROOM:
                 # Room that later requests were given over its head is not coming.
-                return first_holder < standing.arrival or held_since <= seen.since_roster
-            if standing.wait is Wait.TURN and first_in_turn < standing.arrival:
+                return (
+                    first_holder < request_status.arrival or held_since <= seen.since_status_report
+                )
+            if request_status.wait is Wait.TURN and first_in_turn < request_status.arrival:
                 seen.missed = 0  # these steps were not its to miss
                 return True
             # It may have missed the round that was running when it came, and be late in the next.
-            return standing.wait is not Wait.PEER and roster.busy and seen.missed <= 1
+            return request_status.wait is not Wait.PEER and status_report.busy and seen.missed <= 1
 
         self.excused = {id for id, seen in self.seen.items() if is_excused(seen)}
 
@@ -83,8 +91,8 @@ class StarvationWatch:
         self._fresh: set[Identity] = set()
         self._still_s: dict[str, float] = {}
 
-    def heard(self, actor: Identity, roster: Roster) -> None:
-        self._views.setdefault(actor, _View()).update(roster)
+    def heard(self, actor: Identity, status_report: StatusReport) -> None:
+        self._views.setdefault(actor, _View()).update(status_report)
         self._fresh.add(actor)
 
     def forget(self, actor: Identity) -> None:
@@ -106,7 +114,9 @@ class StarvationWatch:
             charged_s = elapsed_s if len(views) == len(actors) else 0.0
             still_s = self._still_s[id] = before.get(id, 0.0) + charged_s
             if charged_s and still_s >= limit_s:
-                waits = ((actor, view.seen[id].standing.wait) for actor, view in views.items())
+                waits = (
+                    (actor, view.seen[id].request_status.wait) for actor, view in views.items()
+                )
                 guilty = (each for each in waits if each[1] is not Wait.PEER)
                 actor, wait = next(guilty, (None, Wait.PEER))
                 starved.append(Starved(id, actor, wait, still_s))

@@ -11,7 +11,7 @@ from aiohttp.http import HttpProcessingError
 from aiohttp.typedefs import Handler, Middleware
 
 from actors.api.errors import ApiError
-from actors.api.http.auth import Access
+from actors.api.http.auth import ApiAuth
 from actors.api.openai.request.body import MAX_BODY_BYTES
 from conf.schema import ApiConf
 from supervisor.telemetry.logs import about
@@ -27,7 +27,7 @@ _RETRY_AFTER_S = "1"
 
 
 def make_app(conf: ApiConf, routes: list[web.RouteDef], outermost: Middleware) -> web.Application:
-    access = Access(conf)
+    access = ApiAuth(conf)
     app = web.Application(middlewares=[outermost, _errors, access.guard])
     app.on_response_prepare.extend([_add_request_id, access.add_cors_headers])
     app.add_routes(routes)

@@ -16,7 +16,7 @@ _PREFLIGHT_MAX_AGE_S = "600"
 _TENANT = web.RequestKey("tenant", str)
 
 
-class Access:
+class ApiAuth:
     def __init__(self, conf: ApiConf) -> None:
         self._digests = [_digest(key) for key in conf.keys]
         self._origins = {origin.lower() for origin in conf.cors_origins}
@@ -63,7 +63,8 @@ class Access:
 
 def tenant_of(request: web.Request) -> str:
     """An opaque name for the caller's API key. It is empty on a server without keys."""
-    return request.get(_TENANT, "")
+    tenant: str = request.get(_TENANT, "")
+    return tenant
 
 
 def _digest(key: str) -> bytes:

@@ -10,7 +10,7 @@ from aiohttp import web
 from actors.api.errors import ApiError
 from actors.api.http.app import note_error
 from actors.api.lifecycle.choices import Choices
-from actors.api.lifecycle.output import Piece
+from actors.api.lifecycle.output import OutputDelta
 from actors.api.openai.response.base import Response
 from supervisor.runtime.clock import AwakeClock
 
@@ -57,7 +57,7 @@ class Delivery:
         changed = self._choices.changed
         task = asyncio.create_task(generation)
         task.add_done_callback(lambda _: changed.set())
-        arrived_at = self._choices.flights[0].arrived_at
+        arrived_at = self._choices.requests[0].arrived_at
         self._watch(max(0.0, arrived_at + HOLD_S - self._clock.now()))
         try:
             await changed.wait()
@@ -105,7 +105,7 @@ class Delivery:
         return chunks
 
     async def _render(
-        self, render: Callable[[list[Piece], U], T], pieces: list[Piece], usage: U
+        self, render: Callable[[list[OutputDelta], U], T], pieces: list[OutputDelta], usage: U
     ) -> T:
         if sum(map(self._response.cost, pieces)) <= _MOST_COST_ON_THE_LOOP:
             return render(pieces, usage)

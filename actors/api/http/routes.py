@@ -11,14 +11,14 @@ from actors.api.errors import ApiError
 from actors.api.http.app import json_response, read_body, request_id
 from actors.api.http.auth import tenant_of
 from actors.api.http.delivery import Delivery
-from actors.api.inputs.preprocess import Intake, Reader
+from actors.api.inputs.preprocess import Preprocessor, Reader
 from actors.api.lifecycle.admission import Admission
 from actors.api.lifecycle.choices import Choices
 from actors.api.lifecycle.pipeline import Pipeline
-from actors.api.lifecycle.request_state import Flight
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.routing.router import Router
 from actors.api.telemetry.metrics import CONTENT_TYPE, Metrics
-from actors.api.telemetry.request_stats import CHAT, COMPLETIONS, ENTRY, Ledger
+from actors.api.telemetry.request_stats import CHAT, COMPLETIONS, ENTRY, RequestStats
 from actors.args import ApiArgs
 from supervisor.runtime.context import Context
 
@@ -28,20 +28,20 @@ class Routes:
         self,
         context: Context,
         args: ApiArgs,
-        intake: Intake,
+        preprocessor: Preprocessor,
         admission: Admission,
         router: Router,
         pipeline: Pipeline,
-        ledger: Ledger,
+        request_stats: RequestStats,
         metrics: Metrics,
     ) -> None:
         self._context = context
         self._args = args
-        self._intake = intake
+        self._preprocessor = preprocessor
         self._admission = admission
         self._router = router
         self._pipeline = pipeline
-        self._ledger = ledger
+        self._request_stats = request_stats
         self._metrics = metrics
         self._created = int(time.time())
 
@@ -69,27 +69,27 @@ class Routes:
         return None
 
     async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, self._intake.chat)
+        return await self._generate(request, self._preprocessor.chat)
 
     async def _completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, self._intake.completion)
+        return await self._generate(request, self._preprocessor.completion)
 
     async def _generate(self, request: web.Request, read: Reader) -> web.StreamResponse:
         entry = request[ENTRY]
         with self._admission.admit(entry.id, tenant_of(request)) as first:
-            entry.flights = [first]
+            entry.requests = [first]
             async with first.attempt():
                 plan = await read(first, await _body(request, first))
                 if self._context.faults.take("drop"):
                     await first.next()  # nothing will come
             response, options = plan.response, plan.response.options
-            entry.flights = self._admission.widen(first, len(plan.queries))
+            entry.requests = self._admission.widen(first, len(plan.queries))
             entry.choices = choices = Choices(
-                entry.flights,
+                entry.requests,
                 plan.queries,
                 options,
-                self._intake.tokenizer.vocabulary,
-                self._ledger.token,
+                self._preprocessor.tokenizer.vocabulary,
+                self._request_stats.token,
                 continues_prompt=plan.continues_prompt,
             )
             delivery = Delivery(request, choices, response, self._context.clock)
@@ -97,10 +97,10 @@ class Routes:
             return await deliver(choices.generate(self._pipeline))
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        async with self._admitted(request) as flight:
-            prompt, spelled = await self._intake.tokenize(flight, await _body(request, flight))
-            tokens, _ = await self._pipeline.lay_out(flight, prompt)
-        pieces = self._intake.tokenizer.vocabulary.pieces
+        async with self._admitted(request) as state:
+            prompt, spelled = await self._preprocessor.tokenize(state, await _body(request, state))
+            tokens, _ = await self._pipeline.lay_out(state, prompt)
+        pieces = self._preprocessor.tokenizer.vocabulary.pieces
         return json_response(
             {
                 "count": len(tokens),
@@ -111,18 +111,20 @@ class Routes:
         )
 
     async def _detokenize(self, request: web.Request) -> web.Response:
-        async with self._admitted(request) as flight:
-            text = await self._intake.detokenize(flight, await _body(request, flight))
+        async with self._admitted(request) as state:
+            text = await self._preprocessor.detokenize(state, await _body(request, state))
         return json_response({"prompt": text})
 
     async def _tokenizer_info(self, request: web.Request) -> web.Response:
-        return json_response(self._intake.tokenizer.info | {"max_model_len": self._args.max_len})
+        return json_response(
+            self._preprocessor.tokenizer.info | {"max_model_len": self._args.max_len}
+        )
 
     async def _models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": list(map(self._card, self._args.names))})
 
     async def _model(self, request: web.Request) -> web.Response:
-        return json_response(self._card(self._intake.model_name(request.match_info["id"])))
+        return json_response(self._card(self._preprocessor.model_name(request.match_info["id"])))
 
     async def _health(self, request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
@@ -137,11 +139,11 @@ class Routes:
         return json_response({"ready": False, "degraded": degraded, **error.body()}, 503)
 
     @asynccontextmanager
-    async def _admitted(self, request: web.Request) -> AsyncIterator[Flight]:
+    async def _admitted(self, request: web.Request) -> AsyncIterator[RequestState]:
         """Puts work that generates nothing under the queue's bounds and deadlines."""
-        with self._admission.admit(request_id(request), tenant_of(request)) as flight:
-            async with flight.attempt():
-                yield flight
+        with self._admission.admit(request_id(request), tenant_of(request)) as state:
+            async with state.attempt():
+                yield state
 
     def _card(self, name: str) -> dict[str, object]:
         return {
@@ -153,6 +155,6 @@ class Routes:
         }
 
 
-async def _body(request: web.Request, flight: Flight) -> bytes:
-    with flight.waiting_here("the client to send its body"):
+async def _body(request: web.Request, state: RequestState) -> bytes:
+    with state.waiting_here("the client to send its body"):
         return await read_body(request)

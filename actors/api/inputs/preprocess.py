@@ -22,7 +22,7 @@ from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from actors.api.inputs.tools.calls import ToolCallStream
 from actors.api.inputs.tools.offer import tool_constraint
 from actors.api.lifecycle.query import Prompt, Query, plan_queries
-from actors.api.lifecycle.request_state import Flight
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.openai.request.body import invalid
 from actors.api.openai.request.chat import ChatRequest, parse_chat
 from actors.api.openai.request.chat_messages import RemoteImage, RequestImage
@@ -52,10 +52,10 @@ class Plan:
     continues_prompt: bool
 
 
-Reader = Callable[[Flight, bytes], Awaitable[Plan]]
+Reader = Callable[[RequestState, bytes], Awaitable[Plan]]
 
 
-class Intake:
+class Preprocessor:
     """Its coroutines raise ApiError. They run in a flight's attempt, whose deadlines end them."""
 
     def __init__(
@@ -82,45 +82,45 @@ class Intake:
             raise ApiError(404, message, code="model_not_found", param="model")
         return asked or names[0]
 
-    async def chat(self, flight: Flight, body: bytes) -> Plan:
+    async def chat(self, state: RequestState, body: bytes) -> Plan:
         seed = self._seeds.getrandbits(64)
-        chat, prompt, constraint = await self._off_loop(flight, len(body), self._read_chat, body)
-        prompt.cache_scope = cache_scope(flight.tenant, None)
-        await self._constrain(flight, [prompt], constraint)
-        prompt.images = await self._download(flight, chat)
+        chat, prompt, constraint = await self._off_loop(state, len(body), self._read_chat, body)
+        prompt.cache_scope = cache_scope(state.tenant, None)
+        await self._constrain(state, [prompt], constraint)
+        prompt.images = await self._download(state, chat)
         tool_calls = None
         if chat.tools is not None and chat.tools.choice != "none":
             tool_calls = partial(ToolCallStream, chat.tools, self.tokenizer.tool_format)
         name, vocabulary = self.model_name(chat.options.model), self.tokenizer.vocabulary
         return Plan(
-            await self._queries(flight, [prompt], chat.options, seed),
+            await self._queries(state, [prompt], chat.options, seed),
             ChatResponse(name, chat.options, vocabulary, tool_calls),
             chat.continue_final_message,
         )
 
-    async def completion(self, flight: Flight, body: bytes) -> Plan:
+    async def completion(self, state: RequestState, body: bytes) -> Plan:
         seed = self._seeds.getrandbits(64)
-        request, prompts = await self._off_loop(flight, len(body), self._read_completion, body)
-        scope = cache_scope(flight.tenant, None)
+        request, prompts = await self._off_loop(state, len(body), self._read_completion, body)
+        scope = cache_scope(state.tenant, None)
         for prompt in prompts:
             prompt.cache_scope = scope
-        await self._constrain(flight, prompts, request.constraint)
+        await self._constrain(state, prompts, request.constraint)
         name, vocabulary = self.model_name(request.options.model), self.tokenizer.vocabulary
         return Plan(
-            await self._queries(flight, prompts, request.options, seed),
+            await self._queries(state, prompts, request.options, seed),
             CompletionResponse(name, request, vocabulary),
             continues_prompt=True,
         )
 
-    async def tokenize(self, flight: Flight, body: bytes) -> tuple[Prompt, bool]:
+    async def tokenize(self, state: RequestState, body: bytes) -> tuple[Prompt, bool]:
         """The prompt, which need not fit in the context, and whether to spell its tokens."""
-        request, prompt = await self._off_loop(flight, len(body), self._read_tokenize, body)
+        request, prompt = await self._off_loop(state, len(body), self._read_tokenize, body)
         if isinstance(request.content, ChatRequest):
-            prompt.images = await self._download(flight, request.content)
+            prompt.images = await self._download(state, request.content)
         return prompt, request.return_token_strs
 
-    async def detokenize(self, flight: Flight, body: bytes) -> str:
-        return await self._off_loop(flight, len(body), self._read_detokenize, body)
+    async def detokenize(self, state: RequestState, body: bytes) -> str:
+        return await self._off_loop(state, len(body), self._read_detokenize, body)
 
     def _read_chat(self, body: bytes) -> tuple[ChatRequest, Prompt, Constraint | None]:
         chat = parse_chat(body, self._rules)
@@ -181,17 +181,17 @@ class Intake:
         return self.tokenizer.vocabulary.decode(request.tokens)
 
     async def _constrain(
-        self, flight: Flight, prompts: list[Prompt], constraint: Constraint | None
+        self, state: RequestState, prompts: list[Prompt], constraint: Constraint | None
     ) -> None:
         if constraint is not None:
-            with flight.waiting_here("its grammar to compile"):
+            with state.waiting_here("its grammar to compile"):
                 grammar = await self._grammars.compile(constraint, prompts[0].cache_scope)
             for prompt in prompts:
                 prompt.grammar, prompt.grammar_param = grammar, constraint.param
 
-    async def _download(self, flight: Flight, chat: ChatRequest) -> list[RequestImage]:
+    async def _download(self, state: RequestState, chat: ChatRequest) -> list[RequestImage]:
         urls = [(each.url, each.param) for each in chat.images if isinstance(each, RemoteImage)]
-        with flight.waiting_here("its images to download"):
+        with state.waiting_here("its images to download"):
             downloads = iter(await self._media.fetch(urls) if urls else ())
         return [
             RequestImage(next(downloads), each.param) if isinstance(each, RemoteImage) else each
@@ -199,15 +199,17 @@ class Intake:
         ]
 
     async def _queries(
-        self, flight: Flight, prompts: list[Prompt], options: Options, seed: int
+        self, state: RequestState, prompts: list[Prompt], options: Options, seed: int
     ) -> list[Query]:
         eos_tokens = self._args.model.eos_tokens
         plan = partial(plan_queries, options=options, eos_tokens=eos_tokens, spare_seed=seed)
         if (size := sum(prompt.size for prompt in prompts)) < _LARGE_BYTES:
             return plan(prompts)
-        return await self._off_loop(flight, size, plan, prompts)
+        return await self._off_loop(state, size, plan, prompts)
 
-    async def _off_loop(self, flight: Flight, size: int, work: Callable[[A], T], given: A) -> T:
+    async def _off_loop(
+        self, state: RequestState, size: int, work: Callable[[A], T], given: A
+    ) -> T:
         threads = self._threads[size >= _LARGE_BYTES]
-        with flight.waiting_here("its prompt to be read"):
+        with state.waiting_here("its prompt to be read"):
             return await asyncio.get_running_loop().run_in_executor(threads, work, given)

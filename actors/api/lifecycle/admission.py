@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from actors.api.errors import ApiError
-from actors.api.lifecycle.request_state import Flight
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.telemetry.timeline import Timeline
 from conf.schema import ApiConf
 from supervisor.runtime.clock import AwakeClock
@@ -18,9 +18,9 @@ _LAST_WORDS_S = 2.0
 
 class Admission:
     def __init__(self, conf: ApiConf, clock: AwakeClock, incarnation: int) -> None:
-        self.flights: dict[int, Flight] = {}
+        self.requests: dict[int, RequestState] = {}
         self.draining = False
-        self._queue: set[Flight] = set()
+        self._queue: set[RequestState] = set()
         self._conf = conf
         self._clock = clock
         self._arrivals = itertools.count(incarnation * _ARRIVALS_PER_INCARNATION)
@@ -35,23 +35,23 @@ class Admission:
         return len(self._queue)
 
     @contextmanager
-    def admit(self, name: str, tenant: str = "") -> Iterator[Flight]:
+    def admit(self, name: str, tenant: str = "") -> Iterator[RequestState]:
         """Raises ApiError if there is no place for it."""
         if not self._accepting:
             raise ApiError(503, "The server is shutting down", code="shutting_down")
         self._check_room(1)
-        flight = self._add(name, tenant, self._clock.now())
+        state = self._add(name, tenant, self._clock.now())
         try:
-            yield flight
+            yield state
         finally:
-            for sibling in flight.siblings:
-                del self.flights[sibling.arrival]
+            for sibling in state.siblings:
+                del self.requests[sibling.arrival]
                 self._queue.discard(sibling)
-            flight.siblings.clear()  # a cycle, which would keep them until a collection
-            if not self.flights:
+            state.siblings.clear()  # a cycle, which would keep them until a collection
+            if not self.requests:
                 self._empty.set()
 
-    def widen(self, first: Flight, count: int) -> list[Flight]:
+    def widen(self, first: RequestState, count: int) -> list[RequestState]:
         """Gives an admitted request a flight for each of its choices, until `admit` ends.
 
         Raises ApiError if there is no place for them all.
@@ -68,11 +68,11 @@ class Admission:
     def enforce_deadlines(self) -> None:
         now = self._clock.now()
         elapsed_s, self._enforced_at = now - self._enforced_at, now
-        for flight in self.flights.values():
-            if flight.running_at:
-                flight.served_s += elapsed_s
-            if (error := self._overdue(flight, now - flight.arrived_at)) is not None:
-                flight.fail(error)
+        for state in self.requests.values():
+            if state.running_at:
+                state.served_s += elapsed_s
+            if (error := self._overdue(state, now - state.arrived_at)) is not None:
+                state.fail(error)
 
     async def drain(self, delay_s: float, drain_s: float) -> None:
         self.draining = True
@@ -92,28 +92,28 @@ class Admission:
     def _check_room(self, count: int, own: int = 0) -> None:
         """An empty queue takes any request, or one that is larger than it could never run."""
         places = self._conf.max_queue
-        if len(self.flights) - own + count <= places:
+        if len(self.requests) - own + count <= places:
             return
         if (others := self.queued - own) and others + count > places:
             choices = f", and this one has {count} choices" if count > 1 else ""
             message = f"{others} requests are waiting to start already{choices} (api.max_queue)"
             raise ApiError(429, message, code="overloaded")
 
-    def _add(self, name: str, tenant: str, arrived_at: float) -> Flight:
-        flight = Flight(name, next(self._arrivals), arrived_at, self._queue)
-        flight.tenant = tenant
-        self.flights[flight.arrival] = flight
-        return flight
+    def _add(self, name: str, tenant: str, arrived_at: float) -> RequestState:
+        state = RequestState(name, next(self._arrivals), arrived_at, self._queue)
+        state.tenant = tenant
+        self.requests[state.arrival] = state
+        return state
 
     async def _empties_within(self, timeout_s: float) -> bool:
         self._empty.clear()
         try:
             async with self._clock.timeout(timeout_s):
-                return not self.flights or await self._empty.wait()
+                return not self.requests or await self._empty.wait()
         except TimeoutError:
             return False
 
-    def _overdue(self, flight: Flight, age_s: float) -> ApiError | None:
+    def _overdue(self, state: RequestState, age_s: float) -> ApiError | None:
         conf = self._conf
         if self._why_shut is not None:
             return ApiError(503, self._why_shut, code="shutting_down")
@@ -121,11 +121,11 @@ class Admission:
             message = f"The request took over {conf.request_timeout_s:g} s (api.request_timeout_s)"
             return ApiError(504, message, code="deadline_exceeded")
         # The first choice has the images encoded, and the others wait for it.
-        waited_s = age_s - flight.siblings[0].served_s
-        if waited_s >= conf.queue_timeout_s and not any(each.started for each in flight.siblings):
+        waited_s = age_s - state.siblings[0].served_s
+        if waited_s >= conf.queue_timeout_s and not any(each.started for each in state.siblings):
             message = (
                 f"The request could not start within {conf.queue_timeout_s:g} s "
-                f"(api.queue_timeout_s); it was waiting for {flight.waiting_for}"
+                f"(api.queue_timeout_s); it was waiting for {state.waiting_for}"
             )
             return ApiError(429, message, code="overloaded")
         return None

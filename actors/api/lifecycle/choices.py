@@ -6,10 +6,10 @@ from collections.abc import Callable, Sequence
 from functools import partial
 
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
-from actors.api.lifecycle.output import Answer
+from actors.api.lifecycle.output import ChoiceOutput
 from actors.api.lifecycle.pipeline import Pipeline
 from actors.api.lifecycle.query import Query
-from actors.api.lifecycle.request_state import Flight
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.openai.request.options import Options
 from actors.api.openai.response.base import Usage
 from actors.api.openai.response.text_stream import TextStream
@@ -18,21 +18,21 @@ from actors.api.openai.response.text_stream import TextStream
 class Choices:
     def __init__(
         self,
-        flights: Sequence[Flight],
+        requests: Sequence[RequestState],
         queries: Sequence[Query],
         options: Options,
         vocabulary: Vocabulary,
-        on_token: Callable[[Flight, Answer], None],
+        on_token: Callable[[RequestState, ChoiceOutput], None],
         *,
         continues_prompt: bool,
     ) -> None:
         """`queries` are `options.n` for each prompt in turn."""
-        self.flights = flights
+        self.requests = requests
         self.changed = asyncio.Event()
-        self.answers: list[Answer] = []
+        self.answers: list[ChoiceOutput] = []
         self._n = options.n
-        for index, (flight, query) in enumerate(zip(flights, queries, strict=True)):
-            flight.content_hash = query.content_hash
+        for index, (state, query) in enumerate(zip(requests, queries, strict=True)):
+            state.content_hash = query.content_hash
             text = TextStream(
                 vocabulary,
                 options.stop,
@@ -40,15 +40,15 @@ class Choices:
                 skip_special_tokens=options.skip_special_tokens,
                 continues=continues_prompt,
             )
-            heard, leads = partial(on_token, flight), index % options.n == 0
-            self.answers.append(Answer(index, query, text, self.changed, heard, leads=leads))
+            heard, leads = partial(on_token, state), index % options.n == 0
+            self.answers.append(ChoiceOutput(index, query, text, self.changed, heard, leads=leads))
 
     async def generate(self, pipeline: Pipeline) -> None:
         """Completes every answer. The first to fail ends the others, and its error is raised."""
         try:
             async with asyncio.TaskGroup() as group:
-                for flight, answer in zip(self.flights, self.answers, strict=True):
-                    group.create_task(self._generate(pipeline, flight, answer))
+                for state, answer in zip(self.requests, self.answers, strict=True):
+                    group.create_task(self._generate(pipeline, state, answer))
         except ExceptionGroup as failures:
             raise failures.exceptions[0] from None
 
@@ -60,7 +60,7 @@ class Choices:
     def usage(self) -> Usage:
         """A prompt counts once, however many choices it has."""
         prompts = [answer.query.prompt for answer in self.answers[:: self._n]]
-        cached = (flight.cached_tokens for flight in self.flights[:: self._n])
+        cached = (state.cached_tokens for state in self.requests[:: self._n])
         lengths = [prompt.length for prompt in prompts]
         return Usage(
             prompt_tokens=sum(lengths),
@@ -69,13 +69,15 @@ class Choices:
             image_tokens=sum(prompt.image_tokens for prompt in prompts),
         )
 
-    async def _generate(self, pipeline: Pipeline, flight: Flight, answer: Answer) -> None:
-        flight.timeline.enter("queue", time.monotonic())
+    async def _generate(
+        self, pipeline: Pipeline, state: RequestState, answer: ChoiceOutput
+    ) -> None:
+        state.timeline.enter("queue", time.monotonic())
         # A prompt's first choice goes ahead, and the others find its work in the caches.
         if not answer.leads:
             first = self.answers[answer.index - answer.index % self._n]
-            with flight.waiting_here("the first choice of its prompt"):
+            with state.waiting_here("the first choice of its prompt"):
                 await first.begun.wait()
-        await pipeline.run(flight, answer)
-        if len(self.flights) > 1:
-            flight.waiting_for = "the request's other choices"
+        await pipeline.run(state, answer)
+        if len(self.requests) > 1:
+            state.waiting_for = "the request's other choices"

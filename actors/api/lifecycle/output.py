@@ -14,7 +14,7 @@ from actors.api.openai.response.text_stream import TextStream
 from actors.messages import FinishReason, Token
 
 
-class Piece(msgspec.Struct, frozen=True):
+class OutputDelta(msgspec.Struct, frozen=True):
     """The next part of one choice."""
 
     index: int
@@ -24,14 +24,14 @@ class Piece(msgspec.Struct, frozen=True):
     finish_reason: FinishReason | None = None
 
 
-class Answer:
+class ChoiceOutput:
     def __init__(
         self,
         index: int,
         query: Query,
         text: TextStream,
         changed: asyncio.Event,
-        on_token: "Callable[[Answer], None]",
+        on_token: "Callable[[ChoiceOutput], None]",
         *,
         leads: bool,
     ) -> None:
@@ -74,9 +74,9 @@ class Answer:
             self._unsent_text.append(text)
         self.finish_reason = "stop" if self._text.stopped else token.finish
 
-    def take(self, *, last: bool = False) -> Piece:
+    def take(self, *, last: bool = False) -> OutputDelta:
         """What came since the last call. Only the `last` piece says how the choice ended."""
         text, draws = "".join(self._unsent_text), self._unsent_draws
         self._unsent_text, self._unsent_draws = [], []
         reason = self.finish_reason if last else None
-        return Piece(self.index, self.query.prompt, text, draws, reason)
+        return OutputDelta(self.index, self.query.prompt, text, draws, reason)

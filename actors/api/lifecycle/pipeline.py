@@ -3,13 +3,13 @@
 from actors.api.errors import ApiError, Fault
 from actors.api.health.quarantine import Quarantine
 from actors.api.inputs.tenancy import scoped_digest
-from actors.api.lifecycle.output import Answer
+from actors.api.lifecycle.output import ChoiceOutput
 from actors.api.lifecycle.query import Prompt
 from actors.api.lifecycle.replies import expect, next_reply
-from actors.api.lifecycle.request_state import Flight, Moved, Replica
-from actors.api.lifecycle.tensor_route import Encodings, Freight
+from actors.api.lifecycle.request_state import Replica, RequestState, Rerouted
+from actors.api.lifecycle.tensor_route import Encodings, TensorRoute
 from actors.api.openai.request.options import Length
-from actors.api.routing.policies import Trail
+from actors.api.routing.policies import PrefixKey
 from actors.api.routing.router import Router
 from actors.args import ApiArgs
 from actors.messages import (
@@ -39,19 +39,19 @@ class Pipeline:
         self._quarantine = quarantine
         self._encodings: Encodings = {}
 
-    async def run(self, flight: Flight, answer: Answer) -> None:
+    async def run(self, state: RequestState, answer: ChoiceOutput) -> None:
         """Completes `answer`, or raises ApiError. Either way, or if cancelled, it holds nothing."""
         moves = 0
         while answer.finish_reason is None:  # once more after each preemption
-            flight.alone = self._quarantine.check(flight.content_hash)
+            state.alone = self._quarantine.check(state.content_hash)
             try:
-                async with flight.attempt():
-                    await self._generate(flight, answer)
-            except Moved:
+                async with state.attempt():
+                    await self._generate(state, answer)
+            except Rerouted:
                 continue
             except Fault as fault:
-                self._quarantine.check(flight.content_hash)
-                if fault.store_down and not flight.has_data_in_store:
+                self._quarantine.check(state.content_hash)
+                if fault.store_down and not state.has_data_in_store:
                     continue  # it has lost nothing
                 if fault.code == "shutting_down":
                     continue  # a replica was stopped on purpose
@@ -59,81 +59,85 @@ class Pipeline:
                 resume = self._args.router.on_failure == "resume"
                 if not (resume and fault.code in _RESUMABLE and moves <= MAX_MOVES):
                     raise
-        self._quarantine.absolve(flight.content_hash)
+        self._quarantine.absolve(state.content_hash)
 
-    async def lay_out(self, flight: Flight, prompt: Prompt) -> tuple[list[int], tuple[Image, ...]]:
+    async def lay_out(
+        self, state: RequestState, prompt: Prompt
+    ) -> tuple[list[int], tuple[Image, ...]]:
         """The prompt's tokens with its images in their places. Runs in an attempt."""
         if prompt.images and not prompt.layouts:
-            encoder = await self._router.least_loaded("encoder", flight)
+            encoder = await self._router.least_loaded("encoder", state)
             images = [image.data for image in prompt.images]
-            measure = Measure(flight.id, flight.arrival, images, prompt.resolution)
-            await flight.give(encoder, measure, "the layout of its images")
-            prompt.layouts = (await expect(flight, Measured, prompt)).images
+            measure = Measure(state.id, state.arrival, images, prompt.resolution)
+            await state.give(encoder, measure, "the layout of its images")
+            prompt.layouts = (await expect(state, Measured, prompt)).images
         tokens, placed = list(prompt.runs[0]), []
         for (digest, layout), run in zip(prompt.layouts, prompt.runs[1:], strict=True):
             placed.append(Image(scoped_digest(prompt.cache_scope, digest), len(tokens), layout))
             tokens += [*layout.tokens, *run]
         return tokens, tuple(placed)
 
-    async def _generate(self, flight: Flight, answer: Answer) -> None:
+    async def _generate(self, state: RequestState, answer: ChoiceOutput) -> None:
         """Returns when the answer is complete, or when decode has preempted the request."""
         query, prompt = answer.query, answer.query.prompt
         # Before any heavy work, so that a prompt that is too long is refused for free.
-        tokens, images = await self.lay_out(flight, prompt)
+        tokens, images = await self.lay_out(state, prompt)
         request = Request(
-            id=flight.id,
-            arrival=flight.arrival,
+            id=state.id,
+            arrival=state.arrival,
             tokens=tokens + answer.tokens,
             images=images,
             sampling=query.sampling,
             max_len=self._max_len(prompt, query.length),
             stop_tokens=query.stop_tokens,
-            alone=flight.alone,
+            alone=state.alone,
             generated=len(answer.tokens),
             min_tokens=query.length.min_tokens,
             grammar=prompt.grammar,
             score_prompt=prompt.wants_scores and len(prompt.scores) < len(tokens) - 1,
-            tenant=flight.tenant,
+            tenant=state.tenant,
             cache_scope=prompt.cache_scope,
         )
-        freight = Freight(self._args, self._router, self._encodings, flight, prompt)
+        tensor_route = TensorRoute(self._args, self._router, self._encodings, state, prompt)
         if images:
-            await freight.embed(images)
+            await tensor_route.embed(images)
 
-        trail = Trail()
-        if self._router.policy.follows_trails:
+        prefix_key = PrefixKey()
+        if self._router.policy.follows_prefix_keys:
             block_size = self._args.model.block_size
-            trail = Trail.of_prompt(request.tokens, images, block_size, request.cache_scope)
-        decode = self._router.choose(await self._router.ready("decode", flight), trail)
-        await flight.give(decode, Reserve(request), "free KV blocks")
-        reserved = await expect(flight, Reserved, prompt)
+            prefix_key = PrefixKey.of_prompt(
+                request.tokens, images, block_size, request.cache_scope
+            )
+        decode = self._router.choose(await self._router.ready("decode", state), prefix_key)
+        await state.give(decode, Reserve(request), "free KV blocks")
+        reserved = await expect(state, Reserved, prompt)
 
-        if prefill := self._prefill_for(request, trail):
-            flight.claim(prefill)
-            source, sink = await freight.open_way(prefill, decode)
-            decode.link.post(Receive(flight.id, sink))
+        if prefill := self._prefill_for(request, prefix_key):
+            state.claim(prefill)
+            source, sink = await tensor_route.open_way(prefill, decode)
+            decode.link.post(Receive(state.id, sink))
             work = Prefill(request, source, reserved.cached_tokens)
-            await flight.give(prefill, work, "its prefill")
-            prefilled = await expect(flight, Prefilled, prompt)
-            decode.link.post(FirstToken(flight.id, prefilled.first))
-            flight.wait_on(decode, "the last of its KV")
+            await state.give(prefill, work, "its prefill")
+            prefilled = await expect(state, Prefilled, prompt)
+            decode.link.post(FirstToken(state.id, prefilled.first))
+            state.wait_on(decode, "the last of its KV")
         else:
-            decode.link.post(Compute(flight.id, await freight.bring_embeddings(decode)))
-            flight.wait_on(decode, "its prefill")
+            decode.link.post(Compute(state.id, await tensor_route.bring_embeddings(decode)))
+            state.wait_on(decode, "its prefill")
 
-        while not isinstance(token := await next_reply(flight, prompt), Preempted):
+        while not isinstance(token := await next_reply(state, prompt), Preempted):
             assert isinstance(token, Token)
-            freight.release()
-            flight.waiting_for = "its next token"
+            tensor_route.release()
+            state.waiting_for = "its next token"
             answer.append(token)
             if answer.finish_reason is not None:
                 return
 
-    def _prefill_for(self, request: Request, trail: Trail) -> Replica | None:
+    def _prefill_for(self, request: Request, prefix_key: PrefixKey) -> Replica | None:
         """Nobody waits for prefill, since decode can do the same work."""
         fits = len(request.tokens) <= self._args.prefill_capacity
         candidates = self._router.candidates("prefill") if fits else []
-        return self._router.choose(candidates, trail) if candidates else None
+        return self._router.choose(candidates, prefix_key) if candidates else None
 
     def _max_len(self, prompt: Prompt, length: Length) -> int:
         """Refuses at once what could never be finished."""

@@ -7,7 +7,7 @@ import msgspec
 
 from actors.api.openai.request.chat_messages import RequestImage
 from actors.api.openai.request.options import Length, Options
-from npu.batch import Draw, Sampling
+from npu.batch import SampledToken, Sampling
 from npu.models.resolution import Resolution
 from npu.multimodal.layout import ImageLayout
 
@@ -35,7 +35,7 @@ class Prompt:
     # The digest and the layout of each image.
     layouts: list[tuple[str, ImageLayout]] = field(default_factory=list)
     # For each token but the first.
-    scores: list[Draw] = field(default_factory=list)
+    scores: list[SampledToken] = field(default_factory=list)
 
     @property
     def length(self) -> int:

@@ -4,22 +4,22 @@ from typing import TypeVar
 
 from actors.api.errors import ApiError
 from actors.api.lifecycle.query import Prompt
-from actors.api.lifecycle.request_state import Flight
+from actors.api.lifecycle.request_state import RequestState
 from actors.messages import GrammarFailed, ImageRefused, Reply, Scored, Token
 
 T = TypeVar("T")
 
 
-async def expect(flight: Flight, kind: type[T], prompt: Prompt) -> T:
-    reply = await next_reply(flight, prompt)
+async def expect(state: RequestState, kind: type[T], prompt: Prompt) -> T:
+    reply = await next_reply(state, prompt)
     assert isinstance(reply, kind), reply
     return reply
 
 
-async def next_reply(flight: Flight, prompt: Prompt) -> Reply | Token:
+async def next_reply(state: RequestState, prompt: Prompt) -> Reply | Token:
     """Files the prompt's scores as they pass. Raises ApiError where the request is at fault."""
     while True:
-        match reply := await flight.next():
+        match reply := await state.next():
             case Scored(start=start, scores=scores):
                 prompt.scores[start - 1 :] = scores
             case ImageRefused(index=index, reason=reason):

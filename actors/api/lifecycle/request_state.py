@@ -21,10 +21,10 @@ from actors.messages import (
     ImageRefused,
     Measured,
     Message,
-    Parcel,
     Preempted,
     Prefilled,
     Reply,
+    Segment,
     Started,
     Token,
 )
@@ -35,7 +35,7 @@ from supervisor.ipc.messages import Identity
 _LAST_WORDS = (Failed, Measured, Embedded, ImageRefused, Prefilled, Preempted, GrammarFailed)
 
 
-class Moved(Exception):
+class Rerouted(Exception):
     """The attempt is given up through nobody's fault, and the request sets out again."""
 
 
@@ -48,18 +48,18 @@ class Replica:
     link: Link
     host: str = ""
     # The requests that it holds, or that have claimed it, by the id of their attempt.
-    flights: "dict[str, Flight]" = field(default_factory=dict)
+    requests: "dict[str, RequestState]" = field(default_factory=dict)
     # Those that its next Roster has to list.
     audited: set[str] = field(default_factory=set)
     history: History = field(default_factory=History)
 
     @property
     def load(self) -> int:
-        return len(self.flights)
+        return len(self.requests)
 
 
-class Flight:
-    def __init__(self, name: str, arrival: int, now: float, queue: "set[Flight]") -> None:
+class RequestState:
+    def __init__(self, name: str, arrival: int, now: float, queue: "set[RequestState]") -> None:
         """It is in `queue` until an engine begins to work on it, its images encoded or not."""
         self._queue = queue
         queue.add(self)
@@ -95,7 +95,7 @@ class Flight:
         self._inbox: deque[Reply | Token] = deque()
         self._mail = asyncio.Event()
         self._scope: asyncio.Timeout | None = None
-        self._error: ApiError | Moved | None = None
+        self._error: ApiError | Rerouted | None = None
 
     @asynccontextmanager
     async def attempt(self) -> AsyncIterator[None]:
@@ -130,19 +130,19 @@ class Flight:
         """Raises `error` out of the running attempt, wherever it waits. The first error wins."""
         # The death of a replica that had none of its work yet has cost it nothing.
         forestalled = self._claimed is not None and self._claimed.link.closed
-        self._interrupt(Moved() if forestalled and isinstance(error, Fault) else error)
+        self._interrupt(Rerouted() if forestalled and isinstance(error, Fault) else error)
 
     def move(self) -> None:
         """Raises Moved out of the running attempt."""
-        self._interrupt(Moved())
+        self._interrupt(Rerouted())
 
     def claim(self, replica: Replica) -> None:
         """Counts as the replica's load while the way to it is prepared, until `give`."""
-        self._claimed, replica.flights[self.id] = replica, self
+        self._claimed, replica.requests[self.id] = replica, self
 
     def unclaim(self) -> None:
         if (claimed := self._claimed) is not None and claimed not in self.holds:
-            del claimed.flights[self.id]
+            del claimed.requests[self.id]
         self._claimed = None
 
     def wait_on(self, replica: Replica, waiting_for: str) -> None:
@@ -164,7 +164,7 @@ class Flight:
         self.holds[replica] += 1
         if replica is self._claimed:
             self.unclaim()
-        replica.flights[self.id] = self
+        replica.requests[self.id] = self
         replica.audited.discard(self.id)  # the Audit went out before this work
         self.sending = True
         try:
@@ -187,10 +187,10 @@ class Flight:
             raise Fault(message)
         return message
 
-    def relay(self, message: Parcel | Collected) -> None:
+    def relay(self, message: Segment | Collected) -> None:
         assert self.way is not None
         source, sink = self.way
-        (sink if isinstance(message, Parcel) else source).link.post(message)
+        (sink if isinstance(message, Segment) else source).link.post(message)
 
     def deliver(self, replica: Replica, message: Reply | Token) -> None:
         if isinstance(message, Started):
@@ -213,12 +213,12 @@ class Flight:
         self._inbox.append(message)
         self._mail.set()
 
-    def _interrupt(self, error: ApiError | Moved) -> None:
+    def _interrupt(self, error: ApiError | Rerouted) -> None:
         if self._scope is not None and self._error is None:
             self._error = error
             self._scope.reschedule(0)
 
     def _forget(self, replica: Replica) -> None:
-        del self.holds[replica], replica.flights[self.id]
+        del self.holds[replica], replica.requests[self.id]
         replica.audited.discard(self.id)
         self.running_at.discard(replica)

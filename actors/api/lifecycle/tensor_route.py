@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 
 from actors.api.lifecycle.query import Prompt
 from actors.api.lifecycle.replies import expect
-from actors.api.lifecycle.request_state import Flight, Moved, Replica
-from actors.api.routing.policies import Trail
+from actors.api.lifecycle.request_state import Replica, RequestState, Rerouted
+from actors.api.routing.policies import PrefixKey
 from actors.api.routing.router import Router
 from actors.args import ApiArgs
 from actors.messages import Delivered, Embed, Embedded, Image, Lease, Leased, Ship
@@ -22,13 +22,13 @@ Encodings = dict[tuple[Replica, str], tuple[Replica, str]]
 
 
 @dataclass
-class Freight:
+class TensorRoute:
     """Of one attempt."""
 
     args: ApiArgs
     router: Router
     encodings: Encodings
-    flight: Flight
+    state: RequestState
     prompt: Prompt
     # The bytes of each image's embeddings, and the transfer actor at which they were written.
     _sizes: dict[str, int] = field(default_factory=dict)
@@ -38,28 +38,28 @@ class Freight:
 
     async def embed(self, images: tuple[Image, ...]) -> None:
         """Gets the embeddings of all the images to one transfer actor."""
-        flight, prompt = self.flight, self.prompt
+        state, prompt = self.state, self.prompt
         row_bytes = self.args.model.embedding_bytes_per_token
         self._sizes = {image.digest: image.layout.rows * row_bytes for image in images}
         store = self._origin = await self._store_for_encoding(images[0].digest)
         missing = await self._lease(store, self._sizes)
-        flight.unclaim()
-        flight.has_data_in_store = len(missing) < len(self._sizes)
+        state.unclaim()
+        state.has_data_in_store = len(missing) < len(self._sizes)
         indices = {image.digest: index for index, image in enumerate(images)}
         try:
             for digest in missing:
                 encoder, index = await self._encoder_for(digest, store), indices[digest]
                 data = prompt.images[index].data
                 work = Embed(
-                    flight.id, flight.arrival, store.who, index, digest, data, prompt.resolution
+                    state.id, state.arrival, store.who, index, digest, data, prompt.resolution
                 )
-                await flight.give(encoder, work, "the embeddings of its images")
+                await state.give(encoder, work, "the embeddings of its images")
             for _ in missing:
-                await expect(flight, Embedded, prompt)
-                flight.has_data_in_store = True
+                await expect(state, Embedded, prompt)
+                state.has_data_in_store = True
         finally:
             for key in [(store, digest) for digest in missing]:
-                if key in self.encodings and self.encodings[key][1] == flight.id:
+                if key in self.encodings and self.encodings[key][1] == state.id:
                     del self.encodings[key]
 
     async def bring_embeddings(self, engine: Replica) -> Identity | None:
@@ -79,46 +79,46 @@ class Freight:
             return source.who, source.who
         sink = await self._store_beside(decode)
         await self._lease(sink, {}, inbound=True)
-        self.flight.way = source, sink
+        self.state.way = source, sink
         return source.who, sink.who
 
     def release(self) -> None:
         """Decode has all that it needs."""
         while self._leases:
-            self.flight.release(self._leases.pop()[0])
+            self.state.release(self._leases.pop()[0])
 
     async def _bring_embeddings(self, origin: Replica, engine: Replica) -> Replica:
         if not self.args.uses_store:
             return origin
-        flight, sink = self.flight, await self._store_beside(engine)
+        state, sink = self.state, await self._store_beside(engine)
         if missing := await self._lease(sink, self._sizes, inbound=True):
-            flight.way = origin, sink
-            origin.link.post(Ship(flight.id, missing))
-            flight.wait_on(sink, "its embeddings to cross the store")
+            state.way = origin, sink
+            origin.link.post(Ship(state.id, missing))
+            state.wait_on(sink, "its embeddings to cross the store")
             for _ in missing:
-                await expect(flight, Delivered, self.prompt)
+                await expect(state, Delivered, self.prompt)
         return sink
 
     async def _store_beside(self, worker: Replica) -> Replica:
-        return await self.router.least_loaded("transfer", self.flight, worker.host)
+        return await self.router.least_loaded("transfer", self.state, worker.host)
 
     async def _store_for_encoding(self, digest: str) -> Replica:
         if not self.args.uses_store:
-            return await self.router.least_loaded("transfer", self.flight)
-        encoders = await self.router.ready("encoder", self.flight)
-        encoder = self.router.policy.choose(encoders, Trail.of_image(digest))
-        self.flight.claim(encoder)
+            return await self.router.least_loaded("transfer", self.state)
+        encoders = await self.router.ready("encoder", self.state)
+        encoder = self.router.policy.choose(encoders, PrefixKey.of_image(digest))
+        self.state.claim(encoder)
         return await self._store_beside(encoder)
 
     async def _encoder_for(self, digest: str, store: Replica) -> Replica:
         """An image that is on its way already goes to the same encoder, which encodes it once."""
-        await self.router.ready("encoder", self.flight)
+        await self.router.ready("encoder", self.state)
         if not (encoders := self.router.candidates("encoder", store.host)):
-            raise Moved  # to a host that still has one
+            raise Rerouted  # to a host that still has one
         key = store, digest
         if key not in self.encodings or self.encodings[key][0] not in encoders:
-            encoder = self.router.choose(encoders, Trail.of_image(digest))
-            self.encodings[key] = encoder, self.flight.id
+            encoder = self.router.choose(encoders, PrefixKey.of_image(digest))
+            self.encodings[key] = encoder, self.state.id
         return self.encodings[key][0]
 
     async def _lease(
@@ -128,6 +128,6 @@ class Freight:
         if (store, inbound) in self._leases:
             return []
         self._leases.add((store, inbound))
-        lease = Lease(self.flight.id, self.flight.arrival, embeddings, inbound)
-        await self.flight.give(store, lease, "room in the store")
-        return (await expect(self.flight, Leased, self.prompt)).missing
+        lease = Lease(self.state.id, self.state.arrival, embeddings, inbound)
+        await self.state.give(store, lease, "room in the store")
+        return (await expect(self.state, Leased, self.prompt)).missing

@@ -17,7 +17,7 @@ _QUIET_S = 1.0
 _FLUSH_S = 60.0
 
 
-class Departures:
+class Draining:
     def __init__(self, context: Context, router: Router, admission: Admission) -> None:
         self._context = context
         self._router = router
@@ -42,7 +42,7 @@ class Departures:
             # News that came first takes effect first: its successor's Up, or even its own.
             await asyncio.gather(*self._connecting)
             if (replica := self._router.retire(who)) is not None:
-                await _until(lambda: not replica.flights)
+                await _until(lambda: not replica.requests)
         self._context.tell_supervisor(Released(who))
 
     async def _hand_over(self) -> None:
@@ -52,8 +52,8 @@ class Departures:
         for site in self._runner.sites:
             await site.stop()
         seen = None
-        while seen != server.requests_count or self._admission.flights:
-            await _until(lambda: not self._admission.flights)
+        while seen != server.requests_count or self._admission.requests:
+            await _until(lambda: not self._admission.requests)
             seen = server.requests_count
             await asyncio.sleep(_QUIET_S)
         for connection in server.connections:

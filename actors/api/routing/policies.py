@@ -17,7 +17,7 @@ _TELLING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
-class Trail:
+class PrefixKey:
     """What a piece of work leaves in a cache, as a mark for each prefix of it.
 
     The marks only steer, so a collision costs a miss and never a wrong answer.
@@ -57,12 +57,12 @@ class History:
     # Least recently used first.
     marks: OrderedDict[int, None] = field(default_factory=OrderedDict)
 
-    def match(self, trail: Trail) -> int:
-        return sum(1 for _ in itertools.takewhile(self.marks.__contains__, trail.marks))
+    def match(self, prefix_key: PrefixKey) -> int:
+        return sum(1 for _ in itertools.takewhile(self.marks.__contains__, prefix_key.marks))
 
-    def add(self, trail: Trail) -> None:
+    def add(self, prefix_key: PrefixKey) -> None:
         # A tail is forgotten before its prefix, as in the cache itself.
-        for mark in reversed(trail.marks):
+        for mark in reversed(prefix_key.marks):
             self.marks[mark] = None
             self.marks.move_to_end(mark)
         while len(self.marks) > self.most_marks:
@@ -79,38 +79,38 @@ class Candidate(Protocol):
 C = TypeVar("C", bound=Candidate)
 
 
-class Policy:
+class RoutingPolicy:
     def __init__(self, name: str, dice: random.Random | None = None) -> None:
         self._name = name
         self._dice = dice or random.Random()
         self._turns = itertools.count()
 
     @property
-    def follows_trails(self) -> bool:
+    def follows_prefix_keys(self) -> bool:
         return self._name == "cache_aware"
 
-    def choose(self, candidates: Sequence[C], trail: Trail) -> C:
+    def choose(self, candidates: Sequence[C], prefix_key: PrefixKey) -> C:
         match self._name:
             case "random":
                 return self._dice.choice(candidates)
             case "round_robin":
                 return min(candidates, key=lambda each: each.history.turn)
             case "cache_aware":
-                return _warmest(candidates, trail)
+                return _warmest(candidates, prefix_key)
         return min(candidates, key=lambda each: each.load)
 
-    def record(self, chosen: Candidate, trail: Trail) -> None:
+    def record(self, chosen: Candidate, prefix_key: PrefixKey) -> None:
         chosen.history.turn = next(self._turns)
-        if self.follows_trails:
-            chosen.history.add(trail)
+        if self.follows_prefix_keys:
+            chosen.history.add(prefix_key)
 
 
-def _warmest(candidates: Sequence[C], trail: Trail) -> C:
+def _warmest(candidates: Sequence[C], prefix_key: PrefixKey) -> C:
     """New content goes to the least loaded, in turn, so that all the caches are used."""
     most = min(each.load for each in candidates) * _OVERLOAD_FACTOR + _OVERLOAD_SLACK
 
     def rank(candidate: C) -> tuple[int, int, int]:
-        match = candidate.history.match(trail)
-        return -match if match >= trail.telling else 0, candidate.load, candidate.history.turn
+        match = candidate.history.match(prefix_key)
+        return -match if match >= prefix_key.telling else 0, candidate.load, candidate.history.turn
 
     return min((each for each in candidates if each.load <= most), key=rank)

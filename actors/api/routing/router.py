@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from actors.api.errors import Fault
-from actors.api.lifecycle.request_state import Flight, Replica
-from actors.api.routing.policies import Policy, Trail
+from actors.api.lifecycle.request_state import Replica, RequestState
+from actors.api.routing.policies import PrefixKey, RoutingPolicy
 from actors.args import ApiArgs
 from actors.messages import Failed
 from supervisor.ipc.messages import Census, Down, Identity
@@ -18,7 +18,7 @@ STAGE_WAIT_S = 5.0
 class Router:
     def __init__(self, args: ApiArgs, clock: AwakeClock) -> None:
         self._clock = clock
-        self.policy = Policy(args.router.policy)
+        self.policy = RoutingPolicy(args.router.policy)
         self._expected: Mapping[str, int] = args.replicas
         self._cache_blocks = {
             "prefill": args.prefill_capacity // args.model.block_size,
@@ -70,22 +70,24 @@ class Router:
         served = {each.host for each in self._ready["transfer"]}
         return [each for each in stage if each.host in served] or stage
 
-    def choose(self, candidates: list[Replica], trail: Trail) -> Replica:
+    def choose(self, candidates: list[Replica], prefix_key: PrefixKey) -> Replica:
         """The caller gives it the work, or claims it, before it next waits."""
-        chosen = self.policy.choose(candidates, trail)
-        self.policy.record(chosen, trail)
+        chosen = self.policy.choose(candidates, prefix_key)
+        self.policy.record(chosen, prefix_key)
         return chosen
 
-    async def least_loaded(self, role: str, flight: Flight, host: str | None = None) -> Replica:
+    async def least_loaded(
+        self, role: str, state: RequestState, host: str | None = None
+    ) -> Replica:
         """For work that is too light to count as a replica's turn."""
-        return min(await self.ready(role, flight, host), key=lambda each: each.load)
+        return min(await self.ready(role, state, host), key=lambda each: each.load)
 
-    async def ready(self, role: str, flight: Flight, host: str | None = None) -> list[Replica]:
+    async def ready(self, role: str, state: RequestState, host: str | None = None) -> list[Replica]:
         """The candidates. Waits a little for a stage that is restarting, and then raises Fault."""
         if candidates := self.candidates(role, host):
             return candidates
         try:
-            with flight.waiting_here(
+            with state.waiting_here(
                 f"{'an' if role == 'encoder' else 'a'} {role} replica to start"
             ):
                 async with self._clock.timeout(STAGE_WAIT_S):
@@ -95,11 +97,11 @@ class Router:
                     return candidates
         except TimeoutError:
             down = self._last_down.get((role, host)) or self._last_down.get((role, None))
-            why = Failed.by(down, flight.id).message if down else "the model is still loading"
+            why = Failed.by(down, state.id).message if down else "the model is still loading"
             if leaving := [each.who.name for each in self._leaving if each.role == role]:
                 why = f"{leaving[0]} is draining, at the operator's wish"
             message = f"no {role} replica was ready within {STAGE_WAIT_S:g} s; {why}"
-            raise Fault(Failed(flight.id, "stage_unavailable", message)) from None
+            raise Fault(Failed(state.id, "stage_unavailable", message)) from None
 
     def _take(self, who: Identity) -> Replica | None:
         for stage in (*self._ready.values(), self._leaving):

@@ -15,7 +15,7 @@ from prometheus_client.registry import Collector
 
 from actors.api.lifecycle.admission import Admission
 from actors.api.telemetry.histogram import Histogram
-from actors.api.telemetry.request_stats import Ledger
+from actors.api.telemetry.request_stats import RequestStats
 from actors.args import ApiArgs
 from supervisor.ipc.messages import Census
 from supervisor.telemetry.metrics import SupervisionCollector
@@ -46,20 +46,20 @@ class _Part(Collector):
 
 
 class Metrics:
-    def __init__(self, args: ApiArgs, admission: Admission, ledger: Ledger) -> None:
+    def __init__(self, args: ApiArgs, admission: Admission, request_stats: RequestStats) -> None:
         # The supervisor's latest, which it sends unasked.
         self.census = Census()
         self._args = args
         self._admission = admission
-        self._ledger = ledger
+        self._request_stats = request_stats
         self._labels = {"model_name": args.names[0], "engine": "0"}
         self._load = _Part(self._load_series, self._load_now)
-        self._totals = _Part(self._total_series, ledger.counters)
+        self._totals = _Part(self._total_series, request_stats.counters)
         self._tree = _Part(self._tree_series, lambda: self.census)
 
     def page(self) -> bytes:
         """What a gateway routes by is always new. The rest may lag while there are requests."""
-        may_lag_s = _BUSY_REFRESH_S if self._admission.flights else 0.0
+        may_lag_s = _BUSY_REFRESH_S if self._admission.requests else 0.0
         return self._load.read(0.0) + self._totals.read(may_lag_s) + self._tree.read(may_lag_s)
 
     def _load_now(self) -> tuple[int, int, float]:
@@ -68,7 +68,7 @@ class Metrics:
         used, blocks = (
             sum(each.get(key, 0) for each in engines) for key in ("kv_blocks_used", "kv_blocks")
         )
-        return waiting, len(self._admission.flights) - waiting, used / (blocks or 1)
+        return waiting, len(self._admission.requests) - waiting, used / (blocks or 1)
 
     def _load_series(self) -> Iterator[Metric]:
         waiting, running, kv_use = self._load_now()
@@ -90,34 +90,46 @@ class Metrics:
         yield from SupervisionCollector(lambda: self.census).collect()
 
     def _total_series(self) -> Iterator[Metric]:
-        ledger = self._ledger
-        hit_rate = ledger.cached_tokens / (ledger.prompt_tokens or 1)
+        request_stats = self._request_stats
+        hit_rate = request_stats.cached_tokens / (request_stats.prompt_tokens or 1)
         yield self._gauge("gpu_prefix_cache_hit_rate", "Hits over queries, so far", hit_rate)
 
-        yield self._counter("prompt_tokens", "Tokens of prompts", ledger.prompt_tokens)
-        yield self._counter("generation_tokens", "Tokens generated", ledger.generated_tokens)
+        yield self._counter("prompt_tokens", "Tokens of prompts", request_stats.prompt_tokens)
+        yield self._counter("generation_tokens", "Tokens generated", request_stats.generated_tokens)
         for cache in ("prefix_cache", "gpu_prefix_cache"):
-            yield self._counter(f"{cache}_queries", "Tokens looked up", ledger.prompt_tokens)
-            yield self._counter(f"{cache}_hits", "Tokens found cached", ledger.cached_tokens)
+            yield self._counter(f"{cache}_queries", "Tokens looked up", request_stats.prompt_tokens)
+            yield self._counter(f"{cache}_hits", "Tokens found cached", request_stats.cached_tokens)
         finishes = CounterMetricFamily(
             "vllm:request_success", "Choices that ended", labels=[*self._labels, "finished_reason"]
         )
-        for reason, count in ledger.finishes.items():
+        for reason, count in request_stats.finishes.items():
             finishes.add_metric([*self._labels.values(), reason], count)
         yield finishes
 
         for name, meaning, histogram in (
-            ("e2e_request_latency_seconds", "Arrival to the last token", ledger.total_s),
-            ("time_to_first_token_seconds", "Arrival to the first token", ledger.first_token_s),
-            ("inter_token_latency_seconds", "One token to the next", ledger.token_gap_s),
-            ("time_per_output_token_seconds", "One token to the next", ledger.token_gap_s),
-            ("request_time_per_output_token_seconds", "Mean gap", ledger.mean_token_gap_s),
-            ("request_queue_time_seconds", "Waits for a turn or for room", ledger.queue_s),
-            ("request_prefill_time_seconds", "Encoding, prefill and hand-over", ledger.prefill_s),
-            ("request_decode_time_seconds", "The first token to the last", ledger.decode_s),
-            ("request_prompt_tokens", "Tokens of a choice's prompt", ledger.prompt_length),
-            ("request_generation_tokens", "Tokens of a choice", ledger.answer_length),
-            ("request_max_num_generation_tokens", "Of the longest choice", ledger.longest_answer),
+            ("e2e_request_latency_seconds", "Arrival to the last token", request_stats.total_s),
+            (
+                "time_to_first_token_seconds",
+                "Arrival to the first token",
+                request_stats.first_token_s,
+            ),
+            ("inter_token_latency_seconds", "One token to the next", request_stats.token_gap_s),
+            ("time_per_output_token_seconds", "One token to the next", request_stats.token_gap_s),
+            ("request_time_per_output_token_seconds", "Mean gap", request_stats.mean_token_gap_s),
+            ("request_queue_time_seconds", "Waits for a turn or for room", request_stats.queue_s),
+            (
+                "request_prefill_time_seconds",
+                "Encoding, prefill and hand-over",
+                request_stats.prefill_s,
+            ),
+            ("request_decode_time_seconds", "The first token to the last", request_stats.decode_s),
+            ("request_prompt_tokens", "Tokens of a choice's prompt", request_stats.prompt_length),
+            ("request_generation_tokens", "Tokens of a choice", request_stats.answer_length),
+            (
+                "request_max_num_generation_tokens",
+                "Of the longest choice",
+                request_stats.longest_answer,
+            ),
         ):
             yield self._histogram(name, meaning, histogram)
         yield from self._own_series()
@@ -126,13 +138,13 @@ class Metrics:
         failures = CounterMetricFamily(
             "vigil_requests_failed", "Requests that ended in an error", labels=["code"]
         )
-        for code, count in self._ledger.failures.items():
+        for code, count in self._request_stats.failures.items():
             failures.add_metric([code], count)
         yield failures
         phases = HistogramMetricFamily(
             "vigil_request_phase_seconds", "A completed choice's time in a phase", labels=["phase"]
         )
-        for phase, histogram in self._ledger.phase_s.items():
+        for phase, histogram in self._request_stats.phase_s.items():
             phases.add_metric([phase], histogram.buckets(), histogram.sum)
         yield phases
 

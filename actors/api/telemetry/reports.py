@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from actors.api.errors import ApiError
-from actors.api.lifecycle.request_state import Flight
+from actors.api.lifecycle.request_state import RequestState
 from supervisor.ipc.messages import MOST_NAMES, Cost, Failures, Identity, Resumed
 from supervisor.runtime.context import Context
 
@@ -21,9 +21,9 @@ _HAVE_OWN_EVENT = (
 _SETTLE_S = 0.1
 
 
-def request_names(flights: Iterable[Flight]) -> list[str]:
+def request_names(requests: Iterable[RequestState]) -> list[str]:
     """One name for each HTTP request, however many choices it has."""
-    return [first.name for first in dict.fromkeys(each.siblings[0] for each in flights)]
+    return [first.name for first in dict.fromkeys(each.siblings[0] for each in requests)]
 
 
 class Reports:
@@ -32,11 +32,11 @@ class Reports:
         self._names: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         self._details: dict[tuple[str, str], str] = {}
 
-    def died_with(self, who: Identity, flights: Mapping[str, Flight]) -> None:
+    def died_with(self, who: Identity, requests: Mapping[str, RequestState]) -> None:
         """Reports the attempts that an actor held at its death, and soon after those resumed."""
-        names = {id: flight.name for id, flight in flights.items()}
-        self._context.tell_supervisor(Cost(who, names, len(request_names(flights.values()))))
-        self._context.spawn(self._report_resumed(who, dict(flights)))
+        names = {id: state.name for id, state in requests.items()}
+        self._context.tell_supervisor(Cost(who, names, len(request_names(requests.values()))))
+        self._context.spawn(self._report_resumed(who, dict(requests)))
 
     def failed(self, name: str, error: ApiError) -> None:
         """Notes a request that failed by the server's fault. `flush` reports it."""
@@ -54,7 +54,7 @@ class Reports:
         self._names.clear()
         self._details.clear()
 
-    async def _report_resumed(self, who: Identity, attempts: Mapping[str, Flight]) -> None:
+    async def _report_resumed(self, who: Identity, attempts: Mapping[str, RequestState]) -> None:
         await asyncio.sleep(_SETTLE_S)
         if names := request_names(each for id, each in attempts.items() if each.id != id):
             self._context.tell_supervisor(Resumed(who, names[:MOST_NAMES], len(names)))

@@ -13,8 +13,8 @@ from aiohttp.typedefs import Handler
 from actors.api.errors import ApiError
 from actors.api.http.app import error_of, request_id
 from actors.api.lifecycle.choices import Choices
-from actors.api.lifecycle.output import Answer
-from actors.api.lifecycle.request_state import Flight
+from actors.api.lifecycle.output import ChoiceOutput
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.telemetry.histogram import Histogram
 from actors.api.telemetry.timeline import PHASES
 from actors.messages import FaultCode, FinishReason
@@ -55,14 +55,14 @@ class Entry:
     id: str
     path: str
     arrived_at: float = field(default_factory=time.monotonic)
-    flights: list[Flight] = field(default_factory=list)
+    requests: list[RequestState] = field(default_factory=list)
     choices: Choices | None = None
 
 
 ENTRY = web.RequestKey("entry", Entry)
 
 
-class Ledger:
+class RequestStats:
     """Nothing that a client wrote goes into the log, apart from its request id."""
 
     def __init__(self, max_len: int, on_failure: Callable[[str, ApiError], None]) -> None:
@@ -104,26 +104,26 @@ class Ledger:
         finally:
             self._close(request.pop(ENTRY), error_of(request))
 
-    def token(self, flight: Flight, answer: Answer) -> None:
+    def token(self, state: RequestState, answer: ChoiceOutput) -> None:
         """Counts as `usage` does, so that the totals are the sums of what clients were told."""
         now = time.monotonic()
         if answer.tokens:  # none is kept where only the prompt was wanted
             self.generated_tokens += 1
-        if (gap_s := flight.timeline.token(now)) is not None:
+        if (gap_s := state.timeline.token(now)) is not None:
             self.token_gap_s.observe(gap_s)
             return
-        self.first_token_s.observe(now - flight.timeline.arrived_at)
+        self.first_token_s.observe(now - state.timeline.arrived_at)
         if answer.leads:
             length = answer.query.prompt.length
             self.prompt_tokens += length
-            self.cached_tokens += min(flight.cached_tokens, length)
+            self.cached_tokens += min(state.cached_tokens, length)
 
     def _close(self, entry: Entry, error: ApiError | None) -> None:
         """With no error and no complete answers, its client has left."""
         now, answers = time.monotonic(), entry.choices.answers if entry.choices else []
         complete = error is None and bool(answers) and all(each.finish_reason for each in answers)
-        for flight in entry.flights:
-            timeline = flight.timeline
+        for state in entry.requests:
+            timeline = state.timeline
             timeline.end((complete and timeline.last_token_at) or now)
         self.requests += 1
         outcome: dict[str, object]
@@ -151,13 +151,13 @@ class Ledger:
         }
         log.log(level, "request %s", what, extra=about(request=entry.id, **fields))
 
-    def _completed(self, entry: Entry, answers: list[Answer], now: float) -> None:
-        for flight, answer in zip(entry.flights, answers, strict=True):
-            spent_s, tokens = flight.timeline.spent_s, len(answer.tokens)
+    def _completed(self, entry: Entry, answers: list[ChoiceOutput], now: float) -> None:
+        for state, answer in zip(entry.requests, answers, strict=True):
+            spent_s, tokens = state.timeline.spent_s, len(answer.tokens)
             self.finishes[answer.finish_reason] += 1
             self.prompt_length.observe(answer.query.prompt.length)
             self.answer_length.observe(tokens)
-            self.total_s.observe((flight.timeline.last_token_at or now) - entry.arrived_at)
+            self.total_s.observe((state.timeline.last_token_at or now) - entry.arrived_at)
             self.queue_s.observe(spent_s["queue"])
             self.prefill_s.observe(spent_s["encode"] + spent_s["prefill"] + spent_s["transfer"])
             self.decode_s.observe(spent_s["decode"])
@@ -186,8 +186,8 @@ def _timings(entry: Entry, now: float) -> dict[str, object]:
     """The phases are those of its first choice."""
     seconds = {"total_s": now - entry.arrived_at}
     actors = None
-    if entry.flights:
-        timeline = entry.flights[0].timeline
+    if entry.requests:
+        timeline = entry.requests[0].timeline
         if timeline.first_token_at is not None:
             seconds["first_token_s"] = timeline.first_token_at - entry.arrived_at
         seconds |= {f"{phase}_s": spent for phase, spent in timeline.spent_s.items() if spent}

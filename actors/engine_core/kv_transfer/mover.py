@@ -10,13 +10,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Protocol
 
-from actors.engine_core.kv_transfer.resharding import Piece
-from actors.engine_core.kv_transfer.transfer_state import Cargo
+from actors.engine_core.kv_transfer.resharding import HeadSlice
+from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.parallel.messages import GetKv, PutKv
 from actors.messages import kv_key
 from actors.transfer.client import Store, StoreError
 from npu.platform.errors import DeviceFault
-from supervisor.runtime.work_thread import Worker
+from supervisor.runtime.work_thread import WorkThread
 
 
 class KvCache(Protocol):
@@ -32,28 +32,28 @@ class Mover:
     """Its methods raise StoreError or MemoryError."""
 
     cache: KvCache
-    worker: Worker
+    worker: WorkThread
     # Those that this rank sends, or else those that it receives.
-    pieces: Sequence[Piece]
+    pieces: Sequence[HeadSlice]
     # Of one head and one token.
     head_bytes: int
     chunk_tokens: int
 
-    async def put(self, order: PutKv, store: Store, cargo: Cargo) -> None:
+    async def put(self, order: PutKv, store: Store, transfer_state: TransferState) -> None:
         starts = range(order.start, order.end, self.chunk_tokens)
         chunks = [(start, piece) for start in starts for piece in self.pieces]
 
-        def read(start: int, piece: Piece) -> memoryview:
+        def read(start: int, piece: HeadSlice) -> memoryview:
             end = min(start + self.chunk_tokens, order.end)
             return self.cache.read_kv(order.blocks, start, end, piece.heads)
 
-        copies = await cargo.run(self.worker, lambda: [read(*chunk) for chunk in chunks])
+        copies = await transfer_state.run(self.worker, lambda: [read(*chunk) for chunk in chunks])
         for (start, piece), data in zip(chunks, copies, strict=True):
             key = kv_key(order.id, start, piece.heads)
             await store.put(key, data, order.id, readers=len(piece.receivers))
-            cargo.shipped += 1
+            transfer_state.shipped += 1
 
-    async def get(self, order: GetKv, store: Store, cargo: Cargo) -> None:
+    async def get(self, order: GetKv, store: Store, transfer_state: TransferState) -> None:
         """Each piece has a stream of its own, so whatever fills the store is being taken out.
 
         Waiting for one sender's piece while another's filled the store would be a deadlock.
@@ -69,10 +69,10 @@ class Mover:
                     return  # the blocks may be another's already, before the news gets here
                 end = start + data.nbytes // (self.head_bytes * len(heads))
                 write = partial(self.cache.write_kv, order.blocks, start, end, data, heads)
-                await cargo.run(self.worker, write)
+                await transfer_state.run(self.worker, write)
                 del data, write  # not to be held through the next wait, nor by its error
                 start = end
-                cargo.shipped += 1
+                transfer_state.shipped += 1
 
         try:
             async with asyncio.TaskGroup() as streams:

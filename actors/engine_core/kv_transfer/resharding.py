@@ -5,7 +5,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 
-class Piece(NamedTuple):
+class HeadSlice(NamedTuple):
     """Heads that cross together: one rank puts them once, and each rank that holds them gets it."""
 
     heads: range
@@ -13,11 +13,11 @@ class Piece(NamedTuple):
     receivers: tuple[int, ...]
 
 
-def split(senders: Sequence[range], receivers: Sequence[range]) -> list[Piece]:
+def split(senders: Sequence[range], receivers: Sequence[range]) -> list[HeadSlice]:
     """Takes each rank's KV heads on either side, and cuts wherever either side does."""
     cuts = sorted({cut for heads in (*senders, *receivers) for cut in (heads.start, heads.stop)})
     return [
-        Piece(range(start, stop), _holders(senders, start)[0], _holders(receivers, start))
+        HeadSlice(range(start, stop), _holders(senders, start)[0], _holders(receivers, start))
         for start, stop in pairwise(cuts)
     ]
 

@@ -4,12 +4,12 @@ import asyncio
 from collections.abc import Callable
 from typing import TypeVar
 
-from supervisor.runtime.work_thread import Worker
+from supervisor.runtime.work_thread import WorkThread
 
 T = TypeVar("T")
 
 
-class Cargo:
+class TransferState:
     def __init__(self, id: str) -> None:
         self.id = id
         # Moves its tensors to or from the store.
@@ -19,7 +19,7 @@ class Cargo:
         # Pieces of its work that are on the worker thread, or queued for it.
         self.working = 0
 
-    async def run(self, worker: Worker, work: Callable[[], T]) -> T:
+    async def run(self, worker: WorkThread, work: Callable[[], T]) -> T:
         self.working += 1
         try:
             return await worker.run(work, subject=self.id)

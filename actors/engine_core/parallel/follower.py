@@ -5,10 +5,10 @@ from contextlib import suppress
 from functools import partial
 
 from actors.args import EngineArgs
-from actors.engine_core.kv_transfer.transfer_state import Cargo
-from actors.engine_core.model_worker import Share
-from actors.engine_core.parallel.messages import GetKv, Join, Moved, PutKv, Step, ToRank
-from actors.messages import Abort, Audit, Failed, Roster, Standing, Wait
+from actors.engine_core.kv_transfer.transfer_state import TransferState
+from actors.engine_core.model_worker import ModelWorker
+from actors.engine_core.parallel.messages import GetKv, Join, KvMoved, PutKv, Step, ToRank
+from actors.messages import Abort, Audit, Failed, RequestStatus, StatusReport, Wait
 from actors.transfer.client import StoreError, Stores
 from npu.batch import Chunk
 from npu.distributed.group import Group
@@ -20,17 +20,17 @@ from supervisor.runtime.context import Context
 log = logging.getLogger(__name__)
 
 
-class Rank(Actor):
+class Follower(Actor):
     args_type = EngineArgs
     inbox = ToRank
     faults = ("drop", "nan", "oom")
 
     def __init__(self, context: Context, args: EngineArgs) -> None:
         super().__init__(context, args)
-        self._share = Share(context, args)
+        self._share = ModelWorker(context, args)
         self._stores = Stores(context)
         # The requests whose KV this rank is moving.
-        self._errands: dict[str, Cargo] = {}
+        self._store_calls: dict[str, TransferState] = {}
         self._steps = 0
         self._short_of_memory = False
 
@@ -46,19 +46,23 @@ class Rank(Actor):
             case Step():
                 self.context.spawn(self._step(message))
             case PutKv(id) | GetKv(id):
-                errand = self._errands[id] = Cargo(id)
-                errand.task = self.context.spawn(self._move(message, errand, link))
+                store_call = self._store_calls[id] = TransferState(id)
+                store_call.task = self.context.spawn(self._move(message, store_call, link))
             case Abort(id):
-                if id in self._errands:
-                    self._errands.pop(id).cancel()
+                if id in self._store_calls:
+                    self._store_calls.pop(id).cancel()
             case Audit():
-                link.post(Roster([_standing(errand) for errand in self._errands.values()]))
+                link.post(
+                    StatusReport(
+                        [_request_status(store_call) for store_call in self._store_calls.values()]
+                    )
+                )
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
 
     def load(self) -> Load:
-        return Load(len(self._errands), counters={"steps": self._steps})
+        return Load(len(self._store_calls), counters={"steps": self._steps})
 
     async def _join(self, address: str) -> None:
         with suppress(ConnectionError):  # rank 0 has died, and takes this one along
@@ -70,19 +74,19 @@ class Rank(Actor):
         await self._share.worker.run(partial(self._compute, chunks), subject=step.subject)
         self._steps += 1
 
-    async def _move(self, order: PutKv | GetKv, errand: Cargo, link: Link) -> None:
+    async def _move(self, order: PutKv | GetKv, store_call: TransferState, link: Link) -> None:
         mover, store = self._share.mover, self._stores[order.store]
-        reply: Moved | Failed = Moved(order.id)
+        reply: KvMoved | Failed = KvMoved(order.id)
         try:
             if isinstance(order, PutKv):
-                await mover.put(order, store, errand)
+                await mover.put(order, store, store_call)
             else:
-                await mover.get(order, store, errand)
+                await mover.get(order, store, store_call)
         except StoreError as error:
             reply = error.failure(order.id)
         except MemoryError as error:
             reply = Failed.on_device(self.context.who, error, order.id)
-        self._errands.pop(order.id, None)
+        self._store_calls.pop(order.id, None)
         link.post(reply)
 
     # On the model's thread.
@@ -105,5 +109,5 @@ class Rank(Actor):
             raise MemoryError("out of memory (injected)")
 
 
-def _standing(errand: Cargo) -> Standing:
-    return Standing(errand.id, 0, Wait.PEER, errand.shipped, errand.working > 0)
+def _request_status(store_call: TransferState) -> RequestStatus:
+    return RequestStatus(store_call.id, 0, Wait.PEER, store_call.shipped, store_call.working > 0)

@@ -13,8 +13,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from actors.args import EngineArgs
-from actors.engine_core.parallel.messages import FromRank, Join, Moved, MoveKv, Step
-from actors.messages import Abort, Audit, Failed, Message, Roster, Standing
+from actors.engine_core.parallel.messages import FromRank, Join, KvMoved, MoveKv, Step
+from actors.messages import Abort, Audit, Failed, Message, RequestStatus, StatusReport
 from npu.batch import Chunk
 from npu.distributed.outline import Outline
 from npu.distributed.ranks import RankError
@@ -29,7 +29,7 @@ class _Move:
     done: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Crew:
+class Leader:
     def __init__(
         self, context: Context, args: EngineArgs, failed: Callable[[Failed], None]
     ) -> None:
@@ -40,7 +40,7 @@ class Crew:
         self._failed = failed
         self._loop = asyncio.get_running_loop()
         # Each with the Audits that it has yet to answer.
-        self._links: dict[Link, deque[asyncio.Future[Roster]]] = {}
+        self._links: dict[Link, deque[asyncio.Future[StatusReport]]] = {}
         self._moves: dict[str, _Move] = {}
         if self._names:
             self.rendezvous = os.memfd_create("vigil-rendezvous")
@@ -90,7 +90,7 @@ class Crew:
         if (move := self._moves.pop(id, None)) is not None and move.ranks_left:
             self._post(Abort(id))
 
-    def audit(self, own: Callable[[], Roster], reply: Callable[[Roster], None]) -> None:
+    def audit(self, own: Callable[[], StatusReport], reply: Callable[[StatusReport], None]) -> None:
         """Replies with rank 0's roster, and in it what the others are doing for each request.
 
         While a rank does not answer, neither does the replica, and so no request is charged.
@@ -98,33 +98,33 @@ class Crew:
         if not self._moves:
             reply(own())
             return
-        answers = [asyncio.Future[Roster]() for _ in self._links]
+        answers = [asyncio.Future[StatusReport]() for _ in self._links]
         for unanswered, answer in zip(self._links.values(), answers, strict=True):
             unanswered.append(answer)
         self._post(Audit([]))
 
         async def collect() -> None:
-            theirs = [each for answer in answers for each in (await answer).standings]
+            theirs = [each for answer in answers for each in (await answer).statuses]
             reply(_merged(own(), theirs))
 
         self._context.spawn(collect())
 
     async def _enlist(self, up: Up) -> None:
-        unanswered = deque[asyncio.Future[Roster]]()
+        unanswered = deque[asyncio.Future[StatusReport]]()
         link = await self._context.connect(up, FromRank, lambda got: self._hear(unanswered, got))
         if link is not None:
             self._links[link] = unanswered
             link.post(Join(self._address))
 
-    def _hear(self, unanswered: deque[asyncio.Future[Roster]], message: FromRank) -> None:
+    def _hear(self, unanswered: deque[asyncio.Future[StatusReport]], message: FromRank) -> None:
         match message:
-            case Roster():
+            case StatusReport():
                 unanswered.popleft().set_result(message)
             case _ if message.id not in self._moves:
                 pass  # it was aborted while the message was on its way
             case Failed():
                 self._failed(message)
-            case Moved(id):
+            case KvMoved(id):
                 self._moves[id].ranks_left -= 1
                 if not self._moves[id].ranks_left:
                     self._moves[id].done.set()
@@ -134,17 +134,17 @@ class Crew:
             link.post(order)
 
 
-def _merged(roster: Roster, others: Sequence[Standing]) -> Roster:
+def _merged(status_report: StatusReport, others: Sequence[RequestStatus]) -> StatusReport:
     working = {each.id for each in others if each.working}
     progress = Counter[str]()
     for each in others:
         progress[each.id] += each.progress
-    standings = [
+    statuses = [
         replace(
             each,
             progress=each.progress + progress[each.id],
             working=each.working or each.id in working,
         )
-        for each in roster.standings
+        for each in status_report.statuses
     ]
-    return replace(roster, standings=standings)
+    return replace(status_report, statuses=statuses)

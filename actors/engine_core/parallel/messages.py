@@ -8,7 +8,7 @@
 A rank's model thread takes the work in the order of the messages, so all caches see one history.
 """
 
-from actors.messages import Abort, About, Audit, Failed, Message, Roster
+from actors.messages import Abort, About, Audit, Failed, Message, StatusReport
 from npu.distributed.outline import Outline
 from supervisor.ipc.messages import Identity
 
@@ -41,9 +41,9 @@ class GetKv(MoveKv, frozen=True):
     pass
 
 
-class Moved(About, frozen=True):
+class KvMoved(About, frozen=True):
     pass
 
 
 ToRank = Join | Step | PutKv | GetKv | Abort | Audit
-FromRank = Moved | Failed | Roster
+FromRank = KvMoved | Failed | StatusReport

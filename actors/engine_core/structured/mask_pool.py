@@ -16,7 +16,7 @@ from actors.engine_core.structured.matcher import GrammarCursor, GrammarError, M
 from actors.grammar_tokens import grammar_tokenizer
 from npu.config.spec import ModelSpec
 from supervisor.runtime.context import Context
-from supervisor.runtime.work_thread import Phase, Worker
+from supervisor.runtime.work_thread import Phase, WorkThread
 
 QUICK_MASK_CPU_S = 0.01
 
@@ -32,7 +32,7 @@ Settled = Callable[[GrammarError | None], None]
 class _Line:
     """A thread, and the cursors that wait for it, each with the time at which it is due."""
 
-    def __init__(self, worker: Worker) -> None:
+    def __init__(self, worker: WorkThread) -> None:
         self.worker = worker
         self.due: dict[GrammarCursor, float] = {}
         self._joined = asyncio.Event()
@@ -47,7 +47,7 @@ class _Line:
             await self._joined.wait()
 
 
-class Masks:
+class MaskPool:
     """Keeps each cursor's mask up with its output. To be called on the event loop."""
 
     def __init__(self, context: Context, model: ModelSpec) -> None:

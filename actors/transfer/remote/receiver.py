@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from actors.messages import Collected, Delivered, Handle, Item, Parcel
+from actors.messages import Collected, Delivered, Handle, Item, Segment
 from actors.transfer.extents import cut
 from actors.transfer.remote.store_calls import HANGING_S, Download, Outcome
 
@@ -16,7 +16,7 @@ class Assembly:
     id: str
     item: Item
     # Those that are in the store.
-    parcels: deque[Parcel] = field(default_factory=deque)
+    segments: deque[Segment] = field(default_factory=deque)
     # Its pin in the inbox, once it has room.
     handle: Handle | None = None
     # Another request has brought the same embeddings meanwhile.
@@ -37,13 +37,13 @@ class Receiver:
         # For whom the errand is, and when it began.
         self._running: tuple[Assembly, float] | None = None
 
-    def add(self, parcel: Parcel) -> None:
-        key = parcel.id, parcel.item.key
-        if parcel.offset == 0:
-            self._assemblies[key] = Assembly(parcel.id, parcel.item)
+    def add(self, segment: Segment) -> None:
+        key = segment.id, segment.item.key
+        if segment.offset == 0:
+            self._assemblies[key] = Assembly(segment.id, segment.item)
             self._ask_room(self._assemblies[key])
         if (assembly := self._assemblies.get(key)) is not None:  # or else its request has failed
-            assembly.parcels.append(parcel)
+            assembly.segments.append(segment)
             self._skip_needless(assembly)
 
     def granted(self, assembly: Assembly, handle: Handle | None) -> None:
@@ -74,8 +74,10 @@ class Receiver:
         """Each errand is followed by `done`."""
         for assembly in self._ready():
             assert assembly.handle is not None
-            self._running, parcel = (assembly, now), assembly.parcels[0]
-            return Download(parcel.name, cut(assembly.handle.extents, parcel.offset, parcel.length))
+            self._running, segment = (assembly, now), assembly.segments[0]
+            return Download(
+                segment.name, cut(assembly.handle.extents, segment.offset, segment.length)
+            )
         return None
 
     def done(self, failure: Outcome, now: float) -> None:
@@ -94,19 +96,19 @@ class Receiver:
                 self.refused(victim, failure)
 
     def _ready(self) -> list[Assembly]:
-        return [each for each in self._assemblies.values() if each.handle and each.parcels]
+        return [each for each in self._assemblies.values() if each.handle and each.segments]
 
     def _is_wanted(self, assembly: Assembly) -> bool:
         return self._assemblies.get((assembly.id, assembly.item.key)) is assembly
 
     def _skip_needless(self, assembly: Assembly) -> None:
-        while assembly.needless and assembly.parcels:
+        while assembly.needless and assembly.segments:
             self._collect(assembly)
 
     def _collect(self, assembly: Assembly) -> None:
-        parcel, item = assembly.parcels.popleft(), assembly.item
-        self._tell(Collected(assembly.id, parcel.name))
-        if parcel.offset + parcel.length == item.size:
+        segment, item = assembly.segments.popleft(), assembly.item
+        self._tell(Collected(assembly.id, segment.name))
+        if segment.offset + segment.length == item.size:
             del self._assemblies[assembly.id, item.key]
             if assembly.handle is not None:
                 self._unpin(assembly.handle, item)

@@ -26,12 +26,12 @@ from actors.messages import (
     Item,
     Lease,
     Leased,
-    Parcel,
     Put,
     Refused,
+    RequestStatus,
     Seal,
+    Segment,
     Ship,
-    Standing,
     StoreCall,
     Unpin,
     Wait,
@@ -43,10 +43,10 @@ from actors.transfer.remote.sender import Sender, Shipment
 from actors.transfer.remote.store_calls import Outcome
 from supervisor.ipc.messages import Identity
 
-Outgoing = FromStore | Leased | Failed | Parcel | Collected | Delivered
+Outgoing = FromStore | Leased | Failed | Segment | Collected | Delivered
 
 
-class Exchange:
+class StoreRelay:
     def __init__(
         self,
         who: Identity,
@@ -71,7 +71,7 @@ class Exchange:
         self.sender = Sender(prefix, quota_bytes, self._tell, self._unpin_sent, put_failed)
         self.receiver = Receiver(self._ask_room, self._tell, self._unpin_received, get_failed)
         self._owners: dict[str, Identity] = {}
-        self._parcels_moved: Counter[str] = Counter()
+        self._segments_moved: Counter[str] = Counter()
         # Its own calls on the boxes, which are answered only after the box has done.
         self._numbers = itertools.count()
         self._calls: dict[int, Callable[[FromStore], None]] = {}
@@ -98,14 +98,14 @@ class Exchange:
                 self._outbox.call(caller, call)
         self._settle()
 
-    def hear(self, message: Ship | Parcel | Collected) -> None:
+    def hear(self, message: Ship | Segment | Collected) -> None:
         if message.id not in self._owners:
             return  # its lease has expired, and its owner has been told
         match message:
             case Ship(id, digests):
                 for digest in digests:
                     self._ship(id, digest, None)
-            case Parcel():
+            case Segment():
                 self.receiver.add(message)
             case Collected(name=name):
                 self.sender.collected(name, self._now())
@@ -139,12 +139,14 @@ class Exchange:
         self._inbox.reaped(who)
         self._settle()
 
-    def standings(self) -> list[Standing]:
+    def statuses(self) -> list[RequestStatus]:
         working = self.sender.working() | self.receiver.working()
-        merged: dict[str, Standing] = {}
-        for each in (*self._outbox.standings(), *self._inbox.standings()):
-            id, moved = each.id, self._parcels_moved[each.id]
-            other = merged.get(id) or Standing(id, each.arrival, Wait.PEER, moved, id in working)
+        merged: dict[str, RequestStatus] = {}
+        for each in (*self._outbox.statuses(), *self._inbox.statuses()):
+            id, moved = each.id, self._segments_moved[each.id]
+            other = merged.get(id) or RequestStatus(
+                id, each.arrival, Wait.PEER, moved, id in working
+            )
             merged[id] = replace(
                 other,
                 wait=other.wait if each.wait is Wait.PEER else each.wait,
@@ -160,7 +162,7 @@ class Exchange:
     def _drop(self, ids: list[str]) -> None:
         for id in ids:
             self._owners.pop(id, None)
-            del self._parcels_moved[id]
+            del self._segments_moved[id]
             self.sender.drop(id, self._now())
             self.receiver.drop(id)
         self._settle()
@@ -219,8 +221,8 @@ class Exchange:
             answer = self._answers.popleft()
             self._calls.pop(answer.call)(answer)
 
-    def _tell(self, message: Parcel | Collected | Delivered) -> None:
-        self._parcels_moved[message.id] += 1
+    def _tell(self, message: Segment | Collected | Delivered) -> None:
+        self._segments_moved[message.id] += 1
         self._reply(self._owners[message.id], message)
 
     def _fail(self, verb: str, direction: str, id: str, key: str, cause: str) -> None:

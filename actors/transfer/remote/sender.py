@@ -5,11 +5,11 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from actors.messages import Handle, Item, Parcel
+from actors.messages import Handle, Item, Segment
 from actors.transfer.extents import cut
 from actors.transfer.remote.store_calls import (
     HANGING_S,
-    PARCEL_EXPIRY_S,
+    SEGMENT_EXPIRY_S,
     Delete,
     Outcome,
     Upload,
@@ -17,8 +17,8 @@ from actors.transfer.remote.store_calls import (
 )
 
 # A little under a power of two, so that a store's own header does not round it up.
-PARCEL_BYTES = (1 << 20) - 256
-_SWEEP_PARCELS = 4
+SEGMENT_BYTES = (1 << 20) - 256
+_SWEEP_SEGMENTS = 4
 SWEEP_RETRY_S = 1.0
 
 
@@ -41,7 +41,7 @@ class Sender:
         self,
         prefix: str,
         quota_bytes: int,
-        announce: Callable[[Parcel], None],
+        announce: Callable[[Segment], None],
         unpin: Callable[[Handle, bool], None],
         fail: Callable[[str, str, str], None],
     ) -> None:
@@ -50,12 +50,12 @@ class Sender:
         self.put_bytes = 0  # in all its life
         self._names = (f"{prefix}-{number}" for number in itertools.count())
         self._quota_bytes = quota_bytes
-        self._parcel_bytes = max(1, min(PARCEL_BYTES, quota_bytes // 2))
+        self._segment_bytes = max(1, min(SEGMENT_BYTES, quota_bytes // 2))
         self._announce, self._unpin, self._fail = announce, unpin, fail
         self._queue: deque[Shipment] = deque()
         # Since when each item that is not yet sent has been waiting, for room or in the queue.
         self._due: dict[tuple[str, str], float] = {}
-        self._uncollected: dict[str, Parcel] = {}
+        self._uncollected: dict[str, Segment] = {}
         # The length of each parcel that is to be deleted, and when it will have expired anyway.
         self._garbage: dict[str, tuple[int, float]] = {}
         self._sweep_at = 0.0
@@ -70,11 +70,11 @@ class Sender:
         self._queue.append(shipment)
 
     def collected(self, name: str, now: float) -> None:
-        if (parcel := self._uncollected.pop(name, None)) is not None:
-            self._garbage[name] = parcel.length, now + PARCEL_EXPIRY_S
+        if (segment := self._uncollected.pop(name, None)) is not None:
+            self._garbage[name] = segment.length, now + SEGMENT_EXPIRY_S
 
     def drop(self, id: str, now: float) -> None:
-        for name in [name for name, parcel in self._uncollected.items() if parcel.id == id]:
+        for name in [name for name, segment in self._uncollected.items() if segment.id == id]:
             self.collected(name, now)
         self._halt(id)
 
@@ -83,36 +83,36 @@ class Sender:
         queued = {shipment.id for shipment in self._queue}
         if self._running is not None:
             return queued
-        return queued - {parcel.id for parcel in self._uncollected.values()}
+        return queued - {segment.id for segment in self._uncollected.values()}
 
     def next(self, now: float) -> Verify | Upload | Delete | None:
         """Each errand is followed by `done`."""
         self._forget([name for name, (_, gone_at) in self._garbage.items() if gone_at <= now])
         head = self._queue[0] if self._queue else None
-        length = min(self._parcel_bytes, head.item.size - head.sent) if head else 0
-        errand: Verify | Upload | Delete
-        if now >= self._sweep_at and len(self._garbage) >= (_SWEEP_PARCELS if head else 1):
-            errand, head = Delete(list(self._garbage)), None
+        length = min(self._segment_bytes, head.item.size - head.sent) if head else 0
+        store_call: Verify | Upload | Delete
+        if now >= self._sweep_at and len(self._garbage) >= (_SWEEP_SEGMENTS if head else 1):
+            store_call, head = Delete(list(self._garbage)), None
         elif head is None:
             return None
         elif not head.verified:
-            errand = Verify(head.item.key, head.handle.extents, head.item.checksum)
+            store_call = Verify(head.item.key, head.handle.extents, head.item.checksum)
         elif self.stored_bytes + length <= self._quota_bytes:
-            errand = Upload(next(self._names), cut(head.handle.extents, head.sent, length))
+            store_call = Upload(next(self._names), cut(head.handle.extents, head.sent, length))
             self.stored_bytes += length
             self.put_bytes += length
         elif self._garbage:
-            errand = Delete(list(self._garbage))
+            store_call = Delete(list(self._garbage))
         else:
             return None
-        self._running = errand, now, head
-        return errand
+        self._running = store_call, now, head
+        return store_call
 
     def done(self, failure: Outcome, now: float) -> None:
         assert self._running is not None
-        (errand, began, shipment), self._running = self._running, None
+        (store_call, began, shipment), self._running = self._running, None
         wanted = bool(self._queue) and self._queue[0] is shipment
-        match errand:
+        match store_call:
             case Delete(names) if failure is None:
                 self._forget(names)
             case Delete():
@@ -120,18 +120,18 @@ class Sender:
             case Upload(name, extents):
                 length = sum(length for _, length in extents)
                 if shipment and wanted and failure is None:
-                    parcel = Parcel(shipment.id, shipment.item, name, shipment.sent, length)
-                    self._uncollected[name] = parcel
+                    segment = Segment(shipment.id, shipment.item, name, shipment.sent, length)
+                    self._uncollected[name] = segment
                     shipment.sent += length
-                    self._announce(parcel)
+                    self._announce(segment)
                 else:  # even a put that failed may have landed
-                    self._garbage[name] = length, now + PARCEL_EXPIRY_S
+                    self._garbage[name] = length, now + SEGMENT_EXPIRY_S
         if shipment is not None:
             shipment.verified = True
             if not wanted or failure is not None or shipment.sent == shipment.item.size:
                 if wanted:
                     self._due.pop((shipment.id, self._queue.popleft().item.key), None)
-                self._unpin(shipment.handle, failure is not None and isinstance(errand, Verify))
+                self._unpin(shipment.handle, failure is not None and isinstance(store_call, Verify))
         if failure is not None:
             victims = {shipment.id: shipment.item.key} if shipment and wanted else {}
             if now - began > HANGING_S:

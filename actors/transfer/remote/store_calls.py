@@ -12,7 +12,7 @@ DEADLINE_S = 2.0
 # with it, so that no request sits through two time-outs.
 HANGING_S = 0.5
 # Only a backstop, for the parcels of a transfer actor that has died.
-PARCEL_EXPIRY_S = 120
+SEGMENT_EXPIRY_S = 120
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -23,36 +23,36 @@ class Setup(msgspec.Struct, frozen=True):
     port: int
 
 
-class _Errand(msgspec.Struct, frozen=True, tag=True):
+class _StoreCall(msgspec.Struct, frozen=True, tag=True):
     pass
 
 
-class Connect(_Errand, frozen=True):
+class Connect(_StoreCall, frozen=True):
     pass
 
 
-class Verify(_Errand, frozen=True):
+class Verify(_StoreCall, frozen=True):
     key: str
     extents: Extents
     checksum: int
 
 
-class Upload(_Errand, frozen=True):
+class Upload(_StoreCall, frozen=True):
     name: str
     extents: Extents
-    expiry_s: int = PARCEL_EXPIRY_S
+    expiry_s: int = SEGMENT_EXPIRY_S
 
 
-class Download(_Errand, frozen=True):
+class Download(_StoreCall, frozen=True):
     name: str
     extents: Extents
 
 
-class Delete(_Errand, frozen=True):
+class Delete(_StoreCall, frozen=True):
     names: list[str]
 
 
-Errand = Connect | Verify | Upload | Download | Delete
+StoreCall = Connect | Verify | Upload | Download | Delete
 # Why it failed, if it did.
 Outcome = str | None
 

@@ -9,7 +9,7 @@ from socket import socket, socketpair
 
 import msgspec
 
-from actors.transfer.remote.store_calls import DEADLINE_S, Errand, Outcome, Report, Setup
+from actors.transfer.remote.store_calls import DEADLINE_S, Outcome, Report, Setup, StoreCall
 from conf.hosts import split_address
 from conf.schema import TransferConf
 from supervisor.process.module_path import with_our_modules
@@ -25,7 +25,7 @@ _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_"
 _decode = msgspec.json.Decoder(Report).decode
 
 
-class Porter:
+class StoreClient:
     """Runs one errand at a time. Make it on the event loop: a child dies with its thread."""
 
     process: subprocess.Popen[bytes]
@@ -40,7 +40,7 @@ class Porter:
         self._clock = clock
         self._launch()
 
-    async def run(self, errand: Errand) -> Outcome:
+    async def run(self, store_call: StoreCall) -> Outcome:
         """Once this returns, the errand will touch the arena no more, however it went."""
         if self.process.poll() is not None:
             await self._replace()
@@ -49,7 +49,7 @@ class Porter:
             if (failure := (await self._report(_START_S)).failure) is not None:
                 await self._replace()
                 return failure
-        self._streams[1].write(msgspec.json.encode(errand) + b"\n")
+        self._streams[1].write(msgspec.json.encode(store_call) + b"\n")
         report = await self._report(DEADLINE_S)
         failure, now = report.failure, self._clock.now()
         self._failing_since = math.inf if failure is None else min(self._failing_since, now)

@@ -4,10 +4,10 @@ import asyncio
 from contextlib import suppress
 
 from actors.transfer.remote.receiver import Receiver
-from actors.transfer.remote.relay import Exchange
+from actors.transfer.remote.relay import StoreRelay
 from actors.transfer.remote.sender import SWEEP_RETRY_S, Sender
 from actors.transfer.remote.store_calls import Connect
-from actors.transfer.remote.store_client import Porter
+from actors.transfer.remote.store_client import StoreClient
 from conf.schema import TransferConf
 from supervisor.runtime.actor import CannotStart
 from supervisor.runtime.context import Context
@@ -15,23 +15,23 @@ from supervisor.runtime.context import Context
 _CONNECT_TRIES = 3
 
 
-class Porters:
+class StoreClients:
     def __init__(
-        self, context: Context, conf: TransferConf, exchange: Exchange, arena_fd: int
+        self, context: Context, conf: TransferConf, exchange: StoreRelay, arena_fd: int
     ) -> None:
         self._context = context
         self._conf = conf
         self._exchange = exchange
-        self._sides: list[tuple[Sender | Receiver, Porter, asyncio.Event]] = [
-            (side, Porter(conf, arena_fd, context.clock), asyncio.Event())
+        self._sides: list[tuple[Sender | Receiver, StoreClient, asyncio.Event]] = [
+            (side, StoreClient(conf, arena_fd, context.clock), asyncio.Event())
             for side in (exchange.sender, exchange.receiver)
         ]
 
     async def start(self) -> None:
         # Later, a store that is away fails only the requests that need it meanwhile.
         if self._context.who.incarnation == 0:
-            for _, porter, _ in self._sides:
-                await self._connect(porter)
+            for _, store_client, _ in self._sides:
+                await self._connect(store_client)
         for side in self._sides:
             self._context.spawn(self._run(*side))
 
@@ -39,17 +39,19 @@ class Porters:
         for _, _, changed in self._sides:
             changed.set()
 
-    async def _connect(self, porter: Porter) -> None:
+    async def _connect(self, store_client: StoreClient) -> None:
         for _ in range(_CONNECT_TRIES):
-            if (failure := await porter.run(Connect())) is None:
+            if (failure := await store_client.run(Connect())) is None:
                 return
         store = f"the {self._conf.backend} store at {self._conf.address} (transfer.address)"
         raise CannotStart(f"{store} cannot be used: {failure}")
 
-    async def _run(self, side: Sender | Receiver, porter: Porter, changed: asyncio.Event) -> None:
+    async def _run(
+        self, side: Sender | Receiver, store_client: StoreClient, changed: asyncio.Event
+    ) -> None:
         while True:
-            if (errand := side.next(self._context.clock.now())) is not None:
-                self._exchange.done(side, await porter.run(errand))
+            if (store_call := side.next(self._context.clock.now())) is not None:
+                self._exchange.done(side, await store_client.run(store_call))
                 continue
             changed.clear()
             with suppress(TimeoutError):

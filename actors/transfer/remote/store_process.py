@@ -22,10 +22,10 @@ from actors.transfer.remote.store_calls import (
     Connect,
     Delete,
     Download,
-    Errand,
     Outcome,
     Report,
     Setup,
+    StoreCall,
     Upload,
     Verify,
 )
@@ -44,10 +44,10 @@ def serve(actor: socket.socket, setup: Setup) -> None:
     else:
         answer(None)
         store = partial(_connected, client, setup)
-        arena, decoder = Arena(setup.arena_fd), msgspec.json.Decoder[Errand](Errand)
+        arena, decoder = Arena(setup.arena_fd), msgspec.json.Decoder[StoreCall](StoreCall)
         for line in actor.makefile("rb"):
             try:
-                answer(run_errand(decoder.decode(line), arena, store))
+                answer(run_store_call(decoder.decode(line), arena, store))
             except StoreFault as fault:
                 answer(str(fault), fault.spent)
 
@@ -57,8 +57,8 @@ def _connected(client: type[Backend], setup: Setup) -> Backend:
     return client(setup.host, setup.port, CLIENT_TIMEOUT_S)
 
 
-def run_errand(errand: Errand, arena: Arena, store: Callable[[], Backend]) -> Outcome:
-    match errand:
+def run_store_call(store_call: StoreCall, arena: Arena, store: Callable[[], Backend]) -> Outcome:
+    match store_call:
         case Connect():
             store()
         case Verify(key, extents, checksum):

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
-from npu.backends.cpu.core_sharing import Turn, Turns
+from npu.backends.cpu.core_sharing import CoreSharing, TimeSlice
 from npu.config.spec import DType
 from npu.platform.threads import cpu_budget
 from npu.runner.paging import Paging
@@ -24,7 +24,7 @@ class CpuBackend(Backend):
     """Raises ValueError for a shape or a block id that would take a kernel out of bounds."""
 
     def __init__(self, instruction_set: str, dtype: DType, tick: Callable[[str], None]) -> None:
-        self._turns = Turns(tick)
+        self._turns = CoreSharing(tick)
         super().__init__(self._turns.tick)
         self._kernels = import_module(f"npu.backends.cpu._{instruction_set}")
         self._threads = torch.get_num_threads()
@@ -35,7 +35,7 @@ class CpuBackend(Backend):
         self._recording: list[object] | None = None
         self.description = f"native {instruction_set} kernels, {dtype}, {self._threads} threads"
 
-    def turn(self, turn: Turn) -> AbstractContextManager[None]:
+    def turn(self, turn: TimeSlice) -> AbstractContextManager[None]:
         return self._turns.take(turn) if self._takes_turns else nullcontext()
 
     def prepare(self, linear: Linear) -> Kernel:

@@ -20,7 +20,7 @@ _LOOK_NS = 50_000_000  # a waiting worker ticks, and looks for itself, this ofte
 _NOBODY = -1
 
 
-class Turn(Enum):
+class TimeSlice(Enum):
     """For how many seconds a worker keeps the cores from one that waits.
 
     A decode step is seldom cut, and comes between any two other turns, which bounds the gaps in a
@@ -32,7 +32,7 @@ class Turn(Enum):
     BULK = 0.3
 
     @classmethod
-    def of_step(cls, sequences: int, tokens: int) -> "Turn":
+    def of_step(cls, sequences: int, tokens: int) -> "TimeSlice":
         if tokens == sequences:
             return cls.DECODE
         return cls.BULK if tokens >= _BULK_TOKENS else cls.BRIEF
@@ -75,7 +75,7 @@ def next_up(claims: Sequence[Claim], leaving: int, now: float) -> int:
     return min(waiting)[2] if waiting else _NOBODY
 
 
-class Turns:
+class CoreSharing:
     """One worker's side. Its `tick` stands in for the one that it is given."""
 
     def __init__(self, tick: Callable[[str], None], board: Board = _BOARD) -> None:
@@ -83,11 +83,11 @@ class Turns:
         self._board = board
         self._claims: list[Claim] = list(board.claims)
         self._own = _NOBODY
-        self._turn = Turn.BRIEF
+        self._turn = TimeSlice.BRIEF
         self._ends = 0.0
 
     @contextmanager
-    def take(self, turn: Turn) -> Iterator[None]:
+    def take(self, turn: TimeSlice) -> Iterator[None]:
         now, count = time.monotonic(), len(self._claims)
         places = ((os.getpid() + i) % count for i in range(count))
         self._own = next((i for i in places if not self._claims[i].is_live(now)), _NOBODY)
@@ -95,7 +95,7 @@ class Turns:
             yield
             return
         claim = self._claims[self._own]
-        self._turn, claim.decodes = turn, turn is Turn.DECODE
+        self._turn, claim.decodes = turn, turn is TimeSlice.DECODE
         try:
             self._wait(claim, "its turn at the cores")
             yield

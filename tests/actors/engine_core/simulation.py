@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from actors.engine_core.request_state import Job
 from actors.engine_core.scheduler import Limits, Scheduler, State
-from actors.messages import Image, Request, Roster
+from actors.messages import Image, Request, StatusReport
 from npu.batch import Sampling
 from npu.multimodal.layout import ImageLayout
 
@@ -107,9 +107,9 @@ class Engine:
     def in_state(self, *states):
         return [job for job in self.jobs.values() if job.sequence.state in states]
 
-    def roster(self):
-        standings = [job.standing() for job in self.jobs.values()]
-        return Roster(standings, self.steps, bool(self.running))
+    def status_report(self):
+        statuses = [job.request_status() for job in self.jobs.values()]
+        return StatusReport(statuses, self.steps, bool(self.running))
 
     def _plan(self):
         self._round, preempted = self.scheduler.plan()

@@ -28,9 +28,9 @@ from actors.messages import (
     GrammarFailed,
     Request,
     Reserve,
-    Roster,
     Scored,
     Started,
+    StatusReport,
     Token,
     Tokens,
     Wait,
@@ -40,8 +40,8 @@ from npu.batch import Sampling
 from npu.config.spec import read_spec
 from supervisor.ipc.messages import Identity, Work
 from supervisor.runtime.fault_injection import Faults
-from supervisor.runtime.progress import Page
-from supervisor.runtime.work_thread import Phase, Worker
+from supervisor.runtime.progress import ProgressPage
+from supervisor.runtime.work_thread import Phase, WorkThread
 
 API, DECODE = Identity("api-0", 0), Identity("decode-0", 0)
 PROMPT = list(range(1000, 1040))
@@ -57,7 +57,7 @@ class Engine:
         self.spec, self.tasks, self.reports = spec, [], []
         self.heard, self._mail = defaultdict(list), asyncio.Event()
         with os.fdopen(os.memfd_create("page")) as file:
-            lanes = map(Page(file.fileno()).lane, (1, 2, 3))
+            slots = map(ProgressPage(file.fileno()).slot, (1, 2, 3))
         phase = Phase("any", 60)
         context = SimpleNamespace(
             who=DECODE,
@@ -66,7 +66,7 @@ class Engine:
             loading=phase,
             warming_up=phase,
             compiling=phase,
-            worker=lambda name: Worker(name, next(lanes), Faults(), 3),
+            worker=lambda name: WorkThread(name, next(slots), Faults(), 3),
             spawn=self._spawn,
             tell_supervisor=self.reports.append,
         )
@@ -101,9 +101,9 @@ class Engine:
     def of(self, id, kind):
         return [each for each in self.heard[id] if isinstance(each, kind)]
 
-    def roster(self):
+    def status_report(self):
         self.send(Audit([]))
-        return self.of(None, Roster)[-1]
+        return self.of(None, StatusReport)[-1]
 
     async def until(self, condition):
         async with asyncio.timeout(60):
@@ -299,8 +299,8 @@ async def test_a_late_mask_holds_its_own_sequence_alone_and_changes_no_token(eng
     await engine.generate(max_tokens=3)
     for _ in range(3):
         await engine.generate(max_tokens=2)
-        watch.heard(DECODE, roster := engine.roster())
-        assert [standing.wait for standing in roster.standings] == [Wait.GRAMMAR]
+        watch.heard(DECODE, status_report := engine.status_report())
+        assert [request_status.wait for request_status in status_report.statuses] == [Wait.GRAMMAR]
         assert not watch.judge({id: [DECODE]}, elapsed_s=10, limit_s=3)
     assert len(engine.of(id, Token)) == after
     gate.opened.set()
@@ -335,7 +335,7 @@ async def test_a_mask_that_is_ready_by_the_draw_costs_no_step(engine, monkeypatc
     monkeypatch.setattr(GrammarCursor, "catch_up", during_the_step)
     monkeypatch.setattr(runner, "step", slow_step)
     tokens = await engine.generate(grammar=WORDS)
-    assert engine.roster().steps == len(tokens)
+    assert engine.status_report().steps == len(tokens)
 
 
 async def test_an_abort_during_a_mask_frees_everything(engine, gate):

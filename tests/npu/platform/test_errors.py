@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from npu.platform.errors import DeviceFault, Guard, is_lasting, is_memory_fault
+from npu.platform.errors import DeviceFault, ErrorGuard, is_lasting, is_memory_fault
 
 REFUSED = "NPU out of memory. Tried to allocate 2.00 GiB (NPU 0; 60.96 GiB total capacity)"
 QUEUED = "The Inner error is reported as above. The process exits for this inner error"
@@ -12,7 +12,7 @@ def coded(code, words=""):
 
 
 def verdict(error):
-    with pytest.raises(BaseException) as raised, Guard("npu:1"):
+    with pytest.raises(BaseException) as raised, ErrorGuard("npu:1"):
         raise error
     return raised.value
 
@@ -66,7 +66,7 @@ def test_a_users_words_in_a_crash_are_no_memory_fault():
 
 
 def test_after_a_fault_that_nobody_saw_no_more_work_begins():
-    guard = Guard("npu:0")
+    guard = ErrorGuard("npu:0")
     with pytest.raises(DeviceFault), guard:
         raise coded(507011)
     with pytest.raises(DeviceFault, match="507011"), guard:

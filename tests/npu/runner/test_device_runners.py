@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from bench.checkpoints.builders import FAMILIES, VOCAB, qwen2_5_vl
 from npu.backends import opening
 from npu.backends.accelerator import Accelerator
-from npu.batch import Chunk, Rules, Sampling, Scoring
+from npu.batch import Chunk, LogitsConstraints, Sampling, Scoring
 from npu.config.footprint import language_weights
 from npu.config.spec import read_spec
 from npu.distributed.shard import Shard
@@ -92,8 +92,14 @@ def test_a_late_mask_or_nan_touches_its_own_draw_alone(both, spec):
     runner.write_kv([2], 0, 1, nan.view(np.uint8).data)
     late, masked, spoiled = runner.step(
         [
-            Chunk([1], 0, [0], TOP, rules=Rules([1], mask=lambda: None)),
-            Chunk([1], 0, [1], TOP, rules=Rules([1], mask=lambda: bytes([4]) + bytes(VOCAB // 8))),
+            Chunk([1], 0, [0], TOP, rules=LogitsConstraints([1], mask=lambda: None)),
+            Chunk(
+                [1],
+                0,
+                [1],
+                TOP,
+                rules=LogitsConstraints([1], mask=lambda: bytes([4]) + bytes(VOCAB // 8)),
+            ),
             Chunk([1], 1, [2], Sampling(1.0, 0.5)),
         ]
     )

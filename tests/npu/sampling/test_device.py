@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from npu.backends.accelerator import Accelerator
-from npu.batch import Rules, Sampling
+from npu.batch import LogitsConstraints, Sampling
 from npu.sampling.cpu import sample
 from npu.sampling.device import Ask, Sampler
 from npu.sampling.logits import adjust
@@ -44,12 +44,12 @@ def test_a_draw_does_not_depend_on_its_batch(sampler):
 
 
 def test_bias_penalties_masks_and_bans_are_the_hosts(sampler):
-    rules = Rules([1, 2, 2, 7, 7, 7, 20], generated=4, banned=[0, 9])
+    rules = LogitsConstraints([1, 2, 2, 7, 7, 7, 20], generated=4, banned=[0, 9])
     penalties = {"presence_penalty": 0.5, "frequency_penalty": -0.3, "repetition_penalty": 1.7}
     asks = [
         Ask(Sampling(logit_bias={2: 3.0, 20: -100.0}, **penalties), rules, MASK, 0),
         Ask(Sampling(**penalties), None, None, 0),
-        Ask(Sampling(), Rules([], banned=[0]), bytes([1, 0, 0]), 0),
+        Ask(Sampling(), LogitsConstraints([], banned=[0]), bytes([1, 0, 0]), 0),
         Ask(Sampling(repetition_penalty=1e300), rules, None, 0),
     ]
     for scores, ask in zip(sampler._adjust(LOGITS.repeat(4, 1), asks), asks, strict=True):
@@ -60,11 +60,14 @@ def test_bias_penalties_masks_and_bans_are_the_hosts(sampler):
 
 @pytest.mark.parametrize("temperature", [1e-300, 1e300])
 def test_no_temperature_draws_what_a_mask_forbids(sampler, temperature):
-    asks = [Ask(Sampling(temperature, 0.9), Rules([]), bytes([0, 6, 0]), i) for i in range(20)]
+    asks = [
+        Ask(Sampling(temperature, 0.9), LogitsConstraints([]), bytes([0, 6, 0]), i)
+        for i in range(20)
+    ]
     assert set(sampler(LOGITS.repeat(20, 1), asks).tolist()) <= {9, 10}
 
 
 def test_a_token_outside_the_vocabulary_never_reaches_the_device(sampler):
-    ask = Ask(Sampling(logit_bias={VOCAB: 1.0}), Rules([]), None, 0)
+    ask = Ask(Sampling(logit_bias={VOCAB: 1.0}), LogitsConstraints([]), None, 0)
     with pytest.raises(IndexError, match="outside the vocabulary"):
         sampler(LOGITS.repeat(2, 1), [ask, ask._replace(rules=None)])

@@ -8,7 +8,7 @@ import pytest
 import torch
 from transformers import generation as hf
 
-from npu.batch import Draw, Rules, Sampling
+from npu.batch import LogitsConstraints, SampledToken, Sampling
 from npu.sampling.logits import adjust, draw
 
 VOCAB = 203
@@ -24,7 +24,7 @@ def mask_of(*tokens):
 
 def drawn(logits, sampling, rules=None, position=0):
     logprobs = torch.from_numpy(logits).log_softmax(0)
-    best = Draw(int(logits.argmax()), float(logprobs.max()))
+    best = SampledToken(int(logits.argmax()), float(logprobs.max()))
     return draw(logits, best, sampling, rules, position)
 
 
@@ -48,14 +48,14 @@ def test_the_bias_comes_first_and_only_the_repetition_penalty_counts_the_prompt(
     sampling = Sampling(
         frequency_penalty=0.3, presence_penalty=-1.1, repetition_penalty=repetition, logit_bias=bias
     )
-    scores = adjust(logits, sampling, Rules(prompt + output, len(output)), None)
+    scores = adjust(logits, sampling, LogitsConstraints(prompt + output, len(output)), None)
     np.testing.assert_allclose(scores, expected, atol=1e-5)
     np.testing.assert_array_equal(logits, random_logits())
 
 
 def test_before_any_output_there_is_nothing_to_count():
     sampling = Sampling(frequency_penalty=2, presence_penalty=2)
-    scores = adjust(random_logits(), sampling, Rules([1, 2, 3], 0), None)
+    scores = adjust(random_logits(), sampling, LogitsConstraints([1, 2, 3], 0), None)
     np.testing.assert_array_equal(scores, random_logits())
 
 
@@ -75,7 +75,7 @@ def test_draws_follow_the_distribution_that_the_filters_leave(top_k, min_p, top_
         hf.TopPLogitsWarper(top_p),
     ).softmax(0)
     sampling, mask = Sampling(1.3, top_p, seed=7, top_k=top_k, min_p=min_p), mask_of(*allowed)
-    rules = Rules([0], mask=lambda: mask) if masked else None
+    rules = LogitsConstraints([0], mask=lambda: mask) if masked else None
     tokens = [drawn(logits, sampling, rules, position).token for position in range(1500)]
     shares = np.bincount(tokens, minlength=VOCAB) / len(tokens)
     np.testing.assert_array_equal(shares > 0, expected > 0)
@@ -87,7 +87,9 @@ def test_log_probabilities_are_the_models_own_whatever_steered_the_draw():
     expected = torch.from_numpy(logits).log_softmax(0)
     sampling = Sampling(0.2, logit_bias={9: 100}, repetition_penalty=2, top_logprobs=4)
     result = drawn(
-        logits, sampling, Rules([9, int(logits.argmax())], 2, mask=lambda: mask_of(8, 9))
+        logits,
+        sampling,
+        LogitsConstraints([9, int(logits.argmax())], 2, mask=lambda: mask_of(8, 9)),
     )
     assert (result.token, result.logprob) == (9, pytest.approx(float(expected[9]), abs=1e-5))
     values, tokens = expected.topk(4)
@@ -117,22 +119,26 @@ def test_no_bias_penalty_or_ban_takes_the_last_token_that_a_mask_allows(
         repetition_penalty=repetition,
         logit_bias={8: 100, 7: -1},
     )
-    result = drawn(logits, sampling, Rules([7, 8], 2, banned=[7], mask=lambda: mask_of(7)))
+    result = drawn(
+        logits, sampling, LogitsConstraints([7, 8], 2, banned=[7], mask=lambda: mask_of(7))
+    )
     assert result.token == 7
     assert not math.isnan(result.logprob)
 
 
 def test_a_banned_token_loses_to_any_other():
-    rules = Rules([0], banned=[7], mask=lambda: mask_of(7, 8))
+    rules = LogitsConstraints([0], banned=[7], mask=lambda: mask_of(7, 8))
     assert drawn(random_logits(), Sampling(logit_bias={7: 100, 8: -100}), rules).token == 8
 
 
 def test_nothing_is_drawn_while_the_mask_is_not_ready():
-    assert drawn(random_logits(), Sampling(), Rules([0], mask=lambda: None)) is None
+    assert drawn(random_logits(), Sampling(), LogitsConstraints([0], mask=lambda: None)) is None
 
 
 def test_a_mask_does_not_hide_nan_logits():
     logits = random_logits()
     logits[3] = np.nan
-    result = drawn(logits, Sampling(1, top_logprobs=2), Rules([0], mask=lambda: mask_of(7)))
+    result = drawn(
+        logits, Sampling(1, top_logprobs=2), LogitsConstraints([0], mask=lambda: mask_of(7))
+    )
     assert math.isnan(result.logprob)

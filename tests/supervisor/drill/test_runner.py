@@ -1,7 +1,7 @@
 import pytest
 
 from supervisor.drill.faults import FAULTS
-from supervisor.drill.injection import Strike
+from supervisor.drill.injection import Injection
 from supervisor.drill.runner import Plan
 
 FAULT = {fault.kind: fault for fault in FAULTS}
@@ -19,14 +19,14 @@ PLAN = Plan((), 1, 0.25, {"encoder": (2, 10), "decode": (2, 3)}, load_s=5)
     ],
 )
 def test_the_bound_on_an_error_follows_the_confs_time_outs(kind, role, bound_s):
-    assert PLAN.misses(FAULT[kind], role, Strike(bound_s, 0, 0, [])) == []
-    (miss,) = PLAN.misses(FAULT[kind], role, Strike(bound_s + 0.01, 0, 0, []))
+    assert PLAN.misses(FAULT[kind], role, Injection(bound_s, 0, 0, [])) == []
+    (miss,) = PLAN.misses(FAULT[kind], role, Injection(bound_s + 0.01, 0, 0, []))
     assert miss.startswith("the error took")
 
 
 def test_a_restart_may_take_the_load_time_more():
-    assert PLAN.misses(FAULT["crash"], "decode", Strike(0.1, 8, 0, [])) == []
-    (miss,) = PLAN.misses(FAULT["crash"], "decode", Strike(0.1, 8.1, 0, []))
+    assert PLAN.misses(FAULT["crash"], "decode", Injection(0.1, 8, 0, [])) == []
+    (miss,) = PLAN.misses(FAULT["crash"], "decode", Injection(0.1, 8.1, 0, []))
     assert miss == "the restart took 8.10 s, against 8"
 
 

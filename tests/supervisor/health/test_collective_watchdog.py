@@ -5,7 +5,7 @@ from signal import SIGKILL
 
 import pytest
 
-from supervisor.health.collective_watchdog import Lockstep
+from supervisor.health.collective_watchdog import CollectiveWatchdog
 from supervisor.health.watchdog import Usage
 from supervisor.tree.spec import ActorSpec, GroupSpec, Timeouts
 from tests.supervisor.health.test_watchdog import ASLEEP, LOOK_S, LOOP, WORKER, Watched
@@ -17,15 +17,15 @@ class Group:
     def __init__(self, **options):
         self.members = {name: Watched(**options) for name in "abc"}
         specs = tuple(ActorSpec(name, "") for name in self.members)
-        self.lockstep = Lockstep(GroupSpec("group", "one_for_all", specs))
+        self.collective_watchdog = CollectiveWatchdog(GroupSpec("group", "one_for_all", specs))
         self.put("ab", 8, waiting=True)
         self.put("c", 7)
 
     def put(self, names, collective, *, waiting=False, allowance_s=3, phase=""):
         for member in map(self.members.get, names):
             member.expect(WORKER, allowance_s, phase)
-            lane = member.lanes[WORKER]
-            member.lanes[WORKER] = replace(lane, collective=collective, waiting=waiting)
+            slot = member.slots[WORKER]
+            member.slots[WORKER] = replace(slot, collective=collective, waiting=waiting)
 
     def run(self, seconds, **c):
         """The first verdicts within `seconds`. The options are for `c`."""
@@ -34,8 +34,10 @@ class Group:
                 name: member.run(LOOK_S, **c if name == "c" else {})
                 for name, member in self.members.items()
             }
-            strides = {name: member.watchdog.stride for name, member in self.members.items()}
-            verdicts |= self.lockstep.observe(strides, verdicts)
+            progress_by_rank = {
+                name: member.watchdog.rank_progress for name, member in self.members.items()
+            }
+            verdicts |= self.collective_watchdog.observe(progress_by_rank, verdicts)
             if found := {name: verdict for name, verdict in verdicts.items() if verdict}:
                 return found
         return {}

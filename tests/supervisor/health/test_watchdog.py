@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 
 from supervisor.health.watchdog import Usage, Watchdog
-from supervisor.runtime.progress import LANES, LaneState, Vitals
+from supervisor.runtime.progress import SLOTS, SlotState, Vitals
 from supervisor.tree.spec import Timeouts
 from tests.seeded import seeded
 
@@ -19,20 +19,20 @@ class Watched:
         self.watchdog = Watchdog(Timeouts())
         self.ready = ready
         self.heartbeats = 0
-        self.lanes = [LaneState(0, None)] * LANES
+        self.slots = [SlotState(0, None)] * SLOTS
         if ready:
             self.expect(LOOP, 3.25)
 
-    def expect(self, lane, allowance_s, phase=""):
-        self.lanes[lane] = LaneState(self.lanes[lane].ticks + 1, allowance_s, "layer 9", phase)
+    def expect(self, slot, allowance_s, phase=""):
+        self.slots[slot] = SlotState(self.slots[slot].ticks + 1, allowance_s, "layer 9", phase)
 
     def run(self, seconds, *, beats=True, ticks=(LOOP,), usage=ASLEEP):
         """The first verdict within `seconds`, if any."""
         for _ in range(round(seconds / LOOK_S)):
             self.heartbeats += beats
-            for lane in ticks:
-                self.lanes[lane] = replace(self.lanes[lane], ticks=self.lanes[lane].ticks + 1)
-            vitals = Vitals(self.heartbeats, tuple(self.lanes))
+            for slot in ticks:
+                self.slots[slot] = replace(self.slots[slot], ticks=self.slots[slot].ticks + 1)
+            vitals = Vitals(self.heartbeats, tuple(self.slots))
             if verdict := self.watchdog.observe(vitals, LOOK_S, usage, ready=self.ready):
                 return verdict
         return None

@@ -1,6 +1,13 @@
 import pytest
 
-from supervisor.tree.restart_policy import LONGEST_BACKOFF_S, Failed, GiveUp, Kill, Policy, Start
+from supervisor.tree.restart_policy import (
+    LONGEST_BACKOFF_S,
+    Failed,
+    GiveUp,
+    Kill,
+    RestartPolicy,
+    Start,
+)
 from supervisor.tree.spec import ActorSpec, GroupSpec, Intensity
 from tests.seeded import seeded
 
@@ -10,7 +17,7 @@ def group(names, strategy="one_for_one", **options):
 
 
 def policy_of(*nodes, max_restarts=2):
-    return Policy(GroupSpec("root", "one_for_one", nodes), Intensity(max_restarts, 100))
+    return RestartPolicy(GroupSpec("root", "one_for_one", nodes), Intensity(max_restarts, 100))
 
 
 def live(policy, name, start, *, ready=None, death):

@@ -18,7 +18,7 @@ import msgspec
 from actors.api.errors import ApiError
 from actors.api.inputs.grammar.constraint import Constraint
 from actors.api.inputs.grammar.worker import MAX_COMPILE_MEMORY_BYTES, Compiled, Refused, Setup
-from actors.api.inputs.grammar.worker_pool import Lane, WorkerDied
+from actors.api.inputs.grammar.worker_pool import WorkerDied, WorkerPool
 from npu.config.spec import ModelSpec
 from supervisor.runtime.clock import AwakeClock
 
@@ -46,8 +46,8 @@ class GrammarCompiler:
         """Starts nothing yet. Its processes die with this one."""
         self._clock = clock
         self._limits = limits = limits or CompileLimits()
-        self._quick = Lane(Setup(os.getpid(), model, limits.quick_cpu_s, niceness=0), width=2)
-        self._slow = Lane(Setup(os.getpid(), model, limits.slow_cpu_s, niceness=5), width=1)
+        self._quick = WorkerPool(Setup(os.getpid(), model, limits.quick_cpu_s, niceness=0), width=2)
+        self._slow = WorkerPool(Setup(os.getpid(), model, limits.slow_cpu_s, niceness=5), width=1)
         self._running: dict[bytes, _Shared] = {}
         # Refusals too: a client that retries a costly schema costs nothing the second time.
         self._cache: OrderedDict[bytes, Compiled | Refused] = OrderedDict()
@@ -102,7 +102,7 @@ class GrammarCompiler:
         deadline_s = self._limits.deadline_s
         try:
             async with self._clock.timeout(deadline_s):
-                outcome = await self._through_the_lanes(source, param)
+                outcome = await self._through_the_pools(source, param)
         except TimeoutError:
             message = f"The server is too busy to compile {param} within {deadline_s:g} s"
             raise ApiError(429, message, code="overloaded") from None
@@ -112,16 +112,16 @@ class GrammarCompiler:
         self._remember(key, outcome)
         return outcome
 
-    async def _through_the_lanes(self, source: bytes, param: str) -> Compiled | Refused:
-        for lane in (self._quick, self._slow):
+    async def _through_the_pools(self, source: bytes, param: str) -> Compiled | Refused:
+        for pool in (self._quick, self._slow):
             try:
-                return await lane.compile(source)
+                return await pool.compile(source)
             except WorkerDied as death:
                 # Rust aborts when it runs out of memory, and faults when it runs out of stack.
                 if death.compiling and death.signal in (signal.SIGABRT, signal.SIGSEGV):
                     memory = f"{MAX_COMPILE_MEMORY_BYTES >> 30} GiB of memory"
                     return _too_complex(param, f"overflows the stack, or needs over {memory}")
-                if lane is self._slow and death.signal != signal.SIGPROF:
+                if pool is self._slow and death.signal != signal.SIGPROF:
                     raise
         return _too_complex(param, f"takes more than {self._limits.slow_cpu_s:g} s of CPU time")
 

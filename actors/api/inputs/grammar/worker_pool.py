@@ -25,7 +25,7 @@ class WorkerDied(Exception):
         self.compiling = compiling
 
 
-class Lane:
+class WorkerPool:
     """Up to `width` workers with the same limits, each started when it is first needed.
 
     The caller bounds every wait. Cancelling a compile kills its worker, as nothing else stops one.

@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import msgspec
 
-from actors.api.lifecycle.output import Piece
+from actors.api.lifecycle.output import OutputDelta
 from actors.api.openai.request.options import Options
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
@@ -54,11 +54,11 @@ class Response(ABC):
         # All that stands before a chunk's choice.
         self._opening = self._encode(self.chunk_object, choices=[]).removesuffix(b"]}")
 
-    def whole(self, pieces: Sequence[Piece], usage: Usage) -> bytes:
+    def whole(self, pieces: Sequence[OutputDelta], usage: Usage) -> bytes:
         choices = [frozen(self._whole_choice(piece)) for piece in pieces]
         return self._encode(self.whole_object, choices=choices, usage=usage.json())
 
-    def chunks(self, pieces: Sequence[Piece], usage: Usage | None) -> list[bytes]:
+    def chunks(self, pieces: Sequence[OutputDelta], usage: Usage | None) -> list[bytes]:
         """Without SSE framing. Each has one choice, since many clients read only the first.
 
         `usage` is needed only with `continuous_usage`.
@@ -76,15 +76,15 @@ class Response(ABC):
     def usage_chunk(self, usage: Usage) -> bytes:
         return self._encode(self.chunk_object, choices=[], usage=usage.json())
 
-    def cost(self, piece: Piece) -> int:
+    def cost(self, piece: OutputDelta) -> int:
         """About how many JSON objects it takes to write."""
         return len(piece.draws) * (1 + self.options.sampling.top_logprobs)
 
     @abstractmethod
-    def _whole_choice(self, piece: Piece) -> Json: ...
+    def _whole_choice(self, piece: OutputDelta) -> Json: ...
 
     @abstractmethod
-    def _chunk_choice(self, piece: Piece) -> Json | None:
+    def _chunk_choice(self, piece: OutputDelta) -> Json | None:
         """None if there is nothing to say yet."""
 
     def _encode(self, kind: str, **fields: object) -> bytes:

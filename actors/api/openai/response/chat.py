@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
 from actors.api.inputs.tools.calls import ToolCallDelta, ToolCallStream
-from actors.api.lifecycle.output import Piece
+from actors.api.lifecycle.output import OutputDelta
 from actors.api.openai.request.options import Options
 from actors.api.openai.response.base import LOWEST_LOGPROB, Json, Response, frozen
 from actors.messages import Token
@@ -18,7 +18,7 @@ class _Choice:
     # Their text is held back as the start of a tool call, perhaps.
     unsent_draws: list[Token] = field(default_factory=list)
 
-    def read(self, piece: Piece) -> tuple[str, list[ToolCallDelta], str | None]:
+    def read(self, piece: OutputDelta) -> tuple[str, list[ToolCallDelta], str | None]:
         """The piece as content, tool calls and a finish reason."""
         if self.calls is None:
             return piece.text, [], piece.finish_reason
@@ -52,7 +52,7 @@ class ChatResponse(Response):
         self._only_text = tool_calls is None and not options.logprobs
         self._choices = [_Choice(tool_calls() if tool_calls else None) for _ in range(options.n)]
 
-    def _whole_choice(self, piece: Piece) -> Json:
+    def _whole_choice(self, piece: OutputDelta) -> Json:
         content, calls, finish_reason = self._choices[piece.index].read(piece)
         message: Json = {"role": "assistant", "content": content, "refusal": None}
         if calls:
@@ -60,7 +60,7 @@ class ChatResponse(Response):
             message["tool_calls"] = list(_joined(calls).values())
         return self._choice(piece.index, {"message": message}, piece.draws, finish_reason)
 
-    def _chunk_choice(self, piece: Piece) -> Json | None:
+    def _chunk_choice(self, piece: OutputDelta) -> Json | None:
         choice = self._choices[piece.index]
         if choice.role_sent and self._only_text and piece.text and not piece.finish_reason:
             delta: Json = {"content": piece.text}

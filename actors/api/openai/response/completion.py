@@ -4,12 +4,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
-from actors.api.lifecycle.output import Piece
+from actors.api.lifecycle.output import OutputDelta
 from actors.api.openai.request.completion import CompletionRequest
 from actors.api.openai.response.base import LOWEST_LOGPROB, Json, Response, frozen
 from actors.api.openai.response.text_stream import TextStream
 from actors.messages import Token
-from npu.batch import Draw
+from npu.batch import SampledToken
 
 
 @dataclass(slots=True)
@@ -43,12 +43,12 @@ class CompletionResponse(Response):
         self._vocabulary = vocabulary
         self._cursors: dict[int, _Cursor] = {}  # of the choices that have begun
 
-    def cost(self, piece: Piece) -> int:
+    def cost(self, piece: OutputDelta) -> int:
         echoes = self._request.echo and piece.index not in self._cursors
         tokens = len(piece.draws) + (piece.prompt.length if echoes else 0)
         return tokens * (1 + self.options.sampling.top_logprobs)
 
-    def _whole_choice(self, piece: Piece) -> Json:
+    def _whole_choice(self, piece: OutputDelta) -> Json:
         logprobs = _Logprobs() if self.options.logprobs else None
         echo = ""
         if piece.index not in self._cursors:
@@ -67,7 +67,7 @@ class CompletionResponse(Response):
 
     _chunk_choice = _whole_choice
 
-    def _echo(self, piece: Piece, logprobs: _Logprobs | None) -> str:
+    def _echo(self, piece: OutputDelta, logprobs: _Logprobs | None) -> str:
         sent = self._request.prompts[piece.index // self.options.n]
         [tokens] = piece.prompt.runs
         text = sent if isinstance(sent, str) else self._vocabulary.decode(sent)
@@ -85,7 +85,9 @@ class CompletionResponse(Response):
             self._add(logprobs, piece.prompt.scores, cursor)
         return text
 
-    def _add(self, logprobs: _Logprobs, draws: Iterable[Draw | Token], cursor: _Cursor) -> None:
+    def _add(
+        self, logprobs: _Logprobs, draws: Iterable[SampledToken | Token], cursor: _Cursor
+    ) -> None:
         for draw in draws:
             likeliest: dict[str, float] = {}
             for token, logprob in (*draw.top, (draw.token, draw.logprob)):

@@ -6,7 +6,7 @@ from aiohttp import web
 
 from actors.api.http.app import make_app
 from actors.api.http.server import Runner
-from actors.api.telemetry.request_stats import CHAT, Ledger
+from actors.api.telemetry.request_stats import CHAT, RequestStats
 from conf.schema import ApiConf
 from supervisor.telemetry.logs import Lines
 
@@ -22,8 +22,10 @@ async def test_a_bug_ends_its_request_and_logs_the_place_but_not_the_prompt(capl
             await response.write(b"begun")
         raise KeyError(await request.text())
 
-    ledger = Ledger(16, on_failure=lambda name, error: None)
-    runner = Runner(make_app(ApiConf(), [web.post(CHAT, buggy)], ledger.record), lambda: None)
+    request_stats = RequestStats(16, on_failure=lambda name, error: None)
+    runner = Runner(
+        make_app(ApiConf(), [web.post(CHAT, buggy)], request_stats.record), lambda: None
+    )
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
@@ -40,4 +42,4 @@ async def test_a_bug_ends_its_request_and_logs_the_place_but_not_the_prompt(capl
     assert "KeyError in the handling of a request request_id=a" in log
     assert "in buggy" in log
     assert PROMPT not in log
-    assert ledger.failures["internal_error"] == 1
+    assert request_stats.failures["internal_error"] == 1

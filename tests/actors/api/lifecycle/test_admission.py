@@ -19,9 +19,9 @@ def admission(clock):
     return Admission(ApiConf(max_queue=4, queue_timeout_s=10), clock, incarnation=0)
 
 
-def start(flight, role="prefill"):
-    flight.deliver(Replica(who=None, role=role, link=None), Started(flight.id))
-    flight.running_at.clear()
+def start(state, role="prefill"):
+    state.deliver(Replica(who=None, role=role, link=None), Started(state.id))
+    state.running_at.clear()
 
 
 def test_a_request_leaves_the_queue_once_when_an_engine_starts_on_it_or_when_it_ends(admission):
@@ -41,13 +41,13 @@ def test_each_choice_takes_a_place_and_a_refused_request_keeps_none(admission):
             admission.widen(c, 2)
             with pytest.raises(ApiError, match="4 requests are waiting"), admission.admit("d"):
                 pass
-    assert not admission.flights
+    assert not admission.requests
 
 
 def test_an_empty_queue_takes_a_request_with_more_choices_than_places(admission):
     with admission.admit("running") as running, admission.admit("wide") as wide:
         start(running)
-        assert len({flight.arrival for flight in admission.widen(wide, 9)}) == 9
+        assert len({state.arrival for state in admission.widen(wide, 9)}) == 9
 
 
 @pytest.mark.parametrize("started", [False, True])

@@ -6,8 +6,8 @@ from types import SimpleNamespace
 import pytest
 
 from actors.api.errors import Fault
-from actors.api.lifecycle.request_state import Flight, Moved, Replica
-from actors.api.lifecycle.tensor_route import Freight
+from actors.api.lifecycle.request_state import Replica, RequestState, Rerouted
+from actors.api.lifecycle.tensor_route import TensorRoute
 from actors.api.routing.router import Router
 from actors.messages import Abort, Delivered, Embed, Embedded, Failed, Lease, Leased, Ship
 from conf.schema import RouterConf
@@ -29,10 +29,10 @@ class Tree:
             model=SimpleNamespace(embedding_bytes_per_token=4, block_size=128),
         )
         self.router, self.sent = Router(args, AwakeClock()), []
-        self.flight = Flight("r", 0, 0, set())
+        self.state = RequestState("r", 0, 0, set())
         self.replicas = {name: self._replica(name) for name in names}
         prompt = SimpleNamespace(images=[SimpleNamespace(data=b"")], resolution=None)
-        self.freight = Freight(args, self.router, {}, self.flight, prompt)
+        self.tensor_route = TensorRoute(args, self.router, {}, self.state, prompt)
         self.on_lease = lambda: None
 
     def _replica(self, name):
@@ -41,11 +41,11 @@ class Tree:
             match message:
                 case Lease(id, _, embeddings):
                     self.on_lease()
-                    self.flight.deliver(replica, Leased(id, list(embeddings)))
+                    self.state.deliver(replica, Leased(id, list(embeddings)))
                 case Embed(id):
-                    self.flight.deliver(replica, Embedded(id))
+                    self.state.deliver(replica, Embedded(id))
                 case Ship(id):
-                    self.flight.deliver(self.flight.way[1], Delivered(id))
+                    self.state.deliver(self.state.way[1], Delivered(id))
 
         async def send(message):
             post(message)
@@ -56,21 +56,21 @@ class Tree:
         return replica
 
     async def hand_over(self, prefill, decode):
-        await self.freight.embed(IMAGES)
-        way = await self.freight.open_way(self.replicas[prefill], self.replicas[decode])
+        await self.tensor_route.embed(IMAGES)
+        way = await self.tensor_route.open_way(self.replicas[prefill], self.replicas[decode])
         return [who.name for who in way]
 
 
 async def test_shared_memory_alone_takes_one_lease_for_all():
     tree = Tree("transfer@", "encoder@", "prefill@", "decode@", uses_store=False)
-    async with tree.flight.attempt():
+    async with tree.state.attempt():
         assert await tree.hand_over("prefill@", "decode@") == ["transfer@"] * 2
     assert [kind for _, kind, _ in tree.sent] == [Lease, Embed, Abort]
 
 
 async def test_three_stages_on_three_hosts_each_use_the_transfer_actor_beside_them():
     tree = Tree("transfer@c", "transfer@b", "transfer@a", "encoder@a", "prefill@b", "decode@c")
-    async with tree.flight.attempt():
+    async with tree.state.attempt():
         assert await tree.hand_over("prefill@b", "decode@c") == ["transfer@b", "transfer@c"]
         assert tree.sent == [
             ("transfer@a", Lease, False),
@@ -80,8 +80,8 @@ async def test_three_stages_on_three_hosts_each_use_the_transfer_actor_beside_th
             ("transfer@b", Lease, False),
             ("transfer@c", Lease, True),
         ]
-        tree.freight.release()
-        assert not any(replica.flights for replica in tree.replicas.values())
+        tree.tensor_route.release()
+        assert not any(replica.requests for replica in tree.replicas.values())
 
 
 async def test_a_host_whose_transfer_actor_is_down_gets_no_work_while_another_can_take_it():
@@ -97,22 +97,22 @@ async def test_the_router_remembers_as_many_blocks_as_each_cache_has():
 async def test_a_request_moves_on_when_the_last_encoder_of_its_host_leaves():
     tree = Tree("transfer@a", "transfer@b", "encoder@a", "encoder@b")
     tree.on_lease = lambda: tree.router.retire(Identity("encoder@a", 0))
-    with pytest.raises(Moved):
-        async with tree.flight.attempt():
-            await tree.freight.embed(IMAGES)
+    with pytest.raises(Rerouted):
+        async with tree.state.attempt():
+            await tree.tensor_route.embed(IMAGES)
 
 
-@pytest.mark.parametrize(("given", "ending"), [(False, Moved), (True, Fault)])
+@pytest.mark.parametrize(("given", "ending"), [(False, Rerouted), (True, Fault)])
 async def test_a_replicas_death_fails_only_a_request_whose_work_it_had(given, ending):
     tree = Tree("prefill@a")
-    flight, prefill = tree.flight, tree.replicas["prefill@a"]
+    state, prefill = tree.state, tree.replicas["prefill@a"]
     with pytest.raises(ending):
-        async with flight.attempt():
-            flight.claim(prefill)
+        async with state.attempt():
+            state.claim(prefill)
             if given:
-                await flight.give(prefill, Abort(flight.id), "its prefill")
+                await state.give(prefill, Abort(state.id), "its prefill")
             assert prefill.load == 1
             prefill.link.closed = True
-            flight.fail(Fault(Failed.by(Down(prefill.who, "prefill", "crashed", ""), flight.id)))
+            state.fail(Fault(Failed.by(Down(prefill.who, "prefill", "crashed", ""), state.id)))
             await asyncio.Event().wait()
     assert prefill.load == 0

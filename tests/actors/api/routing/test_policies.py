@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.api.routing.policies import History, Policy, Trail
+from actors.api.routing.policies import History, PrefixKey, RoutingPolicy
 from npu.config.spec import BLOCK_SIZE
 
 TEMPLATE = [7] * BLOCK_SIZE
@@ -19,25 +19,25 @@ class Replica:
 
 class Stage:
     def __init__(self, policy, *loads):
-        self.policy = Policy(policy, random.Random(0))
+        self.policy = RoutingPolicy(policy, random.Random(0))
         self.replicas = [Replica(load) for load in loads]
 
-    def send(self, trail=None):
-        chosen = self.policy.choose(self.replicas, trail or Trail())
-        self.policy.record(chosen, trail or Trail())
+    def send(self, prefix_key=None):
+        chosen = self.policy.choose(self.replicas, prefix_key or PrefixKey())
+        self.policy.record(chosen, prefix_key or PrefixKey())
         return self.replicas.index(chosen)
 
 
 def text(*blocks):
     """After a template, a block full of each of these tokens."""
     tokens = [token for token in blocks for _ in range(BLOCK_SIZE)]
-    return Trail.of_prompt([*TEMPLATE, *tokens, 0], (), BLOCK_SIZE)
+    return PrefixKey.of_prompt([*TEMPLATE, *tokens, 0], (), BLOCK_SIZE)
 
 
 def about_image(digest, question):
     tokens = [*TEMPLATE, *[9] * BLOCK_SIZE, *[question] * 40 * BLOCK_SIZE]
     image = SimpleNamespace(digest=digest, start=BLOCK_SIZE + 1)
-    return Trail.of_prompt(tokens, [image], BLOCK_SIZE)
+    return PrefixKey.of_prompt(tokens, [image], BLOCK_SIZE)
 
 
 def test_least_loaded_takes_the_replica_with_the_fewest_requests():
@@ -74,8 +74,8 @@ def test_cache_aware_follows_an_image_however_long_the_new_question():
 @pytest.mark.parametrize(("block_size", "second"), [(16, 0), (128, 1)])
 def test_cache_aware_follows_no_prefix_that_is_shorter_than_the_devices_block(block_size, second):
     stage = Stage("cache_aware", 0, 0)
-    trails = (Trail.of_prompt([7] * 100 + [end] * 100, (), block_size) for end in (1, 2))
-    assert [stage.send(trail) for trail in trails] == [0, second]
+    prefix_keys = (PrefixKey.of_prompt([7] * 100 + [end] * 100, (), block_size) for end in (1, 2))
+    assert [stage.send(prefix_key) for prefix_key in prefix_keys] == [0, second]
 
 
 def test_cache_aware_prefers_the_longest_match():
@@ -90,8 +90,8 @@ def test_cache_aware_prefers_the_longest_match():
 )
 def test_cache_aware_leaves_an_overloaded_replica_alone(loads, chosen):
     stage = Stage("cache_aware", *loads)
-    stage.replicas[0].history.add(Trail.of_image("a"))
-    assert stage.send(Trail.of_image("a")) == chosen
+    stage.replicas[0].history.add(PrefixKey.of_image("a"))
+    assert stage.send(PrefixKey.of_image("a")) == chosen
 
 
 def test_a_history_is_as_small_as_the_cache_and_loses_tails_first():

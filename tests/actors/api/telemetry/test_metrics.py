@@ -3,18 +3,18 @@ from types import SimpleNamespace
 import pytest
 
 from actors.api.telemetry import metrics
-from actors.api.telemetry.request_stats import Ledger
+from actors.api.telemetry.request_stats import RequestStats
 from supervisor.ipc.messages import Census, Row
 
 
 @pytest.fixture
 def api(monkeypatch):
-    ledger = Ledger(100, on_failure=lambda name, error: None)
-    api = SimpleNamespace(now=0.0, flights={1: None}, queued=0, ledger=ledger)
+    request_stats = RequestStats(100, on_failure=lambda name, error: None)
+    api = SimpleNamespace(now=0.0, requests={1: None}, queued=0, request_stats=request_stats)
     monkeypatch.setattr(metrics, "time", SimpleNamespace(monotonic=lambda: api.now))
     args = SimpleNamespace(names=["m"], replicas={"decode": 1}, decode_capacity=1600)
     args.model = SimpleNamespace(block_size=16)
-    api.metrics = metrics.Metrics(args, api, api.ledger)
+    api.metrics = metrics.Metrics(args, api, api.request_stats)
     return api
 
 
@@ -25,7 +25,7 @@ def value(api, name):
 
 def test_under_load_only_what_a_gateway_routes_by_is_written_at_every_scrape(api):
     assert value(api, "vllm:generation_tokens_total") == 0
-    api.ledger.generated_tokens, api.queued, api.now = 5, 1, 0.95
+    api.request_stats.generated_tokens, api.queued, api.now = 5, 1, 0.95
     assert value(api, "vllm:num_requests_waiting") == 1
     assert value(api, "vllm:generation_tokens_total") == 0
     api.now = 1.0
@@ -34,7 +34,7 @@ def test_under_load_only_what_a_gateway_routes_by_is_written_at_every_scrape(api
 
 def test_with_no_request_in_flight_the_totals_are_exact_at_once(api):
     api.metrics.page()
-    api.ledger.generated_tokens, api.flights = 5, {}
+    api.request_stats.generated_tokens, api.requests = 5, {}
     assert value(api, "vllm:generation_tokens_total") == 5
 
 

@@ -1,12 +1,12 @@
 from actors.api.telemetry.timeline import Timeline
 from actors.messages import Embedded, Leased, Preempted, Prefilled, Reserved, Started
-from npu.batch import Draw
+from npu.batch import SampledToken
 
 TOKEN = object()
 HANDED_OVER = [
     ("decode", Reserved("a", 0), False),
     ("prefill", Started("a"), True),
-    ("prefill", Prefilled("a", Draw(1, 0.0)), False),
+    ("prefill", Prefilled("a", SampledToken(1, 0.0)), False),
     TOKEN,
     ("decode", Started("a"), True),
     TOKEN,

@@ -10,8 +10,8 @@ from types import SimpleNamespace
 import pytest
 
 from actors.engine_core.kv_transfer.mover import Mover
-from actors.engine_core.kv_transfer.resharding import Piece
-from actors.engine_core.kv_transfer.transfer_state import Cargo
+from actors.engine_core.kv_transfer.resharding import HeadSlice
+from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.parallel.messages import GetKv, PutKv
 from actors.messages import Lease, Leased
 from actors.transfer import client
@@ -34,7 +34,7 @@ class Host:
         self.copies = weakref.WeakValueDictionary()
         self.table = LeaseTable(0, 0, ROOM, self._reply)
         self.table.lease(API, Lease(ID, 1, {}), 0)
-        self.mover = Mover(self, self, [Piece(range(1), 0, (0,))], 1, CHUNK)
+        self.mover = Mover(self, self, [HeadSlice(range(1), 0, (0,))], 1, CHUNK)
         self.store = Store(self, TRANSFER)
         self.store.up(SimpleNamespace(address=""))
 
@@ -66,15 +66,15 @@ class Host:
         self.written += data
 
     def move(self, kind, tokens):
-        cargo, order = Cargo(ID), kind(ID, TRANSFER, [], 0, tokens)
+        transfer_state, order = TransferState(ID), kind(ID, TRANSFER, [], 0, tokens)
         move = self.mover.put if kind is PutKv else self.mover.get
 
         async def run():
             with suppress(StoreError):
-                await move(order, self.store, cargo)
+                await move(order, self.store, transfer_state)
 
-        cargo.task = self.spawn(run())
-        return cargo
+        transfer_state.task = self.spawn(run())
+        return transfer_state
 
     async def until(self, condition):
         async with asyncio.timeout(30):
@@ -107,15 +107,15 @@ async def test_more_kv_than_the_store_holds_crosses_whole(host):
 @pytest.mark.parametrize("end", ["aborted", "refused", "store died"])
 async def test_a_move_that_is_cut_short_frees_its_copies_at_once(host, waiting, end):
     sent, received = (4 * ROOM, 0) if waiting is PutKv else (CHUNK, 4 * ROOM)
-    cargos = [host.move(PutKv, sent), host.move(GetKv, received)]
-    await host.until(lambda: sum(cargo.shipped for cargo in cargos) == 2)
+    transfer_states = [host.move(PutKv, sent), host.move(GetKv, received)]
+    await host.until(lambda: sum(transfer_state.shipped for transfer_state in transfer_states) == 2)
 
     if end == "aborted":
-        cargos[0].cancel()
-        cargos[1].cancel()
+        transfer_states[0].cancel()
+        transfer_states[1].cancel()
     if end == "store died":
         host.store.down(Down(TRANSFER, "transfer", "crashed", "killed"))
     host.table.release(ID)
     await host.until(lambda: not host.tasks)
-    cargos.clear()
+    transfer_states.clear()
     assert not list(host.copies)

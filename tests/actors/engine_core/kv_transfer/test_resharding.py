@@ -2,7 +2,7 @@ import itertools
 
 import pytest
 
-from actors.engine_core.kv_transfer.resharding import Piece, split
+from actors.engine_core.kv_transfer.resharding import HeadSlice, split
 
 HEADS = 6
 SIZES = (1, 2, 3, 6, 12)
@@ -15,10 +15,10 @@ def layout(size):
 
 def test_heads_are_cut_wherever_either_side_cuts_them():
     assert split(layout(2), layout(3)) == [
-        Piece(range(2), 0, (0,)),
-        Piece(range(2, 3), 0, (1,)),
-        Piece(range(3, 4), 1, (1,)),
-        Piece(range(4, 6), 1, (2,)),
+        HeadSlice(range(2), 0, (0,)),
+        HeadSlice(range(2, 3), 0, (1,)),
+        HeadSlice(range(3, 4), 1, (1,)),
+        HeadSlice(range(4, 6), 1, (2,)),
     ]
 
 

@@ -15,17 +15,17 @@ from actors.messages import (
     Granted,
     Lease,
     Leased,
-    Parcel,
     Put,
     Seal,
+    Segment,
     Ship,
     Unpin,
     Wait,
 )
 from actors.transfer.arena import Arena
-from actors.transfer.remote.relay import Exchange
-from actors.transfer.remote.store_calls import PARCEL_EXPIRY_S, Delete, Upload, Verify
-from actors.transfer.remote.store_process import run_errand
+from actors.transfer.remote.relay import StoreRelay
+from actors.transfer.remote.store_calls import SEGMENT_EXPIRY_S, Delete, Upload, Verify
+from actors.transfer.remote.store_process import run_store_call
 from conf.schema import TransferConf
 from supervisor.ipc.messages import Identity
 from tests.seeded import seeded
@@ -59,7 +59,7 @@ class World:
         self.hosts = [self._host(index, hosts) for index in range(hosts)]
         self.arenas = {host: Memory() for host in self.hosts}
         self.mail = {host: deque() for host in self.hosts}
-        self.errands, self.damaged = {}, set()
+        self.store_calls, self.damaged = {}, set()
         self.replies, self.words, self.ways, self.failures = {}, {}, {}, {}
         self._numbers = itertools.count()
 
@@ -71,7 +71,7 @@ class World:
                 self.mail[host].append(message)
 
         who, args = Identity(f"transfer-{index}", 0), TransferArgs(2 * ROOM, 2 * ROOM, CONF, peers)
-        host = Exchange(who, args, who.name, reply, lambda: self.now)
+        host = StoreRelay(who, args, who.name, reply, lambda: self.now)
         return host
 
     def relay(self, host):
@@ -79,8 +79,8 @@ class World:
         if message.id not in self.ways:
             return
         source, sink = self.ways[message.id]
-        if isinstance(message, Parcel | Collected):
-            (sink if isinstance(message, Parcel) else source).hear(message)
+        if isinstance(message, Segment | Collected):
+            (sink if isinstance(message, Segment) else source).hear(message)
         elif isinstance(message, Failed):
             self.failures[message.id] = message.message
             self.end(message.id)
@@ -89,12 +89,14 @@ class World:
 
     def work(self, host, side, failure=None):
         """Begins an errand, or finishes the one begun. Whether there was any."""
-        if (errand := self.errands.pop(side, None)) is None:
-            self.errands[side] = side.next(self.now)
-            return self.errands[side] is not None
-        if failure and isinstance(errand, Verify):
-            self.damaged.add(errand.key)
-        host.done(side, failure or run_errand(errand, self.arenas[host], lambda: self.store))
+        if (store_call := self.store_calls.pop(side, None)) is None:
+            self.store_calls[side] = side.next(self.now)
+            return self.store_calls[side] is not None
+        if failure and isinstance(store_call, Verify):
+            self.damaged.add(store_call.key)
+        host.done(
+            side, failure or run_store_call(store_call, self.arenas[host], lambda: self.store)
+        )
         return True
 
     def sides(self):
@@ -258,11 +260,11 @@ def test_a_slow_reader_holds_the_writer_back_and_is_the_one_waited_for(world):
     a, b = world.hosts
     world.settle(world.kv("1", a, b, chunks, {}, reads=False))
     assert sum(map(len, world.store.values())) == ROOM
-    for (standing,) in (a.standings(), b.standings()):
-        assert (standing.wait, standing.working) == (Wait.PEER, False)
+    for (request_status,) in (a.statuses(), b.statuses()):
+        assert (request_status.wait, request_status.working) == (Wait.PEER, False)
 
     world.settle(world.kv("2", a, b, {"kv/other": b"x"}, {}))
-    assert a.standings()[1].wait is Wait.STORE_ROOM
+    assert a.statuses()[1].wait is Wait.STORE_ROOM
 
 
 def test_embeddings_that_a_host_has_do_not_cross_again(world):
@@ -344,7 +346,7 @@ def test_what_cannot_be_deleted_counts_until_it_has_expired_and_is_not_retried_i
         assert isinstance(sender.next(world.now), kind)
         host.done(sender, "connection refused")
     assert (sender.next(world.now), sender.stored_bytes) == (None, 2)
-    assert (sender.next(world.now + PARCEL_EXPIRY_S), sender.stored_bytes) == (None, 0)
+    assert (sender.next(world.now + SEGMENT_EXPIRY_S), sender.stored_bytes) == (None, 0)
 
 
 def test_room_that_a_download_is_writing_to_is_kept_until_it_ends(world):

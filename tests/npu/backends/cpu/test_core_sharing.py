@@ -10,7 +10,7 @@ from types import SimpleNamespace
 import pytest
 
 from npu.backends.cpu import core_sharing
-from npu.backends.cpu.core_sharing import Board, Claim, Turn, Turns, next_up
+from npu.backends.cpu.core_sharing import Board, Claim, CoreSharing, TimeSlice, next_up
 from npu.config.spec import read_spec
 from npu.platform.preload import preload
 
@@ -52,16 +52,16 @@ def board(monkeypatch):
     return Board.shared()
 
 
-def step(board, done, name, turn=Turn.BRIEF, tick=len):
-    with Turns(tick, board).take(turn):
+def step(board, done, name, turn=TimeSlice.BRIEF, tick=len):
+    with CoreSharing(tick, board).take(turn):
         done.append(name)
 
 
 def test_long_work_lets_decode_in_first_and_waiting_workers_tick(board):
-    encoder, done, ticks = Turns(len, board), [], {"prefill": [], "decode": []}
-    with ThreadPoolExecutor() as pool, encoder.take(Turn.BRIEF):
+    encoder, done, ticks = CoreSharing(len, board), [], {"prefill": [], "decode": []}
+    with ThreadPoolExecutor() as pool, encoder.take(TimeSlice.BRIEF):
         for name, own in ticks.items():
-            turn = Turn.DECODE if name == "decode" else Turn.BULK
+            turn = TimeSlice.DECODE if name == "decode" else TimeSlice.BULK
             pool.submit(step, board, done, name, turn, own.append)
             until(own.__len__)
         assert not done
@@ -81,9 +81,9 @@ def test_a_turn_lasts_as_long_as_its_work_deserves(
 ):
     clock = SimpleNamespace(monotonic=lambda: NOW)
     monkeypatch.setattr(core_sharing, "time", clock)
-    worker, done, ticks = Turns(len, board), [], []
-    with ThreadPoolExecutor() as pool, worker.take(Turn.of_step(sequences, tokens)):
-        pool.submit(step, board, done, "decode", Turn.DECODE, ticks.append)
+    worker, done, ticks = CoreSharing(len, board), [], []
+    with ThreadPoolExecutor() as pool, worker.take(TimeSlice.of_step(sequences, tokens)):
+        pool.submit(step, board, done, "decode", TimeSlice.DECODE, ticks.append)
         until(ticks.__len__)
         for offset_s, expected in ((-0.01, []), (0.01, ["decode"])):
             clock.monotonic = (NOW + lets_decode_in_after_s + offset_s).__float__
@@ -92,7 +92,7 @@ def test_a_turn_lasts_as_long_as_its_work_deserves(
 
 
 def test_a_step_that_fails_gives_the_cores_back(board):
-    with pytest.raises(KeyError), Turns(len, board).take(Turn.DECODE):
+    with pytest.raises(KeyError), CoreSharing(len, board).take(TimeSlice.DECODE):
         raise KeyError
     assert board.holder == -1
     assert not any(each.seen for each in board.claims)
@@ -101,7 +101,7 @@ def test_a_step_that_fails_gives_the_cores_back(board):
 @pytest.mark.parametrize("bound", ["_STALE_S", "_LONGEST_WAIT_S"])
 def test_a_worker_that_hangs_in_its_turn_holds_nobody_up_for_long(board, monkeypatch, bound):
     done = []
-    with Turns(len, board).take(Turn.BRIEF):
+    with CoreSharing(len, board).take(TimeSlice.BRIEF):
         monkeypatch.setattr(core_sharing, bound, 0.1)
         other = threading.Thread(target=step, args=(board, done, "other"), daemon=True)
         other.start()

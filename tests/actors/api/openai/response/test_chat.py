@@ -6,7 +6,7 @@ import pytest
 
 from actors.api.inputs.tools.calls import ToolCallStream
 from actors.api.inputs.tools.format import ToolFormat
-from actors.api.lifecycle.output import Piece
+from actors.api.lifecycle.output import OutputDelta
 from actors.api.lifecycle.query import Prompt
 from actors.api.openai.response.base import Usage
 from actors.api.openai.response.chat import ChatResponse
@@ -20,7 +20,7 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 
 def piece(text, draws=(), finish_reason=None):
     tokens = [Token("", token, logprob, None, ((token, logprob),)) for token, logprob in draws]
-    return Piece(0, Prompt([[1]], "messages"), text, tokens, finish_reason)
+    return OutputDelta(0, Prompt([[1]], "messages"), text, tokens, finish_reason)
 
 
 @pytest.fixture
