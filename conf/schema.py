@@ -85,6 +85,7 @@ class SupervisorConf(Table, frozen=True):
     on_hang: Literal["restart", "report"] = "restart"
     max_restarts: Count = 5
     restart_window_s: Seconds = 600.0
+    give_up_after_s: Delay = 600.0
     drain_delay_s: Delay = 0.0
     drain_s: Delay = 25.0
     # The longest time without progress inside each announced phase, not the phase's length.

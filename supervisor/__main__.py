@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import io
+import logging
 import signal
 import sys
 
@@ -12,6 +13,8 @@ from supervisor import __version__
 from supervisor.commands.flags.settings import add_conf_flags, load_conf
 from supervisor.commands.flags.vllm import parse_flags
 from supervisor.telemetry import logs
+
+log = logging.getLogger("supervisor")
 
 GAVE_UP = 1
 BAD_CONF = 2
@@ -33,6 +36,7 @@ def main() -> int:
         signal.signal(number, lambda *_: sys.exit(0))  # until the tree runs, nothing needs a drain
     flags = parse_flags(_parser(), sys.argv[1:])
     logs.configure("supervisor")
+    signal.signal(signal.SIGHUP, lambda *_: log.warning("got SIGHUP, which changes nothing"))
 
     # The slow imports, now that a signal is safe.
     import uvloop

@@ -20,7 +20,7 @@ import uvloop
 from supervisor.cluster import messages as m
 from supervisor.cluster.relay import Relay
 from supervisor.ipc.tcp import TcpLink
-from supervisor.process.fork_server import STOP_SIGNALS
+from supervisor.process.fork_server import GROUP_SIGNALS
 from supervisor.process.host import LaunchError
 from supervisor.process.linux import die_with_parent, raise_file_limit, set_title
 from supervisor.process.local_host import LocalHost
@@ -233,7 +233,7 @@ async def _main(invitation: m.Invitation) -> None:
 
 if __name__ == "__main__":
     die_with_parent(int(sys.argv[1]))
-    for stop_signal in STOP_SIGNALS:
+    for stop_signal in GROUP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
     invited = msgspec.json.decode(sys.stdin.buffer.readline(), type=m.Invitation)
     set_title(f"agent {invited.site.host}")

@@ -20,7 +20,7 @@ import msgspec
 
 from supervisor.cluster.ray_client import LABEL, Node, Order, Orders, Survey, Trouble, one_line
 from supervisor.ipc.tcp import split
-from supervisor.process.fork_server import STOP_SIGNALS
+from supervisor.process.fork_server import GROUP_SIGNALS
 from supervisor.process.linux import die_with_parent, set_title
 
 _CONNECT_S = 5.0
@@ -141,7 +141,7 @@ def _node(node: dict[str, Any]) -> Node:
 
 if __name__ == "__main__":
     die_with_parent(int(sys.argv[1]))
-    for stop_signal in STOP_SIGNALS:
+    for stop_signal in GROUP_SIGNALS:
         signal.signal(stop_signal, signal.SIG_IGN)
     set_title("ray client")
     try:

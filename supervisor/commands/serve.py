@@ -33,7 +33,7 @@ from supervisor.process.linux import raise_file_limit
 from supervisor.process.local_host import LocalHost
 from supervisor.runtime.clock import AwakeClock
 from supervisor.telemetry.incidents import Incidents
-from supervisor.telemetry.post_mortem import Devices
+from supervisor.tree.post_mortem import Devices
 from supervisor.tree.reconfigure import Changes
 from supervisor.tree.spec import Intensity, actors
 from supervisor.tree.supervisor import Supervisor
@@ -67,7 +67,7 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
         root,
         host,
         clock,
-        Intensity(settings.max_restarts, settings.restart_window_s),
+        Intensity(settings.max_restarts, settings.restart_window_s, settings.give_up_after_s),
         restart_hung=settings.on_hang == "restart",
         devices=_Cards(host.name),
         incidents=incidents,
@@ -116,7 +116,7 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
     if placement is not None:
         supervisor.spawn(placement.run(supervisor.events))
     supervisor.spawn(start())
-    supervisor.spawn(status.keep_history())
+    supervisor.tasks.permanent("the status page's history", status.keep_history)
     try:
         await supervisor.run()
     except Exception as error:

@@ -12,7 +12,7 @@ MOST_NAMES = 100
 
 
 class Identity(msgspec.Struct, frozen=True):
-    """One life of an actor."""
+    """One incarnation of an actor."""
 
     name: str
     incarnation: int
@@ -80,7 +80,7 @@ class Row(msgspec.Struct, frozen=True):
     leads: bool
     in_flight: int
     mailbox_depth: int
-    # Its Load's counters: as they stand, and summed over all of its lives.
+    # Its Load's counters: as they stand, and summed over all of its incarnations.
     counters: dict[str, int]
     totals: dict[str, int]
     restarts: dict[str, int]  # by reason
@@ -94,10 +94,12 @@ class Census(Control, frozen=True):
     # includes the replicas that were scaled away, so it never falls.
     replicas: dict[str, int] = {}
     totals: dict[str, dict[str, int]] = {}
-    # (role, reason, verdicts within each of ledger.DETECTION_BOUNDS_S and in all, seconds in all)
+    # (role, reason, verdicts within each of counters.DETECTION_BOUNDS_S and in all, seconds in all)
     detections: list[tuple[str, str, list[int], float]] = []
     # The roles in which an actor of the tree as it began has never been ready.
     starting: list[str] = []
+    # By role: why one of its replicas is down or cannot start, as a sentence that names it.
+    why_down: dict[str, str] = {}
 
 
 class Drain(Control, frozen=True):

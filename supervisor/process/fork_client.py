@@ -9,7 +9,7 @@ from collections.abc import Mapping
 import msgspec
 
 from supervisor.ipc.link import receive_fds
-from supervisor.process.fork_server import STOP_SIGNALS
+from supervisor.process.fork_server import GROUP_SIGNALS
 from supervisor.process.host import LaunchError
 from supervisor.process.local_process import Pid
 from supervisor.process.module_path import with_our_modules
@@ -40,7 +40,7 @@ class ForkClient:
                 [*command, str(os.getpid()), str(theirs.fileno()), *environment.preload],
                 with_our_modules({**os.environ, **inherited, **dict(environment.variables)}),
                 file_actions=[(os.POSIX_SPAWN_DUP2, output.fileno(), fd) for fd in (1, 2)],
-                setsigmask=STOP_SIGNALS,
+                setsigmask=GROUP_SIGNALS,
             )
         self.process = Pid(pid)
 

@@ -22,12 +22,13 @@ from supervisor.runtime import bootstrap
 
 # Only the supervisor acts on these, also when they are sent to the whole process group.
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+GROUP_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
 
 
 def serve(supervisor: int, requests: socket.socket, preload: list[str], *, spare: bool) -> None:
-    for number in STOP_SIGNALS:
+    for number in GROUP_SIGNALS:
         signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
     die_with_parent(supervisor)
     set_title("spare" if spare else "fork server")
     requests.set_inheritable(False)

@@ -1,4 +1,4 @@
-"""What is counted across the lives of each actor. Pure: no clock and no I/O."""
+"""What is counted across the incarnations of each actor. Pure: no clock and no I/O."""
 
 from bisect import bisect_left
 from collections import Counter, defaultdict
@@ -15,7 +15,7 @@ DETECTION_BOUNDS_S = (0.1, 0.25, 0.5, 1.0, 2.5, 4.0, 10.0, 30.0, 120.0)
 @dataclass
 class _Account:
     restarts: Counter[str] = field(default_factory=Counter)
-    # The counters of the lives that have ended.
+    # The counters of the incarnations that have ended.
     past: Counter[str] = field(default_factory=Counter)
 
 
@@ -52,7 +52,7 @@ class Counters:
             self._departed[spec.role].update(account.past)
 
     def row(self, spec: ActorSpec, state: str, loads: Iterable[Load], *, leads: bool) -> Row:
-        """`loads` are those of its running lives, of which a planned restart makes two."""
+        """`loads` are those of its running incarnations, of which a planned restart makes two."""
         account, counters, in_flight, depth = self._accounts[spec.name], Counter[str](), 0, 0
         for load in loads:
             counters.update(load.counters)
@@ -63,7 +63,11 @@ class Counters:
         return Row(spec.name, spec.role, state, leads, in_flight, depth, *numbers)
 
     def census(
-        self, rows: list[Row], replicas: Mapping[str, int], starting: Iterable[str] = ()
+        self,
+        rows: list[Row],
+        replicas: Mapping[str, int],
+        starting: Iterable[str] = (),
+        why_down: Mapping[str, str] = {},
     ) -> Census:
         totals = defaultdict(Counter, {role: sums.copy() for role, sums in self._departed.items()})
         for row in rows:
@@ -74,4 +78,4 @@ class Counters:
             for (role, reason), each in self._detections.items()
         ]
         sums = {role: dict(each) for role, each in totals.items()}
-        return Census(rows, dict(replicas), sums, detections, sorted(starting))
+        return Census(rows, dict(replicas), sums, detections, sorted(starting), dict(why_down))

@@ -31,9 +31,16 @@ class Incidents:
         folder = self._folder / f"{datetime.fromtimestamp(time, UTC):%Y%m%dT%H%M%S.%f}Z-{actor}"
         partial = folder.with_name(f"{folder.name}.partial")
         partial.mkdir()
-        for name, text in {**files, **self._common}.items():
-            data = text.encode(errors="replace")
-            if len(data) > MAX_FILE_BYTES:
-                data = data[: MAX_FILE_BYTES - len(_CUT)] + _CUT
-            (partial / name).write_bytes(data)
-        return partial.rename(folder)
+        try:
+            for name, text in {**files, **self._common}.items():
+                data = text.encode(errors="replace")
+                if len(data) > MAX_FILE_BYTES:
+                    data = data[: MAX_FILE_BYTES - len(_CUT)] + _CUT
+                (partial / name).write_bytes(data)
+            return partial.rename(folder)
+        except OSError:
+            # Not rmtree, which needs a file descriptor, and the lack of one may be the error.
+            for name in {**files, **self._common}:
+                (partial / name).unlink(missing_ok=True)
+            partial.rmdir()
+            raise

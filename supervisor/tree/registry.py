@@ -1,4 +1,4 @@
-"""The shape of the tree, and the lives that fill it now."""
+"""The shape of the tree, and the incarnations that fill it now."""
 
 import itertools
 from collections import Counter, defaultdict, deque
@@ -87,6 +87,17 @@ class Registry:
         firsts = (self.specs[v[0]] for k, v in self.members.items() if k not in self.dismissed)
         return Counter(spec.role for spec in firsts if not spec.dispatches)
 
+    def why_down(self) -> dict[str, str]:
+        """By role: the last verdict on a replica that does not serve, in the actor's own words."""
+        causes = {}
+        for name, replica_set in self.replica_sets.items():
+            down = replica_set.last_down
+            if down is not None and not self.is_serving(replica_set):
+                origin = down.origin
+                verb = "is down" if replica_set.died_serving else "cannot start"
+                causes[self.role(name)] = f"{origin.who.name} {verb}: {origin.detail}"
+        return causes
+
     def is_serving(self, replica_set: ReplicaSet) -> bool:
         serving = sum(incarnation.serving for incarnation in replica_set.incarnations.values())
         return serving == len(self.members[replica_set.name])
@@ -101,7 +112,7 @@ class Registry:
         return replica_set, replica_set.incarnations[name]
 
     def relieve(self, replica: str, by: ReplicaSet | None = None) -> ReplicaSet:
-        """Returns the replica's shift, whose place goes to a new one, or back to `by`."""
+        """Returns the replica's set, whose place goes to a new one, or back to `by`."""
         self.relieved.append(replica_set := self.replica_sets[replica])
         self.replica_sets[replica] = by or ReplicaSet(self.replicas[replica])
         if by is not None:

@@ -1,4 +1,4 @@
-"""The supervisor's record of the lives that serve together as one replica."""
+"""The supervisor's record of the incarnations that serve together as one replica."""
 
 from supervisor.health.collective_watchdog import CollectiveWatchdog
 from supervisor.health.watchdog import Verdict
@@ -8,13 +8,14 @@ from supervisor.tree.spec import GroupSpec, Node
 
 
 class ReplicaSet:
-    """A replica's latest lives. A planned restart begins a new shift, and two may overlap."""
+    """A replica's latest incarnations. A planned restart begins a new set, and two may overlap."""
 
     def __init__(self, node: Node) -> None:
         self.name = node.name
         self.incarnations: dict[str, Incarnation] = {}
-        # The latest verdict on any of its lives.
+        # The latest verdict on any of its incarnations, and whether that one had been ready.
         self.last_down: Down | None = None
+        self.died_serving = False
         # A successor is not restarted while it is open whether its predecessor stays instead.
         self.on_trial = False
         in_step = isinstance(node, GroupSpec) and node.strategy == "one_for_all"

@@ -43,6 +43,9 @@ class Failed:
 
 @dataclass(frozen=True)
 class GiveUp:
+    """`name` is the replica that failed last."""
+
+    name: str
     why: str
 
 
@@ -68,9 +71,14 @@ class _Replica:
     deaths: list[float] = field(default_factory=list)
     failed_starts: int = 0
     failed: bool = False
+    failed_at: float = -math.inf
+    why_failed: str = ""
     backoff_s: float = 0.0
     retry_at: float = -math.inf
     held: bool = False
+
+    def has_failed_since(self, time: float) -> bool:
+        return self.failed and (self.failed_at >= time or self.retry_at == math.inf)
 
 
 class RestartPolicy:
@@ -81,11 +89,19 @@ class RestartPolicy:
         self._provided: set[str | None] = {None}
         # By the name of each member.
         self._replicas: dict[str, _Replica] = {}
+        # The vital nodes that have had a replica ready, and since when each has had none.
+        self._proven: set[str] = set()
+        self._down_since: dict[str, float] = {}
         self.reshape(root)
+
+    @property
+    def has_served(self) -> bool:
+        """Whether every vital node has had a replica ready."""
+        return self._vital.keys() <= self._proven
 
     def reshape(self, root: GroupSpec) -> None:
         """Replicas that are new in `root` become due, and those that it lacks are forgotten."""
-        self._root = root
+        self._vital = {node.name: _names(node) for node in walk(root) if node.vital}
         self._parents = parents(root)
         for child in walk(root):
             group = self._parents.get(child.name)
@@ -115,16 +131,19 @@ class RestartPolicy:
         self._replicas |= dict.fromkeys(old.members, _Replica(old.name, old.members, held=True))
         self._stages |= dict.fromkeys(old.members, _Stage.WAITING)
         self._has_died.update(old.members)
+        for node in self._vital_above(old):
+            self._down_since.pop(node, None)
 
     def release(self, name: str) -> None:
         """Ends `hold`. Its members are due, unless they are now reported ready."""
         self._replicas[name].held = False
 
-    def retire(self, name: str, why: str) -> list[Action]:
+    def retire(self, name: str, why: str, now: float) -> list[Action]:
         """The replica of `name`, which is down, is not tried again until `hold` and `release`."""
         replica = self._replicas[name]
-        replica.backoff_s = replica.retry_at = math.inf
-        return [self._fail(replica, why)]
+        replica.failed, replica.failed_at, replica.why_failed = True, now, why
+        replica.retry_at = math.inf
+        return [self.give_up(now) or Failed(replica.name, why, math.inf)]
 
     def provide(self, need: str) -> None:
         self._provided.add(need)
@@ -134,6 +153,9 @@ class RestartPolicy:
         replica = self._replicas[name]
         if all(self._stages[member] is _Stage.READY for member in replica.members):
             replica.ready_since, replica.failed_starts, replica.failed = now, 0, False
+            for node in self._vital_above(replica):
+                self._proven.add(node)
+                self._down_since.pop(node, None)
 
     def down(self, name: str, now: float, *, blameless: bool = False) -> list[Action]:
         """There is a verdict on `name`. Those that it takes along are not reported again."""
@@ -156,12 +178,36 @@ class RestartPolicy:
             replica.ready_since = None
         if blameless:
             return actions
-        if (why := self._count_death(replica, was_ready)) is None:
+        for node in self._vital_above(replica):
+            if all(self._replicas[each].ready_since is None for each in self._vital[node]):
+                self._down_since.setdefault(node, now)
+        why = self._count_death(replica, was_ready)
+        # A tree that has never served retries at once, so that a bad set-up ends it quickly.
+        if why is None and (was_ready or not self.has_served):
             replica.backoff_s = 0.0
             return actions
-        replica.backoff_s = min(2 * replica.backoff_s or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
-        replica.retry_at = now + replica.backoff_s
-        return [*actions, self._fail(replica, why)]
+        wait_s = self._back_off(replica, now)
+        if why is None:
+            return actions
+        replica.failed, replica.failed_at, replica.why_failed = True, now, why
+        return [*actions, self.give_up(now) or Failed(replica.name, why, wait_s)]
+
+    def give_up(self, now: float) -> GiveUp | None:
+        """Whether the tree should end. Ask as time passes.
+
+        A tree that has served ends only when every replica of a vital node has failed once more
+        after the deadline. So a successor that loads for longer than the deadline is not cut off.
+        """
+        for node, members in self._vital.items():
+            deadline = self._deadline(node) if self.has_served else -math.inf
+            replicas = [self._replicas[name] for name in members]
+            if now >= deadline and all(each.has_failed_since(deadline) for each in replicas):
+                last = max(replicas, key=lambda replica: replica.failed_at)
+                why = f"{last.name} {last.why_failed}"
+                if self.has_served:
+                    why += f", and {node} could not serve for {now - self._down_since[node]:.0f} s"
+                return GiveUp(last.name, why)
+        return None
 
     def reaped(self, name: str) -> None:
         self._stages[name] = _Stage.WAITING
@@ -177,11 +223,18 @@ class RestartPolicy:
             self._stages[start.name] = _Stage.STARTING
         return starts
 
-    def _fail(self, replica: _Replica, why: str) -> Failed | GiveUp:
-        replica.failed = True
-        if any(node.vital and self._has_failed(node) for node in walk(self._root)):
-            return GiveUp(f"{replica.name} {why}")
-        return Failed(replica.name, why, replica.backoff_s)
+    def _back_off(self, replica: _Replica, now: float) -> float:
+        """Sets the time of the next try, and returns the wait. One try falls on the deadline."""
+        replica.backoff_s = min(2 * replica.backoff_s or FIRST_BACKOFF_S, LONGEST_BACKOFF_S)
+        deadlines = (self._deadline(node) for node in self._vital_above(replica))
+        replica.retry_at = min([now + replica.backoff_s, *(at for at in deadlines if at > now)])
+        return round(replica.retry_at - now, 3)
+
+    def _deadline(self, node: str) -> float:
+        return self._down_since.get(node, math.inf) + self._intensity.give_up_after_s
+
+    def _vital_above(self, replica: _Replica) -> list[str]:
+        return [node for node, members in self._vital.items() if replica.members[0] in members]
 
     def _count_death(self, replica: _Replica, was_ready: bool) -> str | None:
         """Says why the replica has now failed, if it has."""
@@ -214,9 +267,6 @@ class RestartPolicy:
         if self._parents[name].strategy == "rest_for_one":
             return members[members.index(name) :]
         return members
-
-    def _has_failed(self, node: Node) -> bool:
-        return all(self._replicas[name].failed for name in _names(node))
 
 
 def _names(node: Node) -> list[str]:

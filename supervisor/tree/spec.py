@@ -26,6 +26,8 @@ class Intensity:
 
     max_restarts: int = 5
     window_s: float = 600.0
+    # How long a tree that has served keeps trying while a vital node has no replica ready.
+    give_up_after_s: float = 600.0
 
 
 @dataclass(frozen=True)
@@ -59,7 +61,7 @@ class ActorSpec:
     needs: str | None = None
     # Held by the supervisor and lent to each incarnation, so that it outlives them.
     listener: socket.socket | None = None
-    # The tree gives up when this actor has failed.
+    # The tree cannot serve without this actor, and gives up if it stays failed.
     vital: bool = False
 
 
@@ -71,7 +73,7 @@ class GroupSpec:
     name: str
     strategy: Strategy
     children: "tuple[ActorSpec | GroupSpec, ...]"
-    # The tree gives up when every child has failed.
+    # The tree cannot serve without one of the children, and gives up if all of them stay failed.
     vital: bool = False
 
 

@@ -12,14 +12,15 @@ from supervisor.runtime.clock import AwakeClock
 from supervisor.telemetry.counters import Counters
 from supervisor.telemetry.events import Event, Events
 from supervisor.telemetry.incidents import Incidents
-from supervisor.telemetry.post_mortem import Devices, PostMortem
 from supervisor.tree import incarnation_runner, restart_policy
 from supervisor.tree.incarnation import Incarnation
 from supervisor.tree.incarnation_runner import IncarnationRunner
 from supervisor.tree.monitors import Monitors
+from supervisor.tree.post_mortem import Devices, PostMortem
 from supervisor.tree.registry import Registry
 from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.spec import GroupSpec, Intensity, actors
+from supervisor.tree.tasks import Tasks
 
 _WATCH_S = 0.1
 _CENSUS_S = 0.2
@@ -51,15 +52,15 @@ class Supervisor:
         self.policy = restart_policy.RestartPolicy(root, intensity)
         self.monitors = Monitors(root, self.registry.all_replica_sets)
         self.events = Events()
+        self.tasks = Tasks(self.events, self.stop)
         self.counters = Counters()
         self.last_exits: dict[str, Event] = {}
         self.all_ready = asyncio.Event()
         self.draining = False
         self._restart_hung = restart_hung
-        self._post_mortem = PostMortem(self.events, self.spawn, devices or Devices(), incidents)
+        self._post_mortem = PostMortem(self.events, self.tasks, devices or Devices(), incidents)
         # Of the tree as it began, those that have never been ready.
         self._unproven = set(self.registry.specs)
-        self._tasks: set[asyncio.Task[None]] = set()
         self._ended: asyncio.Future[BaseException | None] = asyncio.Future()
         self._moved = asyncio.Event()
 
@@ -72,7 +73,7 @@ class Supervisor:
         """Supervises until `stop`, or raises GaveUp. However it ends, no process is left."""
         for spec in self.registry.specs.values():
             self.host.prepare(spec)
-        self.spawn(self._send_census())
+        self.tasks.permanent("the census", self._send_census)
         try:
             last = self.clock.now()
             while not self._ended.done():
@@ -89,16 +90,7 @@ class Supervisor:
 
     def spawn(self, coroutine: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         """Runs a task until the tree stops. If it raises, so does `run`."""
-
-        def done(task: asyncio.Task[None]) -> None:
-            self._tasks.discard(task)
-            if not task.cancelled() and (error := task.exception()) is not None:
-                self.stop(error)
-
-        task = asyncio.create_task(coroutine)
-        self._tasks.add(task)
-        task.add_done_callback(done)
-        return task
+        return self.tasks.vital(coroutine)
 
     async def until(self, condition: Callable[[], object]) -> None:
         """Looks again after each start and end, and ten times a second."""
@@ -169,16 +161,18 @@ class Supervisor:
                 self.counters.row(spec, self.state(name), loads, leads=registry.leads(name))
             )
         starting = {registry.specs[name].role for name in self._unproven}
-        return self.counters.census(rows, registry.wanted(), starting)
+        return self.counters.census(rows, registry.wanted(), starting, registry.why_down())
 
     def start_due(self) -> None:
         self._moved.set()
         self._moved.clear()
+        if (verdict := self.policy.give_up(self.clock.now())) is not None:
+            self._give_up(verdict)
         if self._ended.done():
             return
         for start in self.policy.due(self.clock.now()):
             name = start.name
-            # The first life of a shift follows a stop that was asked for, or nothing.
+            # The first incarnation of a replica set follows a stop that was asked for, or nothing.
             last = self.registry.replica_sets[self.registry.replica_of[name]].incarnations.get(name)
             if self.registry.incarnations_of(name) or name in self.last_exits:
                 self.counters.restarted(
@@ -207,9 +201,11 @@ class Supervisor:
 
     def refused(self, incarnation: Incarnation, ending: Ending) -> bool:
         """It has said that it can never start. True if that ends the tree, as at a first start."""
-        if incarnation.who.name not in self._unproven:
+        name = incarnation.who.name
+        went_on_without_it = self.policy.has_served and self.policy.state(name) == "failed"
+        if name not in self._unproven or went_on_without_it:
             return False
-        self.stop(StartRefused(f"{incarnation.who.name} cannot start: {ending.detail}"))
+        self.stop(StartRefused(f"{name} cannot start: {ending.detail}"))
         self.condemn(incarnation, "requested", ending.detail)
         return True
 
@@ -236,11 +232,8 @@ class Supervisor:
         elif not incarnation.reported:
             incarnation.reported = True
             event = self.events.record("report", name, verdict.detail, verdict.reason)
-            self.spawn(
-                self._post_mortem.reported(
-                    event, self.registry.replica_set_of(incarnation), incarnation
-                )
-            )
+            replica_set = self.registry.replica_set_of(incarnation)
+            self._post_mortem.reported(event, replica_set, incarnation)
 
     def condemn(
         self,
@@ -255,6 +248,7 @@ class Supervisor:
             return
         replica_set = self.registry.replica_set_of(incarnation)
         replica_set.last_down = self._declare(replica_set, incarnation, reason, detail, cause)
+        replica_set.died_serving = incarnation.up is not None
         if self._ended.done() or reason == "requested":
             return
         after_s = incarnation.watchdog.heartbeat_gap_s if after_s is None else after_s
@@ -282,7 +276,8 @@ class Supervisor:
         await self.until(lambda: not replica_set.on_trial)
         if replica_set is self.registry.replica_sets.get(replica_set.name):
             if why is not None:
-                self._act(replica_set, incarnation, self.policy.retire(incarnation.who.name, why))
+                actions = self.policy.retire(incarnation.who.name, why, self.clock.now())
+                self._act(replica_set, incarnation, actions)
             self.policy.reaped(incarnation.who.name)
         self.start_due()
 
@@ -347,8 +342,13 @@ class Supervisor:
                     self.events.record("failed", name, f"{why}; it stays so until it is started")
                 case restart_policy.Failed(name, why, retry_in_s):
                     self.events.record("failed", name, f"{why}; next try in {retry_in_s:g} s")
-                case restart_policy.GiveUp(why):
-                    self.stop(GaveUp(f"{why}; the last time: {down.detail}"))
+                case restart_policy.GiveUp():
+                    self._give_up(action)
+
+    def _give_up(self, verdict: restart_policy.GiveUp) -> None:
+        down = self.registry.replica_sets[verdict.name].last_down
+        assert down is not None
+        self.stop(GaveUp(f"{verdict.why}; the last time: {down.detail}"))
 
     async def _stop_actors(self) -> None:
         """In the reverse of the order of the specs, as in OTP."""
@@ -361,9 +361,7 @@ class Supervisor:
                 await self._stop_actor(incarnation)
             await self._post_mortem.finish()
         finally:
-            for task in self._tasks:
-                task.cancel()
-            await asyncio.gather(*self._tasks, return_exceptions=True)
+            await self.tasks.cancel()
             await self.host.close()
 
     async def _stop_actor(self, incarnation: Incarnation) -> None:

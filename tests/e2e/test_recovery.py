@@ -79,7 +79,8 @@ async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny
         async with session.get(f"{server.url}/ready") as response:
             return response.status, (await response.json())["degraded"]
 
-    with tiny("supervisor.max_restarts=0", "router.on_failure=resume") as server:
+    impatient = "supervisor.max_restarts=0", "supervisor.give_up_after_s=0"
+    with tiny(*impatient, "router.on_failure=resume") as server:
         assert await readiness() == (200, [])
         for _ in range(4):  # until the back-off is 8 s
             await asyncio.to_thread(server.wait_ready)

@@ -49,9 +49,11 @@ class Tree:
         args = Args(str(self.folder), start)
         return ActorSpec(name, f"tests.supervisor.toys:{entry}", args, **options)
 
-    def launch(self, *nodes, strategy="one_for_one", max_restarts=100, **options):
+    def launch(
+        self, *nodes, strategy="one_for_one", max_restarts=100, give_up_after_s=0, **options
+    ):
         clock, root = AwakeClock(), GroupSpec("root", strategy, nodes)
-        intensity = Intensity(max_restarts)
+        intensity = Intensity(max_restarts, give_up_after_s=give_up_after_s)
         self.supervisor = Supervisor(root, LocalHost(clock), clock, intensity, **options)
         self.running = asyncio.create_task(self.supervisor.run())
 

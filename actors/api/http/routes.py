@@ -64,7 +64,8 @@ class Routes:
         if self._admission.draining:
             return ApiError(503, "The server is shutting down", code="shutting_down")
         if not self._router.can_serve():
-            message = f"These stages are not ready: {', '.join(self._router.degraded())}"
+            stages = f"These stages are not ready: {', '.join(self._router.degraded())}"
+            message = "; ".join([stages, *self._router.why_down.values()])
             return ApiError(503, message, code="stage_unavailable")
         return None
 

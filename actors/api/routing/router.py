@@ -20,6 +20,7 @@ class Router:
         self._clock = clock
         self.policy = RoutingPolicy(args.router.policy)
         self._expected: Mapping[str, int] = args.replicas
+        self.why_down: Mapping[str, str] = {}
         self._cache_blocks = {
             "prefill": args.prefill_capacity // args.model.block_size,
             "decode": args.decode_capacity // args.model.block_size,
@@ -55,7 +56,7 @@ class Router:
 
     def expect(self, census: Census) -> None:
         """Readiness waits for no stage that scaling has added or removed, even in a later API."""
-        self._expected = census.replicas
+        self._expected, self.why_down = census.replicas, census.why_down
         self._yet_to_start.intersection_update(census.starting)
 
     def can_serve(self) -> bool:

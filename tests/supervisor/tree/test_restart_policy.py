@@ -16,12 +16,13 @@ def group(names, strategy="one_for_one", **options):
     return GroupSpec(f"[{names}]", strategy, tuple(ActorSpec(n, "") for n in names), **options)
 
 
-def policy_of(*nodes, max_restarts=2):
-    return RestartPolicy(GroupSpec("root", "one_for_one", nodes), Intensity(max_restarts, 100))
+def policy_of(*nodes, max_restarts=2, give_up_after_s=600):
+    intensity = Intensity(max_restarts, 100, give_up_after_s)
+    return RestartPolicy(GroupSpec("root", "one_for_one", nodes), intensity)
 
 
 def live(policy, name, start, *, ready=None, death):
-    """One life of `name`. Returns what its death leads to."""
+    """One incarnation of `name`. Returns what its death leads to."""
     assert Start(name) in policy.due(start)
     if ready is not None:
         policy.ready(name, ready)
@@ -57,11 +58,11 @@ def test_back_off_doubles_up_to_a_limit_and_ends_with_a_good_start():
     policy = policy_of(group("a"))
     ends = [live(policy, "a", at, death=at) for at in range(0, 1000, 100)]
     assert ends[:2] == [[], []]
-    assert [failed.retry_in_s for [failed] in ends[2:]] == [1, 2, 4, 8, 16, 32, 60, 60]
+    assert [failed.retry_in_s for [failed] in ends[2:]] == [4, 8, 16, 32, 60, 60, 60, 60]
 
     assert live(policy, "a", 1000, ready=1000, death=1001) == []
-    ends = [live(policy, "a", 1001, death=1001) for _ in range(3)]
-    assert ends == [[], [], [Failed("a", "failed to start (3 in a row)", 1)]]
+    ends = [live(policy, "a", at, death=at) for at in (1001, 1002, 1004)]
+    assert ends == [[], [], [Failed("a", "failed to start (3 in a row)", 4)]]
 
 
 def test_a_one_for_all_group_shares_one_intensity():
@@ -77,7 +78,7 @@ def test_a_one_for_all_group_shares_one_intensity():
 
 
 def test_only_the_failure_of_a_whole_vital_group_escalates():
-    policy = policy_of(group("ab", vital=True), group("c"), max_restarts=0)
+    policy = policy_of(group("ab", vital=True), group("c"), max_restarts=0, give_up_after_s=0)
     for start in policy.due(0):
         policy.ready(start.name, 0)
     assert [type(policy.down(name, 1)[0]) for name in "cab"] == [Failed, Failed, GiveUp]
@@ -137,13 +138,13 @@ def test_in_any_order_of_events_no_actor_runs_twice_and_the_tree_heals(random):
 
 def test_a_death_before_all_of_a_one_for_all_group_are_ready_is_a_failed_start():
     policy = policy_of(group("ab", "one_for_all"), max_restarts=100)
-    for _ in range(3):
-        policy.due(0)
-        policy.ready("b", 0)
-        _, *rest = policy.down("b", 0)
+    for at in (0, 1, 3):
+        policy.due(at)
+        policy.ready("b", at)
+        _, *rest = policy.down("b", at)
         policy.reaped("a")
         policy.reaped("b")
-    assert rest == [Failed("[ab]", "failed to start (3 in a row)", 1)]
+    assert rest == [Failed("[ab]", "failed to start (3 in a row)", 4)]
 
 
 def test_deaths_with_a_lost_host_never_make_a_replica_fail():
@@ -154,3 +155,78 @@ def test_deaths_with_a_lost_host_never_make_a_replica_fail():
             policy.ready("a", at)
         assert policy.down("a", at, blameless=True) == []
         policy.reaped("a")
+
+
+def fail_until_given_up(policy, now, load_s=0):
+    """Every start fails after `load_s`. Returns the times of the starts, and of the end."""
+    starts, loading = [], {}
+    for at in range(now, 10_000):
+        for start in policy.due(at):
+            starts.append(at)
+            loading[start.name] = at + load_s
+        for name in [name for name, end in loading.items() if end <= at]:
+            del loading[name]
+            policy.down(name, at)
+            policy.reaped(name)
+        if policy.give_up(at):
+            return starts, at
+    return starts, None
+
+
+def test_a_tree_that_never_served_gives_up_at_once():
+    assert fail_until_given_up(policy_of(group("a", vital=True)), 0) == ([0, 1, 2], 2)
+
+
+def test_a_tree_that_has_served_spaces_its_starts_and_makes_the_last_at_the_deadline():
+    policy = policy_of(group("a", vital=True), give_up_after_s=200)
+    live(policy, "a", 0, ready=0, death=1000)
+    starts, end = fail_until_given_up(policy, 1000)
+    assert [at - 1000 for at in starts] == [0, 1, 3, 7, 15, 31, 63, 123, 183, 200]
+    assert end == 1200
+
+
+def test_kills_beyond_the_intensity_only_back_off_however_long_they_go_on():
+    policy = policy_of(group("a", vital=True), max_restarts=5)
+    ends = [live(policy, "a", at, ready=at, death=at + 1) for at in range(0, 6100, 61)]
+    assert ends[:5] == [[]] * 5
+    assert [failed.retry_in_s for [failed] in ends[5:]] == [1, 2, 4, 8, 16, 32] + [60] * 89
+
+
+def test_a_successor_that_loads_past_the_deadline_is_not_cut_off():
+    policy = policy_of(group("a", vital=True), max_restarts=0)
+    live(policy, "a", 0, ready=0, death=0)
+    assert policy.due(1) == [Start("a")]
+    assert policy.give_up(5000) is None
+
+
+def test_replicas_whose_slow_failures_overlap_still_end_the_tree():
+    policy = policy_of(group("ab", vital=True))
+    for start in policy.due(0):
+        policy.ready(start.name, 0)
+    for name in "ab":
+        policy.down(name, 100)
+        policy.reaped(name)
+    policy.due(100)
+    for name, at in ("a", 101), ("b", 200):
+        policy.down(name, at)
+        policy.reaped(name)
+    assert 700 <= fail_until_given_up(policy, 200, load_s=200)[1] <= 700 + 200 + LONGEST_BACKOFF_S
+
+
+def test_the_time_to_give_up_runs_only_while_no_replica_is_ready_and_none_is_stopped():
+    policy = policy_of(group("ab", vital=True))
+    policy.due(0)
+    policy.ready("b", 0)
+    policy.down("a", 0)
+    policy.reaped("a")
+    assert fail_until_given_up(policy, 0)[1] is None
+    policy.hold("b")
+    assert fail_until_given_up(policy, 0)[1] is None
+
+
+def test_a_replica_that_is_never_tried_again_ends_the_tree_at_the_deadline():
+    policy = policy_of(group("a", vital=True))
+    live(policy, "a", 0, ready=0, death=0)
+    policy.retire("a", "has a bad card", 0)
+    assert policy.give_up(599) is None
+    assert policy.give_up(600) == GiveUp("a", "a has a bad card, and [a] could not serve for 600 s")

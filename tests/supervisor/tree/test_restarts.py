@@ -2,7 +2,7 @@ import asyncio
 import gc
 import os
 import socket
-from signal import SIGINT, SIGKILL, SIGSTOP, SIGTERM
+from signal import SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
 
@@ -60,21 +60,26 @@ async def test_a_vital_actor_past_its_intensity_ends_the_tree_and_leaves_no_proc
 
 async def test_a_replica_that_cannot_start_is_retried_while_its_sibling_serves(tree, monkeypatch):
     monkeypatch.setattr(restart_policy, "FIRST_BACKOFF_S", 0.125)
-    tree.touch("broken")
     replicas = tree.toy("a", "fail_if", "broken"), tree.toy("b")
-    tree.launch(GroupSpec("replicas", "one_for_one", replicas, vital=True))
+    await tree.start(GroupSpec("replicas", "one_for_one", replicas, vital=True))
+    tree.touch("broken")
+    tree.signal("a", SIGKILL)
     await tree.until(lambda: len(tree.events("failed", "a")) >= 2)
     await tree.ready("b")
 
     assert [event.detail for event in tree.events("failed", "a")[:2]] == [
-        "failed to start (3 in a row); next try in 0.125 s",
-        "failed to start (4 in a row); next try in 0.25 s",
+        "failed to start (3 in a row); next try in 0.5 s",
+        "failed to start (4 in a row); next try in 1 s",
     ]
     assert (tree.supervisor.state("a"), tree.supervisor.state("b")) == ("failed", "ready")
+    assert tree.supervisor.census().why_down == {
+        "actor": "a cannot start: RuntimeError: there is a file named broken"
+    }
 
     (tree.folder / "broken").unlink()
     await tree.until(lambda: tree.supervisor.state("a") == "ready")
     assert tree.incarnations()["b"] == 0
+    assert tree.supervisor.census().why_down == {}
 
 
 async def test_the_tree_gives_up_when_every_replica_of_a_vital_group_has_failed(tree):
@@ -96,7 +101,8 @@ async def test_an_actor_that_can_never_start_ends_the_tree_with_one_line_and_no_
     assert tree.incarnations() == {"a": 0}
 
 
-async def test_a_refusal_from_an_actor_that_has_served_is_only_a_failed_start(tree):
+async def test_a_refusal_from_an_actor_that_has_served_is_only_a_failed_start(tree, monkeypatch):
+    monkeypatch.setattr(restart_policy, "FIRST_BACKOFF_S", 0.01)
     await tree.start(tree.toy("a", "refuse_if", "missing"))
     tree.touch("missing")
     tree.signal("a", SIGKILL)
@@ -176,6 +182,7 @@ async def test_actors_and_their_fork_server_ignore_the_signals_that_stop_the_tre
     for pid in (tree.pid("a"), *servers):
         os.kill(pid, SIGTERM)
         os.kill(pid, SIGINT)
+        os.kill(pid, SIGHUP)
     tree.signal("b", SIGKILL)
     await tree.ready("b", 1)
 

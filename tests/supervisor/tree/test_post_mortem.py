@@ -1,12 +1,14 @@
+import errno
 import json
+from pathlib import Path
 from signal import SIGKILL
 
 import pytest
 
 from supervisor.telemetry import incidents
 from supervisor.telemetry.incidents import Incidents
-from supervisor.telemetry.post_mortem import Devices
 from supervisor.tree import incarnation_runner
+from supervisor.tree.post_mortem import Devices
 from supervisor.tree.spec import GroupSpec
 from supervisor.tree.supervisor import GaveUp
 
@@ -117,3 +119,52 @@ async def test_a_process_that_outlives_sigkill_is_reported_and_keeps_its_pins_un
     finally:
         kill()
     await tree.noted("b#0 Reaped a#0")
+
+
+async def test_a_full_disk_is_reported_once_and_leaves_nothing_behind(tree, monkeypatch):
+    attempts = []
+
+    def write_to_a_full_disk(path, data):
+        path.touch()
+        attempts.append(path)
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    await tree.start(tree.toy("a"), incidents=recorder(tree))
+    with monkeypatch.context() as patch:
+        patch.setattr(Path, "write_bytes", write_to_a_full_disk)
+        for incarnation in (1, 2, 3):
+            tree.signal("a", SIGKILL)
+            await tree.ready("a", incarnation)
+        await tree.until(lambda: len(attempts) == 3)
+    tree.signal("a", SIGKILL)
+    event = await tree.event("incident", "a")
+
+    [lost] = tree.events("incident_lost")
+    assert "No space left on device" in lost.detail
+    assert [*map(str, (tree.folder / "incidents").iterdir())] == [event.detail]
+
+
+async def test_a_bug_in_a_task_that_only_informs_is_an_event_and_the_tree_goes_on(tree):
+    class BrokenCards(Cards):
+        def log_tail(self, host, device, pid):
+            raise KeyError("a bug")
+
+    runs = []
+
+    async def history():
+        runs.append(1)
+        if len(runs) == 1:
+            raise ValueError("another")
+
+    toy = tree.toy("a", devices=("npu:0",))
+    await tree.start(toy, devices=BrokenCards(), incidents=recorder(tree))
+    tree.supervisor.tasks.permanent("the history", history)
+    tree.signal("a", SIGKILL)
+    await tree.until(lambda: len(runs) == 2 and len(tree.events("task_failed")) == 2)
+    await tree.ready("a", 1)
+
+    first, second = tree.events("task_failed")
+    assert first.detail == "the history: ValueError: another"
+    assert second.detail == "an incident: KeyError: 'a bug'"
+    assert "in log_tail" in second.stack
+    assert not tree.running.done()

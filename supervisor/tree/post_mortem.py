@@ -13,6 +13,7 @@ from supervisor.telemetry.events import Event, Events
 from supervisor.telemetry.incidents import Incidents
 from supervisor.tree.incarnation import Incarnation
 from supervisor.tree.replica_set import ReplicaSet
+from supervisor.tree.tasks import Tasks
 
 _MEMORY_FAULTS = 2
 # For the dispatchers to say which requests the death cost.
@@ -40,17 +41,19 @@ class PostMortem:
     def __init__(
         self,
         events: Events,
-        spawn: Callable[[Coroutine[Any, Any, None]], asyncio.Task[None]],
+        tasks: Tasks,
         devices: Devices,
         incidents: Incidents | None,
     ) -> None:
         self._events = events
-        self._spawn = spawn
+        self._tasks = tasks
         self._devices = devices
         self._incidents = incidents
         self._memory_faults = Counter[tuple[str, str]]()
         self._pending: set[asyncio.Task[None]] = set()
         self._disk = asyncio.Lock()
+        # From a lost incident until one is written again, so that a full disk is reported once.
+        self._losing = False
 
     def condemned(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
         fallen = [
@@ -64,17 +67,17 @@ class PostMortem:
 
         self._keep(incarnation.verdict.result(), fallen, stacks)
 
-    async def reported(
-        self, event: Event, replica_set: ReplicaSet, incarnation: Incarnation
-    ) -> None:
-        """Of a hang that is left alone."""
-        incarnations = [
-            incarnation,
-            *(each for each in replica_set.incarnations.values() if each is not incarnation),
-        ]
-        taken = await asyncio.gather(*map(_stacks_of_the_living, incarnations))
-        self._events.add_stack(event, taken[0])
-        self._keep(event, incarnations, lambda: asyncio.sleep(0, taken))
+    def reported(self, event: Event, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
+        """Keeps the evidence of a hang that is left alone."""
+        others = (each for each in replica_set.incarnations.values() if each is not incarnation)
+        incarnations = [incarnation, *others]
+
+        async def take_stacks() -> None:
+            taken = await asyncio.gather(*map(_stacks_of_the_living, incarnations))
+            self._events.add_stack(event, taken[0])
+            self._keep(event, incarnations, lambda: asyncio.sleep(0, taken))
+
+        self._tasks.temporary("the stacks of a hang", take_stacks())
 
     async def unfit(self, incarnation: Incarnation) -> str | None:
         """Why its replica should not be started again, if its card is to blame."""
@@ -87,7 +90,10 @@ class PostMortem:
         self._memory_faults[card] += 1
         if (count := self._memory_faults[card]) < _MEMORY_FAULTS:
             return None
-        health = await in_background("health", partial(self._devices.health, *card))
+        try:
+            health = await in_background("health", partial(self._devices.health, *card))
+        except Exception as error:
+            health = f"{devices[0]}, whose health could not be read: {error!r}"
         return f"is on a card that has had {count} memory faults: {health}"
 
     async def finish(self) -> None:
@@ -104,7 +110,7 @@ class PostMortem:
         if (incidents := self._incidents) is None:
             return
         if len(self._pending) >= max(incidents.most, 16):
-            self._events.record("incident_lost", event.actor, "too many wait to be written")
+            self._lose(event, "too many wait to be written")
             return
 
         async def write() -> None:
@@ -128,12 +134,19 @@ class PostMortem:
                 async with self._disk:
                     folder = await in_background("incident", on_thread)
             except OSError as error:
-                self._events.record("incident_lost", event.actor, f"not written: {error}")
+                self._lose(event, f"not written: {error}")
             else:
+                self._losing = False
                 self._events.record("incident", event.actor, folder)
 
-        self._pending.add(task := self._spawn(write()))
+        self._pending.add(task := self._tasks.temporary("an incident", write()))
         task.add_done_callback(self._pending.discard)
+
+    def _lose(self, event: Event, why: str) -> None:
+        if not self._losing:
+            self._losing = True
+            detail = f"{why}; further losses are not reported until an incident is written"
+            self._events.record("incident_lost", event.actor, detail)
 
     def _files(
         self, event: Event, incarnations: list[Incarnation], stacks: list[str]
