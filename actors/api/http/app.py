@@ -55,7 +55,8 @@ def request_id(request: web.BaseRequest) -> str:
 
 def note_error(request: web.Request, error: ApiError) -> None:
     """Keeps a copy, since the frames of the error itself hold the request."""
-    request[_ERROR_KEY] = ApiError(error.status, error.message, code=error.code)
+    request[_ERROR_KEY] = noted = ApiError(error.status, error.message, code=error.code)
+    noted.actor = error.actor
 
 
 def error_of(request: web.Request) -> ApiError | None:

@@ -37,7 +37,7 @@ def scenario(tmp_path, monkeypatch):
 
 def test_every_shipped_conf_has_its_model_here():
     shipped = {path.stem for path in (Path(__file__).parents[3] / "conf").glob("*.toml")}
-    assert shipped == {"epd", "epd-two-hosts", *CONFIGS}
+    assert shipped == {"epd", "epd-one-tile", "epd-two-hosts", *CONFIGS}
 
 
 @pytest.mark.parametrize("name", CONFIGS)

@@ -52,6 +52,7 @@ async def test_the_list_has_every_actor_and_no_group_with_its_state_load_and_las
         "mailbox_depth": 0,
         "in_flight": 3,
         "counters": {"toys": 1},
+        "symptom": None,
     }
     assert (b["state"], b["pid"], b["last_exit"]) == ("starting", None, None)
     assert [each["event"] for each in events] == ["start", "ready", "verdict", "restart", "ready"]

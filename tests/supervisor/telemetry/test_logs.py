@@ -24,7 +24,8 @@ def line(format, message, **about):
 
 
 def output_of(code, format="json"):
-    start = f"import logging\nfrom supervisor import logs\nlogs.configure('api-0', {format!r})\n"
+    start = "import logging\nfrom supervisor.telemetry import logs\n"
+    start += f"logs.configure('api-0', {format!r})\n"
     command = [sys.executable, "-c", start + textwrap.dedent(code)]
     return subprocess.run(command, capture_output=True, text=True, timeout=60).stderr.splitlines()
 
