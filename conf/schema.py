@@ -158,6 +158,7 @@ class ClusterConf(Table, frozen=True):
 class RouterConf(Table, frozen=True):
     policy: Literal["least_loaded", "random", "round_robin", "cache_aware"] = "least_loaded"
     on_failure: Literal["fail", "resume"] = "fail"
+    stage_wait_s: Delay = 5.0
 
 
 class Conf(Table, frozen=True):

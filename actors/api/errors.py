@@ -8,6 +8,8 @@ class ApiError(Exception):
 
     # The actor in which it arose, if that is not the API.
     actor = ""
+    # For the header of a 429 or a 503.
+    retry_after_s = 1
 
     def __init__(
         self, status: int, message: str, *, code: str | None = None, param: str | None = None

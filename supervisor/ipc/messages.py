@@ -100,6 +100,9 @@ class Census(Control, frozen=True):
     starting: list[str] = []
     # By role: why one of its replicas is down or cannot start, as a sentence that names it.
     why_down: dict[str, str] = {}
+    # By role: for how long a start that is making progress has run, and how long the last one took.
+    loading_s: dict[str, float] = {}
+    last_load_s: dict[str, float] = {}
 
 
 class Drain(Control, frozen=True):

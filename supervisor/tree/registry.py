@@ -98,6 +98,19 @@ class Registry:
                 causes[self.role(name)] = f"{origin.who.name} {verb}: {origin.detail}"
         return causes
 
+    def loading_s(self, now: float) -> dict[str, float]:
+        """By role: the age of its oldest start that the watchdog finds to be making progress.
+
+        The wait for a predecessor's process to end is bounded, and counts as a start of age 0.
+        """
+        ages: dict[str, float] = {}
+        for each in self.everyone():
+            if each.process is None or each.serving or each.gone or each.reported:
+                continue
+            age_s = now - each.born_at if each.down is None else 0.0
+            ages[each.spec.role] = max(age_s, ages.get(each.spec.role, 0.0))
+        return ages
+
     def is_serving(self, replica_set: ReplicaSet) -> bool:
         serving = sum(incarnation.serving for incarnation in replica_set.incarnations.values())
         return serving == len(self.members[replica_set.name])

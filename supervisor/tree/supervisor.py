@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable, Coroutine, Iterable
 from typing import Any
 
+from msgspec.structs import replace
+
 from supervisor.health.watchdog import Verdict
 from supervisor.ipc.messages import Census, Down, Drain, Identity, Reason, Up
 from supervisor.process.host import Ending, HostAgent
@@ -61,6 +63,7 @@ class Supervisor:
         self._post_mortem = PostMortem(self.events, self.tasks, devices or Devices(), incidents)
         # Of the tree as it began, those that have never been ready.
         self._unproven = set(self.registry.specs)
+        self._last_load_s: dict[str, float] = {}  # by role
         self._ended: asyncio.Future[BaseException | None] = asyncio.Future()
         self._moved = asyncio.Event()
 
@@ -161,7 +164,9 @@ class Supervisor:
                 self.counters.row(spec, self.state(name), loads, leads=registry.leads(name))
             )
         starting = {registry.specs[name].role for name in self._unproven}
-        return self.counters.census(rows, registry.wanted(), starting, registry.why_down())
+        census = self.counters.census(rows, registry.wanted(), starting, registry.why_down())
+        loading_s = registry.loading_s(self.clock.now())
+        return replace(census, loading_s=loading_s, last_load_s=dict(self._last_load_s))
 
     def start_due(self) -> None:
         self._moved.set()
@@ -189,6 +194,7 @@ class Supervisor:
         )
         incarnation.up = Up(incarnation.who, incarnation.spec.role, address, incarnation.host)
         self._unproven.discard(name)
+        self._last_load_s[incarnation.spec.role] = now - incarnation.born_at
         if self.draining:
             incarnation.tell(Drain())
         if replica_set not in self.registry.relieved:

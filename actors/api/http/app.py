@@ -23,7 +23,6 @@ REQUEST_ID = "x-request-id"
 _USABLE_ID = re.compile(r"[ -~]{1,256}")
 _ID_KEY = web.RequestKey("request_id", str)
 _ERROR_KEY = web.RequestKey("error", ApiError)
-_RETRY_AFTER_S = "1"
 
 
 def make_app(conf: ApiConf, routes: list[web.RouteDef], outermost: Middleware) -> web.Application:
@@ -64,12 +63,12 @@ def error_of(request: web.Request) -> ApiError | None:
     return request.get(_ERROR_KEY)
 
 
-def json_response(body: object, status: int = 200) -> web.Response:
+def json_response(body: object, status: int = 200, retry_after_s: int = 1) -> web.Response:
     response = web.Response(
         body=msgspec.json.encode(body), status=status, content_type="application/json"
     )
     if status in (429, 503):
-        response.headers["Retry-After"] = _RETRY_AFTER_S
+        response.headers["Retry-After"] = str(retry_after_s)
     elif status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
     return response
@@ -101,7 +100,7 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.writer.output_size and request.transport is not None:
             request.transport.abort()  # too late for a status line
     note_error(request, error)
-    response = json_response(error.body(), error.status)
+    response = json_response(error.body(), error.status, error.retry_after_s)
     if allowed is not None:
         response.headers[hdrs.ALLOW] = allowed
     return response

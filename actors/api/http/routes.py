@@ -137,7 +137,8 @@ class Routes:
         degraded = self._router.degraded()
         if (error := self.not_ready()) is None:
             return json_response({"ready": True, "degraded": degraded})
-        return json_response({"ready": False, "degraded": degraded, **error.body()}, 503)
+        body = {"ready": False, "degraded": degraded, **error.body()}
+        return json_response(body, 503, self._router.retry_after_s())
 
     @asynccontextmanager
     async def _admitted(self, request: web.Request) -> AsyncIterator[RequestState]:

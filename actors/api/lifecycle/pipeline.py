@@ -43,6 +43,7 @@ class Pipeline:
         """Completes `answer`, or raises ApiError. Either way, or if cancelled, it holds nothing."""
         moves = 0
         while answer.finish_reason is None:  # once more after each preemption
+            state.resumed = moves > 0 or state.started
             state.alone = self._quarantine.check(state.content_hash)
             try:
                 async with state.attempt():
@@ -58,6 +59,7 @@ class Pipeline:
                 moves += 1
                 resume = self._args.router.on_failure == "resume"
                 if not (resume and fault.code in _RESUMABLE and moves <= MAX_MOVES):
+                    fault.retry_after_s = self._router.retry_after_s()
                     raise
         self._quarantine.absolve(state.content_hash)
 

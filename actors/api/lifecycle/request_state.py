@@ -75,6 +75,8 @@ class RequestState:
         # The part of its age in which a model worked on it, as against waiting.
         self.served_s = 0.0
         self.cached_tokens = 0
+        # Whether an attempt of it was cut short after work on it had begun.
+        self.resumed = False
         # For the admin port, and for naming the actor that has lost it.
         self.stage = "api"
         self.actor: Identity | None = None

@@ -1,8 +1,10 @@
 """Which replicas can serve now, and which of them gets a piece of work."""
 
 import asyncio
+import math
 from collections import defaultdict
 from collections.abc import Mapping
+from contextlib import suppress
 
 from actors.api.errors import Fault
 from actors.api.lifecycle.request_state import Replica, RequestState
@@ -12,12 +14,17 @@ from actors.messages import Failed
 from supervisor.ipc.messages import Census, Down, Identity
 from supervisor.runtime.clock import AwakeClock
 
-STAGE_WAIT_S = 5.0
+# A resumed request outlasts the first back-offs, however short router.stage_wait_s is.
+_LEAST_RESUME_WAIT_S = 5.0
+# A census comes five times a second. An older one is no evidence of progress.
+_CENSUS_VALID_S = 1.0
 
 
 class Router:
     def __init__(self, args: ApiArgs, clock: AwakeClock) -> None:
         self._clock = clock
+        self._stage_wait_s = args.router.stage_wait_s
+        self._census, self._census_at = Census(), clock.now()
         self.policy = RoutingPolicy(args.router.policy)
         self._expected: Mapping[str, int] = args.replicas
         self.why_down: Mapping[str, str] = {}
@@ -58,6 +65,17 @@ class Router:
         """Readiness waits for no stage that scaling has added or removed, even in a later API."""
         self._expected, self.why_down = census.replicas, census.why_down
         self._yet_to_start.intersection_update(census.starting)
+        self._census, self._census_at = census, self._clock.now()
+        self._changed.set()
+
+    def retry_after_s(self) -> int:
+        """When every stage that requests need should be back, going by its last load time."""
+        left_s = (
+            load_s - self._census.loading_s.get(role, 0.0)
+            for role, load_s in self._census.last_load_s.items()
+            if role != "prefill" and self._expected.get(role) and not self._ready[role]
+        )
+        return max(1, math.ceil(max(left_s, default=0)))
 
     def can_serve(self) -> bool:
         return bool(self._ready["decode"]) and not self._yet_to_start
@@ -84,25 +102,44 @@ class Router:
         return min(await self.ready(role, state, host), key=lambda each: each.load)
 
     async def ready(self, role: str, state: RequestState, host: str | None = None) -> list[Replica]:
-        """The candidates. Waits a little for a stage that is restarting, and then raises Fault."""
+        """The candidates. Waits for a stage that is restarting, and raises Fault if none comes.
+
+        A new request waits for router.stage_wait_s. For a resumed request, the time in which a
+        successor makes progress does not count.
+        """
         if candidates := self.candidates(role, host):
             return candidates
-        try:
-            with state.waiting_here(
-                f"{'an' if role == 'encoder' else 'a'} {role} replica to start"
-            ):
-                async with self._clock.timeout(STAGE_WAIT_S):
-                    while not (candidates := self.candidates(role, host)):
-                        self._changed.clear()
+        resumed = any(each.resumed for each in state.siblings)
+        left_s = max(self._stage_wait_s, _LEAST_RESUME_WAIT_S) if resumed else self._stage_wait_s
+        began_at = self._clock.now()
+        with state.waiting_here(f"{'an' if role == 'encoder' else 'a'} {role} replica to start"):
+            while left_s > 0:
+                since, excused = self._clock.now(), resumed and self._is_loading(role)
+                self._changed.clear()
+                with suppress(TimeoutError):
+                    async with self._clock.timeout(_CENSUS_VALID_S if excused else left_s):
                         await self._changed.wait()
+                if candidates := self.candidates(role, host):
                     return candidates
-        except TimeoutError:
-            down = self._last_down.get((role, host)) or self._last_down.get((role, None))
-            why = Failed.by(down, state.id).message if down else "the model is still loading"
-            if leaving := [each.who.name for each in self._leaving if each.role == role]:
-                why = f"{leaving[0]} is draining, at the operator's wish"
-            message = f"no {role} replica was ready within {STAGE_WAIT_S:g} s; {why}"
-            raise Fault(Failed(state.id, "stage_unavailable", message)) from None
+                if not excused:
+                    left_s -= self._clock.now() - since
+        waited_s = round(self._clock.now() - began_at) if resumed else self._stage_wait_s
+        message = f"no {role} replica was ready within {waited_s:g} s; {self._why_none(role, host)}"
+        raise Fault(Failed(state.id, "stage_unavailable", message))
+
+    def _is_loading(self, role: str) -> bool:
+        is_recent = self._clock.now() - self._census_at < _CENSUS_VALID_S
+        return is_recent and role in self._census.loading_s
+
+    def _why_none(self, role: str, host: str | None) -> str:
+        if leaving := [each.who.name for each in self._leaving if each.role == role]:
+            return f"{leaving[0]} is draining, at the operator's wish"
+        down = self._last_down.get((role, host)) or self._last_down.get((role, None))
+        if down is None:
+            return self.why_down.get(role, "the model is still loading")
+        death, latest = Failed.by(down, "").message, self.why_down.get(role, "")
+        # Its successors may have failed since, for a reason of their own.
+        return death if not latest or down.origin.detail in latest else f"{death}; {latest}"
 
     def _take(self, who: Identity) -> Replica | None:
         for stage in (*self._ready.values(), self._leaving):
