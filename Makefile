@@ -10,17 +10,11 @@ unexport PYTHONDONTWRITEBYTECODE
 serve: $(INSTALLED)
 	exec $(BIN)/python -m supervisor --conf conf/epd.toml $(ARGS)
 
-# Left out unless ALL=1: other hosts, outside stores, simulated cards, the sanitizer, and the drills.
-HEAVY := tests/e2e/test_two_hosts.py tests/supervisor/cluster tests/bench/test_supervision.py \
-	$(wildcard tests/e2e/test_stores*.py) tests/actors/transfer/remote/test_backends.py \
-	tests/e2e/test_devices.py tests/npu/backends/test_cuda.py $(wildcard tests/npu/backends/test_conformance*.py) \
-	tests/npu/backends/cpu/test_kernels_sanitized.py \
-	tests/e2e/test_drill.py tests/e2e/test_scenarios.py tests/e2e/test_soaks.py
-
+# ALL=1 adds the tests that are marked heavy.
 # Four workers even on two cores, since the fault tests mostly wait: see tests/scheduling.py.
 test: $(INSTALLED)
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 4 --dist loadfile \
-		$(if $(ALL),,$(addprefix --ignore=,$(HEAVY))) $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/python -m pytest --numprocesses 4 --dist loadgroup \
+		$(if $(ALL),,-m "not heavy") $(ARGS)
 
 install: $(INSTALLED)
 

@@ -1,20 +1,19 @@
 """A pytest plugin: which tests share an xdist worker, and which start first."""
 
-import functools
 import gc
-import re
 
 import pytest
-from xdist.scheduler import LoadFileScheduling
+from xdist.scheduler import LoadGroupScheduling
 
 # Each worker that runs one of their tests would start these servers again.
-_SHARED_SERVERS = re.compile(r"\b(guarded|text|tiny|vision)_server\b")
+_SHARED_SERVERS = {"guarded_server", "text_server", "tiny_server", "vision_server"}
+_SHARING = "shared-servers"
 # These keep a core busy, and start no tree.
 _COMPUTING = ("tests/npu/", "tests/actors/", "tests/conf/")
 # The longest first, so that no worker is left alone with one at the end. The rest are short.
 # A file that is named here is a batch of its own, even if it uses a shared server.
 _ORDER = (
-    "shared servers",
+    _SHARING,
     "supervisor",
     "tests/e2e/test_scenarios.py",
     "tests/e2e/test_soaks.py",
@@ -33,25 +32,18 @@ _ORDER = (
 )
 
 
-@functools.cache
-def _batch_of(root, file):
-    """The files of one batch run on one worker."""
-    if file.startswith("tests/supervisor/"):
+def _batch(nodeid):
+    """The tests of one batch run on one worker. xdist adds a test's group to its id."""
+    if nodeid.startswith("tests/supervisor/"):
         return "supervisor"  # These mostly wait, and would leave the cores idle if run all at once.
-    if file not in _ORDER and _SHARED_SERVERS.search((root / file).read_text()):
-        return "shared servers"
-    return file
+    return _SHARING if nodeid.endswith(f"@{_SHARING}") else nodeid.partition("::")[0]
 
 
-def _batch(config, nodeid):
-    return _batch_of(config.rootpath, nodeid.partition("::")[0])
-
-
-class _ByBatch(LoadFileScheduling):
+class _ByBatch(LoadGroupScheduling):
     """The fourth worker only computes: it fills the others' waits, and adds no tree to theirs."""
 
     def _split_scope(self, nodeid):
-        return _batch(self.config, nodeid)
+        return _batch(nodeid)
 
     def _assign_work_unit(self, node):
         if self.nodes.index(node) == 3:
@@ -64,7 +56,7 @@ class _ByBatch(LoadFileScheduling):
 
 
 def pytest_xdist_make_scheduler(config, log):
-    if config.option.dist != "loadfile":
+    if config.option.dist != "loadgroup":
         return None
     config.option.loadscopereorder = False
     return _ByBatch(config, log)
@@ -72,10 +64,17 @@ def pytest_xdist_make_scheduler(config, log):
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
+    def file_of(item):
+        return item.nodeid.partition("::")[0]
+
     def place(item):
-        batch = _batch(config, item.nodeid)
+        batch = _SHARING if item.get_closest_marker("xdist_group") else _batch(item.nodeid)
         return next(n for n, start in enumerate(_ORDER) if batch.startswith(start))
 
+    sharing = {file_of(item) for item in items if _SHARED_SERVERS.intersection(item.fixturenames)}
+    for item in items:
+        if file_of(item) in sharing and file_of(item) not in _ORDER:
+            item.add_marker(pytest.mark.xdist_group(_SHARING))
     if hasattr(config, "workerinput"):
         items.sort(key=place)
 

@@ -15,12 +15,12 @@ def test_each_test_runs_once_and_trees_on_three_workers_of_four(tmp_path, comput
     files = [*SHARING, *TREES, *computing]
     for name in files:
         (file := tmp_path / "tests" / name).parent.mkdir(parents=True, exist_ok=True)
-        # In two pieces, or this file would seem to use it.
-        uses = "# tiny" + "_server\n" if name in SHARING else ""
-        file.write_text(f"{uses}def test_it(): pass\n")
+        file.write_text(f"def test_it({'tiny_server' if name in SHARING else ''}): pass\n")
+    fixture = "import pytest\n@pytest.fixture\ndef tiny_server(): pass"
+    (tmp_path / "conftest.py").write_text(fixture)
     (tmp_path / "pytest.ini").touch()
     command = [sys.executable, "-m", "pytest", "-p", "xdist.plugin", "-p", "scheduling", "-v"]
-    command += ["--numprocesses=4", "--dist=loadfile"]
+    command += ["--numprocesses=4", "--dist=loadgroup"]
     env = {"PYTHONPATH": str(Path(__file__).parent), "PYTEST_DISABLE_PLUGIN_AUTOLOAD": "1"}
     report = subprocess.check_output(
         command, cwd=tmp_path, env=os.environ | env, text=True, timeout=120

@@ -1,6 +1,10 @@
 import subprocess
 import sys
 
+import pytest
+
+pytestmark = pytest.mark.heavy
+
 
 def test_two_hundred_busy_actors_are_watched_with_no_verdict():
     """What that costs is for the benchmark to judge, on a quiet machine."""

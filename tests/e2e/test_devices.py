@@ -22,6 +22,8 @@ from tests.e2e.test_families import QUESTION, STORY, Served, two_images
 from tests.npu.simulated.machine import Machine
 from tests.oracle import Oracle
 
+pytestmark = pytest.mark.heavy
+
 PIXELS = "model.processor.max_pixels=50000"
 
 

@@ -11,6 +11,8 @@ from supervisor.drill.client import Outcome
 from supervisor.drill.runner import DrillRunner, Plan
 from supervisor.drill.traffic import Traffic
 
+pytestmark = pytest.mark.heavy
+
 TIMEOUTS_S = dict.fromkeys(("api", "transfer", "encoder", "prefill", "decode"), (60, 60))
 
 

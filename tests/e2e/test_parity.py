@@ -104,6 +104,7 @@ def real_server():
         yield server
 
 
+@pytest.mark.heavy
 async def test_smolvlm_answers_as_transformers_does_alone_in_a_batch_and_from_the_caches(
     real_server, cases, session
 ):

@@ -15,6 +15,8 @@ from bench.scenarios.probe import Probe
 from bench.scenarios.questions import Question, about_photos, about_signs
 from supervisor.drill.client import LoadError, Outcome
 
+pytestmark = pytest.mark.heavy
+
 NO_HOSTS = RayCluster.obstacle() or Store.obstacle("datasystem")
 HAS_AVX2 = "avx2" in Path("/proc/cpuinfo").read_text()
 

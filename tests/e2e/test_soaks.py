@@ -6,6 +6,8 @@ from bench import chaos
 from bench.hosts.stores import Store
 from bench.scenarios.__main__ import main as scenario
 
+pytestmark = pytest.mark.heavy
+
 NO_STORE = Store.obstacle("datasystem")
 
 

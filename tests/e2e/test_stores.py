@@ -11,6 +11,8 @@ from bench.hosts.stores import Store
 from tests.e2e.harness import chat, healed, idle, inject, picture, restarts, send, succeeds, until
 from tests.e2e.test_changes import change, under_load
 
+pytestmark = pytest.mark.heavy
+
 CAPACITY_MB = 0.25
 EXACT = ("model.dtype=float32", "engine.prefix_cache=false")
 

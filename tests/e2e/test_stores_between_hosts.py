@@ -19,6 +19,8 @@ from supervisor.drill.client import open_session
 from supervisor.runtime.clock import AwakeClock
 from tests.e2e.harness import chat, idle, picture, requests, restarts, send, succeeds
 
+pytestmark = pytest.mark.heavy
+
 BOUND_S = 3.0
 SAME = ("engine.prefix_cache=false", "prefill.max_batch_tokens=48", "model.dtype=float32")
 LONG = chat(" ".join(map(str, range(400))), tokens=16)

@@ -36,7 +36,7 @@ from tests.e2e.harness import (
 from tests.supervisor.cluster.conftest import ToyProvision
 
 OBSTACLE = RayCluster.obstacle() or Store.obstacle("valkey")
-pytestmark = pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))
+pytestmark = [pytest.mark.heavy, pytest.mark.skipif(bool(OBSTACLE), reason=str(OBSTACLE))]
 
 BOUND_S = 3.0
 BODIES = [

@@ -17,6 +17,8 @@ pytest.importorskip("triton")
 from npu.backends.cuda import linear
 from npu.backends.cuda.card import Card
 
+pytestmark = pytest.mark.heavy
+
 KERNELS = {"one_row", "few_rows", "widen", "finish", "_attend", "_merge"}
 KERNELS |= {"_normalize", "_rotate", "_write_kv"}
 # The most shared memory that one program may have: on a V100, an RTX 3090 and an H100.

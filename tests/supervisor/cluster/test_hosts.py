@@ -13,6 +13,8 @@ from supervisor.tree.spec import Environment, GroupSpec, Timeouts
 from supervisor.tree.supervisor import StartRefused
 from tests.supervisor.harness import TOYS
 
+pytestmark = pytest.mark.heavy
+
 BOUND_S = 3.0
 
 

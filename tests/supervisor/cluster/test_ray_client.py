@@ -4,6 +4,8 @@ from supervisor.cluster.hosts import ClusterError
 from supervisor.cluster.ray_client import Node, Survey, check_labels, own_name, reservations
 from supervisor.tree.spec import ActorSpec
 
+pytestmark = pytest.mark.heavy
+
 
 def node(label, ip, npus=0, alive=True):
     return Node(ip, label, ip, alive, {"GPU": 0, "NPU": npus})

@@ -17,6 +17,8 @@ from bench.hosts.stores import BACKENDS, Store
 from conf.schema import TransferConf
 from supervisor.runtime.clock import AwakeClock
 
+pytestmark = pytest.mark.heavy
+
 MEMORY_MB = 24
 DATA = random.Random(0).randbytes(SEGMENT_BYTES)
 SOURCE, TARGET = ((0, SEGMENT_BYTES),), ((SEGMENT_BYTES, SEGMENT_BYTES),)

@@ -16,6 +16,8 @@ import pytest
 
 from npu.backends.cpu.builds import supported_instruction_sets
 
+pytestmark = pytest.mark.heavy
+
 HERE = Path(__file__).parent
 ROOT = HERE.parents[3]
 WIDEST = "avx512_bf16"
