@@ -54,11 +54,20 @@ class Image(msgspec.Struct, frozen=True):
     layout: ImageLayout
 
 
+class Isolation(msgspec.Struct, frozen=True):
+    """Keeps a suspect of the quarantine apart while its output has from `start` to `end` tokens."""
+
+    # It shares steps only with this group. The name is the subject of a death in such a step.
+    group: str
+    start: int
+    end: int
+
+
 class Request(msgspec.Struct, frozen=True):
     """All that an engine needs to go on with a request, wherever it stood before."""
 
     id: str
-    # Every queue serves in this order.
+    # Every queue serves in this order, except for fair shares and `priority` in an engine.
     arrival: int
     # The prompt, and the output so far.
     tokens: list[int]
@@ -67,8 +76,7 @@ class Request(msgspec.Struct, frozen=True):
     # It ends at this many tokens in all, or after a stop token.
     max_len: int
     stop_tokens: tuple[int, ...]
-    # It was there when actors died, so it runs in steps of its own.
-    alone: bool = False
+    isolation: Isolation | None = None
     # How many of `tokens` are output. Penalties and the grammar's state derive from them.
     generated: int = 0
     # No stop token is drawn before this many tokens are generated.
@@ -81,6 +89,10 @@ class Request(msgspec.Struct, frozen=True):
     tenant: str = ""
     # Requests share cached work only if this is equal. It covers the tenant and the cache_salt.
     cache_scope: str = ""
+    # A lower number is served earlier, as in vLLM.
+    priority: int = 0
+    # The arrival of its HTTP request's first choice. The choices have one fair share between them.
+    parent: int | None = None
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -277,7 +289,7 @@ class GrammarFailed(About, frozen=True):
 
 
 class Preempted(About, frozen=True):
-    """Its blocks went to earlier requests. The API takes it through the stages again."""
+    """Its blocks went to other requests. The API takes it through the stages again."""
 
 
 ToEngine = Reserve | Prefill | Receive | FirstToken | Compute | Abort | Audit

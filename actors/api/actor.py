@@ -5,7 +5,7 @@ import time
 
 from actors.api.errors import Fault
 from actors.api.health.audit import Auditor
-from actors.api.health.quarantine import Quarantine
+from actors.api.health.blame import Blame
 from actors.api.http.app import make_app
 from actors.api.http.routes import Routes
 from actors.api.http.server import Runner
@@ -24,13 +24,11 @@ from actors.args import ApiArgs
 from actors.messages import Collected, Failed, Segment, StatusReport, ToApi, Tokens
 from npu.config.spec import ModelError
 from supervisor.admin.listeners import CannotListen, tls_context
-from supervisor.ipc.messages import MOST_NAMES, Census, Down, Leaving, Load, Note, Notice, Up
+from supervisor.ipc.messages import MOST_NAMES, Census, Down, Leaving, Load, Notice, Up
 from supervisor.runtime.actor import Actor, CannotStart
 from supervisor.runtime.context import Context
 
 _ROUND_S = 0.25
-# A lost host, or a stop that was asked for, is no request's doing.
-_SUSPICIOUS = ("crashed", "silent", "stalled")
 
 
 class Api(Actor):
@@ -43,7 +41,7 @@ class Api(Actor):
         self._admission = Admission(args.api, context.clock, context.who.incarnation)
         self._router = Router(args, context.clock)
         self._auditor = Auditor(context, args)
-        self._quarantine = Quarantine()
+        self._blame = Blame(context)
         self._draining = Draining(context, self._router, self._admission)
         self._reports = Reports(context)
         self._request_stats = RequestStats(args.max_len, self._reports.failed)
@@ -63,7 +61,7 @@ class Api(Actor):
             tls = await asyncio.to_thread(tls_context, "api", args.api.tls_cert, args.api.tls_key)
         except (TokenizerError, ModelError, CannotListen) as error:
             raise CannotStart(str(error)) from None
-        pipeline = Pipeline(args, self._router, self._quarantine)
+        pipeline = Pipeline(args, self._router, self._blame.quarantine)
         preprocessor = Preprocessor(args, tokenizer, rules, context.clock)
         self._routes = routes = Routes(
             context,
@@ -95,7 +93,7 @@ class Api(Actor):
             case Down():
                 if (replica := self._router.remove(notice)) is not None:
                     self._auditor.forget(replica)
-                    self._suspect(replica, notice)
+                    self._blame.died(replica, notice)
                     if replica.requests and notice.reason != "requested":
                         self._reports.died_with(notice.who, replica.requests)
                     for state in replica.requests.values():
@@ -117,8 +115,9 @@ class Api(Actor):
         if topic == "requests":
             return {"requests": [self._entry(each) for each in self._admission.requests.values()]}
         if topic == "clear_quarantine":
-            self._quarantine.clear()
-        return {"quarantine": self._quarantine.entries()}
+            self._blame.quarantine.clear()
+            self._blame.save()
+        return {"quarantine": self._blame.quarantine.entries()}
 
     async def drain(self) -> None:
         conf = self._args.supervisor
@@ -152,22 +151,6 @@ class Api(Actor):
                 replica.who.name, replica.role, message, time.monotonic(), working=working
             )
 
-    def _suspect(self, replica: Replica, down: Down) -> None:
-        down = down.origin  # whichever rank it was, with the step that it was in
-        if down.reason not in _SUSPICIOUS:
-            return
-        running = [
-            state
-            for state in replica.requests.values()
-            if replica in state.running_at or state.id == down.subject
-        ]
-        self._quarantine.witnessed((state.content_hash, state.name) for state in running)
-        if (state := replica.requests.get(down.subject)) is not None and state.alone:
-            death = Failed.by(down, state.id).message
-            self._quarantine.convict(state.content_hash, death)
-            detail = f"request {state.name!a} was running alone: {death}"
-            self.context.tell_supervisor(Note("quarantined", down.who.name, detail))
-
     async def _watch_requests(self) -> None:
         clock = self.context.clock
         while True:
@@ -176,6 +159,7 @@ class Api(Actor):
             self._admission.enforce_deadlines()
             self._reports.flush()
             requests = self._admission.requests.values()
+            self._blame.review(requests)
             self._auditor.round(self._router.replicas(), requests, clock.now() - last)
 
     def _entry(self, state: RequestState) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """The engine actor. Its event loop handles messages, and a worker thread runs the model.
 
-With tensor parallel this is rank 0, and its crew repeats each step and each move of KV.
+With tensor parallel this is rank 0, and its followers repeat each step and each move of KV.
 """
 
 import asyncio
@@ -11,12 +11,13 @@ from functools import partial
 from msgspec.structs import replace
 
 from actors.args import EngineArgs
-from actors.engine_core.executor import Executor
+from actors.engine_core.executor import Executor, Results
 from actors.engine_core.kv_transfer.connector import KvConnector, fetch_embeddings
 from actors.engine_core.model_worker import ModelWorker
 from actors.engine_core.parallel.leader import Leader
-from actors.engine_core.request_state import Job
-from actors.engine_core.scheduler import Batch, Limits, Scheduler, State
+from actors.engine_core.request_state import EngineRequest
+from actors.engine_core.scheduler import Limits, Scheduler
+from actors.engine_core.sequence import State
 from actors.engine_core.step import Outcome
 from actors.engine_core.structured.mask_pool import MaskPool
 from actors.engine_core.structured.matcher import GrammarCursor, GrammarError
@@ -78,227 +79,229 @@ class EngineCore(Actor):
         )
         self._args = args
         self._scheduler = Scheduler(limits, decodes=args.decodes)
-        self._share = ModelWorker(context, args)
-        self._leader = Leader(context, args, lambda why: self._end(self._jobs[why.id], why))
-        self._executor = Executor(context, self._share, self._leader, spare_block=args.num_blocks)
+        self._model_worker = ModelWorker(context, args)
+        self._leader = Leader(context, args, lambda why: self._end(self._requests[why.id], why))
+        self._executor = Executor(
+            context, self._model_worker, self._leader, spare_block=args.num_blocks
+        )
         self._masks = MaskPool(context, args.model)
         self._stores = Stores(context)
-        self._jobs: dict[str, Job] = {}
+        self._requests: dict[str, EngineRequest] = {}
         self._has_work = asyncio.Event()
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
 
     async def start(self) -> None:
         """The ranks warm up together, so this one's being ready says that all are."""
-        share = self._share
-        await share.load(share.worker.tick)
+        worker = self._model_worker
+        await worker.load(worker.worker.tick)
         if self._leader:
-            await share.join(self._leader.rendezvous)
-        await share.warm_up()
-        self._handover = KvConnector(share.mover, self._leader)
-        self.context.spawn(self._run_rounds())
+            await worker.join(self._leader.rendezvous)
+        await worker.warm_up()
+        self._connector = KvConnector(worker.mover, self._leader)
+        self.context.spawn(self._run_steps())
 
     def receive(self, message: ToEngine, sender: Identity, link: Link) -> None:
         match message:
             case Reserve() | Prefill() if self.context.faults.take("drop"):
                 pass
-            case Reserve(request):
-                self._accept(request, sender, link)
-            case Prefill(request, store, skip):
-                job = self._accept(request, sender, link)
-                self._move_tensors(job, partial(self._prefill, job, store, skip))
+            case Reserve():
+                self._accept(message.request, sender, link)
+            case Prefill(store=store, skip=skip):
+                request = self._accept(message.request, sender, link)
+                self._move_tensors(request, partial(self._prefill, request, store, skip))
             case Audit():
                 self._leader.audit(self._status_report, link.post)
-            case _ if message.id not in self._jobs:
+            case _ if message.id not in self._requests:
                 pass  # it ended here while the message was on its way
             case Compute(id, store):
-                self._move_tensors(self._jobs[id], partial(self._compute, self._jobs[id], store))
+                request = self._requests[id]
+                self._move_tensors(request, partial(self._compute, request, store))
             case Receive(id, store):
-                self._move_tensors(self._jobs[id], partial(self._receive, self._jobs[id], store))
+                request = self._requests[id]
+                self._move_tensors(request, partial(self._receive, request, store))
             case FirstToken(id, first):
-                self._jobs[id].drew_first(first)
+                self._requests[id].drew_first(first)
             case Abort(id):
-                self._end(self._jobs[id])
+                self._end(self._requests[id])
         self._admit()
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
         self._leader.notice(notice)
         if isinstance(notice, Down):
-            for job in [job for job in self._jobs.values() if job.owner == notice.who]:
-                self._end(job)
+            for request in [each for each in self._requests.values() if each.owner == notice.who]:
+                self._end(request)
 
     def load(self) -> Load:
         pool = self._scheduler.pool
         counters = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
-        counters |= {"busy_us": self._executor.busy_us, **self._counters}
-        return Load(len(self._jobs), len(self._scheduler.waiting), counters)
+        counters |= {"busy_us": self._executor.busy_us, "step_retries": self._executor.retries}
+        counters |= self._counters
+        return Load(len(self._requests), len(self._scheduler.waiting), counters)
 
     def _status_report(self) -> StatusReport:
-        statuses = [job.request_status() for job in self._jobs.values()]
-        return StatusReport(statuses, self._counters["steps"], self._share.worker.busy)
+        statuses = [request.request_status() for request in self._requests.values()]
+        return StatusReport(statuses, self._counters["steps"], self._model_worker.worker.busy)
 
     # What happens to a request before it decodes.
 
-    async def _compute(self, job: Job, store: Identity | None) -> None:
-        await job.until(lambda: job.sequence.state is State.HELD)
+    async def _compute(self, request: EngineRequest, store: Identity | None) -> None:
+        await request.until(lambda: request.sequence.state is State.HELD)
         if store is not None:
-            await fetch_embeddings(job, self._stores[store])
-        job.watch.lap_us()
-        self._scheduler.begin_prompt(job.sequence)
+            await fetch_embeddings(request, self._stores[store])
+        request.watch.lap_us()
+        self._scheduler.begin_prompt(request.sequence)
         self._has_work.set()
 
-    async def _prefill(self, job: Job, store: Identity, skip: int) -> None:
-        await self._compute(job, store)
-        first = await self._handover.send(job, self._stores[store], skip)
-        self._counters.update(transfers=1, transfer_us=job.watch.lap_us())
-        self._end(job, Prefilled(job.id, first))
+    async def _prefill(self, request: EngineRequest, store: Identity, skip: int) -> None:
+        await self._compute(request, store)
+        first = await self._connector.send(request, self._stores[store], skip)
+        self._counters.update(transfers=1, transfer_us=request.watch.lap_us())
+        self._end(request, Prefilled(request.id, first))
 
-    async def _receive(self, job: Job, store: Identity) -> None:
-        first = await self._handover.receive(job, self._stores[store])
-        self._counters.update(transfers=1, transfer_us=job.watch.lap_us())
-        job.link.post(Tokens([self._append(job, first)]))
+    async def _receive(self, request: EngineRequest, store: Identity) -> None:
+        first = await self._connector.receive(request, self._stores[store])
+        self._scheduler.advance(request.sequence, request.sequence.left)
+        self._counters.update(transfers=1, transfer_us=request.watch.lap_us())
+        request.link.post(Tokens([self._append(request, first)]))
         self._has_work.set()
 
-    def _move_tensors(self, job: Job, move: Callable[[], Awaitable[None]]) -> None:
+    def _move_tensors(self, request: EngineRequest, move: Callable[[], Awaitable[None]]) -> None:
         async def run() -> None:
             try:
                 await move()
             except StoreError as error:
-                self._end(job, error.failure(job.id))
+                self._end(request, error.failure(request.id))
             except MemoryError as error:
-                self._fail(job, error)
+                self._fail(request, error)
 
-        job.task = self.context.spawn(run())
+        request.task = self.context.spawn(run())
 
     # The steps.
 
-    async def _run_rounds(self) -> None:
+    async def _run_steps(self) -> None:
         while True:
-            batches, preempted = self._scheduler.plan(self._executor.step_size)
-            for sequence in preempted:
-                self._counters["preemptions"] += 1
-                self._end(self._jobs[sequence.request.id], Preempted(sequence.request.id))
+            step = self._scheduler.plan(self._executor.step_size)
+            batch = [(self._requests[each.request.id], count) for each, count in step.batch]
+            self._has_work.clear()
             self._admit()
-            if not batches:
+            if not batch:
                 self._executor.rest()
-                self._has_work.clear()
                 await self._has_work.wait()
                 continue
-            for batch in batches:
-                await self._step(batch)
+            for request, _ in batch:
+                if not request.started and request.id in self._requests:
+                    self._start(request)
+            await self._executor.run(batch, step.group, self._deliver)
             self._counters["steps"] += 1
-            # The hand-overs that this round woke get their copies in ahead of the next step.
+            # The hand-overs that this step woke get their copies in ahead of the next step.
             await asyncio.sleep(0)
 
-    async def _step(self, batch: Batch) -> None:
-        work = [(self._jobs[s.request.id], n) for s, n in batch if s.state is not State.GONE]
-        if not work:
-            return
-        for job, _ in work:
-            if not job.started:
-                self._start(job)
-        results = await self._executor.run(work)
+    async def _deliver(self, results: Results) -> None:
         tokens: defaultdict[Link, list[Token]] = defaultdict(list)
-        for job, chunk, outcome in results:
-            if job.id in self._jobs and (token := self._apply(job, chunk, outcome)):
-                tokens[job.link].append(token)
-        # Posted at once, so that no Roster can miss a finished request ahead of its last token.
+        for request, chunk, outcome in results:
+            if request.id in self._requests and (token := self._apply(request, chunk, outcome)):
+                tokens[request.link].append(token)
+        # Posted at once, so that no status report misses a request ahead of its last token.
         for link, drawn in tokens.items():
             link.post(Tokens(drawn))
         for link in tokens:
             await link.room()
-        await self._executor.review([outcome for _, _, outcome in results])
 
-    def _start(self, job: Job) -> None:
-        job.started, sequence = True, job.sequence
-        self._counters.update(started=1, queue_us=job.watch.lap_us())
+    def _start(self, request: EngineRequest) -> None:
+        request.started, sequence = True, request.sequence
+        self._counters.update(started=1, queue_us=request.watch.lap_us())
         if sequence.state is State.PROMPT:
             self._counters.update(prefix_queries=len(sequence.tokens), prefix_hits=sequence.cached)
-        job.link.post(Started(job.id, sequence.cached))
+        request.link.post(Started(request.id, sequence.cached))
 
-    def _apply(self, job: Job, chunk: Chunk, outcome: Outcome) -> Token | None:
+    def _apply(self, request: EngineRequest, chunk: Chunk, outcome: Outcome) -> Token | None:
         if isinstance(outcome, Exception):
-            self._fail(job, outcome)
+            self._fail(request, outcome)
             return None
         if chunk.scoring is not None:
-            job.link.post(Scored(job.id, chunk.start + 1, chunk.scoring.scores))
-        job.sequence.computed += len(chunk.tokens)
+            request.link.post(Scored(request.id, chunk.start + 1, chunk.scoring.scores))
+        self._scheduler.advance(request.sequence, len(chunk.tokens))
         if outcome is None and chunk.sampling is not None:
-            self._sit_out(job)
-        job.wake()
+            self._sit_out(request)
+        request.wake()
         if outcome is None:
             return None
-        job.embeddings.clear()
+        request.embeddings.clear()
         if self._args.decodes:
-            return self._append(job, outcome)
-        job.drew_first(outcome)
-        self._scheduler.drew(job.sequence, outcome.token)
+            return self._append(request, outcome)
+        request.drew_first(outcome)
+        self._scheduler.drew(request.sequence, outcome.token)
         return None
 
-    def _append(self, job: Job, draw: SampledToken) -> Token:
-        finish = self._scheduler.drew(job.sequence, draw.token)
+    def _append(self, request: EngineRequest, draw: SampledToken) -> Token:
+        finish = self._scheduler.drew(request.sequence, draw.token)
         if finish is not None:
-            self._end(job)
-        elif job.cursor is not None:
-            self._masks.advance(job.cursor, draw.token)
-        return Token(job.id, draw.token, draw.logprob, finish, draw.top)
+            self._end(request)
+        elif request.cursor is not None:
+            self._masks.advance(request.cursor, draw.token)
+        return Token(request.id, draw.token, draw.logprob, finish, draw.top)
 
     # Grammars. A sequence enters a step while its mask is still being worked out.
 
-    def _follow(self, job: Job, grammar: str) -> None:
-        request = job.sequence.request
-        output = request.tokens[len(request.tokens) - request.generated :]
-        job.cursor = GrammarCursor(grammar, output)
-        self._masks.follow(job.cursor, partial(self._mask_settled, job))
+    def _follow(self, request: EngineRequest, grammar: str) -> None:
+        sequence = request.sequence
+        output = sequence.tokens[len(sequence.tokens) - sequence.generated :]
+        request.cursor = GrammarCursor(grammar, output)
+        self._masks.follow(request.cursor, partial(self._mask_settled, request))
 
-    def _sit_out(self, job: Job) -> None:
+    def _sit_out(self, request: EngineRequest) -> None:
         """The mask missed the draw, so the last token is computed again once it is there."""
-        assert job.cursor is not None
+        assert request.cursor is not None
         self._counters["late_masks"] += 1
-        job.sequence.computed -= 1
-        job.sequence.paused = job.cursor.mask() is None
+        self._scheduler.missed_draw(request.sequence, pause=request.cursor.mask() is None)
 
-    def _mask_settled(self, job: Job, error: GrammarError | None) -> None:
+    def _mask_settled(self, request: EngineRequest, error: GrammarError | None) -> None:
         if error is not None:
-            self._end(job, GrammarFailed(job.id, str(error)))
-        elif job.sequence.paused:
-            job.sequence.paused = False
+            self._end(request, GrammarFailed(request.id, str(error)))
+        elif request.sequence.paused:
+            self._scheduler.resume(request.sequence)
             self._has_work.set()
 
     # A request's coming and going.
 
-    def _accept(self, request: Request, owner: Identity, link: Link) -> Job:
-        if request.grammar is not None:
+    def _accept(self, sent: Request, owner: Identity, link: Link) -> EngineRequest:
+        if sent.grammar is not None:
             # Its masks allow these only where it is complete, and no other token may end it.
-            request = replace(request, stop_tokens=self._args.model.eos_tokens)
-        job = self._jobs[request.id] = Job(self._scheduler.add(request), owner, link)
-        return job
+            sent = replace(sent, stop_tokens=self._args.model.eos_tokens)
+        request = self._requests[sent.id] = EngineRequest(self._scheduler.add(sent), owner, link)
+        return request
 
     def _admit(self) -> None:
-        for sequence in self._scheduler.admit():
-            job = self._jobs[sequence.request.id]
-            self._counters["queue_us"] += job.watch.lap_us()
+        admitted = self._scheduler.admit()
+        # First, so that the followers drop these before any order reuses their blocks.
+        for sequence in self._scheduler.take_preempted():
+            self._counters["preemptions"] += 1
+            self._end(self._requests[sequence.request.id], Preempted(sequence.request.id))
+        for sequence in admitted:
+            request = self._requests[sequence.request.id]
+            self._counters["queue_us"] += request.watch.lap_us()
             if sequence.request.grammar is not None:
-                self._follow(job, sequence.request.grammar)
-            job.wake()
+                self._follow(request, sequence.request.grammar)
+            request.wake()
             if self._args.decodes:
-                job.link.post(Reserved(job.id, sequence.cached))
+                request.link.post(Reserved(request.id, sequence.cached))
 
-    def _fail(self, job: Job, error: Exception) -> None:
-        self._scheduler.remove(job.sequence, spoiled=isinstance(error, FloatingPointError))
+    def _fail(self, request: EngineRequest, error: Exception) -> None:
+        self._scheduler.remove(request.sequence, spoiled=isinstance(error, FloatingPointError))
         if isinstance(error, RankError):
-            self._end(job, self._leader.failure(error, job.id))
+            self._end(request, self._leader.failure(error, request.id))
         else:
-            self._end(job, Failed.on_device(self.context.who, error, job.id))
+            self._end(request, Failed.on_device(self.context.who, error, request.id))
 
-    def _end(self, job: Job, reply: Reply | None = None) -> None:
-        if self._jobs.pop(job.id, None) is None:
+    def _end(self, request: EngineRequest, reply: Reply | None = None) -> None:
+        if self._requests.pop(request.id, None) is None:
             return  # its transfer failed just as it was being cancelled
-        self._leader.abort(job.id)
-        self._scheduler.remove(job.sequence)
-        if job.cursor is not None:
-            self._masks.drop(job.cursor)
-        job.cancel()
+        self._leader.abort(request.id)
+        self._scheduler.remove(request.sequence)
+        if request.cursor is not None:
+            self._masks.drop(request.cursor)
+        request.cancel()
         if reply is not None:
-            job.link.post(reply)
+            request.link.post(reply)
         self._has_work.set()  # others may be admitted now

@@ -51,8 +51,8 @@ class BlockPool:
     def find(self, hash: bytes) -> int | None:
         return self._by_hash.get(hash)
 
-    def in_use(self, block: int) -> bool:
-        return self._users[block] > 0
+    def users(self, block: int) -> int:
+        return self._users[block]
 
     def share(self, block: int) -> None:
         self._evictable.pop(block, None)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from actors.engine_core.kv_transfer.transfer_state import TransferState
-from actors.engine_core.scheduler import Sequence, State
+from actors.engine_core.sequence import Sequence, State
 from actors.engine_core.structured.matcher import GrammarCursor
 from actors.messages import RequestStatus, Wait
 from actors.stopwatch import Stopwatch
@@ -23,7 +23,7 @@ _WAITS = {
 
 
 @dataclass(eq=False)
-class Job(TransferState):
+class EngineRequest(TransferState):
     sequence: Sequence
     owner: Identity
     link: Link
@@ -51,7 +51,7 @@ class Job(TransferState):
         self.wake()
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Ends when the condition holds, or by the cancellation that comes with the job's end."""
+        """Ends when the condition holds, or by the cancellation that comes with its end."""
         while not condition():
             self._changed.clear()
             await self._changed.wait()
@@ -62,7 +62,7 @@ class Job(TransferState):
             self.id,
             sequence.request.arrival,
             Wait.GRAMMAR if sequence.paused else _WAITS[sequence.state],
-            progress=sequence.computed + self.shipped + len(self.embeddings),
+            progress=sequence.computed + sequence.deferred + self.shipped + len(self.embeddings),
             working=self.working > 0 or sequence.paused,
             holds_room=bool(sequence.blocks),
         )

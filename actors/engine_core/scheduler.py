@@ -1,51 +1,20 @@
 """Decides who gets blocks, and what each step computes. Pure Python over integers."""
 
 from bisect import insort
+from collections import Counter, defaultdict
+from contextlib import closing
 from dataclasses import dataclass, field
-from enum import Enum, auto
 
 from actors.engine_core.block_pool import BlockPool, block_hash, root_hash
+from actors.engine_core.fair_share import FairShare
+from actors.engine_core.isolation import SHARED, GroupRotation, group_of, is_in_window
+from actors.engine_core.sequence import Batch, Sequence, State
 from actors.engine_core.step_size import StepSize
 from actors.messages import FinishReason, Request
 
 # Kernels may take a few rows by another path than many. A prompt's last chunk has at least this
 # many, so that its answer does not depend on where the clock had it cut.
 SHORTEST_TAIL = 24
-
-
-class State(Enum):
-    WAITING = auto()  # for blocks
-    HELD = auto()  # it has them, and the next move is another actor's
-    PROMPT = auto()
-    DECODING = auto()
-    GONE = auto()
-
-
-@dataclass(eq=False)
-class Sequence:
-    request: Request
-    tokens: list[int]
-    state: State = State.WAITING
-    blocks: list[int] = field(default_factory=list)
-    # The leading tokens whose KV is in the blocks, and how many of them the cache gave.
-    computed: int = 0
-    cached: int = 0
-    hashes: list[bytes] = field(default_factory=list)
-    remembered_blocks: int = 0
-    # It keeps its blocks and its place, but is in no step, until its grammar's mask is ready.
-    paused: bool = False
-
-    @property
-    def generated(self) -> int:
-        return self.request.generated + len(self.tokens) - len(self.request.tokens)
-
-    @property
-    def left(self) -> int:
-        return len(self.tokens) - self.computed
-
-
-# Sequences, each with the number of its tokens to compute.
-Batch = list[tuple[Sequence, int]]
 
 
 @dataclass(frozen=True)
@@ -57,14 +26,29 @@ class Limits:
     prefix_cache: bool = True
 
 
+@dataclass(frozen=True)
+class Step:
+    batch: Batch = field(default_factory=list)
+    # The group of suspects that has the step to itself, if any.
+    group: str = SHARED
+
+
 class Scheduler:
     def __init__(self, limits: Limits, *, decodes: bool) -> None:
         self.pool = BlockPool(limits.num_blocks)
         self._limits = limits
         self._decodes = decodes
+        self._shares = FairShare(limits.num_blocks, limits.max_sequences)
         # Both in order of arrival.
         self.waiting: list[Sequence] = []
         self.holders: list[Sequence] = []
+        # The next to be admitted. It stays so while holders leave, or a client that always has
+        # an earlier request waiting would take each place that it has just given up.
+        self._next: Sequence | None = None
+        # Whether `_next` has been refused, and nothing has happened since that could let it in.
+        self._is_blocked = False
+        self._preempted: list[Sequence] = []
+        self._rotation = GroupRotation()
 
     def add(self, request: Request) -> Sequence:
         most = request.max_len if self._decodes else len(request.tokens)
@@ -72,46 +56,71 @@ class Scheduler:
             raise ValueError(f"{most} tokens can never fit into {self.pool.size} blocks")
         sequence = Sequence(request, list(request.tokens))
         insort(self.waiting, sequence, key=_arrival)
+        if self._next is not None:
+            self._next = min(self._next, sequence, key=self._shares.order)
+        self._is_blocked &= self._next is not sequence
         return sequence
 
     def admit(self) -> list[Sequence]:
-        """Grants blocks for whole prompts, strictly in order of arrival."""
+        """Grants blocks for whole prompts, in fair order. None passes one that does not fit."""
         admitted = []
-        while self.waiting and len(self.holders) < self._limits.max_sequences:
-            if not self._reserve(self.waiting[0]):
-                break
-            admitted.append(self.waiting.pop(0))
-            admitted[-1].state = State.HELD
-            insort(self.holders, admitted[-1], key=_arrival)
-        return admitted
+        while self.waiting and not self._is_blocked:
+            sequence = self._next = self._next or min(self.waiting, key=self._shares.order)
+            self._is_blocked = not self._reserve(sequence)
+            if not self._is_blocked:
+                place = self.waiting.index(sequence)
+                _defer(self.waiting[:place])
+                del self.waiting[place]
+                sequence.state, self._next = State.HELD, None
+                insort(self.holders, sequence, key=_arrival)
+                admitted.append(sequence)
+        return [each for each in admitted if each.state is State.HELD]
 
-    def begin_prompt(self, sequence: Sequence) -> None:
-        sequence.state = State.PROMPT
-
-    def plan(self, step_size: StepSize | None = None) -> tuple[list[Batch], list[Sequence]]:
-        """The batches of the next round, and the sequences that were preempted to make room.
-
-        Every decoding sequence is in the round, and so is the earliest prompt, unless paused.
-        """
-        preempted = self._grow()
-        active = [each for each in self.holders if not each.paused]
+    def plan(self, step_size: StepSize | None = None) -> Step:
+        """The next step: every decoding sequence, and as much of the prompts as fits."""
+        if step_size is not None:
+            self._limit_sequences(step_size.most_sequences)
+        self._grow()
+        group, active = self._next_group()
         counts = {each: 1 for each in active if each.state is State.DECODING}
         if prompts := [each for each in active if each.state is State.PROMPT]:
             most = self._limits.max_batch_tokens
             budget = max(most - len(counts), (most + 3) // 4)
             if step_size is not None:
                 budget = min(budget, step_size.tokens(beside_streams=bool(counts)))
-            for sequence in prompts:
-                self._adopt_cached(sequence)
-            counts |= _share_out([each for each in prompts if not each.request.alone], budget)
-            counts |= {each: _cut(each, budget) for each in prompts if each.request.alone}
-        shared = [work for work in counts.items() if not work[0].request.alone]
-        alone = [[work] for work in counts.items() if work[0].request.alone]
-        return ([shared, *alone] if shared else alone), preempted
+            in_order = sorted(prompts, key=self._shares.order)
+            _defer(prompts[: prompts.index(in_order[0])])
+            for sequence, count in _share_out(in_order, budget).items():
+                # A suspect's last token is left for its group's step.
+                is_cut = group == SHARED and count == sequence.left and is_in_window(sequence)
+                counts[sequence] = count - is_cut
+        return Step(list(counts.items()), group)
+
+    def take_preempted(self) -> list[Sequence]:
+        """Those that `admit` and `plan` have removed since the last call, to make room."""
+        preempted, self._preempted = self._preempted, []
+        return preempted
+
+    def begin_prompt(self, sequence: Sequence) -> None:
+        sequence.state = State.PROMPT
+
+    def advance(self, sequence: Sequence, tokens: int) -> None:
+        """The KV of so many more tokens is in its blocks, computed or received."""
+        sequence.computed += tokens
+
+    def missed_draw(self, sequence: Sequence, *, pause: bool) -> None:
+        """Its last token will be computed again, after `resume` if it is paused."""
+        sequence.computed -= 1
+        sequence.paused = pause
+
+    def resume(self, sequence: Sequence) -> None:
+        sequence.paused = False
 
     def drew(self, sequence: Sequence, token: int) -> FinishReason | None:
         """All of its KV is computed or received, and gave finite logits, so it may be cached."""
         self._remember(sequence)
+        # The prompt's blocks are cached now, so a waiter may need fewer.
+        self._is_blocked &= sequence.state is State.DECODING
         if not self._decodes:
             sequence.state = State.HELD
             return None
@@ -125,7 +134,14 @@ class Scheduler:
         """`spoiled` takes its blocks out of the prefix cache: any of them may hold the NaN."""
         if sequence.state is State.GONE:
             return
-        (self.waiting if sequence.state is State.WAITING else self.holders).remove(sequence)
+        if sequence.state is State.WAITING:
+            self.waiting.remove(sequence)
+        else:
+            self.holders.remove(sequence)
+            self._shares.release(sequence)
+        if sequence is self._next:
+            self._next = None
+        self._is_blocked = False
         # The tail goes first, since a prefix is of use without it but not the other way round.
         for block in reversed(sequence.blocks):
             if spoiled:
@@ -139,15 +155,50 @@ class Scheduler:
         while (block := self._cached_block(sequence, len(hits))) is not None:
             hits.append(block)
         fresh = self._blocks_for(len(sequence.tokens) + self._decodes) - len(hits)
-        # A spare block for each holder keeps a newcomer from being preempted at once.
-        spare = len(self.holders) if self._decodes else 0
-        if fresh + spare + sum(not self.pool.in_use(block) for block in hits) > self.pool.free:
+        victims = self._room_for(sequence, fresh, hits)
+        if victims is None:
             return False
+        for victim in victims:
+            self._preempt(victim)
+        self._shares.charge(sequence, fresh + sum(not self.pool.users(block) for block in hits))
         for block in hits:
             self.pool.share(block)
         sequence.blocks = hits + [self.pool.allocate() for _ in range(fresh)]
         sequence.computed = sequence.cached = len(hits) * self._limits.block_size
         return True
+
+    def _room_for(self, sequence: Sequence, fresh: int, hits: list[int]) -> list[Sequence] | None:
+        """The holders to preempt so that it fits, as a rule none. None if it has to wait."""
+        needed = fresh + sum(not self.pool.users(block) for block in hits)
+        # A spare block for each holder keeps a newcomer from being preempted at once.
+        short = needed + len(self.holders) * self._decodes - self.pool.free
+        surplus = len(self.holders) + 1 - self._shares.max_sequences
+        victims: list[Sequence] = []
+        kept, given_up = set(hits), Counter[int]()
+        # A holder at prefill leaves soon enough by itself.
+        holders = self.holders if self._decodes else []
+        with closing(self._shares.victims(sequence, needed, holders)) as candidates:
+            while short > 0 or len(victims) < surplus:
+                if (victim := next(candidates, None)) is None:
+                    return None
+                victims.append(victim)
+                given_up.update(blocks := [each for each in victim.blocks if each not in kept])
+                short -= 1 + sum(given_up[block] == self.pool.users(block) for block in blocks)
+        return victims
+
+    def _next_group(self) -> tuple[str, list[Sequence]]:
+        groups: defaultdict[str, list[Sequence]] = defaultdict(list)
+        for sequence in self.holders:
+            if sequence.state is State.HELD or sequence.paused:
+                continue
+            if sequence.state is State.PROMPT:
+                self._adopt_cached(sequence)
+            groups[group_of(sequence)].append(sequence)
+        group = self._rotation.choose(groups)
+        active = groups.pop(group, [])
+        for others in groups.values():
+            _defer(others)
+        return group, active
 
     def _adopt_cached(self, sequence: Sequence) -> None:
         """Takes what others have computed since it was admitted."""
@@ -185,18 +236,26 @@ class Scheduler:
             hashes.append(block_hash(parent, tokens, start, sequence.request.images))
         return hashes[index]
 
-    def _grow(self) -> list[Sequence]:
-        """Gives each decoding sequence room for one more token, at the cost of the latest."""
-        preempted = []
-        decoding = [sequence for sequence in self.holders if sequence.state is State.DECODING]
-        for sequence in decoding:
+    def _grow(self) -> None:
+        """Gives each decoding sequence room for one more token, at the cost of the last holder."""
+        for sequence in list(self.holders):
             while sequence.state is State.DECODING and self._is_short(sequence):
                 if self.pool.free:
                     sequence.blocks.append(self.pool.allocate())
+                    self._shares.charge(sequence, 1)
                 else:
-                    preempted.append(decoding.pop())
-                    self.remove(preempted[-1])
-        return preempted
+                    self._preempt(max(self.holders, key=self._shares.order))
+
+    def _limit_sequences(self, most: int) -> None:
+        most = min(most, self._limits.max_sequences)
+        self._is_blocked &= most <= self._shares.max_sequences
+        self._shares.max_sequences = most
+        while len(self.holders) > most:
+            self._preempt(max(self.holders, key=self._shares.order))
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self.remove(sequence)
+        self._preempted.append(sequence)
 
     def _is_short(self, sequence: Sequence) -> bool:
         return len(sequence.blocks) < self._blocks_for(len(sequence.tokens))
@@ -206,7 +265,7 @@ class Scheduler:
 
 
 def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
-    """In order of arrival, but far shorter prompts may pass one that needs more than this step.
+    """In the order given, but far shorter prompts may pass one that needs more than this step.
 
     It then gets as much as they do, so it is slowed by half at most, and their step is short.
     """
@@ -234,6 +293,11 @@ def _cut(sequence: Sequence, budget: int) -> int:
     if sequence.left <= budget:
         return sequence.left
     return min(budget, sequence.left - SHORTEST_TAIL) if budget >= 2 * SHORTEST_TAIL else budget
+
+
+def _defer(sequences: list[Sequence]) -> None:
+    for sequence in sequences:
+        sequence.deferred += 1
 
 
 def _arrival(sequence: Sequence) -> int:

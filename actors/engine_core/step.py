@@ -1,14 +1,14 @@
-"""One model step, on the worker thread, with an outcome for each request in it."""
+"""One model step, on the worker thread, and the smaller steps to try if it fails."""
 
-import logging
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 from actors.failure_streak import Unsound
 from npu.batch import Chunk, SampledToken, Sampling
 from supervisor.runtime.fault_injection import Faults
 
-log = logging.getLogger(__name__)
+T = TypeVar("T")
 
 Model = Callable[[Sequence[Chunk]], list[SampledToken | None]]
 # A chunk's token, the error that ends its request, or nothing: its prompt goes on, or its mask
@@ -16,20 +16,12 @@ Model = Callable[[Sequence[Chunk]], list[SampledToken | None]]
 Outcome = SampledToken | Exception | None
 
 
-def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome]:
+def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome] | Exception:
+    """An outcome for each chunk, or the error of the step as a whole."""
     try:
-        if faults.take("oom"):
-            raise MemoryError("out of memory (injected)")
         draws = model(chunks)
-    except MemoryError as error:
-        return [_bare(error)] * len(chunks)
     except Exception as error:
-        if len(chunks) == 1:
-            log.exception("a step failed, and its request with it")
-            return [_bare(error)]
-        # A step can be repeated, and doing so singly spares the guilty one's batch-mates.
-        log.warning("a step of %d requests failed (%r); running each alone", len(chunks), error)
-        return [run_step(model, [chunk], faults)[0] for chunk in chunks]
+        return error
     drawn = iter(draws)
     outcomes = [next(drawn) if chunk.sampling is not None else None for chunk in chunks]
     if any(draws) and faults.take("nan"):
@@ -37,17 +29,55 @@ def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome]
     return [_checked(chunk, draw) for chunk, draw in zip(chunks, outcomes, strict=True)]
 
 
+def smaller_steps(batch: list[tuple[T, int]], error: Exception) -> list[list[tuple[T, int]]]:
+    """What to run, in order, in place of a failed step. If nothing, its one request has failed.
+
+    A failed step has changed no sequence, and its parts write the same KV again.
+    """
+    streams = [each for each in batch if each[1] == 1]
+    prompts = [each for each in batch if each[1] > 1]
+    if streams and prompts:
+        return [streams, prompts]
+    if half := len(batch) // 2:
+        return [batch[:half], batch[half:]]
+    if prompts and is_refused_allocation(error):
+        return [[(request, count // 2) for request, count in prompts]]
+    return []
+
+
+def is_refused_allocation(error: Exception) -> bool:
+    # On the CPU, torch raises a plain RuntimeError.
+    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def require_sound(model: Model, spare_block: int) -> None:
     """Raises Unsound unless a step of one plain token succeeds."""
-    [outcome] = run_step(model, [Chunk([0], 0, [spare_block], Sampling())], Faults())
+    result = run_step(model, [Chunk([0], 0, [spare_block], Sampling())], Faults())
+    outcome = result if isinstance(result, Exception) else result[0]
     if isinstance(outcome, Exception):
         raise Unsound(f"its steps keep failing, and so did a trial: {outcome!r}") from outcome
 
 
-def _bare(error: Exception) -> Exception:
-    """Without its frames, which would keep the step's activations until a garbage collection."""
-    error.__traceback__ = error.__cause__ = error.__context__ = None
-    return error
+class InjectedOom:
+    """Imitates a request for which there is no memory, however small its step is made."""
+
+    def __init__(self, faults: Faults) -> None:
+        self._faults = faults
+        self._victim: tuple[int, int] | None = None
+
+    def refuses(self, chunks: Sequence[Chunk]) -> bool:
+        if self._faults.take("oom"):
+            self._victim = _place(max(reversed(chunks), key=lambda chunk: len(chunk.tokens)))
+        if self._victim is None or self._victim not in map(_place, chunks):
+            return False
+        if len(chunks) == len(chunks[0].tokens) == 1:
+            self._victim = None  # no smaller step is left to try
+        return True
+
+
+def _place(chunk: Chunk) -> tuple[int, int]:
+    """Names a chunk on any rank, whatever its length. No two sequences share a last block."""
+    return chunk.blocks[-1], chunk.start
 
 
 def _checked(chunk: Chunk, draw: SampledToken | None) -> Outcome:

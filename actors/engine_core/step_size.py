@@ -1,6 +1,7 @@
-"""How many prompt tokens a step takes, going by what the last ones cost. Pure."""
+"""How large a step may be, going by what the last ones cost and whether they fitted. Pure."""
 
 import math
+import sys
 
 from npu.runner.progress import SLICE_ROWS
 
@@ -9,12 +10,21 @@ BESIDE_STREAMS_S = 0.15
 PROMPTS_ALONE_S = 0.5
 # Where even the smallest step is slow, shorter chunks would only pay that price more often.
 _QUICKEST_STEPS = 4
+# Preemption loses work, so it waits until the streams have not fitted in so many steps in a row.
+_REFUSALS_BEFORE_PREEMPTION = 3
+# After so many steps without a refused allocation, the limits that refusals set are raised.
+RECOVERY_STEPS = 256
+_UNLIMITED = sys.maxsize
 
 
 class StepSize:
     def __init__(self) -> None:
         self._token_s: float | None = None
         self._quickest_s = math.inf
+        # What the device's memory has room for.
+        self.most_sequences = _UNLIMITED
+        self._most_prompt_tokens = _UNLIMITED
+        self._refusals = self._clean_steps = 0
 
     def observe(self, tokens: int, prompt_tokens: int, seconds: float) -> None:
         """A step of so many tokens, of which so many were of prompts."""
@@ -23,9 +33,31 @@ class StepSize:
             token_s = seconds / tokens
             self._token_s = (token_s + (self._token_s or token_s)) / 2
 
+    def refused(self, attempts: list[list[int]]) -> None:
+        """A step went through only in parts. Takes the token counts of each attempt refused."""
+        self._clean_steps, streams = 0, 0
+        for counts in attempts:
+            if prompt_tokens := sum(counts) - counts.count(1):
+                self._most_prompt_tokens = min(self._most_prompt_tokens, prompt_tokens // 2)
+            else:
+                streams = max(streams, len(counts))
+        self._refusals = self._refusals + 1 if streams else 0
+        if self._refusals >= _REFUSALS_BEFORE_PREEMPTION:
+            self.most_sequences = max(1, streams * 7 // 8)
+
+    def fitted(self) -> None:
+        """A step went through whole."""
+        self._refusals = 0
+        self._clean_steps += 1
+        if self._clean_steps % RECOVERY_STEPS == 0:
+            self._most_prompt_tokens = min(_UNLIMITED, 2 * self._most_prompt_tokens)
+            self.most_sequences = min(_UNLIMITED, self.most_sequences * 8 // 7 + 1)
+
     def tokens(self, *, beside_streams: bool) -> int:
-        if not self._token_s:
-            return SLICE_ROWS
-        step_s = BESIDE_STREAMS_S if beside_streams else PROMPTS_ALONE_S
-        step_s = max(step_s, _QUICKEST_STEPS * self._quickest_s)
-        return max(1, round(step_s / self._token_s / SLICE_ROWS)) * SLICE_ROWS
+        """The prompt tokens of the next step."""
+        slices = 1
+        if self._token_s:
+            step_s = BESIDE_STREAMS_S if beside_streams else PROMPTS_ALONE_S
+            step_s = max(step_s, _QUICKEST_STEPS * self._quickest_s)
+            slices = max(1, round(step_s / self._token_s / SLICE_ROWS))
+        return min(slices * SLICE_ROWS, self._most_prompt_tokens)

@@ -30,6 +30,8 @@ class Boot(Control, frozen=True):
     entry: str
     args: bytes
     timeouts: Timeouts
+    # The last `SaveState` of an actor of this name.
+    saved_state: bytes = b""
 
 
 class Up(Control, frozen=True):
@@ -165,6 +167,12 @@ class Working(Control, frozen=True):
     batch: list[Work]
 
 
+class SaveState(Control, frozen=True):
+    """A little state that the supervisor keeps for the sender's successors."""
+
+    state: bytes
+
+
 class Drained(Control, frozen=True):
     pass
 
@@ -232,4 +240,4 @@ class Note(Control, frozen=True):
 
 
 Report = Load | Working | Cost | Resumed | Failures | Note
-FromActor = Ready | Drained | Released | Answer | Accuse | Stranded | Report
+FromActor = Ready | SaveState | Drained | Released | Answer | Accuse | Stranded | Report

@@ -37,6 +37,7 @@ class Context:
     ) -> None:
         self.who = boot.who
         self.timeouts = boot.timeouts
+        self.saved_state = boot.saved_state
         self.listener = listener
         self.clock = AwakeClock()
         self.faults = Faults()

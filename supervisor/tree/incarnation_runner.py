@@ -22,6 +22,7 @@ from supervisor.ipc.messages import (
     Reaped,
     Released,
     Resumed,
+    SaveState,
     Stop,
     Stranded,
     Working,
@@ -96,9 +97,9 @@ class IncarnationRunner:
         link = Link(FromActor, self._receive, closed)
         await link.attach(process.control)
         incarnation.link = link
-        incarnation.tell(
-            Boot(incarnation.who, spec.entry, msgspec.msgpack.encode(process.args), spec.timeouts)
-        )
+        args = msgspec.msgpack.encode(process.args)
+        saved_state = supervisor.registry.saved_states.get(spec.name, b"")
+        incarnation.tell(Boot(incarnation.who, spec.entry, args, spec.timeouts, saved_state))
         supervisor.monitors.catch_up(self._replica_set, incarnation)
         supervisor.spawn(self._await_exit(process))
 
@@ -151,6 +152,8 @@ class IncarnationRunner:
                 incarnation.load = message
             case Working(batch):
                 incarnation.batch = batch
+            case SaveState(state):
+                supervisor.registry.saved_states[incarnation.who.name] = state
             case Drained():
                 incarnation.drained.set()
             case Released(who):

@@ -22,6 +22,8 @@ class Registry:
         self.dismissed: set[str] = set()
         # A name that comes back after scaling goes on counting, since monitors remember its Down.
         self._incarnations: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
+        # What each actor has saved for its successors, by name.
+        self.saved_states: dict[str, bytes] = {}
         self._past: deque[Incarnation] = deque(maxlen=_REMEMBERED)
         self.reshape(root)
 

@@ -177,6 +177,9 @@ async def test_a_request_that_kills_actors_is_quarantined_and_its_batch_mate_is_
     assert sorted(errors) == ["actor_crashed", "request_quarantined"]
     if errors[0] != "request_quarantined":
         poison, innocent = innocent, poison
+    before = restarts(server)
+    os.kill(server.actors()["api-0"]["pid"], signal.SIGKILL)
+    await healed(server, before, "api-0")
     refused = await send(session, server, poison)
     assert (refused.status, refused.error) == (422, "request_quarantined")
     await succeeds(session, server, innocent | {"max_tokens": 4})
@@ -185,6 +188,17 @@ async def test_a_request_that_kills_actors_is_quarantined_and_its_batch_mate_is_
     async with session.delete(f"{server.admin_url}/admin/quarantine") as response:
         assert await response.json() == {"quarantine": []}
     await succeeds(session, server, poison | {"max_tokens": 4})
+
+
+async def test_kills_from_outside_make_no_request_a_suspect(server, session):
+    bodies = [endless() for _ in range(8)]
+    for _ in range(3):
+        before, streams = restarts(server), [send(session, server, body) for body in bodies]
+        await waiting_for(server, "its next token", len(bodies))
+        os.kill(server.actors()["decode-0"]["pid"], signal.SIGKILL)
+        assert {outcome.error for outcome in await asyncio.gather(*streams)} == {"actor_crashed"}
+        await healed(server, before, "decode-0")
+        assert server.admin("/admin/quarantine") == {"quarantine": []}
 
 
 async def test_a_slow_device_and_a_paused_tree_cost_no_restart_and_no_request(server, session):

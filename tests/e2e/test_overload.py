@@ -12,6 +12,7 @@ import pytest
 
 from tests.e2e.harness import (
     chat,
+    counter,
     endless,
     idle,
     inject,
@@ -19,6 +20,7 @@ from tests.e2e.harness import (
     restarts,
     send,
     succeeds,
+    until,
     waiting_for,
 )
 
@@ -103,6 +105,24 @@ async def test_a_thousand_requests_at_once_are_all_answered(tiny_server, session
     await asyncio.gather(*(succeeds(session, tiny_server, chat(tokens=2)) for _ in range(1000)))
     assert restarts(tiny_server) == before
     await idle(tiny_server)
+
+
+async def test_a_request_with_1024_choices_does_not_shut_out_a_small_one(tiny_server, session):
+    def decode(name):
+        return counter(tiny_server, "decode-0", name)
+
+    before, started = restarts(tiny_server), decode("started")
+    prompts = [f"Story {number}:" for number in range(8)]
+    body = {"prompt": prompts, "n": 128, "max_tokens": 2000, "ignore_eos": True}
+    wide = asyncio.create_task(session.post(f"{tiny_server.url}/v1/completions", json=body))
+    await until(lambda: decode("started") >= started + 256)
+    steps = decode("steps")
+    await succeeds(session, tiny_server, chat(tokens=4))
+    assert decode("steps") - steps < 100  # waiting for a place would take 2,000
+    assert not wide.done()
+    wide.cancel()
+    await idle(tiny_server)
+    assert restarts(tiny_server) == before
 
 
 async def test_a_client_that_does_not_read_stalls_nobody_and_loses_nothing(tiny_server, session):

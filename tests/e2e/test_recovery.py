@@ -64,8 +64,6 @@ async def test_a_request_is_moved_twice_at_most(resuming, session):
     for deaths in (1, 2, 3):
         await waiting_for(resuming, "its next token")
         assert not stream.done()
-        # Or else the quarantine would end it first.
-        await session.delete(f"{resuming.admin_url}/admin/quarantine")
         os.kill(resuming.actors()["decode-0"]["pid"], signal.SIGKILL)
         await healed(resuming, before, *["decode-0"] * deaths)
     assert (await stream).error == "actor_crashed"

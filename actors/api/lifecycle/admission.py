@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -39,7 +40,7 @@ class Admission:
         """Raises ApiError if there is no place for it."""
         if not self._accepting:
             raise ApiError(503, "The server is shutting down", code="shutting_down")
-        self._check_room(1)
+        self._check_room(tenant, 1)
         state = self._add(name, tenant, self._clock.now())
         try:
             yield state
@@ -52,12 +53,12 @@ class Admission:
                 self._empty.set()
 
     def widen(self, first: RequestState, count: int) -> list[RequestState]:
-        """Gives an admitted request a flight for each of its choices, until `admit` ends.
+        """Gives an admitted request a state for each of its choices, until `admit` ends.
 
         Raises ApiError if there is no place for them all.
         """
         if count > 1:
-            self._check_room(count, own=1)
+            self._check_room(first.tenant, count, own=first)
         for _ in range(count - 1):
             sibling = self._add(first.name, first.tenant, first.arrived_at)
             sibling.timeline = Timeline(first.timeline.arrived_at)
@@ -89,15 +90,26 @@ class Admission:
         self.enforce_deadlines()
         await self._empties_within(_LAST_WORDS_S)
 
-    def _check_room(self, count: int, own: int = 0) -> None:
-        """An empty queue takes any request, or one that is larger than it could never run."""
+    def _check_room(self, tenant: str, count: int, own: RequestState | None = None) -> None:
+        """An empty queue takes any request, or one that is larger than it could never run.
+
+        Nobody can shut others out: the choices of one request take up half of the places at most,
+        and a full queue still takes an API key that has less than an equal share of them.
+        """
         places = self._conf.max_queue
-        if len(self.requests) - own + count <= places:
+        if len(self.requests) - (own is not None) + count <= places:
             return
-        if (others := self.queued - own) and others + count > places:
-            choices = f", and this one has {count} choices" if count > 1 else ""
-            message = f"{others} requests are waiting to start already{choices} (api.max_queue)"
-            raise ApiError(429, message, code="overloaded")
+        by_tenant = Counter({tenant: 0})
+        queued = Counter(each.siblings[0] for each in self._queue if each is not own)
+        for first, choices in queued.items():
+            by_tenant[first.tenant] += min(choices, max(1, places // 2))
+        if not queued or by_tenant.total() + count <= places:
+            return
+        if len(by_tenant) > 1 and by_tenant[tenant] + count <= max(1, places // len(by_tenant)):
+            return
+        size = f", and this one has {count} choices" if count > 1 else ""
+        message = f"{queued.total()} requests are waiting to start already{size} (api.max_queue)"
+        raise ApiError(429, message, code="overloaded")
 
     def _add(self, name: str, tenant: str, arrived_at: float) -> RequestState:
         state = RequestState(name, next(self._arrivals), arrived_at, self._queue)

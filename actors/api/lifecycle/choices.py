@@ -1,4 +1,4 @@
-"""The choices of one HTTP request. Each is a flight of its own, and they fail together."""
+"""The choices of one HTTP request. Each has a state of its own, and they fail together."""
 
 import asyncio
 import time

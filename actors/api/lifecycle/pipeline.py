@@ -5,7 +5,7 @@ from actors.api.health.quarantine import Quarantine
 from actors.api.inputs.tenancy import scoped_digest
 from actors.api.lifecycle.output import ChoiceOutput
 from actors.api.lifecycle.query import Prompt
-from actors.api.lifecycle.replies import expect, next_reply
+from actors.api.lifecycle.replies import expect
 from actors.api.lifecycle.request_state import Replica, RequestState, Rerouted
 from actors.api.lifecycle.tensor_route import Encodings, TensorRoute
 from actors.api.openai.request.options import Length
@@ -18,7 +18,6 @@ from actors.messages import (
     Image,
     Measure,
     Measured,
-    Preempted,
     Prefill,
     Prefilled,
     Receive,
@@ -44,7 +43,8 @@ class Pipeline:
         moves = 0
         while answer.finish_reason is None:  # once more after each preemption
             state.resumed = moves > 0 or state.started
-            state.alone = self._quarantine.check(state.content_hash)
+            state.isolation = self._quarantine.check(state.content_hash)
+            state.generated = len(answer.tokens)
             try:
                 async with state.attempt():
                     await self._generate(state, answer)
@@ -80,7 +80,7 @@ class Pipeline:
         return tokens, tuple(placed)
 
     async def _generate(self, state: RequestState, answer: ChoiceOutput) -> None:
-        """Returns when the answer is complete, or when decode has preempted the request."""
+        """Returns when the answer is complete. Raises Rerouted if decode preempts the request."""
         query, prompt = answer.query, answer.query.prompt
         # Before any heavy work, so that a prompt that is too long is refused for free.
         tokens, images = await self.lay_out(state, prompt)
@@ -92,13 +92,15 @@ class Pipeline:
             sampling=query.sampling,
             max_len=self._max_len(prompt, query.length),
             stop_tokens=query.stop_tokens,
-            alone=state.alone,
+            isolation=state.isolation,
             generated=len(answer.tokens),
             min_tokens=query.length.min_tokens,
             grammar=prompt.grammar,
             score_prompt=prompt.wants_scores and len(prompt.scores) < len(tokens) - 1,
             tenant=state.tenant,
             cache_scope=prompt.cache_scope,
+            priority=query.priority,
+            parent=state.siblings[0].arrival if state.siblings else None,
         )
         tensor_route = TensorRoute(self._args, self._router, self._encodings, state, prompt)
         if images:
@@ -127,13 +129,11 @@ class Pipeline:
             decode.link.post(Compute(state.id, await tensor_route.bring_embeddings(decode)))
             state.wait_on(decode, "its prefill")
 
-        while not isinstance(token := await next_reply(state, prompt), Preempted):
-            assert isinstance(token, Token)
+        while answer.finish_reason is None:
+            token = await expect(state, Token, prompt)
             tensor_route.release()
             state.waiting_for = "its next token"
             answer.append(token)
-            if answer.finish_reason is not None:
-                return
 
     def _prefill_for(self, request: Request, prefix_key: PrefixKey) -> Replica | None:
         """Nobody waits for prefill, since decode can do the same work."""

@@ -4,8 +4,8 @@ from typing import TypeVar
 
 from actors.api.errors import ApiError
 from actors.api.lifecycle.query import Prompt
-from actors.api.lifecycle.request_state import RequestState
-from actors.messages import GrammarFailed, ImageRefused, Reply, Scored, Token
+from actors.api.lifecycle.request_state import RequestState, Rerouted
+from actors.messages import GrammarFailed, ImageRefused, Preempted, Reply, Scored, Token
 
 T = TypeVar("T")
 
@@ -22,6 +22,8 @@ async def next_reply(state: RequestState, prompt: Prompt) -> Reply | Token:
         match reply := await state.next():
             case Scored(start=start, scores=scores):
                 prompt.scores[start - 1 :] = scores
+            case Preempted():
+                raise Rerouted
             case ImageRefused(index=index, reason=reason):
                 param = prompt.images[index].param
                 raise ApiError(400, f"{param}: {reason}", code="invalid_image", param=param)

@@ -19,6 +19,7 @@ from actors.messages import (
     Failed,
     GrammarFailed,
     ImageRefused,
+    Isolation,
     Measured,
     Message,
     Preempted,
@@ -71,7 +72,9 @@ class RequestState:
         # One for each choice of its HTTP request, itself included.
         self.siblings = [self]
         self.content_hash = b""
-        self.alone = False
+        self.isolation: Isolation | None = None
+        # The tokens of its output that have come from engines.
+        self.generated = 0
         # The part of its age in which a model worked on it, as against waiting.
         self.served_s = 0.0
         self.cached_tokens = 0
@@ -204,6 +207,7 @@ class RequestState:
             return
         if isinstance(message, Token):
             self.running_at.add(replica)
+            self.generated += 1
         if isinstance(message, Failed) and not message.actor:
             message = msgspec.structs.replace(message, actor=replica.who.name)
         if isinstance(message, Failed) and replica.role == "transfer":

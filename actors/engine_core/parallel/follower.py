@@ -8,6 +8,7 @@ from actors.args import EngineArgs
 from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.model_worker import ModelWorker
 from actors.engine_core.parallel.messages import GetKv, Join, KvMoved, PutKv, Step, ToRank
+from actors.engine_core.step import InjectedOom
 from actors.messages import Abort, Audit, Failed, RequestStatus, StatusReport, Wait
 from actors.transfer.client import StoreError, Stores
 from npu.batch import Chunk
@@ -27,15 +28,16 @@ class Follower(Actor):
 
     def __init__(self, context: Context, args: EngineArgs) -> None:
         super().__init__(context, args)
-        self._share = ModelWorker(context, args)
+        self._model_worker = ModelWorker(context, args)
         self._stores = Stores(context)
         # The requests whose KV this rank is moving.
-        self._store_calls: dict[str, TransferState] = {}
+        self._transfers: dict[str, TransferState] = {}
         self._steps = 0
+        self._injected_oom = InjectedOom(context.faults)
         self._short_of_memory = False
 
     async def start(self) -> None:
-        await self._share.load(self._tick)
+        await self._model_worker.load(self._tick)
 
     def receive(self, message: ToRank, sender: Identity, link: Link) -> None:
         match message:
@@ -46,15 +48,15 @@ class Follower(Actor):
             case Step():
                 self.context.spawn(self._step(message))
             case PutKv(id) | GetKv(id):
-                store_call = self._store_calls[id] = TransferState(id)
-                store_call.task = self.context.spawn(self._move(message, store_call, link))
+                transfer = self._transfers[id] = TransferState(id)
+                transfer.task = self.context.spawn(self._move(message, transfer, link))
             case Abort(id):
-                if id in self._store_calls:
-                    self._store_calls.pop(id).cancel()
+                if id in self._transfers:
+                    self._transfers.pop(id).cancel()
             case Audit():
                 link.post(
                     StatusReport(
-                        [_request_status(store_call) for store_call in self._store_calls.values()]
+                        [_request_status(transfer) for transfer in self._transfers.values()]
                     )
                 )
 
@@ -62,52 +64,52 @@ class Follower(Actor):
         self._stores.notice(notice)
 
     def load(self) -> Load:
-        return Load(len(self._store_calls), counters={"steps": self._steps})
+        return Load(len(self._transfers), counters={"steps": self._steps})
 
     async def _join(self, address: str) -> None:
         with suppress(ConnectionError):  # rank 0 has died, and takes this one along
-            await self._share.join(await fetch_fd(address))
-            await self._share.warm_up()
+            await self._model_worker.join(await fetch_fd(address))
+            await self._model_worker.warm_up()
 
     async def _step(self, step: Step) -> None:
         chunks = [outline.chunk() for outline in step.chunks]
-        await self._share.worker.run(partial(self._compute, chunks), subject=step.subject)
+        await self._model_worker.worker.run(partial(self._compute, chunks), subject=step.subject)
         self._steps += 1
 
-    async def _move(self, order: PutKv | GetKv, store_call: TransferState, link: Link) -> None:
-        mover, store = self._share.mover, self._stores[order.store]
+    async def _move(self, order: PutKv | GetKv, transfer: TransferState, link: Link) -> None:
+        mover, store = self._model_worker.mover, self._stores[order.store]
         reply: KvMoved | Failed = KvMoved(order.id)
         try:
             if isinstance(order, PutKv):
-                await mover.put(order, store, store_call)
+                await mover.put(order, store, transfer)
             else:
-                await mover.get(order, store, store_call)
+                await mover.get(order, store, transfer)
         except StoreError as error:
             reply = error.failure(order.id)
         except MemoryError as error:
             reply = Failed.on_device(self.context.who, error, order.id)
-        self._store_calls.pop(order.id, None)
+        self._transfers.pop(order.id, None)
         link.post(reply)
 
     # On the model's thread.
 
     def _compute(self, chunks: list[Chunk]) -> None:
-        faults, ranks = self.context.faults, self._share.ranks
+        faults, ranks = self.context.faults, self._model_worker.ranks
         assert isinstance(ranks, Group)
-        self._short_of_memory = faults.take("oom")
+        self._short_of_memory = self._injected_oom.refuses(chunks)
         ranks.spoil = any(chunk.sampling for chunk in chunks) and faults.take("nan")
         try:
-            self._share.runner.step(chunks)
+            self._model_worker.runner.step(chunks)
         except Exception:
-            # Rank 0 has it from the step's last collective, and fails the requests.
+            # Rank 0 has it from the step's last collective, and decides what to try next.
             log.exception("a step failed")
 
     def _tick(self, where: str) -> None:
-        self._share.worker.tick(where)
+        self._model_worker.worker.tick(where)
         if self._short_of_memory:
             self._short_of_memory = False
             raise MemoryError("out of memory (injected)")
 
 
-def _request_status(store_call: TransferState) -> RequestStatus:
-    return RequestStatus(store_call.id, 0, Wait.PEER, store_call.shipped, store_call.working > 0)
+def _request_status(transfer: TransferState) -> RequestStatus:
+    return RequestStatus(transfer.id, 0, Wait.PEER, transfer.shipped, transfer.working > 0)

@@ -91,7 +91,7 @@ class Leader:
             self._post(Abort(id))
 
     def audit(self, own: Callable[[], StatusReport], reply: Callable[[StatusReport], None]) -> None:
-        """Replies with rank 0's roster, and in it what the others are doing for each request.
+        """Replies with rank 0's status report, and in it what the others do for each request.
 
         While a rank does not answer, neither does the replica, and so no request is charged.
         """

@@ -8,9 +8,10 @@ from collections import Counter
 
 from msgspec.structs import replace
 
-from actors.engine_core.request_state import Job
-from actors.engine_core.scheduler import Limits, Scheduler, State
-from actors.messages import Image, Request, StatusReport
+from actors.engine_core.request_state import EngineRequest
+from actors.engine_core.scheduler import Limits, Scheduler
+from actors.engine_core.sequence import State
+from actors.messages import Image, Isolation, Request, StatusReport
 from npu.batch import Sampling
 from npu.multimodal.layout import ImageLayout
 
@@ -18,9 +19,11 @@ IMAGE_TOKEN, STOP_TOKEN = 1, 9
 LAYOUT = ImageLayout((IMAGE_TOKEN,) * 3, ((0, 3),), (1, 1, 1))
 
 
-def request(arrival, tokens, *, output=4, images=(), alone=False):
+def request(arrival, tokens, *, output=4, images=(), **fields):
     max_len, stop = len(tokens) + output, (STOP_TOKEN,)
-    return Request(f"{arrival}.", arrival, list(tokens), images, Sampling(), max_len, stop, alone)
+    return Request(
+        f"{arrival}.", arrival, list(tokens), images, Sampling(), max_len, stop, **fields
+    )
 
 
 def inputs(tokens, images):
@@ -34,6 +37,7 @@ class Engine:
     def __init__(self, random):
         self.random = random
         self.decodes = random.random() < 0.75
+        self.has_many_clients = random.random() < 0.5
         size = random.choice([1, 2, 4])
         self.limits = Limits(
             num_blocks=random.randint(24, 48) // size,
@@ -48,7 +52,6 @@ class Engine:
         self.outcomes = Counter()
         self.steps = 0
         self.running = []
-        self._round = []
         self._preempted = []
         self._kv = {}
 
@@ -59,8 +62,13 @@ class Engine:
         if len(tokens) > 5 and random.random() < 0.5:
             images = (Image(random.choice("ab"), start := random.randrange(3), LAYOUT),)
             tokens[start : start + 3] = LAYOUT.tokens
-        output, alone = random.randint(1, 10), random.random() < 0.2
-        self._add(request(self.arrivals, tokens, output=output, images=images, alone=alone))
+        fields = {"output": random.randint(1, 10), "images": images}
+        if random.random() < 0.2:
+            fields["isolation"] = Isolation(random.choice("ab"), random.choice([0, 2]), 5)
+        if self.has_many_clients:
+            fields["tenant"], fields["priority"] = random.choice("aab"), random.choice([0, 0, -1])
+            fields["parent"] = -ord(fields["tenant"]) if random.random() < 0.5 else None
+        self._add(request(self.arrivals, tokens, **fields))
         self.arrivals += 1
 
     def abort(self):
@@ -79,7 +87,7 @@ class Engine:
             elif self.decodes and not self.running and self.random.random() < 0.5:
                 self._read(sequence, sequence.computed)
                 self._kv.update(self._entries(sequence, sequence.computed, len(sequence.tokens)))
-                sequence.computed = len(sequence.tokens)
+                self.scheduler.advance(sequence, sequence.left)
                 self._draw(job)
             else:
                 self.scheduler.begin_prompt(sequence)
@@ -87,22 +95,22 @@ class Engine:
     def advance(self):
         """Ends the running step, and begins the next."""
         self._end_step()
-        if not self._round:
-            self._plan()
-        while self._round and not self.running:
-            for sequence, count in self._round.pop(0):
-                if sequence.state is not State.GONE:
-                    job, start = self.jobs[sequence.request.id], sequence.computed
-                    job.working += 1
-                    self.running.append((job, count, self._entries(sequence, start, start + count)))
-            if not self.running and not self._round:
-                self.steps += 1
-                self._plan()
+        for sequence, count in self._plan():
+            job, start = self.jobs[sequence.request.id], sequence.computed
+            job.working += 1
+            self.running.append((job, count, self._entries(sequence, start, start + count)))
+
+    def admit(self):
+        self.scheduler.admit()
+        for sequence in self.scheduler.take_preempted():
+            old = self.jobs.pop(sequence.request.id).sequence.request
+            again = {"tokens": sequence.tokens, "generated": sequence.generated}
+            self._preempted.append(replace(old, id=f"{old.id}.", **again))
 
     def happen(self):
         events = [self.arrive, self.abort, self.peers_move, self.advance]
         self.random.choices(events, [2, 1, 3, 6])[0]()
-        self.scheduler.admit()
+        self.admit()
 
     def in_state(self, *states):
         return [job for job in self.jobs.values() if job.sequence.state in states]
@@ -112,22 +120,25 @@ class Engine:
         return StatusReport(statuses, self.steps, bool(self.running))
 
     def _plan(self):
-        self._round, preempted = self.scheduler.plan()
-        for sequence in preempted:
-            old = self.jobs.pop(sequence.request.id).sequence.request
-            self._preempted.append(replace(old, id=f"{old.id}.", tokens=sequence.tokens))
-        self.scheduler.admit()
-        planned = [sequence for batch in self._round for sequence, _ in batch]
-        prompts = [job.sequence for job in self.in_state(State.PROMPT)]
-        due = [job.sequence for job in self.in_state(State.DECODING)]
-        due += sorted(prompts, key=lambda each: each.request.arrival)[:1]
-        assert set(due) <= set(planned)
-        assert len(planned) == len(set(planned))
-        for batch in self._round:
-            assert len(batch) == 1 or not any(each.request.alone for each, _ in batch)
-            counts = [count for each, count in batch if each.state is State.PROMPT]
+        while True:
+            step = self.scheduler.plan()
+            planned = [sequence for sequence, _ in step.batch]
+            streams = [job.sequence for job in self.in_state(State.DECODING)]
+            if step.group:
+                assert {each.request.isolation.group for each in planned} == {step.group}
+            else:
+                assert {each for each in streams if not each.request.isolation} <= set(planned)
+                isolations = [(each.generated, each.request.isolation) for each in planned]
+                assert not any(at < each.end for at, each in isolations if each and not each.start)
+            assert len(planned) == len(set(planned))
+            counts = [count for each, count in step.batch if each.state is State.PROMPT]
             assert sum(counts) <= self.limits.max_batch_tokens
             assert 0 not in counts
+            self.admit()
+            batch = [each for each in step.batch if each[0].state is not State.GONE]
+            if batch or not planned:
+                return batch
+            self.steps += 1
 
     def _end_step(self):
         running, self.running = self.running, []
@@ -137,11 +148,11 @@ class Engine:
             job.working -= 1
             if job.id in self.jobs:
                 sequence = job.sequence
-                sequence.computed += count
+                self.scheduler.advance(sequence, count)
                 self._read(sequence, sequence.computed)
                 if sequence.computed == len(sequence.tokens):
                     self._draw(job)
-        self.steps += bool(running) and not self._round
+        self.steps += bool(running)
 
     def _draw(self, job):
         token = self.random.choices([IMAGE_TOKEN, 2, STOP_TOKEN], [20, 2, 1])[0]
@@ -162,7 +173,7 @@ class Engine:
         assert [self._kv.get(place) for place in expected] == list(expected.values())
 
     def _add(self, request):
-        self.jobs[request.id] = Job(self.scheduler.add(request), None, None)
+        self.jobs[request.id] = EngineRequest(self.scheduler.add(request), None, None)
 
     def _end(self, job, *, spoiled=False):
         del self.jobs[job.id]

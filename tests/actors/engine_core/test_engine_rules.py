@@ -1,12 +1,9 @@
 """A decode engine in this process, on a tiny model: penalties, scores and grammars."""
 
-import asyncio
 import gc
-import os
 import re
 import threading
 import weakref
-from collections import defaultdict
 from types import SimpleNamespace
 
 import pytest
@@ -14,109 +11,26 @@ import torch
 from transformers import AutoModelForImageTextToText, AutoTokenizer
 
 from actors.api.health.starvation import StarvationWatch
-from actors.args import EngineArgs
-from actors.engine_core.actor import EngineCore
 from actors.engine_core.step_size import StepSize
 from actors.engine_core.structured import mask_pool
 from actors.engine_core.structured.matcher import GrammarCursor
 from actors.grammar_tokens import grammar_tokenizer
 from actors.messages import (
     Abort,
-    Audit,
-    Compute,
     Failed,
     GrammarFailed,
-    Request,
-    Reserve,
     Scored,
     Started,
-    StatusReport,
     Token,
-    Tokens,
     Wait,
 )
-from conf.schema import EngineConf
 from npu.batch import Sampling
 from npu.config.spec import read_spec
-from supervisor.ipc.messages import Identity, Work
-from supervisor.runtime.fault_injection import Faults
-from supervisor.runtime.progress import ProgressPage
-from supervisor.runtime.work_thread import Phase, WorkThread
+from supervisor.ipc.messages import Work
+from tests.actors.engine_core.harness import DECODE, PROMPT, Engine
 
-API, DECODE = Identity("api-0", 0), Identity("decode-0", 0)
-PROMPT = list(range(1000, 1040))
 WORDS = "start: /([a-z]{2,5} ){6}[0-9]{3}/"
 OTHER_WORDS = "start: /([a-z]{2,5} ){6}[0-9]{4}/"
-GREEDY = Sampling()
-
-
-class Engine:
-    """Stands in for the runtime and for the API's link."""
-
-    def __init__(self, spec):
-        self.spec, self.tasks, self.reports = spec, [], []
-        self.heard, self._mail = defaultdict(list), asyncio.Event()
-        with os.fdopen(os.memfd_create("page")) as file:
-            slots = map(ProgressPage(file.fileno()).slot, (1, 2, 3))
-        phase = Phase("any", 60)
-        context = SimpleNamespace(
-            who=DECODE,
-            faults=Faults(),
-            timeouts=SimpleNamespace(stall_timeout_s=3),
-            loading=phase,
-            warming_up=phase,
-            compiling=phase,
-            worker=lambda name: WorkThread(name, next(slots), Faults(), 3),
-            spawn=self._spawn,
-            tell_supervisor=self.reports.append,
-        )
-        self.core = EngineCore(
-            context, EngineArgs(spec, EngineConf(max_batch_tokens=64), True, 64, 16)
-        )
-
-    def _spawn(self, coroutine):
-        self.tasks.append(asyncio.create_task(coroutine))
-        return self.tasks[-1]
-
-    def post(self, message):
-        for each in message.tokens if isinstance(message, Tokens) else [message]:
-            self.heard[getattr(each, "id", None)].append(each)
-        self._mail.set()
-
-    async def room(self):
-        pass
-
-    def send(self, message):
-        self.core.receive(message, API, self)
-
-    def submit(self, tokens=PROMPT, sampling=GREEDY, max_tokens=60, stop_tokens=(), **fields):
-        arrival = len(self.tasks)
-        id, max_len = str(arrival), len(tokens) + max_tokens
-        self.send(
-            Reserve(Request(id, arrival, tokens, (), sampling, max_len, stop_tokens, **fields))
-        )
-        self.send(Compute(id, None))
-        return id
-
-    def of(self, id, kind):
-        return [each for each in self.heard[id] if isinstance(each, kind)]
-
-    def status_report(self):
-        self.send(Audit([]))
-        return self.of(None, StatusReport)[-1]
-
-    async def until(self, condition):
-        async with asyncio.timeout(60):
-            while not condition():
-                self._mail.clear()
-                await self._mail.wait()
-
-    async def finish(self, id):
-        await self.until(lambda: any(token.finish for token in self.of(id, Token)))
-        return [token.token for token in self.of(id, Token)]
-
-    async def generate(self, *args, **fields):
-        return await self.finish(self.submit(*args, **fields))
 
 
 @pytest.fixture(scope="module")
@@ -145,10 +59,7 @@ async def engine(spec, llg_tokenizer, monkeypatch):
     engine = Engine(spec)
     await engine.core.start()
     yield engine
-    for task in engine.tasks:
-        task.cancel()
-    results = await asyncio.gather(*engine.tasks, return_exceptions=True)
-    assert not [result for result in results if isinstance(result, Exception)]
+    await engine.stop()
 
 
 @pytest.fixture
@@ -193,7 +104,7 @@ async def test_the_supervisor_hears_of_each_new_batch_but_not_of_each_token(engi
 async def test_a_failed_step_says_nothing_of_what_steps_cost(engine, monkeypatch):
     observed = []
     monkeypatch.setattr(StepSize, "observe", lambda *step: observed.append(step))
-    monkeypatch.setattr(Faults, "take", lambda faults, kind: kind == "oom")
+    engine.core.context.faults.arm("oom")
     id = engine.submit()
     await engine.until(lambda: engine.of(id, Failed))
     assert not observed
@@ -210,8 +121,10 @@ async def test_a_failed_step_gives_its_memory_back_at_once(engine, monkeypatch, 
         except RuntimeError as cause:
             raise error from cause
 
-    monkeypatch.setattr(engine.core._share.runner, "step", step)
-    monkeypatch.setattr("actors.engine_core.step.log.disabled", True)  # pytest keeps its records
+    monkeypatch.setattr(engine.core._model_worker.runner, "step", step)
+    monkeypatch.setattr(
+        "actors.engine_core.executor.log.disabled", True
+    )  # pytest keeps its records
     gc.disable()
     try:
         id = engine.submit()
@@ -319,7 +232,7 @@ async def test_a_costly_grammar_does_not_hold_up_a_cheap_one(engine, gate):
 async def test_a_mask_that_is_ready_by_the_draw_costs_no_step(engine, monkeypatch):
     """Each mask here can be worked out only once its step has begun, and the draw waits for it."""
     stepping, ready = threading.Semaphore(0), threading.Semaphore(0)
-    catch_up, runner = GrammarCursor.catch_up, engine.core._share.runner
+    catch_up, runner = GrammarCursor.catch_up, engine.core._model_worker.runner
     step = runner.step
 
     def during_the_step(cursor, *args):

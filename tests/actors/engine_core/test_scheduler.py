@@ -1,8 +1,13 @@
+from collections import Counter
+from itertools import pairwise
+
 import pytest
 
-from actors.engine_core.scheduler import Limits, Scheduler, State
+from actors.engine_core.isolation import BURST_STEPS
+from actors.engine_core.scheduler import Limits, Scheduler, Step
+from actors.engine_core.sequence import State
 from actors.engine_core.step_size import StepSize
-from actors.messages import Image
+from actors.messages import Image, Isolation
 from tests.actors.engine_core.simulation import LAYOUT, STOP_TOKEN, Engine, request
 from tests.seeded import seeded
 
@@ -18,7 +23,7 @@ def admitted(scheduler, request):
 
 
 def draw(scheduler, sequence, token=2):
-    sequence.computed = len(sequence.tokens)
+    scheduler.advance(sequence, sequence.left)
     return scheduler.drew(sequence, token)
 
 
@@ -48,7 +53,7 @@ def test_a_long_prompt_is_cut_to_what_the_decoding_sequences_leave_of_the_budget
     prompts = [admitted(scheduler, request(arrival, [2] * 20)) for arrival in (1, 2)]
     for prompt in prompts:
         scheduler.begin_prompt(prompt)
-    assert scheduler.plan() == ([[(first, 1), (prompts[0], 7)]], [])
+    assert scheduler.plan() == Step([(first, 1), (prompts[0], 7)])
 
 
 def prompts_of(scheduler, *lengths):
@@ -73,7 +78,7 @@ def prompts_of(scheduler, *lengths):
 def test_a_short_prompt_does_not_wait_for_all_of_a_long_one(lengths, counts):
     scheduler = scheduler_of(1000)
     prompts = prompts_of(scheduler, *lengths)
-    ((batch,), _) = scheduler.plan()
+    batch = scheduler.plan().batch
     assert [dict(batch).get(prompt, 0) for prompt in prompts] == counts
 
 
@@ -89,7 +94,7 @@ def test_chunks_settle_at_what_fits_a_steps_time(fixed_s, token_s, beside_stream
 
     def settled():
         for _ in range(10):
-            ((batch,), _) = scheduler.plan(step_size)
+            batch = scheduler.plan(step_size).batch
             tokens = sum(count for _, count in batch)
             step_size.observe(tokens, dict(batch)[prompt], fixed_s + tokens * token_s)
         return dict(batch)[prompt]
@@ -104,7 +109,36 @@ def test_a_full_cache_preempts_the_latest_arrival():
     late, early = (decoding(scheduler, request(n, [n] * 3, output=9)) for n in (5, 4))
     for sequence in (late, early):
         draw(scheduler, sequence)
-    assert scheduler.plan() == ([[(early, 1)]], [late])
+    assert scheduler.plan() == Step([(early, 1)])
+    assert scheduler.take_preempted() == [late]
+
+
+@pytest.mark.parametrize("has_begun_prompt", [False, True])
+def test_a_later_request_that_holds_blocks_and_has_not_started_goes_first(has_begun_prompt):
+    scheduler = scheduler_of(6)
+    early = decoding(scheduler, request(0, [1] * 3, output=20))
+    late = admitted(scheduler, request(1, [3] * 15))
+    if has_begun_prompt:
+        scheduler.begin_prompt(late)
+    for _ in range(5):
+        scheduler.plan()
+        draw(scheduler, early)
+    assert scheduler.plan() == Step([(early, 1)])
+    assert scheduler.take_preempted() == [late]
+
+
+@pytest.mark.parametrize("suspects", [1, 255])
+def test_suspects_take_a_bounded_share_of_the_steps_and_take_them_in_turn(suspects):
+    scheduler = Scheduler(Limits(1024, 16, 512, 256), decodes=True)
+    for arrival in range(256):
+        isolation = Isolation(f"group-{arrival % 16}", 0, 1000) if arrival < suspects else None
+        decoding(scheduler, request(arrival, [1], isolation=isolation))
+    groups = [scheduler.plan().group for _ in range(800)]
+    assert 100 <= sum(map(bool, groups)) <= 100 + BURST_STEPS
+    assert not any(map(all, pairwise(groups)))
+    turns = Counter(filter(None, groups)).values()
+    assert len(turns) == min(suspects, 16)
+    assert max(turns) - min(turns) <= 1
 
 
 def test_a_sequence_ends_at_a_stop_token_or_at_its_length():
@@ -130,7 +164,7 @@ def test_the_prefix_cache_gives_the_whole_blocks_that_are_the_same(tokens, diges
 def test_only_verified_and_sound_blocks_are_cached_and_only_if_the_cache_is_on(why):
     scheduler = scheduler_of(20, prefix_cache=why != "turned off")
     sequence = admitted(scheduler, request(0, [1] * 9))
-    sequence.computed = 8
+    scheduler.advance(sequence, 8)
     if why != "unverified":
         draw(scheduler, sequence)
     scheduler.remove(sequence, spoiled=why == "spoiled")
@@ -142,7 +176,7 @@ def test_a_prompt_takes_what_another_has_computed_since_it_was_admitted():
     first, second = (admitted(scheduler, request(arrival, [1] * 9)) for arrival in (0, 1))
     draw(scheduler, first)
     scheduler.begin_prompt(second)
-    assert scheduler.plan() == ([[(first, 1), (second, 1)]], [])
+    assert scheduler.plan() == Step([(first, 1), (second, 1)])
 
 
 @seeded(200)

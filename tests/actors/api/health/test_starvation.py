@@ -1,7 +1,7 @@
 import pytest
 
 from actors.api.health.starvation import StarvationWatch, Starved
-from actors.engine_core.scheduler import State
+from actors.engine_core.sequence import State
 from actors.messages import RequestStatus, StatusReport, Wait
 from supervisor.ipc.messages import Identity
 from tests.actors.engine_core.simulation import Engine
@@ -162,6 +162,6 @@ def test_no_wait_under_the_real_scheduler_is_charged_however_slow_the_steps(rand
         engine.happen()
         if not engine.running:
             engine.advance()
-        engine.scheduler.admit()
+        engine.admit()
         for _ in range(random.choice([1, 1, 3])):
             assert judge_engine(watch, engine) == []

@@ -1,3 +1,4 @@
+from contextlib import ExitStack, suppress
 from types import SimpleNamespace
 
 import pytest
@@ -48,6 +49,26 @@ def test_an_empty_queue_takes_a_request_with_more_choices_than_places(admission)
     with admission.admit("running") as running, admission.admit("wide") as wide:
         start(running)
         assert len({state.arrival for state in admission.widen(wide, 9)}) == 9
+
+
+def test_one_request_with_many_choices_leaves_places_for_others(admission):
+    with admission.admit("wide") as wide, ExitStack() as stack:
+        admission.widen(wide, 1024)
+        for name in "ab":
+            stack.enter_context(admission.admit(name))
+        with pytest.raises(ApiError, match="1026 requests are waiting"), admission.admit("c"):
+            pass
+
+
+def test_a_lone_key_may_fill_the_queue_and_another_still_gets_its_share(admission):
+    def admitted(tenant):
+        with suppress(ApiError):
+            for _ in range(10):
+                stack.enter_context(admission.admit("any", tenant))
+        return sum(each.tenant == tenant for each in admission.requests.values())
+
+    with ExitStack() as stack:
+        assert [admitted(tenant) for tenant in "abca"] == [4, 2, 1, 4]
 
 
 @pytest.mark.parametrize("started", [False, True])

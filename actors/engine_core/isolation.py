@@ -1,0 +1,48 @@
+"""Gives the quarantine's groups of suspects steps of their own, within a bounded share. Pure."""
+
+from collections.abc import Collection
+
+from actors.engine_core.sequence import Sequence
+
+SHARED = ""
+# While other requests have work, suspects get one step in so many in the long run.
+STEPS_PER_ISOLATED_STEP = 8
+# At first they get every other step, so many times. That takes two groups through their windows.
+BURST_STEPS = 32
+
+
+def is_in_window(sequence: Sequence) -> bool:
+    isolation = sequence.request.isolation
+    return isolation is not None and isolation.start <= sequence.generated < isolation.end
+
+
+def group_of(sequence: Sequence) -> str:
+    """The group in whose steps it runs now, or SHARED."""
+    isolation = sequence.request.isolation
+    if isolation is None or not is_in_window(sequence):
+        return SHARED
+    # A resumed request computes its prompt again, but the death came at its last token.
+    return SHARED if isolation.start and sequence.left > 1 else isolation.group
+
+
+class GroupRotation:
+    _COST = STEPS_PER_ISOLATED_STEP - 1
+
+    def __init__(self) -> None:
+        # Each shared step earns one, and an isolated step that delays other requests has a cost.
+        self._credit = self._most_credit = BURST_STEPS * self._COST
+        self._was_shared = True
+        self._last_group = SHARED
+
+    def choose(self, groups: Collection[str]) -> str:
+        """Of the groups that have work, the one whose step it is."""
+        suspects = sorted(filter(None, groups))
+        may_delay_others = self._was_shared and self._credit >= self._COST
+        self._was_shared = not suspects or (SHARED in groups and not may_delay_others)
+        if self._was_shared:
+            self._credit = min(self._most_credit, self._credit + 1)
+            return SHARED
+        if SHARED in groups:
+            self._credit -= self._COST
+        self._last_group = next((each for each in suspects if each > self._last_group), suspects[0])
+        return self._last_group
