@@ -186,11 +186,18 @@ class StatusReport(Message, frozen=True):
 # Between the API and an encoder.
 
 
+class ImageFile(msgspec.Struct, frozen=True):
+    """An image as the client sent it, and how finely the model is to see it."""
+
+    data: bytes
+    # The request's own, if it differs from the model's.
+    resolution: Resolution | None = None
+    low_detail: bool = False
+
+
 class Measure(About, frozen=True):
     arrival: int
-    images: list[bytes]
-    # The request's own, if it differs from the model's. It is part of each digest.
-    resolution: Resolution | None = None
+    images: list[ImageFile]
 
 
 class Measured(About, frozen=True):
@@ -203,8 +210,7 @@ class Embed(About, frozen=True):
     store: Identity
     index: int
     digest: str
-    data: bytes
-    resolution: Resolution | None = None
+    image: ImageFile
 
 
 class Embedded(About, frozen=True):

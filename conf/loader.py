@@ -20,7 +20,7 @@ from msgspec import inspect
 from conf.combinations import conflicts
 from conf.hosts import check_host_pattern, split_address
 from conf.keys import KEYS, SECRET_KEYS, nearest_key
-from conf.schema import Conf, Secret
+from conf.schema import Conf, ModelConf, Secret
 
 log = logging.getLogger(__name__)
 
@@ -38,13 +38,20 @@ class ConfError(Exception):
     """The settings cannot be used. The message is one line for the operator."""
 
 
-def load(path: str | None, overrides: Sequence[str] = ()) -> Conf:
-    """Reads `path` (None: the packaged epd.toml), the keys' variables, then each `key=value`."""
+def load(
+    path: str | None,
+    overrides: Sequence[str] = (),
+    why_unusable: Callable[[ModelConf], str | None] = lambda _: None,
+) -> Conf:
+    """Reads `path` (None: the packaged epd.toml), the keys' variables, then each `key=value`.
+
+    Where an override names another model, `why_unusable` may reject the file's processor options.
+    """
     file = _locate(path)
     try:
         values = dict(_flatten(_read(file)))
         changes = [change for override in overrides for change in _parse_override(override)]
-        _drop_foreign_processor(values, changes, file)
+        _drop_foreign_processor(values, changes, file, why_unusable)
         for key, variable in _KEY_VARIABLES.items():
             if variable in os.environ and key not in dict(changes):
                 values[key] = _key_from_environment(variable)
@@ -177,18 +184,19 @@ def _toml_or_string(text: str) -> Any:
 
 
 def _drop_foreign_processor(
-    values: dict[str, Any], changes: list[tuple[str, Any]], file: Path
+    values: dict[str, Any],
+    changes: list[tuple[str, Any]],
+    file: Path,
+    why_unusable: Callable[[ModelConf], str | None],
 ) -> None:
-    """Processor options mean different things to different models, so they go with the name."""
     written_for = values.get("model.name")
     name = dict(changes).get("model.name", written_for)
-    if written_for not in (None, name) and values.pop(_PROCESSOR, None):
-        log.info(
-            "dropped [model.processor] of %s: it belongs to %r, and model.name is now %r",
-            file,
-            written_for,
-            name,
-        )
+    if written_for in (None, name) or not values.get(_PROCESSOR):
+        return
+    model = {key: value for key, value in changes if key in KEYS and key.startswith("model.")}
+    if reason := why_unusable(_build(model | {_PROCESSOR: values[_PROCESSOR]}).model):
+        del values[_PROCESSOR]
+        log.warning("dropped [model.processor] of %s, which %r cannot use: %s", file, name, reason)
 
 
 def _assign(values: dict[str, Any], key: str, value: Any) -> None:
@@ -252,6 +260,13 @@ def _check_origin(origin: str) -> None:
         )
 
 
+def _check_proxy(url: str) -> None:
+    """The message leaves the URL out, since it may hold a password."""
+    if not (parts := re.fullmatch(r"https?://(?:[^\s/@]+@)?([^/@]+)/?", url, re.IGNORECASE)):
+        raise ValueError("write an http(s) URL with no path, as in http://proxy.internal:3128")
+    split_address(parts[1] if re.search(r":[0-9]+$", parts[1]) else f"{parts[1]}:80")
+
+
 def _check_variable(name: str) -> None:
     if not (name.isascii() and name.isidentifier()):
         raise ValueError(f"{name!r} is not the name of an environment variable")
@@ -259,6 +274,7 @@ def _check_variable(name: str) -> None:
 
 _ITEM_CHECKS: dict[str, Callable[[str], object]] = {
     "api.allowed_media_hosts": check_host_pattern,
+    "api.media_proxy": _check_proxy,
     "api.cors_origins": _check_origin,
     "transfer.address": split_address,
     "cluster.ray_address": split_address,

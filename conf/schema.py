@@ -52,6 +52,7 @@ class ApiConf(Table, frozen=True):
     request_timeout_s: Seconds | None = None
     max_output_tokens: PositiveCount | None = None
     allowed_media_hosts: list[Name] = []
+    media_proxy: Name | None = None
     cors_origins: list[Name] = []
     max_images: Count | None = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None

@@ -19,6 +19,7 @@ from actors.messages import (
     Embed,
     Embedded,
     Failed,
+    ImageFile,
     ImageRefused,
     Measure,
     Measured,
@@ -134,16 +135,22 @@ class Encoder(Actor):
 
     def _lay_out(self, measure: Measure) -> Measured | ImageRefused:
         images = []
-        for index, data in enumerate(measure.images):
+        for index, file in enumerate(measure.images):
+            resolution = self._resolution(file)
             try:
-                layout = self._runner.layout(*image_size(data), measure.resolution)
+                layout = self._runner.layout(*image_size(file.data), resolution)
             except (BadImage, UnusableSize) as error:
                 return ImageRefused(measure.id, index, str(error))
-            digest = hashlib.sha256(self._options + msgspec.json.encode(measure.resolution))
-            digest.update(data)
+            digest = hashlib.sha256(self._options + msgspec.json.encode(resolution))
+            digest.update(file.data)
             images.append((digest.hexdigest(), layout))
             self._measurer.tick("layout")
         return Measured(measure.id, images)
+
+    def _resolution(self, file: ImageFile) -> Resolution:
+        assert self._model.vision is not None
+        resolution = file.resolution or self._model.vision.resolution
+        return resolution.low_detail() if file.low_detail else resolution
 
     async def _encode_in_turn(self) -> None:
         while True:
@@ -199,16 +206,17 @@ class Encoder(Actor):
         if not orders:
             raise Abandoned
         run = partial(self._worker.run, subject=orders[0].message.id)
-        width, height = await run(partial(image_size, embed.data))
-        layout = self._runner.layout(width, height, embed.resolution)
+        width, height = await run(partial(image_size, embed.image.data))
+        resolution = self._resolution(embed.image)
+        layout = self._runner.layout(width, height, resolution)
         batch = [
             Work(each.message.id, layout.rows, 0, layout.rows, (layout.grid,)) for each in orders
         ]
         self.context.tell_supervisor(Working(batch))
         timeouts = 1 + width * height / _PIXELS_PER_STALL_TIMEOUT
         decoding = Phase("image decoding", timeouts * self.context.timeouts.stall_timeout_s)
-        image = await run(partial(decode_image, embed.data), decoding)
-        rows = await run(partial(self._run_tower, image, embed.resolution))
+        image = await run(partial(decode_image, embed.image.data), decoding)
+        rows = await run(partial(self._run_tower, image, resolution))
         self._counters["images_encoded"] += 1
         self._streak.succeeded()
         return rows

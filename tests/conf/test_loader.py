@@ -1,5 +1,3 @@
-import logging
-
 import msgspec
 import pytest
 
@@ -27,10 +25,10 @@ def refusal(path, *overrides):
     return str(caught.value)
 
 
-def test_the_packaged_file_serves_smolvlm_at_one_tile():
+def test_the_packaged_file_serves_smolvlm_with_its_own_preprocessing():
     model = load(None, []).model
     assert model.served_names == (SMOLVLM,)
-    assert model.processor == {"size": {"longest_edge": 512}}
+    assert model.processor == {}
 
 
 def test_a_conf_path_means_the_packaged_file_only_where_it_does_not_exist(tmp_path, monkeypatch):
@@ -96,7 +94,7 @@ def test_a_bad_file_is_one_line_that_names_the_cause(write, content, words):
         ("router.policy=round-robin", 'did you mean "round_robin"'),
         ("model.processor=3", "model.processor must be a table"),
         ("model.processor.size.longest_edge=nan", "model.processor.size.longest_edge must be"),
-        ("model.processor.size.longest_edge.x=1", "size.longest_edge is not a table"),
+        ("api.media_proxy=proxy:3128", "api.media_proxy: write an http(s) URL"),
         ("admin.port=8000", "api.port and admin.port are both 8000"),
         ("supervisor.heartbeat_interval_s=2", "supervisor.heartbeat_timeout_s (2) must be above"),
         ("decode.heartbeat_timeout_s=0.1", "decode.heartbeat_timeout_s (0.1) must be above"),
@@ -136,17 +134,13 @@ def test_an_ipv6_host_may_have_brackets(host):
     assert load(None, [f"api.host={host}"]).api.host == "::1"
 
 
-def test_another_model_drops_the_files_processor_options_and_says_so(caplog):
-    with caplog.at_level(logging.INFO):
-        assert load(None, [f"model.name={SMOLVLM}"]).model.processor
-        assert not caplog.text
-        conf = load(None, ["model.processor.do_resize=false", "model.name=other"])
-    assert conf.model.processor == {"do_resize": False}
-    assert "dropped [model.processor]" in caplog.text
+def test_a_processor_option_cannot_be_set_inside_a_value():
+    override = "model.processor.size.longest_edge.x=1"
+    assert "size.longest_edge is not a table" in refusal("conf/epd-one-tile.toml", override)
 
 
 def test_a_processor_override_keeps_the_files_other_options():
-    conf = load(None, ["model.processor.max_image_size.longest_edge=256"])
+    conf = load("conf/epd-one-tile.toml", ["model.processor.max_image_size.longest_edge=256"])
     assert conf.model.processor == {
         "size": {"longest_edge": 512},
         "max_image_size": {"longest_edge": 256},

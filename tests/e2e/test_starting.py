@@ -38,7 +38,6 @@ def test_check_prints_the_tree_and_the_settings():
     assert "decode-1" in tree
     assert "encoder" not in tree
     assert tomllib.loads(settings)["decode"]["replicas"] == 2
-    assert "dropped [model.processor]" in result.stderr
 
 
 def test_check_plans_for_cards_from_config_files_alone_and_serving_does_not(tmp_path):

@@ -2,6 +2,7 @@
 
 Each hop's host is resolved here, once, and the connection goes to the addresses that were judged.
 So neither a redirect nor a name that changes its answer leads anywhere that a URL could not.
+A proxy chooses the address itself, so with one, all of a name's addresses must be permitted.
 """
 
 import asyncio
@@ -11,7 +12,7 @@ import zlib
 from collections.abc import Awaitable, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from ipaddress import ip_address
+from ipaddress import IPv4Address, ip_address
 from urllib.parse import quote, urljoin, urlsplit
 
 import aiohttp
@@ -34,6 +35,8 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 # Some large hosts refuse a library's default user agent.
 _HEADERS = {"User-Agent": "vigil-serve", "Accept": "image/*, */*", "Accept-Encoding": "identity"}
 _URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
+# Stands for an address that only the proxy knows. Only a host's name, or 0.0.0.0/0, permits it.
+_UNKNOWN_ADDRESS = IPv4Address(0)
 
 Resolver = Callable[[str], Awaitable[Sequence[Address]]]
 
@@ -82,11 +85,14 @@ class MediaFetcher:
         self,
         allowed_hosts: Sequence[str],
         *,
+        proxy: str | None = None,
         resolver: Resolver = system_resolver,
         deadline_s: float = DEADLINE_S,
         max_bytes: int = MAX_BYTES,
     ) -> None:
         self._allowed = AllowedHosts(allowed_hosts)
+        self._proxy = proxy
+        self._route = " (api.media_proxy)" if proxy else "; no proxy was used (api.media_proxy)"
         self._resolve = resolver
         self._deadline_s = deadline_s
         self._max_bytes = max_bytes
@@ -123,6 +129,12 @@ class MediaFetcher:
             status, words = refusal.status, str(refusal)
         except TimeoutError:
             words = f"was not downloaded within the {self._deadline_s:g} s that a request has"
+            words += self._route
+        except aiohttp.ClientSSLError as error:
+            words = f"could not be downloaded: {_cause(error)}"
+        except aiohttp.ClientConnectorError as error:
+            target = "the proxy" if self._proxy else f"{error.host}:{error.port}"
+            words = f"could not be downloaded: cannot connect to {target}{self._route}"
         except (aiohttp.ClientError, OSError, ValueError, zlib.error) as error:
             words = f"could not be downloaded: {_cause(error)}"
         raise ApiError(status, f"{param} {words}", code="invalid_image_url", param=param)
@@ -135,13 +147,14 @@ class MediaFetcher:
             except _Refusal as refusal:
                 raise _Refusal(f"redirects to a URL that {refusal}") if hop else refusal from None
             async with (
-                _session(addresses) as session,
-                session.get(url, allow_redirects=False) as response,
+                _session(None if self._proxy else _Pinned(addresses)) as session,
+                session.get(url, allow_redirects=False, proxy=self._proxy) as response,
             ):
                 if response.status == 200:
                     return await _read(response, allowance)
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
-                    raise _Refusal(f"could not be downloaded: HTTP {response.status}")
+                    route = " through the proxy (api.media_proxy)" if self._proxy else ""
+                    raise _Refusal(f"could not be downloaded{route}: HTTP {response.status}")
                 location = urljoin(str(url), response.headers["Location"])
         raise _Refusal(f"redirects more than {MAX_REDIRECTS} times")
 
@@ -151,8 +164,13 @@ class MediaFetcher:
         try:
             found = await self._resolve(host) if literal is None else [literal]
         except (OSError, UnicodeError) as error:
-            raise _Refusal(f"names {host}, which does not resolve: {_cause(error)}") from None
-        if permitted := [address for address in found if self._allowed.permits(host, address)]:
+            if self._proxy and self._allowed.permits(host, _UNKNOWN_ADDRESS):
+                return []
+            cure = "; the proxy gets such a name only if api.allowed_media_hosts names it"
+            words = f"names {host}, which does not resolve: {_cause(error)}"
+            raise _Refusal(words + (cure if self._proxy else self._route)) from None
+        permitted = [address for address in found if self._allowed.permits(host, address)]
+        if permitted and (not self._proxy or permitted == list(found)):
             return permitted
         # What a name resolves to on this network is not the client's to learn.
         raise _Refusal(
@@ -210,9 +228,9 @@ class _Pinned(AbstractResolver):
         pass
 
 
-def _session(addresses: Sequence[Address]) -> aiohttp.ClientSession:
+def _session(resolver: AbstractResolver | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(resolver=_Pinned(addresses), use_dns_cache=False),
+        connector=aiohttp.TCPConnector(resolver=resolver, use_dns_cache=False),
         headers=_HEADERS,
         cookie_jar=aiohttp.DummyCookieJar(),
         trust_env=False,
@@ -256,8 +274,8 @@ def _cause(error: Exception) -> str:
     match error:
         case aiohttp.ClientSSLError():
             return f"TLS failed: {error.os_error}"
-        case aiohttp.ClientConnectorError():
-            return f"cannot connect to {error.host}:{error.port}"
+        case aiohttp.ClientHttpProxyError():
+            return f"the proxy answered HTTP {error.status} (api.media_proxy)"
         case aiohttp.ClientResponseError():
             return "the answer is not valid HTTP"
         case aiohttp.ClientPayloadError():

@@ -8,7 +8,7 @@ import random
 import reprlib
 from collections.abc import Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
@@ -17,6 +17,7 @@ from actors.api.inputs.grammar.compiler import GrammarCompiler
 from actors.api.inputs.grammar.constraint import Constraint
 from actors.api.inputs.media import MediaFetcher
 from actors.api.inputs.model_rules import ModelRules
+from actors.api.inputs.pages import expand_pages, may_have_pages
 from actors.api.inputs.tenancy import cache_scope
 from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from actors.api.inputs.tools.calls import ToolCallStream
@@ -67,7 +68,7 @@ class Preprocessor:
         # Drawn from as each request arrives, before any thread can change their order.
         self._seeds = random.Random(args.api.seed)
         self._grammars = GrammarCompiler(args.model, clock)
-        self._media = MediaFetcher(args.api.allowed_media_hosts)
+        self._media = MediaFetcher(args.api.allowed_media_hosts, proxy=args.api.media_proxy)
         # Large bodies queue among themselves, so that they delay no ordinary request. More threads
         # would only fight over the GIL.
         self._threads = {
@@ -87,7 +88,7 @@ class Preprocessor:
         chat, prompt, constraint = await self._off_loop(state, len(body), self._read_chat, body)
         prompt.cache_scope = cache_scope(state.tenant, None)
         await self._constrain(state, [prompt], constraint)
-        prompt.images = await self._download(state, chat)
+        await self._add_images(state, prompt, chat, self._args.max_len)
         tool_calls = None
         if chat.tools is not None and chat.tools.choice != "none":
             tool_calls = partial(ToolCallStream, chat.tools, self.tokenizer.tool_format)
@@ -116,7 +117,8 @@ class Preprocessor:
         """The prompt, which need not fit in the context, and whether to spell its tokens."""
         request, prompt = await self._off_loop(state, len(body), self._read_tokenize, body)
         if isinstance(request.content, ChatRequest):
-            prompt.images = await self._download(state, request.content)
+            most = max(MAX_TOKENIZED_TOKENS, self._args.max_len)
+            await self._add_images(state, prompt, request.content, most)
         return prompt, request.return_token_strs
 
     async def detokenize(self, state: RequestState, body: bytes) -> str:
@@ -189,12 +191,27 @@ class Preprocessor:
             for prompt in prompts:
                 prompt.grammar, prompt.grammar_param = grammar, constraint.param
 
+    async def _add_images(
+        self, state: RequestState, prompt: Prompt, chat: ChatRequest, max_tokens: int
+    ) -> None:
+        def add_pages(files: list[RequestImage]) -> None:
+            messages, prompt.images = expand_pages(chat.messages, files, self._rules.max_images)
+            if len(prompt.images) > len(files):
+                paged = replace(chat, messages=messages, images=[*prompt.images])
+                prompt.runs = self._chat_prompt(paged, max_tokens).runs
+
+        prompt.images = await self._download(state, chat)
+        if may_have_pages(prompt.images):
+            await self._off_loop(state, prompt.size, add_pages, prompt.images)
+
     async def _download(self, state: RequestState, chat: ChatRequest) -> list[RequestImage]:
         urls = [(each.url, each.param) for each in chat.images if isinstance(each, RemoteImage)]
         with state.waiting_here("its images to download"):
             downloads = iter(await self._media.fetch(urls) if urls else ())
         return [
-            RequestImage(next(downloads), each.param) if isinstance(each, RemoteImage) else each
+            RequestImage(next(downloads), each.param, each.low_detail)
+            if isinstance(each, RemoteImage)
+            else each
             for each in chat.images
         ]
 

@@ -69,8 +69,7 @@ class Pipeline:
         """The prompt's tokens with its images in their places. Runs in an attempt."""
         if prompt.images and not prompt.layouts:
             encoder = await self._router.least_loaded("encoder", state)
-            images = [image.data for image in prompt.images]
-            measure = Measure(state.id, state.arrival, images, prompt.resolution)
+            measure = Measure(state.id, state.arrival, prompt.image_files)
             await state.give(encoder, measure, "the layout of its images")
             prompt.layouts = (await expect(state, Measured, prompt)).images
         tokens, placed = list(prompt.runs[0]), []

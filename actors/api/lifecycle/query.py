@@ -7,6 +7,7 @@ import msgspec
 
 from actors.api.openai.request.chat_messages import RequestImage
 from actors.api.openai.request.options import Length, Options
+from actors.messages import ImageFile
 from npu.batch import SampledToken, Sampling
 from npu.models.resolution import Resolution
 from npu.multimodal.layout import ImageLayout
@@ -48,6 +49,10 @@ class Prompt:
         return 4 * self.length + images + len(self.grammar or "")
 
     @property
+    def image_files(self) -> list[ImageFile]:
+        return [ImageFile(each.data, self.resolution, each.low_detail) for each in self.images]
+
+    @property
     def image_tokens(self) -> int:
         return sum(layout.rows for _, layout in self.layouts)
 
@@ -78,7 +83,7 @@ def plan_queries(
     common = _hash((options.sampling, options.seed, options.length.min_tokens, options.stop_tokens))
     queries: list[Query] = []
     for prompt in prompts:
-        images = [hashlib.sha256(image.data).digest() for image in prompt.images]
+        images = [(hashlib.sha256(each.data).digest(), each.low_detail) for each in prompt.images]
         asked = prompt.resolution, prompt.wants_scores, prompt.grammar, prompt.cache_scope
         content_hash = _hash((common, prompt.runs, images, asked))
         first_seed = (

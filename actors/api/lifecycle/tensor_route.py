@@ -46,13 +46,11 @@ class TensorRoute:
         state.unclaim()
         state.has_data_in_store = len(missing) < len(self._sizes)
         indices = {image.digest: index for index, image in enumerate(images)}
+        files = prompt.image_files
         try:
             for digest in missing:
                 encoder, index = await self._encoder_for(digest, store), indices[digest]
-                data = prompt.images[index].data
-                work = Embed(
-                    state.id, state.arrival, store.who, index, digest, data, prompt.resolution
-                )
+                work = Embed(state.id, state.arrival, store.who, index, digest, files[index])
                 await state.give(encoder, work, "the embeddings of its images")
             for _ in missing:
                 await expect(state, Embedded, prompt)

@@ -33,6 +33,11 @@ class Tiling(msgspec.Struct, frozen=True, tag=True):
         rows, columns = self.grid(1, 1)  # a square has the most
         return rows * columns + 1
 
+    def low_detail(self) -> "Tiling":
+        """One tile."""
+        edge = self.longest_edge and min(self.longest_edge, self.tile)
+        return Tiling(self.tile, edge, self.split)
+
     def narrowed(self, options: Mapping[str, Any]) -> "Tiling":
         """With one request's options, which may ask for fewer tiles and never for more.
 

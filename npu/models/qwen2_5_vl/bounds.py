@@ -14,6 +14,7 @@ from npu.multimodal.layout import UnusableSize
 from npu.multimodal.options import COMMON, OptionError, Options, Pixels, flatten
 
 MAX_ASPECT = 200  # the processor refuses a thinner image
+_LOW_DETAIL_PIXELS = 512 * 512  # as in OpenAI's API
 
 # Each bound has two names, and both are areas. In a saved processor, the first one wins.
 _LEAST = ("min_pixels", "size.shortest_edge")
@@ -43,6 +44,10 @@ class PixelBounds(msgspec.Struct, frozen=True, tag=True):
         one_square_high = math.sqrt(most * MAX_ASPECT)
         rounded_up = least + math.sqrt(least / MAX_ASPECT) * (MAX_ASPECT + 1) + 1
         return int(max(most, one_square_high, rounded_up))
+
+    def low_detail(self) -> "PixelBounds":
+        most = min(self.max_pixels, _LOW_DETAIL_PIXELS)
+        return PixelBounds(self.square, min(self.min_pixels, most), most)
 
     def narrowed(self, options: Mapping[str, Any]) -> "PixelBounds":
         """With one request's options, which never give an image more rows than the model's can.

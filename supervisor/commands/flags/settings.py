@@ -2,6 +2,7 @@
 
 import argparse
 
+from actors.planning.processor import why_unusable
 from conf.loader import load
 from conf.schema import Conf
 from supervisor.commands.flags.vllm import add_vllm_flags
@@ -21,4 +22,4 @@ def add_conf_flags(parser: argparse.ArgumentParser) -> None:
 
 def load_conf(flags: argparse.Namespace) -> Conf:
     """Raises ConfError."""
-    return load(flags.conf, flags.set)
+    return load(flags.conf, flags.set, why_unusable)

@@ -27,6 +27,7 @@ _ROLES = {
     "tool": "tool",
 }
 _UNSUPPORTED_PARTS = ("input_audio", "audio_url", "video_url", "video", "file", "image_embeds")
+_DETAILS = ("auto", "low", "high", "original")
 _HTTP = re.compile(r"\s*https?://", re.IGNORECASE)
 
 
@@ -62,12 +63,14 @@ class Message(TypedDict):
 class RequestImage:
     data: bytes = field(repr=False)  # still compressed, and not yet known to be an image
     param: str  # the field to name in an error about it
+    low_detail: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class RemoteImage:
     url: str
     param: str
+    low_detail: bool = False
 
 
 # As they are sent.
@@ -75,6 +78,7 @@ class RemoteImage:
 
 class _ImageUrl(Struct, gc=False):
     url: str
+    detail: str | None = None
 
 
 class _Part(Struct, gc=False):
@@ -160,11 +164,11 @@ class Conversation:
         match sent:
             case _Part(type="text", text=str(text)) | _Part(type="refusal", refusal=str(text)):
                 return TextPart(type="text", text=text)
-            case _Part(type="image_url", image_url=_ImageUrl(url=url) | str(url)):
+            case _Part(type="image_url", image_url=_ImageUrl() | str() as image):
                 if len(self.images) == self._max_images:
                     most = f"a request may have {self._max_images} (api.max_images)"
                     raise invalid(param, f"is one image too many: {most}")
-                self.images.append(_image(url, f"{param}.image_url.url"))
+                self.images.append(_image(image, f"{param}.image_url"))
                 return ImagePart(type="image")
             case _Part(type="text" | "refusal" | "image_url"):
                 raise invalid(f"{param}.{sent.type}", "is required")
@@ -201,10 +205,15 @@ _ARGUMENTS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(
 )
 
 
-def _image(url: str, param: str) -> RequestImage | RemoteImage:
+def _image(sent: _ImageUrl | str, param: str) -> RequestImage | RemoteImage:
+    url, detail = (sent, None) if isinstance(sent, str) else (sent.url, sent.detail)
+    detail = (detail or "auto").lower()
+    if detail not in _DETAILS:
+        raise invalid(f"{param}.detail", f"must be auto, low or high, not {reprlib.repr(detail)}")
+    param = f"{param}.url"
     if _HTTP.match(url):
-        return RemoteImage(url, param)
+        return RemoteImage(url, param, detail == "low")
     try:
-        return RequestImage(decode_data_url(url), param)
+        return RequestImage(decode_data_url(url), param, detail == "low")
     except ValueError as error:
         raise ApiError(400, f"{param} {error}", code="invalid_image_url", param=param) from None

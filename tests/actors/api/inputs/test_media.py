@@ -62,6 +62,8 @@ class Host:
             self._changed.set()
 
     async def _answer(self, request):
+        if request.method == "CONNECT":
+            return self.tunnel
         match request.path:
             case "/image":
                 return web.Response(body=BODY)
@@ -258,3 +260,60 @@ async def test_a_failure_or_a_cancellation_closes_the_other_downloads(host):
     await host.until_open(2)
     task.cancel()
     await host.until_open(0)
+
+
+def through(host):
+    """The test's server as the proxy. It answers a whole URL as it does that URL's path."""
+    return {"proxy": f"http://me:secret@127.0.0.1:{host.port}"}
+
+
+@pytest.fixture
+def closed_port():
+    with socket.socket() as not_listening:
+        not_listening.bind((str(LOOPBACK), 0))
+        yield not_listening.getsockname()[1]
+
+
+async def test_a_host_that_only_the_proxy_reaches_needs_the_proxy(host, closed_port):
+    url = f"http://images.test:{closed_port}/image"
+    assert await host.fetch(url, **through(host)) == [BODY]
+    [asked] = host.requests
+    assert asked.raw_path == url
+    assert asked.headers["Proxy-Authorization"] == "Basic bWU6c2VjcmV0"
+    message = (await host.refusal(url)).message
+    assert message.endswith(f"{closed_port}; no proxy was used (api.media_proxy)")
+
+
+async def test_the_address_rules_hold_at_each_hop_through_a_proxy(host):
+    for url in (host.url("/image", "127.0.0.1"), host.url("/image", "other.test")):
+        assert "loopback" in (await host.refusal(url, **through(host))).message
+        assert not host.requests
+        redirect = host.url(f"/redirect?to={url}")
+        assert "loopback" in (await host.refusal(redirect, **through(host))).message
+        assert [each.path for each in host.requests] == ["/redirect"]
+        host.requests.clear()
+
+
+async def test_a_proxy_gets_no_name_with_one_forbidden_address(host):
+    async def resolver(name):
+        return [LOOPBACK, ip_address("127.0.0.2")]
+
+    options = {"allowed": [str(LOOPBACK)], "resolver": resolver, **through(host)}
+    assert "loopback" in (await host.refusal(host.url("/image"), **options)).message
+    assert not host.requests
+
+
+async def test_a_name_that_only_the_proxy_resolves_must_be_allowed(host):
+    url = host.url("/image", "missing.test")
+    assert "api.allowed_media_hosts" in (await host.refusal(url, **through(host))).message
+    assert not host.requests
+    assert await host.fetch(url, allowed=["*.test"], **through(host)) == [BODY]
+
+
+async def test_a_proxys_failure_is_named_without_its_address_or_password(host, closed_port):
+    proxy = f"http://me:secret@127.0.0.1:{closed_port}"
+    message = (await host.refusal(host.url("/image"), proxy=proxy)).message
+    assert message.endswith("downloaded: cannot connect to the proxy (api.media_proxy)")
+    host.tunnel = web.Response(status=403)
+    message = (await host.refusal(f"https://images.test:{host.port}/", **through(host))).message
+    assert message.endswith("downloaded: the proxy answered HTTP 403 (api.media_proxy)")

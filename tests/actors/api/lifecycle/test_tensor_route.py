@@ -31,7 +31,7 @@ class Tree:
         self.router, self.sent = Router(args, AwakeClock()), []
         self.state = RequestState("r", 0, 0, set())
         self.replicas = {name: self._replica(name) for name in names}
-        prompt = SimpleNamespace(images=[SimpleNamespace(data=b"")], resolution=None)
+        prompt = SimpleNamespace(image_files=[None])
         self.tensor_route = TensorRoute(args, self.router, {}, self.state, prompt)
         self.on_lease = lambda: None
 
