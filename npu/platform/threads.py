@@ -5,9 +5,14 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+from npu.platform.cgroups import cgroup_folders, read
+
+# The quota and its period, under cgroup v2 and v1.
+_QUOTA_FILES = (("cpu.max",), ("cpu.cfs_quota_us", "cpu.cfs_period_us"))
+
 
 def cpu_budget(root: Path = Path("/")) -> int:
-    """The cores that this process can keep busy: its affinity, within every cgroup quota.
+    """The cores that this process can keep busy: its affinity, within every quota.
 
     A quota is rounded down, because a throttled thread stalls its whole team.
     """
@@ -31,23 +36,12 @@ def worker_env() -> dict[str, str]:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """The CPU quotas, in cores, of this process's cgroups and their ancestors."""
-    for line in _read(root / "proc/self/cgroup").splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "cpu" not in controllers.split(","):
-            continue
-        group = Path(path.lstrip("/"))
-        for ancestor in (group, *group.parents):
-            folder = root / "sys/fs/cgroup" / controllers / ancestor
-            files = ("cpu.cfs_quota_us", "cpu.cfs_period_us") if controllers else ("cpu.max",)
-            match " ".join(_read(folder / name) for name in files).split():
+    """In cores."""
+    for folder in cgroup_folders("cpu", root):
+        for files in _QUOTA_FILES:
+            match " ".join(read(folder / name) for name in files).split():
                 case [quota, period] if quota.isdigit():
                     yield int(quota) / int(period)
-
-
-def _read(path: Path) -> str:
-    """A container sees only part of the hierarchy, so an absent file means no limit there."""
-    try:
-        return path.read_text()
-    except (FileNotFoundError, PermissionError):
-        return ""
+    # Slurm without a task plugin sets neither a cgroup nor an affinity.
+    if (allocated := os.environ.get("SLURM_CPUS_ON_NODE", "")).isdecimal():
+        yield int(allocated)

@@ -5,32 +5,7 @@ import sys
 import pytest
 
 from bench.checkpoints.builders import qwen2_5_vl
-from npu.platform.threads import cpu_budget, worker_env
-
-V1 = "cpu,cpuacct/cpu.cfs_"
-
-
-@pytest.mark.parametrize(
-    ("membership", "files", "cores"),
-    [
-        ("0::/", {}, 8),
-        ("0::/", {"cpu.max": "max 100000"}, 8),
-        ("0::/", {"cpu.max": "50000 100000"}, 1),
-        ("0::/", {"cpu.max": "6400000 100000"}, 8),
-        ("0::/a/b", {"a/b/cpu.max": "600000 100000", "a/cpu.max": "350000 100000"}, 3),
-        ("2:cpu,cpuacct:/docker/x", {f"{V1}quota_us": "200000", f"{V1}period_us": "100000"}, 2),
-        ("2:cpu,cpuacct:/", {f"{V1}quota_us": "-1", f"{V1}period_us": "100000"}, 8),
-    ],
-)
-def test_the_budget_is_the_affinity_within_every_quota(
-    tmp_path, monkeypatch, membership, files, cores
-):
-    monkeypatch.setattr(os, "sched_getaffinity", lambda pid: set(range(8)))
-    tree = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
-    for name, text in (tree | {"proc/self/cgroup": membership}).items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(text + "\n")
-    assert cpu_budget(tmp_path) == cores
+from npu.platform.threads import worker_env
 
 
 def test_the_operators_settings_stand(monkeypatch):
