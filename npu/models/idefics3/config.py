@@ -11,10 +11,12 @@ from npu.config.text_spec import Count, TextSpec
 from npu.models.family import Family, VisionHalf
 from npu.models.idefics3.tiling import Tiling, read_tiling
 from npu.models.llama import read_llama
+from npu.multimodal.rendering import Rendering
 
 
 class Idefics3VisionSpec(msgspec.Struct, frozen=True, tag=True):
     resolution: Tiling
+    rendering: Rendering
     image_token: int = msgspec.field(name="image_token_id", default=128257)
     # Squares of this many patches a side are merged into one embedding row.
     merge: Count = msgspec.field(name="scale_factor", default=2)
@@ -57,9 +59,10 @@ def _read_vision(folder: Path, config: Config, options: Mapping[str, Any]) -> Id
     require(tower, "hidden_act", "gelu_pytorch_tanh")
     require(tower, "num_channels", 3)
     processor, saved = read_processor(folder)
-    tiling = read_tiling(saved, options, convert(tower.get("image_size", 224), int))
+    tiling, rendering = read_tiling(saved, options, convert(tower.get("image_size", 224), int))
     shared = {key: config[key] for key in ("image_token_id", "scale_factor") if key in config}
-    vision = convert(tower | shared | {"resolution": tiling}, Idefics3VisionSpec)
+    images = {"resolution": tiling, "rendering": rendering}
+    vision = convert(tower | shared | images, Idefics3VisionSpec)
     if vision.hidden % vision.heads or vision.image_size % (vision.patch_size * vision.merge):
         raise ModelError("config.json: the sizes in vision_config do not divide one another")
     if processor.get("image_seq_len", vision.tile_rows) != vision.tile_rows:

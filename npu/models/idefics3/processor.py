@@ -1,40 +1,25 @@
-"""Idefics3's view of an image: the tokens that stand for it, and its tiles of pixels."""
+"""Idefics3's view of an image: the tokens that stand for it, and its tiles of pixels.
+
+The pixels are those of transformers' processor. That package is not imported, so that installing
+Vigil never replaces the version which a vendor's image has.
+"""
 
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from tokenizers import Tokenizer
-from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
 from npu.config.spec import ModelError, ModelSpec
 from npu.models.idefics3.config import Idefics3VisionSpec
-from npu.models.idefics3.tiling import Tiling, typed_options
+from npu.models.idefics3.tiling import Tiling
 from npu.multimodal.layout import ImageLayout
+from npu.multimodal.normalize import normalize
 from npu.multimodal.resize import resize
 
 _WRAPPER = "<fake_token_around_image>"
-
-
-class _TickingProcessor(Idefics3ImageProcessorPil):
-    """transformers' processor, reporting progress after each resize and each tile."""
-
-    tick: Callable[[str], None]
-
-    def resize(self, *args: Any, **kwargs: Any) -> Any:
-        self.tick("resize")
-        return super().resize(*args, **kwargs)
-
-    def rescale(self, *args: Any, **kwargs: Any) -> Any:
-        self.tick("rescale")
-        return super().rescale(*args, **kwargs)
-
-    def normalize(self, *args: Any, **kwargs: Any) -> Any:
-        self.tick("normalize")
-        return super().normalize(*args, **kwargs)
 
 
 class Idefics3Images:
@@ -42,10 +27,7 @@ class Idefics3Images:
         self, spec: ModelSpec, vision: Idefics3VisionSpec, tick: Callable[[str], None]
     ) -> None:
         self._tick = tick
-        self._processor = _TickingProcessor.from_pretrained(
-            spec.folder, local_files_only=True, **typed_options(spec.processor)
-        )
-        self._processor.tick = tick
+        self._rendering = vision.rendering
         path = Path(spec.folder) / "tokenizer.json"
         try:
             tokenizer = Tokenizer.from_file(str(path))
@@ -63,17 +45,24 @@ class Idefics3Images:
 
     def pixels(self, image: Image.Image, tiling: Tiling) -> list[NDArray[np.float32]]:
         """Normalised [3, edge, edge] pixels, in the order of the layout's spans."""
-        # The first resize is done here, since its cost alone grows with what a client sends.
-        size = tiling.scaled(*image.size) if tiling.longest_edge else (tiling.tile, tiling.tile)
-        own: dict[str, Any] = {"do_image_splitting": tiling.split}
-        batch = self._processor(
-            resize(image, *size, self._processor.resample, self._tick),
-            **own,
-            do_resize=False,
-            do_pad=False,
-            input_data_format="channels_last",
-        )
-        return [np.asarray(tile, np.float32) for tile in batch["pixel_values"][0]]
+        edge = tiling.tile
+        rows, columns = tiling.grid(*image.size)
+        # Each resize rounds, so all of the processor's are repeated.
+        image = self._resize(image, *tiling.scaled(*image.size))
+        tiles = []
+        if rows:
+            image = self._resize(image, columns * edge, rows * edge)
+            tiles = [
+                image.crop((left, top, left + edge, top + edge))
+                for top in range(0, image.height, edge)
+                for left in range(0, image.width, edge)
+            ]
+        tiles.append(self._resize(image, edge, edge))
+        return [normalize(tile, self._rendering, self._tick) for tile in tiles]
+
+    def _resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
+        self._tick("resize")
+        return resize(image, width, height, self._rendering.resample, self._tick)
 
 
 def _lay_out(

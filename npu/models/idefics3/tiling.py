@@ -11,6 +11,7 @@ from typing import Any
 import msgspec
 
 from npu.multimodal.options import COMMON, OptionError, Options, Pixels, flatten
+from npu.multimodal.rendering import Rendering, read_rendering
 
 _MAX_GRID = 6  # the vocabulary names tiles up to <row_6_col_6>
 _MAX_EDGE = 4096  # the processor shrinks anything longer
@@ -21,6 +22,7 @@ _OPTIONS: dict[str, Any] = COMMON | {
     "do_image_splitting": bool,
     "do_pad": bool,
 }
+_RENDERING = Rendering(resample=1, scale=1 / 255, mean=(0.5,) * 3, std=(0.5,) * 3)  # Lanczos
 
 
 class Tiling(msgspec.Struct, frozen=True, tag=True):
@@ -83,7 +85,9 @@ class Tiling(msgspec.Struct, frozen=True, tag=True):
         return (0, 0) if edge == self.tile else (height // self.tile, width // self.tile)
 
 
-def read_tiling(saved: Mapping[str, Any], options: Mapping[str, Any], tile: int) -> Tiling:
+def read_tiling(
+    saved: Mapping[str, Any], options: Mapping[str, Any], tile: int
+) -> tuple[Tiling, Rendering]:
     """Checks the operator's `options`, laid over those `saved` with the model."""
     checked = Options(saved, options, _OPTIONS)
     merged, refuse = checked.values, checked.refusal
@@ -96,15 +100,7 @@ def read_tiling(saved: Mapping[str, Any], options: Mapping[str, Any], tile: int)
     if split and edge > _MAX_GRID * tile:
         limit = f"at most {_MAX_GRID * tile}, since the model names {_MAX_GRID} tiles a side"
         raise refuse("size.longest_edge", limit)
-    return Tiling(tile, edge if resize else None, split)
-
-
-def typed_options(options: Mapping[str, Any]) -> dict[str, Any]:
-    """Checked options as transformers wants them: it refuses a 1 in place of a 1.0."""
-    return {
-        key: msgspec.convert(value, _OPTIONS[key]) if key in _OPTIONS else dict(value)
-        for key, value in options.items()
-    }
+    return Tiling(tile, edge if resize else None, split), read_rendering(merged, _RENDERING)
 
 
 def _with_longest_edge(width: int, height: int, edge: int, round_to: int) -> tuple[int, int]:

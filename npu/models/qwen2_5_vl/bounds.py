@@ -12,6 +12,7 @@ import msgspec
 
 from npu.multimodal.layout import UnusableSize
 from npu.multimodal.options import COMMON, OptionError, Options, Pixels, flatten
+from npu.multimodal.rendering import Rendering, read_rendering
 
 MAX_ASPECT = 200  # the processor refuses a thinner image
 _LOW_DETAIL_PIXELS = 512 * 512  # as in OpenAI's API
@@ -21,15 +22,12 @@ _LEAST = ("min_pixels", "size.shortest_edge")
 _MOST = ("max_pixels", "size.longest_edge")
 _OF_THE_TOWER = ("patch_size", "merge_size", "temporal_patch_size")
 _OPTIONS = COMMON | dict.fromkeys((*_LEAST, *_MOST, *_OF_THE_TOWER), Pixels)
-
-
-class Rendering(msgspec.Struct, frozen=True):
-    """A sample of channel c reaches the tower as `(sample * scale - mean[c]) / std[c]`."""
-
-    resample: int
-    scale: float
-    mean: tuple[float, ...]
-    std: tuple[float, ...]
+_RENDERING = Rendering(
+    resample=3,  # bicubic
+    scale=1 / 255,
+    mean=(0.48145466, 0.4578275, 0.40821073),
+    std=(0.26862954, 0.26130258, 0.27577711),
+)
 
 
 class PixelBounds(msgspec.Struct, frozen=True, tag=True):
@@ -119,18 +117,8 @@ def read_bounds(
             least if least in options.asked else most,
             f"{areas}, but they are the least and the greatest area of an image",
         )
-    return bounds, _rendering(values)
+    return bounds, read_rendering(values, _RENDERING)
 
 
 def _name_in(table: Mapping[str, Any], names: tuple[str, str]) -> str:
     return next((name for name in names if name in table), names[0])
-
-
-def _rendering(values: Mapping[str, Any]) -> Rendering:
-    mean = values.get("image_mean", [0.48145466, 0.4578275, 0.40821073])
-    std = values.get("image_std", [0.26862954, 0.26130258, 0.27577711])
-    if not values.get("do_normalize", True):
-        mean, std = 0.0, 1.0
-    scale = values.get("rescale_factor", 1 / 255) if values.get("do_rescale", True) else 1.0
-    mean, std = (tuple(each) if isinstance(each, list) else (each,) * 3 for each in (mean, std))
-    return Rendering(values.get("resample", 3), scale, mean, std)

@@ -10,7 +10,8 @@ from npu.config.config_file import Config, ModelError, convert, read_processor, 
 from npu.config.text_spec import Count, Positive, TextSpec, read_text
 from npu.models.family import Family, VisionHalf
 from npu.models.qwen2 import require_full_attention
-from npu.models.qwen2_5_vl.bounds import PixelBounds, Rendering, read_bounds
+from npu.models.qwen2_5_vl.bounds import PixelBounds, read_bounds
+from npu.multimodal.rendering import Rendering
 
 _TEXT_DEFAULTS = {
     "vocab_size": 152064,

@@ -8,6 +8,7 @@ from transformers import AutoModelForImageTextToText, AutoProcessor
 
 from npu.batch import Chunk, Sampling
 from npu.config.spec import read_spec
+from npu.models.idefics3.processor import Idefics3Images
 from npu.multimodal import resize
 from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
@@ -47,6 +48,17 @@ def test_the_layout_is_the_processors_for_any_size(tiny_idefics, options):
     for size in sizes[:6]:
         rows = runner.layout(*size).rows
         assert len(runner.embed(noise(*size))) == rows * spec.embedding_bytes_per_token
+
+
+@pytest.mark.parametrize("options", OPTIONS, ids=str)
+def test_the_pixels_are_exactly_the_processors(tiny_idefics, options):
+    spec = read_spec(tiny_idefics, processor=options)
+    images = Idefics3Images(spec, spec.vision, tick=len)
+    processor = AutoProcessor.from_pretrained(tiny_idefics, **options).image_processor
+    for size in [(1, 1), (1, 900), (900, 2), (48, 48), (49, 48), (200, 117), (97, 288), (701, 500)]:
+        image = noise(*size)
+        (expected,) = processor([image], input_data_format="channels_last")["pixel_values"]
+        assert np.array_equal(images.pixels(image, spec.vision.resolution), expected), size
 
 
 @pytest.mark.parametrize(
