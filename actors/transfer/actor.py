@@ -24,6 +24,7 @@ from actors.transfer.leases import EXPIRY_S, LeaseTable
 from actors.transfer.remote.relay import Outgoing, StoreRelay
 from actors.transfer.remote.store_clients import StoreClients
 from supervisor.ipc.link import Link, hand_out, listen
+from supervisor.ipc.memfd import memfd_create
 from supervisor.ipc.messages import Down, Identity, Load, Notice, Reaped
 from supervisor.runtime.actor import Actor
 from supervisor.runtime.context import Context
@@ -37,7 +38,7 @@ class Transfer(Actor):
     def __init__(self, context: Context, args: TransferArgs) -> None:
         super().__init__(context, args)
         self._links: dict[Identity, Link] = {}
-        fd = os.memfd_create("vigil-arena")
+        fd = memfd_create("vigil-arena")
         os.ftruncate(fd, args.embedding_bytes + args.kv_bytes)
         self._arena = Arena(fd)
         self._table: LeaseTable | StoreRelay

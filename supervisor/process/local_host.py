@@ -6,6 +6,7 @@ import os
 import socket
 from collections import defaultdict
 
+from supervisor.ipc.memfd import memfd_create
 from supervisor.ipc.tcp import Site
 from supervisor.process.fork_client import ForkClient, ServerLost
 from supervisor.process.linux import adopt_orphans, reap_orphans
@@ -77,7 +78,7 @@ class LocalHost:
     async def _launch(self, spec: ActorSpec) -> LocalProcess:
         server = self._server(key := _key(spec))
         control, theirs = socket.socketpair()
-        page, last_words = os.memfd_create("vigil-page"), os.memfd_create("vigil-stacks")
+        page, last_words = memfd_create("vigil-page"), memfd_create("vigil-stacks")
         output = logs.relay(spec.name)
         fds = [theirs.fileno(), page, last_words, _STDERR, output]
         if spec.listener is not None:

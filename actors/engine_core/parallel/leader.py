@@ -4,7 +4,6 @@ No wait here looks out for a rank's death: the supervisor then ends rank 0 as we
 """
 
 import asyncio
-import os
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -19,6 +18,7 @@ from npu.batch import Chunk
 from npu.distributed.outline import Outline
 from npu.distributed.ranks import RankError
 from supervisor.ipc.link import Link, hand_out, listen
+from supervisor.ipc.memfd import memfd_create
 from supervisor.ipc.messages import Notice, Up
 from supervisor.runtime.context import Context
 
@@ -43,7 +43,7 @@ class Leader:
         self._links: dict[Link, deque[asyncio.Future[StatusReport]]] = {}
         self._moves: dict[str, _Move] = {}
         if self._names:
-            self.rendezvous = os.memfd_create("vigil-rendezvous")
+            self.rendezvous = memfd_create("vigil-rendezvous")
             listener, self._address = listen()
             context.spawn(hand_out(listener, self.rendezvous))
 
