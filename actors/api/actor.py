@@ -25,6 +25,7 @@ from actors.messages import Collected, Failed, Segment, StatusReport, ToApi, Tok
 from npu.config.spec import ModelError
 from supervisor.admin.listeners import CannotListen, tls_context
 from supervisor.ipc.messages import MOST_NAMES, Census, Down, Leaving, Load, Notice, Up
+from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.actor import Actor, CannotStart
 from supervisor.runtime.context import Context
 
@@ -62,7 +63,8 @@ class Api(Actor):
         except (TokenizerError, ModelError, CannotListen) as error:
             raise CannotStart(str(error)) from None
         pipeline = Pipeline(args, self._router, self._blame.quarantine)
-        preprocessor = Preprocessor(args, tokenizer, rules, context.clock)
+        auxiliaries = Auxiliaries(context.who.name, context.clock, context.tell_supervisor)
+        preprocessor = Preprocessor(args, tokenizer, rules, auxiliaries)
         self._routes = routes = Routes(
             context,
             args,

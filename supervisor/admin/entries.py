@@ -1,9 +1,10 @@
-"""How the admin port describes an actor."""
+"""How the admin port describes actors and auxiliary processes."""
 
 from typing import Literal
 
 import msgspec
 
+from supervisor.ipc.messages import LastExit
 from supervisor.runtime.progress import SlotState
 from supervisor.tree.incarnation import Incarnation
 from supervisor.tree.spec import parents
@@ -12,12 +13,6 @@ from supervisor.tree.supervisor import Supervisor
 Symptom = Literal["silent", "stalled", "waiting"]
 # A gap is a symptom once it has used this share of the time-out that would end it.
 _SYMPTOM_SHARE = 1 / 3
-
-
-class LastExit(msgspec.Struct):
-    reason: str | None
-    detail: str
-    stack: str
 
 
 class ActorEntry(msgspec.Struct):
@@ -74,6 +69,11 @@ def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
             if (slowest := watchdog.slowest_slot()) is not None:
                 entry.activity, entry.progress_age_s = _activity(slowest[0]), round(slowest[1], 2)
     return entries
+
+
+def describe_auxiliaries(supervisor: Supervisor) -> list[dict[str, object]]:
+    statuses = sorted(supervisor.auxiliaries.by_host(), key=lambda each: each[1].name)
+    return [msgspec.structs.asdict(status) | {"host": host} for host, status in statuses]
 
 
 def symptom(incarnation: Incarnation) -> Symptom | None:

@@ -14,7 +14,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from supervisor.admin.auth import AdminAuth
 from supervisor.admin.controls import control_routes, not_found
-from supervisor.admin.entries import describe
+from supervisor.admin.entries import describe, describe_auxiliaries
 from supervisor.admin.json_io import Refusal, errors, json, read
 from supervisor.ipc.messages import Inject
 from supervisor.telemetry.http_log import without_the_clients_bytes
@@ -72,7 +72,8 @@ def make_app(
         raise Unavailable(", ".join(f"{name} is {supervisor.state(name)}" for name in names))
 
     async def all_actors(request: web.Request) -> web.Response:
-        return json({"actors": list(describe(supervisor).values())})
+        actors = list(describe(supervisor).values())
+        return json({"actors": actors, "auxiliaries": describe_auxiliaries(supervisor)})
 
     async def one_actor(request: web.Request) -> web.Response:
         return json(describe(supervisor)[named(request)])

@@ -12,7 +12,7 @@ from string import Template
 from aiohttp import web
 
 from supervisor import __version__
-from supervisor.admin.entries import describe, symptom
+from supervisor.admin.entries import describe, describe_auxiliaries, symptom
 from supervisor.admin.json_io import json
 from supervisor.tree.spec import ActorSpec, Node
 from supervisor.tree.supervisor import Supervisor
@@ -79,7 +79,7 @@ class Status:
                 "replica_of": supervisor.registry.replica_of,
                 "events": list(supervisor.events.latest)[-_EVENTS:],
                 "history": list(self._history),
-                "auxiliaries": [],
+                "auxiliaries": describe_auxiliaries(supervisor),
                 "failure": supervisor.events.last_failure,
                 "unready": _why_unready(supervisor),
                 "stopping": self._stopping(),

@@ -20,9 +20,8 @@ import uvloop
 from supervisor.cluster import messages as m
 from supervisor.cluster.relay import Relay
 from supervisor.ipc.tcp import TcpLink
-from supervisor.process.fork_server import GROUP_SIGNALS
 from supervisor.process.host import LaunchError
-from supervisor.process.linux import die_with_parent, raise_file_limit, set_title
+from supervisor.process.linux import GROUP_SIGNALS, die_with_parent, raise_file_limit, set_title
 from supervisor.process.local_host import LocalHost
 from supervisor.process.local_process import LocalProcess
 from supervisor.runtime.actor import CannotStart
@@ -46,7 +45,7 @@ class Agent:
     def __init__(self, invitation: m.Invitation) -> None:
         self.site = invitation.site
         self.clock = AwakeClock()
-        self.host = LocalHost(self.clock, self.site)
+        self.host = LocalHost(self.clock, self.site, owner=f"agent-{self.site.host}")
         self._supervisor = invitation.supervisor
         self._session: _Session | None = None
         self._providing: asyncio.Task[bytes] | None = None
@@ -142,6 +141,7 @@ class _Session:
         host, spawn = self._agent.host, self._tasks.create_task
         match message:
             case m.Welcome():
+                host.report_auxiliaries(lambda _, status: self.link.post(status))
                 self._joining = spawn(self._join(message))
             case m.Dismiss(why):
                 self.dismissal = why

@@ -4,11 +4,14 @@ import asyncio
 from collections.abc import Collection
 from typing import Protocol
 
+from msgspec.structs import replace
+
 from supervisor.cluster import messages as m
 from supervisor.cluster.remote import RemoteHost
 from supervisor.ipc import tcp
+from supervisor.ipc.messages import AuxiliaryStatus
 from supervisor.ipc.tcp import Site, TcpLink
-from supervisor.process.host import HostLost, Process
+from supervisor.process.host import AuxiliaryReport, HostLost, Process
 from supervisor.process.local_host import LocalHost
 from supervisor.runtime.clock import AwakeClock
 from supervisor.telemetry.events import Events
@@ -63,6 +66,11 @@ class Hosts:
         self._changed = asyncio.Event()
         self._events = Events()
         self._server: asyncio.Server | None = None
+        self.report: AuxiliaryReport = lambda host, status: None
+
+    def report_auxiliaries(self, report: AuxiliaryReport) -> None:
+        self.report = report
+        self.local.report_auxiliaries(report)
 
     async def run(self, events: Events) -> None:
         """Takes the agents' calls and watches them. Raises ClusterError."""
@@ -172,6 +180,8 @@ class Hosts:
                 if self._refusal is None:
                     self.lose(remote.name, cause)
                 remote.lost(cause)
+                for status in remote.auxiliaries.values():
+                    self.report(remote.name, replace(status, state="stopped"))
 
         link = TcpLink(self.site, self._clock, m.Hello, greeted, lost)
         self._links.add(link)
@@ -189,6 +199,9 @@ class Hosts:
                     self._join(remote, message)
                 case m.Unfit(why):
                     self._dismiss(name, link, why)
+                case AuxiliaryStatus():
+                    remote.auxiliaries[message.name] = message
+                    self.report(name, message)
                 case _:
                     remote.receive(message)
 

@@ -8,6 +8,7 @@ import msgspec
 
 from supervisor import __version__
 from supervisor.health.watchdog import Usage
+from supervisor.ipc.messages import AuxiliaryStatus
 from supervisor.ipc.tcp import Site
 from supervisor.process.host import Ending
 from supervisor.runtime.progress import Vitals
@@ -169,4 +170,4 @@ class Output(Message, frozen=True):
 
 
 AboutProcess = Launched | NotLaunched | Measured | Dumped | Exited | Relayed
-FromAgent = Joined | Unfit | Report | Output | AboutProcess
+FromAgent = Joined | Unfit | Report | AuxiliaryStatus | Output | AboutProcess

@@ -4,10 +4,9 @@ import asyncio
 import os
 import secrets
 import socket
-import subprocess
-import sys
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import partial
 from importlib.util import find_spec
 
 import msgspec
@@ -16,7 +15,8 @@ from msgspec.structs import replace
 from supervisor.cluster.hosts import ClusterError, Hosts, Provision, cards
 from supervisor.cluster.messages import Invitation
 from supervisor.ipc.tcp import Site
-from supervisor.process.module_path import with_our_modules
+from supervisor.process.auxiliary import Auxiliaries
+from supervisor.process.auxiliary_process import AuxiliaryLost, AuxiliarySpec
 from supervisor.runtime.clock import AwakeClock
 from supervisor.telemetry import logs
 from supervisor.telemetry.events import Events
@@ -25,7 +25,7 @@ from supervisor.tree.spec import ActorSpec
 LABEL = "vigil-host"
 _RESOURCES = {"cuda": "GPU", "npu": "NPU"}
 _SURVEY_S = 60.0
-_RESTART_S = 5.0
+_RETRY_S = 5.0
 
 
 class Node(msgspec.Struct, frozen=True):
@@ -111,7 +111,10 @@ class RayClient:
         """Returns the name of the supervisor's own host."""
         if find_spec("ray") is None:
             raise ClusterError("cluster.ray_address needs Ray: pip install 'vigil-serve[ray]'")
-        self._start()
+        self._auxiliaries = Auxiliaries("supervisor", AwakeClock())
+        entry = "supervisor.cluster.ray_process:serve"
+        spec = AuxiliarySpec("ray-client", "ray_client", entry, self._address)
+        self._client = self._auxiliaries.start(spec)
         self._survey = await self._await_survey()
         check_labels(self._survey, listed)
         self._own = own_name(self._survey, listed)
@@ -131,6 +134,7 @@ class RayClient:
 
     async def run(self, events: Events) -> None:
         """Keeps an agent on each host, and watches them, until it is cancelled."""
+        self._auxiliaries.report_to(partial(self._hosts.report, self._own))
         try:
             async with asyncio.TaskGroup() as tasks:
                 tasks.create_task(self._hosts.run(events))
@@ -149,21 +153,19 @@ class RayClient:
                 await self._follow(hosts, Orders(tree, orders))
                 await self._reconnect(events)
         finally:
-            self._stop()
+            self._client.stop()
 
     async def _reconnect(self, events: Events) -> None:
-        why, said = "Ray's client died", ""
+        why, said = "Ray's client was lost", ""
         while True:
             if why != said:
                 events.record("ray_lost", "ray", f"{why}; trying again")
-            self._stop()
-            await asyncio.sleep(_RESTART_S)
-            self._start()
             try:
                 self._survey = await self._await_survey()
                 return
             except ClusterError as error:
                 why, said = str(error), why
+            await asyncio.sleep(_RETRY_S)
 
     def _order(self, hosts: Hosts, name: str, counts: dict[str, int]) -> Order:
         label = None if name == hosts.name else name
@@ -172,47 +174,26 @@ class RayClient:
 
     async def _follow(self, hosts: Hosts, orders: Orders) -> None:
         """Returns when the client has died."""
-        with suppress(ConnectionError):
-            self._socket.send(msgspec.msgpack.encode(orders))
-        while isinstance(trouble := await self._receive(), Trouble):
-            if not trouble.node_lost:  # our own link has told us of that long ago
-                hosts.refuse(trouble.host, trouble.why)
+        with suppress(AuxiliaryLost):
+            await self._process.send(orders)
+            while True:
+                trouble = await self._process.receive(Trouble)
+                if not trouble.node_lost:  # our own link has told us of that long ago
+                    hosts.refuse(trouble.host, trouble.why)
 
     async def _await_survey(self) -> Survey:
+        """Asks the present process to connect. One that cannot is replaced."""
         try:
-            answer = await asyncio.wait_for(self._receive(), _SURVEY_S)
+            self._process = self._client.process()
+            await self._process.send(None)
+            answer = await asyncio.wait_for(self._process.receive(Survey | Trouble), _SURVEY_S)
         except TimeoutError:
             answer = Trouble("", f"no answer in {_SURVEY_S:g} s")
-        if isinstance(answer, Survey):
-            return answer
-        why = answer.why if answer else "Ray's client died"
-        raise ClusterError(f"cannot use the Ray cluster at {self._address}: {why}")
-
-    async def _receive(self) -> Survey | Trouble | None:
-        try:
-            data = await asyncio.get_running_loop().sock_recv(self._socket, 1 << 20)
-        except ConnectionError:
-            return None
-        message: Survey | Trouble | None = (
-            msgspec.msgpack.decode(data, type=Survey | Trouble) if data else None
-        )
-        return message
-
-    def _start(self) -> None:
-        self._socket, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._socket.setblocking(False)
-        command = [sys.executable, "-P", "-m", "supervisor.cluster.ray_process", str(os.getpid())]
-        with theirs:
-            self._process = subprocess.Popen(
-                [*command, str(theirs.fileno()), self._address],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                stderr=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=with_our_modules(os.environ),
-                start_new_session=True,  # Ray acts on SIGTERM, which is the supervisor's business
-            )
-
-    def _stop(self) -> None:
-        self._process.kill()
-        self._socket.close()
+            self._process.kill("stalled", answer.why)
+        except (AuxiliaryLost, OSError) as error:
+            answer = Trouble("", f"Ray's client was lost: {error}")
+        else:
+            if isinstance(answer, Survey):
+                return answer
+            self._process.kill("requested", answer.why)
+        raise ClusterError(f"cannot use the Ray cluster at {self._address}: {answer.why}")

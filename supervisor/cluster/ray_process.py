@@ -1,6 +1,6 @@
 """Ray's client, in a process of its own: it blocks, and it exits when it loses the cluster's head.
 
-`python -m` runs it. It keeps one agent on each host. They are detached, so its death costs none.
+It keeps one agent on each host. They are detached, so its death costs none.
 """
 
 import contextlib
@@ -8,7 +8,6 @@ import importlib
 import itertools
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -20,12 +19,11 @@ import msgspec
 
 from supervisor.cluster.ray_client import LABEL, Node, Order, Orders, Survey, Trouble, one_line
 from supervisor.ipc.tcp import split
-from supervisor.process.fork_server import GROUP_SIGNALS
-from supervisor.process.linux import die_with_parent, set_title
+from supervisor.process.auxiliary_main import BEAT_S, Owner
 
 _CONNECT_S = 5.0
 _LOOK_S = 0.5
-# A keeper outlives its agent by this much, so that `wait` can answer.
+# An AgentHolder outlives its agent by this much, so that `wait` can answer.
 _LINGER_S = 1.0
 # An agent that is dismissed at once is not replaced at once.
 _SHORTEST_UPTIME_S = 5.0
@@ -76,8 +74,9 @@ class AgentHolder:
 
 
 class _Placer:
-    def __init__(self, supervisor: socket.socket) -> None:
+    def __init__(self, supervisor: Owner) -> None:
         self._supervisor = supervisor
+        self._sending = threading.Lock()
 
     def run(self, address: str) -> None:
         try:
@@ -88,11 +87,13 @@ class _Placer:
             own, nodes = self._ray.get_runtime_context().get_node_id(), self._nodes()
         except Exception as error:
             self._tell(Trouble("", one_line(error)))
+            threading.Event().wait()  # the supervisor replaces this process
             return
         labelled = [node for node in nodes if node.label is not None]
         self._tell(Survey(next(node for node in nodes if node.id == own), labelled))
-        orders = msgspec.msgpack.decode(self._supervisor.recv(1 << 20), type=Orders)
-        self._keepers = self._ray.remote(AgentHolder)
+        orders = self._supervisor.receive(Orders)
+        self._ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
+        self._holders = self._ray.remote(AgentHolder)
         # By node and not by label: a host may be back long before Ray gives up its former node.
         keeping: dict[str, threading.Thread] = {}
         while True:
@@ -106,10 +107,10 @@ class _Placer:
             time.sleep(_LOOK_S)
 
     def _keep(self, name: str, node: Node, order: Order) -> None:
-        """One life of an agent."""
+        """Starts an agent, and returns some time after it has ended."""
         ray, host, began = self._ray, order.invitation.site.host, time.monotonic()
         try:
-            keeper = self._keepers.options(
+            holder = self._holders.options(
                 name=name,
                 get_if_exists=True,
                 lifetime="detached",
@@ -119,7 +120,7 @@ class _Placer:
                 resources={kind: count for kind, count in order.cards.items() if kind != "GPU"},
                 runtime_env=_RUNTIME,
             ).remote(msgspec.to_builtins(order.invitation))
-            self._tell(Trouble(host, ray.get(keeper.wait.remote())))
+            self._tell(Trouble(host, ray.get(holder.wait.remote())))
         except Exception as error:
             lost = ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError
             gone = isinstance(error, lost) and not getattr(error, "actor_init_failed", False)
@@ -130,7 +131,8 @@ class _Placer:
         return [_node(each) for each in self._ray.nodes()]
 
     def _tell(self, message: Survey | Trouble) -> None:
-        self._supervisor.send(msgspec.msgpack.encode(message))
+        with self._sending:
+            self._supervisor.send(message)
 
 
 def _node(node: dict[str, Any]) -> Node:
@@ -139,12 +141,19 @@ def _node(node: dict[str, Any]) -> Node:
     return Node(node["NodeID"], label, node["NodeManagerAddress"], node["Alive"], cards)
 
 
-if __name__ == "__main__":
-    die_with_parent(int(sys.argv[1]))
-    for stop_signal in GROUP_SIGNALS:
-        signal.signal(stop_signal, signal.SIG_IGN)
-    set_title("ray client")
-    try:
-        _Placer(socket.socket(fileno=int(sys.argv[2]))).run(sys.argv[3])
-    finally:
-        os._exit(1)  # Ray's own clean-up would wait for a head that may be gone
+def serve(supervisor: Owner) -> None:
+    """Connects when the first message comes, answers with a Survey, and then follows Orders."""
+    os.setsid()  # Ray acts on SIGTERM, which is the supervisor's business
+    with open(os.devnull, "w") as nowhere:
+        for fd in (1, 2):
+            os.dup2(nowhere.fileno(), fd)
+
+    def beat() -> None:  # Ray's calls sleep for as long as its head is away
+        while True:
+            supervisor.beat()
+            time.sleep(BEAT_S)
+
+    threading.Thread(target=beat, daemon=True).start()
+    supervisor.ready()
+    supervisor.receive(None)
+    _Placer(supervisor).run(supervisor.args(str))

@@ -9,6 +9,7 @@ from dataclasses import replace
 from supervisor.cluster import messages as m
 from supervisor.cluster.relay import Relay
 from supervisor.health.watchdog import Usage
+from supervisor.ipc.messages import AuxiliaryStatus
 from supervisor.ipc.tcp import TcpLink
 from supervisor.process.host import Ending, HostLost, LaunchError
 from supervisor.runtime.clock import AwakeClock
@@ -34,6 +35,7 @@ class RemoteHost:
         # The tree has gone on without this host, so nothing that is wrong there may end it.
         self.was_lost = False
         self.heard_at = clock.now()
+        self.auxiliaries: dict[str, AuxiliaryStatus] = {}
         self._numbers = itertools.count()
         self._processes: dict[int, RemoteProcess] = {}
 

@@ -27,9 +27,8 @@ from supervisor.admin.status import Status
 from supervisor.cluster.ray_client import RayClient
 from supervisor.commands import startup_log
 from supervisor.commands.admin_port import url_of
-from supervisor.process.fork_server import STOP_SIGNALS
 from supervisor.process.host import HostAgent
-from supervisor.process.linux import raise_file_limit
+from supervisor.process.linux import STOP_SIGNALS, raise_file_limit
 from supervisor.process.local_host import LocalHost
 from supervisor.runtime.clock import AwakeClock
 from supervisor.telemetry.incidents import Incidents

@@ -239,5 +239,24 @@ class Note(Control, frozen=True):
     detail: str
 
 
-Report = Load | Working | Cost | Resumed | Failures | Note
+class LastExit(msgspec.Struct, frozen=True):
+    reason: str | None
+    detail: str
+    stack: str = ""
+
+
+class AuxiliaryStatus(Control, frozen=True):
+    """From the owner of an auxiliary process, at each change. Each loss sends one "restarting"."""
+
+    name: str
+    kind: str
+    owner: str
+    # "starting", "ready", "restarting", or "stopped" when its owner needs it no more.
+    state: str
+    pid: int | None
+    restarts: int
+    last_exit: LastExit | None
+
+
+Report = AuxiliaryStatus | Load | Working | Cost | Resumed | Failures | Note
 FromActor = Ready | SaveState | Drained | Released | Answer | Accuse | Stranded | Report

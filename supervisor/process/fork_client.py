@@ -1,78 +1,63 @@
-"""The host agent's side of one fork server: starts it, and asks it for processes."""
+"""The host agent's side of a fork server: its spec, and how it is asked for a process."""
 
-import os
-import signal
-import socket
-import sys
 from collections.abc import Mapping
 
-import msgspec
-
-from supervisor.ipc.link import receive_fds
-from supervisor.process.fork_server import GROUP_SIGNALS
+from supervisor.process.auxiliary import Auxiliaries
+from supervisor.process.auxiliary_process import AuxiliaryLost, AuxiliarySpec
+from supervisor.process.fork_server import Setup, serve
 from supervisor.process.host import LaunchError
-from supervisor.process.local_process import Pid
-from supervisor.process.module_path import with_our_modules
+from supervisor.process.pid import Pid
 from supervisor.runtime.bootstrap import BootArgs
-from supervisor.runtime.clock import AwakeClock
-from supervisor.telemetry import logs
-from supervisor.tree.spec import ActorSpec, Environment
+from supervisor.tree.spec import Environment
 
 _FORK_S = 5.0
 
 
 class ServerLost(LaunchError):
-    """The fork server died or froze, which says nothing about the actor."""
+    """The fork server was killed or froze, which says nothing about the actor."""
 
 
 class ForkClient:
-    def __init__(self, environment: Environment, inherited: Mapping[str, str]) -> None:
-        self.is_spare = environment.spawn
-        self._requests, theirs = socket.socketpair(type=socket.SOCK_SEQPACKET)
-        self._requests.setblocking(False)
-        self.has_served = False
-        mode = "spare" if self.is_spare else "fork"
-        command = [sys.executable, "-P", "-m", "supervisor.process.fork_server", mode]
-        with theirs, open(logs.relay("fork-server"), "wb") as output:
-            theirs.set_inheritable(True)
-            pid = os.posix_spawn(
-                sys.executable,
-                [*command, str(os.getpid()), str(theirs.fileno()), *environment.preload],
-                with_our_modules({**os.environ, **inherited, **dict(environment.variables)}),
-                file_actions=[(os.POSIX_SPAWN_DUP2, output.fileno(), fd) for fd in (1, 2)],
-                setsigmask=GROUP_SIGNALS,
-            )
-        self.process = Pid(pid)
+    def __init__(
+        self,
+        auxiliaries: Auxiliaries,
+        name: str,
+        environment: Environment,
+        inherited: Mapping[str, str],
+    ) -> None:
+        self._clock = auxiliaries.clock
+        self._is_spare = environment.spawn
+        spec = AuxiliarySpec(
+            name,
+            "spare" if self._is_spare else "fork_server",
+            f"{serve.__module__}:{serve.__name__}",
+            Setup(environment.preload, self._is_spare),
+            variables={**inherited, **dict(environment.variables)},
+        )
+        self._server = auxiliaries.start(spec)
 
-    async def fork(
-        self, spec: ActorSpec, boot_args: BootArgs, fds: list[int], clock: AwakeClock
-    ) -> Pid:
+    async def fork(self, boot_args: BootArgs, fds: list[int], import_timeout_s: float) -> Pid:
+        """One call at a time. Raises LaunchError, or OSError if no server can be started."""
+        server, timeout_s = self._server.process(), import_timeout_s
         try:
-            if not self.has_served:
-                await self._reply(clock, spec.timeouts.load_timeout_s)
-                self.has_served = True
-            socket.send_fds(self._requests, [msgspec.msgpack.encode(boot_args)], fds)
-            pid = await self._reply(clock, _FORK_S)
-        except OSError as error:
-            raise ServerLost(f"its fork server died: {error}") from None
-        if not self.is_spare:
-            return Pid(pid)
-        self._requests.close()
-        return self.process
+            async with self._clock.timeout(timeout_s):
+                await server.ready()
+            async with self._clock.timeout(timeout_s := _FORK_S):
+                await server.send(boot_args, fds)
+                pid = await server.receive(int)
+        except AuxiliaryLost as lost:
+            if lost.last_exit.reason == "crashed" and not (server.was_ready or lost.signal):
+                raise LaunchError(str(lost)) from None  # an import failed, and would again
+            raise ServerLost(f"its fork server was lost: {lost}") from None
+        except TimeoutError:
+            server.kill("stalled", f"no answer in {timeout_s:g} s")
+            kind = ServerLost if server.was_ready else LaunchError  # or else an import hangs
+            raise kind(f"its fork server gave no answer in {timeout_s:g} s") from None
+        except BaseException:
+            # Its late answer would be taken for the next request's.
+            server.kill("requested", "a launch was abandoned")
+            raise
+        return server.release() if self._is_spare else Pid(pid)
 
     def close(self) -> None:
-        self.process.signal(signal.SIGKILL)
-        self._requests.close()
-
-    async def _reply(self, clock: AwakeClock, timeout_s: float) -> int:
-        try:
-            async with clock.timeout(timeout_s):
-                reply, _ = await receive_fds(self._requests, 0)
-        except TimeoutError:
-            kind = ServerLost if self.has_served else LaunchError  # or else an import hangs
-            raise kind(f"its fork server gave no answer in {timeout_s:g} s") from None
-        if not reply:
-            raise ServerLost("its fork server died")
-        if not reply.isdigit():
-            raise LaunchError(reply.decode(errors="replace"))
-        return int(reply)
+        self._server.stop()

@@ -1,4 +1,4 @@
-"""A process that has done its imports, and forks actors on request: `python -m` runs it.
+"""A process that has done its imports, and forks actors on request.
 
 It may only import. After a single threaded matmul here, its children would hang in OpenMP.
 It forks twice and the supervisor adopts the actor, so that losing this process costs no actor.
@@ -9,61 +9,49 @@ A spare never forks, since an accelerator's libraries do not survive that. It be
 import gc
 import importlib
 import os
-import signal
-import socket
-import sys
 import time
 from typing import NoReturn
 
 import msgspec
 
-from supervisor.process.linux import die_with_parent, set_title
+from supervisor.process.auxiliary_main import Owner
+from supervisor.process.linux import die_with_parent
 from supervisor.runtime import bootstrap
 
-# Only the supervisor acts on these, also when they are sent to the whole process group.
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-GROUP_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
+
+class Setup(msgspec.Struct, frozen=True):
+    preload: tuple[str, ...]
+    spare: bool
 
 
-def serve(supervisor: int, requests: socket.socket, preload: list[str], *, spare: bool) -> None:
-    for number in GROUP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, GROUP_SIGNALS)
-    die_with_parent(supervisor)
-    set_title("spare" if spare else "fork server")
-    requests.set_inheritable(False)
+def serve(owner: Owner) -> None:
+    """Answers each BootArgs with the new actor's process id."""
+    setup, supervisor = owner.args(Setup), os.getppid()
     gc.disable()  # imports make many objects and little garbage
-    try:
-        for module in preload:
-            importlib.import_module(module)
-    except Exception as error:
-        requests.send(f"{type(error).__name__}: {error}".encode()[:4000])
-        raise
+    for module in setup.preload:
+        importlib.import_module(module)
     # Children's collections then leave these objects alone, and their pages stay shared.
     gc.freeze()
     gc.enable()
-    requests.send(b"0")
+    owner.ready()
     while True:
-        request, fds, _, _ = socket.recv_fds(requests, 4096, 8)
-        if not request:
-            return
-        boot_args = msgspec.msgpack.decode(request, type=bootstrap.BootArgs)
-        if spare:
-            with requests:
-                requests.send(str(os.getpid()).encode())
+        boot_args, fds = owner.receive_with_fds(bootstrap.BootArgs)
+        if setup.spare:
+            owner.send(os.getpid())
+            owner.close()
             bootstrap.main(boot_args, *fds)
-        requests.send(str(_fork_twice(supervisor, requests, boot_args, fds)).encode())
+        owner.send(_fork_twice(supervisor, owner, boot_args, fds))
         for fd in fds:
             os.close(fd)
 
 
 def _fork_twice(
-    supervisor: int, requests: socket.socket, boot_args: bootstrap.BootArgs, fds: list[int]
+    supervisor: int, owner: Owner, boot_args: bootstrap.BootArgs, fds: list[int]
 ) -> int:
     reader, writer = os.pipe()
     if (between := os.fork()) == 0:
         try:
-            requests.close()
+            owner.close()
             os.close(reader)
             between = os.getpid()
             if (pid := os.fork()) == 0:
@@ -85,8 +73,3 @@ def _become_actor(
         time.sleep(0.001)
     die_with_parent(supervisor)
     bootstrap.main(boot_args, *fds)
-
-
-if __name__ == "__main__":
-    mode, parent, requests_fd, *modules = sys.argv[1:]
-    serve(int(parent), socket.socket(fileno=int(requests_fd)), modules, spare=mode == "spare")

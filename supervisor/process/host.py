@@ -1,14 +1,19 @@
 """The interface through which the supervisor launches, observes and kills one host's processes."""
 
 import socket
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
 import msgspec
 
 from supervisor.health.watchdog import Usage
+from supervisor.ipc.messages import AuxiliaryStatus
 from supervisor.runtime.progress import Vitals
 from supervisor.tree.spec import ActorSpec
+
+# Takes the name of the host, and the status.
+AuxiliaryReport = Callable[[str, AuxiliaryStatus], None]
 
 
 class LaunchError(Exception):
@@ -52,6 +57,9 @@ class Process(Protocol):
 class HostAgent(Protocol):
     name: str
 
+    def report_auxiliaries(self, report: AuxiliaryReport) -> None:
+        """Reports the status of the agent's own auxiliary processes, now and at every change."""
+
     def prepare(self, spec: ActorSpec) -> None:
         """Begins whatever makes a later `launch` fast."""
 
@@ -65,4 +73,4 @@ class HostAgent(Protocol):
         """Raises LaunchError. No wait in it is longer than the spec's `load_timeout_s`."""
 
     async def close(self) -> None:
-        """Ends the agent's own helper processes."""
+        """Ends the agent's own auxiliary processes."""

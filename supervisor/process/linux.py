@@ -13,6 +13,10 @@ import setproctitle
 
 from supervisor.health.watchdog import Usage
 
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+# Only the supervisor acts on these, also when they are sent to the whole process group.
+GROUP_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
+
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
 _POLICY = 38  # of scheduling, among the fields of `_stat`
@@ -67,6 +71,12 @@ class UsageMeter:
         self._disk_faults = 0
 
     def measure(self) -> Usage:
+        try:
+            return self._measure()
+        except OSError:  # no descriptor is free, which is reported elsewhere
+            return Usage()
+
+    def _measure(self) -> Usage:
         if not (fields := _stat(self._folder)):
             return Usage()
         # A helper that was put behind the others, such as Gloo's poller, is often found queued in

@@ -1,16 +1,22 @@
 """The host agent for this host's processes: keeps the fork servers, and launches through them."""
 
 import asyncio
+import itertools
 import logging
 import os
 import socket
 from collections import defaultdict
+from contextlib import ExitStack
+from functools import partial
 
 from supervisor.ipc.memfd import memfd_create
 from supervisor.ipc.tcp import Site
+from supervisor.process.auxiliary import Auxiliaries
 from supervisor.process.fork_client import ForkClient, ServerLost
+from supervisor.process.host import AuxiliaryReport, LaunchError
 from supervisor.process.linux import adopt_orphans, reap_orphans
-from supervisor.process.local_process import LocalProcess, Pid
+from supervisor.process.local_process import LocalProcess
+from supervisor.process.pid import Pid
 from supervisor.runtime.bootstrap import BootArgs
 from supervisor.runtime.clock import AwakeClock
 from supervisor.runtime.progress import ProgressPage
@@ -20,7 +26,6 @@ from supervisor.tree.spec import ActorSpec, Environment
 log = logging.getLogger(__name__)
 
 _STDERR = 2
-_REAP_S = 5.0
 
 # Actors with equal environments share a fork server. A spare is for the actor of one name.
 _Key = tuple[Environment, str]
@@ -33,17 +38,21 @@ def _key(spec: ActorSpec) -> _Key:
 class LocalHost:
     """Make it on the main thread: children die with the thread that started them."""
 
-    def __init__(self, clock: AwakeClock, site: Site | None = None) -> None:
+    def __init__(
+        self, clock: AwakeClock, site: Site | None = None, owner: str = "supervisor"
+    ) -> None:
         adopt_orphans()
         self.name = site.host if site else socket.gethostname()
         # For every process that is started from now on, under its spec's own.
         self.variables: dict[str, str] = {}
         self._site = site
-        self._clock = clock
+        self._auxiliaries = Auxiliaries(owner, clock)
+        self._numbers = itertools.count()
         self._servers: dict[_Key, ForkClient] = {}
         self._turns: defaultdict[_Key, asyncio.Lock] = defaultdict(asyncio.Lock)
-        # The exits of all our processes that are not yet reaped, replaced fork servers too.
-        self._exits: set[asyncio.Future[int]] = set()
+
+    def report_auxiliaries(self, report: AuxiliaryReport) -> None:
+        self._auxiliaries.report_to(partial(report, self.name))
 
     def prepare(self, spec: ActorSpec) -> None:
         self._server(_key(spec))
@@ -70,51 +79,33 @@ class LocalHost:
         return process
 
     async def close(self) -> None:
-        while self._servers:
-            self._servers.popitem()[1].close()
-        if self._exits:
-            await asyncio.wait(self._exits, timeout=_REAP_S)
+        await self._auxiliaries.close()
 
     async def _launch(self, spec: ActorSpec) -> LocalProcess:
-        server = self._server(key := _key(spec))
-        control, theirs = socket.socketpair()
-        page, last_words = memfd_create("vigil-page"), memfd_create("vigil-stacks")
-        output = logs.relay(spec.name)
-        fds = [theirs.fileno(), page, last_words, _STDERR, output]
-        if spec.listener is not None:
-            fds.append(spec.listener.fileno())
         try:
-            pid = await server.fork(spec, BootArgs(spec.name, self._site), fds, self._clock)
-            self._exits.add(pid.status)
-            pid.status.add_done_callback(self._exits.discard)
-            if server.is_spare and self._servers.pop(key, None) is not None:
-                self._server(key)
-            return LocalProcess(pid, control, ProgressPage(page), last_words)
-        except BaseException:
-            # Its late answer would be taken for the next request's.
-            self._servers.pop(key, None)
-            server.close()
-            # A child that was forked all the same finds its control link closed, and exits.
-            control.close()
-            os.close(last_words)
-            raise
-        finally:
-            theirs.close()
-            os.close(page)
-            os.close(output)
+            # After a failure, a child that was forked all the same finds its link closed and exits.
+            with ExitStack() as always, ExitStack() as on_failure:
+                control, theirs = socket.socketpair()
+                on_failure.enter_context(control)
+                always.enter_context(theirs)
+                on_failure.callback(os.close, last_words := memfd_create("vigil-stacks"))
+                always.callback(os.close, page_fd := memfd_create("vigil-page"))
+                always.callback(os.close, output := logs.relay(spec.name))
+                page = ProgressPage(page_fd)
+                fds = [theirs.fileno(), page_fd, last_words, _STDERR, output]
+                if spec.listener is not None:
+                    fds.append(spec.listener.fileno())
+                server, boot_args = self._server(_key(spec)), BootArgs(spec.name, self._site)
+                pid = await server.fork(boot_args, fds, spec.timeouts.load_timeout_s)
+                on_failure.pop_all()
+        except OSError as error:  # the host is out of descriptors, processes or memory
+            raise LaunchError(str(error)) from None
+        self._auxiliaries.await_at_close(pid.status)
+        return LocalProcess(pid, control, page, last_words)
 
     def _server(self, key: _Key) -> ForkClient:
         if key not in self._servers:
-            server = self._servers[key] = ForkClient(key[0], self.variables)
-            self._exits.add(server.process.status)
-            server.process.status.add_done_callback(lambda _: self._replace(key, server))
+            environment, actor = key
+            name = f"spare-{actor}" if actor else f"fork-server-{next(self._numbers)}"
+            self._servers[key] = ForkClient(self._auxiliaries, name, environment, self.variables)
         return self._servers[key]
-
-    def _replace(self, key: _Key, server: ForkClient) -> None:
-        """Keeps the next restart fast. One that died importing, or in use, is left to `launch`."""
-        self._exits.discard(server.process.status)
-        is_idle = server.has_served and not self._turns[key].locked()
-        if is_idle and self._servers.get(key) is server:
-            log.warning("a fork server died; starting another")
-            self._servers.pop(key).close()
-            self._server(key)

@@ -4,47 +4,18 @@ import asyncio
 import os
 import signal
 import socket
-import threading
-from typing import ClassVar
 
 import msgspec
 
 from supervisor.health.watchdog import Usage
 from supervisor.process.host import Ending
 from supervisor.process.linux import UsageMeter
+from supervisor.process.pid import Pid, describe_exit
 from supervisor.runtime.bootstrap import CAUSE_MARK, REFUSED
 from supervisor.runtime.progress import ProgressPage, Vitals
 
 _STACKS_S = 0.5
 _MAX_STACK_BYTES = 64 << 10
-
-
-class Pid:
-    """A child of this process. Until we reap it its id cannot be reused, so signals are safe."""
-
-    watched: ClassVar[set[int]] = set()
-
-    def __init__(self, pid: int) -> None:
-        self.pid = pid
-        self.watched.add(pid)
-        loop = asyncio.get_running_loop()
-        self.status: asyncio.Future[int] = loop.create_future()
-
-        def watch() -> None:
-            os.waitid(os.P_PID, pid, os.WEXITED | os.WNOWAIT)
-            if not loop.is_closed():
-                loop.call_soon_threadsafe(reap)
-
-        def reap() -> None:
-            self.watched.remove(pid)
-            self.status.set_result(os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1]))
-
-        # Not a pidfd, which the 4.19 kernels of many Ascend hosts lack.
-        threading.Thread(target=watch, name=f"wait-{pid}", daemon=True).start()
-
-    def signal(self, number: int) -> None:
-        if not self.status.done():
-            os.kill(self.pid, number)
 
 
 class LocalProcess:
@@ -105,9 +76,8 @@ class LocalProcess:
 
 def _explain(status: int, words: str) -> Ending:
     if status < 0:
-        names = {number.value: number.name for number in signal.Signals}
-        return Ending(f"killed by {names.get(-status, f'signal {-status}')}", words)
+        return Ending(describe_exit(status), words)
     if CAUSE_MARK not in words:
-        return Ending(f"exited with status {status}", "")
+        return Ending(describe_exit(status), "")
     cause, _, stack = words.partition(CAUSE_MARK)[2].partition("\n")
     return Ending(cause, stack, refused=status == REFUSED)

@@ -11,6 +11,7 @@ from supervisor.ipc.link import Link
 from supervisor.ipc.messages import (
     Accuse,
     Answer,
+    AuxiliaryStatus,
     Boot,
     Cost,
     Drained,
@@ -150,6 +151,9 @@ class IncarnationRunner:
                 supervisor.ready(incarnation, address)
             case Load():
                 incarnation.load = message
+            case AuxiliaryStatus():
+                number = incarnation.who.incarnation
+                supervisor.auxiliaries.update(incarnation.host, message, number)
             case Working(batch):
                 incarnation.batch = batch
             case SaveState(state):

@@ -11,6 +11,7 @@ from supervisor.health.watchdog import Verdict
 from supervisor.ipc.messages import Census, Down, Drain, Identity, Reason, Up
 from supervisor.process.host import Ending, HostAgent
 from supervisor.runtime.clock import AwakeClock
+from supervisor.telemetry.auxiliaries import AuxiliaryTable
 from supervisor.telemetry.counters import Counters
 from supervisor.telemetry.events import Event, Events
 from supervisor.telemetry.incidents import Incidents
@@ -56,6 +57,8 @@ class Supervisor:
         self.events = Events()
         self.tasks = Tasks(self.events, self.stop)
         self.counters = Counters()
+        self.auxiliaries = AuxiliaryTable(self.events)
+        host.report_auxiliaries(self.auxiliaries.update)
         self.last_exits: dict[str, Event] = {}
         self.all_ready = asyncio.Event()
         self.draining = False
@@ -319,6 +322,7 @@ class Supervisor:
         )
         self.monitors.broadcast(replica_set, incarnation, incarnation.down)
         self.counters.ended(name, incarnation.load)
+        self.auxiliaries.forget(name, incarnation.who.incarnation)
         kind = "stop" if reason == "requested" else "verdict"
         self.last_exits[name] = self.events.record(kind, name, detail, reason)
         if reason != "requested":

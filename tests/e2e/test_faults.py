@@ -248,3 +248,37 @@ async def test_losing_the_fork_servers_costs_no_actor(server, session):
 def test_a_fault_that_does_not_apply_is_refused(tiny_server):
     with pytest.raises(urllib.error.HTTPError, match="400"):
         inject(tiny_server, "decode-0", "corrupt")
+
+
+async def test_frozen_auxiliaries_are_named_and_replaced_and_cost_no_request(server, session):
+    def auxiliaries():
+        return {each["name"]: each for each in server.admin("/admin/actors")["auxiliaries"]}
+
+    def all_ready():
+        return all(each["state"] == "ready" for each in auxiliaries().values())
+
+    await succeeds(session, server, chat(guided_regex="a+", ignore_eos=False))
+    await until(all_ready)
+    before, frozen = restarts(server), auxiliaries()
+    assert {(each["kind"], each["owner"]) for each in frozen.values()} == {
+        ("fork_server", "supervisor"),
+        ("grammar_worker", "api-0"),
+    }
+    assert not frozen.keys() & before.keys()
+    for each in frozen.values():
+        os.kill(each["pid"], signal.SIGSTOP)
+
+    await succeeds(session, server, chat(guided_regex="b+", ignore_eos=False))
+
+    await until(
+        lambda: all(auxiliaries()[k]["restarts"] > v["restarts"] for k, v in frozen.items())
+    )
+    await until(all_ready)
+    events = server.admin("/admin/events")["events"]
+    assert frozen.keys() <= {each["actor"] for each in events if each["event"] == "auxiliary_lost"}
+    for name, each in auxiliaries().items():
+        assert each["pid"] != frozen[name]["pid"]
+        assert each["last_exit"]["reason"] == "silent"
+        assert float(each["last_exit"]["detail"].split()[3]) < 3
+    assert server.admin("/status.json")["auxiliaries"] == list(auxiliaries().values())
+    assert restarts(server) == before

@@ -16,6 +16,7 @@ from bench.hosts.stores import BACKENDS, Store
 from conf.schema import TransferConf
 from npu.config.spec import read_spec
 from supervisor.drill.client import open_session
+from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.clock import AwakeClock
 from tests.e2e.harness import chat, idle, picture, requests, restarts, send, succeeds
 
@@ -118,8 +119,9 @@ async def test_kv_reaches_decodes_host_while_prefill_is_still_at_work(server, se
 
 async def test_a_store_that_others_have_filled_says_so(server, session, one_host):
     os.ftruncate(fd := os.memfd_create("filler"), size := 8 << 10)
+    auxiliaries = Auxiliaries("stranger", AwakeClock())
     stranger = StoreClient(
-        TransferConf(server.store.backend, server.store.address), fd, AwakeClock()
+        TransferConf(server.store.backend, server.store.address), fd, auxiliaries
     )
     names = []
     try:
@@ -131,7 +133,7 @@ async def test_a_store_that_others_have_filled_says_so(server, session, one_host
     finally:
         for start in range(0, len(names), 200):
             assert await stranger.run(Delete(names[start : start + 200])) is None
-        await stranger.close()
+        await auxiliaries.close()
         os.close(fd)
     await serves_as_before(session, server, one_host)
 

@@ -122,4 +122,5 @@ class Tree:
         return children() - self._strangers
 
     def fork_servers(self):
-        return [server.process.pid for server in self.supervisor.host._servers.values()]
+        statuses = (status for _, status in self.supervisor.auxiliaries.by_host())
+        return [each.pid for each in statuses if each.owner == "supervisor" and each.pid]

@@ -34,7 +34,7 @@ from actors.api.openai.response.base import Response
 from actors.api.openai.response.chat import ChatResponse
 from actors.api.openai.response.completion import CompletionResponse
 from actors.args import ApiArgs
-from supervisor.runtime.clock import AwakeClock
+from supervisor.process.auxiliary import Auxiliaries
 
 # Either gives way to a context that is longer.
 MAX_BATCH_TOKENS = 1_000_000
@@ -60,14 +60,14 @@ class Preprocessor:
     """Its coroutines raise ApiError. They run in a flight's attempt, whose deadlines end them."""
 
     def __init__(
-        self, args: ApiArgs, tokenizer: ChatTokenizer, rules: ModelRules, clock: AwakeClock
+        self, args: ApiArgs, tokenizer: ChatTokenizer, rules: ModelRules, auxiliaries: Auxiliaries
     ) -> None:
         self.tokenizer = tokenizer
         self._args = args
         self._rules = rules
         # Drawn from as each request arrives, before any thread can change their order.
         self._seeds = random.Random(args.api.seed)
-        self._grammars = GrammarCompiler(args.model, clock)
+        self._grammars = GrammarCompiler(args.model, auxiliaries)
         self._media = MediaFetcher(args.api.allowed_media_hosts, proxy=args.api.media_proxy)
         # Large bodies queue among themselves, so that they delay no ordinary request. More threads
         # would only fight over the GIL.

@@ -1,23 +1,21 @@
-"""What a transfer actor asks of a porter. Each errand gets one Report."""
+"""What a transfer actor asks of a store client. Each call gets one Report."""
 
 import msgspec
 
 from actors.transfer.extents import Extents
 
-# For one call, which moves one parcel at most. The client is asked to keep to the first, and its
+# For one call, which moves one segment at most. The client is asked to keep to the first, and its
 # process is killed at the second.
 CLIENT_TIMEOUT_S = 1.5
 DEADLINE_S = 2.0
 # A call that fails after more than this has found the store hanging. Those who wait behind it fail
 # with it, so that no request sits through two time-outs.
 HANGING_S = 0.5
-# Only a backstop, for the parcels of a transfer actor that has died.
+# Only a backstop, for the segments of a transfer actor that has died.
 SEGMENT_EXPIRY_S = 120
 
 
 class Setup(msgspec.Struct, frozen=True):
-    parent: int
-    arena_fd: int
     backend: str
     host: str
     port: int

@@ -1,4 +1,4 @@
-"""Has two porters run an exchange's errands: one sends, while the other receives."""
+"""Has two store clients run a relay's calls: one sends, while the other receives."""
 
 import asyncio
 from contextlib import suppress
@@ -9,6 +9,7 @@ from actors.transfer.remote.sender import SWEEP_RETRY_S, Sender
 from actors.transfer.remote.store_calls import Connect
 from actors.transfer.remote.store_client import StoreClient
 from conf.schema import TransferConf
+from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.actor import CannotStart
 from supervisor.runtime.context import Context
 
@@ -17,14 +18,15 @@ _CONNECT_TRIES = 3
 
 class StoreClients:
     def __init__(
-        self, context: Context, conf: TransferConf, exchange: StoreRelay, arena_fd: int
+        self, context: Context, conf: TransferConf, relay: StoreRelay, arena_fd: int
     ) -> None:
         self._context = context
         self._conf = conf
-        self._exchange = exchange
+        self._relay = relay
+        auxiliaries = Auxiliaries(context.who.name, context.clock, context.tell_supervisor)
         self._sides: list[tuple[Sender | Receiver, StoreClient, asyncio.Event]] = [
-            (side, StoreClient(conf, arena_fd, context.clock), asyncio.Event())
-            for side in (exchange.sender, exchange.receiver)
+            (side, StoreClient(conf, arena_fd, auxiliaries, name), asyncio.Event())
+            for side, name in ((relay.sender, "store-sender"), (relay.receiver, "store-receiver"))
         ]
 
     async def start(self) -> None:
@@ -51,7 +53,7 @@ class StoreClients:
     ) -> None:
         while True:
             if (store_call := side.next(self._context.clock.now())) is not None:
-                self._exchange.done(side, await store_client.run(store_call))
+                self._relay.done(side, await store_client.run(store_call))
                 continue
             changed.clear()
             with suppress(TimeoutError):

@@ -1,19 +1,11 @@
 """A process that carries bytes between the arena and an outside store, and may be killed any time.
 
-Its standard input is a socket, and a message is one line of JSON. It answers its Setup, which is
-its argument, and then each Errand with a Report.
+It answers each StoreCall with a Report.
 """
 
 import importlib
-import os
-import socket
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from functools import cache, partial
-
-import msgspec
-from setproctitle import setproctitle
 
 from actors.transfer.arena import Arena, content_checksum
 from actors.transfer.remote.backends.base import Backend, StoreFault
@@ -29,27 +21,27 @@ from actors.transfer.remote.store_calls import (
     Upload,
     Verify,
 )
-from supervisor.process.linux import die_with_parent
+from supervisor.process.auxiliary_main import Owner
 
 
-def serve(actor: socket.socket, setup: Setup) -> None:
-    def answer(failure: Outcome, spent: bool = False) -> None:
-        actor.sendall(msgspec.json.encode(Report(failure, spent)) + b"\n")
-
-    setproctitle(f"vigil {setup.backend} porter")
+def serve(actor: Owner) -> None:
+    setup, arena = actor.args(Setup), Arena(actor.fds[0])
     try:
         client = importlib.import_module(f"actors.transfer.remote.backends.{setup.backend}").Client
     except ImportError as error:
-        answer(f"its client is missing ({error}); install Vigil with the extra {setup.backend}")
-    else:
-        answer(None)
-        store = partial(_connected, client, setup)
-        arena, decoder = Arena(setup.arena_fd), msgspec.json.Decoder[StoreCall](StoreCall)
-        for line in actor.makefile("rb"):
-            try:
-                answer(run_store_call(decoder.decode(line), arena, store))
-            except StoreFault as fault:
-                answer(str(fault), fault.spent)
+        missing = f"its client is missing ({error}); install Vigil with the extra {setup.backend}"
+        actor.ready()
+        while True:
+            actor.receive(StoreCall)
+            actor.send(Report(missing))
+    store = partial(_connected, client, setup)
+    actor.ready()
+    while True:
+        try:
+            report = Report(run_store_call(actor.receive(StoreCall), arena, store))
+        except StoreFault as fault:
+            report = Report(str(fault), fault.spent)
+        actor.send(report)
 
 
 @cache
@@ -77,15 +69,3 @@ def run_store_call(store_call: StoreCall, arena: Arena, store: Callable[[], Back
         case Delete(names):
             store().delete(names)
     return None
-
-
-def main() -> None:
-    setup = msgspec.json.decode(sys.argv[1], type=Setup)
-    die_with_parent(setup.parent)
-    with suppress(ConnectionError):  # its actor has died, and that is reported by its own Down
-        serve(socket.socket(fileno=0), setup)
-    os._exit(0)  # a client may hang while it closes
-
-
-if __name__ == "__main__":
-    main()

@@ -6,7 +6,7 @@ from signal import SIGHUP, SIGINT, SIGKILL, SIGSTOP, SIGTERM
 
 import pytest
 
-from supervisor.process import fork_client
+from supervisor.process import auxiliary_process
 from supervisor.tree import restart_policy
 from supervisor.tree.spec import Environment, GroupSpec
 from supervisor.tree.supervisor import GaveUp, StartRefused
@@ -193,7 +193,7 @@ async def test_actors_and_their_fork_server_ignore_the_signals_that_stop_the_tre
 async def test_a_killed_fork_server_is_replaced_and_costs_no_actor(tree):
     await tree.start(tree.toy("a"), tree.toy("b"))
     for _ in range(2):  # the second has never forked
-        [server] = tree.fork_servers()
+        [server] = await tree.until(tree.fork_servers)
         os.kill(server, SIGKILL)
         await tree.until(lambda server=server: server not in tree.processes())
     tree.signal("a", SIGKILL)
@@ -202,14 +202,20 @@ async def test_a_killed_fork_server_is_replaced_and_costs_no_actor(tree):
     assert tree.incarnations() == {"a": 1, "b": 0}
 
 
-async def test_a_frozen_fork_server_is_replaced_and_costs_no_start(tree, monkeypatch):
+@pytest.mark.parametrize("during_a_launch", [False, True])
+async def test_a_frozen_fork_server_is_named_and_replaced_and_costs_no_start(
+    tree, monkeypatch, during_a_launch
+):
+    monkeypatch.setattr(auxiliary_process, "FROZEN_S", 0.5)
     await tree.start(tree.toy("a"), tree.toy("b"))
     [server] = tree.fork_servers()
     os.kill(server, SIGSTOP)
-    with monkeypatch.context() as patch:
-        patch.setattr(fork_client, "_FORK_S", 0.3)
+    if during_a_launch:
         tree.signal("a", SIGKILL)
-        await tree.until(lambda: tree.incarnations()["a"] and server not in tree.fork_servers())
+    event = await tree.event("auxiliary_lost", "supervisor.fork-server-0")
+    assert (event.reason, event.detail.endswith("the process is stopped")) == ("silent", True)
+    if not during_a_launch:
+        tree.signal("a", SIGKILL)
 
     await tree.until(lambda: len(tree.events("ready", "a")) == 2)
     assert tree.incarnations() == {"a": 1, "b": 0}

@@ -1,15 +1,13 @@
 """Compiles a request's constraint before an engine sees it, so that no schema can stall a step.
 
 llguidance cannot be interrupted, and some schemas keep it busy for hours, so it runs in disposable
-processes. Every compile starts in the quick lane. The few that outrun its limit start again in the
-slow lane, one at a time and at low priority, where they hold up neither cheap ones nor the engines.
+processes. Every compile starts in the quick pool. The few that outrun its limit start again in the
+slow pool, one at a time and at low priority, where they hold up neither cheap ones nor the engines.
 The limits are on CPU time, so a busy host refuses no schema that an idle one accepts.
 """
 
 import asyncio
 import hashlib
-import os
-import signal
 from collections import OrderedDict
 from dataclasses import dataclass
 
@@ -18,9 +16,10 @@ import msgspec
 from actors.api.errors import ApiError
 from actors.api.inputs.grammar.constraint import Constraint
 from actors.api.inputs.grammar.worker import MAX_COMPILE_MEMORY_BYTES, Compiled, Refused, Setup
-from actors.api.inputs.grammar.worker_pool import WorkerDied, WorkerPool
+from actors.api.inputs.grammar.worker_pool import OverLimit, WorkerPool
 from npu.config.spec import ModelSpec
-from supervisor.runtime.clock import AwakeClock
+from supervisor.process.auxiliary import Auxiliaries
+from supervisor.process.auxiliary_process import AuxiliaryLost
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,18 +40,19 @@ class _Shared:
 
 class GrammarCompiler:
     def __init__(
-        self, model: ModelSpec, clock: AwakeClock, limits: CompileLimits | None = None
+        self, model: ModelSpec, auxiliaries: Auxiliaries, limits: CompileLimits | None = None
     ) -> None:
         """Starts nothing yet. Its processes die with this one."""
-        self._clock = clock
+        self._clock = auxiliaries.clock
         self._limits = limits = limits or CompileLimits()
-        self._quick = WorkerPool(Setup(os.getpid(), model, limits.quick_cpu_s, niceness=0), width=2)
-        self._slow = WorkerPool(Setup(os.getpid(), model, limits.slow_cpu_s, niceness=5), width=1)
+        quick = Setup(model, limits.quick_cpu_s, niceness=0)
+        slow = Setup(model, limits.slow_cpu_s, niceness=5)
+        self._quick = WorkerPool(auxiliaries, "grammar", quick, width=2)
+        self._slow = WorkerPool(auxiliaries, "slow-grammar", slow, width=1)
         self._running: dict[bytes, _Shared] = {}
         # Refusals too: a client that retries a costly schema costs nothing the second time.
         self._cache: OrderedDict[bytes, Compiled | Refused] = OrderedDict()
         self._cached_chars = 0
-        self._compiles = 0
 
     async def compile(self, constraint: Constraint, cache_scope: str = "") -> str:
         """The grammar for Request.grammar. Raises ApiError.
@@ -71,19 +71,6 @@ class GrammarCompiler:
             raise ApiError(400, outcome.message, code=outcome.code, param=param)
         return outcome.grammar
 
-    def statistics(self) -> dict[str, object]:
-        return {
-            "compiles": self._compiles,
-            "running": len(self._running),
-            "cached": len(self._cache),
-            "pids": self._quick.pids() + self._slow.pids(),
-        }
-
-    async def close(self) -> None:
-        """Kills and reaps its processes."""
-        await self._quick.close()
-        await self._slow.close()
-
     async def _share(self, key: bytes, source: bytes, param: str) -> Compiled | Refused:
         if (shared := self._running.get(key)) is None:
             task = asyncio.create_task(self._compile(key, source, param))
@@ -98,7 +85,6 @@ class GrammarCompiler:
                 del self._running[key]
 
     async def _compile(self, key: bytes, source: bytes, param: str) -> Compiled | Refused:
-        self._compiles += 1
         deadline_s = self._limits.deadline_s
         try:
             async with self._clock.timeout(deadline_s):
@@ -106,7 +92,7 @@ class GrammarCompiler:
         except TimeoutError:
             message = f"The server is too busy to compile {param} within {deadline_s:g} s"
             raise ApiError(429, message, code="overloaded") from None
-        except (WorkerDied, OSError) as error:
+        except (AuxiliaryLost, OSError) as error:
             message = f"The API's grammar compiler failed: {error}"
             raise ApiError(503, message, code="actor_crashed") from None
         self._remember(key, outcome)
@@ -116,13 +102,10 @@ class GrammarCompiler:
         for pool in (self._quick, self._slow):
             try:
                 return await pool.compile(source)
-            except WorkerDied as death:
-                # Rust aborts when it runs out of memory, and faults when it runs out of stack.
-                if death.compiling and death.signal in (signal.SIGABRT, signal.SIGSEGV):
+            except OverLimit as limit:
+                if not limit.of_cpu:
                     memory = f"{MAX_COMPILE_MEMORY_BYTES >> 30} GiB of memory"
                     return _too_complex(param, f"overflows the stack, or needs over {memory}")
-                if pool is self._slow and death.signal != signal.SIGPROF:
-                    raise
         return _too_complex(param, f"takes more than {self._limits.slow_cpu_s:g} s of CPU time")
 
     def _remember(self, key: bytes, outcome: Compiled | Refused) -> None:

@@ -1,13 +1,11 @@
 """A process that compiles grammars for the API, and that may be killed at any moment.
 
-Its standard input is a socket. It reads a Setup and answers Ready, and then answers each Constraint
-with Compiled or Refused. A message is one line of JSON.
+It answers each Constraint, which comes as JSON, with Compiled or Refused.
 """
 
 import os
 import resource
 import signal
-import socket
 from pathlib import Path
 
 import msgspec
@@ -17,21 +15,16 @@ from actors.api.inputs.grammar.builder import GrammarBuilder
 from actors.api.inputs.grammar.constraint import Constraint
 from actors.grammar_tokens import grammar_tokenizer
 from npu.config.spec import ModelSpec
-from supervisor.process.linux import die_with_parent
+from supervisor.process.auxiliary_main import Owner
 
 MAX_COMPILE_MEMORY_BYTES = 2 * 2**30
 
 
 class Setup(msgspec.Struct, frozen=True):
-    parent: int
     model: ModelSpec
     # For each compile. Past it the kernel ends the process with SIGPROF.
     cpu_limit_s: float
     niceness: int
-
-
-class Ready(msgspec.Struct, frozen=True, tag=True):
-    pass
 
 
 class Compiled(msgspec.Struct, frozen=True, tag=True):
@@ -44,34 +37,25 @@ class Refused(msgspec.Struct, frozen=True, tag=True):
     param: str | None
 
 
-def serve(api: socket.socket) -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+def serve(api: Owner) -> None:
     signal.signal(signal.SIGPROF, signal.SIG_DFL)
-    lines = api.makefile("rb")
-    if not (first := lines.readline()):
-        return
-    setup = msgspec.json.decode(first, type=Setup)
-    die_with_parent(setup.parent)
-
-    def send(message: Ready | Compiled | Refused) -> None:
-        api.sendall(msgspec.json.encode(message) + b"\n")
-
+    setup = api.args(Setup)
+    builder: GrammarBuilder | Refused
     try:
         builder = GrammarBuilder(grammar_tokenizer(setup.model))
     except (OSError, ValueError) as error:
         reason = f"This model's tokenizer does not support structured output: {error}"
-        send(Refused(reason, "unsupported_parameter", None))
-        return
+        builder = Refused(reason, "unsupported_parameter", None)
     os.nice(setup.niceness)
     _limit_memory()
-    send(Ready())
+    api.ready()
     decoder: msgspec.json.Decoder[Constraint] = msgspec.json.Decoder(Constraint)
-    for line in lines:
+    while True:
+        constraint = decoder.decode(api.receive(bytes))
         signal.setitimer(signal.ITIMER_PROF, setup.cpu_limit_s)
-        outcome = _compile(builder, decoder.decode(line))
+        outcome = builder if isinstance(builder, Refused) else _compile(builder, constraint)
         signal.setitimer(signal.ITIMER_PROF, 0)
-        send(outcome)
+        api.send(outcome)
 
 
 def _compile(builder: GrammarBuilder, constraint: Constraint) -> Compiled | Refused:
@@ -92,7 +76,3 @@ def _limit_memory() -> None:
         resource.setrlimit(resource.RLIMIT_AS, (limit, ceiling))
     # A client can make this process crash, and must not fill the disk that way.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-
-
-if __name__ == "__main__":
-    serve(socket.socket(fileno=0))

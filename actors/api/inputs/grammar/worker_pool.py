@@ -1,28 +1,21 @@
 """The API's side of the processes that compile grammars."""
 
 import asyncio
-import os
-import subprocess
-import sys
-from socket import socketpair
+import signal
 
-import msgspec
+from actors.api.inputs.grammar.worker import Compiled, Refused, Setup, serve
+from supervisor.process.auxiliary import Auxiliaries, Auxiliary
+from supervisor.process.auxiliary_process import AuxiliaryLost, AuxiliarySpec
 
-from actors.api.inputs.grammar.worker import Compiled, Ready, Refused, Setup
-from supervisor.process.module_path import with_our_modules
-
-_MAX_LINE_BYTES = 64 * 2**20
-_REAP_POLL_S = 0.005
-_DECODER: msgspec.json.Decoder[Ready | Compiled | Refused] = msgspec.json.Decoder(
-    Ready | Compiled | Refused
-)
+# The CPU limit. Rust aborts when it runs out of memory, and faults when it runs out of stack.
+_LIMIT_SIGNALS = (signal.SIGPROF, signal.SIGABRT, signal.SIGSEGV)
 
 
-class WorkerDied(Exception):
-    def __init__(self, status: int, *, compiling: bool) -> None:
-        super().__init__(f"killed by signal {-status}" if status < 0 else f"exit status {status}")
-        self.signal = -status
-        self.compiling = compiling
+class OverLimit(Exception):
+    """The compile needed more CPU time, memory or stack than the worker has."""
+
+    def __init__(self, *, of_cpu: bool) -> None:
+        self.of_cpu = of_cpu
 
 
 class WorkerPool:
@@ -31,102 +24,44 @@ class WorkerPool:
     The caller bounds every wait. Cancelling a compile kills its worker, as nothing else stops one.
     """
 
-    def __init__(self, setup: Setup, width: int) -> None:
-        self._setup = setup
+    def __init__(self, auxiliaries: Auxiliaries, name: str, setup: Setup, width: int) -> None:
+        self._auxiliaries = auxiliaries
         self._turns = asyncio.Semaphore(width)
-        self._workers: list[_Worker] = []
-        self._reapers: set[asyncio.Task[int]] = set()
-
-    async def compile(self, constraint: bytes) -> Compiled | Refused:
-        """Waits its turn. Raises WorkerDied, or OSError if no process can be started."""
-        async with self._turns:
-            worker = self._idle_worker()
-            worker.taken = True
-            try:
-                return await worker.compile(constraint)
-            finally:
-                worker.taken = False
-                # One that was only starting is kept, or impatient clients would keep all cold.
-                if worker.spent:
-                    self._retire(worker)
-
-    def pids(self) -> list[int]:
-        return [worker.process.pid for worker in self._workers]
-
-    async def close(self) -> None:
-        for worker in self._workers.copy():
-            self._retire(worker)
-        await asyncio.gather(*self._reapers)
-
-    def _idle_worker(self) -> "_Worker":
-        for worker in [each for each in self._workers if not each.taken]:
-            if worker.process.poll() is None:
-                return worker
-            self._retire(worker)
-        self._workers.append(_Worker(self._setup))
-        return self._workers[-1]
-
-    def _retire(self, worker: "_Worker") -> None:
-        if worker in self._workers:
-            self._workers.remove(worker)
-            worker.kill()
-            self._reapers.add(reaper := asyncio.create_task(worker.status()))
-            reaper.add_done_callback(self._reapers.discard)
-
-
-class _Worker:
-    def __init__(self, setup: Setup) -> None:
-        """Call it on the event loop: a child dies with the thread that started it."""
-        self.taken = False
-        self.spent = False  # It owes an answer, or will give no more.
-        self._ready = False
-        self._streams: tuple[asyncio.StreamReader, asyncio.StreamWriter] | None = None
-        self._socket, theirs = socketpair()
-        with theirs:
-            # Not asyncio's, which under uvloop resets the signals that the API ignores.
-            self.process = subprocess.Popen(
-                [sys.executable, "-P", "-m", "actors.api.inputs.grammar.worker"],
-                stdin=theirs.fileno(),
-                env=with_our_modules(os.environ),
+        self._idle: list[Auxiliary] = []
+        entry = f"{serve.__module__}:{serve.__name__}"
+        self._unstarted = (
+            AuxiliarySpec(
+                f"{name}-{index}", "grammar_worker", entry, setup, limit_signals=_LIMIT_SIGNALS
             )
-        self._setup = setup
+            for index in range(width)
+        )
 
     async def compile(self, constraint: bytes) -> Compiled | Refused:
-        if self._streams is None:
-            self.spent = True  # Cancelled here, asyncio closes the socket.
-            self._streams = await asyncio.open_connection(sock=self._socket, limit=_MAX_LINE_BYTES)
-            self.spent = False
-            self._streams[1].write(msgspec.json.encode(self._setup) + b"\n")
-        reader, writer = self._streams
-        if not self._ready:
-            if isinstance(greeting := await self._read(reader), Refused):
-                self.spent = True
-                return greeting
-            self._ready = True
-        self.spent = True
-        writer.write(constraint + b"\n")
-        outcome = await self._read(reader)
-        assert not isinstance(outcome, Ready)
-        self.spent = False
-        return outcome
+        """Waits its turn. Raises OverLimit, AuxiliaryLost, or OSError if no worker can start."""
+        async with self._turns:
+            if not self._idle:
+                self._idle.append(self._auxiliaries.start(next(self._unstarted)))
+            worker = self._idle.pop()
+            try:
+                return await _compile(worker, constraint)
+            except AuxiliaryLost:  # it froze or was killed, which is not the constraint's doing
+                return await _compile(worker, constraint)
+            finally:
+                self._idle.append(worker)
 
-    def kill(self) -> None:
-        """Popen signals no id that it has reaped, so this cannot hit another process."""
-        self.process.kill()
-        if self._streams is None:
-            self._socket.close()
-        else:
-            self._streams[1].transport.abort()
 
-    async def status(self) -> int:
-        """For a process that is on its way out."""
-        while (status := self.process.poll()) is None:  # noqa: ASYNC110 - old kernels lack pidfd
-            await asyncio.sleep(_REAP_POLL_S)
-        return status
-
-    async def _read(self, reader: asyncio.StreamReader) -> Ready | Compiled | Refused:
-        try:
-            return _DECODER.decode(await reader.readuntil())
-        except (asyncio.IncompleteReadError, ConnectionError):
-            self.spent = True
-            raise WorkerDied(await self.status(), compiling=self._ready) from None
+async def _compile(worker: Auxiliary, constraint: bytes) -> Compiled | Refused:
+    process = worker.process()
+    # A worker that is cancelled while it starts is kept, or impatient clients would keep all cold.
+    await process.ready()
+    try:
+        await process.send(constraint)
+        outcome: Compiled | Refused = await process.receive(Compiled | Refused)
+    except asyncio.CancelledError:
+        process.kill("requested", "nobody waits for its compile any more")
+        raise
+    except AuxiliaryLost as lost:
+        if lost.signal in _LIMIT_SIGNALS:
+            raise OverLimit(of_cpu=lost.signal == signal.SIGPROF) from None
+        raise
+    return outcome

@@ -1,4 +1,4 @@
-"""What every store must do, through a real porter and against its real server."""
+"""What every store must do, through a real store client and against its real server."""
 
 import asyncio
 import os
@@ -15,6 +15,7 @@ from actors.transfer.remote.store_client import StoreClient
 from bench.hosts.namespaces import Network
 from bench.hosts.stores import BACKENDS, Store
 from conf.schema import TransferConf
+from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.clock import AwakeClock
 
 pytestmark = pytest.mark.heavy
@@ -49,11 +50,16 @@ def fd():
 
 
 @pytest.fixture
-async def store_client(store, fd):
-    store_client = StoreClient(TransferConf(store.backend, store.address), fd, AwakeClock())
+async def auxiliaries():
+    yield (auxiliaries := Auxiliaries("transfer-0", AwakeClock()))
+    await auxiliaries.close()
+
+
+@pytest.fixture
+async def store_client(store, fd, auxiliaries):
+    store_client = StoreClient(TransferConf(store.backend, store.address), fd, auxiliaries)
     assert await store_client.run(Connect()) is None
-    yield store_client
-    await store_client.close()
+    return store_client
 
 
 async def fails_in_time(store_client, store_call):
@@ -116,9 +122,9 @@ async def test_a_frozen_store_fails_a_call_in_time_and_the_next_works(store, sto
 
 
 async def test_a_dead_store_fails_a_call_in_time_and_its_successor_serves_at_once(
-    store, store_client, fd
+    store, store_client, fd, auxiliaries
 ):
-    idle = StoreClient(TransferConf(store.backend, store.address), fd, AwakeClock())
+    idle = StoreClient(TransferConf(store.backend, store.address), fd, auxiliaries)
     assert await works(idle, fd)
     store.kill()
     try:
@@ -126,26 +132,25 @@ async def test_a_dead_store_fails_a_call_in_time_and_its_successor_serves_at_onc
     finally:
         store.start()
     assert await works(store_client, fd)
-    assert await works(idle, fd), "a porter that never saw the store go"
-    await idle.close()
+    assert await works(idle, fd), "a store client that never saw the store go"
 
 
 @pytest.mark.parametrize("store", ["valkey"], indirect=True)
-async def test_a_porter_that_keeps_failing_is_replaced(store_client, monkeypatch):
+async def test_a_client_that_keeps_failing_is_replaced(store_client, monkeypatch):
     monkeypatch.setattr("actors.transfer.remote.store_client._FAILING_S", 0)
-    first = store_client.process
+    first = store_client.auxiliary.process()
     for replaced in (False, True):
         assert await store_client.run(Download("absent", TARGET)) is not None
-        assert (store_client.process is not first) == replaced
+        assert (store_client.auxiliary.process() is not first) == replaced
 
 
 @pytest.mark.parametrize("store", ["valkey"], indirect=True)
-async def test_a_porter_that_hangs_is_gone_before_its_errand_fails(store_client, fd):
-    hung = store_client.process
-    hung.send_signal(signal.SIGSTOP)
+async def test_a_client_that_hangs_is_gone_before_its_call_fails(store_client, fd):
+    hung = store_client.auxiliary.process().child
+    hung.signal(signal.SIGSTOP)
     assert "no answer" in await fails_in_time(store_client, Download("key", TARGET))
-    assert hung.returncode == -signal.SIGKILL
+    assert hung.status.result() == -signal.SIGKILL
     assert await works(store_client, fd)
-    store_client.process.kill()
-    store_client.process.wait()
+    (process := store_client.auxiliary.process()).child.signal(signal.SIGKILL)
+    await process.reaped()
     assert await works(store_client, fd)

@@ -15,6 +15,8 @@ from actors.api.errors import ApiError
 from actors.api.inputs.grammar.compiler import CompileLimits, GrammarCompiler
 from actors.api.inputs.grammar.constraint import Grammar, Json, Regex
 from npu.config.spec import read_spec
+from supervisor.ipc.messages import LastExit
+from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.clock import AwakeClock
 from tests.costly_schema import costly_schema
 
@@ -36,17 +38,36 @@ def spec():
     return read_spec(snapshot_download(name, allow_patterns=["*.json"]))
 
 
+class Compiler(GrammarCompiler):
+    """Shows its processes, and counts the compiles that reach them."""
+
+    def __init__(self, model, limits):
+        self.statuses, self.compiles = [], 0
+        self.auxiliaries = Auxiliaries("api-0", AwakeClock(), self.statuses.append)
+        super().__init__(model, self.auxiliaries, limits)
+
+    def pids(self):
+        return [child.status().pid for child in self.auxiliaries.children]
+
+    def losses(self):
+        return [each.last_exit for each in self.statuses if each.state == "restarting"]
+
+    async def _compile(self, *args):
+        self.compiles += 1
+        return await super()._compile(*args)
+
+
 @pytest.fixture
 async def make(spec):
     compilers = []
 
     def make(model=spec, **limits):
-        compilers.append(GrammarCompiler(model, AwakeClock(), CompileLimits(**limits)))
+        compilers.append(Compiler(model, CompileLimits(**limits)))
         return compilers[-1]
 
     yield make
     for compiler in compilers:
-        await compiler.close()
+        await compiler.auxiliaries.close()
 
 
 async def until(condition):
@@ -65,7 +86,7 @@ def stat(pid):
 async def busy(compiler):
     """Starts a costly compile on a warm worker, and returns once that burns CPU."""
     await compiler.compile(cheap())
-    [pid] = compiler.statistics()["pids"]
+    [pid] = compiler.pids()
     ticks = int(stat(pid)[11])
     task = asyncio.create_task(compiler.compile(costly()))
     await until(lambda: int(stat(pid)[11]) > ticks + 2)
@@ -80,27 +101,27 @@ async def refusal(awaitable):
 
 async def test_identical_constraints_compile_once_in_a_process_that_stays_warm(make):
     compiler = make(cached_grammars=2)
-    assert compiler.statistics()["pids"] == []
+    assert compiler.pids() == []
     [grammar] = set(await asyncio.gather(*(compiler.compile(cheap()) for _ in range(8))))
     assert await compiler.compile(cheap()) == grammar
-    assert compiler.statistics()["compiles"] == 1
-    [pid] = compiler.statistics()["pids"]
+    assert compiler.compiles == 1
+    [pid] = compiler.pids()
 
-    for number in (signal.SIGINT, signal.SIGTERM):
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         os.kill(pid, number)
     assert (await refusal(compiler.compile(cheap("(")))).param == "guided_regex"
-    assert compiler.statistics()["pids"] == [pid]
+    assert compiler.pids() == [pid]
 
     for text in "abab":  # "b" evicts the refusal, which was used longest ago
         await compiler.compile(cheap(text))
-    assert (compiler.statistics()["compiles"], compiler.statistics()["cached"]) == (3, 2)
+    assert (compiler.compiles, len(compiler._cache)) == (3, 2)
 
 
 async def test_the_cache_is_bounded_in_size_too(make):
     compiler = make(cached_chars=1000)
     for letter in "abc":
         await compiler.compile(cheap(letter * 600))
-    assert compiler.statistics()["cached"] == 1
+    assert len(compiler._cache) == 1
 
 
 async def test_a_compile_that_overruns_is_killed_refused_and_not_tried_again(make):
@@ -109,14 +130,15 @@ async def test_a_compile_that_overruns_is_killed_refused_and_not_tried_again(mak
     assert (error.status, error.param) == (400, "guided_json")
     assert "0.1 s of CPU time" in error.message
     assert (await refusal(compiler.compile(costly()))).message == error.message
-    assert compiler.statistics() == {"compiles": 1, "running": 0, "cached": 1, "pids": []}
+    assert compiler.compiles == 1
+    assert compiler.losses() == [LastExit("requested", "killed by SIGPROF")] * 2
 
 
 async def test_a_compile_too_long_for_the_quick_lane_finishes_in_the_slow_one(make):
     compiler = make(quick_cpu_s=0.001)
     schema = {"properties": {f"p{i}": {"maxLength": i} for i in range(500)}}
     assert "p499" in await compiler.compile(Json("guided_json", json.dumps(schema)))
-    [pid] = compiler.statistics()["pids"]
+    [_, pid] = compiler.pids()
     assert os.getpriority(os.PRIO_PROCESS, pid) > os.getpriority(os.PRIO_PROCESS, 0)
 
 
@@ -136,16 +158,28 @@ async def test_a_costly_compile_holds_up_no_other_and_dies_when_its_last_client_
 async def test_a_worker_that_is_killed_from_outside_costs_no_request(make):
     compiler = make()
     await compiler.compile(cheap())
-    [pid] = compiler.statistics()["pids"]
+    [pid] = compiler.pids()
     os.kill(pid, signal.SIGKILL)
     assert "b" in await compiler.compile(cheap("b"))
-    assert pid not in compiler.statistics()["pids"]
+    assert pid not in compiler.pids()
 
 
-async def test_a_worker_that_freezes_is_killed_at_the_deadline(make):
+async def test_a_frozen_worker_is_named_and_replaced_and_costs_no_request(make):
     compiler = make()
     await compiler.compile(cheap())
-    [pid] = compiler.statistics()["pids"]
+    [pid] = compiler.pids()
+    os.kill(pid, signal.SIGSTOP)
+    assert "b" in await compiler.compile(cheap("b"))
+    [loss] = compiler.losses()
+    assert loss.reason == "silent"
+    assert 2 <= float(loss.detail.split()[3]) < 3
+    assert stat(pid) is None
+
+
+async def test_a_worker_that_has_not_answered_is_killed_at_the_deadline(make):
+    compiler = make()
+    await compiler.compile(cheap())
+    [pid] = compiler.pids()
     os.kill(pid, signal.SIGSTOP)
     compiler._limits = CompileLimits(deadline_s=0.05)
     error = await refusal(compiler.compile(cheap("b")))
@@ -175,7 +209,7 @@ test = runpy.run_path({__file__!r})
 async def main():
     limits = test["CompileLimits"](quick_cpu_s=120)
     spec = test["read_spec"]({spec.folder!r})
-    _, pid = await test["busy"](test["GrammarCompiler"](spec, test["AwakeClock"](), limits))
+    _, pid = await test["busy"](test["Compiler"](spec, limits))
     print(pid, flush=True)
     os._exit(0)
 asyncio.run(main())
