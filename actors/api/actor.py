@@ -6,6 +6,7 @@ import time
 from actors.api.errors import Fault
 from actors.api.health.audit import Auditor
 from actors.api.health.blame import Blame
+from actors.api.health.supervisor_watch import SupervisorWatch
 from actors.api.http.app import make_app
 from actors.api.http.routes import Routes
 from actors.api.http.server import Runner
@@ -43,6 +44,7 @@ class Api(Actor):
         self._router = Router(args, context.clock)
         self._auditor = Auditor(context, args)
         self._blame = Blame(context)
+        self._supervisor_watch = SupervisorWatch(context, args.supervisor)
         self._draining = Draining(context, self._router, self._admission)
         self._reports = Reports(context)
         self._request_stats = RequestStats(args.max_len, self._reports.failed)
@@ -74,6 +76,7 @@ class Api(Actor):
             pipeline,
             self._request_stats,
             self._metrics,
+            self._supervisor_watch,
         )
         runner = Runner(
             make_app(args.api, routes.table(), self._request_stats.record), context.tick
@@ -90,6 +93,7 @@ class Api(Actor):
             case Leaving(who):
                 self.context.spawn(self._draining.release(who))
             case Census():
+                self._supervisor_watch.heard_census()
                 self._router.expect(notice)
                 self._metrics.census = notice
             case Down():
@@ -142,6 +146,7 @@ class Api(Actor):
                     state.deliver(replica, token)
         elif isinstance(message, StatusReport):
             self._auditor.heard(replica, message)
+            self._supervisor_watch.heard_status(replica, message)
         elif (state := replica.requests.get(message.id)) is None:
             pass
         elif isinstance(message, Segment | Collected):
@@ -160,6 +165,7 @@ class Api(Actor):
             await asyncio.sleep(_ROUND_S)
             self._admission.enforce_deadlines()
             self._reports.flush()
+            self._supervisor_watch.round(self._router.replicas(), clock.now() - last)
             requests = self._admission.requests.values()
             self._blame.review(requests)
             self._auditor.round(self._router.replicas(), requests, clock.now() - last)

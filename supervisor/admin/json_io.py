@@ -38,18 +38,20 @@ async def errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     try:
         return await handler(request)
     except Refusal as error:
-        return _error(error.status, error.code, str(error))
+        return error_response(error.status, error.code, str(error))
     except Impossible as error:
-        return _error(400, None, str(error))
+        return error_response(400, None, str(error))
     except Conflict as error:
-        return _error(409, error.code, str(error))
+        return error_response(409, error.code, str(error))
     except Unavailable as error:
-        return _error(503, "actor_unavailable", str(error))
+        return error_response(503, "actor_unavailable", str(error))
     except web.HTTPError as error:
-        return _error(error.status, None, f"{error.reason}: {request.method} {request.raw_path!a}")
+        return error_response(
+            error.status, None, f"{error.reason}: {request.method} {request.raw_path!a}"
+        )
 
 
-def _error(status: int, code: str | None, message: str) -> web.Response:
+def error_response(status: int, code: str | None, message: str) -> web.Response:
     kind = "server_error" if status >= 500 else "invalid_request_error"
     error = {"message": message, "type": kind, "code": code, "param": None}
     response = json({"error": error}, status)

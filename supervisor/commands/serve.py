@@ -12,7 +12,7 @@ from aiohttp import web
 
 from actors.planning.download import ModelProvision, download
 from actors.planning.scaling import Growth
-from actors.topology import QUESTIONS, WEIGHTS
+from actors.topology import API, QUESTIONS, WEIGHTS
 from conf.hosts import is_loopback
 from conf.loader import ConfError, render
 from conf.schema import Conf
@@ -23,6 +23,7 @@ from supervisor import __version__
 from supervisor.admin.auth import AdminAuth
 from supervisor.admin.listeners import tls_context
 from supervisor.admin.routes import make_app
+from supervisor.admin.stand_in import stand_in
 from supervisor.admin.status import Status
 from supervisor.cluster.ray_client import RayClient
 from supervisor.commands import startup_log
@@ -52,7 +53,7 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
     growth = Growth(conf, model, api, own_host)
     folder = Path(model.folder)
     raise_file_limit()
-    tls_context("api", conf.api.tls_cert, conf.api.tls_key)  # the API loads its own
+    api_tls = tls_context("api", conf.api.tls_cert, conf.api.tls_key)
     admin_tls = tls_context("admin", conf.admin.tls_cert, conf.admin.tls_key)
     incidents = _incidents(conf)
     clock, settings, name = AwakeClock(), conf.supervisor, conf.model.served_names[0]
@@ -115,6 +116,7 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
     if placement is not None:
         supervisor.spawn(placement.run(supervisor.events))
     supervisor.spawn(start())
+    supervisor.tasks.permanent("the API's stand-in", lambda: stand_in(supervisor, API, api_tls))
     supervisor.tasks.permanent("the status page's history", status.keep_history)
     try:
         await supervisor.run()

@@ -1,6 +1,7 @@
 """Typed messages over a stream socket: four bytes of length, then MessagePack."""
 
 import asyncio
+import errno
 import os
 import secrets
 import socket
@@ -12,6 +13,7 @@ import msgspec
 
 MAX_FRAME_BYTES = 256 << 20
 _ROOM_BYTES = 1 << 20
+_SHORTAGE_POLL_S = 0.1
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -132,10 +134,21 @@ def listen(address: str | None = None) -> tuple[socket.socket, str]:
 async def accept(listener: socket.socket) -> socket.socket:
     """The next connection from this user. An abstract socket has no permissions of its own."""
     while True:
-        sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+        try:
+            sock, _ = await asyncio.get_running_loop().sock_accept(listener)
+        except OSError as error:
+            await wait_out_shortage(error)  # the connection waits in the backlog
+            continue
         if _same_user(sock):
             return sock
         sock.close()
+
+
+async def wait_out_shortage(error: OSError) -> None:
+    """Waits a moment if `error` says that no file descriptor is free. Raises any other error."""
+    if error.errno not in (errno.EMFILE, errno.ENFILE):
+        raise error
+    await asyncio.sleep(_SHORTAGE_POLL_S)
 
 
 def dial(address: str) -> socket.socket:

@@ -1,4 +1,4 @@
-"""The life of an actor's process, from the fork to its exit."""
+"""Runs an actor's process, from the fork to its exit."""
 
 import asyncio
 import faulthandler
@@ -15,12 +15,24 @@ import msgspec
 import uvloop
 
 from supervisor.ipc.link import Link
-from supervisor.ipc.messages import Answer, Ask, Boot, Drain, Drained, Inject, Ready, Stop, ToActor
+from supervisor.ipc.messages import (
+    Answer,
+    Ask,
+    Boot,
+    Drain,
+    Drained,
+    Inject,
+    Note,
+    Ready,
+    Stop,
+    ToActor,
+)
 from supervisor.ipc.tcp import Site
 from supervisor.process.linux import set_title
 from supervisor.runtime import fault_injection
 from supervisor.runtime.actor import Actor, CannotStart
 from supervisor.runtime.context import Context
+from supervisor.runtime.descriptors import DescriptorWatch
 from supervisor.runtime.progress import ProgressPage
 from supervisor.telemetry import logs
 
@@ -113,11 +125,13 @@ async def _serve(context: Context, page: ProgressPage) -> None:
     context.tell_supervisor(Ready(context.address, fault_injection.COMMON + actor.faults))
     loop_slot = page.slot(0)
     loop_slot.expect(timeouts.stall_timeout_s + timeouts.heartbeat_interval_s)
-    reported = None
+    reported, descriptors = None, DescriptorWatch()
     while True:
         loop_slot.tick("its event loop")
         if (load := actor.load()) != reported:
             context.tell_supervisor(reported := load)
+        if shortage := descriptors.new_shortage(context.clock.now()):
+            context.tell_supervisor(Note("descriptors_low", context.who.name, shortage))
         await asyncio.sleep(timeouts.heartbeat_interval_s)
 
 

@@ -107,12 +107,8 @@ class Context:
         remote = not self.is_local(peer)
         link = self._link(remote, inbox, lambda message: self._deliver(handler, message), lost)
         self._links[link] = peer.who
-        name, _, endpoint = peer.address.partition("@")
         try:
-            if isinstance(link, TcpLink):
-                await link.dial(endpoint)
-            else:
-                await link.attach(links.dial(name))
+            await self._dial(link, peer)
         except OSError as error:
             lost(str(error))
             return None
@@ -133,6 +129,19 @@ class Context:
             for link in [link for link, who in self._links.items() if self.is_down(who)]:
                 link.close()
         self.actor.notice(notice)
+
+    async def _dial(self, link: Link, peer: Up) -> None:
+        """Tries again while this process has no free descriptor, which is not the peer's fault."""
+        name, _, endpoint = peer.address.partition("@")
+        while not self.is_down(peer.who):
+            try:
+                if isinstance(link, TcpLink):
+                    await link.dial(endpoint)
+                else:
+                    await link.attach(links.dial(name))
+                return
+            except OSError as error:
+                await links.wait_out_shortage(error)
 
     def _make_task(
         self, loop: asyncio.AbstractEventLoop, coroutine: Any, **options: Any

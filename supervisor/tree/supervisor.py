@@ -11,6 +11,7 @@ from supervisor.health.watchdog import Verdict
 from supervisor.ipc.messages import Census, Down, Drain, Identity, Reason, Up
 from supervisor.process.host import Ending, HostAgent
 from supervisor.runtime.clock import AwakeClock
+from supervisor.runtime.descriptors import DescriptorWatch
 from supervisor.telemetry.auxiliaries import AuxiliaryTable
 from supervisor.telemetry.counters import Counters
 from supervisor.telemetry.events import Event, Events
@@ -63,6 +64,7 @@ class Supervisor:
         self.all_ready = asyncio.Event()
         self.draining = False
         self._restart_hung = restart_hung
+        self._descriptors = DescriptorWatch()
         self._post_mortem = PostMortem(self.events, self.tasks, devices or Devices(), incidents)
         # Of the tree as it began, those that have never been ready.
         self._unproven = set(self.registry.specs)
@@ -299,6 +301,8 @@ class Supervisor:
                     incarnation.tell(census)
 
     def _watch(self, elapsed_s: float) -> None:
+        if shortage := self._descriptors.new_shortage(self.clock.now()):
+            self.events.record("descriptors_low", "supervisor", shortage)
         for replica_set in self.registry.all_replica_sets():
             for name, verdict in replica_set.examine(elapsed_s).items():
                 if verdict is None:

@@ -8,6 +8,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 
 from actors.api.errors import ApiError
+from actors.api.health.supervisor_watch import SupervisorWatch
 from actors.api.http.app import json_response, read_body, request_id
 from actors.api.http.auth import tenant_of
 from actors.api.http.delivery import Delivery
@@ -34,6 +35,7 @@ class Routes:
         pipeline: Pipeline,
         request_stats: RequestStats,
         metrics: Metrics,
+        supervisor_watch: SupervisorWatch,
     ) -> None:
         self._context = context
         self._args = args
@@ -43,6 +45,7 @@ class Routes:
         self._pipeline = pipeline
         self._request_stats = request_stats
         self._metrics = metrics
+        self._supervisor_watch = supervisor_watch
         self._created = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
@@ -63,6 +66,8 @@ class Routes:
         """The error that /ready answers with, if any."""
         if self._admission.draining:
             return ApiError(503, "The server is shutting down", code="shutting_down")
+        if (error := self._supervisor_watch.unready()) is not None:
+            return error
         if not self._router.can_serve():
             stages = f"These stages are not ready: {', '.join(self._router.degraded())}"
             message = "; ".join([stages, *self._router.why_down.values()])
