@@ -16,11 +16,10 @@ from safetensors.torch import save_file
 
 from actors.planning.devices import model_for
 from conf.loader import load
-from npu.batch import Chunk, Sampling
+from npu.batch import Chunk, Sampling, Steps
 from npu.config import footprint
 from npu.config.spec import DTYPE_BYTES, ModelSpec
 from npu.distributed.shard import Shard
-from npu.runner.device_forward import Steps
 from npu.runner.language import LanguageRunner
 
 _HIDDEN, _INNER, _HEADS, _KV_HEADS, _HEAD_DIM, _VOCAB = 3584, 18944, 28, 4, 128, 152064

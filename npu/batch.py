@@ -9,6 +9,15 @@ import msgspec
 Grid = tuple[int, int, int]
 
 
+@dataclass(frozen=True)
+class Steps:
+    """The largest steps that the engine will ask for, and whether a card captures decode graphs."""
+
+    max_tokens: int = 512
+    max_sequences: int = 256
+    graphs: bool = False
+
+
 class Sampling(msgspec.Struct, frozen=True):
     """A draw depends on the logits, the seed and the position alone, so any replica repeats it."""
 
@@ -22,7 +31,7 @@ class Sampling(msgspec.Struct, frozen=True):
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
     logit_bias: dict[int, float] = {}
-    # How many of the likeliest tokens each Draw lists.
+    # How many of the likeliest tokens each SampledToken lists.
     top_logprobs: int = 0
 
     @property

@@ -8,11 +8,11 @@ from functools import partial
 from actors.args import EngineArgs
 from actors.engine_core.kv_transfer.mover import Mover
 from actors.engine_core.kv_transfer.resharding import HeadSlice, split
+from npu.batch import Steps
 from npu.config.spec import ModelError
 from npu.distributed.group import Group, share_threads
 from npu.distributed.ranks import ALONE, RankError, Ranks
 from npu.distributed.shard import Shard
-from npu.runner.device_forward import Steps
 from npu.runner.language import LanguageRunner
 from supervisor.ipc.messages import Stranded
 from supervisor.runtime.actor import CannotStart

@@ -18,9 +18,11 @@ from torch.nn import functional
 from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
 from npu.config.spec import DType
 from npu.quantization.gptq import Groups, dequantize
-from npu.runner.device_paging import Batch, Segments
-from npu.runner.device_progress import EventPace
-from npu.runner.paging import Paging
+from npu.runner.attention_metadata import AttentionMetadata
+from npu.runner.kv_cache import CacheShape, DeviceKVCache, KVCache
+from npu.runner.progress import EventPace
+from npu.sampling.device import DeviceSampler
+from npu.sampling.sampler import Sampler
 
 # What the self-test checks where it is overridden, and replaces with this class's if it fails.
 OPERATORS = (
@@ -47,8 +49,9 @@ class Accelerator(Backend):
     """`device` may be the CPU, where the operators have stand-ins or an interpreter."""
 
     pace: EventPace
-    # Tokens in one block of the KV cache.
-    block_size = 16
+    operator_set = "device"
+    is_asynchronous = True
+    attends_row_by_row = captures_on_demand = False
 
     def __init__(self, device: torch.device, dtype: DType, tick: Callable[[str], None]) -> None:
         self.device, self.dtype = device, getattr(torch, dtype)
@@ -92,30 +95,43 @@ class Accelerator(Backend):
         low, high = heads.float().chunk(2, dim=2)
         heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))
 
-    def write_kv(self, keys: Tensor, values: Tensor, pages: Tensor, batch: Batch) -> None:
-        slots, padding = batch.slots.long(), (0, pages.shape[-1] - batch.head_dim)
+    def write_kv(
+        self, keys: Tensor, values: Tensor, pages: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        slots, padding = metadata.slots.long(), (0, pages.shape[-1] - metadata.head_dim)
         for cache, new in zip(pages, (keys, values), strict=True):
             cache.flatten(0, 1).index_copy_(0, slots, functional.pad(new, padding))
 
-    def paged_attention(self, queries: Tensor, pages: Tensor, batch: Batch, out: Tensor) -> None:
+    def paged_attention(
+        self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
+    ) -> None:
         row = 0
         for i, (count, length) in enumerate(
-            zip(batch.query_lengths, batch.kv_lengths, strict=True)
+            zip(metadata.query_lengths, metadata.kv_lengths, strict=True)
         ):
-            blocks = batch.block_table[i, : -(-length // pages.shape[2])]
+            blocks = metadata.block_table[i, : -(-length // pages.shape[2])]
             keys, values = pages.index_select(1, blocks).flatten(1, 2)[:, :length]
             rows = slice(row, row + count)
-            heads = (queries[rows], keys[..., : batch.head_dim], values[..., : batch.head_dim])
+            heads = (
+                queries[rows],
+                keys[..., : metadata.head_dim],
+                values[..., : metadata.head_dim],
+            )
             query, keys, values, result = (each[None] for each in (*heads, out[rows]))
-            self._attend(query, keys, values, result, batch.rows[rows, 1])
+            self._attend(query, keys, values, result, metadata.rows[rows, 1])
             row += count
 
     def segment_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments, out: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        metadata: AttentionMetadata,
+        out: Tensor,
     ) -> None:
         """There are as many key heads as query heads."""
         row = 0
-        for length, run in groupby(segments.lengths):
+        for length, run in groupby(metadata.query_lengths):
             rows = slice(row, row := row + length * len(list(run)))
             tensors = (queries, keys, values, out)
             self._attend(*(torch.unflatten(each[rows], 0, (-1, length)) for each in tensors))
@@ -138,14 +154,6 @@ class Accelerator(Backend):
     def page_width(self, head_dim: int) -> int:
         """How wide a head is in the cache. Beyond `head_dim` it is zeros."""
         return head_dim
-
-    def capture(self, work: Callable[[], object]) -> Callable[[Batch], None]:
-        """Captures `work` as a graph, and returns what replays it.
-
-        `work` has run before, and is a step of one row for each sequence. A replay is given that
-        step's Batch, refilled, and the replay before it has finished.
-        """
-        raise NotImplementedError(f"{self.device.type} has no graphs")
 
     # What models call, in terms of the operators.
 
@@ -178,33 +186,38 @@ class Accelerator(Backend):
         unit = self.rms_norm(flat, qkv.new_ones(head_dim), norm.eps)
         heads.copy_(unit.view(heads.shape) * norm.weight)
 
-    def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
-        assert isinstance(paging, Batch | Segments)
-        heads, kv_heads = qkv.view(len(qkv), -1, paging.head_dim), pages.shape[3]
+    def store_kv(
+        self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        heads, kv_heads = qkv.view(len(qkv), -1, metadata.head_dim), pages.shape[3]
         if rotary is not None:
             self.rotate(heads[:, :-kv_heads], rotary)
-        if isinstance(paging, Batch):
-            self.write_kv(heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:], pages, paging)
+        if metadata.is_causal:
+            self.write_kv(
+                heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:], pages, metadata
+            )
 
-    def attend(self, qkv: Tensor, pages: Tensor, paging: Paging, out: Tensor) -> None:
-        assert isinstance(paging, Batch | Segments)
-        heads, out = (each.view(len(qkv), -1, paging.head_dim) for each in (qkv, out))
-        if isinstance(paging, Batch):
-            self.paged_attention(heads[:, : out.shape[1]], pages, paging, out)
+    def attend(self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
+        heads, out = (each.view(len(qkv), -1, metadata.head_dim) for each in (qkv, out))
+        if metadata.is_causal:
+            self.paged_attention(heads[:, : out.shape[1]], pages, metadata, out)
         else:
             queries, keys, values = heads.chunk(3, dim=1)
-            self.segment_attention(queries, keys, values, paging, out)
+            self.segment_attention(queries, keys, values, metadata, out)
 
-    def bidirectional(self, lengths: Sequence[int], head_dim: int) -> Paging:
-        return Segments.of(lengths, head_dim, self.upload)
+    def new_kv_cache(self, shape: CacheShape) -> KVCache:
+        return DeviceKVCache(shape, self)
 
-    def scratch_pages(self, paging: Paging, heads: int, head_dim: int, dtype: DType) -> Tensor:
+    def scratch_pages(
+        self, metadata: AttentionMetadata, heads: int, head_dim: int, dtype: DType
+    ) -> Tensor:
         return torch.empty(2, 0, self.block_size, heads, head_dim)
 
-    def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
-        raise NotImplementedError(
-            "an accelerator draws on the device: see npu.sampling.device_head"
-        )
+    def sampler(self) -> Sampler[Any]:
+        return DeviceSampler(self)
+
+    def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
+        largest()
 
     # Between the host and the device.
 

@@ -15,12 +15,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.accelerator import Accelerator, Product
-from npu.backends.base import Projection
+from npu.backends.base import Projection, Replay
 from npu.config.spec import DType, ModelError
 from npu.platform.errors import DeviceFault
 from npu.platform.kinds import KINDS
 from npu.quantization.regroup import Int8Matrix, regroup
-from npu.runner.device_paging import Batch, Segments
+from npu.runner.attention_metadata import AttentionMetadata
 
 _KIND = KINDS["npu"]
 _MAX_SEQUENCES = 4096
@@ -80,45 +80,54 @@ class AscendBackend(Accelerator):
         cos, sin = turns.view(2, 1, rows, 1, head_dim)
         heads.copy_(_ops.npu_rotary_mul(heads.contiguous()[None], cos, sin)[0])
 
-    def write_kv(self, keys: Tensor, values: Tensor, pages: Tensor, batch: Batch) -> None:
+    def write_kv(
+        self, keys: Tensor, values: Tensor, pages: Tensor, metadata: AttentionMetadata
+    ) -> None:
         keys, values = (_padded(each, pages.shape[-1]) for each in (keys, values))
         if self._has_cache_modes:
-            _ops.npu_scatter_pa_kv_cache(keys, values, *pages, batch.slots, cache_mode="Norm")
+            _ops.npu_scatter_pa_kv_cache(keys, values, *pages, metadata.slots, cache_mode="Norm")
             return
         for cache, new in zip(pages, (keys, values), strict=True):
-            _ops.npu_scatter_nd_update_(cache.flatten(0, 1), batch.slots[:, None], new)
+            _ops.npu_scatter_nd_update_(cache.flatten(0, 1), metadata.slots[:, None], new)
 
-    def paged_attention(self, queries: Tensor, pages: Tensor, batch: Batch, out: Tensor) -> None:
+    def paged_attention(
+        self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
+    ) -> None:
         _, self._blocks, _, kv_heads, width = pages.shape
         if not _is_within_limits(queries.shape[1], kv_heads, width):
-            super().paged_attention(queries, pages, batch, out)
+            super().paged_attention(queries, pages, metadata, out)
             return
         keys, values = pages.flatten(3)
-        runs, row = list(self._runs(batch)), 0
+        runs, row = list(self._runs(metadata)), 0
         self._calls = len(runs)
         for run in runs:
-            ends = list(accumulate(batch.query_lengths[run]))
+            ends = list(accumulate(metadata.query_lengths[run]))
             rows = slice(row, row := row + ends[-1])
             self._fused(
                 (_padded(queries[rows], width), keys, values),
                 out[rows],
                 actual_seq_lengths=ends,
-                actual_seq_lengths_kv=batch.kv_lengths[run],
+                actual_seq_lengths_kv=metadata.kv_lengths[run],
                 num_key_value_heads=kv_heads,
-                block_table=batch.block_table[run],
+                block_table=metadata.block_table[run],
                 atten_mask=self._mask,
                 sparse_mode=_CAUSAL,
             )
 
     def segment_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments, out: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        metadata: AttentionMetadata,
+        out: Tensor,
     ) -> None:
-        heads, width, row = queries.shape[1], self.page_width(segments.head_dim), 0
+        heads, width, row = queries.shape[1], self.page_width(metadata.head_dim), 0
         if not _is_within_limits(heads, heads, width):
-            super().segment_attention(queries, keys, values, segments, out)
+            super().segment_attention(queries, keys, values, metadata, out)
             return
-        for first in range(0, len(segments.lengths), _MAX_SEQUENCES):
-            ends = list(accumulate(segments.lengths[first : first + _MAX_SEQUENCES]))
+        for first in range(0, len(metadata.query_lengths), _MAX_SEQUENCES):
+            ends = list(accumulate(metadata.query_lengths[first : first + _MAX_SEQUENCES]))
             rows = slice(row, row := row + ends[-1])
             self._fused(
                 [_padded(each[rows], width) for each in (queries, keys, values)],
@@ -144,15 +153,20 @@ class AscendBackend(Accelerator):
     def page_width(self, head_dim: int) -> int:
         return _KIND.page_width(head_dim)
 
-    def capture(self, work: Callable[[], object]) -> Callable[[Batch], None]:
+    @property
+    def has_graphs(self) -> bool:
+        """Plain attention has shapes that change with each sequence's length."""
+        return "paged_attention" not in self.replaced
+
+    def capture(self, work: Callable[[], object]) -> Replay:
         """Attention's lengths are host values, so each replay first updates them in the graph."""
         graph, self._calls = self.runtime.NPUGraph(), 0
         self._record(graph, work)
         can_be_updated = self._calls == 1
 
-        def replay(batch: Batch) -> None:
-            if can_be_updated and len(list(self._runs(batch))) == 1:
-                graph.update(cpu_update_input=[{"actual_seq_lengths_kv": batch.kv_lengths}])
+        def replay(metadata: AttentionMetadata) -> None:
+            if can_be_updated and len(list(self._runs(metadata))) == 1:
+                graph.update(cpu_update_input=[{"actual_seq_lengths_kv": metadata.kv_lengths}])
                 graph.replay()
             else:
                 work()
@@ -188,17 +202,17 @@ class AscendBackend(Accelerator):
         write = getattr(_ops, "npu_scatter_pa_kv_cache", None)
         return write is not None and "cache_mode" in str(write.default._schema)
 
-    def _runs(self, batch: Batch) -> Iterator[slice]:
+    def _runs(self, metadata: AttentionMetadata) -> Iterator[slice]:
         """The sequences of each call. Those of one may not use more blocks than the cache has,
         and a shared prefix counts for each that shares it."""
         first = used = 0
-        for i, length in enumerate(batch.kv_lengths):
+        for i, length in enumerate(metadata.kv_lengths):
             blocks = -(-length // self.block_size)
             if used + blocks > self._blocks or i - first == _MAX_SEQUENCES:
                 yield slice(first, i)
                 first, used = i, 0
             used += blocks
-        yield slice(first, len(batch.kv_lengths))
+        yield slice(first, len(metadata.kv_lengths))
 
     def _fused(self, qkv: Sequence[Tensor], out: Tensor, **arguments: object) -> None:
         _, heads, head_dim = out.shape

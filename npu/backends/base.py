@@ -10,16 +10,19 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from types import MethodType
-from typing import Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import Tensor
 
 from npu.backends.cpu.core_sharing import TimeSlice
-from npu.config.spec import DType, ModelError
+from npu.config.spec import BLOCK_SIZE, DType, ModelError
 from npu.quantization.gptq import Groups
-from npu.runner.paging import KVCache, Paging
+from npu.runner.attention_metadata import AttentionMetadata
+from npu.runner.kv_cache import CacheShape, HostKVCache, KVCache
 from npu.runner.progress import Pace
+from npu.sampling.cpu import CpuSampler
+from npu.sampling.sampler import Sampler
 
 
 @dataclass(frozen=True, slots=True)
@@ -79,6 +82,8 @@ class Linear:
 
 
 Kernel = Callable[[Tensor, Tensor], None]  # (x, out)
+# Repeats a captured step. It is given that step's metadata, loaded with new values.
+Replay = Callable[[AttentionMetadata], object]
 
 
 class Backend(ABC):
@@ -88,11 +93,24 @@ class Backend(ABC):
     description: str
     device = torch.device("cpu")
     dtype = torch.float32
+    pace: Pace
+    # Tokens in one block of the KV cache.
+    block_size = BLOCK_SIZE
     # The operators that have failed their self-test.
     replaced: tuple[str, ...] = ()
+    # Which of the self-test's sets of operators it has.
+    operator_set: ClassVar[Literal["host", "device"]]
+    # Whether an operation is only launched, and done later.
+    is_asynchronous: ClassVar[bool]
+    # Whether attention can take just some of a step's rows.
+    attends_row_by_row: ClassVar[bool]
+    # Whether `capture` is quick enough to do in the middle of a step.
+    captures_on_demand: ClassVar[bool]
 
-    def __init__(self, tick: Callable[[str], None]) -> None:
-        self.pace = Pace(tick)
+    @property
+    def has_graphs(self) -> bool:
+        """Whether what `capture` returns is any cheaper than the work itself."""
+        return False
 
     @abstractmethod
     def prepare(self, linear: Linear) -> Kernel:
@@ -103,44 +121,54 @@ class Backend(ABC):
         """RMSNorm of each row's leading heads, in place. The norm's weight is [heads, head_dim]."""
 
     @abstractmethod
-    def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
+    def store_kv(
+        self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, metadata: AttentionMetadata
+    ) -> None:
         """Rotates queries and keys in place, then writes keys and values to their pages.
 
         A row of `rotary` is head_dim / 2 cosines, then as many sines.
         """
 
     @abstractmethod
-    def attend(self, qkv: Tensor, pages: Tensor, paging: Paging, out: Tensor) -> None:
+    def attend(self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
         """What the pages hold beyond a sequence's last key has no effect, even if it is NaN."""
 
     @abstractmethod
-    def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
-        """Each row's first likeliest token and its logprob: NaN if any logit is not finite."""
+    def new_kv_cache(self, shape: CacheShape) -> KVCache: ...
+
+    @abstractmethod
+    def scratch_pages(
+        self, metadata: AttentionMetadata, heads: int, head_dim: int, dtype: DType
+    ) -> Tensor:
+        """For sequences that are `bidirectional`, whose KV does not outlive its layer."""
+
+    @abstractmethod
+    def sampler(self) -> Sampler[Any]: ...
+
+    @abstractmethod
+    def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
+        """Runs what this device needs before it serves: a measure of its speed, by which it cuts
+        its work, or the largest inputs, for which it compiles kernels and allocates memory."""
 
     def turn(self, turn: TimeSlice) -> AbstractContextManager[None]:
         """Around a step, for a device whose workers do best one at a time. A tick may then wait."""
         return nullcontext()
 
-    def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
-        """A cheaper way to call `work` again and again.
+    def capture(self, work: Callable[[], object]) -> Replay:
+        """A cheaper way to call `work` again and again. Capturing it may or may not do it.
 
         It must consist of this back end's operations alone, on the same tensors each time.
         """
-        return work
+        return lambda metadata: work()
 
     def fall_back(self, operator: str, plain: type["Backend"]) -> None:
-        """From now on the operator is `plain`'s, which a recording could not hold."""
+        """From now on the operator is `plain`'s."""
         self.replaced += (operator,)
-        for name, owner in ((operator, plain), ("replayable", Backend)):
-            setattr(self, name, MethodType(getattr(owner, name), self))
+        setattr(self, operator, MethodType(getattr(plain, operator), self))
 
-    def bidirectional(self, lengths: Sequence[int], head_dim: int) -> Paging:
+    def bidirectional(self, lengths: Sequence[int], head_dim: int) -> AttentionMetadata:
         """Sequences, end to end, whose every token sees all of its own."""
-        return Paging.bidirectional(*lengths)
-
-    def scratch_pages(self, paging: Paging, heads: int, head_dim: int, dtype: DType) -> Tensor:
-        """For sequences that are `bidirectional`, whose KV does not outlive its layer."""
-        return KVCache(1, len(paging.tables), heads, head_dim, getattr(torch, dtype)).layers[0]
+        return AttentionMetadata.bidirectional(lengths, self.block_size, head_dim, self.upload)
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
@@ -156,3 +184,33 @@ class Backend(ABC):
     def download(self, tensor: Tensor) -> Tensor:
         """A result, on the host. It waits for all that was launched."""
         return tensor
+
+
+class HostBackend(Backend):
+    """What the CPU's back ends share."""
+
+    operator_set = "host"
+    is_asynchronous = False
+    attends_row_by_row = captures_on_demand = True
+
+    def __init__(self, tick: Callable[[str], None]) -> None:
+        self.pace = Pace(tick)
+
+    @abstractmethod
+    def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
+        """Each row's first likeliest token and its logprob: NaN if any logit is not finite."""
+
+    def new_kv_cache(self, shape: CacheShape) -> KVCache:
+        return HostKVCache(shape)
+
+    def scratch_pages(
+        self, metadata: AttentionMetadata, heads: int, head_dim: int, dtype: DType
+    ) -> Tensor:
+        shape = CacheShape(1, len(metadata.tables), heads, head_dim, getattr(torch, dtype))
+        return HostKVCache(shape).layers[0]
+
+    def sampler(self) -> Sampler[Any]:
+        return CpuSampler(self.greedy, self.pace)
+
+    def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
+        calibrate()

@@ -9,7 +9,6 @@ import torch
 from npu.backends.accelerator import Accelerator
 from npu.backends.base import Backend
 from npu.backends.choice import choose_backend
-from npu.backends.reference import ReferenceBackend
 from npu.backends.self_test.checks import HostChecks, Shapes
 from npu.backends.self_test.device_checks import DeviceChecks
 from npu.backends.self_test.findings import Finding, act_on, examine
@@ -21,6 +20,8 @@ from npu.platform.kinds import KINDS
 from npu.runner.progress import Abandoned
 
 Tick = Callable[[str], None]
+
+_CHECKS: dict[str, type[HostChecks | DeviceChecks]] = {"host": HostChecks, "device": DeviceChecks}
 
 
 def open_tested(
@@ -51,12 +52,8 @@ def open_backend(
 
 def self_test(backend: Backend, shapes: Shapes, dtype: DType) -> Iterator[Finding]:
     rounding: torch.dtype = getattr(torch, dtype)
-    if not isinstance(backend, Accelerator):
-        checks = HostChecks(shapes, rounding).by_name()
-        return examine(backend, ReferenceBackend(_ignore), checks, rounding)
-    plain = Accelerator(torch.device("cpu"), "float32", _ignore)
-    plain.block_size = backend.block_size
-    return examine(backend, plain, DeviceChecks(shapes, rounding).by_name(), rounding)
+    checks = _CHECKS[backend.operator_set](shapes, rounding)
+    return examine(backend, checks.plain(backend), checks.by_name(), rounding)
 
 
 def guard(spec: ModelSpec, card: int) -> AbstractContextManager[None]:
@@ -64,7 +61,3 @@ def guard(spec: ModelSpec, card: int) -> AbstractContextManager[None]:
     if spec.device == "cpu":
         return nullcontext()
     return ErrorGuard(f"{spec.device}:{card}", Abandoned, ModelError, RankError)
-
-
-def _ignore(label: str) -> None:
-    pass

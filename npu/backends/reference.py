@@ -9,15 +9,15 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
+from npu.backends.base import HostBackend, Kernel, Linear, Norm, Projection
 from npu.config.spec import BLOCK_SIZE
 from npu.quantization.gptq import dequantize
-from npu.runner.paging import Paging
+from npu.runner.attention_metadata import AttentionMetadata
 
 _WIDENED_INPUTS = 128  # of a quantized weight at a time
 
 
-class ReferenceBackend(Backend):
+class ReferenceBackend(HostBackend):
     description = "plain torch, float32 arithmetic"
 
     def prepare(self, linear: Linear) -> Kernel:
@@ -48,27 +48,29 @@ class ReferenceBackend(Backend):
         heads = qkv.view(len(qkv), -1, head_dim)[:, :count]
         heads.copy_(functional.rms_norm(heads, [head_dim], eps=norm.eps) * norm.weight)
 
-    def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
+    def store_kv(
+        self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, metadata: AttentionMetadata
+    ) -> None:
         _, kv_heads, _, _, head_dim = pages.shape
         heads = qkv.view(len(qkv), -1, head_dim)
         if rotary is not None:
             cos, sin = rotary[:, None].chunk(2, dim=2)
             low, high = heads[:, :-kv_heads].chunk(2, dim=2)
             heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
-        position, _, table = paging.rows.unbind(1)
-        block = paging.tables[table + position // BLOCK_SIZE]
+        position, _, table = metadata.rows.unbind(1)
+        block = metadata.tables[table + position // BLOCK_SIZE]
         kv = torch.unflatten(heads[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
         pages[block, :, :, position % BLOCK_SIZE] = kv.to(pages.dtype)
 
-    def attend(self, qkv: Tensor, pages: Tensor, paging: Paging, out: Tensor) -> None:
+    def attend(self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
         head_dim = pages.shape[-1]
-        _, visible, table = paging.rows.unbind(1)
+        _, visible, table = metadata.rows.unbind(1)
         starts, counts = (t.tolist() for t in torch.unique_consecutive(table, return_counts=True))
         queries = torch.unflatten(qkv[:, : out.shape[1]], 1, (-1, head_dim))
         by_sequence = (torch.split(rows, counts) for rows in (queries, visible, out))
         for start, query, seen, result in zip(starts, *by_sequence, strict=True):
             length = int(seen.max())
-            blocks = paging.tables[start : start - (-length // BLOCK_SIZE)]
+            blocks = metadata.tables[start : start - (-length // BLOCK_SIZE)]
             keys, values = pages[blocks].permute(2, 1, 0, 3, 4).flatten(2, 3)[:, :, :length].float()
             mask = torch.arange(length) < seen[:, None]
             attended = functional.scaled_dot_product_attention(

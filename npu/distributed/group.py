@@ -8,7 +8,7 @@ from typing import NoReturn, Protocol
 import torch
 from torch import Tensor
 
-from npu.backends.accelerator import Accelerator
+from npu.backends.base import Backend
 from npu.distributed.process_group import open_process_group
 from npu.distributed.ranks import Collective, OutOfStep, RankError, RankOutOfMemory, Ranks
 from npu.platform.errors import classify, names_memory_fault
@@ -39,15 +39,17 @@ class Group(Ranks):
         # For fault injection: the next share that is gathered from this rank is NaN.
         self.spoil = False
         self._witness = witness
-        self._card: Accelerator | None = None
+        # The back end, if its collectives are only launched.
+        self._card: Backend | None = None
         self._device, self._dtype = torch.device("cpu"), torch.float32
         self._reached = 0
         self._in_step = self._is_unplanned = False
         self._plan: deque[Collective] = deque()
 
-    def run_on(self, card: Accelerator) -> None:
-        self._card, self._device, self._dtype = card, card.device, card.dtype
-        card.pace.waiting = self._waiting_for_card
+    def run_on(self, backend: Backend) -> None:
+        self._card = backend if backend.is_asynchronous else None
+        self._device, self._dtype = backend.device, backend.dtype
+        backend.pace.waiting = self._waiting_for_card
 
     def connect(self, rendezvous: int) -> None:
         """Waits for all ranks, which have the same memfd."""

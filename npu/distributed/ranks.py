@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from torch import Tensor
 
-from npu.backends.accelerator import Accelerator
+from npu.backends.base import Backend
 
 
 class Collective(NamedTuple):
@@ -39,8 +39,8 @@ class Ranks:
     rank = 0
     size = 1
 
-    def run_on(self, card: Accelerator) -> None:
-        """Says that the tensors will be on this card. It comes before all else."""
+    def run_on(self, backend: Backend) -> None:
+        """Says that the tensors will be this back end's. It comes before all else."""
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Replaces `tensor`, on every rank, with the sum of all the ranks' tensors."""

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from npu.backends.base import Backend, Linear, Norm
 from npu.distributed.ranks import ALONE, Collective, Ranks
-from npu.runner.paging import Paging
+from npu.runner.attention_metadata import AttentionMetadata
 
 _ATTENTION_ROWS = 16  # attention is cut at multiples of this
 
@@ -63,7 +63,7 @@ class Transformer:
         self,
         x: Tensor,
         cache: Iterable[Tensor],
-        paging: Paging,
+        metadata: AttentionMetadata,
         rotary: Tensor | None = None,
         wanted: Tensor | None = None,
         ranks: Ranks = ALONE,
@@ -77,12 +77,12 @@ class Transformer:
         qkv, attended, inner = (x.new_empty(len(x), width) for width in widths)
         for block, pages in zip(self._blocks, cache, strict=False):
             self._backend.pace.mark(block.label)
-            self._store(block, block.qkv(x, qkv), rotary, pages, paging)
+            self._store(block, block.qkv(x, qkv), rotary, pages, metadata)
             if block is last and wanted is not None:
-                x, qkv, paging = x[wanted], qkv[wanted], paging.select(wanted)
+                x, qkv, metadata = x[wanted], qkv[wanted], metadata.select(wanted)
                 attended, inner = attended[: len(x)], inner[: len(x)]
-            for rows in self._backend.pace.slices(len(x), self._flops(paging), _ATTENTION_ROWS):
-                self._backend.attend(qkv[rows], pages, paging.select(rows), attended[rows])
+            for rows in self._backend.pace.slices(len(x), self._flops(metadata), _ATTENTION_ROWS):
+                self._backend.attend(qkv[rows], pages, metadata.select(rows), attended[rows])
             _add(block.output, attended, x, ranks)
             _add(block.down, block.up(x, inner), x, ranks)
         return x
@@ -93,27 +93,37 @@ class Transformer:
             if count := wanted if block is self._blocks[-1] else rows:
                 yield from [Collective("all_reduce", count, block.down.outputs)] * 2
 
-    def cuts_attention(self, paging: Paging) -> bool:
+    @property
+    def collective_count(self) -> int:
+        """Of a call in which every row is wanted."""
+        return 2 * len(self._blocks)
+
+    def cuts_attention(self, metadata: AttentionMetadata) -> bool:
         """If it does not, the operations of a call depend on the number of rows alone."""
-        uncut = self._backend.pace.slice_rows(self._flops(paging), _ATTENTION_ROWS)
-        return len(paging.rows) > uncut
+        uncut = self._backend.pace.slice_rows(self._flops(metadata), _ATTENTION_ROWS)
+        return len(metadata.rows) > uncut
 
     def _store(
-        self, block: Block, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging
+        self,
+        block: Block,
+        qkv: Tensor,
+        rotary: Tensor | None,
+        pages: Tensor,
+        metadata: AttentionMetadata,
     ) -> None:
         if len(qkv) > (at_once := self._backend.pace.rows_at_once):
             for start in range(0, len(qkv), at_once):
                 rows = slice(start, start + at_once)
                 turns = None if rotary is None else rotary[rows]
-                self._store(block, qkv[rows], turns, pages, paging.select(rows))
+                self._store(block, qkv[rows], turns, pages, metadata.select(rows))
                 self._backend.pace.mark(block.label)
             return
         if block.head_norm is not None:
             self._backend.normalize_heads(qkv, block.head_norm)
-        self._backend.store_kv(qkv, rotary, pages, paging)
+        self._backend.store_kv(qkv, rotary, pages, metadata)
 
-    def _flops(self, paging: Paging) -> int:
-        return 4 * self._attention_width * paging.cost
+    def _flops(self, metadata: AttentionMetadata) -> int:
+        return 4 * self._attention_width * metadata.cost
 
 
 def _add(residual: Dense, inputs: Tensor, x: Tensor, ranks: Ranks) -> None:

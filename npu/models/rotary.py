@@ -25,8 +25,8 @@ class Rotary:
         # Under M-RoPE: which of time, row and column each pair turns with.
         self._axes = np.repeat(range(3), text.mrope_section) if text.mrope_section else None
 
-    def __call__(self, chunks: Sequence[Chunk], indexes: Tensor, out: Tensor) -> None:
-        """`indexes` has each row's place in its sequence. A row of `out` is cosines, then sines."""
+    def __call__(self, chunks: Sequence[Chunk], indexes: Tensor) -> Tensor:
+        """`indexes` has each row's place in its sequence. A result's row is cosines, then sines."""
         if self._axes is None:
             turns = indexes[:, None]
         else:
@@ -35,9 +35,8 @@ class Rotary:
                 places += positions(chunk.start, chunk.end, chunk.grids)
             turns = torch.from_numpy(np.array(places, np.int32).take(self._axes, axis=1))
         angles = turns * self._frequencies
-        torch.cat([angles.cos(), angles.sin()], dim=1, out=out)
-        if self._gain != 1:
-            out *= self._gain
+        table = torch.cat([angles.cos(), angles.sin()], dim=1)
+        return table if self._gain == 1 else table.mul_(self._gain)
 
     def _slow_down(self, factor: float, kept: Tensor) -> None:
         """A frequency stays where `kept` is 1, is divided where it is 0, and is blended between."""

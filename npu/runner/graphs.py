@@ -1,101 +1,214 @@
-"""Decode steps as device graphs: one launch in place of hundreds.
+"""Steps that are captured once and then replayed: one call in place of hundreds.
 
-A graph fixes its tensors' shapes and addresses. So there is one for each of a few sizes, and a
-step is copied into the next larger one's inputs, and padded with sequences in spare blocks.
+A graph fixes the shapes and addresses of its tensors. The CPU captures one for any small step when
+it is first needed. A card's take long to capture, so it captures a few sizes of decode step at the
+start, and pads a step to the next size with sequences in spare blocks.
 """
 
-from collections.abc import Callable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor
 
-from npu.backends.accelerator import Accelerator
+from npu.backends.base import Backend, Replay
 from npu.backends.self_test.findings import Disagreement, require_close
+from npu.batch import Chunk, Steps
 from npu.config.spec import TextSpec
 from npu.distributed.ranks import Ranks
+from npu.models.decoder import Decoder
 from npu.platform.errors import is_lasting
-from npu.runner.device_paging import Batch, Span
+from npu.runner.attention_metadata import AttentionMetadata, Span
 
-SIZES = (1, 2, 4, 8, 16, 32)
+# The CPU keeps every graph of up to so many rows. Of larger decode steps it keeps only the latest,
+# since each holds its activations.
+_KEPT_ROWS = 32
+
+# Runs a decode step as a graph and eagerly, and gives both results on the host.
+Compare = Callable[[Sequence[Chunk]], tuple[Tensor, Tensor]]
 
 
-def spare_blocks(block_size: int) -> int:
-    return -(-SIZES[-1] // block_size)
-
-
-@dataclass(frozen=True)
-class _Graph:
+class StepInputs(NamedTuple):
     x: Tensor
     rotary: Tensor
-    batch: Batch
-    replay: Callable[[Batch], None]
+    metadata: AttentionMetadata
+
+    @classmethod
+    def of(cls, spans: Sequence[Span], text: TextSpec, backend: Backend, width: int = 0) -> Self:
+        """Given a `width`, the block table has room for that many blocks for every row."""
+        rows = sum(end - start for start, end, _ in spans)
+        layout = (backend.block_size, text.head_dim, backend.upload)
+        if width:
+            metadata = AttentionMetadata(rows, (rows, width), *layout).load(spans)
+        else:
+            metadata = AttentionMetadata.causal(spans, *layout)
+        rotary = torch.empty(rows, text.head_dim, device=backend.device)
+        return cls(backend.empty(rows, text.hidden), rotary, metadata)
+
+    def first(self, rows: int) -> tuple[Tensor, Tensor]:
+        """`x` and `rotary` without the rows that pad a graph."""
+        return (self.x, self.rotary) if rows == len(self.x) else (self.x[:rows], self.rotary[:rows])
 
 
-class Graphs:
-    """`transform(x, rotary, batch)` works in place on `x`. Spare blocks follow `num_blocks`."""
+@dataclass(slots=True)
+class Graph:
+    inputs: StepInputs
+    replay: Replay
+    # Where a replay leaves its hidden states.
+    result: Tensor
+
+
+class Graphs(ABC):
+    """`transform` runs the layers on a step's inputs."""
 
     def __init__(
         self,
-        backend: Accelerator,
+        model: Decoder,
+        backend: Backend,
         ranks: Ranks,
-        text: TextSpec,
         num_blocks: int,
-        transform: Callable[[Tensor, Tensor, Batch], None],
+        steps: Steps,
+        transform: Callable[[StepInputs], Tensor],
     ) -> None:
-        self._backend, self._text, self._transform = backend, text, transform
-        self._ranks, size = ranks, backend.block_size
-        self._width = min(-(-text.max_positions // size), num_blocks)
-        self._padding: list[Span] = [
-            (i % size, i % size + 1, [num_blocks + i // size]) for i in range(SIZES[-1])
-        ]
-        self._graphs: dict[int, _Graph] = {}
+        self._model, self._backend, self._ranks, self._transform = model, backend, ranks, transform
+        self._num_blocks, self._steps = num_blocks, steps
+        self._width = -(-model.text.max_positions // backend.block_size)
+        self._graphs: dict[int, Graph] = {}
 
-    def capture(self, most_rows: int, compare: Callable[[int], tuple[Tensor, Tensor]]) -> None:
-        """`compare(rows)` gives the result of a replay, and what it should be."""
-        # The largest first, so that the others fit in the memory that it leaves to the pool.
-        sizes = [size for size in reversed(SIZES) if size // 2 < most_rows]
+    @property
+    def spare_blocks(self) -> int:
+        """How many blocks the padding needs, after those that sequences may use."""
+        return 0
+
+    def capture(self, compare: Compare) -> None:  # noqa: B027 - not all are captured in advance
+        """Captures the graphs that are made at the start."""
+
+    def padded_rows(self, sequences: int, rows: int) -> int:
+        return rows
+
+    @abstractmethod
+    def find(self, spans: list[Span], rows: int) -> Graph | None:
+        """The graph for this step, with its attention metadata loaded, if there is one."""
+
+    @abstractmethod
+    def replay(self, graph: Graph) -> Tensor: ...
+
+    def _captured(self, inputs: StepInputs) -> Graph:
+        results: list[Tensor] = []
+
+        def work() -> None:
+            # A back end may run `work` again in place of a replay, which must end at one address.
+            result = self._transform(inputs)
+            if not results:
+                results.append(result)
+            elif result is not results[0]:
+                results[0].copy_(result)
+
+        replay = self._backend.capture(work)
+        return Graph(inputs, replay, results[0] if results else inputs.x)
+
+
+class GraphsOnDemand(Graphs):
+    def find(self, spans: list[Span], rows: int) -> Graph | None:
+        # These graphs hold the back end's own operations, and so no collective.
+        if self._ranks.size > 1:
+            return None
+        if graph := self._graphs.get(rows):
+            inputs = graph.inputs
+            inputs.metadata.load(spans)
+        else:
+            self._graphs = {size: each for size, each in self._graphs.items() if size <= _KEPT_ROWS}
+            if rows > max(_KEPT_ROWS, len(spans)):
+                return None
+            inputs = StepInputs.of(spans, self._model.text, self._backend, self._width)
+        if self._model.transformer.cuts_attention(inputs.metadata):
+            return None
+        return graph or self._graphs.setdefault(rows, self._captured(inputs))
+
+    def replay(self, graph: Graph) -> Tensor:
+        graph.replay(graph.inputs.metadata)
+        return graph.result
+
+
+class DecodeGraphs(Graphs):
+    @property
+    def spare_blocks(self) -> int:
+        return -(-max(self._sizes, default=0) // self._backend.block_size)
+
+    def capture(self, compare: Compare) -> None:
+        backend = self._backend
+        if not self._sizes or not self._ranks.all_agree(backend.has_graphs):
+            return
         try:
-            for size in sizes:
+            # The largest first, so that the others fit in the memory that it leaves to the pool.
+            for size, smaller in zip(self._sizes[::-1], [*self._sizes[-2::-1], 0], strict=True):
                 self._graphs[size] = self._capture(size)
                 with self._ranks.unplanned():
-                    results = compare(size // 2 + 1)
+                    results = compare(self._trial(smaller + 1))
                 with self._on_every_rank():
-                    require_close(*results, self._backend.dtype)
+                    require_close(*results, backend.dtype)
         except Exception:
             self._graphs.clear()
             raise
+        backend.description += "; decode graphs"
 
-    def size_for(self, rows: int) -> int | None:
-        return min((size for size in self._graphs if size >= rows), default=None)
+    def padded_rows(self, sequences: int, rows: int) -> int:
+        return self._size_for(sequences, rows) or rows
 
-    def replay(self, x: Tensor, rotary: Tensor, spans: list[Span]) -> Tensor:
-        """The result lasts until the next replay, which must not begin before this has finished."""
-        rows = len(spans)
-        size = self.size_for(rows)
-        assert size is not None
+    def find(self, spans: list[Span], rows: int) -> Graph | None:
+        if not (size := self._size_for(len(spans), rows)):
+            return None
         graph = self._graphs[size]
-        graph.x[:rows].copy_(x)
+        graph.inputs.metadata.load(spans + self._padding(size - rows))
         if rows < size:
-            graph.x[rows:].zero_()  # or else their last results would grow without bound
-        graph.rotary[:rows].copy_(rotary)
-        graph.batch.refill(self._batch(spans + self._padding[: size - rows]))
-        self._backend.pace.mark("the decode graph")
-        graph.replay(graph.batch)
-        return graph.x[:rows]
+            graph.inputs.x[rows:].zero_()  # or else their last results would grow without bound
+        return graph
 
-    def _capture(self, size: int) -> _Graph:
-        backend = self._backend
-        x = backend.empty(size, self._text.hidden).zero_()
-        rotary = torch.zeros(size, self._text.head_dim, device=backend.device)
-        batch = self._batch(self._padding[:size])
+    def replay(self, graph: Graph) -> Tensor:
+        """It must not begin before the last replay has finished."""
+        with self._ranks.unplanned(instead_of=self._model.transformer.collective_count):
+            self._backend.pace.mark("the decode graph")
+            graph.replay(graph.inputs.metadata)
+        return graph.result
+
+    @property
+    def _sizes(self) -> list[int]:
+        """Powers of two, and from 128 on also the sizes halfway. Ascend has room for few graphs."""
+        steps = self._steps
+        most = min(steps.max_sequences, steps.max_tokens, self._num_blocks)
+        powers = [1 << i for i in range(most.bit_length())]
+        sizes = {*powers, *(size * 3 // 2 for size in powers if size >= 128), most}
+        return sorted(size for size in sizes if size <= most and steps.graphs)
+
+    def _size_for(self, sequences: int, rows: int) -> int | None:
+        return min((size for size in self._graphs if size >= rows == sequences), default=None)
+
+    def _padding(self, rows: int) -> list[Span]:
+        size = self._backend.block_size
+        return [(i % size, i % size + 1, [self._num_blocks + i // size]) for i in range(rows)]
+
+    def _trial(self, rows: int) -> list[Chunk]:
+        """Other lengths than a graph was captured with. The first sequence has several blocks."""
+        text, size = self._model.text, self._backend.block_size
+        ends = [min(size - i % size, text.max_positions) for i in range(rows)]
+        chunks = [Chunk([i % text.vocab], end - 1, [i]) for i, end in enumerate(ends)]
+        blocks = [0, *range(rows, min(rows + 8, self._num_blocks))]
+        chunks[0] = Chunk([0], min(len(blocks) * size, text.max_positions) - 1, blocks)
+        return chunks
+
+    def _capture(self, size: int) -> Graph:
+        backend, width = self._backend, min(self._width, self._num_blocks)
+        inputs = StepInputs.of(self._padding(size), self._model.text, backend, width)
+        inputs.x.zero_()
+        inputs.rotary.zero_()
         with self._ranks.unplanned():
-            self._transform(x, rotary, batch)  # whatever compiles or allocates once does so now
+            self._transform(inputs)  # whatever compiles or allocates once does so now
             backend.pace.finish("capture")
         with self._on_every_rank(), self._ranks.unplanned(launches=False), backend.pace.capturing():
-            replay = backend.capture(lambda: self._transform(x, rotary, batch))
-        return _Graph(x, rotary, batch, replay)
+            return self._captured(inputs)
 
     @contextmanager
     def _on_every_rank(self) -> Iterator[None]:
@@ -108,7 +221,3 @@ class Graphs:
             raise
         if not self._ranks.all_agree(True):
             raise Disagreement("it failed on another rank")
-
-    def _batch(self, spans: list[Span]) -> Batch:
-        backend = self._backend
-        return Batch.of(spans, backend.block_size, self._text.head_dim, backend.upload, self._width)

@@ -3,20 +3,18 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
 
-from npu.backends.accelerator import Accelerator
 from npu.backends.cpu.core_sharing import TimeSlice
 from npu.backends.opening import guard, open_tested
 from npu.backends.self_test.checks import Shapes
 from npu.backends.self_test.findings import Finding, act_on, explain
-from npu.batch import Chunk, SampledToken
+from npu.batch import Chunk, SampledToken, Steps
 from npu.config import footprint
 from npu.config.spec import ModelSpec
 from npu.distributed.ranks import ALONE, Collective, Ranks
 from npu.distributed.shard import Shard
 from npu.models.decoder import Decoder
-from npu.runner.device_forward import DeviceForward, Steps
+from npu.runner import warm_up
 from npu.runner.forward import Forward
-from npu.sampling.device_head import DeviceHead
 from npu.sampling.head import Head
 from npu.weights.loader import Checkpoint
 
@@ -31,8 +29,6 @@ class LanguageRunner:
     the chunks, and the others with those of their Outlines.
     """
 
-    _forward: Forward | DeviceForward
-
     def __init__(
         self,
         spec: ModelSpec,
@@ -45,7 +41,7 @@ class LanguageRunner:
         steps: Steps | None = None,
     ) -> None:
         self._spec, self._text, self._ranks = spec, spec.text, ranks
-        self._guard = guard(spec, card)
+        self._guard, self._steps = guard(spec, card), steps or Steps()
         shards = [Shard.of(spec, rank, ranks.size) for rank in range(ranks.size)]
         shard, widths = shards[ranks.rank], [len(each.vocab) for each in shards]
         self._kv_heads = shard.kv_heads
@@ -55,15 +51,11 @@ class LanguageRunner:
             shapes = Shapes.of_shard(spec, shard)
             opened = self._backend = open_tested(spec, backend, card, shapes, need, tick)
             weights = Checkpoint(spec, tick, without=spec.vision_tensors)
-            model = Decoder(spec, shard, weights, opened)
+            model = self._model = Decoder(spec, shard, weights, opened)
             weights.finish()
-            if isinstance(opened, Accelerator):
-                ranks.run_on(opened)
-                self._forward = DeviceForward(model, opened, ranks, num_blocks, steps or Steps())
-                self._head: Head = DeviceHead(model.head, opened, ranks, widths)
-            else:
-                self._forward = Forward(model, opened, ranks, num_blocks)
-                self._head = Head(model.head, opened, ranks, widths)
+            ranks.run_on(opened)
+            self._forward = Forward(model, opened, ranks, num_blocks, self._steps)
+            self._head = Head(model.head, opened, ranks, widths)
 
     @property
     def description(self) -> str:
@@ -71,22 +63,27 @@ class LanguageRunner:
 
     def warm_up(self) -> None:
         """Overwrites blocks, so it comes before any sequence."""
+        backend, cache = self._backend, self._forward.cache
         with self._guard:
-            self._forward.warm_up(self.step)
+            backend.warm_up(
+                calibrate=lambda: warm_up.calibrate(self.step, self._model, backend, cache),
+                largest=lambda: warm_up.run_largest_steps(
+                    self.step, self._text, cache, self._steps
+                ),
+            )
 
     def capture_graphs(self) -> None:
         """After the warm-up, if its `steps` ask for them. The self-test's policy applies."""
-        if isinstance(self._forward, DeviceForward):
-            with self._guard:
-                try:
-                    self._forward.capture_graphs()
-                except Exception as error:
-                    device = self._backend.device
-                    finding = Finding("the decode graph", explain(error, device))
-                    act_on(finding, device, self._spec.on_self_test_failure)
+        with self._guard:
+            try:
+                self._forward.capture_graphs()
+            except Exception as error:
+                device = self._backend.device
+                finding = Finding("the decode graph", explain(error, device))
+                act_on(finding, device, self._spec.on_self_test_failure)
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
-        """One forward pass, and a Draw for each chunk that has `sampling`, in order.
+        """One forward pass, and a token for each chunk that has `sampling`, in order.
 
         None stands for a draw whose mask was not ready; its last token can be stepped again.
         A chunk that fits neither its blocks nor the model raises before any KV is written.

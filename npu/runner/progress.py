@@ -1,13 +1,23 @@
-"""Cuts work so that progress is reported at a steady rate, however slow the machine."""
+"""Reports a step's progress at a steady rate.
+
+The CPU cuts its work into slices, however slow the machine. An accelerator only launches work, so
+it reports the events that the device has completed.
+"""
 
 import time
+from collections import deque
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import Any
 
 TICK_INTERVAL_S = 0.05
 
 # Matmuls are efficient at multiples of this many rows, which is worth a few late ticks.
 SLICE_ROWS = 48
 _MAX_OVERRUN = 4
+# Enough to keep the device busy. With more, a full launch queue could block with the GIL held.
+MARKS_AHEAD = 4
+_UNCUT = 1 << 40
 
 
 class Abandoned(Exception):
@@ -22,6 +32,8 @@ class Pace:
 
     def __init__(self, tick: Callable[[str], None]) -> None:
         self.tick = tick
+        # Surrounds each wait for the device.
+        self.waiting: Callable[[], AbstractContextManager[object]] = nullcontext
         self._label = "start"
         self._flops_per_tick = 10e9 * TICK_INTERVAL_S  # a slow machine, until one is measured
         self._flops = 0
@@ -31,6 +43,14 @@ class Pace:
         """Ticks, and names the work that follows."""
         self._label, self._flops_at_tick = label, self._flops
         self.tick(label)
+
+    def finish(self, label: str) -> None:
+        """Returns when the device has done all that was launched, which the CPU always has."""
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """Surrounds the capture of a graph."""
+        yield
 
     def slice_rows(self, flops_per_row: int, multiple: int) -> int:
         """A multiple of `multiple`, unless that many rows would take several intervals."""
@@ -60,3 +80,59 @@ class Pace:
         flops, started = self._flops, time.perf_counter()
         work()
         return (self._flops - flops) / (time.perf_counter() - started)
+
+
+class EventPace(Pace):
+    """Ticks when the device has reached a mark. Work is never cut: a layer takes milliseconds."""
+
+    rows_at_once = _UNCUT
+
+    def __init__(self, tick: Callable[[str], None], new_event: Callable[[], Any]) -> None:
+        super().__init__(tick)
+        self._new_event = new_event
+        self._ahead: deque[tuple[Any, str]] = deque()
+        self._capturing = False
+
+    def mark(self, label: str) -> None:
+        if not self._capturing:
+            self._record(label)
+            self._catch_up(MARKS_AHEAD)
+
+    def finish(self, label: str) -> None:
+        """Returns when the device has done all that was launched. `label` names what follows."""
+        self._record(label)
+        self._catch_up(0)
+
+    @contextmanager
+    def capturing(self) -> Iterator[None]:
+        """An event cannot be waited for while a graph is being captured. `finish` comes first."""
+        self._capturing = True
+        try:
+            yield
+        finally:
+            self._capturing = False
+
+    def slice_rows(self, flops_per_row: int, multiple: int = SLICE_ROWS) -> int:
+        return _UNCUT
+
+    def slices(self, rows: int, flops_per_row: int, multiple: int = SLICE_ROWS) -> Iterator[slice]:
+        if rows:
+            yield slice(0, rows)
+
+    def _record(self, label: str) -> None:
+        event = self._new_event()
+        event.record()
+        self._ahead.append((event, label))
+
+    def _catch_up(self, lead: int) -> None:
+        """An event's wait releases the GIL. But torch_npu before 2.7.1.post2 first drains its
+        launch queue, so an event that has completed is not waited for."""
+        while self._ahead:
+            event, label = self._ahead[0]
+            if not event.query():
+                if len(self._ahead) <= lead:
+                    return
+                with self.waiting():
+                    event.synchronize()
+            self._ahead.popleft()
+            self.tick(label)

@@ -11,7 +11,6 @@ from numpy.typing import NDArray
 from PIL import Image
 from torch import Tensor
 
-from npu.backends.accelerator import Accelerator
 from npu.backends.base import Backend
 from npu.backends.cpu.core_sharing import TimeSlice
 from npu.backends.opening import guard, open_tested
@@ -75,15 +74,8 @@ class VisionRunner:
 
     def warm_up(self) -> None:
         """Touches every weight. Then it measures a CPU, or gives a card the largest image."""
-        vision = self._vision
         self.try_blank()
-        if isinstance(self._backend, Accelerator):
-            squares = vision.max_patches // vision.merge**2
-            rows = max(n for n in range(1, math.isqrt(squares) + 1) if squares % n == 0)
-            self.try_blank(rows, squares // rows)
-        else:
-            side = math.ceil(math.sqrt(min(SLICE_ROWS, vision.max_patches)) / vision.merge)
-            self._backend.pace.calibrate(lambda: self.try_blank(side, side))
+        self._backend.warm_up(calibrate=self._calibrate, largest=self._try_largest)
 
     def try_blank(self, rows: int = 1, columns: int = 1) -> memoryview:
         """The embeddings of a grey image with so many rows and columns of them."""
@@ -113,6 +105,15 @@ class VisionRunner:
             if not values[start : start + _CHECKED_AT_ONCE].isfinite().all():
                 return False
         return True
+
+    def _calibrate(self) -> None:
+        side = math.ceil(math.sqrt(min(SLICE_ROWS, self._vision.max_patches)) / self._vision.merge)
+        self._backend.pace.calibrate(lambda: self.try_blank(side, side))
+
+    def _try_largest(self) -> None:
+        squares = self._vision.max_patches // self._vision.merge**2
+        rows = max(n for n in range(1, math.isqrt(squares) + 1) if squares % n == 0)
+        self.try_blank(rows, squares // rows)
 
     def _embed(self, views: list[Tensor]) -> memoryview:
         with self._guard, self._backend.turn(TimeSlice.BRIEF):

@@ -1,43 +1,87 @@
-"""`npu.sampling.logits` and `npu.sampling.cpu` for a batch whose logits stay on the device."""
+"""An accelerator's sampler. Logits stay on the device, and a step's results cross in one copy."""
 
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 import xxhash
 from torch import Tensor
+from torch.nn import functional
 
-from npu.backends.accelerator import Accelerator
-from npu.batch import LogitsConstraints, Sampling
+from npu.batch import LogitsConstraints, SampledToken, Sampling
+from npu.runner.progress import SLICE_ROWS, Pace
+from npu.sampling.sampler import SampleRequest
 
 # Keeps every product and quotient of logits, penalties and temperatures from being NaN.
 _LARGEST = 1e30
 
 
-class Ask(NamedTuple):
-    """One row's draw."""
+class Device(Protocol):
+    """What the sampler needs of an accelerator's back end."""
 
-    sampling: Sampling
-    rules: LogitsConstraints | None
-    mask: bytes | None
-    position: int
+    device: torch.device
+
+    @property
+    def pace(self) -> Pace: ...
+    def upload(self, tensor: Tensor) -> Tensor: ...
+    def download(self, tensor: Tensor) -> Tensor: ...
+    def keep_likeliest(
+        self, logits: Tensor, top_k: Tensor, top_p: Tensor, largest_k: int
+    ) -> Tensor: ...
 
 
-class Sampler:
-    def __init__(self, backend: Accelerator) -> None:
+class Rated(NamedTuple):
+    """Results on the device, in float32, which is exact for any token."""
+
+    # A row has a token, its logprob, the likeliest tokens, and their logprobs.
+    rows: Tensor
+    # How many of the likeliest tokens each row is to list.
+    tops: list[int]
+
+
+class DeviceSampler:
+    def __init__(self, backend: Device) -> None:
         self._backend = backend
         self._generator = torch.Generator(backend.device)
 
-    def __call__(self, logits: Tensor, asks: Sequence[Ask]) -> Tensor:
+    def draw(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[Rated]:
+        results = []
+        # A sort needs several times the memory of its rows.
+        for start in range(0, len(requests), SLICE_ROWS):
+            self._backend.pace.mark("sampling")
+            rows, some = logits[start : start + SLICE_ROWS].float(), requests[start:][:SLICE_ROWS]
+            tops = [each.sampling.top_logprobs for each in some]
+            results.append(_rate(rows, self.choose(rows, some), tops))
+        return results
+
+    def score(self, logits: Tensor, targets: Sequence[int], top: int) -> list[Rated]:
+        tokens = self._backend.upload(torch.tensor(targets))
+        return [_rate(logits.float(), tokens, [top] * len(targets))]
+
+    def collect(self, results: Sequence[list[Rated]]) -> list[SampledToken]:
+        if not (parts := [part for each in results for part in each]):
+            self._backend.pace.finish("results")
+            return []
+        flat = [part.rows.flatten() for part in parts]
+        host = self._backend.download(flat[0] if len(flat) == 1 else torch.cat(flat))
+        tokens, at = [], 0
+        for rows, tops in parts:
+            values = host[at : (at := at + rows.numel())].view(rows.shape).tolist()
+            tokens += map(_sampled_token, values, tops)
+        return tokens
+
+    def choose(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
         """A token for each row of float32 `logits`, which stay as they are."""
-        scores = self._adjust(logits, asks) if any(ask.rules for ask in asks) else logits
-        random = {i: ask for i, ask in enumerate(asks) if _is_random(ask.sampling)}
+        scores = (
+            self._adjust(logits, requests) if any(request.rules for request in requests) else logits
+        )
+        random = {i: request for i, request in enumerate(requests) if _is_random(request.sampling)}
         if random:
             samplings = [
-                random[i].sampling if i in random else Sampling(1) for i in range(len(asks))
+                random[i].sampling if i in random else Sampling(1) for i in range(len(requests))
             ]
             # A race, as on the CPU. A greedy row has no noise.
             scores = self._narrow(scores, samplings) - self._noise(scores, random).log_()
@@ -62,19 +106,25 @@ class Sampler:
         counts = self._backend.upload(torch.tensor(top_k, dtype=torch.int32))
         return self._backend.keep_likeliest(scores, counts, top_p, largest_k)
 
-    def _noise(self, like: Tensor, random: Mapping[int, Ask]) -> Tensor:
+    def _noise(self, like: Tensor, random: Mapping[int, SampleRequest]) -> Tensor:
         """Exponential. A row's depends on its seed and its position alone."""
         noise = torch.ones_like(like)
-        for row, ask in random.items():
-            seed = xxhash.xxh64_intdigest(ask.position.to_bytes(8, "little"), ask.sampling.seed)
+        for row, request in random.items():
+            seed = xxhash.xxh64_intdigest(
+                request.position.to_bytes(8, "little"), request.sampling.seed
+            )
             self._generator.manual_seed(seed >> 1)
             noise[row].exponential_(generator=self._generator)
         return noise.clamp_(min=1 / _LARGEST)
 
-    def _adjust(self, logits: Tensor, asks: Sequence[Ask]) -> Tensor:
+    def _adjust(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
         """The bias and then the penalties, as in vLLM. Each row's maximum stays finite."""
         vocab, scores = logits.shape[1], logits.clamp(-_LARGEST, _LARGEST)
-        ruled = {i: (ask.sampling, ask.rules) for i, ask in enumerate(asks) if ask.rules}
+        ruled = {
+            i: (request.sampling, request.rules)
+            for i, request in enumerate(requests)
+            if request.rules
+        }
         flat = scores.view(-1)
 
         biases = {row: sampling.logit_bias for row, (sampling, _) in ruled.items()}
@@ -93,8 +143,10 @@ class Sampler:
         if entries := self._entries({row: _costs(*each) for row, each in ruled.items()}, vocab):
             flat.index_add_(0, *entries)
 
-        if any(ask.mask is not None for ask in asks):
-            scores.masked_fill_(self._forbidden([ask.mask for ask in asks], vocab), -torch.inf)
+        if any(request.mask is not None for request in requests):
+            scores.masked_fill_(
+                self._forbidden([request.mask for request in requests], vocab), -torch.inf
+            )
         bans = {row: dict.fromkeys(rules.banned, 0.0) for row, (_, rules) in ruled.items()}
         if entries := self._entries(bans, vocab):
             # On an NPU, index_fill brings each index to the host, and index_copy may work in place.
@@ -140,3 +192,25 @@ def _costs(sampling: Sampling, rules: LogitsConstraints) -> dict[int, float]:
         return {}
     counts = Counter(rules.tokens[-rules.generated :]).items()
     return {t: -n * sampling.frequency_penalty - sampling.presence_penalty for t, n in counts}
+
+
+def _rate(logits: Tensor, tokens: Tensor, tops: list[int]) -> Rated:
+    logprobs, tokens = functional.log_softmax(logits, dim=1), tokens[:, None]
+    # NaN if any logit is not finite.
+    own = logprobs.gather(1, tokens) + logprobs.amin(dim=1, keepdim=True) * 0
+    columns = [tokens.float(), own]
+    if top := min(max(tops), logits.shape[1]):
+        likeliest = logprobs.topk(top, dim=1)
+        columns += [likeliest.indices.float(), likeliest.values]
+    return Rated(torch.cat(columns, dim=1), tops)
+
+
+def _sampled_token(row: list[float], top: int) -> SampledToken:
+    token, logprob, *rest = row
+    if not top or math.isnan(logprob):
+        return SampledToken(int(token), logprob)
+    # Of equals the lowest id comes first, as in a greedy draw, whichever the device listed.
+    count = len(rest) // 2
+    listed = dict(zip(map(int, rest[:count]), rest[count:], strict=True)) | {int(token): logprob}
+    ordered = sorted(listed.items(), key=lambda entry: (-entry[1], entry[0]))
+    return SampledToken(int(token), logprob, tuple(ordered[:top]))

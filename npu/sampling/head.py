@@ -1,16 +1,21 @@
-"""From a step's hidden states to its draws, and to the scores of its prompts."""
+"""From a step's hidden states to its sampled tokens, and to the scores of its prompts."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 import torch
 from torch import Tensor
 
 from npu.backends.base import Backend
-from npu.batch import Chunk, SampledToken, Scoring
+from npu.batch import Chunk, SampledToken, Sampling, Scoring
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.layers import Dense
+from npu.platform.errors import DeviceFault, classify
 from npu.runner.progress import SLICE_ROWS
-from npu.sampling.logits import Logits, draw, rate
+from npu.sampling.sampler import SampleRequest
+
+# For a row whose mask is late. Its token is dropped, but a NaN among its logits is still reported.
+_GREEDY = SampleRequest(Sampling(), None, None, 0)
 
 
 class Head:
@@ -25,21 +30,19 @@ class Head:
         self._ranks = ranks
         self._widths = widths
         self._logits = torch.empty(0, projection.outputs)
+        self._sampler = backend.sampler()
 
     def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
-        """Chunk by chunk, `hidden` has a row for each target to score, and then one to draw on."""
-        row, drawing = 0, {}
-        for chunk in chunks:
-            if chunk.scoring is not None and (count := len(chunk.scoring.targets)):
-                self._score(hidden[row : row + count], chunk.scoring)
-                row += count
-            if chunk.sampling is not None:
-                drawing[row] = chunk
-                row += 1
-        if not drawing:
-            return []
-        last = hidden if len(drawing) == len(hidden) else hidden[list(drawing)]
-        return self._draw(last, drawing.values())
+        """Chunk by chunk, `hidden` has a row for each target to score, and then one to draw on.
+
+        Returns when the device has finished the step, so its errors are this step's.
+        """
+        try:
+            return self._results(hidden, chunks)
+        except Exception as error:
+            if not isinstance(classify(error, str(self._backend.device)), DeviceFault):
+                self._backend.pace.finish("a failed step")  # the next may replay the same graph
+            raise
 
     def collectives(self, chunks: Sequence[Chunk]) -> Iterator[Collective]:
         """Those of a call with `chunks`."""
@@ -48,30 +51,43 @@ class Head:
         counts.append(sum(chunk.sampling is not None for chunk in chunks))
         return (Collective("gather", count, max(self._widths)) for count in counts if count)
 
-    def _draw(self, hidden: Tensor, chunks: Iterable[Chunk]) -> list[SampledToken | None]:
-        draws = []
-        rows = self._rows(hidden, "sampling")
-        for (logits, best), chunk in zip(rows, chunks, strict=not self._ranks.rank):
-            assert chunk.sampling is not None
-            draws.append(draw(logits, best, chunk.sampling, chunk.rules, chunk.end))
-        return draws
-
-    def _score(self, hidden: Tensor, scoring: Scoring) -> None:
-        """Only a few rows' logits exist at a time."""
-        parts = (hidden[start : start + SLICE_ROWS] for start in range(0, len(hidden), SLICE_ROWS))
-        rows = (row for part in parts for row in self._rows(part, "scoring"))
-        scoring.scores = [
-            rate(logits, best, target, scoring.top_logprobs)
-            for (logits, best), target in zip(rows, scoring.targets, strict=not self._ranks.rank)
+    def _results(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
+        pending: list[object] = []
+        row, drawing = 0, {}
+        for chunk in chunks:
+            if chunk.scoring is not None:
+                pending += self._score(hidden[row:], chunk.scoring)
+                row += len(chunk.scoring.targets)
+            if chunk.sampling is not None:
+                drawing[row] = chunk
+                row += 1
+        requests: list[SampleRequest | None] = []
+        if drawing:
+            if len(drawing) < len(hidden):
+                hidden = hidden.index_select(0, self._backend.upload(torch.tensor(list(drawing))))
+            if (logits := self._logits_of(hidden)) is not None:
+                requests = [_request(chunk) for chunk in drawing.values()]
+                pending.append(self._sampler.draw(logits, [each or _GREEDY for each in requests]))
+        results = iter(self._sampler.collect(pending))
+        if self._ranks.rank:
+            return []
+        for chunk in chunks:
+            if chunk.scoring is not None:
+                chunk.scoring.scores = [next(results) for _ in chunk.scoring.targets]
+        return [
+            token if request or math.isnan(token.logprob) else None
+            for request, token in zip(requests, results, strict=True)
         ]
 
-    def _rows(self, hidden: Tensor, label: str) -> Iterator[tuple[Logits, SampledToken]]:
-        """Each row's logits and its likeliest token."""
-        if (logits := self._logits_of(hidden)) is None:
-            return
-        for row, best in zip(logits.numpy(), self._backend.greedy(logits), strict=True):
-            self._backend.pace.mark(label)
-            yield row, SampledToken(*best)
+    def _score(self, hidden: Tensor, scoring: Scoring) -> Iterator[object]:
+        """Only a few rows' logits exist at a time."""
+        targets, vocab = scoring.targets, sum(self._widths)
+        if targets and not 0 <= min(targets) <= max(targets) < vocab:
+            raise IndexError(f"a token is outside the vocabulary of {vocab}")
+        for start in range(0, len(targets), SLICE_ROWS):
+            some = targets[start : start + SLICE_ROWS]
+            if (logits := self._logits_of(hidden[start : start + len(some)])) is not None:
+                yield self._sampler.score(logits, some, scoring.top_logprobs)
 
     def _logits_of(self, hidden: Tensor) -> Tensor | None:
         """The next call overwrites them. Only rank 0 gets any."""
@@ -86,3 +102,12 @@ class Head:
             return None
         shares = zip(parts, self._widths, strict=True)
         return torch.cat([part[:, :width] for part, width in shares], dim=1)
+
+
+def _request(chunk: Chunk) -> SampleRequest | None:
+    """None if the chunk's grammar mask is not ready."""
+    assert chunk.sampling is not None
+    mask = None
+    if chunk.rules and chunk.rules.mask and (mask := chunk.rules.mask()) is None:
+        return None
+    return SampleRequest(chunk.sampling, chunk.rules, mask, chunk.end)

@@ -11,16 +11,16 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
+from npu.backends.base import HostBackend, Kernel, Linear, Norm, Projection, Replay
 from npu.backends.cpu.core_sharing import CoreSharing, TimeSlice
 from npu.config.spec import DType
 from npu.platform.threads import cpu_budget
-from npu.runner.paging import Paging
+from npu.runner.attention_metadata import AttentionMetadata
 
 _FORMATS = {"float32": "f", "float16": "e", "bfloat16": "H"}  # as kernels/arrays.h has them
 
 
-class CpuBackend(Backend):
+class CpuBackend(HostBackend):
     """Raises ValueError for a shape or a block id that would take a kernel out of bounds."""
 
     def __init__(self, instruction_set: str, dtype: DType, tick: Callable[[str], None]) -> None:
@@ -54,12 +54,14 @@ class CpuBackend(Backend):
     def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
         self._run(self._kernels.normalize_heads(qkv.numpy(), norm.weight.numpy(), norm.eps))
 
-    def store_kv(self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, paging: Paging) -> None:
-        tensors = (qkv, pages, paging.rows, paging.tables, rotary)
+    def store_kv(
+        self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        tensors = (qkv, pages, metadata.rows, metadata.tables, rotary)
         self._run(self._kernels.store_kv(*map(_array, tensors)))
 
-    def attend(self, qkv: Tensor, pages: Tensor, paging: Paging, out: Tensor) -> None:
-        tensors = (qkv, pages, paging.rows, paging.tables, out)
+    def attend(self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
+        tensors = (qkv, pages, metadata.rows, metadata.tables, out)
         self._run(self._kernels.attend(*map(_array, tensors)))
 
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
@@ -67,8 +69,15 @@ class CpuBackend(Backend):
         self._run(self._kernels.greedy(logits.numpy(), tokens, logprobs))
         return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
-    def replayable(self, work: Callable[[], object]) -> Callable[[], object]:
+    @property
+    def has_graphs(self) -> bool:
+        """A recording cannot hold an operator that has fallen back to plain torch."""
+        return not self.replaced
+
+    def capture(self, work: Callable[[], object]) -> Replay:
         """Records `work` without doing it. A replay returns to Python only to tick, every 10 ms."""
+        if not self.has_graphs:
+            return super().capture(work)
         operations: list[object] = []
         labels: list[str] = []
         current = "replay"
@@ -86,7 +95,7 @@ class CpuBackend(Backend):
         relabel(current)
         tape, run, threads = tuple(operations), self._kernels.run, self._threads
 
-        def replay() -> None:
+        def replay(metadata: AttentionMetadata) -> None:
             done = 0
             while done < len(tape):
                 tick(labels[done])

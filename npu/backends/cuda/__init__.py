@@ -11,12 +11,12 @@ import torch
 from torch import Tensor
 
 from npu.backends.accelerator import Accelerator
-from npu.backends.base import Kernel, Linear, Norm
+from npu.backends.base import Kernel, Linear, Norm, Replay
 from npu.backends.cuda import attention, rows
 from npu.backends.cuda.card import Card
 from npu.backends.cuda.linear import CudaLinear
 from npu.config.spec import DType
-from npu.runner.device_paging import Batch, Segments
+from npu.runner.attention_metadata import AttentionMetadata
 
 
 class CudaBackend(Accelerator):
@@ -34,29 +34,43 @@ class CudaBackend(Accelerator):
     def rotate(self, heads: Tensor, rotary: Tensor) -> None:
         rows.rotate(heads, rotary)
 
-    def write_kv(self, keys: Tensor, values: Tensor, pages: Tensor, batch: Batch) -> None:
-        rows.write_kv(keys, values, pages, batch.slots)
+    def write_kv(
+        self, keys: Tensor, values: Tensor, pages: Tensor, metadata: AttentionMetadata
+    ) -> None:
+        rows.write_kv(keys, values, pages, metadata.slots)
 
-    def paged_attention(self, queries: Tensor, pages: Tensor, batch: Batch, out: Tensor) -> None:
+    def paged_attention(
+        self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
+    ) -> None:
         keys, values = pages.flatten(1, 2)
-        attention.attend(self.card, queries, keys, values, batch, pages.shape[2], out)
+        attention.attend(self.card, queries, keys, values, metadata, pages.shape[2], out)
 
     def segment_attention(
-        self, queries: Tensor, keys: Tensor, values: Tensor, segments: Segments, out: Tensor
+        self,
+        queries: Tensor,
+        keys: Tensor,
+        values: Tensor,
+        metadata: AttentionMetadata,
+        out: Tensor,
     ) -> None:
-        if len(segments.lengths) == 1 and not self.card.has_matrix_units:
+        if len(metadata.query_lengths) == 1 and not self.card.has_matrix_units:
             # torch's own kernel still uses a V100's tensor cores.
-            super().segment_attention(queries, keys, values, segments, out)
+            super().segment_attention(queries, keys, values, metadata, out)
         else:
-            attention.attend(self.card, queries, keys, values, segments, 0, out)
+            attention.attend(self.card, queries, keys, values, metadata, 0, out)
 
-    def capture(self, work: Callable[[], object]) -> Callable[[Batch], None]:
+    @property
+    def has_graphs(self) -> bool:
+        """Plain attention has shapes that change with each sequence's length."""
+        return "paged_attention" not in self.replaced
+
+    def capture(self, work: Callable[[], object]) -> Replay:
         """The kernels read every length from the device, so a replay needs nothing more."""
         graph = self.runtime.CUDAGraph()
         # Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
         with self.runtime.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             work()
-        return lambda batch: graph.replay()
+        return lambda metadata: graph.replay()
 
     @cached_property
     def _pool(self) -> object:

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from npu.backends.cuda.card import Card
-from npu.runner.device_paging import Batch, Segments
+from npu.runner.attention_metadata import AttentionMetadata
 
 _MAX_SPLITS = 32
 _SMALLEST_DOT = 16
@@ -24,27 +24,24 @@ def attend(
     queries: Tensor,
     keys: Tensor,
     values: Tensor,
-    paging: Batch | Segments,
+    metadata: AttentionMetadata,
     block_size: int,
     out: Tensor,
 ) -> None:
-    """All are [rows, heads, head_dim]. A Batch's rows of keys and values are the cache's slots."""
+    """All are [rows, heads, head_dim]. Causal keys and values are the cache's slots."""
     (count, heads, head_dim), kv_heads = queries.shape, keys.shape[1]
-    tables: tuple[Tensor | None, ...]
-    if isinstance(paging, Batch):
-        starts, tables = paging.query_starts, (paging.rows, paging.tables)
-    else:
-        starts, tables = paging.starts, (None, None)
+    starts = metadata.query_starts
+    tables = (metadata.rows, metadata.tables) if metadata.is_causal else (None, None)
     sequences = len(starts) - 1
     padded = max(triton.next_power_of_2(head_dim), _SMALLEST_DOT)
-    is_decode = isinstance(paging, Batch) and count == sequences
+    is_decode = metadata.is_causal and count == sequences
     is_roomy = card.has_matrix_units and padded * out.element_size() <= 256
     lanes = 64 if is_roomy and not is_decode else _SMALLEST_DOT
     lanes = max(lanes, triton.next_power_of_2(heads // kv_heads))
     tokens = 1 if is_decode else lanes // (heads // kv_heads)
     tiles = count if tokens == 1 else count // tokens + sequences
     # An image with few tiles also has few keys.
-    splits = card.splits(tiles * kv_heads, _MAX_SPLITS) if isinstance(paging, Batch) else 1
+    splits = card.splits(tiles * kv_heads, _MAX_SPLITS) if metadata.is_causal else 1
     # Each part's result, and the logarithm of its weight.
     kept = (count * heads, splits) if splits > 1 else (1, 1)
     parts = out.new_empty(*kept, head_dim, dtype=torch.float32)

@@ -6,14 +6,15 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from npu.backends.base import Backend, Linear, Norm, Projection
+from npu.backends.base import Backend, HostBackend, Linear, Norm, Projection
+from npu.backends.reference import ReferenceBackend
 from npu.backends.self_test.findings import Check
-from npu.batch import Chunk
 from npu.config.spec import BLOCK_SIZE, ModelSpec
 from npu.distributed.shard import Shard
 from npu.quantization.config import PACKED
 from npu.quantization.gptq import Groups
-from npu.runner.paging import KVCache, Paging
+from npu.runner.attention_metadata import AttentionMetadata, Span
+from npu.runner.kv_cache import CacheShape
 
 _OUTPUTS = 64
 # Back ends have one kernel for a lone row, one for a few and one for many.
@@ -120,32 +121,34 @@ class HostChecks(Checks):
     def __init__(self, shapes: Shapes, dtype: torch.dtype) -> None:
         super().__init__(replace(shapes, hidden=_CPU_WIDTH, inner=_CPU_WIDTH), dtype)
 
+    def plain(self, backend: Backend) -> Backend:
+        return ReferenceBackend(lambda label: None)
+
     def by_name(self) -> dict[str, Check]:
         names = ("prepare", "normalize_heads", "store_kv", "attend", "greedy")
         return {name: getattr(self, name) for name in names}
 
     def store_kv(self, backend: Backend) -> Tensor:
-        pages, paging = self._cache()
-        qkv = self.qkv(backend, len(paging.rows))
-        backend.store_kv(qkv, self.rotary(backend, len(qkv)), pages, paging)
+        pages, metadata = self._cache(backend)
+        qkv = self.qkv(backend, len(metadata.rows))
+        backend.store_kv(qkv, self.rotary(backend, len(qkv)), pages, metadata)
         return self.result(backend, qkv[:, : self.shapes.heads * self.shapes.head_dim], pages)
 
     def attend(self, backend: Backend) -> Tensor:
-        pages, paging = self._cache()
-        out = backend.empty(len(paging.rows), self.shapes.heads * self.shapes.head_dim)
-        backend.attend(self.qkv(backend, len(out)), pages, paging, out)
+        pages, metadata = self._cache(backend)
+        out = backend.empty(len(metadata.rows), self.shapes.heads * self.shapes.head_dim)
+        backend.attend(self.qkv(backend, len(out)), pages, metadata, out)
         return self.result(backend, out)
 
-    def greedy(self, backend: Backend) -> Tensor:
+    def greedy(self, backend: HostBackend) -> Tensor:
         tokens, logprobs = torch.tensor(backend.greedy(4 * self.noise(3, 1001))).unbind(1)
         return torch.cat([tokens % 2, tokens % 3, tokens / 500, logprobs])
 
-    def _cache(self) -> tuple[Tensor, Paging]:
+    def _cache(self, backend: Backend) -> tuple[Tensor, AttentionMetadata]:
         """A prompt's later chunk and a decoding sequence, over blocks that are full of noise."""
-        cache = KVCache(1, 5, self.shapes.kv_heads, self.shapes.head_dim, self.dtype)
-        (pages,) = cache.layers
+        size, head_dim = BLOCK_SIZE, self.shapes.head_dim
+        shape = CacheShape(1, 5, self.shapes.kv_heads, head_dim, self.dtype)
+        (pages,) = backend.new_kv_cache(shape).layers
         pages.copy_(self.noise(*pages.shape, seed=7))
-        chunks = [Chunk([0] * 20, BLOCK_SIZE - 2, [3, 0, 4]), Chunk([0], BLOCK_SIZE + 1, [2, 1])]
-        paging = Paging.empty(21, 5)
-        paging.load_causal(chunks, cache)
-        return pages, paging
+        spans: list[Span] = [(size - 2, size + 18, [3, 0, 4]), (size + 1, size + 2, [2, 1])]
+        return pages, AttentionMetadata.causal(spans, size, head_dim, backend.upload)

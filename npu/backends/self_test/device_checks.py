@@ -5,14 +5,20 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.accelerator import OPERATORS, Accelerator
+from npu.backends.base import Backend
 from npu.backends.self_test.checks import Checks
 from npu.backends.self_test.findings import Check
-from npu.runner.device_paging import Batch, Segments, Span
+from npu.runner.attention_metadata import AttentionMetadata, Span
 
 _BLOCKS = 7
 
 
 class DeviceChecks(Checks):
+    def plain(self, backend: Backend) -> Backend:
+        plain = Accelerator(torch.device("cpu"), "float32", lambda label: None)
+        plain.block_size = backend.block_size
+        return plain
+
     def by_name(self) -> dict[str, Check]:
         """Of the operators that these shapes need."""
         unused = {"segment_attention"}
@@ -46,24 +52,24 @@ class DeviceChecks(Checks):
         return self.result(backend, heads)
 
     def write_kv(self, backend: Accelerator) -> Tensor:
-        pages, batch = self._pages(backend), self._batches(backend)[0]
-        _, keys, values = self._heads(backend, len(batch.rows))
-        backend.write_kv(keys, values, pages, batch)
+        pages, metadata = self._pages(backend), self._batches(backend)[0]
+        _, keys, values = self._heads(backend, len(metadata.rows))
+        backend.write_kv(keys, values, pages, metadata)
         return self.result(backend, pages[..., : self.shapes.head_dim])
 
     def paged_attention(self, backend: Accelerator) -> Tensor:
         pages, results = self._pages(backend), []
-        for batch in self._batches(backend):
-            queries, _, _ = self._heads(backend, len(batch.rows))
+        for metadata in self._batches(backend):
+            queries, _, _ = self._heads(backend, len(metadata.rows))
             results.append(out := backend.empty(*queries.shape))
-            backend.paged_attention(queries, pages, batch, out)
+            backend.paged_attention(queries, pages, metadata, out)
         return self.result(backend, *results)
 
     def segment_attention(self, backend: Accelerator) -> Tensor:
-        segments = Segments.of([64, 64, 12, 200], self.shapes.head_dim, backend.upload)
-        queries, keys, values = self._heads(backend, len(segments.rows))
+        metadata = backend.bidirectional([64, 64, 12, 200], self.shapes.head_dim)
+        queries, keys, values = self._heads(backend, len(metadata.rows))
         out = backend.empty(*queries.shape)
-        backend.segment_attention(queries, keys, values, segments, out)
+        backend.segment_attention(queries, keys, values, metadata, out)
         return self.result(backend, out)
 
     def keep_likeliest(self, backend: Accelerator) -> Tensor:
@@ -89,7 +95,7 @@ class DeviceChecks(Checks):
         pages = self.input(backend, *shape, seed=7)
         return functional.pad(pages, (0, backend.page_width(head_dim) - head_dim))
 
-    def _batches(self, backend: Accelerator) -> list[Batch]:
+    def _batches(self, backend: Accelerator) -> list[AttentionMetadata]:
         """A later chunk, a first chunk and a decoding sequence together; then decoding alone."""
         size = backend.block_size
         mixed: list[Span] = [
@@ -99,4 +105,7 @@ class DeviceChecks(Checks):
         ]
         decoding = [(end - 1, end, blocks) for _, end, blocks in mixed]
         head_dim = self.shapes.head_dim
-        return [Batch.of(spans, size, head_dim, backend.upload) for spans in (mixed, decoding)]
+        return [
+            AttentionMetadata.causal(spans, size, head_dim, backend.upload)
+            for spans in (mixed, decoding)
+        ]

@@ -5,15 +5,12 @@ from dataclasses import replace
 
 import torch
 
-from npu.backends.accelerator import Accelerator
 from npu.backends.base import Linear, Norm, Projection
 from npu.backends.reference import ReferenceBackend
-from npu.batch import Chunk
-from npu.config.spec import BLOCK_SIZE
 from npu.quantization.gptq import Groups
 from npu.quantization.int8 import Int8Form
-from npu.runner.device_paging import Batch
-from npu.runner.paging import KVCache, Paging
+from npu.runner.attention_metadata import AttentionMetadata
+from npu.runner.kv_cache import CacheShape
 
 REFERENCE = ReferenceBackend(lambda label: None)
 # A few roundings, relative to the largest value of a row. One wrong key or weight is far more.
@@ -92,26 +89,21 @@ class Cache:
 
     def __init__(self, backend, dtype, kv_heads, head_dim, lengths):
         self.backend, self._head_dim = backend, head_dim
-        size = self._size = getattr(backend, "block_size", BLOCK_SIZE)
+        size = backend.block_size
         counts = [-(-length // size) for length in lengths]
         blocks = sum(counts) + 1
         self.tables = [each.tolist() for each in (torch.randperm(blocks - 1) + 1).split(counts)]
-        if isinstance(backend, Accelerator):
-            self.pages = backend.empty(2, blocks, size, kv_heads, backend.page_width(head_dim))
-        else:
-            self._cache = KVCache(1, blocks, kv_heads, head_dim, getattr(torch, dtype))
-            (self.pages,) = self._cache.layers
-        self.pages.fill_(math.nan)
+        shape = CacheShape(1, blocks, kv_heads, head_dim, getattr(torch, dtype))
+        self.pages = backend.new_kv_cache(shape).layers[0].fill_(math.nan)
 
-    def paging(self, ranges):
+    def spans(self, ranges):
         """For tokens [start, end) of each sequence, leaving out those that are empty."""
-        spans = zip(ranges, self.tables, strict=True)
-        spans = [(a, b, table[: -(-b // self._size)]) for (a, b), table in spans if a < b]
-        if isinstance(self.backend, Accelerator):
-            return Batch.of(spans, self._size, self._head_dim, self.backend.upload)
-        paging = Paging.empty(sum(b - a for a, b in ranges), sum(map(len, self.tables)))
-        paging.load_causal([Chunk([0] * (b - a), a, table) for a, b, table in spans], self._cache)
-        return paging
+        pairs, size = zip(ranges, self.tables, strict=True), self.backend.block_size
+        return [(a, b, table[: -(-b // size)]) for (a, b), table in pairs if a < b]
+
+    def metadata(self, ranges):
+        size, upload = self.backend.block_size, self.backend.upload
+        return AttentionMetadata.causal(self.spans(ranges), size, self._head_dim, upload)
 
 
 def random_rotary(rows, head_dim):
@@ -131,12 +123,12 @@ def check_paged_attention(backend, dtype, shape, ranges):
         qkv = random(dtype, rows, (heads + 2 * kv_heads) * head_dim)
         rotary = random_rotary(rows, head_dim)
         for cache in caches:
-            each, paging = cache.backend, cache.paging(step)
+            each, metadata = cache.backend, cache.metadata(step)
             own = given(each, qkv)
-            each.store_kv(own, each.place(rotary), cache.pages, paging)
+            each.store_kv(own, each.place(rotary), cache.pages, metadata)
             if step is ranges:
                 results.append(given(each, torch.ones(rows + 1, heads * head_dim)))
-                each.attend(own, cache.pages, paging, results[-1][:rows])
+                each.attend(own, cache.pages, metadata, results[-1][:rows])
     assert_close(*results, dtype)
 
 
@@ -144,9 +136,9 @@ def check_segment_attention(backend, dtype, heads, head_dim, lengths, rotated=Tr
     rows, results = sum(lengths), []
     qkv, rotary = random(dtype, rows, 3 * heads * head_dim), random_rotary(rows, head_dim)
     for each in (backend, REFERENCE):
-        own, paging = given(each, qkv), each.bidirectional(lengths, head_dim)
-        pages = each.scratch_pages(paging, heads, head_dim, dtype)
+        own, metadata = given(each, qkv), each.bidirectional(lengths, head_dim)
+        pages = each.scratch_pages(metadata, heads, head_dim, dtype)
         results.append(given(each, torch.ones(rows + 1, heads * head_dim)))
-        each.store_kv(own, each.place(rotary) if rotated else None, pages, paging)
-        each.attend(own, pages, paging, results[-1][:rows])
+        each.store_kv(own, each.place(rotary) if rotated else None, pages, metadata)
+        each.attend(own, pages, metadata, results[-1][:rows])
     assert_close(*results, dtype)

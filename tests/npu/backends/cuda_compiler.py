@@ -21,7 +21,7 @@ from npu.backends.base import Linear, Norm, Projection
 from npu.backends.cuda import CudaBackend
 from npu.backends.cuda.card import Card
 from npu.quantization.gptq import Groups
-from npu.runner.device_paging import Batch, Segments
+from npu.runner.attention_metadata import AttentionMetadata
 
 CUOBJDUMP = f"{triton.__path__[0]}/backends/nvidia/bin/cuobjdump"
 HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM = 3584, 18944, 28, 4, 128
@@ -56,20 +56,22 @@ def step(backend, kernels, counts):
         inputs = linear.projections[0].inputs
         kernel(backend.empty(rows, inputs), backend.empty(rows, linear.outputs))
     spans = [(5, 5 + count, [0] * (count // 16 + 2)) for count in counts]
-    batch = Batch.of(spans, backend.block_size, HEAD_DIM, backend.place)
+    batch = AttentionMetadata.causal(spans, backend.block_size, HEAD_DIM, backend.place)
     pages = backend.empty(2, 4096, backend.block_size, KV_HEADS, HEAD_DIM)
     attention(backend, batch, pages, HEADS, KV_HEADS)
-    segments = Segments.of([4 * count for count in counts] + [64], 80, backend.place)
+    segments = AttentionMetadata.bidirectional(
+        [4 * n for n in counts] + [64], 16, 80, backend.place
+    )
     attention(backend, segments, backend.scratch_pages(segments, 16, 80, None), 16, 16)
 
 
-def attention(backend, paging, pages, heads, kv_heads):
-    rows, head_dim = len(paging.rows), paging.head_dim
+def attention(backend, metadata, pages, heads, kv_heads):
+    rows, head_dim = len(metadata.rows), metadata.head_dim
     qkv = backend.empty(rows, (heads + 2 * kv_heads) * head_dim)
     if heads != kv_heads:
         backend.normalize_heads(qkv, Norm(backend.empty(heads + kv_heads, head_dim), None, 1e-6))
-    backend.store_kv(qkv, backend.empty(rows, head_dim).float(), pages, paging)
-    backend.attend(qkv, pages, paging, backend.empty(rows, heads * head_dim))
+    backend.store_kv(qkv, backend.empty(rows, head_dim).float(), pages, metadata)
+    backend.attend(qkv, pages, metadata, backend.empty(rows, heads * head_dim))
 
 
 def describe(kernel):

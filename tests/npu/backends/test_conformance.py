@@ -137,7 +137,7 @@ def test_a_captured_step_replays_on_other_lengths_and_blocks(subject, dtype):
     cache = conformance.Cache(backend, dtype, 2, 128, [600, 600])
     cache.pages.normal_()
     qkv, out = given(backend, torch.randn(2, 18 * 128)), backend.empty(2, 14 * 128)
-    batch = cache.paging([(4, 5), (599, 600)])
+    batch = cache.metadata([(4, 5), (599, 600)])
 
     def work():
         backend.store_kv(qkv, None, cache.pages, batch)
@@ -145,7 +145,7 @@ def test_a_captured_step_replays_on_other_lengths_and_blocks(subject, dtype):
 
     work()
     replay = backend.capture(work)
-    batch.refill(cache.paging([(598, 599), (200, 201)]))
+    batch.load(cache.spans([(598, 599), (200, 201)]))
     replay(batch)
     replayed = out.cpu()
     work()

@@ -7,9 +7,8 @@ from msgspec.structs import replace
 from bench.checkpoints.builders import qwen2_5_vl
 from bench.checkpoints.gptq import write_gptq
 from npu.backends import opening
-from npu.batch import Chunk, Sampling, Scoring
+from npu.batch import Chunk, Sampling, Scoring, Steps
 from npu.config.spec import read_spec
-from npu.runner.device_forward import Steps
 from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
 from tests.npu.backends import subjects

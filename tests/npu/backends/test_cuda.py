@@ -87,8 +87,9 @@ def test_a_decode_step_reads_no_length_from_the_host_so_a_graph_can_replay_it(bu
     cache = conformance.Cache(backend, "float16", 1, 64, [300, 300])
     cache.pages.normal_()
     qkv, (expected, out) = given(backend, torch.randn(2, 4 * 64)), backend.empty(2, 2, 2 * 64)
-    captured, later = cache.paging([(0, 1), (299, 300)]), cache.paging([(290, 291), (17, 18)])
-    captured.packed.copy_(later.packed)
+    captured, later = cache.metadata([(0, 1), (299, 300)]), cache.metadata([(290, 291), (17, 18)])
+    lengths = captured.kv_lengths
+    captured.load(cache.spans([(290, 291), (17, 18)])).kv_lengths = lengths
     for batch, result in [(captured, out), (later, expected)]:
         backend.store_kv(qkv, None, cache.pages, batch)
         backend.attend(qkv, cache.pages, batch, result)

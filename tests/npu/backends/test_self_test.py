@@ -1,6 +1,7 @@
 """The self-test passes what is sound, and finds and replaces what is not."""
 
 import logging
+from copy import copy
 from dataclasses import replace
 
 import pytest
@@ -43,6 +44,12 @@ def test_a_sound_back_end_passes(subject, dtype):
     assert failures(build(subject, dtype), dtype, parts) == {}
 
 
+def seeing_one_key_more(metadata):
+    slipped = copy(metadata)
+    slipped.rows = metadata.rows + 1
+    return slipped
+
+
 plain = Accelerator
 SLIPS = {
     "rms_norm": lambda self, x, weight, eps: plain.rms_norm(self, x, weight.flip(0), eps),
@@ -51,7 +58,7 @@ SLIPS = {
     "rotate": lambda self, heads, rotary: plain.rotate(self, heads, rotary.roll(1, 0)),
     "write_kv": lambda self, keys, values, *rest: plain.write_kv(self, keys, keys, *rest),
     "paged_attention": lambda self, queries, pages, batch, out: plain.paged_attention(
-        self, queries, pages, replace(batch, rows=batch.rows + 1), out
+        self, queries, pages, seeing_one_key_more(batch), out
     ),
     "segment_attention": lambda self, queries, *rest: plain.segment_attention(
         self, queries * (80 / 128) ** 0.5, *rest
@@ -91,7 +98,7 @@ def test_a_wrong_cpu_kernel_costs_speed_alone_or_refuses_the_start(tmp_path, mon
         return runner.step([Chunk([5, 6, 7], 0, [0], Sampling())])[0]
 
     expected = draw(spec)
-    monkeypatch.setattr(CpuBackend, "attend", lambda self, qkv, pages, paging, out: out.zero_())
+    monkeypatch.setattr(CpuBackend, "attend", lambda self, qkv, pages, metadata, out: out.zero_())
     with caplog.at_level(logging.WARNING):
         assert draw(spec).logprob == pytest.approx(expected.logprob, abs=1e-4)
     assert "attend failed its self-test on cpu" in caplog.text

@@ -10,13 +10,12 @@ from msgspec.structs import replace
 from bench.checkpoints.builders import FAMILIES, VOCAB, qwen2_5_vl
 from npu.backends import opening
 from npu.backends.accelerator import Accelerator
-from npu.batch import Chunk, LogitsConstraints, Sampling, Scoring
+from npu.batch import Chunk, LogitsConstraints, Sampling, Scoring, Steps
 from npu.config.footprint import language_weights
 from npu.config.spec import read_spec
 from npu.distributed.shard import Shard
 from npu.platform.errors import DeviceFault
-from npu.runner.device_cache import DeviceCache
-from npu.runner.device_forward import Steps
+from npu.runner.kv_cache import DeviceKVCache
 from npu.runner.language import LanguageRunner
 from npu.runner.progress import Abandoned
 from npu.runner.vision import VisionRunner
@@ -136,7 +135,7 @@ def test_the_warm_up_has_the_largest_chunk_and_the_largest_batch(both, spec, mon
 
 def test_a_card_that_loses_the_kv_of_a_hand_over_fails_its_warm_up(both, spec, monkeypatch):
     _, runner = both(LanguageRunner, spec, num_blocks=4)
-    monkeypatch.setattr(DeviceCache, "write", lambda *_: None)
+    monkeypatch.setattr(DeviceKVCache, "write", lambda *_: None)
     with pytest.raises(DeviceFault, match="reads back changed"):
         runner.warm_up()
 

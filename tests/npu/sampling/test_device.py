@@ -6,9 +6,9 @@ import torch
 
 from npu.backends.accelerator import Accelerator
 from npu.batch import LogitsConstraints, Sampling
-from npu.sampling.cpu import sample
-from npu.sampling.device import Ask, Sampler
-from npu.sampling.logits import adjust
+from npu.sampling.cpu import adjust, sample
+from npu.sampling.device import DeviceSampler
+from npu.sampling.sampler import SampleRequest
 
 VOCAB = 21
 LOGITS = torch.randn(VOCAB, generator=torch.Generator().manual_seed(0)).bfloat16().float()
@@ -17,7 +17,7 @@ MASK = bytes([0b10110101, 0xFF, 0b11])
 
 @pytest.fixture
 def sampler():
-    return Sampler(Accelerator(torch.device("cpu"), "float32", len))
+    return DeviceSampler(Accelerator(torch.device("cpu"), "float32", len))
 
 
 @pytest.mark.parametrize(
@@ -27,8 +27,8 @@ def sampler():
 )
 def test_draws_have_the_hosts_distribution(sampler, options):
     sampling, count = Sampling(temperature=0.8, seed=2**64 - 1, **options), 2000
-    asks = [Ask(sampling, None, None, position) for position in range(count)]
-    ours = np.bincount(sampler(LOGITS.repeat(count, 1), asks), minlength=VOCAB)
+    asks = [SampleRequest(sampling, None, None, position) for position in range(count)]
+    ours = np.bincount(sampler.choose(LOGITS.repeat(count, 1), asks), minlength=VOCAB)
     theirs = np.bincount([sample(LOGITS.numpy(), sampling, i) for i in range(count)], None, VOCAB)
     assert np.abs(ours - theirs).max() < 0.05 * count
     assert not options or ((ours > 0) == (theirs > 0)).all()
@@ -36,9 +36,11 @@ def test_draws_have_the_hosts_distribution(sampler, options):
 
 def test_a_draw_does_not_depend_on_its_batch(sampler):
     kinds = [Sampling(), Sampling(1.0, seed=1), Sampling(2.0, 0.7, 2, top_k=5), Sampling(1.0, 0.0)]
-    asks = [Ask(sampling, None, None, position) for position in range(9) for sampling in kinds]
-    together = sampler(LOGITS.repeat(len(asks), 1), asks).tolist()
-    assert together == [int(sampler(LOGITS[None], [ask])) for ask in asks]
+    asks = [
+        SampleRequest(sampling, None, None, position) for position in range(9) for sampling in kinds
+    ]
+    together = sampler.choose(LOGITS.repeat(len(asks), 1), asks).tolist()
+    assert together == [int(sampler.choose(LOGITS[None], [ask])) for ask in asks]
     assert set(together[::4] + together[3::4]) == {int(LOGITS.argmax())}
     assert len(set(together[1::4])) > 2
 
@@ -47,10 +49,10 @@ def test_bias_penalties_masks_and_bans_are_the_hosts(sampler):
     rules = LogitsConstraints([1, 2, 2, 7, 7, 7, 20], generated=4, banned=[0, 9])
     penalties = {"presence_penalty": 0.5, "frequency_penalty": -0.3, "repetition_penalty": 1.7}
     asks = [
-        Ask(Sampling(logit_bias={2: 3.0, 20: -100.0}, **penalties), rules, MASK, 0),
-        Ask(Sampling(**penalties), None, None, 0),
-        Ask(Sampling(), LogitsConstraints([], banned=[0]), bytes([1, 0, 0]), 0),
-        Ask(Sampling(repetition_penalty=1e300), rules, None, 0),
+        SampleRequest(Sampling(logit_bias={2: 3.0, 20: -100.0}, **penalties), rules, MASK, 0),
+        SampleRequest(Sampling(**penalties), None, None, 0),
+        SampleRequest(Sampling(), LogitsConstraints([], banned=[0]), bytes([1, 0, 0]), 0),
+        SampleRequest(Sampling(repetition_penalty=1e300), rules, None, 0),
     ]
     for scores, ask in zip(sampler._adjust(LOGITS.repeat(4, 1), asks), asks, strict=True):
         logits = LOGITS.numpy()
@@ -61,13 +63,13 @@ def test_bias_penalties_masks_and_bans_are_the_hosts(sampler):
 @pytest.mark.parametrize("temperature", [1e-300, 1e300])
 def test_no_temperature_draws_what_a_mask_forbids(sampler, temperature):
     asks = [
-        Ask(Sampling(temperature, 0.9), LogitsConstraints([]), bytes([0, 6, 0]), i)
+        SampleRequest(Sampling(temperature, 0.9), LogitsConstraints([]), bytes([0, 6, 0]), i)
         for i in range(20)
     ]
-    assert set(sampler(LOGITS.repeat(20, 1), asks).tolist()) <= {9, 10}
+    assert set(sampler.choose(LOGITS.repeat(20, 1), asks).tolist()) <= {9, 10}
 
 
 def test_a_token_outside_the_vocabulary_never_reaches_the_device(sampler):
-    ask = Ask(Sampling(logit_bias={VOCAB: 1.0}), LogitsConstraints([]), None, 0)
+    ask = SampleRequest(Sampling(logit_bias={VOCAB: 1.0}), LogitsConstraints([]), None, 0)
     with pytest.raises(IndexError, match="outside the vocabulary"):
-        sampler(LOGITS.repeat(2, 1), [ask, ask._replace(rules=None)])
+        sampler.choose(LOGITS.repeat(2, 1), [ask, ask._replace(rules=None)])

@@ -9,7 +9,7 @@ import torch
 from npu.backends.accelerator import Accelerator
 from npu.config.spec import ModelError
 from npu.platform.errors import DeviceFault
-from npu.runner.device_paging import Batch
+from npu.runner.attention_metadata import AttentionMetadata
 from tests.npu.backends import conformance, subjects
 from tests.npu.backends.ascend import wheels
 from tests.npu.backends.ascend.stand_ins import CALLS
@@ -29,9 +29,12 @@ def backend(version):
     return subjects.build(f"ascend-{version}", "bfloat16")
 
 
+def shared_spans(sequences, length):
+    return [(length - 1, length, [0, 1])] * sequences
+
+
 def sharing_a_prefix(sequences, length):
-    spans = [(length - 1, length, [0, 1][: -(-length // 128)])] * sequences
-    return Batch.of(spans, 128, 128, lambda tensor: tensor, width=2)
+    return AttentionMetadata.causal(shared_spans(sequences, length), 128, 128, lambda each: each)
 
 
 def test_a_layer_runs_on_fused_operators_alone(backend, version):
@@ -71,7 +74,7 @@ def test_more_than_4096_sequences_take_two_calls(backend):
 
     pages = backend.empty(2, 4097, 128, 1, 64)
     pages[:, 0].normal_()
-    batch = Batch.of([(0, 1, [0])] * 4097, 128, 64, backend.upload)
+    batch = AttentionMetadata.causal([(0, 1, [0])] * 4097, 128, 64, backend.upload)
     backend.paged_attention(queries, pages, batch, out)
     assert torch.equal(out, pages[1, 0, :1].expand_as(out))
     assert CALLS[ATTENTION] == 4
@@ -98,13 +101,13 @@ def test_a_replay_updates_the_lengths_first_and_runs_eagerly_what_one_call_canno
     graph = backend.runtime.NPUGraph.return_value
     assert backend.runtime.graph.call_args.kwargs["auto_dispatch_capture"]
 
-    batch.refill(sharing_a_prefix(3, 100))
+    batch.load(shared_spans(3, 100))
     replay(batch)
     update = {"cpu_update_input": [{"actual_seq_lengths_kv": [100] * 3}]}
     assert graph.mock_calls == [("update", (), update), ("replay", (), {})]
     assert CALLS[ATTENTION] == 1
 
-    batch.refill(sharing_a_prefix(3, 200))
+    batch.load(shared_spans(3, 200))
     replay(batch)
     assert (len(graph.mock_calls), CALLS[ATTENTION]) == (2, 3)
 

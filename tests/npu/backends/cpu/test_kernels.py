@@ -17,7 +17,8 @@ from npu.backends.cpu.builds import INSTRUCTION_SETS, is_built, supported_instru
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk
 from npu.config.spec import BLOCK_SIZE, ModelError
-from npu.runner.paging import KVCache, Paging
+from npu.runner.attention_metadata import AttentionMetadata
+from npu.runner.kv_cache import CacheShape, HostKVCache
 from tests.npu.backends.conformance import REFERENCE, at_load, random_linear
 
 DTYPES = ["float32", "bfloat16", "float16"]
@@ -145,9 +146,10 @@ def causal(cache, ranges):
     chunks = [
         Chunk([0] * (b - a), a, free[12 * i : 12 * i + 12]) for i, (a, b) in enumerate(ranges)
     ]
-    paging = Paging.empty(sum(b - a for a, b in ranges), len(free))
-    paging.load_causal(chunks, cache)
-    return chunks, paging
+    spans = [(chunk.start, chunk.end, chunk.blocks) for chunk in chunks]
+    return chunks, AttentionMetadata.causal(
+        spans, BLOCK_SIZE, cache.shape.head_dim, REFERENCE.upload
+    )
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
@@ -156,28 +158,28 @@ def causal(cache, ranges):
 )
 def test_attention_matches_the_reference_amid_stale_nan(native, dtype, heads, kv_heads, dim):
     backend = native(dtype)
-    cache = KVCache(1, 96, kv_heads, dim, getattr(torch, dtype))
+    cache = HostKVCache(CacheShape(1, 96, kv_heads, dim, getattr(torch, dtype)))
     (pages,) = cache.layers
     pages.fill_(math.nan)
     ranges = [(0, 1), (0, 67), (16, 17), (130, 131), (61, 63), (45, 150), (31, 32), (0, 5)]
-    chunks, paging = causal(cache, ranges)
+    chunks, metadata = causal(cache, ranges)
     for chunk in chunks:
         for position in range(chunk.start):
             block, slot = divmod(position, BLOCK_SIZE)
             pages[chunk.blocks[block], :, :, slot].normal_()
-    qkv = torch.randn(len(paging.rows), (heads + 2 * kv_heads) * dim)
+    qkv = torch.randn(len(metadata.rows), (heads + 2 * kv_heads) * dim)
     angles = torch.rand(len(qkv), dim // 2) * 6
     rotary = torch.cat([angles.cos(), angles.sin()], dim=1)
 
     expected_qkv, expected_pages = qkv.clone(), pages.clone()
-    REFERENCE.store_kv(expected_qkv, rotary, expected_pages, paging)
-    backend.store_kv(qkv, rotary, pages, paging)
+    REFERENCE.store_kv(expected_qkv, rotary, expected_pages, metadata)
+    backend.store_kv(qkv, rotary, pages, metadata)
     torch.testing.assert_close(qkv, expected_qkv)
     torch.testing.assert_close(pages, expected_pages, equal_nan=True)
 
     out, expected = torch.empty(2, len(qkv), heads * dim)
-    REFERENCE.attend(qkv, pages, paging, expected)
-    backend.attend(qkv, pages, paging, out)
+    REFERENCE.attend(qkv, pages, metadata, expected)
+    backend.attend(qkv, pages, metadata, out)
     assert_close(out, expected, backend)
 
 
@@ -186,11 +188,11 @@ def test_attention_matches_the_reference_amid_stale_nan(native, dtype, heads, kv
 def test_a_prompt_has_the_same_bits_wherever_it_is_cut(native, dtype, quantized):
     backend, tokens = native(dtype), SHORTEST_TAIL + 26
     project = backend.prepare(random_linear("gelu", 32, 48, "int8" if quantized else dtype))
-    cache = KVCache(1, 12, 1, 16, getattr(torch, dtype))
-    x, (pages,), (_, paging) = torch.randn(tokens, 32), cache.layers, causal(cache, [(0, tokens)])
+    cache = HostKVCache(CacheShape(1, 12, 1, 16, getattr(torch, dtype)))
+    x, (pages,), (_, metadata) = torch.randn(tokens, 32), cache.layers, causal(cache, [(0, tokens)])
 
     def from_row(first):
-        rows, qkv, out = paging.select(slice(first, None)), torch.empty(tokens, 48), x[:, :16] * 0
+        rows, qkv, out = metadata.select(slice(first, None)), torch.empty(tokens, 48), x[:, :16] * 0
         project(x[first:], qkv[first:])
         backend.store_kv(qkv[first:], None, pages, rows)
         backend.attend(qkv[first:], pages, rows, out[first:])
@@ -205,13 +207,13 @@ def test_a_prompt_has_the_same_bits_wherever_it_is_cut(native, dtype, quantized)
 @pytest.mark.parametrize("tokens", [1, 49, 131])
 def test_bidirectional_attention_matches_the_reference(native, dtype, tokens):
     backend = native(dtype)
-    (pages,) = KVCache(1, 9, 3, 80, getattr(torch, dtype)).layers
+    (pages,) = HostKVCache(CacheShape(1, 9, 3, 80, getattr(torch, dtype))).layers
     expected_pages = pages.fill_(math.nan).clone()
-    qkv, paging = torch.randn(tokens, 9 * 80), Paging.bidirectional(tokens)
+    qkv, metadata = torch.randn(tokens, 9 * 80), REFERENCE.bidirectional([tokens], 80)
     out, expected = torch.empty(2, tokens, 3 * 80)
     for each, cache, result in [(backend, pages, out), (REFERENCE, expected_pages, expected)]:
-        each.store_kv(qkv, None, cache, paging)
-        each.attend(qkv, cache, paging, result)
+        each.store_kv(qkv, None, cache, metadata)
+        each.attend(qkv, cache, metadata, result)
     torch.testing.assert_close(pages, expected_pages, rtol=0, atol=0, equal_nan=True)
     assert_close(out, expected, backend)
 
@@ -272,26 +274,27 @@ def test_a_projection_refuses_tensors_of_the_wrong_form(native, x, out):
     ],
 )
 def test_attention_refuses_tables_that_point_outside_the_cache(native, row, tables):
-    (pages,) = KVCache(1, 4, 1, 8, torch.float32).layers
-    paging = Paging(torch.tensor([row], dtype=torch.int32), torch.tensor(tables, dtype=torch.int32))
+    (pages,) = HostKVCache(CacheShape(1, 4, 1, 8, torch.float32)).layers
+    metadata = REFERENCE.bidirectional([1], 8)
+    metadata.rows[0], metadata.tables[:] = torch.tensor(row), torch.tensor(tables)
     with pytest.raises(ValueError, match="outside"):
-        native().store_kv(torch.zeros(1, 24), None, pages, paging)
+        native().store_kv(torch.zeros(1, 24), None, pages, metadata)
     with pytest.raises(ValueError, match=r"outside|no key"):
-        native().attend(torch.zeros(1, 24), pages, paging, torch.zeros(1, 8))
+        native().attend(torch.zeros(1, 24), pages, metadata, torch.zeros(1, 8))
 
 
 def test_a_replay_reads_its_tensors_afresh_and_checks_the_tables_again(native):
     backend = native()
-    (pages,) = KVCache(1, 4, 1, 8, torch.float32).layers
-    qkv, paging = torch.zeros(1, 24), Paging.bidirectional(1)
-    replay = backend.replayable(lambda: backend.store_kv(qkv, None, pages, paging))
+    (pages,) = HostKVCache(CacheShape(1, 4, 1, 8, torch.float32)).layers
+    qkv, metadata = torch.zeros(1, 24), backend.bidirectional([1], 8)
+    replay = backend.capture(lambda: backend.store_kv(qkv, None, pages, metadata))
     qkv.normal_()
-    paging.tables[0] = 3
-    replay()
+    metadata.tables[0] = 3
+    replay(metadata)
     assert torch.equal(pages[3, 0, :, 0].flatten(), qkv[0, 8:])
-    paging.tables[0] = 4
+    metadata.tables[0] = 4
     with pytest.raises(ValueError, match="outside the cache"):
-        replay()
+        replay(metadata)
 
 
 @pytest.mark.skipif(bool(SANITIZED), reason="too much work for those builds")
@@ -306,7 +309,7 @@ def test_a_long_replay_does_each_operation_once_and_ticks_on_the_way(native):
             backend.pace.mark(str(layer))
             add(x, out)
 
-    backend.replayable(work)()
+    backend.capture(work)(None)
     assert (out == 4000).all()
     layers = [int(label) for label in ticks]
     assert layers == sorted(set(layers))

@@ -8,8 +8,11 @@ import pytest
 import torch
 from transformers import generation as hf
 
-from npu.batch import LogitsConstraints, SampledToken, Sampling
-from npu.sampling.logits import adjust, draw
+from npu.backends.reference import ReferenceBackend
+from npu.batch import Chunk, LogitsConstraints, Sampling
+from npu.distributed.ranks import ALONE
+from npu.sampling.cpu import adjust
+from npu.sampling.head import Head
 
 VOCAB = 203
 
@@ -22,10 +25,23 @@ def mask_of(*tokens):
     return np.packbits(np.isin(np.arange(VOCAB + 32), tokens), bitorder="little").tobytes()
 
 
+class Identity:
+    outputs = VOCAB
+
+    def __call__(self, hidden, out):
+        return hidden
+
+
+class Lenient(ReferenceBackend):
+    """It lets a logit of -inf pass, as a back end does not."""
+
+    def greedy(self, logits):
+        return [(int(row.argmax()), float(row.log_softmax(0).max())) for row in logits]
+
+
 def drawn(logits, sampling, rules=None, position=0):
-    logprobs = torch.from_numpy(logits).log_softmax(0)
-    best = SampledToken(int(logits.argmax()), float(logprobs.max()))
-    return draw(logits, best, sampling, rules, position)
+    head = Head(Identity(), Lenient(len), ALONE, [VOCAB])
+    return head(torch.from_numpy(logits)[None], [Chunk([], position, [], sampling, rules=rules)])[0]
 
 
 def processed(logits, tokens, *processors):

@@ -1,4 +1,4 @@
-from npu.runner.device_progress import MARKS_AHEAD, EventPace
+from npu.runner.progress import MARKS_AHEAD, EventPace
 
 
 class Device:

@@ -1,0 +1,127 @@
+"""The tables that tell attention which keys each row of a step sees, and where they are."""
+
+from collections.abc import Callable, Sequence
+from copy import copy
+from itertools import accumulate
+from math import prod
+from typing import Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+Upload = Callable[[Tensor], Tensor]
+# A sequence's tokens [start, end), and its blocks as far as they hold tokens [0, end).
+Span = tuple[int, int, Sequence[int]]
+
+# A query that has its keys to itself waits on memory, so its operations take this much longer.
+_LONE_QUERY_COST = 8
+# Each table begins at a multiple of 512 bytes, as an allocation of its own would.
+_ALIGNMENT = 128
+
+
+class AttentionMetadata:
+    """The tensors are int32 and on the device. They share one buffer, so one copy fills them.
+
+    Sequences are either causal and in the KV cache, or bidirectional, as an image's patches are.
+    """
+
+    # [rows, 3]: the row's position, how many keys it sees, and where its table starts in `tables`.
+    rows: Tensor
+    # [rows]: block * block_size + offset of a causal row's KV. No two are the same.
+    slots: Tensor
+    # [sequences + 1]: the first row of each sequence, and then the number of rows.
+    query_starts: Tensor
+    # [sequences, width]. Beyond a sequence's own blocks it names arbitrary valid ones.
+    block_table: Tensor
+    # `block_table`, flat.
+    tables: Tensor
+    # On the host, for each sequence: its rows in this step, and its keys including theirs.
+    query_lengths: list[int]
+    kv_lengths: list[int]
+    # An upper bound on the work of one row's attention, in keys.
+    cost = 1
+    is_causal = True
+
+    def __init__(
+        self, rows: int, table: tuple[int, int], block_size: int, head_dim: int, upload: Upload
+    ) -> None:
+        """Room for so many rows, and for a block table of this shape. `load` fills it."""
+        self.block_size, self.head_dim, self._upload = block_size, head_dim, upload
+        self._shapes = [(rows, 3), (rows,), (table[0] + 1,), table]
+        sizes = (-(-prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape in self._shapes)
+        *self._offsets, size = accumulate(sizes, initial=0)
+        self._staging = torch.from_numpy(np.zeros(size, np.int32))
+        self._host = [part.numpy() for part in self._parts(self._staging)]
+        self._buffer: Tensor | None = None
+
+    @classmethod
+    def causal(cls, spans: Sequence[Span], block_size: int, head_dim: int, upload: Upload) -> Self:
+        rows = sum(end - start for start, end, _ in spans)
+        table = (len(spans), max(len(blocks) for _, _, blocks in spans))
+        return cls(rows, table, block_size, head_dim, upload).load(spans)
+
+    @classmethod
+    def bidirectional(
+        cls, lengths: Sequence[int], block_size: int, head_dim: int, upload: Upload
+    ) -> Self:
+        """Every token sees all of its sequence. The sequences take the first blocks, in order."""
+        tokens = np.array(lengths)
+        blocks = -(-tokens // block_size)
+        self = cls(sum(lengths), (int(blocks.sum()), 1), block_size, head_dim, upload)
+        rows, _, starts, table = self._host
+        of_sequence = np.stack([tokens - tokens.cumsum(), tokens, blocks.cumsum() - blocks], 1)
+        rows[:] = np.repeat(of_sequence.astype(np.int32), tokens, axis=0)
+        rows[:, 0] += np.arange(len(rows), dtype=np.int32)
+        starts[1 : len(lengths) + 1] = tokens.cumsum()
+        table[:, 0] = np.arange(len(table))
+        self.query_lengths = self.kv_lengths = list(lengths)
+        self.is_causal, self.cost = False, max(lengths)
+        self._send()
+        return self
+
+    def load(self, spans: Sequence[Span]) -> Self:
+        """Fills the tensors in place, so that a captured step can be replayed over them."""
+        host_rows, host_slots, starts, table = self._host
+        size, width = self.block_size, table.shape[1]
+        rows: list[int] = []
+        slots: list[int] = []
+        for sequence, (start, end, blocks) in enumerate(spans):
+            table[sequence, : len(blocks)] = blocks
+            for position in range(start, end):
+                rows += (position, position + 1, sequence * width)
+                slots.append(blocks[position // size] * size + position % size)
+        host_rows.reshape(-1)[:], host_slots[:] = rows, slots
+        self.query_lengths = [end - start for start, end, _ in spans]
+        self.kv_lengths = [end for _, end, _ in spans]
+        starts[1 : len(spans) + 1] = list(accumulate(self.query_lengths))
+        self.cost = max(end * max(_LONE_QUERY_COST // (end - start), 1) for start, end, _ in spans)
+        self._send()
+        return self
+
+    @property
+    def positions(self) -> Tensor:
+        """Each row's place in its sequence, on the host."""
+        return torch.from_numpy(self._host[0][:, 0])
+
+    def select(self, rows: slice | Tensor) -> Self:
+        """Some of the rows, for a back end that `attends_row_by_row`. Only `rows` changes."""
+        if isinstance(rows, slice) and rows == slice(0, len(self.rows)):
+            return self
+        some = copy(self)
+        some.rows = self.rows[rows]
+        return some
+
+    def _send(self) -> None:
+        """On the CPU the buffer is the staging area itself, and nothing is copied."""
+        if self._buffer is not None:
+            self._buffer.copy_(self._upload(self._staging))
+            return
+        self._buffer = self._upload(self._staging)
+        self.rows, self.slots, starts, self.block_table = self._parts(self._buffer)
+        self.query_starts = starts if self.is_causal else starts[: len(self.query_lengths) + 1]
+        self.tables = self.block_table.view(-1)
+
+    def _parts(self, buffer: Tensor) -> list[Tensor]:
+        places = zip(self._offsets, self._shapes, strict=True)
+        return [buffer[at : at + prod(shape)].view(shape) for at, shape in places]

@@ -1,0 +1,180 @@
+"""The paged KV cache. The CPU and the cards lay it out differently, but export the same bytes."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.nn import functional
+
+from npu.config.spec import BLOCK_SIZE
+from npu.platform.errors import DeviceFault
+from npu.runner.progress import Pace
+
+_MOST_ELEMENTS = (1 << 31) - 1
+
+
+class CacheShape(NamedTuple):
+    layers: int
+    blocks: int
+    kv_heads: int
+    head_dim: int
+    dtype: torch.dtype
+    # Blocks after those that sequences may use, for the rows that pad a graph.
+    spare_blocks: int = 0
+
+
+class KVCache(ABC):
+    """KV is exported as flat [heads, layers, 2, tokens, head_dim]."""
+
+    # One tensor for each layer, in the layout that the back end's attention reads.
+    layers: tuple[Tensor, ...]
+
+    def __init__(self, shape: CacheShape, block_size: int) -> None:
+        self.shape, self.block_size = shape, block_size
+
+    @abstractmethod
+    def read(self, blocks: Sequence[int], start: int, end: int, heads: slice) -> memoryview:
+        """A copy of tokens [start, end) of the sequence that has this block table."""
+
+    @abstractmethod
+    def write(
+        self, blocks: Sequence[int], start: int, end: int, data: memoryview, heads: slice
+    ) -> None:
+        """Returns once `data` is no longer needed. Later steps see what it wrote."""
+
+    def blocks_for(self, blocks: Sequence[int], start: int, end: int) -> Sequence[int]:
+        """The part of a block table that holds tokens [start, end); ValueError if it cannot."""
+        size, count = self.block_size, self.shape.blocks
+        if not 0 <= start <= end <= len(blocks) * size:
+            raise ValueError(f"tokens [{start}, {end}) do not fit in {len(blocks)} blocks")
+        used = blocks[start // size : -(-end // size)]
+        if used and not 0 <= min(used) <= max(used) < count:
+            raise ValueError(f"a block id is outside the cache of {count} blocks")
+        return used
+
+    def check_round_trip(self) -> None:
+        """Overwrites the last block, whose addresses are the likeliest to overflow 32 bits."""
+        layers, blocks, kv_heads, head_dim, dtype, _ = self.shape
+        values = torch.arange(layers * 2 * self.block_size * kv_heads * head_dim) % 251
+        sent = values.to(dtype).view(torch.uint8).numpy()
+        place = ([blocks - 1], 0, self.block_size)
+        self.write(*place, sent.data, slice(None))
+        if not np.array_equal(self.read(*place, slice(None)), sent):
+            raise DeviceFault(f"KV that was written to {self.layers[0].device} reads back changed")
+
+
+class HostKVCache(KVCache):
+    """`layers[i]` is [blocks, kv_heads, 2, BLOCK_SIZE, head_dim]. Untouched until first used."""
+
+    def __init__(self, shape: CacheShape) -> None:
+        super().__init__(shape, BLOCK_SIZE)
+        layers, blocks, kv_heads, head_dim, dtype, spare = shape
+        pages = torch.empty(layers, blocks + spare, kv_heads, 2, BLOCK_SIZE, head_dim, dtype=dtype)
+        self.layers = pages.unbind()
+        # [blocks, kv_heads, layers, 2, BLOCK_SIZE, bytes]: each block in the exported order.
+        self._bytes = pages.view(torch.uint8).numpy().transpose(1, 2, 0, 3, 4, 5)
+
+    def read(self, blocks: Sequence[int], start: int, end: int, heads: slice) -> memoryview:
+        pieces = list(self._pieces(blocks, start, end, heads))
+        data = np.empty(self._wire_shape(end - start, heads), np.uint8)
+        for page, tokens in pieces:
+            data[..., tokens, :] = page
+        return data.reshape(-1).data
+
+    def write(
+        self, blocks: Sequence[int], start: int, end: int, data: memoryview, heads: slice
+    ) -> None:
+        pieces = list(self._pieces(blocks, start, end, heads))
+        source = np.frombuffer(data, np.uint8).reshape(self._wire_shape(end - start, heads))
+        for page, tokens in pieces:
+            page[...] = source[..., tokens, :]
+
+    def _wire_shape(self, tokens: int, heads: slice) -> tuple[int, ...]:
+        return (*self._bytes[:, heads].shape[1:4], tokens, self._bytes.shape[5])
+
+    def _pieces(
+        self, blocks: Sequence[int], start: int, end: int, heads: slice
+    ) -> Iterator[tuple[NDArray[np.uint8], slice]]:
+        """Each block's share of the range, and that share's place in it."""
+        for i, block in enumerate(self.blocks_for(blocks, start, end), start // BLOCK_SIZE):
+            base = i * BLOCK_SIZE
+            low, high = max(start, base), min(end, base + BLOCK_SIZE)
+            page = self._bytes[block, heads, ..., low - base : high - base, :]
+            yield page, slice(low - start, high - start)
+
+
+class Device(Protocol):
+    """What the cache needs of an accelerator's back end."""
+
+    block_size: int
+
+    @property
+    def pace(self) -> Pace: ...
+    def page_width(self, head_dim: int) -> int: ...
+    def empty(self, *shape: int) -> Tensor: ...
+    def upload(self, tensor: Tensor) -> Tensor: ...
+    def download(self, tensor: Tensor) -> Tensor: ...
+
+
+class DeviceKVCache(KVCache):
+    """`layers[i]` is [2, blocks, block_size, kv_heads, page_width].
+
+    KV is copied a group of layers at a time, so that no operator indexes 2**31 elements or more
+    unless one layer has that many.
+    """
+
+    def __init__(self, shape: CacheShape, device: Device) -> None:
+        super().__init__(shape, device.block_size)
+        self._device, width = device, device.page_width(shape.head_dim)
+        layer = (2, shape.blocks + shape.spare_blocks, self.block_size, shape.kv_heads, width)
+        pages = device.empty(shape.layers, *layer)
+        self.layers = pages.unbind()
+        self._groups = pages.split(max(_MOST_ELEMENTS // pages[0].numel(), 1))  # type: ignore[no-untyped-call]
+        for group in self._groups:
+            group.zero_()
+
+    def read(self, blocks: Sequence[int], start: int, end: int, heads: slice) -> memoryview:
+        parts = [
+            rows.index_select(0, index.flatten()).view(len(index), -1, rows.shape[1])
+            for rows, index in self._rows(blocks, start, end, heads)
+        ]
+        joined = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
+        host = self._device.download(joined[..., : self.shape.head_dim].contiguous())
+        return host.view(torch.uint8).numpy().reshape(-1).data
+
+    def write(
+        self, blocks: Sequence[int], start: int, end: int, data: memoryview, heads: slice
+    ) -> None:
+        layers, _, kv_heads, head_dim, dtype, _ = self.shape
+        groups, first = self._rows(blocks, start, end, heads), 0
+        shape = (len(range(kv_heads)[heads]), layers * 2 * (end - start), head_dim * dtype.itemsize)
+        host = torch.from_numpy(np.frombuffer(data, np.uint8).reshape(shape))
+        new = self._device.upload(host.view(dtype))
+        if padding := self.layers[0].shape[-1] - head_dim:
+            new = functional.pad(new, (0, padding))
+        for rows, index in groups:
+            own = new[:, first : (first := first + index.shape[1])]
+            rows.index_copy_(0, index.flatten(), own.flatten(0, 1))
+        self._device.pace.mark("KV copy")
+
+    def _rows(
+        self, blocks: Sequence[int], start: int, end: int, heads: slice
+    ) -> list[tuple[Tensor, Tensor]]:
+        """Each group as rows of one head, and an index of them: [heads, layers * 2 * tokens].
+
+        Indexing any other dimension, or a strided view, can make a device copy the whole cache.
+        """
+        self.blocks_for(blocks, start, end)
+        _, total, size, kv_heads, _ = self.layers[0].shape
+        block, offset = np.divmod(np.arange(start, end), size)
+        slots = np.asarray(blocks, np.int64)[block] * size + offset
+        indexes = {}
+        for layers in {len(group) for group in self._groups}:
+            halves = np.arange(2 * layers)[:, None] * (total * size)
+            index = np.arange(kv_heads)[heads, None] + (halves + slots).reshape(-1) * kv_heads
+            indexes[layers] = self._device.upload(torch.from_numpy(index))
+        return [(group.flatten(0, -2), indexes[len(group)]) for group in self._groups]

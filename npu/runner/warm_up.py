@@ -1,0 +1,57 @@
+"""What a language model runs before it serves. It overwrites blocks of the KV cache."""
+
+from collections.abc import Callable, Sequence
+
+from npu.backends.base import Backend
+from npu.backends.cpu.core_sharing import TimeSlice
+from npu.batch import Chunk, LogitsConstraints, Sampling, Scoring, Steps
+from npu.config.spec import TextSpec
+from npu.models.decoder import Decoder
+from npu.runner.graphs import StepInputs
+from npu.runner.kv_cache import KVCache
+from npu.runner.progress import SLICE_ROWS
+
+_CALIBRATION_RUNS = 4
+
+Step = Callable[[Sequence[Chunk]], object]
+
+
+def calibrate(step: Step, model: Decoder, backend: Backend, cache: KVCache) -> None:
+    """Touches every weight and measures the machine."""
+    step([Chunk([0], 0, [0], Sampling(temperature=1.0))])
+    tokens = min(cache.block_size, model.text.max_positions)
+    inputs = StepInputs.of([(0, tokens, [0])] * (SLICE_ROWS // tokens), model.text, backend)
+
+    def first_layer() -> None:
+        """All layers are alike. It has no collective, so no wait for a rank is measured."""
+        model.transformer(inputs.x.fill_(1), cache.layers[:1], inputs.metadata)
+
+    with backend.turn(TimeSlice.BRIEF):
+        backend.pace.calibrate(first_layer, _CALIBRATION_RUNS)
+
+
+def run_largest_steps(step: Step, text: TextSpec, cache: KVCache, limits: Steps) -> None:
+    """Steps of every kind, so that no request is the first to compile one or to need its memory."""
+    size, num_blocks = cache.block_size, cache.shape.blocks
+    left, first, prompts = limits.max_tokens, 0, []
+    while count := min(left, text.max_positions, (num_blocks - first) * size):
+        blocks = list(range(first, first - (-count // size)))
+        prompts.append(Chunk([i % text.vocab for i in range(count)], 0, blocks))
+        left, first = left - count, first + len(blocks)
+    step(prompts)
+    sampling = Sampling(temperature=1.0, top_p=0.9, top_k=50, top_logprobs=1)
+    step([Chunk([0, 0], 0, [0], sampling)])
+    step([_with_every_rule()])
+    most = min(limits.max_sequences, limits.max_tokens, num_blocks)
+    for count in sorted({1, min(2, most), most}):
+        step([Chunk([0], 0, [block], sampling) for block in range(count)])
+    cache.check_round_trip()
+
+
+def _with_every_rule() -> Chunk:
+    """Its draw takes operators that plain ones do not. One that is missing is to fail the start."""
+    sampling = Sampling(
+        temperature=1.0, min_p=0.1, presence_penalty=1.0, repetition_penalty=2.0, logit_bias={0: 1}
+    )
+    rules = LogitsConstraints([0, 0], generated=1, banned=[0], mask=lambda: b"\x03")
+    return Chunk([0, 0], 0, [0], sampling, rules=rules, scoring=Scoring([0]))
