@@ -53,6 +53,8 @@ class AttentionMetadata:
         *self._offsets, size = accumulate(sizes, initial=0)
         self._staging = torch.from_numpy(np.zeros(size, np.int32))
         self._host = [part.numpy() for part in self._parts(self._staging)]
+        # Each row's place in its sequence, on the host.
+        self.positions = torch.from_numpy(self._host[0][:, 0])
         self._buffer: Tensor | None = None
 
     @classmethod
@@ -99,11 +101,6 @@ class AttentionMetadata:
         self._send()
         return self
 
-    @property
-    def positions(self) -> Tensor:
-        """Each row's place in its sequence, on the host."""
-        return torch.from_numpy(self._host[0][:, 0])
-
     def select(self, rows: slice | Tensor) -> Self:
         """Some of the rows, for a back end that `attends_row_by_row`. Only `rows` changes."""
         if isinstance(rows, slice) and rows == slice(0, len(self.rows)):
@@ -114,6 +111,8 @@ class AttentionMetadata:
 
     def _send(self) -> None:
         """On the CPU the buffer is the staging area itself, and nothing is copied."""
+        if self._buffer is self._staging:
+            return
         if self._buffer is not None:
             self._buffer.copy_(self._upload(self._staging))
             return

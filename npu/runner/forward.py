@@ -30,7 +30,7 @@ class Forward:
         spans = self.spans_of(chunks)
         if graph := self._graphs.find(spans, rows):
             self._fill(graph.inputs, chunks, rows)
-            x = self._graphs.replay(graph)[:rows]
+            x = _first(rows, self._graphs.replay(graph))
         else:
             inputs = self._fill(StepInputs.of(spans, self._text, self._backend), chunks, rows)
             if self._backend.attends_row_by_row:
@@ -61,8 +61,8 @@ class Forward:
         return spans
 
     def _fill(self, inputs: StepInputs, chunks: Sequence[Chunk], rows: int) -> StepInputs:
-        x, rotary = inputs.first(rows)
-        angles = self._model.rotary(chunks, inputs.metadata.positions[:rows])
+        x, rotary = _first(rows, inputs.x), _first(rows, inputs.rotary)
+        angles = self._model.rotary(chunks, _first(rows, inputs.metadata.positions))
         rotary.copy_(self._backend.upload(angles))
         self._model.embed(chunks, x)
         self._ranks.all_reduce(x)
@@ -81,3 +81,8 @@ class Forward:
         replayed = self._backend.download(graph.result[:rows])
         inputs = self._fill(StepInputs.of(spans, self._text, self._backend), chunks, rows)
         return replayed, self._backend.download(self._transform(inputs))
+
+
+def _first(rows: int, tensor: Tensor) -> Tensor:
+    """Without the rows that pad a graph. A needless view costs as much as a small kernel."""
+    return tensor if tensor.shape[0] == rows else tensor[:rows]

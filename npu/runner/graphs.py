@@ -48,10 +48,6 @@ class StepInputs(NamedTuple):
         rotary = torch.empty(rows, text.head_dim, device=backend.device)
         return cls(backend.empty(rows, text.hidden), rotary, metadata)
 
-    def first(self, rows: int) -> tuple[Tensor, Tensor]:
-        """`x` and `rotary` without the rows that pad a graph."""
-        return (self.x, self.rotary) if rows == len(self.x) else (self.x[:rows], self.rotary[:rows])
-
 
 @dataclass(slots=True)
 class Graph:
