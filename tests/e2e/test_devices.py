@@ -187,10 +187,14 @@ def test_doctor_reports_each_ascend_card_and_the_operator_that_fails(tmp_path):
     assert result.stdout.count("swiglu: FAILED") == result.stdout.count("paged_attention: ok") == 2
 
 
-def test_doctor_passes_on_the_cpu():
-    result = run("doctor", "--set", "model.device=cpu")
+def test_a_trial_of_the_full_doctor_passes_on_the_cpu_and_writes_its_report(tmp_path):
+    flags = ("--full", "--shrink", "16", "--report", str(file := tmp_path / "report.txt"))
+    result = run("doctor", "--set", "model.device=cpu", *flags)
     assert result.returncode == 0, result.stdout + result.stderr
+    assert file.read_text() == result.stdout
     assert ", transformers " in result.stdout and "its vision tower: " in result.stdout
+    assert "one stream: " in result.stdout and " s: actor_hung " in result.stdout
+    assert result.stdout.count("32 logprobs differ by 0.0") == 3
 
 
 def test_asking_for_an_absent_npu_is_one_line_that_says_what_to_install(tmp_path):
