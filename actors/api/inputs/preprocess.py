@@ -14,13 +14,12 @@ from typing import TypeVar
 
 from actors.api.errors import ApiError
 from actors.api.inputs.grammar.compiler import GrammarCompiler
-from actors.api.inputs.grammar.constraint import Constraint
+from actors.api.inputs.grammar.constraint import Constraint, after_reasoning
 from actors.api.inputs.media import MediaFetcher
 from actors.api.inputs.model_rules import ModelRules
 from actors.api.inputs.pages import expand_pages, may_have_pages
 from actors.api.inputs.tenancy import cache_scope
 from actors.api.inputs.tokenizer.chat import ChatTokenizer
-from actors.api.inputs.tools.calls import ToolCallStream
 from actors.api.inputs.tools.offer import tool_constraint
 from actors.api.lifecycle.query import Prompt, Query, plan_queries
 from actors.api.lifecycle.request_state import RequestState
@@ -33,6 +32,7 @@ from actors.api.openai.request.tokenize import TokenizeRequest, parse_detokenize
 from actors.api.openai.response.base import Response
 from actors.api.openai.response.chat import ChatResponse
 from actors.api.openai.response.completion import CompletionResponse
+from actors.api.outputs.tool_calls import ToolCallStream
 from actors.args import ApiArgs
 from supervisor.process.auxiliary import Auxiliaries
 
@@ -95,7 +95,9 @@ class Preprocessor:
         name, vocabulary = self.model_name(chat.options.model), self.tokenizer.vocabulary
         return Plan(
             await self._queries(state, [prompt], chat.options, seed),
-            ChatResponse(name, chat.options, vocabulary, tool_calls),
+            ChatResponse(
+                name, chat.options, vocabulary, tool_calls, include_reasoning=chat.reasoning.include
+            ),
             chat.continue_final_message,
         )
 
@@ -131,7 +133,8 @@ class Preprocessor:
         for run in prompt.runs:  # a tokenizer may know more tokens than its model
             check_tokens(run, self._rules, "messages")
         constraint = tool_constraint(chat.tools, self.tokenizer.tool_format, chat.constraint)
-        return chat, prompt, constraint
+        prompt.think_block = self.tokenizer.think_block(chat, prompt.runs)
+        return chat, prompt, after_reasoning(constraint, prompt.think_block)
 
     def _chat_prompt(self, chat: ChatRequest, max_tokens: int) -> Prompt:
         runs = self.tokenizer.encode_chat(chat, max_tokens)

@@ -12,7 +12,7 @@ from actors.api.lifecycle.query import Query
 from actors.api.lifecycle.request_state import RequestState
 from actors.api.openai.request.options import Options
 from actors.api.openai.response.base import Usage
-from actors.api.openai.response.text_stream import TextStream
+from actors.api.outputs.text_stream import TextStream
 
 
 class Choices:
@@ -39,6 +39,7 @@ class Choices:
                 include_stop=options.include_stop,
                 skip_special_tokens=options.skip_special_tokens,
                 continues=continues_prompt,
+                think_block=query.prompt.think_block,
             )
             heard, leads = partial(on_token, state), index % options.n == 0
             self.answers.append(ChoiceOutput(index, query, text, self.changed, heard, leads=leads))
@@ -62,11 +63,13 @@ class Choices:
         prompts = [answer.query.prompt for answer in self.answers[:: self._n]]
         cached = (state.cached_tokens for state in self.requests[:: self._n])
         lengths = [prompt.length for prompt in prompts]
+        reasoning = [n for each in self.answers if (n := each.reasoning_tokens) is not None]
         return Usage(
             prompt_tokens=sum(lengths),
             completion_tokens=sum(len(answer.tokens) for answer in self.answers),
             cached_tokens=sum(map(min, cached, lengths)),
             image_tokens=sum(prompt.image_tokens for prompt in prompts),
+            reasoning_tokens=sum(reasoning) if reasoning else None,
         )
 
     async def _generate(

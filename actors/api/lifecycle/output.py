@@ -10,7 +10,7 @@ from collections.abc import Callable
 import msgspec
 
 from actors.api.lifecycle.query import Prompt, Query
-from actors.api.openai.response.text_stream import TextStream
+from actors.api.outputs.text_stream import TextStream
 from actors.messages import FinishReason, Token
 
 
@@ -22,6 +22,7 @@ class OutputDelta(msgspec.Struct, frozen=True):
     text: str
     draws: list[Token]
     finish_reason: FinishReason | None = None
+    reasoning: str = ""
 
 
 class ChoiceOutput:
@@ -51,7 +52,13 @@ class ChoiceOutput:
 
     @property
     def has_text_to_send(self) -> bool:
-        return bool(self._unsent_text)
+        reasoning = self._text.reasoning
+        return bool(self._unsent_text) or (reasoning is not None and reasoning.has_unread)
+
+    @property
+    def reasoning_tokens(self) -> int | None:
+        """None unless the model may reason."""
+        return None if self._text.reasoning is None else self._text.reasoning.tokens
 
     def append(self, token: Token) -> None:
         if not self.tokens:
@@ -74,9 +81,24 @@ class ChoiceOutput:
             self._unsent_text.append(text)
         self.finish_reason = "stop" if self._text.stopped else token.finish
 
+    def enforce_thinking_budget(self, max_tokens: int) -> bool:
+        """Appends the closing tag once the budget is spent. If so, the engine must start over."""
+        reasoning = self._text.reasoning
+        if reasoning is None or not reasoning.over_budget:
+            return False
+        block = reasoning.block
+        if self.query.prompt.grammar and block.tag_tokens is None and self._text.mid_character:
+            return False  # a grammar that matches the block as text needs whole characters
+        for token in block.closing_tokens:
+            if self.finish_reason is None:
+                is_last = len(self.tokens) + 1 >= max_tokens
+                self.append(Token("", token, 0.0, "length" if is_last else None))
+        return True
+
     def take(self, *, last: bool = False) -> OutputDelta:
         """What came since the last call. Only the `last` piece says how the choice ended."""
         text, draws = "".join(self._unsent_text), self._unsent_draws
         self._unsent_text, self._unsent_draws = [], []
         reason = self.finish_reason if last else None
-        return OutputDelta(self.index, self.query.prompt, text, draws, reason)
+        reasoning = "" if self._text.reasoning is None else self._text.reasoning.take()
+        return OutputDelta(self.index, self.query.prompt, text, draws, reason, reasoning)

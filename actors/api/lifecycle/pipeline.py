@@ -133,6 +133,8 @@ class Pipeline:
             tensor_route.release()
             state.waiting_for = "its next token"
             answer.append(token)
+            if answer.enforce_thinking_budget(request.max_len - len(tokens)):
+                raise Rerouted  # the next attempt goes on after the closing tag
 
     def _prefill_for(self, request: Request, prefix_key: PrefixKey) -> Replica | None:
         """Nobody waits for prefill, since decode can do the same work."""

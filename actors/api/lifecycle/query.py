@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from actors.api.inputs.reasoning import ThinkBlock
 from actors.api.openai.request.chat_messages import RequestImage
 from actors.api.openai.request.options import Length, Options
 from actors.messages import ImageFile
@@ -27,6 +28,7 @@ class Prompt:
     resolution: Resolution | None = None  # None is the model's own
     has_tools: bool = False
     wants_scores: bool = False
+    think_block: ThinkBlock | None = None
     # What its answers must follow, and the field that asked for that.
     grammar: str | None = None
     grammar_param: str | None = None

@@ -23,6 +23,7 @@ from actors.api.inputs.grammar.constraint import (
 )
 from actors.api.inputs.grammar.explain import explain
 from actors.api.inputs.grammar.json_schema import Schema, SchemaError, prepare
+from actors.api.inputs.reasoning import CLOSE_TAG, OPEN_TAG
 from actors.api.openai.request.body import invalid
 from actors.grammar_tokens import LIMITS
 
@@ -31,7 +32,6 @@ BLANKS = (" ", *("\n" + " " * indent for indent in range(5)))
 MAX_BLANKS = 64  # under a client's own pattern
 
 _MAX_FORCED_TOKENS = 64
-_THINKING_TAGS = ("<think>", "</think>")
 # These need the engine to take tokens back, or to change how it samples.
 _RULE_OPTION = re.compile(r"(?m)^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(stop|temperature)\s*=")
 _GBNF_RULE = re.compile(r"(?m)^[ \t]*[\w-]+\s*::=")
@@ -59,7 +59,27 @@ class GrammarBuilder:
             if isinstance(constraint, Calls):
                 self._blame_a_part(constraint)
             raise _refusal(constraint, explain(problem, parts.get("answer", {}).get("json_schema")))
-        return grammar
+        if constraint.think is None:
+            return grammar
+        # The answer was tried alone, since a trial would not get past the free text before it.
+        return self._assemble(self._after_think_block(start, constraint), parts)
+
+    def _after_think_block(self, start: str, constraint: Constraint) -> str:
+        """`start` with a think block before it, exactly as ReasoningStream will read one."""
+        opening = "" if constraint.think == "opened" else self._tag(OPEN_TAG)
+        if OPEN_TAG in self._special and CLOSE_TAG in self._special:
+            closing = self._special[CLOSE_TAG]
+            ends = ",".join(map(str, [closing, *self._tokenizer.eos_tokens]))
+            block = f"think: {opening} <[^{ends}]>* <[{closing}]>"
+        else:
+            opening = opening and _literal(OPEN_TAG)
+            block = f"think[lazy]: {opening} /(?s:.*)/ {_literal(CLOSE_TAG)}"
+        # ReasoningStream drops two newlines, so an answer that may begin with one needs both.
+        otherwise = constraint.otherwise if isinstance(constraint, Calls) else constraint
+        gap = r'"\n\n"' if isinstance(otherwise, Regex | Choice | Grammar) else r"/\n\n?/?"
+        optional = "?" if constraint.think == "optional" else ""
+        reply = start.replace("start:", "reply:", 1)
+        return "\n".join([f"start: (think {gap}){optional} reply", block, reply])
 
     def _assemble(self, start: str, parts: dict[str, _Part]) -> str:
         # llguidance tokenizes text that the grammar forces, and would turn a user's "<|im_end|>"
@@ -137,6 +157,8 @@ class GrammarBuilder:
             # Prose is what ToolCallStream will not take for a call, whose arguments nobody checked.
             prose = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
             starts.append("PROSE")
+            if calls.think:  # or else a block could pass as prose, and hide the start of a call
+                prose += rf" & ~(/\s*/ {_literal(OPEN_TAG)} /(?s:.*)/)"
             if calls.tags:
                 prose += f" & ~(/(?s:.*)/ {_literal(calls.tags[0])} /(?s:.*)/)"
                 if calls.tags[0] in self._special:
@@ -145,10 +167,6 @@ class GrammarBuilder:
                     starts[0] = "PROSE_AND_TAG calls"
                     rules.append(f"PROSE_AND_TAG: PROSE {opening}")
             rules.append(f"PROSE: {prose}")
-            # Qwen3 thinks before it calls or answers, between tokens that no text matches.
-            if thinking := [self._tag(tag) for tag in _THINKING_TAGS if tag in self._special]:
-                rules.append(f"thoughts: (PROSE? ({' | '.join(thinking)}))*")
-                starts = [f"thoughts ({' | '.join(starts)})"]
         elif calls.otherwise is not None:
             starts.append("@answer")
             parts["answer"] = self._part(calls.otherwise)

@@ -11,6 +11,7 @@ import msgspec
 from msgspec import Meta, Raw, Struct
 
 from actors.api.errors import ApiError
+from actors.api.inputs.reasoning import ThinkBlock, ThinkStart
 from actors.api.openai.request.body import decode, invalid
 from actors.api.openai.request.raw_fields import NULL, read_field
 from actors.api.openai.request.unsupported import unsupported
@@ -20,7 +21,12 @@ MAX_CHOICE_OPTIONS = 10_000
 MAX_WHITESPACE_PATTERN_LENGTH = 256
 
 
-class _Form(Struct, frozen=True, tag=True):
+class _Placement(Struct, frozen=True, kw_only=True):
+    # Set if the constraint applies only after a think block, whose text is free.
+    think: ThinkStart | None = None
+
+
+class _Form(_Placement, frozen=True, tag=True):
     # The field to name if this cannot be enforced.
     param: str
 
@@ -70,6 +76,15 @@ class Calls(_Form, frozen=True):
 
 
 Constraint = Json | Regex | Choice | Grammar | Calls
+
+
+def after_reasoning(constraint: Constraint | None, block: ThinkBlock | None) -> Constraint | None:
+    if constraint is None or block is None:
+        return constraint
+    # A model that is free to answer in prose is also free to think, whatever its prompt says.
+    is_free = isinstance(constraint, Calls) and constraint.otherwise == "prose"
+    think = block.start or ("optional" if is_free else None)
+    return msgspec.structs.replace(constraint, think=think)
 
 
 # The fields as they are sent.

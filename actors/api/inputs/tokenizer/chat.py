@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from actors.api.errors import ApiError
+from actors.api.inputs.reasoning import CLOSE_TAG, ReasoningFormat, ThinkBlock
 from actors.api.inputs.tokenizer.chat_template import ChatTemplate
 from actors.api.inputs.tokenizer.control_tokens import IMAGE, ControlTokens
 from actors.api.inputs.tokenizer.files import TokenizerError, TokenizerFiles
@@ -23,6 +24,8 @@ _SLICE_CHARS = 32_768
 # Only runs of blanks come near this. Up to a point they are let through all the same.
 _MOST_CHARS_PER_TOKEN = 16
 _AFFORDABLE_CHARS = 2**21
+# Enough to hold a think tag and the blanks after it, even at a byte for each token.
+_PROMPT_END_TOKENS = 16
 
 T = TypeVar("T")
 
@@ -58,11 +61,25 @@ class ChatTokenizer:
         elif source:
             self._template = ChatTemplate(source, named_tokens, image_text)
         source = self._template.source if self._template else None
-        self.tool_format = ToolFormat.of(source or "")
+        self._tool_template = self._template
+        # Of requests that offer tools.
+        self.tool_format = (
+            self._tool_template.tool_format if self._tool_template else ToolFormat.PLAIN
+        )
         unset = dict.fromkeys(("bos_token", "eos_token", "pad_token", "unk_token"))
         self.info: dict[str, object] = {**unset, **named_tokens, "chat_template": source}
         self.vocabulary = Vocabulary(self._tokenizer)  # before the aliases are added
-        self._controls = ControlTokens(self._tokenizer, image_placeholder)
+        templates = {each for each in (self._template, self._tool_template) if each}
+        structure = [
+            image_text,
+            *named_tokens.values(),
+            *(t.source + t.sample() for t in templates),
+        ]
+        self._controls = ControlTokens(self._tokenizer, image_placeholder, " ".join(structure))
+        self._reasoning = {
+            each: ReasoningFormat(each.source, each.renders_with, self._encode_markup)
+            for each in templates
+        }
 
     def encode_chat(self, request: ChatRequest, max_tokens: int) -> list[list[int]]:
         """The runs of tokens before, between and after the request's images.
@@ -89,6 +106,10 @@ class ChatTokenizer:
             raise ApiError(400, "The messages make an empty prompt", param="messages")
         return runs
 
+    def think_block(self, request: ChatRequest, runs: list[list[int]]) -> ThinkBlock | None:
+        """How the answers to `runs`, which `encode_chat` made of `request`, may begin."""
+        return self._think_block(request, self.vocabulary.decode(runs[-1][-_PROMPT_END_TOKENS:]))
+
     def encode_text(
         self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
     ) -> list[int]:
@@ -100,21 +121,52 @@ class ChatTokenizer:
         disguised = self._controls.disguise_raw(text)
         return self._controls.resolve(self._encode(disguised, add_special_tokens))
 
-    def _render(self, request: ChatRequest, max_tokens: int) -> str:
-        if self._template is None:
+    def _template_for(self, request: ChatRequest) -> ChatTemplate:
+        if (template := self._tool_template if request.tools else self._template) is None:
             raise invalid("messages", "need a chat template, which this model lacks")
-        messages = adapt_messages(request.messages, request.tools, self.tool_format)
+        return template
+
+    def _think_block(self, request: ChatRequest, prompt_end: str) -> ThinkBlock | None:
+        continued = None
+        if request.continue_final_message and not prompt_end.rstrip().endswith(CLOSE_TAG):
+            continued = "".join(_texts(request.messages[-1]))
+        budget = request.reasoning.budget
+        # As in vLLM, the template's own variable wins over reasoning_effort.
+        if request.reasoning.effort == "none" and not request.template_variables.get(
+            "enable_thinking"
+        ):
+            budget = 0
+        return self._reasoning[self._template_for(request)].think_block(
+            prompt_end, continued, budget
+        )
+
+    def _render(self, request: ChatRequest, max_tokens: int) -> str:
+        template = self._template_for(request)
+        native = template.tool_format.native
+        messages = adapt_messages(request.messages, request.tools, template.tool_format)
+        messages = _with_latest_reasoning(messages, _affordable_chars(max_tokens) + 1)
         tools = request.tools.definitions if request.tools else None
-        if request.tools and (self.tool_format.native or request.tools.allowed):
+        if request.tools and (native or request.tools.allowed):
             self._refuse_if_huge("".join(_strings(tools)), max_tokens, "tools")
         self._refuse_if_huge("".join(_written(messages)), max_tokens, "messages")
-        return self._template.render(
+        variables = self._reasoning[template].variables(request.reasoning)
+        prompt = template.render(
             self._escaped(messages),
-            tools=self._escaped(tools) if self.tool_format.native else None,
-            variables=self._escaped(request.template_variables),
+            tools=self._escaped(tools) if native else None,
+            variables=variables | self._escaped(request.template_variables),
             add_generation_prompt=request.add_generation_prompt,
             continue_final_message=request.continue_final_message,
         )
+        # Only the template knows which turns keep their reasoning, so it is measured here.
+        if any("reasoning" in message for message in messages):
+            self._refuse_if_huge(prompt, max_tokens, "messages")
+        block = self._think_block(request, prompt)
+        if block is not None and block.opened and block.budget == 0:
+            prompt += f"\n{CLOSE_TAG}\n\n"  # the template has no switch for it
+        return prompt
+
+    def _encode_markup(self, text: str) -> list[int]:
+        return self._controls.resolve(self._encode(self._controls.disguise_raw(text)))
 
     def _encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         # The batch calls are the ones that release the GIL.
@@ -138,8 +190,9 @@ class ChatTokenizer:
         """Takes time in proportion to `max_tokens`, however long the text is."""
         if len(text) <= max(_SLICE_CHARS, max_tokens // 4):
             return False
-        affordable = max(_AFFORDABLE_CHARS, max_tokens * _MOST_CHARS_PER_TOKEN)
-        if len(text) > min(max_tokens * self.vocabulary.longest_token, affordable):
+        if len(text) > min(
+            max_tokens * self.vocabulary.longest_token, _affordable_chars(max_tokens)
+        ):
             return True
         count = 0
         for start in range(0, len(text), _SLICE_CHARS):
@@ -159,6 +212,25 @@ class ChatTokenizer:
                 escape = self._controls.escape
                 return cast(T, {escape(key): self._escaped(item) for key, item in value.items()})
         return value
+
+
+def _affordable_chars(max_tokens: int) -> int:
+    return max(_AFFORDABLE_CHARS, max_tokens * _MOST_CHARS_PER_TOKEN)
+
+
+def _with_latest_reasoning(messages: list[Message], chars: int) -> list[Message]:
+    """Bounds the work on a long conversation's old reasoning, most of which templates leave out.
+
+    `chars` is more than a prompt may have, so a template that would show what is cut is refused.
+    """
+    kept = []
+    for message in reversed(messages):
+        if len(reasoning := message.get("reasoning", "")) > chars:
+            reasoning = reasoning[:chars]
+            message = message | {"reasoning": reasoning, "reasoning_content": reasoning}
+        chars -= len(reasoning)
+        kept.append(message)
+    return kept[::-1]
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -181,7 +253,11 @@ def _written(messages: Sequence[Message]) -> Iterator[str]:
         yield message.get("name", "")
         yield message.get("tool_call_id", "")
         yield from _strings(message.get("tool_calls"))
-        if isinstance(content := message["content"], str):
-            yield content
-        else:
-            yield from (part["text"] for part in content if part["type"] == "text")
+        yield from _texts(message)
+
+
+def _texts(message: Message) -> Iterator[str]:
+    if isinstance(content := message["content"], str):
+        yield content
+    else:
+        yield from (part["text"] for part in content if part["type"] == "text")

@@ -15,8 +15,9 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 from actors.api.errors import ApiError
 from actors.api.inputs.tokenizer.files import TokenizerError
+from actors.api.inputs.tools.format import ToolFormat
 from actors.api.openai.request.body import invalid
-from actors.api.openai.request.chat_messages import Message, TextPart
+from actors.api.openai.request.chat_messages import ImagePart, Message, TextPart
 
 _PROBE = "vigilprobe"
 # For each role, the shortest conversation in which a strict template allows it.
@@ -25,6 +26,14 @@ _PROBE_CHATS = {
     "system": ("system", "user"),
     "assistant": ("user", "assistant", "user"),
     "tool": ("user", "assistant", "tool"),
+}
+_PROBE_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "",
+        "parameters": {"type": "object", "properties": {}},
+    },
 }
 # A request's own fields set these, so its chat_template_kwargs may not.
 _OWN_VARIABLES = frozenset(
@@ -49,8 +58,18 @@ class ChatTemplate:
     and a message is converted only where its own form would not work.
     """
 
-    def __init__(self, source: str, variables: Mapping[str, str], image_text: str) -> None:
-        """`image_text` stands for an image where the template takes only strings."""
+    def __init__(
+        self,
+        source: str,
+        variables: Mapping[str, str],
+        image_text: str,
+        *,
+        stands_in_for: "ChatTemplate | None" = None,
+    ) -> None:
+        """`image_text` stands for an image where the template takes only strings.
+
+        A template that `stands_in_for` the default one is used only for requests with tools.
+        """
         try:
             self._template = _environment().from_string(source, globals=dict(variables))
         except jinja2.TemplateSyntaxError as error:
@@ -58,6 +77,10 @@ class ChatTemplate:
                 f"the chat template is broken at line {error.lineno}: {error.message}"
             ) from None
         self.source = source
+        self.tool_format = ToolFormat.of(source)
+        self._probe_tools = [_PROBE_TOOL] if stands_in_for else None
+        # Parts are joined as the model is used to, or else one to a line, as vLLM joins them.
+        self._part_separator = "" if stands_in_for and stands_in_for._abuts_parts() else "\n"
         self._reserved = _OWN_VARIABLES | variables.keys()
         self._image_text = image_text
         self._forms: dict[str, set[type]] = {}
@@ -107,8 +130,28 @@ class ChatTemplate:
         # A template that trims the space after the mark would have trimmed the message.
         return prompt if rest.startswith(" ") else prompt.rstrip()
 
+    def renders_with(self, variables: Mapping[str, object]) -> bool:
+        return bool(self._probe([Message(role="user", content=_PROBE)], variables))
+
+    def sample(self) -> str:
+        """Prompts with every role in them, which show the tokens that the template composes."""
+        chats = ([Message(role=role, content=_PROBE) for role in r] for r in _PROBE_CHATS.values())
+        return "".join(map(self._probe, chats))
+
+    def _probe(self, messages: list[Message], variables: Mapping[str, object] = {}) -> str:
+        """Empty if the template refuses."""
+        try:
+            return self._render(list(map(self._adapt, messages)), variables)
+        except ApiError:
+            return ""
+
+    def _abuts_parts(self) -> bool:
+        text = TextPart(type="text", text=_PROBE)
+        message = Message(role="user", content=[text, ImagePart(type="image"), text])
+        return f"{_PROBE}{self._image_text}{_PROBE}" in self._probe([message])
+
     def _render(self, messages: list[Message], variables: Mapping[str, object] = {}) -> str:
-        usual = {"tools": None, "documents": None, "add_generation_prompt": True}
+        usual = {"tools": self._probe_tools, "documents": None, "add_generation_prompt": True}
         try:
             return self._template.render({**usual, **variables, "messages": messages})
         except Exception as error:  # A template is the model's own code, and may raise anything.
@@ -122,9 +165,8 @@ class ChatTemplate:
             return message
         if isinstance(content, str):
             return {**message, "content": [TextPart(type="text", text=content)]}
-        # One part to a line, as vLLM joins them.
-        lines = (p["text"] if p["type"] == "text" else self._image_text for p in content)
-        return {**message, "content": "\n".join(lines)}
+        parts = (p["text"] if p["type"] == "text" else self._image_text for p in content)
+        return {**message, "content": self._part_separator.join(parts)}
 
     def _reads(self, role: str, form: type) -> bool:
         probe = Message(role=role, content=_PROBE)

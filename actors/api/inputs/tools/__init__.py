@@ -1,1 +1,1 @@
-"""Tool calling: the tools on offer, their place in the prompt, and the calls in the answer."""
+"""Tool calling: the tools on offer, and their place in the prompt."""

@@ -54,7 +54,7 @@ class Tools:
 class _Fields(Struct):
     tools: Raw = NULL
     tool_choice: Raw = NULL
-    parallel_tool_calls: Raw = NULL
+    parallel_tool_calls: bool | None = None
 
     def read(self, name: str, shape: Any) -> Any:
         return read_field(getattr(self, name), shape, name, MAX_TOOLS_BYTES)
@@ -73,7 +73,7 @@ class _AllowedTools(Struct):
 
 
 _Sent = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]
-_DECODER = msgspec.json.Decoder(_Fields)
+_DECODER = msgspec.json.Decoder(_Fields, strict=False)
 
 
 def parse_tools(body: bytes) -> Tools | None:
@@ -87,7 +87,7 @@ def parse_tools(body: bytes) -> Tools | None:
             raise invalid(f"tools[{index}].function.name", f"is {name!r}, like an earlier tool's")
 
     choice, allowed = _choose(fields.read("tool_choice", str | dict[str, Any]), tools)
-    parallel = fields.read("parallel_tool_calls", bool) is not False and choice != "named"
+    parallel = fields.parallel_tool_calls is not False and choice != "named"
     if not tools:
         return None
     return Tools([_definition(each) for each in sent], choice, allowed, parallel)

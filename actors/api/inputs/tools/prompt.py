@@ -88,7 +88,9 @@ def _with_calls_written(message: Message) -> Message:
     functions = (call["function"] for call in message["tool_calls"])
     calls = "\n".join(ToolFormat.PLAIN.write(f["name"], f["arguments"]) for f in functions)
     said = message["content"]
-    return {"role": message["role"], "content": _join([said, "\n", calls]) if said else calls}
+    written = message | {"content": _join([said, "\n", calls]) if said else calls}
+    del written["tool_calls"]
+    return written
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
@@ -114,9 +116,8 @@ def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
             yield message
             continue
         for index, call in enumerate(calls):
-            said = "" if index else message["content"]
-            turn = Message(role=message["role"], content=said, tool_calls=[call])
-            waiting.setdefault(call["id"], []).append(turn)
+            turn = Message(role=message["role"], content="") if index else message
+            waiting.setdefault(call["id"], []).append(turn | {"tool_calls": [call]})
     yield from unanswered()
 
 

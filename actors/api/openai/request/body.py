@@ -17,6 +17,11 @@ MAX_JSON_DEPTH = 256
 # Each call below holds the GIL for as long as it runs, so a large body goes in slices.
 _SLICE_BYTES = 2**18
 _NOT_BRACKETS = bytes(byte for byte in range(256) if byte not in b"[]{}")
+_HIGH, _LOW = rb"[89abAB][0-9a-fA-F]{2}", rb"[c-fC-F][0-9a-fA-F]{2}"
+_LONE_SURROGATE = re.compile(
+    rb"\\u[dD](?:%b(?!\\u[dD]%b)|(?<!\\u[dD]%b\\u[dD])%b)" % (_HIGH, _LOW, _HIGH, _LOW)
+)
+_PAIR_BYTES = len(rb"\ud83d\ude00")
 _DEPTH_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
 T = TypeVar("T")
@@ -29,7 +34,7 @@ def clean_body(body: bytes) -> bytes:
         body = _as_utf8(body, encoding)
     if (excess := json_excess(body)) is not None:
         raise ApiError(400, f"The body {excess}")
-    return body
+    return _without_lone_surrogates(body)
 
 
 def json_excess(text: bytes) -> str | None:
@@ -96,6 +101,21 @@ def misfit(error: msgspec.ValidationError, within: str = "") -> ApiError:
     if not param or param.startswith("["):
         return ApiError(400, f"The body must be a JSON object. {problem}")
     return invalid(param, f"is invalid. {problem[:200]}")
+
+
+def _without_lone_surrogates(body: bytes) -> bytes:
+    """JavaScript, Java and C# cut text between the halves of an emoji. Each half becomes U+FFFD."""
+    if rb"\ud" not in body and rb"\uD" not in body:
+        return body
+    escapes = body.replace(b"\\\\", b"__")  # an escaped backslash begins no escape
+    mended = None
+    for start in range(0, len(body), _SLICE_BYTES):
+        end = start + _SLICE_BYTES
+        for match in _LONE_SURROGATE.finditer(escapes, start, end + _PAIR_BYTES):
+            if match.start() < end:
+                mended = mended or bytearray(body)
+                mended[match.start() : match.end()] = rb"\ufffd"
+    return body if mended is None else bytes(mended)
 
 
 def _as_utf8(body: bytes, encoding: str) -> bytes:

@@ -8,6 +8,7 @@ import msgspec
 from actors.api.errors import ApiError
 from actors.api.inputs.grammar.constraint import Constraint, parse_constraint
 from actors.api.inputs.model_rules import ModelRules
+from actors.api.inputs.reasoning import Effort, ReasoningOptions
 from actors.api.inputs.tools.offer import Tools, parse_tools
 from actors.api.openai.request.body import clean_body, decode, invalid, whole
 from actors.api.openai.request.chat_messages import (
@@ -18,6 +19,7 @@ from actors.api.openai.request.chat_messages import (
     SentMessages,
 )
 from actors.api.openai.request.options import (
+    MAX_OUTPUT_TOKENS,
     MAX_TOP_LOGPROBS,
     Number,
     Options,
@@ -40,6 +42,7 @@ class ChatRequest:
     resolution: Resolution | None  # None is the model's own
     tools: Tools | None
     constraint: Constraint | None
+    reasoning: ReasoningOptions
     template_variables: dict[str, Any]
     add_generation_prompt: bool
     continue_final_message: bool
@@ -51,11 +54,14 @@ class _Body(SentOptions):
     top_logprobs: Number | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool | None = None
+    reasoning_effort: Effort | None = None
+    thinking_token_budget: Number | None = None
+    include_reasoning: bool | None = None
     chat_template_kwargs: msgspec.Raw = NULL
     mm_processor_kwargs: msgspec.Raw = NULL
 
 
-_DECODER = msgspec.json.Decoder(_Body)
+_DECODER = msgspec.json.Decoder(_Body, strict=False)
 
 
 def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
@@ -77,11 +83,21 @@ def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
         resolution=_resolution(_kwargs(sent.mm_processor_kwargs, "mm_processor_kwargs"), rules),
         tools=parse_tools(body),
         constraint=parse_constraint(body),
+        reasoning=_reasoning(sent),
         template_variables=_kwargs(sent.chat_template_kwargs, "chat_template_kwargs"),
         add_generation_prompt=sent.add_generation_prompt in (None, True)
         and not sent.continue_final_message,
         continue_final_message=bool(sent.continue_final_message),
     )
+
+
+def _reasoning(sent: _Body) -> ReasoningOptions:
+    budget = None
+    if sent.thinking_token_budget not in (None, -1):  # -1 is vLLM's "no limit"
+        budget = whole(
+            sent.thinking_token_budget or 0, "thinking_token_budget", 0, MAX_OUTPUT_TOKENS
+        )
+    return ReasoningOptions(sent.reasoning_effort, budget, sent.include_reasoning is not False)
 
 
 def _kwargs(sent: msgspec.Raw, param: str) -> dict[str, Any]:

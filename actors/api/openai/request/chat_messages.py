@@ -2,6 +2,7 @@
 
 import re
 import reprlib
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal, NotRequired, TypedDict
 
@@ -55,6 +56,9 @@ class Message(TypedDict):
     role: str
     content: str | list[TextPart | ImagePart]
     name: NotRequired[str]
+    # The same text under both names, since templates differ in which they read.
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
     tool_calls: NotRequired[list[ToolCall]]
     tool_call_id: NotRequired[str]
 
@@ -85,6 +89,7 @@ class _Part(Struct, gc=False):
     type: str
     text: str | None = None
     refusal: str | None = None
+    thinking: str | None = None
     image_url: _ImageUrl | str | None = None
 
 
@@ -109,6 +114,8 @@ class _Message(Struct, gc=False):
     content: str | Annotated[list[_Part], Meta(max_length=MAX_PARTS_PER_MESSAGE)] | None = None
     name: str | None = None
     refusal: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
     tool_calls: list[_ToolCall] | None = None
     tool_call_id: str | None = None
     function_call: _Opaque | None = None
@@ -137,18 +144,26 @@ class Conversation:
         for name in ("function_call", "audio"):
             if getattr(sent, name):
                 raise unsupported(f"{param}.{name}", "is not supported by this server")
-        if sent.content is None and sent.role != "assistant":
+        if sent.content is None and sent.role not in ("assistant", "tool"):
             raise invalid(f"{param}.content", "is required")
         if sent.tool_calls and sent.role != "assistant":
             raise invalid(f"{param}.tool_calls", "belongs only in an assistant's message")
 
         message = Message(role=_ROLES[sent.role], content=sent.refusal or "")
+        reasoning = sent.reasoning or sent.reasoning_content
         if isinstance(sent.content, str):
             message["content"] = sent.content
         elif sent.content:
-            message["content"] = [
-                self._part(part, f"{param}.content[{i}]") for i, part in enumerate(sent.content)
-            ]
+            parts = dict(enumerate(sent.content))
+            if sent.role == "assistant":
+                thoughts = [
+                    parts.pop(i) for i, p in enumerate(sent.content) if p.type == "thinking"
+                ]
+                reasoning = reasoning or "\n".join(each.thinking or "" for each in thoughts)
+            content = [self._part(part, f"{param}.content[{i}]") for i, part in parts.items()]
+            message["content"] = content or ""
+        if reasoning and sent.role == "assistant":
+            message["reasoning"] = message["reasoning_content"] = reasoning
         if sent.name is not None:
             message["name"] = sent.name
         if sent.tool_calls:
@@ -184,20 +199,23 @@ class Conversation:
             raise invalid(f"{param}.function", "is required")
         arguments = sent.function.arguments
         if isinstance(arguments, str):
-            arguments = self._parse(arguments.encode(), f"{param}.function.arguments")
+            arguments = self._parse(arguments, f"{param}.function.arguments")
         function = FunctionCall(name=sent.function.name, arguments=arguments or {})
         return ToolCall(id=sent.id or "", type="function", function=function)
 
-    def _parse(self, arguments: bytes, param: str) -> dict[str, Any] | None:
+    def _parse(self, text: str, param: str) -> dict[str, Any] | None:
+        """Templates need an object, but a model may write anything and a limit may cut it short.
+
+        Such text is shown whole. Repairing it would show the model a call that it never made.
+        """
+        arguments = text.encode()
         self._argument_bytes += len(arguments)
         if self._argument_bytes > MAX_ARGUMENT_BYTES:
             raise invalid(param, f"takes all arguments past {MAX_ARGUMENT_BYTES:,} bytes")
-        if (excess := json_excess(arguments)) is not None:
-            raise invalid(param, excess)
-        try:
-            return _ARGUMENTS.decode(arguments.strip() or b"null")
-        except msgspec.DecodeError as error:
-            raise invalid(param, f"must hold a JSON object: {error}") from None
+        if json_excess(arguments) is None:
+            with suppress(msgspec.DecodeError):
+                return _ARGUMENTS.decode(arguments.strip() or b"null")
+        return {"invalid_json": text}
 
 
 _ARGUMENTS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(

@@ -38,7 +38,7 @@ class _Body(SentOptions):
     logprobs: bool | Number | None = None
 
 
-_DECODER = msgspec.json.Decoder(_Body)
+_DECODER = msgspec.json.Decoder(_Body, strict=False)
 
 
 def parse_completion(body: bytes, rules: ModelRules) -> CompletionRequest:

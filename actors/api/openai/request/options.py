@@ -74,7 +74,10 @@ class _StreamOptions(Struct):
 
 
 class SentOptions(Struct, kw_only=True):
-    """As they are sent. msgspec skips unknown fields without building them."""
+    """As they are sent. msgspec skips unknown fields without building them.
+
+    Decoders of this are not strict: as in vLLM, a number or a boolean may come as a string.
+    """
 
     model: ModelName | None = None
     n: Number | None = None
@@ -114,7 +117,7 @@ def read_options(
     n = whole(_given(sent.n, 1), "n", 1, MAX_N)
     if sent.best_of not in (None, 1, n):
         raise unsupported("best_of", "is not supported by this server; leave it out, and use n")
-    if sent.seed is not None and sent.seed != int(sent.seed):
+    if isinstance(sent.seed, float) and not sent.seed.is_integer():
         raise invalid("seed", "must be a whole number")
     stop = [sent.stop] if isinstance(sent.stop, str) else sent.stop or []
     check_tokens(sent.stop_token_ids or (), rules, "stop_token_ids")

@@ -31,7 +31,7 @@ class _Body(msgspec.Struct):
     return_token_strs: bool | None = None
 
 
-_TOKENIZE = msgspec.json.Decoder(_Body)
+_TOKENIZE = msgspec.json.Decoder(_Body, strict=False)
 _DETOKENIZE = msgspec.json.Decoder(DetokenizeRequest)
 
 

@@ -1,7 +1,7 @@
 """Fields of OpenAI's and vLLM's APIs that change the answer and that we cannot honour.
 
 Ignoring one would give a wrong answer under status 200, so each is refused unless its value is
-neutral. Fields that are only hints (user, metadata, reasoning_effort, ...) are not listed.
+neutral. Pure hints, such as user and prediction, are not listed here; docs/api.md names them.
 """
 
 import msgspec
@@ -38,6 +38,13 @@ _ANYWHERE: Neutral = {
     "bad_words": ([],),
     "logits_processors": ([],),
     "prompt_logprobs": (),
+    "logprob_token_ids": ([],),
+    "repetition_detection": ({},),
+    "watermarking": (False,),
+    "kv_transfer_params": ({},),
+    "ec_transfer_params": ({},),
+    "vllm_xargs": ({},),
+    "routed_experts_prompt_start": (0,),
     "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
     "truncate_prompt_tokens": (),
@@ -55,6 +62,8 @@ NOT_IN_CHAT = Unsupported(
         "documents": ([],),
         "chat_template": (),
         "add_special_tokens": (False,),
+        "return_prompt_text": (False,),
+        "media_io_kwargs": ({},),
     }
 )
 NOT_IN_COMPLETIONS = Unsupported(
@@ -62,6 +71,7 @@ NOT_IN_COMPLETIONS = Unsupported(
     | {
         "suffix": ("",),
         "prompt_embeds": (),
+        "thinking_token_budget": (-1,),
         "tools": ([],),
         "tool_choice": ("none", "auto"),
     }

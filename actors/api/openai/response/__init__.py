@@ -1,1 +1,1 @@
-"""Generated tokens become text, and then OpenAI's JSON, whole or streamed."""
+"""The answer in OpenAI's JSON, whole or streamed."""

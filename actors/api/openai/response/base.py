@@ -24,17 +24,22 @@ class Usage:
     # Of the prompt's: those that came from the prefix cache, and those that stand for images.
     cached_tokens: int = 0
     image_tokens: int = 0
+    # Of the completion's. None unless the model may reason.
+    reasoning_tokens: int | None = None
 
     def json(self) -> Json:
         details = {"cached_tokens": self.cached_tokens}
         if self.image_tokens:
             details["image_tokens"] = self.image_tokens
-        return {
+        usage: Json = {
             "prompt_tokens": self.prompt_tokens,
             "completion_tokens": self.completion_tokens,
             "total_tokens": self.prompt_tokens + self.completion_tokens,
             "prompt_tokens_details": details,
         }
+        if self.reasoning_tokens is not None:
+            usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
+        return usage
 
 
 class Response(ABC):

@@ -4,35 +4,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
-from actors.api.inputs.tools.calls import ToolCallDelta, ToolCallStream
 from actors.api.lifecycle.output import OutputDelta
 from actors.api.openai.request.options import Options
 from actors.api.openai.response.base import LOWEST_LOGPROB, Json, Response, frozen
+from actors.api.outputs.message import MessageStream
+from actors.api.outputs.tool_calls import ToolCallDelta, ToolCallStream
 from actors.messages import Token
 
 
 @dataclass(slots=True)
 class _Choice:
-    calls: ToolCallStream | None
+    message: MessageStream
     role_sent: bool = False
     # Their text is held back as the start of a tool call, perhaps.
     unsent_draws: list[Token] = field(default_factory=list)
-
-    def read(self, piece: OutputDelta) -> tuple[str, list[ToolCallDelta], str | None]:
-        """The piece as content, tool calls and a finish reason."""
-        if self.calls is None:
-            return piece.text, [], piece.finish_reason
-        said = self.calls.push(piece.text)
-        if piece.finish_reason is not None:
-            said = [*said, *self.calls.finish()]
-        return (
-            "".join(each for each in said if isinstance(each, str)),
-            [each for each in said if not isinstance(each, str)],
-            # A call that was cut short must not look complete.
-            "tool_calls"
-            if piece.finish_reason == "stop" and self.calls.complete
-            else piece.finish_reason,
-        )
 
 
 class ChatResponse(Response):
@@ -46,37 +31,47 @@ class ChatResponse(Response):
         options: Options,
         vocabulary: Vocabulary,
         tool_calls: Callable[[], ToolCallStream] | None = None,
+        *,
+        include_reasoning: bool = True,
     ) -> None:
         super().__init__(model, options)
         self._vocabulary = vocabulary
         self._only_text = tool_calls is None and not options.logprobs
-        self._choices = [_Choice(tool_calls() if tool_calls else None) for _ in range(options.n)]
+        self._choices = [
+            _Choice(MessageStream(tool_calls and tool_calls(), include_reasoning=include_reasoning))
+            for _ in range(options.n)
+        ]
 
     def _whole_choice(self, piece: OutputDelta) -> Json:
-        content, calls, finish_reason = self._choices[piece.index].read(piece)
-        message: Json = {"role": "assistant", "content": content, "refusal": None}
-        if calls:
-            message["content"] = content or None
+        said = self._choices[piece.index].message.push(piece)
+        message: Json = {"role": "assistant", "content": said.content, "refusal": None}
+        if piece.prompt.think_block is not None:
+            message["reasoning"] = said.reasoning or None
+        if calls := said.calls:
+            message["content"] = said.content or None
             message["tool_calls"] = list(_joined(calls).values())
-        return self._choice(piece.index, {"message": message}, piece.draws, finish_reason)
+        return self._choice(piece.index, {"message": message}, piece.draws, said.end)
 
     def _chunk_choice(self, piece: OutputDelta) -> Json | None:
         choice = self._choices[piece.index]
-        if choice.role_sent and self._only_text and piece.text and not piece.finish_reason:
+        is_plain = self._only_text and not (piece.reasoning or piece.finish_reason)
+        if choice.role_sent and is_plain and piece.text:
             delta: Json = {"content": piece.text}
             return {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": None}
-        content, calls, finish_reason = choice.read(piece)
+        said = choice.message.push(piece)
         choice.unsent_draws += piece.draws
-        if not (content or calls or finish_reason):
+        if not (said.reasoning or said.answer or said.end):
             return None
         # The role comes with the first text, since benchmarks time the first chunk as a token.
         delta = {} if choice.role_sent else {"role": "assistant"}
-        if content or not (choice.calls and choice.calls.called):
+        if said.reasoning:
+            delta["reasoning"] = said.reasoning
+        if (content := said.content) or not (said.reasoning or choice.message.has_calls):
             delta["content"] = content
-        if calls:
+        if calls := said.calls:
             delta["tool_calls"] = [{"index": i, **call} for i, call in _joined(calls).items()]
         draws, choice.unsent_draws, choice.role_sent = choice.unsent_draws, [], True
-        return self._choice(piece.index, {"delta": delta}, draws, finish_reason)
+        return self._choice(piece.index, {"delta": delta}, draws, said.end)
 
     def _choice(
         self, index: int, said: Json, draws: Sequence[Token], finish_reason: str | None

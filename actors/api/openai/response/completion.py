@@ -7,7 +7,7 @@ from actors.api.inputs.tokenizer.vocabulary import Vocabulary
 from actors.api.lifecycle.output import OutputDelta
 from actors.api.openai.request.completion import CompletionRequest
 from actors.api.openai.response.base import LOWEST_LOGPROB, Json, Response, frozen
-from actors.api.openai.response.text_stream import TextStream
+from actors.api.outputs.text_stream import TextStream
 from actors.messages import Token
 from npu.batch import SampledToken
 

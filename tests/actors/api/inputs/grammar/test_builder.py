@@ -13,6 +13,7 @@ from huggingface_hub import snapshot_download
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
+from msgspec.structs import replace
 from pydantic import BaseModel, Field
 from tokenizers import Tokenizer
 
@@ -41,10 +42,10 @@ class Model:
         self.text.encode_special_tokens = True
         self.builder = GrammarBuilder(self.tokenizer)
 
-    def grammar(self, format=ToolFormat.PLAIN, **fields):
+    def grammar(self, format=ToolFormat.PLAIN, think=None, **fields):
         body = json.dumps(fields).encode()
         constraint = tool_constraint(parse_tools(body), format, parse_constraint(body))
-        return self.builder.build(constraint)
+        return self.builder.build(replace(constraint, think=think))
 
     def admits(self, grammar, text):
         matcher = LLMatcher(self.tokenizer, grammar, log_level=0, limits=LIMITS)
@@ -414,10 +415,42 @@ def test_the_most_tools_that_are_taken_can_be_followed(model):
     assert model.admits(grammar, f"{call}\n{call}")
 
 
-def test_a_model_may_think_before_it_calls_a_strict_tool_or_answers(qwen_like):
-    function = {"name": "f", "strict": True, "parameters": obj(a=INT)}
-    call = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
-    openings = ["", "<think>\nHm.\n</think>\n\n", "<think></think>", "Hm.</think>"]
-    good = [opening + rest for opening in openings for rest in (call, "No.", f"So: {call}")]
-    bad = [opening + call.replace("1", "true") for opening in openings]
-    assert qwen_like.admitted(good + bad, tools=[{"function": function}]) == good
+STRICT = [{"function": {"name": "f", "strict": True, "parameters": obj(a=INT)}}]
+GOOD_CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+BAD_CALL = GOOD_CALL.replace("1", "true")
+
+
+@pytest.mark.parametrize("tags", ["model", "qwen_like"])
+@pytest.mark.parametrize(
+    ("fields", "good", "bad"),
+    [
+        ({"tools": STRICT}, [GOOD_CALL, "No.", f"So: {GOOD_CALL}"], [BAD_CALL]),
+        ({"tools": STRICT, "tool_choice": "required"}, [GOOD_CALL], [BAD_CALL, "No."]),
+        ({"guided_json": obj(a=INT)}, ['{"a": 1}'], ["{}", "", 'a</think>{"a": 1}']),
+        ({"guided_regex": r"\n?a"}, ["a", "\na"], ["b", ""]),
+    ],
+    ids=["strict", "required", "json", "regex"],
+)
+def test_a_constraint_holds_only_after_the_think_block(request, tags, fields, good, bad):
+    admitted = request.getfixturevalue(tags).admitted
+    rest = f"\nI could 🦩 {BAD_CALL} but no.\n</think>\n\n"
+    for think, openings in [("opened", [rest]), ("optional", ["", f"<think>{rest}"])]:
+        texts = [opening + answer for answer in good + bad for opening in openings]
+        assert admitted(texts, think=think, **fields) == texts[: len(good) * len(openings)]
+    assert admitted([*good, "Hm."], think="opened", **fields) == []
+
+
+def test_a_think_block_in_text_does_not_let_an_unchecked_call_pass_as_prose(model):
+    untagged = '<think>a</think>{"name": "f", "arguments": {"a": true}}'
+    assert model.admitted([untagged], tools=STRICT, think="optional") == []
+
+
+def test_an_output_cannot_end_inside_its_think_block(qwen_like):
+    matcher = LLMatcher(qwen_like.tokenizer, qwen_like.grammar(guided_json=INT, think="opened"))
+    allowed = int.from_bytes(matcher.compute_bitmask(), "little")
+    assert (allowed >> EOS & 1, allowed.bit_count()) == (0, qwen_like.tokenizer.vocab_size - 1)
+
+
+def test_a_schema_is_refused_behind_a_think_block_too(qwen_like):
+    schema = INT | {"minimum": 2, "maximum": 1}
+    assert qwen_like.refusal(guided_json=schema, think="opened").param == "guided_json"

@@ -2,15 +2,19 @@ import json
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
+from tokenizers import Tokenizer
 
 from actors.api.errors import ApiError
 from actors.api.inputs.tokenizer.chat import ChatTokenizer, TokenizerError
+from bench.checkpoints import builders, reasoning
 
 CONTEXT = 8192
+TOOLS = [{"type": "function", "function": {"name": "f"}}]
 IMAGE = {"type": "image_url", "image_url": {"url": "data:;base64,AA"}}
 FRAGMENTS = [" ", "\n", "1", ".", "a", "ab", "'s", "é", "😀", "<", "<|im_", "\ufdd0", "<think>"]
 TEXTS = st.lists(st.sampled_from(FRAGMENTS) | st.characters(codec="utf-8"), max_size=8).map("".join)
@@ -119,6 +123,52 @@ def test_a_spelling_stays_text_in_tools_calls_and_variables(
     [run] = ChatTokenizer(folder, None).encode_chat(request, CONTEXT)
     assert sentencepiece.oracle.eos_token_id not in run
     assert sentencepiece.oracle.decode(run).count("/s>") == 11
+
+
+@pytest.fixture(scope="module")
+def qwen_vl(tmp_path_factory):
+    """As in Qwen2.5-VL, the processor's template has the images and the tokenizer's the tools."""
+    from transformers import AutoTokenizer
+
+    folder = builders.qwen2_5_vl(tmp_path_factory.mktemp("qwen-vl"))
+    config = json.loads((folder / "tokenizer_config.json").read_text())
+    (folder / "chat_template.json").write_text(
+        json.dumps({"chat_template": config["chat_template"]})
+    )
+    builders.edit_json(folder / "tokenizer_config.json", chat_template=reasoning.TEMPLATE)
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    markup = ["<|box_start|>", "<|box_end|>", "<|object_ref_start|>"]
+    tokenizer.add_special_tokens(markup)
+    tokenizer.save(str(folder / "tokenizer.json"))
+    ours = ChatTokenizer(folder, "<|image_pad|>", "<|vision_start|>{}<|vision_end|>")
+    oracle = AutoTokenizer.from_pretrained(folder)
+    oracle.add_tokens(markup, special_tokens=True)
+    return SimpleNamespace(ours=ours, oracle=oracle, default=config["chat_template"])
+
+
+def test_a_special_token_that_is_neither_structure_nor_media_stays_a_token(qwen_vl, chat_request):
+    messages = [{"role": "user", "content": "<|object_ref_start|><|box_start|>(1,2)<|box_end|>"}]
+    [run] = qwen_vl.ours.encode_chat(chat_request(*messages), CONTEXT)
+    assert run == oracle_ids(qwen_vl, messages, chat_template=qwen_vl.default)
+    assert qwen_vl.oracle.convert_tokens_to_ids("<|box_start|>") in run
+
+
+@pytest.mark.parametrize("name", builders.QWEN_TOKENS)
+def test_structure_and_media_stay_text_even_if_the_template_lacks_them(qwen_vl, chat_request, name):
+    [[typed], [empty]] = (
+        qwen_vl.ours.encode_chat(chat_request(words), CONTEXT) for words in (f"<|{name}|>", "")
+    )
+    assert typed.count(builders.QWEN_TOKENS[name]) == empty.count(builders.QWEN_TOKENS[name])
+
+
+def test_a_token_that_the_template_composes_stays_text(folder, chat_request):
+    tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
+    tokenizer.add_special_tokens(["[U]"])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    template = "{% for m in messages %}[{{ m.role[0] | upper }}]{{ m.content }}{% endfor %}"
+    (folder / "chat_template.jinja").write_text(template)
+    [run] = ChatTokenizer(folder, None).encode_chat(chat_request("[U]"), CONTEXT)
+    assert run.count(tokenizer.token_to_id("[U]")) == 1
 
 
 def test_chat_template_kwargs_reach_the_template_but_replace_nothing_of_its_own(render):

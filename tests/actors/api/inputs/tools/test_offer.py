@@ -70,7 +70,7 @@ def test_null_fields_of_a_tool_do_not_reach_the_template():
         ({"tool_choice": function("c")}, "tool_choice.function.name"),
         ({"tool_choice": {"type": "allowed_tools"}}, "tool_choice.allowed_tools"),
         ({"tool_choice": subset("auto", "c")}, "tool_choice.allowed_tools.tools[0].function.name"),
-        ({"parallel_tool_calls": "no"}, "parallel_tool_calls"),
+        ({"parallel_tool_calls": "never"}, "parallel_tool_calls"),
     ],
 )
 def test_a_bad_field_is_refused_by_name(fields, param):

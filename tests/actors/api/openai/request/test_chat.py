@@ -2,11 +2,14 @@ import base64
 import contextlib
 import json
 from operator import attrgetter
+from pathlib import Path
 from urllib.parse import quote
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.types.chat.completion_create_params import CompletionCreateParamsBase
+from openai.types.completion_create_params import CompletionCreateParamsBase as TextParams
 
 from actors.api.errors import ApiError
 from actors.api.inputs.model_rules import Defaults, ModelRules
@@ -85,6 +88,11 @@ def test_a_bare_request_gets_openais_defaults():
         ({"seed": 2**64 + 5}, "seed", 5),
         ({"stop": "end"}, "stop", ("end",)),
         ({"stop": ["", "a"]}, "stop", ("a",)),
+        ({"max_tokens": "4"}, "length.max_tokens", 4),
+        ({"temperature": "0.5"}, "sampling.temperature", 0.5),
+        ({"logit_bias": {"1": "-5"}}, "sampling.logit_bias", {1: -5.0}),
+        ({"stream": "true"}, "stream", True),
+        ({"stop": "4"}, "stop", ("4",)),
         ({"max_tokens": 64.0}, "length.max_tokens", 64),
         ({"max_tokens": 1, "max_completion_tokens": 2}, "length.max_tokens", 2),
         ({"ignore_eos": True}, "ignore_eos", True),
@@ -126,6 +134,36 @@ def test_the_arguments_of_an_earlier_call_reach_the_template_as_an_object(argume
     assert [call["function"] for call in message["tool_calls"]] == [expected]
 
 
+@pytest.mark.parametrize("arguments", ['{"a": "cu', "[]", '{"a": 1e999}', '{"a":' * 999])
+def test_arguments_that_are_no_json_object_reach_the_template_whole(arguments):
+    [message] = parse_chat(body(**calls(name="f", arguments=arguments))).messages
+    assert message["tool_calls"][0]["function"]["arguments"] == {"invalid_json": arguments}
+
+
+@pytest.mark.parametrize(
+    ("sent", "read"),
+    [
+        (rb"\ud83d and", "\ufffd and"),
+        (rb"\uDE00\uD83D", "\ufffd\ufffd"),
+        (rb"\ud83d\ud83d\ude00", "\ufffd😀"),
+        (rb"\\ud83d \\\ud83d", "\\ud83d \\\ufffd"),
+    ],
+)
+def test_half_of_a_surrogate_pair_becomes_the_replacement_character(sent, read):
+    assert parse_chat(body().replace("Héllo".encode(), sent)).messages[0]["content"] == read
+
+
+def test_whole_surrogate_pairs_survive_wherever_the_body_is_sliced():
+    messages = [{"role": "user", "content": "a😀" * 300_000}]
+    assert parse_chat(json.dumps({"messages": messages}).encode()).messages == messages
+
+
+def test_every_field_of_openais_client_is_honoured_refused_or_a_documented_hint():
+    docs = (Path(__file__).parents[5] / "docs/api.md").read_text()
+    fields = {*CompletionCreateParamsBase.__annotations__, *TextParams.__annotations__}
+    assert [name for name in sorted(fields) if f"`{name}`" not in docs] == []
+
+
 def test_nulls_unknown_fields_and_neutral_values_change_nothing():
     nulls = dict.fromkeys(["temperature", "stop", "seed", "stream_options", "tools", "n"])
     neutral = {
@@ -150,6 +188,10 @@ def test_nulls_unknown_fields_and_neutral_values_change_nothing():
         "functions": [{"name": "f" * 5000}],
         "bad_words": ["a"],
         "prompt_logprobs": 0,
+        "logprob_token_ids": [1],
+        "kv_transfer_params": {"do_remote_decode": True},
+        "repetition_detection": {"min_count": 3},
+        "return_prompt_text": True,
         "echo": True,
         "chat_template": "a",
         "modalities": ["text", "audio"],
@@ -170,9 +212,6 @@ def test_a_feature_that_we_cannot_honour_is_refused_by_name(name, value):
         ({"messages": [{"role": "x" * 9999, "content": "hi"}]}, "messages[0].role"),
         ({"messages": [*HELLO, {"role": "function", "content": "1"}]}, "messages[1].role"),
         (calls(), "messages[0].tool_calls[0].function.name"),
-        (calls(name="f", arguments='{"a"'), "messages[0].tool_calls[0].function.arguments"),
-        (calls(name="f", arguments="[]"), "messages[0].tool_calls[0].function.arguments"),
-        (calls(name="f", arguments='{"a":' * 999), "messages[0].tool_calls[0].function.arguments"),
         ({"messages": [{"role": "user"}]}, "messages[0].content"),
         (parts({"type": "text"}), "messages[0].content[0].text"),
         (parts({"type": "input_audio"}), "messages[0].content[0].type"),
@@ -182,7 +221,13 @@ def test_a_feature_that_we_cannot_honour_is_refused_by_name(name, value):
         (parts(*[image("data:;base64,AA")] * 999), f"messages[0].content[{MAX_IMAGES}]"),
         ({"temperature": 2.5}, "temperature"),
         ({"temperature": 10**400}, "temperature"),
-        ({"top_p": "1"}, "top_p"),
+        ({"top_p": "most"}, "top_p"),
+        ({"top_p": "nan"}, "top_p"),
+        ({"seed": "inf"}, "seed"),
+        ({"max_tokens": "4.5"}, "max_tokens"),
+        ({"max_tokens": "nan"}, "max_tokens"),
+        ({"reasoning_effort": "some"}, "reasoning_effort"),
+        ({"thinking_token_budget": -2}, "thinking_token_budget"),
         ({"seed": 0.5}, "seed"),
         ({"n": 0}, "n"),
         ({"n": MAX_N + 1}, "n"),
@@ -207,7 +252,7 @@ def test_a_feature_that_we_cannot_honour_is_refused_by_name(name, value):
         ({"max_completion_tokens": 10**400}, "max_completion_tokens"),
         ({"stop": [1]}, "stop[0]"),
         ({"stop": ["a"] * (MAX_STOP_STRINGS + 1)}, "stop"),
-        ({"stream_options": {"include_usage": 1}}, "stream_options.include_usage"),
+        ({"stream_options": {"include_usage": 2}}, "stream_options.include_usage"),
     ],
 )
 def test_a_bad_value_is_refused_with_the_path_to_it(fields, param):
@@ -222,13 +267,12 @@ def test_a_bad_value_is_refused_with_the_path_to_it(fields, param):
         (b"{}", "messages is required"),
         (b'{"x":' + b"[" * 100_000, "nested too deeply"),
         (body().decode().encode("cp1252"), "UTF-8"),
-        (body().replace(b"llo", rb"\ud83d and more"), "surrogate"),
         (body(seed=1).replace(b"1", b"9" * 10_000), "seed"),
         (body(seed=1).replace(b"1", b"1e999"), "seed"),
         (body(n=1).replace(b"1", b"1e999"), "n is invalid"),
         (body(temperature=float("nan")), '"temperature": NaN'),
     ],
-    ids=range(10),
+    ids=range(9),
 )
 def test_a_body_that_is_not_sound_json_is_refused_with_the_cause(data, words):
     assert words in refusal(data).message

@@ -3,7 +3,7 @@ import random
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.api.openai.response.text_stream import TextStream
+from actors.api.outputs.text_stream import TextStream
 
 
 def pieces(model, tokens, stop=(), **options):

@@ -4,9 +4,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from actors.api.inputs.tools.calls import ToolCallStream
 from actors.api.inputs.tools.format import ToolFormat
 from actors.api.inputs.tools.offer import parse_tools
+from actors.api.outputs.tool_calls import ToolCallStream
 
 HERMES, LLAMA3 = ToolFormat.HERMES, ToolFormat.LLAMA3
 F = '{"name": "f", "arguments": {"x": 1}}'

@@ -3,13 +3,16 @@
 import codecs
 from collections.abc import Sequence
 
+from actors.api.inputs.reasoning import CLOSE_TAG, ThinkBlock
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
+from actors.api.outputs.reasoning import ReasoningStream
 
 
 class TextStream:
     """The pieces, joined, are the decoded tokens up to the first stop string.
 
-    Bytes that are not UTF-8 become U+FFFD.
+    Bytes that are not UTF-8 become U+FFFD. A think block goes to `reasoning` instead, and the only
+    stop string that applies to it is its closing tag.
     """
 
     def __init__(
@@ -20,9 +23,11 @@ class TextStream:
         include_stop: bool = False,
         skip_special_tokens: bool = True,
         continues: bool = False,
+        think_block: ThinkBlock | None = None,
     ) -> None:
         """If it `continues` a text, its first token keeps the space that begins it."""
         self.stopped = False  # A stop string was met, and nothing more will come out.
+        self.reasoning = None if think_block is None else ReasoningStream(think_block)
         self._vocabulary = vocabulary
         self._stops = tuple(filter(None, stop))
         self._include_stop = include_stop
@@ -32,28 +37,45 @@ class TextStream:
         self._between_characters = continues
         self._held = ""  # the beginning of a stop string, perhaps
 
+    @property
+    def mid_character(self) -> bool:
+        return bool(self._utf8.getstate()[0])
+
     def push(self, token: int, *, may_stop: bool = True) -> str:
         """The text that is safe to send now, which may be none.
 
         Unless it `may_stop`, a stop string that this token completes is ordinary text.
         """
-        if self._between_characters and (text := self._vocabulary.text_of(token)):
-            return "" if self.stopped else self._release(text, may_stop)
-        is_text = self._vocabulary.is_text(token)
-        if self.stopped or (self._skip_special_tokens and not is_text):
+        if self.stopped:
             return ""
-        data = self._vocabulary.bytes_of(token, first=self._first)
-        text = self._utf8.decode(data)
-        self._first, self._between_characters = False, not self._utf8.getstate()[0]
+        text = self._decode(token)
+        if self.reasoning is not None:
+            text = self.reasoning.push(token, text)
+            if may_stop and self.reasoning.closed and CLOSE_TAG in self._stops:
+                self.stopped = True
+                return ""
         return self._release(text, may_stop)
 
     def finish(self, stop_token: int | None = None) -> str:
         """What was held back for tokens that will now never come."""
         text = self.push(stop_token) if stop_token is not None and self._include_stop else ""
         if not self.stopped:
-            text += self._release(self._utf8.decode(b"", final=True), may_stop=True)
+            rest = self._utf8.decode(b"", final=True)
+            if self.reasoning is not None:
+                rest = self.reasoning.finish(rest)
+            text += self._release(rest, may_stop=True)
         held, self._held = self._held, ""
         return text + held
+
+    def _decode(self, token: int) -> str:
+        if self._between_characters and (text := self._vocabulary.text_of(token)):
+            return text
+        is_tag = self.reasoning is not None and self.reasoning.is_tag(token)
+        if self._skip_special_tokens and not (is_tag or self._vocabulary.is_text(token)):
+            return ""
+        text = self._utf8.decode(self._vocabulary.bytes_of(token, first=self._first))
+        self._first, self._between_characters = False, not self.mid_character
+        return text
 
     def _release(self, new: str, may_stop: bool) -> str:
         if not self._stops:

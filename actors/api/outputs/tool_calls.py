@@ -5,6 +5,8 @@ Hermes' tags it may stand anywhere. Without them it must open the output or foll
 that is Llama's format, and what is left of any whose markers are special tokens, which are not
 text. Qwen's tags are ordinary tokens, and Llama's <|python_tag|> is special.
 
+A think block that opens the output never gets here. A later one is content, and holds no calls.
+
 The parser is a coroutine that is sent one character at a time. So it reads like a recursive
 descent, takes linear time, and cannot tell how the text was cut.
 """
@@ -18,6 +20,7 @@ from typing import TypeVar
 
 import msgspec
 
+from actors.api.inputs.reasoning import CLOSE_TAG, OPEN_TAG
 from actors.api.inputs.tools.format import HERMES_TAGS, ToolFormat
 from actors.api.inputs.tools.offer import MAX_NAME_LENGTH, Tools
 
@@ -124,13 +127,30 @@ class ToolCallStream:
         if tagged and self._after_call and self._char == "/":
             found = yield from self._take_word(_CLOSE[1:])
         elif tagged:
-            found = (yield from self._take_word(_OPEN[1:])) and (yield from self._object(tagged))
+            found = yield from self._tagged_call()
         else:
             found = bare and (yield from self._object(tagged))
         if found:
             self._held.clear()
             self._after_call = True
         return found
+
+    def _tagged_call(self) -> _Reading[bool]:
+        """After the "<". The opening tags of a call and of a think block both go on with "t"."""
+        if not (yield from self._take_word("t")):
+            return False
+        if self._char == OPEN_TAG[2]:
+            if (yield from self._take_word(OPEN_TAG[2:])):
+                yield from self._think_block()
+            return False
+        return (yield from self._take_word(_OPEN[2:])) and (yield from self._object(tagged=True))
+
+    def _think_block(self) -> _Reading[None]:
+        recent = ""
+        while self._char != _END and recent != CLOSE_TAG:
+            recent = (recent + self._char)[-len(CLOSE_TAG) :]
+            self._release()
+            yield from self._take()
 
     def _object(self, tagged: bool) -> _Reading[bool]:
         name: str | None = None
