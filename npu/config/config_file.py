@@ -14,12 +14,39 @@ class ModelError(Exception):
     """The model cannot be served as asked. The message is one line for the operator."""
 
 
+def read_file(path: Path) -> bytes:
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise unreadable(path, error) from None
+    refuse_placeholder(path, data[:256])
+    return data
+
+
+def unreadable(path: Path, error: OSError) -> ModelError:
+    if isinstance(error, FileNotFoundError) and path.is_symlink():
+        return ModelError(
+            f"{path} is a dangling link to {path.readlink()}; mount or restore its target, "
+            "or copy the model with `cp -rL`, which follows links"
+        )
+    return ModelError(f"cannot read {path}: {error.strerror}")
+
+
+def refuse_placeholder(path: Path, start: bytes) -> None:
+    """Raises ModelError if a file that begins with `start` only stands in for the real one."""
+    if start.startswith(b"version https://git-lfs"):
+        raise ModelError(
+            f"{path} is a Git LFS pointer, and not the file itself; "
+            f"run `git lfs install && git lfs pull` in {path.parent}"
+        )
+    if start.lstrip().lower().startswith((b"<!doctype html", b"<html")):
+        raise ModelError(f"{path} is a web page that was saved in its place; download it again")
+
+
 def read_json(path: Path) -> Config:
     """A key whose value is null is left out, since to transformers it means the default."""
     try:
-        return section({path.name: json.loads(path.read_bytes())}, path.name)
-    except OSError as error:
-        raise ModelError(f"cannot read {path}: {error.strerror}") from None
+        return section({path.name: json.loads(read_file(path))}, path.name)
     except ValueError as error:
         raise ModelError(f"{path} is not valid JSON: {error}") from None
 

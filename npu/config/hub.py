@@ -1,5 +1,6 @@
 """Finds a model's files: in a folder, in the hub's cache, or on the hub. Free of torch."""
 
+import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,45 +11,64 @@ from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_l
 from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
 from tqdm import tqdm
 
-from npu.config.spec import ModelError, weight_files
+from npu.config.config_file import ModelError
+from npu.config.folder import DESCRIPTIONS, missing_weights, require_model
 
-_SMALL_FILES = [
-    "chat_template.jinja",
-    "chat_template.json",
-    "config.json",
-    "generation_config.json",
-    "model.safetensors.index.json",
-    "preprocessor_config.json",
-    "processor_config.json",
-    "special_tokens_map.json",
-    "tokenizer.json",
-    "tokenizer_config.json",
-]
+__all__ = ["fetch_weights", "locate", "missing_weights"]
+
+_SMALL_FILES = [*DESCRIPTIONS, "model.safetensors.index.json"]
+_SLOW_TOKENIZER = ["vocab.json", "merges.txt"]
 
 
-def locate(name: str, *, for_plan: bool = False) -> Path:
+def locate(name: str, revision: str | None = None, *, for_plan: bool = False) -> Path:
     """The folder of the model's config and tokenizer files, which are fetched if need be.
 
+    Links and branches are resolved here, once, so moving one later does not move a running tree.
     A model that is cached whole needs no network. Raises ModelError, also for a local folder that
     lacks weights, unless it is only `for_plan`.
     """
-    if (folder := Path(name).expanduser()).is_dir():
-        if not for_plan and (missing := missing_weights(folder)):
-            raise ModelError(f"model.name: the folder {name} has no {missing[0]}")
-        return folder
-    if name.startswith(("/", ".", "~")) or folder.exists():
-        raise ModelError(f"model.name: there is no folder {name}")
-    with _explained(name):
-        config = try_to_load_from_cache(name, "config.json")
+    folder = Path(name).expanduser()
+    if not folder.is_dir():
+        if folder.is_symlink() and not folder.exists():
+            raise ModelError(
+                f"model.name: {name} is a dangling link to {folder.readlink()}; "
+                "mount or restore that folder, or point the link at the model"
+            )
+        if folder.exists():
+            raise ModelError(f"model.name: {name} is a file; name the folder with its config.json")
+        if name.startswith(("/", ".", "~")):
+            raise ModelError(f"model.name: there is no folder {name}")
+        if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() not in ("1", "true"):
+            return _from_hub(name, revision)
+        folder = _from_modelscope(name)
+    folder = folder.resolve()
+    if revision not in (None, folder.name):
+        raise ModelError(f"model.revision is set, but {folder} is a folder and has no revisions")
+    require_model(folder, for_plan=for_plan)
+    return folder
+
+
+def _from_hub(name: str, revision: str | None) -> Path:
+    with _explained(name, revision=revision):
+        config = try_to_load_from_cache(name, "config.json", revision=revision)
         cached = Path(config).parent if isinstance(config, str) else None
         if cached is not None and _is_whole(cached):
             return cached
         with disable_progress_bars():
-            return Path(snapshot_download(name, allow_patterns=_SMALL_FILES))
+            return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
 
 
-def missing_weights(folder: Path) -> list[str]:
-    return [file for file in weight_files(folder) if not (folder / file).exists()]
+def _from_modelscope(name: str) -> Path:
+    """Its client has used each of these layouts, and writes a name's dots as three underscores."""
+    cache = Path(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope/hub").expanduser()
+    for parent in (cache / "models", cache, cache / "hub"):
+        for folder in (parent / name, parent / name.replace(".", "___")):
+            if folder.is_dir():
+                return folder
+    raise ModelError(
+        f"model.name: VLLM_USE_MODELSCOPE is set, and {cache} has no {name}; run "
+        f"`modelscope download --model {name} --local_dir FOLDER`, and name that folder"
+    )
 
 
 def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None:
@@ -75,20 +95,27 @@ def _is_whole(folder: Path) -> bool:
 
     Where this errs, the hub is asked, and the cache still serves if that cannot be reached.
     """
-    needed = ["generation_config.json", "tokenizer.json", "tokenizer_config.json"]
+    needed = ["generation_config.json", "tokenizer_config.json"]
+    needed += ["tokenizer.json"] if (folder / "tokenizer.json").exists() else _SLOW_TOKENIZER
     if b'"vision_config"' in (folder / "config.json").read_bytes():
         needed += ["*processor_config.json", "chat_template.*"]
     return all(any(folder.glob(pattern)) for pattern in needed) and not missing_weights(folder)
 
 
 @contextmanager
-def _explained(name: str, file: str = "the config files") -> Iterator[None]:
+def _explained(
+    name: str, file: str = "the config files", revision: str | None = None
+) -> Iterator[None]:
     try:
         yield
     except ModelError:
         raise
     except errors.HFValidationError:
         raise ModelError(f"model.name: {name!r} is neither a folder nor a hub id") from None
+    except errors.RevisionNotFoundError:
+        raise ModelError(
+            f"model.revision: {name} has no branch, tag or commit {revision}"
+        ) from None
     except errors.GatedRepoError:
         raise ModelError(
             f"model.name: {name} is gated; accept its terms and set HF_TOKEN"
@@ -98,4 +125,5 @@ def _explained(name: str, file: str = "the config files") -> Iterator[None]:
         raise ModelError(f"model.name: {name} is not a folder, and {cause}") from None
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
-        raise ModelError(f"model.name: cannot fetch {file} of {name}: {cause}") from None
+        at = f" at model.revision {revision}" if revision else ""
+        raise ModelError(f"model.name: cannot fetch {file} of {name}{at}: {cause}") from None

@@ -7,14 +7,17 @@ from typing import Any, Literal, cast
 import msgspec
 
 from npu.config.config_file import Config, ModelError, convert, read_json, section
-from npu.config.text_spec import TextSpec
+from npu.config.folder import weight_files
+from npu.config.text_spec import TextSpec, with_outer_scaling
+from npu.config.tokenizer_files import SavedTokenizer
 from npu.models.family import Family
 from npu.models.registry import FAMILIES, VisionSpec
 from npu.multimodal.options import OptionError
 from npu.platform.kinds import KINDS
 from npu.quantization.config import Gptq, read_quantization
+from npu.weights.digest import Content
 
-__all__ = ["ModelError", "TextSpec", "VisionSpec"]
+__all__ = ["ModelError", "TextSpec", "VisionSpec", "weight_files"]
 
 BLOCK_SIZE = 16  # tokens in one block of the KV cache, on the CPU
 
@@ -42,6 +45,15 @@ class ModelSpec(msgspec.Struct, frozen=True):
     kernels: str = "auto"
     int8_at_load: bool = False
     on_self_test_failure: Literal["fall_back", "refuse"] = "fall_back"
+    # The files that the tree is pinned to, by name (npu/config/identity.py).
+    descriptions: dict[str, Content] = {}
+    weights: dict[str, Content] = {}
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a model in the hub's cache, which names a folder after each."""
+        folder = Path(self.folder)
+        return folder.name if folder.parent.name == "snapshots" else None
 
     @property
     def family(self) -> Family:
@@ -84,39 +96,39 @@ def read_spec(
 ) -> ModelSpec:
     """Raises ModelError for whatever we cannot serve, or would silently get wrong."""
     folder = Path(folder).absolute()
-    config = read_json(folder / "config.json")
-    architecture = next(iter(convert(config.get("architectures", []), list[str])), None)
-    if architecture is None or architecture not in FAMILIES:
-        raise ModelError(
-            f"the architecture {architecture or config.get('model_type')} is not supported; "
-            f"supported: {', '.join(FAMILIES)}"
-        )
+    config = with_outer_scaling(read_json(folder / "config.json"))
+    architecture = _choose_architecture(config)
     try:
         quantization = read_quantization(section(config, "quantization_config"))
     except ValueError as error:
         raise ModelError(f"config.json: quantization_config: {error}") from None
     family, settings = FAMILIES[architecture], section(config, "text_config") | config
     stored = str(settings.get("dtype") or settings.get("torch_dtype") or "float32")
+    text = family.read_text(config)
     return ModelSpec(
         folder=str(folder),
         architecture=architecture,
         dtype=_choose_dtype(stored if dtype == "auto" else dtype),
         stored_dtype=_choose_dtype(stored if stored in DTYPE_BYTES else "float32"),
         processor=dict(processor),
-        text=family.read_text(config),
+        text=text,
         vision=_read_vision(family, folder, config, processor),
-        eos_tokens=_read_eos_tokens(folder, settings),
+        eos_tokens=_read_eos_tokens(folder, settings, text.vocab),
         quantization=quantization,
     )
 
 
-def weight_files(folder: str | Path) -> list[str]:
-    """The names of the safetensors files that hold the model."""
-    index = Path(folder) / "model.safetensors.index.json"
-    if not index.exists():
-        return ["model.safetensors"]
-    weight_map = convert(read_json(index).get("weight_map"), dict[str, str], index.name)
-    return sorted(set(weight_map.values()))
+def _choose_architecture(config: Config) -> str:
+    """Trainers may leave the name out, or save a wrapper's, such as FSDPQwen2ForCausalLM."""
+    named = next(iter(convert(config.get("architectures", []), list[str])), "")
+    kind = config.get("model_type")
+    for architecture in FAMILIES:
+        known = architecture.lower()
+        if named.lower().endswith(known) if named else known.startswith(f"{kind}for"):
+            return architecture
+    raise ModelError(
+        f"the architecture {named or kind} is not supported; supported: {', '.join(FAMILIES)}"
+    )
 
 
 def _read_vision(
@@ -138,10 +150,16 @@ def _choose_dtype(asked: str) -> DType:
     return cast(DType, asked)
 
 
-def _read_eos_tokens(folder: Path, config: Config) -> tuple[int, ...]:
-    """Like `generate`, falls back on config.json only where there is no generation config."""
+def _read_eos_tokens(folder: Path, config: Config, vocab: int) -> tuple[int, ...]:
+    """Those of both configs and of the tokenizer: a fine-tune often updates only one of them."""
     path = folder / "generation_config.json"
-    eos = read_json(path).get("eos_token_id", ()) if path.exists() else config.get("eos_token_id")
-    if eos is None:
-        return ()
-    return (eos,) if isinstance(eos, int) else convert(eos, tuple[int, ...], "eos_token_id")
+    tokens: list[int | None] = []
+    for name, saved in (
+        (path.name, read_json(path) if path.exists() else {}),
+        ("config.json", config),
+    ):
+        eos = saved.get("eos_token_id", [])
+        listed = eos if isinstance(eos, list) else [eos]
+        tokens += convert(listed, list[int | None], f"{name}: eos_token_id")
+    tokens.append(SavedTokenizer(folder).end_token())
+    return tuple(each for each in dict.fromkeys(tokens) if each is not None and 0 <= each < vocab)

@@ -38,6 +38,7 @@ class Yarn(_Scaling, frozen=True, tag="yarn"):
 
 
 _SCALINGS: dict[str, type[_Scaling]] = {"default": Unscaled, "llama3": Llama3Scaling, "yarn": Yarn}
+_TRAINED = ("rope_theta", "mrope_section")
 
 
 class TextSpec(msgspec.Struct, frozen=True):
@@ -77,7 +78,9 @@ def read_text(
     require(config, "hidden_act", "silu")
     require(config, "rope_interleaved", False)
     require(config, "partial_rotary_factor", 1.0)
-    rope = section(config, "rope_scaling") or section(config, "rope_parameters")
+    rope = _rope_settings(config)
+    if _kind(rope) == "yarn" and "max_position_embeddings" in config:
+        rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     own = {
         "qkv_bias": qkv_bias,
         "output_bias": output_bias,
@@ -106,8 +109,43 @@ def read_text(
     return text
 
 
+def with_outer_scaling(config: Config) -> Config:
+    """Moves a rope scaling from the top of a nested config to the language model's section.
+
+    Model cards say to add YaRN at the top, and transformers 5 saves the language model below it.
+    """
+    text, outer = section(config, "text_config"), _rope_settings(config)
+    if not text or not _scaling(outer):
+        return config
+    inner = _rope_settings(text)
+    if _scaling(inner) and not _scaling(outer).items() <= _scaling(inner).items():
+        raise ModelError(
+            "config.json: the rope scaling at the top level differs from the one in text_config; "
+            "remove one of them"
+        )
+    return config | {"text_config": text | {"rope_scaling": inner | outer | _scaling(outer)}}
+
+
+def _rope_settings(config: Config) -> Config:
+    """A `rope_scaling` that was added by hand leaves the trained base and sections in force."""
+    added, saved = section(config, "rope_scaling"), section(config, "rope_parameters")
+    return {key: saved[key] for key in _TRAINED if key in saved} | added if added else saved
+
+
+def _kind(rope: Config) -> str:
+    return str(rope.get("rope_type", rope.get("type", "default")))
+
+
+def _scaling(rope: Config) -> Config:
+    """The settings that stretch the context, which are none for a plain rope."""
+    if _kind(rope) in ("default", "mrope"):
+        return {}
+    own = {key: value for key, value in rope.items() if key not in ("type", *_TRAINED)}
+    return own | {"rope_type": _kind(rope)}
+
+
 def _read_scaling(rope: Config, multimodal: bool) -> _Scaling:
-    kind = str(rope.get("rope_type", rope.get("type", "default")))
+    kind = _kind(rope)
     if kind == "mrope" and multimodal:
         kind = "default"
     if kind not in _SCALINGS:

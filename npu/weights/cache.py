@@ -1,6 +1,7 @@
 """Weights that were worked out at load, kept on disk so that they can be mapped like a checkpoint.
 
-Workers then share one copy, and a restart does not work them out again.
+Workers then share one copy, and a restart does not work them out again. Each file ends with a
+checksum. It is verified whenever the file's stamp is new, and a damaged file is made again.
 """
 
 import hashlib
@@ -8,29 +9,36 @@ import logging
 import os
 import shutil
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 import torch
+import xxhash
 from torch import Tensor
 
 from npu.config.spec import ModelError, weight_files
+from npu.weights.digest import Stamp, cache_home
 from npu.weights.safetensors import page_in
+from npu.weights.watch import CacheFiles, Watch
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 1  # of what is kept; a new one makes every older folder stale
+_FORMAT = 2  # of what is kept; a new one makes every older folder stale
 _SOURCE = "source"  # the file in which a folder names its checkpoint
+_VERIFIED = "verified"  # the subfolder with each file's stamp at its last verification
+_CHECKSUM_BYTES = 8
+_PIECE_BYTES = 64 << 20
 
 
 class WeightCache:
     """One checkpoint's folder in the cache. Without a disk to write to, nothing is shared."""
 
-    def __init__(self, checkpoint: str) -> None:
-        home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-        self._checkpoint = checkpoint
-        self._folder = Path(home) / "vigil" / "weights" / _fingerprint(checkpoint)
+    def __init__(self, checkpoint: str, stamps: Sequence[Stamp], watch: Watch) -> None:
+        """`stamps` are those of the checkpoint's files, as the caller has them open."""
+        self._checkpoint, self._watch = checkpoint, watch
+        self._folder = cache_home() / "weights" / _folder_name(stamps)
         self._writable: bool | None = None  # not known until something is missing
 
     def get(
@@ -38,12 +46,29 @@ class WeightCache:
     ) -> Tensor:
         """The `size` bytes that `make` gives, which must follow from the checkpoint and `key`."""
         path = self._folder / key
-        if (kept := _map(path, size)) is None:
+        if (kept := self._map(path, size, tick)) is None:
             made = make()
-            if not self._write(path, made, tick) or (kept := _map(path, size)) is None:
+            if not self._write(path, made, tick) or (kept := self._map(path, size, tick)) is None:
                 return made
         page_in(kept, tick)
         return kept
+
+    def _map(self, path: Path, size: int, tick: Callable[[], None]) -> Tensor | None:
+        """None unless it is there, whole and undamaged."""
+        try:
+            stamp = Stamp.of(path)
+            if self._watch.cache is None:
+                self._watch.cache = CacheFiles(self._folder)
+            if stamp.size == size + _CHECKSUM_BYTES:
+                kept = torch.from_file(str(path), shared=False, size=stamp.size, dtype=torch.uint8)
+                if _is_sound(path, stamp, kept, tick):
+                    self._watch.cache.add(path, stamp)
+                    return kept[:size]
+            log.warning("%s, in the weight cache, is damaged, and is made again", path)
+            path.unlink()
+        except (OSError, RuntimeError):
+            pass  # the caller makes it, and warns if it cannot be kept
+        return None
 
     def _write(self, path: Path, data: Tensor, tick: Callable[[], None]) -> bool:
         try:
@@ -72,38 +97,53 @@ class WeightCache:
         self._writable = True
 
 
-def _fingerprint(checkpoint: str) -> str:
-    files = [(Path(checkpoint) / name).resolve() for name in weight_files(checkpoint)]
-    stats = [(file, file.stat()) for file in files]
-    facts = [(str(file), stat.st_size, stat.st_mtime_ns, stat.st_ino) for file, stat in stats]
-    return hashlib.sha256(repr((_FORMAT, facts)).encode()).hexdigest()[:32]
+def _folder_name(stamps: Sequence[Stamp]) -> str:
+    return hashlib.sha256(repr((_FORMAT, list(stamps))).encode()).hexdigest()[:32]
 
 
 def _is_stale(source: Path) -> bool:
     try:
-        return _fingerprint(os.readlink(source)) != source.parent.name
+        checkpoint = source.readlink()
+        stamps = [Stamp.of(checkpoint / name) for name in weight_files(checkpoint)]
     except (OSError, ModelError):
         return True
+    return _folder_name(stamps) != source.parent.name
 
 
-def _map(path: Path, size: int) -> Tensor | None:
-    """None unless it is there, and whole."""
-    try:
-        if path.stat().st_size != size:
-            path.unlink()
-            return None
-        return torch.from_file(str(path), shared=False, size=size, dtype=torch.uint8)
-    except (OSError, RuntimeError):
-        return None
+def _is_sound(path: Path, stamp: Stamp, kept: Tensor, tick: Callable[[], None]) -> bool:
+    note, expected = path.parent / _VERIFIED / path.name, repr(stamp).encode()
+    with suppress(OSError):
+        if note.read_bytes() == expected:
+            return True
+    data, checksum = kept[:-_CHECKSUM_BYTES], kept[-_CHECKSUM_BYTES:]
+    if _checksum(path, data, tick) != checksum.numpy().tobytes():
+        return False
+    with suppress(OSError):  # without the note, the file is only verified again
+        note.parent.mkdir(exist_ok=True)
+        note.write_bytes(expected)
+    return True
+
+
+def _checksum(path: Path, data: Tensor, tick: Callable[[], None]) -> bytes:
+    """It covers the file's name too, so that one tensor cannot pass for another."""
+    checksum = xxhash.xxh3_64(f"{path.parent.name}/{path.name}".encode())
+    for piece in torch.split(data, _PIECE_BYTES):
+        checksum.update(piece.numpy().data)
+        tick()
+    return checksum.digest()
 
 
 def _publish(path: Path, data: Tensor, tick: Callable[[], None]) -> None:
     """A file appears whole or not at all. Two workers that race both get the first one's."""
+    checksum = torch.frombuffer(bytearray(_checksum(path, data, tick)), dtype=torch.uint8)
     with tempfile.NamedTemporaryFile(dir=path.parent) as file:
-        for piece in torch.split(data, 64 << 20):
+        *pieces, last = torch.split(data, _PIECE_BYTES)
+        for piece in (*pieces, torch.cat([last, checksum])):
             file.write(piece.numpy().data)
             file.flush()
             os.fdatasync(file.fileno())
             tick()
+        # Dated a second back, so that even a write within this clock tick changes its stamp.
+        os.utime(file.fileno(), (earlier := time.time() - 1, earlier))
         with suppress(FileExistsError):
             os.link(file.name, path)

@@ -11,12 +11,15 @@ import torch
 from torch import Tensor
 
 from npu.backends.base import Norm, Projection
+from npu.config.config_file import unreadable
+from npu.config.identity import ModelChanged, require_descriptions
 from npu.config.spec import ModelError, ModelSpec, weight_files
 from npu.quantization.config import PACKED, Gptq
 from npu.quantization.gptq import Groups, unpack_zeros
 from npu.quantization.int8 import Int8Form
 from npu.weights.cache import WeightCache
-from npu.weights.safetensors import TensorFile
+from npu.weights.safetensors import DTYPES, TensorFile
+from npu.weights.watch import OpenFile, Watch
 
 log = logging.getLogger(__name__)
 
@@ -24,13 +27,15 @@ _REPORT_INTERVAL_S = 2.0
 _FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # Older checkpoints carry these buffers, which follow from the config.
 _DERIVED = (".rotary_emb.inv_freq", ".rotary_pos_emb.inv_freq", ".position_ids")
+# Training with TRL leaves a value head in the checkpoint, which generation does not use.
+_UNUSED = ("v_head.",)
 
 
 class Checkpoint:
     """One part of a model: the tensors whose names begin with one of `only` and none of `without`.
 
-    Only what is asked for is ever read, and safetensors files hold no code. Raises ModelError for
-    a missing or misshapen tensor.
+    Only what is asked for is ever read, and no code in a file is run. Raises ModelError for a
+    missing or misshapen tensor, and for files other than those that `spec` is pinned to.
     """
 
     def __init__(
@@ -44,10 +49,12 @@ class Checkpoint:
         self._spec = spec
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._tick = tick
+        self.watch = Watch(tick)
+        self._opened: list[OpenFile] = []
         self._files = {
             name: file
             for name, file in self._open().items()
-            if name.startswith(only) and not name.startswith(without)
+            if name.startswith(only) and not name.startswith(without + _UNUSED)
         }
         self._unread = {name for name in self._files if not name.endswith(_DERIVED)}
         self._tensors = len(self._unread)
@@ -117,6 +124,7 @@ class Checkpoint:
             first, *others = sorted(self._unread)
             more = f" and {len(others)} more" if others else ""
             raise ModelError(f"the checkpoint has {first}{more}, which config.json does not imply")
+        self.watch.check()
         self._report()
 
     def _is_gptq(self, name: str) -> bool:
@@ -161,15 +169,20 @@ class Checkpoint:
         def read(part: slice) -> Tensor:
             return self._files[name].read(name, rows[part], range(inputs), torch.float32, advance)
 
+        def make() -> Tensor:
+            made = form.make(read, inputs)
+            self._files[name].file.check(advance, was_read=True)  # before it enters the cache
+            return made
+
         advance = partial(self._advance, name)
         key = f"{name}.{rows.start}.{form}"
-        data = self._cache.get(key, form.size, lambda: form.make(read, inputs), advance)
+        data = self._cache.get(key, form.size, make, advance)
         self._unread.discard(name)
         return data
 
     @cached_property
     def _cache(self) -> WeightCache:
-        return WeightCache(self._spec.folder)
+        return WeightCache(self._spec.folder, [file.stamp for file in self._opened], self.watch)
 
     def _groups_of(
         self, name: str, gptq: Gptq, inputs: int, columns: range
@@ -197,12 +210,23 @@ class Checkpoint:
 
     def _open(self) -> dict[str, TensorFile]:
         files: dict[str, TensorFile] = {}
-        for file_name in weight_files(self._spec.folder):
-            file = TensorFile(Path(self._spec.folder) / file_name)
+        require_descriptions(self._spec)
+        for file_name in self._spec.weights or weight_files(self._spec.folder):
+            file = TensorFile(self._open_file(file_name), self.watch)
             if twice := files.keys() & file.entries:
                 raise ModelError(f"the checkpoint has {min(twice)} in two of its files")
             files |= dict.fromkeys(file.entries, file)
         return files
+
+    def _open_file(self, name: str) -> OpenFile:
+        path, pinned = Path(self._spec.folder) / name, self._spec.weights.get(name)
+        try:
+            self._opened.append(OpenFile(path, pinned, partial(self._tick, f"checking {name}")))
+        except OSError as error:
+            if pinned and isinstance(error, FileNotFoundError):
+                raise ModelChanged(path, "was removed") from None
+            raise unreadable(path, error) from None
+        return self._opened[-1]
 
     def _check(
         self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
@@ -211,13 +235,14 @@ class Checkpoint:
         if name not in self._files:
             raise ModelError(f"the checkpoint has no tensor {name}")
         entry = self._files[name].entries[name]
-        if entry.shape != shape or entry.dtype is None or entry.dtype not in dtypes:
+        stored = DTYPES.get(entry.kind)
+        if entry.shape != shape or stored is None or stored not in dtypes:
             kind = "floats" if dtypes == _FLOATS else "integers"
             raise ModelError(
                 f"{name} is {entry.kind} {list(entry.shape)}, "
                 f"but config.json implies {kind} of shape {list(shape)}"
             )
-        return entry.dtype
+        return stored
 
     def _read(
         self,

@@ -1,35 +1,22 @@
-"""One safetensors file, from which any block of a tensor can be had without touching the rest."""
+"""One weight file, from which any block of a tensor can be had without touching the rest."""
 
 import math
 import mmap
 import os
-import weakref
 from collections.abc import Callable
-from pathlib import Path
 
-import msgspec
 import torch
 from torch import Tensor
 
 from npu.config.spec import ModelError
+from npu.weights.header import read_header
+from npu.weights.watch import OpenFile, Watch
 
-_DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "I32": torch.int32}
-_LONGEST_HEADER_BYTES = 100_000_000  # the format's own limit
+DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "I32": torch.int32}
 # Reading goes in pieces of this size, which bounds both its scratch memory and its silences.
 _PIECE_BYTES = 4 << 20
 # Fewer bytes than this, between the rows of a block, cost less to read than a call for each row.
 _GAP_BYTES = 16 << 10
-
-
-class Entry(msgspec.Struct, frozen=True):
-    kind: str = msgspec.field(name="dtype")
-    shape: tuple[int, ...]
-    data_offsets: tuple[int, int]
-
-    @property
-    def dtype(self) -> torch.dtype | None:
-        """None for a type that no model of ours has."""
-        return _DTYPES.get(self.kind)
 
 
 def page_in(data: Tensor, tick: Callable[[], None]) -> None:
@@ -42,17 +29,16 @@ def page_in(data: Tensor, tick: Callable[[], None]) -> None:
 class TensorFile:
     """Raises ModelError for a file that is unreadable, malformed or cut short."""
 
-    def __init__(self, path: Path) -> None:
-        self._path = path
+    def __init__(self, file: OpenFile, watch: Watch) -> None:
+        self._path, self._fd = file.path, file.fd
+        self.entries = read_header(file.path, file.fd)
         try:
-            self._fd = os.open(path, os.O_RDONLY)
-            weakref.finalize(self, os.close, self._fd)
             # Private, because torch wants memory that it could write to. Nothing does.
-            self._map = mmap.mmap(self._fd, 0, access=mmap.ACCESS_COPY)
-            self._start = 8 + int.from_bytes(self._map[:8], "little")
-            self.entries = self._read_header()
+            self._map = mmap.mmap(file.fd, 0, access=mmap.ACCESS_COPY)
         except (OSError, ValueError) as error:
-            raise ModelError(f"cannot read {path}: {error}") from None
+            raise ModelError(f"cannot read {file.path}: {error}") from None
+        watch.add(file, self._map)
+        self.file = file
 
     def read(
         self, name: str, rows: range, columns: range, dtype: torch.dtype, tick: Callable[[], None]
@@ -64,10 +50,10 @@ class TensorFile:
         that what lies between its rows never counts as this process's memory.
         """
         entry = self.entries[name]
-        stored = _DTYPES[entry.kind]
+        stored = DTYPES[entry.kind]
         stride = math.prod(entry.shape[1:]) * stored.itemsize
         width = len(columns) * stored.itemsize
-        first = self._start + entry.data_offsets[0]
+        first = entry.data_offsets[0]
         first += rows.start * stride + columns.start * stored.itemsize
 
         if width == stride and dtype == stored and first % stored.itemsize == 0:
@@ -98,17 +84,3 @@ class TensorFile:
                 raise ModelError(f"cannot read {self._path}: it has shrunk since it was opened")
         except OSError as error:
             raise ModelError(f"cannot read {self._path}: {error}") from None
-
-    def _read_header(self) -> dict[str, Entry]:
-        if self._start > min(len(self._map), _LONGEST_HEADER_BYTES):
-            raise ValueError("it does not begin with a safetensors header")
-        header = msgspec.json.decode(self._map[8 : self._start], type=dict[str, object])
-        header.pop("__metadata__", None)
-        entries = msgspec.convert(header, dict[str, Entry])
-        for name, entry in entries.items():
-            begin, end = entry.data_offsets
-            if not 0 <= begin <= end <= len(self._map) - self._start:
-                raise ValueError(f"it ends before {name} does; was its download cut short?")
-            if entry.dtype and end - begin != math.prod(entry.shape) * entry.dtype.itemsize:
-                raise ValueError(f"{end - begin} bytes do not suit the shape of {name}")
-        return entries

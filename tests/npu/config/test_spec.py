@@ -22,10 +22,10 @@ def test_a_spec_needs_no_weights_and_survives_the_wire(smolvlm, copy_of):
     assert msgspec.msgpack.decode(msgspec.msgpack.encode(spec), type=ModelSpec) == spec
 
 
-def test_end_tokens_come_from_the_generation_config_if_there_is_one(smollm, copy_of):
+def test_end_tokens_come_from_both_configs(smollm, copy_of):
     folder = copy_of(smollm)
     edit(folder / "generation_config.json", eos_token_id=[7, 8])
-    assert read_spec(folder).eos_tokens == (7, 8)
+    assert read_spec(folder).eos_tokens == (7, 8, 2)
     (folder / "generation_config.json").unlink()
     assert read_spec(folder).eos_tokens == (2,)
 

@@ -1,0 +1,110 @@
+"""Which files of a folder make up the model, and why a folder is not one. Free of torch."""
+
+from pathlib import Path
+
+from npu.config.config_file import ModelError, convert, read_json, unreadable
+
+# Every file besides the weights that decides what the model answers.
+DESCRIPTIONS = (
+    "added_tokens.json",
+    "additional_chat_templates/*.jinja",
+    "chat_template.jinja",
+    "chat_template.json",
+    "config.json",
+    "generation_config.json",
+    "merges.txt",
+    "preprocessor_config.json",
+    "processor_config.json",
+    "special_tokens_map.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+    "vocab.json",
+)
+# In transformers' order of preference. A folder that was saved twice may have several.
+_WEIGHTS = (
+    "model.safetensors",
+    "model.safetensors.index.json",
+    "pytorch_model.bin",
+    "pytorch_model.bin.index.json",
+)
+# ModelScope keeps a file in this subfolder until it has all of it.
+_MODELSCOPE_PARTIAL = "._____temp"
+_PARTIAL_SUFFIXES = (".aria2", ".crdownload", ".incomplete", ".part")
+
+
+def description_files(folder: Path) -> list[str]:
+    # The last * makes glob list a dangling link too.
+    found = (f for each in DESCRIPTIONS for f in folder.glob(f"{each}*") if f.match(each))
+    return sorted(str(file.relative_to(folder)) for file in found)
+
+
+def weight_files(folder: str | Path) -> list[str]:
+    """The names of the files that transformers would load the weights from."""
+    folder = Path(folder)
+    config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
+    present = (name for name in _WEIGHTS if (folder / name).exists())
+    name = str(config.get("transformers_weights") or next(present, _WEIGHTS[0]))
+    if not name.endswith(".index.json"):
+        return [name]
+    weight_map = convert(read_json(folder / name).get("weight_map"), dict[str, str], name)
+    return sorted(set(weight_map.values()))
+
+
+def missing_weights(folder: Path) -> list[str]:
+    return [file for file in weight_files(folder) if not (folder / file).exists()]
+
+
+def require_model(folder: Path, *, for_plan: bool = False) -> None:
+    """Raises ModelError with the cause and the cure. A plan needs no weights."""
+    if not (folder / "config.json").exists() and not (folder / "config.json").is_symlink():
+        raise ModelError(f"model.name: {folder} {_instead_of_a_model(folder)}")
+    weights = weight_files(folder)
+    for name in (*DESCRIPTIONS, *_WEIGHTS[1::2], *weights):
+        file = folder / name
+        if file.is_symlink() and not file.exists():
+            raise unreadable(file, FileNotFoundError())
+        if partial := _partial_download(folder, name):
+            raise ModelError(
+                f"the download of {file} is unfinished, as {partial.relative_to(folder)} shows; "
+                "run the download again"
+            )
+    if (missing := missing_weights(folder)) and not for_plan:
+        cure = _why_no_weights(folder, weights)
+        raise ModelError(f"model.name: the folder {folder} has no {missing[0]}; {cure}")
+
+
+def _partial_download(folder: Path, name: str) -> Path | None:
+    """aria2 writes under the final name. Other tools' leftovers count only if that is missing."""
+    marks = [folder / f"{name}{suffix}" for suffix in _PARTIAL_SUFFIXES]
+    marks.append(folder / _MODELSCOPE_PARTIAL / name)
+    if (folder / name).exists():
+        marks = [folder / f"{name}.aria2"]
+    return next((mark for mark in marks if mark.exists()), None)
+
+
+def _instead_of_a_model(folder: Path) -> str:
+    if folder.name.startswith("models--"):
+        hub_id = folder.name.removeprefix("models--").replace("--", "/")
+        snapshot = max(folder.glob("snapshots/*"), default=folder / "snapshots/COMMIT")
+        return (
+            "is a folder of the hub's cache, which holds every revision; "
+            f"name the hub id {hub_id}, or the snapshot {snapshot}"
+        )
+    if (folder / "adapter_config.json").exists():
+        return f"has no config.json; {_ADAPTER}"
+    if any(folder.glob("*.gguf")):
+        return "holds GGUF files, which Vigil does not read; use the model's safetensors release"
+    if inner := sorted([*folder.glob("*/config.json"), *folder.glob("*/*/config.json")]):
+        return f"has no config.json; name a folder that has one, such as {inner[-1].parent}"
+    return "has no config.json; name the folder that the model was saved to, or download it again"
+
+
+_ADAPTER = "it holds a LoRA adapter, so merge that into its base model (peft's merge_and_unload)"
+
+
+def _why_no_weights(folder: Path, weights: list[str]) -> str:
+    if any(folder.glob("adapter_model.*")):
+        return _ADAPTER
+    if weights == [_WEIGHTS[0]] and any(folder.glob("model-*-of-*.safetensors")):
+        return f"it has shards, but not the {_WEIGHTS[1]} that lists them, so download that too"
+    return "download or copy the model again"

@@ -1,0 +1,72 @@
+"""Fixes which model a tree serves, and lets each process prove that it has that one.
+
+The supervisor reads every file once and pins its digest and stamp. A later check compares stamps,
+and reads a file only if its stamp has changed. So a restart does not slow with the model's size.
+"""
+
+import hashlib
+from collections.abc import Iterable
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from npu.config.folder import description_files
+from npu.config.spec import ModelError, ModelSpec
+from npu.weights.digest import Stamp, read_description
+
+
+class ModelChanged(ModelError):
+    def __init__(self, path: Path, how: str = "has changed") -> None:
+        super().__init__(
+            f"{path} {how} since the server started; undo that, "
+            "or restart the server to serve the new model"
+        )
+
+
+def pin_descriptions(model: ModelSpec) -> ModelSpec:
+    """Pins the config and tokenizer files. The weights follow, since they may not be here yet."""
+    folder = Path(model.folder)
+    files = {name: read_description(folder / name) for name in description_files(folder)}
+    return replace(model, descriptions=files)
+
+
+def require_descriptions(model: ModelSpec) -> None:
+    """Raises ModelError unless the config and tokenizer files are the pinned ones."""
+    if not (pinned := model.descriptions):
+        return
+    folder = Path(model.folder)
+    present = set(description_files(folder))
+    for name in sorted(present ^ pinned.keys()):
+        raise ModelChanged(folder / name, "was added" if name in present else "was removed")
+    for name in _touched(folder, ((name, each.stamp) for name, each in pinned.items())):
+        if read_description(folder / name).digest != pinned[name].digest:
+            raise ModelChanged(folder / name)
+
+
+def touched_weights(model: ModelSpec) -> list[Path]:
+    """The weight files that were written, replaced or removed since they were pinned."""
+    folder = Path(model.folder)
+    names = _touched(folder, ((name, each.stamp) for name, each in model.weights.items()))
+    return [folder / name for name in names]
+
+
+def digests(model: ModelSpec) -> dict[str, str]:
+    return {name: each.digest for name, each in (model.descriptions | model.weights).items()}
+
+
+def fingerprint(model: ModelSpec) -> str | None:
+    """The same for every copy of a model, wherever it lies. None until the weights are pinned."""
+    if not model.weights:
+        return None
+    facts = sorted(digests(model).items()), model.int8_at_load
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
+
+
+def _touched(folder: Path, stamps: Iterable[tuple[str, Stamp]]) -> list[str]:
+    def has(name: str, stamp: Stamp) -> bool:
+        try:
+            return Stamp.of(folder / name) == stamp
+        except OSError:
+            return False
+
+    return [name for name, stamp in stamps if not has(name, stamp)]
