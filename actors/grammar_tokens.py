@@ -4,7 +4,9 @@ from pathlib import Path
 
 from llguidance import LLParserLimits, LLTokenizer
 
-from npu.config.spec import ModelSpec
+from npu.config.identity import require_descriptions
+from npu.config.spec import ModelError, ModelSpec
+from npu.config.tokenizer_files import SavedTokenizer
 
 # What the API has checked under these, an engine can build. A verbose error quotes the grammar.
 LIMITS = LLParserLimits(verbose_errors=False)
@@ -13,9 +15,14 @@ LIMITS = LLParserLimits(verbose_errors=False)
 def grammar_tokenizer(model: ModelSpec) -> LLTokenizer:
     """Its masks are at least as wide as the logits, and end a grammar on the model's EOS tokens.
 
-    Takes a fraction of a second. Raises OSError or ValueError if tokenizer.json cannot be used.
+    Takes a fraction of a second. Raises ValueError if the tokenizer cannot be used.
     """
-    source = (Path(model.folder) / "tokenizer.json").read_text(encoding="utf-8-sig")
+    try:
+        saved = SavedTokenizer(Path(model.folder))
+        source = saved.text("tokenizer.json") or saved.load().to_str()
+        require_descriptions(model, only=("tokenizer.json", "vocab.json", "merges.txt"))
+    except ModelError as error:
+        raise ValueError(str(error)) from None
     # Each call keeps the GIL, so other threads get a turn between the two.
     bare = LLTokenizer(source, model.text.vocab, list(model.eos_tokens) or None, slices=[])
     return bare.with_slices(LLTokenizer.general_slices())

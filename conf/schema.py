@@ -26,6 +26,7 @@ class Table(Struct, frozen=True, forbid_unknown_fields=True):
 
 class ModelConf(Table, frozen=True):
     name: Name
+    revision: Name | None = None
     served_name: Name | Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
     device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"

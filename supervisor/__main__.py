@@ -45,7 +45,7 @@ def main() -> int:
     from actors.planning.fit import require_fit
     from actors.planning.report import describe
     from actors.topology import build_tree
-    from npu.config.hub import locate, missing_weights
+    from npu.config.hub import locate
     from supervisor.admin.listeners import CannotListen, listen
     from supervisor.commands.serve import serve
     from supervisor.tree.spec import draw
@@ -55,17 +55,18 @@ def main() -> int:
         with logs.held_back():
             conf = load_conf(flags)
             logs.configure("supervisor", conf.log.format)
-        folder = locate(conf.model.name, for_plan=flags.check)
+        folder = locate(conf.model.name, conf.model.revision, for_plan=flags.check)
         model = model_for(conf, folder, for_plan=flags.check)
         if flags.check:
+            from supervisor.commands.model_check import check_files
+
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(encoding="utf-8")  # as TOML must be, whatever the locale
             on_cards = bool(conf.memory.cards_mb)
             print(*draw(build_tree(conf, model)), sep="\n")
             print(*describe(conf, model, on_cards=on_cards), sep="\n")
-            if missing := missing_weights(folder):
-                print(f"weight files that are not here yet: {len(missing)}, such as {missing[0]}")
             require_fit(conf, model, on_cards=on_cards)
+            print(*check_files(conf, model), sep="\n")
             print("", render(conf), sep="\n")
             return 0
         require_fit(conf, model)

@@ -6,6 +6,7 @@ import time
 from actors.api.errors import Fault
 from actors.api.health.audit import Auditor
 from actors.api.health.blame import Blame
+from actors.api.health.model_guard import wait_for_pinned_files
 from actors.api.health.supervisor_watch import SupervisorWatch
 from actors.api.http.app import make_app
 from actors.api.http.routes import Routes
@@ -23,6 +24,7 @@ from actors.api.telemetry.reports import Reports, request_names
 from actors.api.telemetry.request_stats import RequestStats
 from actors.args import ApiArgs
 from actors.messages import Collected, Failed, Segment, StatusReport, ToApi, Tokens
+from npu.config.identity import require_descriptions
 from npu.config.spec import ModelError
 from supervisor.admin.listeners import CannotListen, tls_context
 from supervisor.ipc.messages import MOST_NAMES, Census, Down, Leaving, Load, Notice, Up
@@ -52,6 +54,7 @@ class Api(Actor):
 
     async def start(self) -> None:
         context, args, model = self.context, self._args, self._args.model
+        await wait_for_pinned_files(context, args)
         try:
             tokenizer = await asyncio.to_thread(
                 ChatTokenizer,
@@ -61,6 +64,7 @@ class Api(Actor):
                 args.chat_template,
             )
             rules = await asyncio.to_thread(ModelRules.of, model, args.api.max_images)
+            await asyncio.to_thread(require_descriptions, model)  # still, now that they are read
             tls = await asyncio.to_thread(tls_context, "api", args.api.tls_cert, args.api.tls_key)
         except (TokenizerError, ModelError, CannotListen) as error:
             raise CannotStart(str(error)) from None

@@ -32,6 +32,7 @@ from actors.messages import (
 )
 from actors.stopwatch import Stopwatch
 from actors.transfer.client import StoreError, Stores
+from actors.weight_watch import watch_weights
 from npu.config.spec import ModelError
 from npu.models.resolution import Resolution
 from npu.multimodal.layout import UnusableSize
@@ -97,6 +98,7 @@ class Encoder(Actor):
         await self._worker.run(self._runner.warm_up, self.context.warming_up)
         log.info("%s", self._runner.description)
         self.context.spawn(self._encode_in_turn())
+        self.context.spawn(watch_weights(self._runner.watch, self._worker))
 
     def receive(self, message: ToEncoder, sender: Identity, link: Link) -> None:
         match message:

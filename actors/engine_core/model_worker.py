@@ -8,6 +8,7 @@ from functools import partial
 from actors.args import EngineArgs
 from actors.engine_core.kv_transfer.mover import Mover
 from actors.engine_core.kv_transfer.resharding import HeadSlice, split
+from actors.weight_watch import watch_weights
 from npu.batch import Steps
 from npu.config.spec import ModelError
 from npu.distributed.group import Group, share_threads
@@ -56,6 +57,7 @@ class ModelWorker:
             self.runner = await self.worker.run(load, self._context.loading)
         except ModelError as error:
             raise CannotStart(str(error)) from None
+        self._context.spawn(watch_weights(self.runner.watch, self.worker))
         head_bytes = args.model.kv_bytes_per_token // args.model.text.kv_heads
         self.mover = Mover(self.runner, self.worker, _pieces(args), head_bytes, args.chunk_tokens)
 

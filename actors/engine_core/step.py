@@ -6,6 +6,7 @@ from typing import TypeVar
 
 from actors.failure_streak import Unsound
 from npu.batch import Chunk, SampledToken, Sampling
+from npu.config.spec import ModelError
 from supervisor.runtime.fault_injection import Faults
 
 T = TypeVar("T")
@@ -20,6 +21,8 @@ def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome]
     """An outcome for each chunk, or the error of the step as a whole."""
     try:
         draws = model(chunks)
+    except ModelError:
+        raise  # the weights have changed, so no later step could succeed
     except Exception as error:
         return error
     drawn = iter(draws)

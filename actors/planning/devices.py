@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from conf.loader import ConfError
 from conf.schema import Conf, EngineStageConf
+from npu.config.identity import read_descriptions
 from npu.config.spec import DeviceKind, DType, ModelSpec, read_spec
 from npu.platform.kinds import KINDS
 from npu.platform.survey import Card, choose_device, survey
@@ -31,6 +32,7 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
 
     It asks the cards, unless the conf describes them and they may be in another machine.
     """
+    descriptions = read_descriptions(Path(folder))  # first, so that a later edit cannot pass
     asked, model = conf.model, read_spec(folder, conf.model.dtype, conf.model.processor)
     _check_environments(conf)
     is_remote = conf.cluster.ray_address is not None and asked.device in KINDS
@@ -46,6 +48,7 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
     dtype = dtype_on(kind, cards, asked.dtype, model.dtype)
     return replace(
         model,
+        descriptions=descriptions,
         dtype=dtype,
         device=cast(DeviceKind, kind),
         card_bytes=tuple(card.memory_bytes for card in cards),

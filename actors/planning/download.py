@@ -1,20 +1,24 @@
-"""Gets the model onto a host, and checks that every host has the same one."""
+"""Gets the model onto a host, pins its files, and checks that every host has the same ones."""
 
 import asyncio
 import dataclasses
-import hashlib
 import logging
 import threading
+import time
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 from msgspec.structs import replace
 
 from actors.args import EncoderArgs, EngineArgs
 from conf.schema import Conf
-from npu.config import hub
-from npu.config.spec import ModelError, weight_files
+from npu.config import hub, identity
+from npu.config.spec import ModelError, ModelSpec, weight_files
 from npu.platform.threads import worker_env
+from npu.weights.digest import Content, read_weights
 from supervisor.cluster.messages import Welcome
 from supervisor.runtime.actor import CannotStart
 from supervisor.runtime.clock import AwakeClock
@@ -23,20 +27,26 @@ from supervisor.tree.spec import ActorSpec
 
 log = logging.getLogger(__name__)
 
-_DESCRIPTIONS = ("config.json", "tokenizer.json", "*processor_config.json")
-# To read a large model whole would take minutes.
-_SAMPLES, _SAMPLE_BYTES = 64, 16 << 10
+T = TypeVar("T")
+
+_READERS = 8
+_REPORT_INTERVAL_S = 5.0
+# Requests wait for the news of a crash, so a slow disk must not hold it up.
+_EXPLAIN_S = 0.25
 
 
 class _Wanted(msgspec.Struct):
-    # A hub id, or an absolute path.
+    # A hub id with its commit, or an absolute path.
     name: str
-    fingerprint: dict[str, str]
+    revision: str | None
+    digests: dict[str, str]
     download_timeout_s: float
 
 
 class _Facts(msgspec.Struct):
     folder: str
+    weights: dict[str, Content]
+    descriptions: dict[str, Content]
     # Thread counts follow that host's cores.
     variables: dict[str, str]
 
@@ -44,18 +54,28 @@ class _Facts(msgspec.Struct):
 class ModelProvision:
     """The supervisor's side. `provide` is the agent's."""
 
-    def __init__(self, conf: Conf, folder: Path) -> None:
+    def __init__(self, conf: Conf, model: ModelSpec) -> None:
         self._conf = conf
         self._own_variables = worker_env()
-        on_hub = not Path(conf.model.name).expanduser().is_dir()
-        name = conf.model.name if on_hub else str(folder.absolute())
-        wanted = _Wanted(name, _fingerprint(name, folder), conf.supervisor.download_timeout_s)
+        path, timeout_s = Path(conf.model.name).expanduser(), conf.supervisor.download_timeout_s
+        if model.revision and not path.is_dir():
+            wanted = _Wanted(conf.model.name, model.revision, {}, timeout_s)
+        else:
+            # Each host follows its own links, so the path goes as the conf has it.
+            name = str(path.absolute()) if path.is_dir() else model.folder
+            wanted = _Wanted(name, None, identity.digests(model), timeout_s)
         self.welcome = Welcome(f"{__name__}:{provide.__name__}", msgspec.msgpack.encode(wanted))
 
     def adapt(self, spec: ActorSpec, facts: bytes) -> ActorSpec:
         there, args = msgspec.msgpack.decode(facts, type=_Facts), spec.args
         if isinstance(args, EncoderArgs | EngineArgs):
-            args = replace(args, model=replace(args.model, folder=there.folder))
+            model = replace(
+                args.model,
+                folder=there.folder,
+                descriptions=there.descriptions,
+                weights=_with_stamps(args.model.weights, there.weights),
+            )
+            args = replace(args, model=model)
         stage = self._conf.stages.get(spec.role)
         ours = self._own_variables.items() - (stage.env if stage else {}).items()
         kept = dict(each for each in spec.environment.variables if each not in ours)
@@ -67,59 +87,104 @@ class ModelProvision:
 async def provide(args: bytes, clock: AwakeClock) -> bytes:
     wanted = msgspec.msgpack.decode(args, type=_Wanted)
     name, allowance_s = wanted.name, wanted.download_timeout_s
+
+    def require_same(found: dict[str, Content], names: set[str]) -> None:
+        for file in sorted(names & wanted.digests.keys()):
+            here, digest = found[file].digest if file in found else "missing", wanted.digests[file]
+            if here != digest:
+                raise ModelError(
+                    f"its model {name} is not the supervisor's: "
+                    f"{file} is {here[:12]} here, not {digest[:12]}"
+                )
+
     try:
         async with clock.timeout(allowance_s):
-            folder = await in_background("locate", lambda: hub.locate(name))
-            found = await in_background("fingerprint", lambda: _fingerprint(name, folder))
-        for part, digest in wanted.fingerprint.items():
-            if (here := found.get(part, "missing")) != digest:
-                raise ModelError(
-                    f"its model {name} is not the supervisor's: {part} is {here} here, not {digest}"
-                )
+            folder = await in_background("locate", lambda: hub.locate(name, wanted.revision))
+            descriptions = await in_background("read", lambda: identity.read_descriptions(folder))
+        require_same(descriptions, set(descriptions))
         if hub.missing_weights(folder):
             log.info("downloading the weights of %s", name)
             await download(name, folder, clock, allowance_s)
+        weights = await _read_all(folder, clock, allowance_s)
+        require_same(descriptions | weights, set(wanted.digests))
     except TimeoutError:
         raise CannotStart(f"the files of {name} were not read in {allowance_s:g} s") from None
     except (ModelError, OSError) as error:
         raise CannotStart(str(error)) from None
-    return msgspec.msgpack.encode(_Facts(str(folder), worker_env()))
+    return msgspec.msgpack.encode(_Facts(str(folder), weights, descriptions, worker_env()))
 
 
 async def download(name: str, folder: Path, clock: AwakeClock, allowance_s: float) -> None:
     """Raises ModelError, also after `allowance_s` without progress."""
+    stalled = (
+        f"the download of {name} made no progress for {allowance_s:g} s "
+        "(supervisor.download_timeout_s)"
+    )
+    await _while_moving(partial(hub.fetch_weights, name, folder), clock, allowance_s, stalled)
+
+
+async def pin_weights(model: ModelSpec, clock: AwakeClock, allowance_s: float) -> None:
+    """Fills in `model.weights`, which every actor's spec shares. Raises ModelError."""
+    if not model.weights:
+        model.weights.update(await _read_all(Path(model.folder), clock, allowance_s))
+
+
+async def explain_crash(model: ModelSpec, cause: str) -> str:
+    """A process gets SIGBUS, and no word of why, when a file that it has mapped is cut short."""
+    if "SIGBUS" not in cause:
+        return cause
+    looking = in_background("stat", partial(identity.touched_weights, model))
+    await asyncio.wait([looking], timeout=_EXPLAIN_S)
+    if looking.done() and (touched := looking.result()):
+        return f"{cause}: {identity.ModelChanged(touched[0])}"
+    return cause
+
+
+def _with_stamps(pinned: dict[str, Content], there: dict[str, Content]) -> dict[str, Content]:
+    """A file with other content keeps the supervisor's stamp, so the worker will refuse it."""
+    same = (name for name in pinned if name in there and there[name].digest == pinned[name].digest)
+    return pinned | {name: there[name] for name in same}
+
+
+async def _read_all(folder: Path, clock: AwakeClock, allowance_s: float) -> dict[str, Content]:
+    """This also brings the files into the page cache, where the workers then find them."""
+    names = await in_background("list", partial(weight_files, folder))
+    found: dict[str, Content] = {}
+    readers, reported_at = asyncio.Semaphore(_READERS), time.monotonic()
+
+    async def read(name: str) -> None:
+        nonlocal reported_at
+        stalled = f"the reading of {folder / name} made no progress for {allowance_s:g} s"
+        async with readers:
+            work = partial(read_weights, folder / name)
+            found[name] = await _while_moving(work, clock, allowance_s, stalled)
+        if time.monotonic() - reported_at >= _REPORT_INTERVAL_S:
+            reported_at = time.monotonic()
+            log.info("read %d of %d weight files for the fingerprint", len(found), len(names))
+
+    try:
+        async with asyncio.TaskGroup() as group:
+            for name in names:
+                group.create_task(read(name))
+    except ExceptionGroup as errors:
+        raise errors.exceptions[0] from None
+    return {name: found[name] for name in names}
+
+
+async def _while_moving(
+    work: Callable[[Callable[[], None]], T], clock: AwakeClock, allowance_s: float, stalled: str
+) -> T:
+    """Runs `work` on a thread. It must call its argument at least every `allowance_s`."""
     moved = threading.Event()
-    fetching = in_background("download", lambda: hub.fetch_weights(name, folder, moved.set))
+    running = in_background("model files", lambda: work(moved.set))
     moved_at = clock.now()
     try:
-        while not fetching.done():
-            await asyncio.wait([fetching], timeout=0.25)
+        while not (await asyncio.wait([running], timeout=0.25))[0]:
             if moved.is_set():
                 moved.clear()
                 moved_at = clock.now()
             elif clock.now() - moved_at > allowance_s:
-                raise ModelError(
-                    f"the download of {name} made no progress for {allowance_s:g} s "
-                    "(supervisor.download_timeout_s)"
-                )
-        fetching.result()
+                raise ModelError(stalled)
+        return running.result()
     finally:
-        fetching.cancel()
-
-
-def _fingerprint(name: str, folder: Path) -> dict[str, str]:
-    if not Path(name).is_absolute():
-        return {"the revision": folder.name}  # the hub's cache names a folder after its commit
-    files = [file for pattern in _DESCRIPTIONS for file in folder.glob(pattern)]
-    whole = {file.name: hashlib.sha256(file.read_bytes()).hexdigest()[:12] for file in files}
-    return whole | {file: _sampled_digest(folder / file) for file in weight_files(folder)}
-
-
-def _sampled_digest(path: Path) -> str:
-    size = path.stat().st_size
-    digest = hashlib.sha256(str(size).encode())
-    with path.open("rb") as file:
-        for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-            file.seek(start)
-            digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()[:12]
+        running.cancel()

@@ -5,14 +5,12 @@ and reads a file only if its stamp has changed. So a restart does not slow with 
 """
 
 import hashlib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from pathlib import Path
-
-from msgspec.structs import replace
 
 from npu.config.folder import description_files
 from npu.config.spec import ModelError, ModelSpec
-from npu.weights.digest import Stamp, read_description
+from npu.weights.digest import Content, Stamp, read_description
 
 
 class ModelChanged(ModelError):
@@ -23,19 +21,18 @@ class ModelChanged(ModelError):
         )
 
 
-def pin_descriptions(model: ModelSpec) -> ModelSpec:
-    """Pins the config and tokenizer files. The weights follow, since they may not be here yet."""
-    folder = Path(model.folder)
-    files = {name: read_description(folder / name) for name in description_files(folder)}
-    return replace(model, descriptions=files)
+def read_descriptions(folder: Path) -> dict[str, Content]:
+    """The config and tokenizer files. Raises ModelError."""
+    return {name: read_description(folder / name) for name in description_files(folder)}
 
 
-def require_descriptions(model: ModelSpec) -> None:
+def require_descriptions(model: ModelSpec, only: Collection[str] | None = None) -> None:
     """Raises ModelError unless the config and tokenizer files are the pinned ones."""
-    if not (pinned := model.descriptions):
+    if not model.descriptions:
         return
     folder = Path(model.folder)
-    present = set(description_files(folder))
+    pinned = {name: each for name, each in model.descriptions.items() if not only or name in only}
+    present = {name for name in description_files(folder) if not only or name in only}
     for name in sorted(present ^ pinned.keys()):
         raise ModelChanged(folder / name, "was added" if name in present else "was removed")
     for name in _touched(folder, ((name, each.stamp) for name, each in pinned.items())):

@@ -45,7 +45,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     kernels: str = "auto"
     int8_at_load: bool = False
     on_self_test_failure: Literal["fall_back", "refuse"] = "fall_back"
-    # The files that the tree is pinned to, by name (npu/config/identity.py).
+    # The files that the tree is pinned to, by name (npu/config/identity.py). The weights may
+    # still be downloading when the tree starts, so they are filled in before the first worker does.
     descriptions: dict[str, Content] = {}
     weights: dict[str, Content] = {}
 

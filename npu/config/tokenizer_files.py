@@ -1,6 +1,7 @@
 """Reads a model's tokenizer files as transformers does, which would load torch."""
 
 import json
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -60,19 +61,18 @@ class SavedTokenizer:
         listed = map(_spelling, extra if isinstance(extra, list) else [])
         return [*self.named_tokens().values(), *filter(None, listed)]
 
+    def added_tokens(self) -> dict[int, str]:
+        listed = {id: token.content for id, token in self._listed_tokens().items()}
+        return listed | {token.id: token.content for token in self._ids.added_tokens}
+
     def end_token(self) -> int | None:
-        """The id of eos_token. The tokenizer is not built, which would take the supervisor 1 s."""
+        """The id of eos_token. The tokenizer is not built, which is slow for a large one."""
         if (spelling := self.named_tokens().get("eos_token")) is None:
             return None
-        try:
-            saved = msgspec.json.decode(self.text("tokenizer.json") or "{}", type=_Ids)
-        except msgspec.DecodeError as error:
-            raise self._invalid("tokenizer.json", error) from None
-        added = {token.content: id for id, token in self._listed_tokens().items()}
-        added |= {token.content: token.id for token in saved.added_tokens}
-        if spelling in added:
-            return added[spelling]
-        vocab = msgspec.json.decode(saved.model.vocab) or self.json("vocab.json")
+        for id, token in self.added_tokens().items():
+            if token == spelling:
+                return id
+        vocab = msgspec.json.decode(self._ids.model.vocab) or self.json("vocab.json")
         if isinstance(vocab, list):  # a Unigram model lists its pieces with their scores
             vocab = {piece: id for id, (piece, _) in enumerate(vocab)}
         found: int | None = vocab.get(spelling)
@@ -120,6 +120,13 @@ class SavedTokenizer:
         if not isinstance(value, dict):
             raise ModelError(f"{self._folder / name} does not hold a JSON object")
         return value
+
+    @cached_property
+    def _ids(self) -> _Ids:
+        try:
+            return msgspec.json.decode(self.text("tokenizer.json") or "{}", type=_Ids)
+        except msgspec.DecodeError as error:
+            raise self._invalid("tokenizer.json", error) from None
 
     def _from_merges(self) -> Tokenizer:
         """A byte-level BPE tokenizer, as GPT-2's and Qwen's slow classes save it."""

@@ -53,6 +53,7 @@ class LanguageRunner:
             weights = Checkpoint(spec, tick, without=spec.vision_tensors)
             model = self._model = Decoder(spec, shard, weights, opened)
             weights.finish()
+            self.watch = weights.watch
             ranks.run_on(opened)
             self._forward = Forward(model, opened, ranks, num_blocks, self._steps)
             self._head = Head(model.head, opened, ranks, widths)
@@ -106,7 +107,12 @@ class LanguageRunner:
         with turn, self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard:
             if longest > self._text.max_positions:
                 raise ValueError(f"{longest} tokens exceed the model's {self._text.max_positions}")
-            return self._head(self._forward(chunks, rows, wanted), chunks)
+            hidden = self._forward(chunks, rows, wanted)
+            if self._ranks.rank:
+                self.watch.check()  # a follower can fail the step only before its last collective
+            draws = self._head(hidden, chunks)
+            self.watch.check()
+            return draws
 
     def read_kv(
         self, blocks: Sequence[int], start: int, end: int, heads: range | None = None

@@ -70,6 +70,7 @@ class VisionRunner:
             weights = Checkpoint(spec, tick, only=spec.vision_tensors)
             self._tower = build_tower(spec, weights, self._backend)
             weights.finish()
+        self.watch = weights.watch
         self.description = self._backend.description
 
     def warm_up(self) -> None:
@@ -119,4 +120,5 @@ class VisionRunner:
         with self._guard, self._backend.turn(TimeSlice.BRIEF):
             spans = [self._tower(pixels).to(self._dtype) for pixels in views]
             rows = self._backend.download(spans[0] if len(spans) == 1 else torch.cat(spans))
+        self.watch.check()
         return rows.view(torch.uint8).flatten().numpy().data

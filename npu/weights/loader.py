@@ -125,6 +125,8 @@ class Checkpoint:
             more = f" and {len(others)} more" if others else ""
             raise ModelError(f"the checkpoint has {first}{more}, which config.json does not imply")
         self.watch.check()
+        if self._spec.device != "cpu":
+            self.watch.cache = None  # the card has its own copy
         self._report()
 
     def _is_gptq(self, name: str) -> bool:

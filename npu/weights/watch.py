@@ -27,7 +27,11 @@ class OpenFile:
 
     def check(self, tick: Tick, *, was_read: bool) -> None:
         """`was_read` says that a result depends on what the file held since the last check."""
-        if (now := Stamp.of(self.fd)) == self.stamp:
+        try:
+            now = Stamp.of(self.fd)
+        except OSError as error:  # on NFS, another host can remove a file that is open here
+            raise ModelChanged(self.path, f"was lost ({error.strerror})") from None
+        if now == self.stamp:
             return
         # Even if it has the right bytes now, it may have had others in between.
         is_suspect = was_read and now.modified_ns != self.stamp.modified_ns
@@ -62,11 +66,16 @@ class CacheFiles:
                 os.read(self._events, 1 << 20)
             except BlockingIOError:
                 return
+        if path := self.changed():
+            raise ModelError(f"{path}, in the weight cache, has changed while in use")
+
+    def changed(self) -> Path | None:
         for path, mapped in self._stamps.items():
             with suppress(FileNotFoundError):  # a removed file stays mapped as it was
                 now = Stamp.of(path)
                 if now.inode == mapped.inode and now.modified_ns != mapped.modified_ns:
-                    raise ModelError(f"{path}, in the weight cache, has changed while in use")
+                    return path
+        return None
 
 
 class Watch:
@@ -81,6 +90,15 @@ class Watch:
     def add(self, file: OpenFile, mapping: object) -> None:
         """`file` is watched for as long as any tensor keeps its `mapping` alive."""
         self._files.append((weakref.ref(mapping), file))
+
+    def is_touched(self) -> bool:
+        """Whether `check` has anything to look into. Any thread may ask."""
+        files = (file for mapping, file in self._files if mapping() is not None)
+        try:
+            touched = any(Stamp.of(file.fd) != file.stamp for file in files)
+        except OSError:
+            return True
+        return touched or bool(self._failure or (self.cache and self.cache.changed()))
 
     def check(self, *, was_read: bool = True) -> None:
         """Call it after computing a result and before using it. Once it raises, it always does."""

@@ -231,8 +231,10 @@ async function showStatus() {
   main.classList.remove("stale");
   main.hidden = false;
   $("login").hidden = true;
-  patch($("model"), [new Text(status.title)]);
-  $("about").textContent = `version ${status.version}, up for ${span(status.now - status.began)}`;
+  patch($("model"), [new Text(status.model.name)]);
+  const { revision, fingerprint } = status.model;
+  const identity = `${revision ? `revision ${revision.slice(0, 12)}, ` : ""}fingerprint ${fingerprint ?? "not read yet"}`;
+  $("about").textContent = `${identity}, version ${status.version}, up for ${span(status.now - status.began)}`;
   say(...headline(status));
   patch($("charts"), charts(status));
   patch($("actors"), tree(status));

@@ -5,7 +5,7 @@ import base64
 import hashlib
 import time
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from importlib import resources
 from string import Template
 
@@ -24,10 +24,15 @@ _LONG_POLL_S = 30.0
 
 
 class Status:
-    def __init__(self, supervisor: Supervisor, title: str, charted_role: str) -> None:
-        """The charts show the counters of the actors of `charted_role`."""
+    def __init__(
+        self,
+        supervisor: Supervisor,
+        model: Callable[[], Mapping[str, str | None]],
+        charted_role: str,
+    ) -> None:
+        """`model` gives /admin/model. The charts show the counters of `charted_role`."""
         self._supervisor = supervisor
-        self._title = title
+        self._model = model
         self._charted_role = charted_role
         self._began = time.time()
         # Kept here, so that a page that is opened after a fault still shows it.
@@ -41,6 +46,7 @@ class Status:
     def routes(self) -> list[web.RouteDef]:
         return [
             web.get("/", self._page),
+            web.get("/admin/model", self._identity),
             web.get("/status.json", self._numbers),
             web.get("/stopping.json", self._await_stop),
         ]
@@ -66,11 +72,14 @@ class Status:
         headers = {"Content-Security-Policy": policy, "Cache-Control": "no-cache"}
         return web.Response(text=self._html, content_type="text/html", headers=headers)
 
+    async def _identity(self, request: web.Request) -> web.Response:
+        return json(self._model())
+
     async def _numbers(self, request: web.Request) -> web.Response:
         supervisor = self._supervisor
         return json(
             {
-                "title": self._title,
+                "model": self._model(),
                 "version": __version__,
                 "began": self._began,
                 "now": time.time(),

@@ -5,18 +5,20 @@ import logging
 import platform
 import signal
 import socket
+from functools import partial
 from importlib import metadata
 from pathlib import Path
 
 from aiohttp import web
 
-from actors.planning.download import ModelProvision, download
+from actors.planning.download import ModelProvision, download, explain_crash, pin_weights
 from actors.planning.scaling import Growth
 from actors.topology import API, QUESTIONS, WEIGHTS
 from conf.hosts import is_loopback
 from conf.loader import ConfError, render
 from conf.schema import Conf
 from npu.config import hub
+from npu.config.identity import fingerprint
 from npu.config.spec import ModelSpec
 from npu.platform import cards, errors
 from supervisor import __version__
@@ -32,6 +34,7 @@ from supervisor.process.host import HostAgent
 from supervisor.process.linux import STOP_SIGNALS, raise_file_limit
 from supervisor.process.local_host import LocalHost
 from supervisor.runtime.clock import AwakeClock
+from supervisor.telemetry.background import in_background
 from supervisor.telemetry.incidents import Incidents
 from supervisor.tree.post_mortem import Devices
 from supervisor.tree.reconfigure import Changes
@@ -61,7 +64,9 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
     if placement is None:
         host: HostAgent = LocalHost(clock)
     else:
-        provision = ModelProvision(conf, folder)
+        if not hub.missing_weights(folder):  # a host that joins is compared with them
+            await pin_weights(model, clock, settings.load_timeout_s)
+        provision = ModelProvision(conf, model)
         host = placement.hosts(clock, actors(root), provision, settings.heartbeat_timeout_s)
     supervisor = Supervisor(
         root,
@@ -71,14 +76,19 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
         restart_hung=settings.on_hang == "restart",
         devices=_Cards(host.name),
         incidents=incidents,
+        explain_crash=partial(explain_crash, model),
     )
     changes = Changes(supervisor, growth, settings.drain_s)
     # Beyond loopback it has names that we cannot know, and always a key.
     guard = AdminAuth(
         conf.admin.key, is_loopback if is_loopback(conf.admin.host) else lambda _: True
     )
+
+    def identity() -> dict[str, str | None]:
+        return {"name": name, "revision": model.revision, "fingerprint": fingerprint(model)}
+
     app = make_app(supervisor, QUESTIONS, changes=changes, guard=guard, faults=conf.admin.faults)
-    app.add_routes((status := Status(supervisor, name, "api")).routes())
+    app.add_routes((status := Status(supervisor, identity, "api")).routes())
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await runner.setup()
     await web.SockSite(runner, admin, ssl_context=admin_tls).start()
@@ -88,9 +98,13 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
         log.info(
             "starting %d actors; %s/ shows how far they are", len(supervisor.registry.specs), page
         )
+        for line in await in_background("describe", partial(startup_log.describe_model, model)):
+            log.info("%s", line)
         if hub.missing_weights(folder):
             log.info("downloading the weights of %s; the API is up meanwhile", conf.model.name)
             await download(conf.model.name, folder, clock, settings.download_timeout_s)
+        await pin_weights(model, clock, settings.load_timeout_s)
+        log.info("%s", startup_log.describe_identity(model))
         supervisor.provide(WEIGHTS)
         await startup_log.show_progress(supervisor)
         startup_log.greet(name, url, page, keyed=bool(conf.api.keys))

@@ -129,7 +129,10 @@ class IncarnationRunner:
         elif incarnation.down is None and not (
             ending.refused and self._supervisor.refused(incarnation, ending)
         ):
-            self._supervisor.condemn(incarnation, "crashed", ending.detail)
+            detail, explain = ending.detail, self._supervisor.explain_crash
+            if explain and process.host == self._supervisor.host.name:
+                detail = await explain(detail)
+            self._supervisor.condemn(incarnation, "crashed", detail)
             self._events.add_stack(incarnation.verdict.result(), ending.stack)
 
     async def _lost_link(self, process: Process, cause: str) -> None:

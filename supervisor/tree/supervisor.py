@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from typing import Any
 
 from msgspec.structs import replace
@@ -49,9 +49,12 @@ class Supervisor:
         restart_hung: bool = True,
         devices: Devices | None = None,
         incidents: Incidents | None = None,
+        explain_crash: Callable[[str], Awaitable[str]] | None = None,
     ) -> None:
         self.host = host
         self.clock = clock
+        # Adds to the cause of a crash on this host what only the application can know.
+        self.explain_crash = explain_crash
         self.registry = Registry(root)
         self.policy = restart_policy.RestartPolicy(root, intensity)
         self.monitors = Monitors(root, self.registry.all_replica_sets)

@@ -112,6 +112,8 @@ async def hub(tiny_model, tmp_path):
         state.calls.append((request.method, request.path))
         if "/test/tiny" not in request.path:
             return web.Response(status=404, headers={"X-Error-Code": "RepoNotFound"})
+        if "/absent" in request.path:
+            return web.Response(status=404, headers={"X-Error-Code": "RevisionNotFound"})
         if "/tree/" in request.path:
             entries = ({"path": name, "size": len(data)} for name, data in files.items())
             return web.json_response([{"type": "file", "oid": "0", **each} for each in entries])
@@ -135,7 +137,8 @@ async def hub(tiny_model, tmp_path):
 
 async def test_weights_are_fetched_once_while_the_api_is_up_and_never_again(hub, session):
     weights = ("GET", f"/test/tiny/resolve/{COMMIT}/model.safetensors")
-    with Server("model.name=test/tiny", env=hub.env, wait=False) as server:
+    tagged = ("model.name=test/tiny", "model.revision=v2")
+    with Server(*tagged, env=hub.env, wait=False) as server:
         await until(lambda: weights in hub.calls)
         early = send(session, server, chat())
         for path, status in (("/health", 200), ("/v1/models", 200), ("/ready", 503)):
@@ -147,6 +150,9 @@ async def test_weights_are_fetched_once_while_the_api_is_up_and_never_again(hub,
         await asyncio.to_thread(server.wait_ready)
         assert "model.safetensors: 100%" in server.log()
         assert hub.calls.count(weights) == 1
+        model = server.admin("/admin/model")
+        assert (model["name"], model["revision"]) == ("test/tiny", COMMIT)
+        assert ("GET", "/api/models/test/tiny/revision/v2") in hub.calls
         assert not [path for _, path in hub.calls if path.endswith((".onnx", ".bin"))]
 
         hub.calls.clear()
@@ -155,8 +161,12 @@ async def test_weights_are_fetched_once_while_the_api_is_up_and_never_again(hub,
             os.kill(server.actors()[name]["pid"], 9)
         await healed(server, before, "api-0", "encoder-0", "decode-0")
         await succeeds(session, server)
-    result = await asyncio.to_thread(run, "--check", "--set", "model.name=test/tiny", env=hub.env)
+    flags = ("--check", "--set", "model.name=test/tiny", "--revision")
+    result = await asyncio.to_thread(run, *flags, "v2", env=hub.env)
     assert (result.returncode, hub.calls) == (0, [])
+    assert f"has the fingerprint {model['fingerprint']}" in result.stdout
+    result = await asyncio.to_thread(run, *flags, "absent", env=hub.env)
+    assert "model.revision: test/tiny has no branch, tag or commit absent" in result.stderr
 
 
 async def test_a_download_that_stands_still_names_the_limit(hub):

@@ -1,6 +1,5 @@
 """What the served model decides about a request: its bounds, and its own defaults."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Self
@@ -8,7 +7,8 @@ from typing import Annotated, Self
 import msgspec
 from msgspec import Meta
 
-from npu.config.spec import ModelError, ModelSpec
+from npu.config.config_file import convert, read_json
+from npu.config.spec import ModelSpec
 from npu.models.resolution import Resolution
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
@@ -48,10 +48,4 @@ class ModelRules:
 
 def _read_defaults(folder: Path) -> Defaults:
     file = folder / "generation_config.json"
-    try:
-        saved = msgspec.convert(json.loads(file.read_bytes()), dict[str, object])
-        return msgspec.convert({k: v for k, v in saved.items() if v is not None}, Defaults)
-    except FileNotFoundError:
-        return Defaults()
-    except (OSError, ValueError, msgspec.ValidationError) as error:
-        raise ModelError(f"cannot use {file}: {error}") from None
+    return convert(read_json(file), Defaults, f"cannot use {file}") if file.exists() else Defaults()

@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from PIL import Image
 from tokenizers import Tokenizer
 
-from npu.config.spec import ModelError, ModelSpec
+from npu.config.spec import ModelSpec
+from npu.config.tokenizer_files import SavedTokenizer
 from npu.models.idefics3.config import Idefics3VisionSpec
 from npu.models.idefics3.tiling import Tiling
 from npu.multimodal.layout import ImageLayout
@@ -28,13 +29,7 @@ class Idefics3Images:
     ) -> None:
         self._tick = tick
         self._rendering = vision.rendering
-        path = Path(spec.folder) / "tokenizer.json"
-        try:
-            tokenizer = Tokenizer.from_file(str(path))
-        except Exception as error:  # tokenizers raises nothing narrower
-            raise ModelError(f"cannot read {path}: {error}") from None
-        tokenizer.no_padding()
-        tokenizer.no_truncation()
+        tokenizer = SavedTokenizer(Path(spec.folder)).load()
         # There are few grids, so all are laid out now, and the tokenizer is not kept.
         sides = range(1, vision.resolution.grid(1, 1)[0] + 1)
         grids = [(0, 0), *((rows, columns) for rows in sides for columns in sides)]

@@ -99,7 +99,9 @@ def _version(package: str) -> str:
 
 def _read_model(conf: Conf) -> ModelSpec:
     model = read_spec(
-        locate(conf.model.name, for_plan=True), conf.model.dtype, conf.model.processor
+        locate(conf.model.name, conf.model.revision, for_plan=True),
+        conf.model.dtype,
+        conf.model.processor,
     )
     return msgspec.structs.replace(model, int8_at_load=conf.model.quantization == "int8")
 

@@ -75,6 +75,7 @@ FLAGS = (
     _Flag("--enable-prefix-caching", "engine.prefix_cache", sets=True),
     _Flag("--no-enable-prefix-caching", "engine.prefix_cache", sets=False),
     _Flag("--limit-mm-per-prompt", "api.max_images", _image_limit),
+    _Flag("--revision", "model.revision"),
     _Flag("--chat-template", "model.chat_template"),
 )
 

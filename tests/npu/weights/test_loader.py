@@ -90,7 +90,10 @@ def test_a_large_tensor_shows_progress_while_it_is_read(folder, monkeypatch, cap
     [
         (lambda data: data[:-1], "ends before .* cut short"),
         (lambda data: b"", "cannot read"),
-        (lambda data: b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer.*git lfs pull"),
+        (
+            lambda data: b"version https://git-lfs.github.com/spec/v1\n",
+            "Git LFS pointer.*git lfs pull",
+        ),
         (lambda data: bytes(len(data)), "safetensors header.*Download it again"),
         (lambda data: data.replace(b"[35,22]", b"[35,23]"), "do not suit the shape of a.weight"),
         (lambda data: data.replace(b"[35,22]", b"[35,22}"), "cannot read .*JSON"),

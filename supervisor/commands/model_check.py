@@ -1,0 +1,81 @@
+"""What `--check` finds out about the model's files."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import msgspec
+import uvloop
+
+from actors.api.errors import ApiError
+from actors.api.inputs.model_rules import ModelRules
+from actors.api.inputs.tokenizer.chat import ChatTokenizer
+from actors.api.openai.request.chat import parse_chat
+from actors.planning.download import pin_weights
+from conf.schema import Conf
+from npu.config.folder import missing_weights
+from npu.config.spec import ModelError, ModelSpec
+from npu.config.tokenizer_files import SavedTokenizer
+from npu.platform.survey import NO_AUTOLOAD
+from supervisor.commands.startup_log import describe_identity, describe_model
+from supervisor.runtime.clock import AwakeClock
+
+_CHAT = b'{"messages": [{"role": "user", "content": "Hello"}]}'
+
+
+def check_files(conf: Conf, model: ModelSpec) -> list[str]:
+    """Lines to print. Raises ModelError for whatever in the files would stop a start."""
+    folder = Path(model.folder)
+    lines, missing = describe_model(model), missing_weights(folder)
+    # A plan may be made from the config files alone.
+    if not missing or SavedTokenizer(folder).exists():
+        lines.append(_check_chat(conf, model))
+    if missing:
+        return [*lines, f"weight files that are not here yet: {len(missing)}, such as {missing[0]}"]
+
+    async def pin() -> None:
+        await pin_weights(model, AwakeClock(), conf.supervisor.load_timeout_s)
+
+    uvloop.run(pin())
+    _check_tensors(model, conf.supervisor.load_timeout_s)
+    return [*lines, describe_identity(model)]
+
+
+def _check_chat(conf: Conf, model: ModelSpec) -> str:
+    tokenizer = ChatTokenizer(
+        model.folder, model.image_placeholder, model.image_frame, conf.model.chat_template
+    )
+    if tokenizer.info["chat_template"] is None:
+        return "chat template: none, so only /v1/completions works; model.chat_template gives one"
+    try:
+        request = parse_chat(_CHAT, ModelRules.of(model))
+        [tokens] = tokenizer.encode_chat(request, model.text.max_positions)
+    except ApiError as error:
+        raise ModelError(f"the chat template cannot render a user's message: {error}") from None
+    if max(tokens) >= model.text.vocab:
+        raise ModelError(
+            f"a chat has the token {max(tokens)}, but config.json's vocab_size is "
+            f"{model.text.vocab}; the tokenizer is another model's, or has tokens that were added "
+            "without resize_token_embeddings"
+        )
+    return f"chat template: the message 'Hello' becomes {len(tokens)} tokens"
+
+
+def _check_tensors(model: ModelSpec, timeout_s: float) -> None:
+    try:
+        result = subprocess.run(
+            [sys.executable, "-P", "-m", "npu.weights.dry_run"],
+            input=msgspec.msgpack.encode(model),
+            capture_output=True,
+            timeout=timeout_s,
+            env=os.environ | NO_AUTOLOAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+        )
+    except subprocess.TimeoutExpired:
+        limit = f"{timeout_s:g} s (supervisor.load_timeout_s)"
+        raise ModelError(f"the tensors were not checked within {limit}") from None
+    if result.returncode:
+        cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+        raise ModelError(f"the tensors could not be checked: {cause or result.returncode}")
+    if finding := result.stdout.decode(errors="replace").strip():
+        raise ModelError(finding)

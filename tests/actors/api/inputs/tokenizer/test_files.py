@@ -1,0 +1,107 @@
+"""The tokenizer and the template are those that transformers takes from the same folder."""
+
+import json
+import shutil
+
+import pytest
+from tokenizers import Tokenizer
+from transformers import AutoTokenizer, ProcessorMixin
+
+from actors.api.inputs.tokenizer.files import TokenizerFiles
+from actors.grammar_tokens import grammar_tokenizer
+from bench.checkpoints import builders
+from bench.checkpoints.builders import edit_json
+from npu.config.spec import read_spec
+
+TEXT = "<|im_start|>user\nIt's 2024:\n\n 1. 图片 <tool_call>e\u0301</tool_call><|im_end|>"
+
+
+@pytest.fixture(scope="module")
+def original(tmp_path_factory):
+    return builders.qwen2(tmp_path_factory.mktemp("original"))
+
+
+@pytest.fixture
+def folder(original, tmp_path):
+    return shutil.copytree(original, tmp_path / "model")
+
+
+def as_a_slow_tokenizer_saves_it(folder):
+    Tokenizer.from_file(str(folder / "tokenizer.json")).model.save(str(folder))
+    (folder / "tokenizer.json").unlink()
+
+
+def forget_the_added_tokens(folder):
+    settings = json.loads((file := folder / "tokenizer_config.json").read_text())
+    listed = settings.pop("added_tokens_decoder")
+    file.write_text(json.dumps(settings))
+    return {token["content"]: int(id) for id, token in listed.items()}
+
+
+def with_added_tokens_json(folder):
+    as_a_slow_tokenizer_saves_it(folder)
+    (folder / "added_tokens.json").write_text(json.dumps(forget_the_added_tokens(folder)))
+
+
+def with_a_start_token(folder):
+    as_a_slow_tokenizer_saves_it(folder)
+    edit_json(folder / "tokenizer_config.json", add_bos_token=True, bos_token="<|endoftext|>")
+
+
+def with_an_old_map(folder):
+    (folder / "special_tokens_map.json").write_text('{"eos_token": "<|endoftext|>"}')
+
+
+def with_an_old_map_that_counts(folder):
+    forget_the_added_tokens(folder)
+    with_an_old_map(folder)
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        as_a_slow_tokenizer_saves_it,
+        with_added_tokens_json,
+        with_a_start_token,
+        with_an_old_map,
+        with_an_old_map_that_counts,
+    ],
+)
+def test_the_tokens_and_the_end_token_are_transformers(folder, change):
+    change(folder)
+    edit_json(folder / "config.json", eos_token_id=None)
+    edit_json(folder / "generation_config.json", eos_token_id=None)
+    files, theirs = TokenizerFiles(folder), AutoTokenizer.from_pretrained(folder)
+    assert files.tokenizer(None).encode(TEXT).ids == theirs(TEXT).input_ids
+    assert files.named_tokens()["eos_token"] == theirs.eos_token
+    assert (spec := read_spec(folder)).eos_tokens == (theirs.eos_token_id,)
+    words = theirs("the weather", add_special_tokens=False).input_ids
+    assert grammar_tokenizer(spec).decode_str(words) == "the weather"
+
+
+def test_the_template_is_transformers_choice_among_all_that_a_folder_has(folder):
+    def assert_alike():
+        files = TokenizerFiles(folder)
+        of_tokenizer = AutoTokenizer.from_pretrained(folder).get_chat_template()
+        of_processor = ProcessorMixin.get_processor_dict(folder)[0].get("chat_template")
+        assert files.chat_template(vision=False) == of_tokenizer
+        assert files.chat_template(vision=True) == (of_processor or of_tokenizer)
+
+    assert_alike()
+    (folder / "chat_template.jinja").write_bytes(b"saved\r\non Windows")
+    assert_alike()
+    (folder / "chat_template.json").write_text('{"chat_template": "of the processor"}')
+    assert_alike()
+    (folder / "processor_config.json").write_text('{"chat_template": "in its config"}')
+    assert_alike()
+
+
+def test_a_named_template_for_tools_is_found_wherever_it_is_saved(folder):
+    assert TokenizerFiles(folder).tool_template() is None
+    named = [{"name": "default", "template": "plain"}, {"name": "tool_use", "template": "own"}]
+    edit_json(folder / "tokenizer_config.json", chat_template=named)
+    assert TokenizerFiles(folder).tool_template() == "own"
+    AutoTokenizer.from_pretrained(folder).save_pretrained(folder)
+    assert (folder / "additional_chat_templates").is_dir()
+    files = TokenizerFiles(folder)
+    assert (files.chat_template(vision=False), files.tool_template()) == ("plain", "own")
