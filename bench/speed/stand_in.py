@@ -13,6 +13,7 @@ from unittest.mock import patch
 from actors.engine_core.actor import EngineCore
 from npu.batch import Chunk, SampledToken
 from npu.config.spec import ModelSpec
+from npu.weights.watch import Watch
 from supervisor.__main__ import main
 
 # Ordinary words and parts of words, in the usual vocabularies.
@@ -23,6 +24,7 @@ class IdleModel:
     description = "a stand-in that does no work"
 
     def __init__(self, spec: ModelSpec, **_: object) -> None:
+        self.watch = Watch(lambda _: None)
         self._head_bytes = spec.kv_bytes_per_token // spec.text.kv_heads
 
     def warm_up(self) -> None:

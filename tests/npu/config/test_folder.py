@@ -142,7 +142,7 @@ def test_a_folder_that_transformers_loads_gives_its_answer(folder, change):
     prompt = [5, 17, 99, 3]
     logits = AutoModelForCausalLM.from_pretrained(folder)(torch.tensor([prompt])).logits[0, -1]
     runner = LanguageRunner(start(folder), num_blocks=1, tick=len)
-    [draw] = runner.step([Chunk(prompt, 0, [0], Sampling(temperature=0, logprobs=1))])
+    [draw] = runner.step([Chunk(prompt, 0, [0], Sampling())])
     assert draw.token == logits.argmax()
     assert draw.logprob == pytest.approx(logits.log_softmax(0).max().item(), abs=1e-4)
 

@@ -150,7 +150,7 @@ def test_a_damaged_int8_cache_fails_its_worker_and_is_made_again(folder, caplog,
     [file] = digest.cache_home().glob("weights/*/*layers.0.mlp.down_proj*")
     with file.open("r+b") as opened:
         opened.write(b"\x7f" * 8192)
-    with pytest.raises(ModelError, match="down_proj.*in the weight cache, has changed"):
+    with pytest.raises(ModelError, match=r"down_proj.*in the weight cache, has changed"):
         step(runner)
     assert step(language(spec)) == expected
     assert f"{file}, in the weight cache, is damaged" in caplog.text

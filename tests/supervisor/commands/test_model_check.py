@@ -45,7 +45,8 @@ def test_what_would_stop_a_start_stops_the_check(folder, file, changes, words):
 
 
 def test_the_tower_and_quantized_layers_are_checked_too(folder, tiny_model, tmp_path):
-    for sound in (folder, tiny_model, gptq.quantize(folder, tmp_path / "gptq", group_size=32)):
+    quantized, _ = gptq.write_gptq(builders.qwen2(tmp_path / "floats"), tmp_path / "gptq")
+    for sound in (folder, tiny_model, quantized):
         check_tensors(read_spec(sound))
     vision = builders._TOWER | {"out_hidden_size": 128, "intermediate_size": 108}
     edit_json(folder / "config.json", vision_config=vision)
