@@ -1,19 +1,24 @@
-"""An image file as people save it becomes the upright RGB picture that a viewer would show."""
+"""An image file as people save it becomes the upright sRGB picture that a viewer would show."""
 
 import io
+import re
 import struct
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-import numpy as np
+import pillow_heif
 from PIL import ExifTags, Image, UnidentifiedImageError
 from PIL.TiffImagePlugin import TiffImageFile
 
-FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF")
-# Enough for a 50-megapixel phone, or an A4 scan at 600 dpi. Decoding that takes seconds, cannot be
-# interrupted, and keeps the encoder's other images waiting.
-MAX_PIXELS = 51_000_000
-MAX_SIDE = 65_535
+from actors.encoder.colour import Conversion, conversions
+from npu.multimodal.limits import DECODE_BYTES, MAX_PIXELS, MAX_SIDE
+
+FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
+
+pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
+# malloc gives a block of this size back to the system when it is freed. Pillow's default is
+# smaller, and what one large image had freed would then lie idle beside the next.
+Image.core.set_block_size(64 * 2**20)
 
 _Tag = ExifTags.Base
 _UPRIGHT = {
@@ -26,7 +31,11 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
+# Of the turns that reverse the order of the stored rows.
+_LAST_ROW_FIRST = (3, 4, 6, 7)
+_STRIP_PIXELS = 2**19
 _PNG_BIT_DEPTH_OFFSET = 24
+_AV1_FLAGS = re.compile(rb"av1C\x81.(.)", re.S)
 _TOO_LARGE = f"the limit is {MAX_PIXELS:,} pixels, and {MAX_SIDE:,} on a side"
 
 
@@ -44,19 +53,19 @@ def image_size(data: bytes) -> tuple[int, int]:
 
 
 def decode_image(data: bytes) -> Image.Image:
-    """The first frame in RGB: upright, and flattened on white. Raises only BadImage."""
+    """The first frame in sRGB: upright, and flattened on white. Raises only BadImage."""
     with _blaming_the_data():
         image = _open(data)
-        size, turn = _upright_size(image), _UPRIGHT.get(_orientation(image))
+        size, orientation = _upright_size(image), _orientation(image)
         if isinstance(image, TiffImageFile):
-            turn = None  # Pillow turns a TIFF as it loads it.
+            orientation = 1  # Pillow turns a TIFF as it loads it.
         if image.format == "PNG":
             _open(data).verify()  # Loading does not check the pixels' checksums.
             _rescale_colour_key(image, bits=data[_PNG_BIT_DEPTH_OFFSET])
         image.load()
-        image = _on_white(_in_eight_bits(image))
-        if turn is not None:
-            image = image.transpose(turn)
+        steps = conversions(image, data, (strip for _, strip in _strips(image)))
+        if steps or orientation in _UPRIGHT:
+            image = _redrawn(image, steps, orientation)
         if image.size != size:
             raise BadImage(f"the image is damaged: its header says {size}, its data {image.size}")
         return image
@@ -70,7 +79,8 @@ def _blaming_the_data() -> Iterator[None]:
         raise
     except UnidentifiedImageError:
         raise BadImage(
-            "the data is not a JPEG, PNG, WebP, GIF, BMP or TIFF image, or its header is damaged"
+            "the data is not a JPEG, PNG, WebP, AVIF, HEIC, GIF, BMP or TIFF image, "
+            "or its header is damaged"
         ) from None
     except (Image.DecompressionBombError, Image.DecompressionBombWarning):
         raise BadImage(f"the image is too large: {_TOO_LARGE}") from None
@@ -84,7 +94,50 @@ def _open(data: bytes) -> Image.Image:
     width, height = image.size
     if width * height > MAX_PIXELS or max(width, height) > MAX_SIDE:
         raise BadImage(f"the image is too large at {width}x{height}: {_TOO_LARGE}")
+    if width * height > (most := int(DECODE_BYTES / _bytes_per_pixel(image, data))):
+        raise BadImage(
+            f"the image is too large at {width}x{height}: the limit for this kind of "
+            f"{image.format} is {most:,} pixels, and for a JPEG or a PNG {MAX_PIXELS:,}"
+        )
     return image
+
+
+def _bytes_per_pixel(image: Image.Image, data: bytes) -> float:
+    """At the peak of decoding, as measured: the codec's buffers, and Pillow's 4 bytes a pixel."""
+    match image.format:
+        case "WEBP":
+            return 16.5
+        case "HEIF":
+            is_deep, is_subsampled = image.info["bit_depth"] > 8, image.info.get("chroma") == 420
+        case "AVIF":  # Pillow does not pass these on.
+            flags = [ord(each) for each in _AV1_FLAGS.findall(data, 0, data.find(b"mdat"))]
+            is_deep = any(each & 0x40 for each in flags)
+            is_subsampled = all(each & 0x04 for each in flags)
+        case _:  # The worst are a progressive CMYK JPEG, and a 16-bit TIFF of one strip.
+            return 12.5
+    samples = (1.5 if is_subsampled else 3) + image.has_transparency_data
+    return 2 * samples * (2 if is_deep else 1) + len(image.getbands()) + 4
+
+
+def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    """Each strip of whole rows, with the number of its first row."""
+    step = max(_STRIP_PIXELS // image.width, 1)
+    for top in range(0, image.height, step):
+        yield top, image.crop((0, top, image.width, min(top + step, image.height)))
+
+
+def _redrawn(image: Image.Image, steps: list[Conversion], orientation: int) -> Image.Image:
+    """Converts and turns strip by strip, so that all steps together cost one copy."""
+    is_sideways = orientation in _SIDEWAYS
+    result = Image.new("RGB", (image.height, image.width) if is_sideways else image.size, None)
+    for top, strip in _strips(image):
+        at = image.height - top - strip.height if orientation in _LAST_ROW_FIRST else top
+        for step in steps:
+            strip = step(strip)
+        if orientation in _UPRIGHT:
+            strip = strip.transpose(_UPRIGHT[orientation])
+        result.paste(strip, (at, 0) if is_sideways else (0, at))
+    return result
 
 
 def _orientation(image: Image.Image) -> int:
@@ -112,38 +165,3 @@ def _rescale_colour_key(png: Image.Image, bits: int) -> None:
         png.info["transparency"] = key * 255 // (2**bits - 1)
     elif png.mode == "RGB" and bits == 16:
         png.info["transparency"] = tuple(sample >> 8 for sample in key)
-
-
-def _in_eight_bits(image: Image.Image) -> Image.Image:
-    """Scales deep greyscale, which Pillow would clip to nearly all white."""
-    if image.mode != "F" and not image.mode.startswith("I"):
-        return image
-    samples = np.asarray(image)
-    tags = dict(image.tag_v2) if isinstance(image, TiffImageFile) else {}
-    levels = np.nan_to_num(samples.astype(np.float32), copy=False, posinf=0, neginf=0)
-    if image.mode.startswith("I;16"):
-        black, white = 0.0, 2.0 ** tags.get(_Tag.BitsPerSample, (16,))[0] - 1
-    else:
-        # Floats and wide integers have no fixed range, so take the first usual one that fits.
-        black, top = min(0.0, float(levels.min())), float(levels.max())
-        white = next((usual for usual in (1.0, 255.0, 65535.0) if top <= usual), top)
-        if black < 0:
-            white = max(top, 0.0)
-    levels -= black
-    levels *= 255 / (white - black)
-    grey = np.rint(levels, out=levels).astype(np.uint8)
-    if tags.get(_Tag.PhotometricInterpretation) == 0:  # "white is zero"
-        grey = 255 - grey
-    if "transparency" in image.info:
-        grey[samples == image.info["transparency"]] = 255
-    return Image.fromarray(grey)
-
-
-def _on_white(image: Image.Image) -> Image.Image:
-    if not image.has_transparency_data:
-        return image if image.mode == "RGB" else image.convert("RGB")
-    if image.mode != "RGBA":
-        image = image.convert("RGBA")
-    white = Image.new("RGB", image.size, "white")
-    white.paste(image, mask=image)
-    return white

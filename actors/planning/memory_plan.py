@@ -12,6 +12,7 @@ from npu.backends.cpu.builds import is_built, supported_instruction_sets
 from npu.config import footprint
 from npu.config.spec import ModelError, ModelSpec
 from npu.distributed.shard import Shard
+from npu.multimodal.limits import DECODE_BYTES
 from npu.platform.memory import host_memory_bytes
 
 # Of the host's memory, for all KV caches together, unless memory.fraction says how much is ours.
@@ -23,7 +24,6 @@ _LARGEST_CHUNK_BYTES = 16 * MB
 # each worker's own interpreter, and for the largest image while it is decoded.
 _SERVER_BYTES = 512 * MB
 _WORKER_BYTES = 128 * MB
-_IMAGE_BYTES = 256 * MB
 # Head-room on a card, for each actor: an allowance for the driver and the collectives' buffers.
 _CARD_ACTOR_BYTES = 2048 * MB
 
@@ -133,7 +133,7 @@ def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need
     """What each needs on the host, and how much of that is mapped weights."""
     for index in range(conf.encoder.replicas if model.vision else 0):
         total, mapped = footprint.vision_weights(model, widened)
-        activations, head_room = footprint.vision_activations(model), _WORKER_BYTES + _IMAGE_BYTES
+        activations, head_room = footprint.vision_activations(model), _WORKER_BYTES + DECODE_BYTES
         yield Need(f"encoder-{index}", "encoder", total, activations, head_room), mapped
     for role in engine_sizes(conf):
         engine, shards = conf.engine_for(role), _shards(conf, model, role)

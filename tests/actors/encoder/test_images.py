@@ -8,10 +8,17 @@ import numpy as np
 import pytest
 from PIL import Image, ImageFile, ImageOps
 
+from actors.encoder import images
 from actors.encoder.images import FORMATS, BadImage, decode_image, image_size
 
 WHITE = [255, 255, 255]
 NOISE = Image.fromarray(np.random.default_rng(0).integers(0, 256, (16, 24, 3), dtype=np.uint8))
+
+
+@pytest.fixture(autouse=True)
+def narrow_strips(monkeypatch):
+    """So that every small image here is converted and turned in several pieces."""
+    monkeypatch.setattr(images, "_STRIP_PIXELS", 5 * NOISE.width)
 
 
 def saved(image, kind, **options):
@@ -60,6 +67,15 @@ def test_a_turned_photo_comes_out_upright(kind, orientation):
     stored.info["exif"] = turned(orientation).tobytes()
     data = saved(NOISE, kind, exif=turned(orientation))
     assert np.array_equal(pixels(data), ImageOps.exif_transpose(stored))
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "HEIF"])
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_a_phones_photo_is_turned_once(kind, orientation):
+    stored = NOISE.convert("L").resize((96, 64)).convert("RGB")
+    data = saved(stored.copy(), kind, exif=turned(orientation).tobytes(), quality=100)
+    stored.info["exif"] = turned(orientation).tobytes()
+    assert np.allclose(pixels(data), ImageOps.exif_transpose(stored), atol=4)
 
 
 def test_a_tiff_that_is_turned_by_its_xmp_comes_out_upright():
@@ -137,7 +153,7 @@ def test_another_colour_mode_keeps_its_colour(mode, kind):
     assert np.allclose(pixels(saved(image, kind)), (204, 51, 51), atol=3)
 
 
-@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "TIFF", "MPO"])
+@pytest.mark.parametrize("kind", ["GIF", "PNG", "WEBP", "AVIF", "HEIF", "MPO"])
 def test_of_several_frames_the_first_is_taken(kind):
     black, white = Image.new("RGB", (4, 4)), Image.new("RGB", (4, 4), "white")
     assert pixels(saved(black, kind, save_all=True, append_images=[white])).max() < 5
@@ -149,6 +165,16 @@ def test_too_many_pixels_are_refused_from_the_header(size):
     for read in (image_size, decode_image):
         with pytest.raises(BadImage, match="too large"):
             read(png(size, 8, 0, b""))
+
+
+def test_a_format_that_needs_more_memory_has_a_lower_limit(monkeypatch):
+    monkeypatch.setattr(images, "DECODE_BYTES", 13 * 24 * 16)
+    for kind in ("JPEG", "AVIF", "HEIF"):
+        assert image_size(saved(NOISE, kind)) == NOISE.size
+    full_colour = saved(NOISE.convert("RGBA"), "HEIF", chroma=444)
+    for data in (saved(NOISE, "WEBP"), full_colour):
+        with pytest.raises(BadImage, match="limit for this kind of"):
+            image_size(data)
 
 
 @pytest.mark.parametrize("kind", ["JPEG", "PNG"])

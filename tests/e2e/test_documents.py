@@ -1,0 +1,130 @@
+"""Documents as people really send them."""
+
+import io
+import re
+from pathlib import Path
+
+from PIL import Image, ImageDraw
+
+from actors.planning.memory_plan import Sizes
+from conf.loader import load
+from npu.config.spec import read_spec
+from supervisor.drill.server import Server
+from tests.e2e.harness import (
+    chat,
+    client_of,
+    counter,
+    picture,
+    restarts,
+    send,
+    succeeds,
+    until,
+    user,
+)
+
+A4_AT_150_DPI = (1240, 1754)
+NUMBER, TOTAL = "58203", "1,847.60"
+ITEMS = [
+    ("Oak shelf, 120 cm", 4, "86.50", "346.00"),
+    ("Steel bracket", 16, "7.25", "116.00"),
+    ("Desk lamp", 3, "59.90", "179.70"),
+    ("Office chair", 2, "389.00", "778.00"),
+    ("Delivery and assembly", 1, "119.97", "119.97"),
+]
+
+
+def invoice():
+    """A page whose body is set in 11 points."""
+    page = Image.new("RGB", A4_AT_150_DPI, "white")
+    draw = ImageDraw.Draw(page)
+
+    def write(x, y, text, points=11, anchor="la"):
+        draw.text((x, y), str(text), "black", font_size=points * 150 / 72, anchor=anchor)
+
+    write(110, 110, "Harbour Lane Furniture Ltd", 16)
+    write(110, 160, "14 Harbour Lane\nBristol BS1 4QA")
+    write(1130, 110, "INVOICE", 20, "ra")
+    write(800, 190, f"Invoice number: {NUMBER}\nDate: 12 March 2026\nDue: 11 April 2026")
+    write(110, 350, "Bill to:\nMarlow Design Studio\n7 Canal Street, Leeds")
+    for row, cells in enumerate([("Description", "Quantity", "Price", "Amount"), *ITEMS]):
+        write(110, y := 540 + 55 * row, cells[0])
+        for x, cell in zip((750, 940, 1130), cells[1:], strict=True):
+            write(x, y, cell, anchor="ra")
+        draw.line((110, y + 42, 1130, y + 42), "grey")
+    for row, cells in enumerate([("Subtotal:", "1,539.67"), ("VAT:", "307.93"), ("Total:", TOTAL)]):
+        write(860, 920 + 45 * row, cells[0])
+        write(1130, 920 + 45 * row, cells[1], anchor="ra")
+    write(110, 1600, "Please pay within 30 days. Thank you for your order.")
+    return saved(page, "PNG")
+
+
+def saved(image, kind, **options):
+    image.save(file := io.BytesIO(), kind, **options)
+    return file.getvalue()
+
+
+def ask(server, question, *images, detail=None, **fields):
+    message = user(question, *images)
+    if detail:
+        message["content"][0]["image_url"]["detail"] = detail
+    fields = {"max_tokens": 24, "temperature": 0, **fields}
+    with client_of(server) as client:
+        return client.chat.completions.create(model="", messages=[message], **fields)
+
+
+def said(answer):
+    return answer.choices[0].message.content
+
+
+def image_tokens(answer):
+    return answer.usage.prompt_tokens_details.image_tokens
+
+
+def test_the_default_conf_reads_the_number_and_the_total_of_an_a4_invoice():
+    page = invoice()
+    with Server(conf="conf/epd.toml") as server:
+        assert NUMBER in said(ask(server, "What is the invoice number?", page))
+        assert TOTAL in said(answer := ask(server, "What is the total?", page))
+        assert image_tokens(answer) == 13 * 64
+        assert image_tokens(ask(server, "What is it?", page, detail="low", max_tokens=1)) == 64
+
+
+def test_a_tiffs_pages_are_answered_as_if_each_had_been_sent(tiny_server):
+    files = picture("one"), picture("two", (200, 300))
+    first, second = (Image.open(io.BytesIO(each)) for each in files)
+    scan = saved(first, "TIFF", save_all=True, append_images=[second], compression="tiff_lzw")
+    whole, apart, swapped = (
+        ask(tiny_server, "Read.", *images, logprobs=True, max_tokens=1)
+        for images in ([scan], files, files[::-1])
+    )
+    assert image_tokens(whole) == 2 * 64
+    assert whole.usage.prompt_tokens == apart.usage.prompt_tokens
+    scores = [each.choices[0].logprobs.content[0].logprob for each in (whole, apart, swapped)]
+    assert abs(scores[0] - scores[1]) < 1e-4 < abs(scores[0] - scores[2])
+
+
+async def test_the_encoder_stays_within_its_plan_on_the_largest_images(
+    session, tiny_server, tiny_model
+):
+    conf = load(None, [f"model.name={tiny_model}", "model.processor.size.longest_edge=512"])
+    [host] = Sizes.of(conf, read_spec(tiny_model, processor=conf.model.processor)).devices
+    need = next(need for need in host.needs if need.role == "encoder")
+    # Transparent and turned, which takes the most steps. Bytes after its end make each one new.
+    (exif := Image.Exif())[274] = 6
+    png = saved(Image.new("RGBA", (7000, 7000), (9, 9, 9, 99)), "PNG", exif=exif, compress_level=1)
+    before, encoded = restarts(tiny_server), counter(tiny_server, "encoder-0", "images_encoded")
+    process = Path(f"/proc/{tiny_server.actors()['encoder-0']['pid']}")
+
+    def memory(name):
+        return 1024 * int(re.search(rf"{name}:\s+(\d+)", (process / "status").read_text())[1])
+
+    (process / "clear_refs").write_text("5")  # resets the peak
+    idle = memory("VmRSS")
+    large = [send(session, tiny_server, chat(None, png + bytes([index]))) for index in range(3)]
+    await succeeds(session, tiny_server, chat(None, picture()))
+    assert [(await each).error for each in large] == [None] * 3
+    one_copy = 4 * 7000 * 7000
+    assert memory("VmHWM") - idle < 2.5 * one_copy < need.activations + need.head_room
+    assert memory("VmRSS") - idle < one_copy / 2
+    assert restarts(tiny_server) == before
+    await until(lambda: counter(tiny_server, "encoder-0", "images_encoded") == encoded + 4)
