@@ -1,4 +1,4 @@
-"""One rank's share of an engine: its part of the model and of the KV cache, and their thread."""
+"""One rank's shard of the model and of the KV cache, and the thread that works on them."""
 
 import asyncio
 import logging
@@ -59,10 +59,12 @@ class ModelWorker:
             raise CannotStart(str(error)) from None
         self._context.spawn(watch_weights(self.runner.watch, self.worker))
         head_bytes = args.model.kv_bytes_per_token // args.model.text.kv_heads
-        self.mover = Mover(self.runner, self.worker, _pieces(args), head_bytes, args.chunk_tokens)
+        self.mover = Mover(
+            self.runner, self.worker, _head_slices(args), head_bytes, args.chunk_tokens
+        )
 
     async def join(self, rendezvous: int) -> None:
-        """Returns when every rank has loaded its share."""
+        """Returns when every rank has loaded its shard."""
         assert isinstance(self.ranks, Group)
         await self.worker.run(partial(self.ranks.connect, rendezvous), self._context.loading)
 
@@ -79,11 +81,11 @@ class ModelWorker:
         log.info("%s; KV for %d tokens", self.runner.description, tokens)
 
 
-def _pieces(args: EngineArgs) -> list[HeadSlice]:
+def _head_slices(args: EngineArgs) -> list[HeadSlice]:
     ours, theirs = (
         [Shard.of(args.model, rank, size).kv_heads for rank in range(size)]
         for size in (args.size, args.other_size)
     )
     if args.decodes:
-        return [piece for piece in split(theirs, ours) if args.rank in piece.receivers]
-    return [piece for piece in split(ours, theirs) if args.rank == piece.sender]
+        return [each for each in split(theirs, ours) if args.rank in each.receivers]
+    return [each for each in split(ours, theirs) if args.rank == each.sender]

@@ -190,13 +190,13 @@ async def test_a_request_that_kills_actors_is_quarantined_and_its_batch_mate_is_
     await succeeds(session, server, poison | {"max_tokens": 4})
 
 
-async def test_kills_from_outside_make_no_request_a_suspect(server, session):
+async def test_signals_from_outside_make_no_request_a_suspect(server, session):
     bodies = [endless() for _ in range(8)]
-    for _ in range(3):
+    for number, code in [(signal.SIGKILL, "actor_crashed"), (signal.SIGSTOP, "actor_hung")] * 2:
         before, streams = restarts(server), [send(session, server, body) for body in bodies]
         await waiting_for(server, "its next token", len(bodies))
-        os.kill(server.actors()["decode-0"]["pid"], signal.SIGKILL)
-        assert {outcome.error for outcome in await asyncio.gather(*streams)} == {"actor_crashed"}
+        os.kill(server.actors()["decode-0"]["pid"], number)
+        assert {outcome.error for outcome in await asyncio.gather(*streams)} == {code}
         await healed(server, before, "decode-0")
         assert server.admin("/admin/quarantine") == {"quarantine": []}
 

@@ -68,6 +68,19 @@ async def test_the_queue_refuses_beyond_its_length_and_its_time(narrow, session)
     await idle(narrow)
 
 
+async def test_a_lower_priority_number_leaves_the_queue_first(narrow, session):
+    running = send(session, narrow, endless())
+    await waiting_for(narrow, "its next token")
+    earlier = send(session, narrow, endless())
+    await waiting_for(narrow, "free KV blocks")
+    urgent = send(session, narrow, chat(priority=-1))
+    await waiting_for(narrow, "free KV blocks", 2)
+    running.cancel()
+    assert (await urgent).error is None
+    earlier.cancel()
+    await idle(narrow)
+
+
 async def test_what_could_never_fit_is_refused_at_once(narrow, session):
     outcome = await send(session, narrow, chat(tokens=100_000))
     assert (outcome.status, outcome.error) == (400, "context_length_exceeded")

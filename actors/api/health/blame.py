@@ -14,6 +14,8 @@ from supervisor.runtime.context import Context
 
 # A process brings these on itself. Any other signal was sent to it.
 _OWN_SIGNAL = re.compile(r"killed by SIG(SEGV|BUS|ILL|FPE|ABRT|TRAP|SYS)\b")
+# The verdicts on a process that got SIGSTOP, and on one that the audit has accused.
+_NO_HANG = re.compile(r"the process is stopped|^lost \d+ requests")
 
 
 class Blame:
@@ -51,7 +53,7 @@ def could_be_a_requests_fault(down: Down) -> bool:
         if detail.startswith("killed by"):
             return _OWN_SIGNAL.match(detail) is not None
         return not (is_memory_fault(detail) or detail.startswith(f"{Unsound.__name__}:"))
-    return down.reason in ("silent", "stalled") and "the process is stopped" not in detail
+    return down.reason in ("silent", "stalled") and not _NO_HANG.search(detail)
 
 
 def _witnesses(replica: Replica, subject: str) -> list[Witness]:

@@ -1,4 +1,4 @@
-"""A request as far as moving its tensors goes, on any rank."""
+"""The moving of one request's tensors. On a follower, this is all that is known of a request."""
 
 import asyncio
 from collections.abc import Callable
@@ -16,7 +16,7 @@ class TransferState:
         self.task: asyncio.Task[None] | None = None
         # Counts the chunks that have crossed.
         self.shipped = 0
-        # Pieces of its work that are on the worker thread, or queued for it.
+        # Its jobs that are on the worker thread, or queued for it.
         self.working = 0
 
     async def run(self, worker: WorkThread, work: Callable[[], T]) -> T:

@@ -3,7 +3,7 @@
     rank 0 -> others   Join                         meet in the rendezvous, and warm up
     rank 0 -> others   Step                         how it went comes back in its last collective
     rank 0 -> others   PutKv, GetKv   Moved         or Failed; Abort ends it from rank 0's side
-    rank 0 -> others   Audit          Roster
+    rank 0 -> others   Audit          StatusReport
 
 A rank's model thread takes the work in the order of the messages, so all caches see one history.
 """

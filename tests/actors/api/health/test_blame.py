@@ -94,6 +94,7 @@ class Server:
     [
         *[("crashed", _explain(-each, "").detail) for each in (signal.SIGKILL, signal.SIGQUIT, 40)],
         ("silent", "no heartbeat for 2.0 s; the process is stopped"),
+        ("stalled", "lost 3 requests within 60 s"),
         ("unreachable", "its host is lost"),
         ("crashed", f"DeviceFault: {MEMORY_FAULT}"),
         ("crashed", "Unsound: its steps keep failing, and so did a trial: RuntimeError()"),

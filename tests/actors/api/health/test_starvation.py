@@ -117,7 +117,7 @@ def test_the_next_in_turn_is_not_starved_when_the_one_before_it_is_aborted_in_a_
     assert first_starved(status_reports) == []
 
 
-def test_steps_that_went_to_a_request_that_no_roster_showed_are_not_held_against_a_slow_one():
+def test_steps_that_went_to_a_request_that_no_report_showed_are_not_held_against_a_slow_one():
     def status_reports(at):
         return {DECODE: StatusReport([request_status(2, Wait.TURN)], 5 if at else 0, True)}
 
@@ -141,7 +141,7 @@ def test_no_time_is_charged_while_one_of_its_actors_gives_no_answer():
         assert watch.judge({"1": [DECODE, STORE]}, 1, LIMIT_S) == []
 
 
-def test_an_actor_that_dies_just_after_its_roster_is_the_supervisors_case():
+def test_an_actor_that_dies_just_after_its_report_is_the_supervisors_case():
     watch = StarvationWatch()
     watch.heard(DECODE, StatusReport([request_status(1, Wait.STEP)]))
     watch.forget(DECODE)
