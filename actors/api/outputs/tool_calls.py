@@ -5,6 +5,9 @@ Hermes' tags it may stand anywhere. Without them it must open the output or foll
 that is Llama's format, and what is left of any whose markers are special tokens, which are not
 text. Qwen's tags are ordinary tokens, and Llama's <|python_tag|> is special.
 
+In the XML format, a call between the tags may also be a <function=...>, whose parameters are turned
+into JSON as they arrive.
+
 A think block that opens the output never gets here. A later one is content, and holds no calls.
 
 The parser is a coroutine that is sent one character at a time. So it reads like a recursive
@@ -23,8 +26,10 @@ import msgspec
 from actors.api.inputs.reasoning import CLOSE_TAG, OPEN_TAG
 from actors.api.inputs.tools.format import HERMES_TAGS, ToolFormat
 from actors.api.inputs.tools.offer import MAX_NAME_LENGTH, Tools
+from actors.api.outputs.parameter_types import ParameterTypes, as_json
 
 _OPEN, _CLOSE = HERMES_TAGS
+_VALUE_END = "</parameter>"
 _BLANKS = frozenset(" \t\r\n")
 _SEPARATORS = _BLANKS | {";", ",", "}"}  # the brace is one too many, a common slip
 _END = ""  # sent in place of a character, once there are no more
@@ -54,6 +59,7 @@ class ToolCallStream:
     def __init__(self, tools: Tools, format: ToolFormat) -> None:
         self._tools = tools
         self._tagged = format.tags is not None
+        self._xml = format is ToolFormat.XML
         self._calls = 0
         self._in_arguments = False  # of a call that has been announced
         self._after_call = False  # no content has come since the last call
@@ -143,7 +149,71 @@ class ToolCallStream:
             if (yield from self._take_word(OPEN_TAG[2:])):
                 yield from self._think_block()
             return False
-        return (yield from self._take_word(_OPEN[2:])) and (yield from self._object(tagged=True))
+        if not (yield from self._take_word(_OPEN[2:])):
+            return False
+        yield from self._take_all(_BLANKS)
+        if self._xml and self._char == "<":
+            return (yield from self._xml_function())
+        return (yield from self._object(tagged=True))
+
+    def _xml_function(self) -> _Reading[bool]:
+        name = yield from self._xml_name("<function=")
+        if name is None or name not in self._tools.allowed:
+            return False
+        types = ParameterTypes(self._tools.allowed[name].function.schema)
+        announced, write, comma = self._calls, self._begin(name), ""
+        write("{")
+        while True:
+            yield from self._take_all(_BLANKS)
+            if not (yield from self._take_word("<")):
+                closed = False
+            elif (key := (yield from self._xml_name("parameter="))) is not None:
+                write(f"{comma}{_quoted(key)}: ")
+                yield from self._xml_value(write, types.of(key))
+                comma = ", "
+                continue
+            else:  # A model may go straight to the closing tag of the call.
+                closed = (yield from self._xml_name("/")) in ("function", _CLOSE[2:-1])
+            break
+        if closed:
+            write("}")
+        self._in_arguments = self._calls > announced and not closed
+        return True
+
+    def _xml_name(self, opening: str) -> _Reading[str | None]:
+        """Takes the rest of a tag, and returns what follows `opening` in it."""
+        if not (yield from self._take_word(opening)):
+            return None
+        start = len(self._held)
+        while self._char not in (_END, "\n", ">") and len(self._held) - start < _LONGEST_STRING:
+            yield from self._take()
+        name = "".join(self._held[start:])
+        return name if (yield from self._take_word(">")) else None
+
+    def _xml_value(self, write: Callable[[str], None], types: set[str]) -> _Reading[None]:
+        """A string is passed along as it comes. Any other value has to be whole first."""
+        yield from self._take_word("\n")
+        if types == {"string"}:
+            write('"')
+            if (yield from self._xml_text(lambda char: write(_quoted(char)[1:-1]))):
+                write('"')
+        else:
+            chars: list[str] = []
+            if (yield from self._xml_text(chars.append)):
+                write(as_json("".join(chars), types))
+
+    def _xml_text(self, write: Callable[[str], None]) -> _Reading[bool]:
+        """Takes a value, its last newline and its closing tag. False if the text ends first."""
+        maybe_end = ""
+        while self._char != _END:
+            maybe_end += self._char
+            while not _VALUE_END.startswith(maybe_end.removeprefix("\n")):
+                write(maybe_end[0])
+                maybe_end = maybe_end[1:]
+            yield from self._take()
+            if maybe_end.endswith(_VALUE_END):
+                return True
+        return False
 
     def _think_block(self) -> _Reading[None]:
         recent = ""
@@ -252,3 +322,7 @@ class ToolCallStream:
         self._calls += 1
         self._out.append(ToolCallDelta(index, f"call_{secrets.token_hex(12)}", name, ""))
         return lambda text: self._out.append(ToolCallDelta(index, None, None, text))
+
+
+def _quoted(text: str) -> str:
+    return msgspec.json.encode(text).decode()

@@ -10,9 +10,12 @@ HERMES_TAGS = ("<tool_call>", "</tool_call>")
 class ToolFormat(Enum):
     # Qwen and Hermes: <tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>
     HERMES = "hermes"
+    # Qwen3.5 and Qwen3-Coder, between the same tags: <function=f><parameter=a>1</parameter>...
+    # A grammar holds these models to Hermes' JSON instead, since a schema describes JSON.
+    XML = "xml"
     # {"name": ..., "parameters": {...}}, perhaps after <|python_tag|>, which is not text
     LLAMA3 = "llama3"
-    # The template knows neither. We describe the tools ourselves, and ask for Hermes' format.
+    # The template knows none of these. We describe the tools ourselves, and ask for Hermes' format.
     PLAIN = "plain"
 
     @classmethod
@@ -20,7 +23,9 @@ class ToolFormat(Enum):
         source = chat_template_source
         if not re.search(r"\{[{%][^}]*\btools\b", source):
             return cls.PLAIN
-        # Some templates put XML between Hermes' tags.
+        if all(tag in source for tag in (HERMES_TAGS[0], "<function=", "<parameter=")):
+            return cls.XML
+        # Some templates put other XML between Hermes' tags.
         if HERMES_TAGS[0] in source and not re.search("<function=|<arg_key>", source):
             return cls.HERMES
         if "<|start_header_id|>" in source and re.search(r'"parameters\\?"', source):

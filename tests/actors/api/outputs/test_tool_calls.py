@@ -8,7 +8,7 @@ from actors.api.inputs.tools.format import ToolFormat
 from actors.api.inputs.tools.offer import parse_tools
 from actors.api.outputs.tool_calls import ToolCallStream
 
-HERMES, LLAMA3 = ToolFormat.HERMES, ToolFormat.LLAMA3
+HERMES, LLAMA3, XML = ToolFormat.HERMES, ToolFormat.LLAMA3, ToolFormat.XML
 F = '{"name": "f", "arguments": {"x": 1}}'
 G = '{"name": "g", "parameters": {}}'
 F_CALL, G_CALL = ("f", '{"x": 1}'), ("g", "{}")
@@ -117,7 +117,83 @@ def test_a_forced_call_that_is_cut_off_before_its_arguments_leaves_no_content():
     assert read(['<tool_call>\n{"name": "f", "arg'], tool_choice="required") == ("", [])
 
 
-FRAGMENTS = [F, G, "<tool_call>", "</tool_call>", '{"name": "f", ', '"arguments": ', *'{}<"\\; \na']
+def xml(name, **values):
+    parameters = "".join(f"<parameter={k}>\n{v}\n</parameter>\n" for k, v in values.items())
+    return tagged(f"<function={name}>\n{parameters}</function>")
+
+
+def with_parameter(schema):
+    parameters = {"properties": {"x": schema}, "$defs": {"Code": {"enum": ["1", "2"]}}}
+    return {"tools": [{"function": {"name": "f", "parameters": parameters}}]}
+
+
+STRING = {"type": "string"}
+
+
+@pytest.mark.parametrize(
+    ("schema", "text", "value"),
+    [
+        (STRING, "007", "007"),
+        (STRING, '\n "a\\" <b></para é\n', '\n "a\\" <b></para é\n'),
+        (STRING, "</function></tool_call><think>", "</function></tool_call><think>"),
+        (STRING, "", ""),
+        ({"type": "integer"}, "7", 7),
+        ({"type": "integer"}, "seven", "seven"),
+        ({"type": "boolean"}, "True", True),
+        ({"type": "array"}, '[1, {"a": null}]', [1, {"a": None}]),
+        ({"type": "array"}, "[" * 9999, "[" * 9999),
+        ({"anyOf": [STRING, {"type": "null"}]}, "None", None),
+        ({"anyOf": [STRING, {"type": "null"}]}, "7", "7"),
+        ({"type": ["string", "integer"]}, "7", 7),
+        ({"$ref": "#/$defs/Code"}, "1", "1"),
+        ({"$ref": "#/properties/x"}, "1.5", 1.5),
+        (True, "Paris", "Paris"),
+    ],
+    ids=range(15),
+)
+def test_a_value_in_xml_gets_its_type_from_the_schema(schema, text, value):
+    said, fields = xml("f", x=text), with_parameter(schema)
+    content, [(name, arguments)] = read(said, XML, **fields)
+    assert (content, name, repr(json.loads(arguments))) == ("", "f", repr({"x": value}))
+    assert read([said], XML, **fields) == (content, [(name, arguments)])
+
+
+@pytest.mark.parametrize(
+    ("text", "content", "calls"),
+    [
+        (f"So.\n\n{xml('f', x=1, y=2)}\n{xml('g')}", "So.", [("f", '{"x": 1, "y": 2}'), G_CALL]),
+        (xml("f", x=1).replace("</function>", ""), "", [F_CALL]),
+        (xml("unknown", x=1), xml("unknown", x=1), []),
+        (tagged(F), "", [F_CALL]),  # as under a grammar
+    ],
+)
+def test_calls_in_xml_are_found(text, content, calls):
+    assert read(text, XML) == (content, calls)
+
+
+def test_a_call_in_xml_is_neither_complete_nor_valid_json_until_its_function_ends():
+    said, fields = xml("f", x="a b", y=12), with_parameter(STRING)
+    for end in range(said.index(">\n<parameter") + 1, len(said)):
+        stream = stream_of(XML, **fields)
+        arguments = "".join(each.arguments for each in [*stream.push(said[:end]), *stream.finish()])
+        assert '{"x": "a b", "y": 12}'.startswith(arguments)
+        assert stream.complete == arguments.endswith("}") == ("</function>" in said[:end])
+        assert ('"a b' in arguments) == ("a b" in said[:end])
+
+
+FRAGMENTS = [
+    F,
+    G,
+    "<function=f>",
+    "<parameter=x>",
+    "</parameter>",
+    "</function>",
+    "<tool_call>",
+    "</tool_call>",
+    '{"name": "f", ',
+    '"arguments": ',
+    *'{}<"\\; \na',
+]
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)

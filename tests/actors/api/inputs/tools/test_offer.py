@@ -100,7 +100,8 @@ def test_with_no_tool_to_call_the_answers_constraint_stands():
         ("<|start_header_id|>{{ message.content }}", ToolFormat.PLAIN),
         ("You have no tools, so write no <tool_call>. {{ messages }}", ToolFormat.PLAIN),
         ("{% if tools %}[AVAILABLE_TOOLS]{% endif %}", ToolFormat.PLAIN),
-        ("{% if tools %}<tool_call><function=f>{% endif %}", ToolFormat.PLAIN),
+        ("{% if tools %}<tool_call>f<arg_key>{% endif %}", ToolFormat.PLAIN),
+        ("{% if tools %}<tool_call><function=f><parameter=a>{% endif %}", ToolFormat.XML),
     ],
 )
 def test_the_format_is_read_from_the_chat_template(source, expected):
