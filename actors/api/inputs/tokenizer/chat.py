@@ -62,6 +62,12 @@ class ChatTokenizer:
             self._template = ChatTemplate(source, named_tokens, image_text)
         source = self._template.source if self._template else None
         self._tool_template = self._template
+        for_tools = files.tool_template() if template_file is None else None
+        # A template whose calls we could not read is of no use.
+        if self._template and for_tools and ToolFormat.of(for_tools).native:
+            self._tool_template = ChatTemplate(
+                for_tools, named_tokens, image_text, stands_in_for=self._template
+            )
         # Of requests that offer tools.
         self.tool_format = (
             self._tool_template.tool_format if self._tool_template else ToolFormat.PLAIN

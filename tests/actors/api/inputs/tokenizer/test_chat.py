@@ -171,6 +171,30 @@ def test_a_token_that_the_template_composes_stays_text(folder, chat_request):
     assert run.count(tokenizer.token_to_id("[U]")) == 1
 
 
+def test_a_vision_model_gets_its_tokenizers_wording_for_tools(qwen_vl, chat_request):
+    before, after = qwen_vl.ours.encode_chat(chat_request([IMAGE, text("a")], tools=TOOLS), CONTEXT)
+    messages = [{"role": "user", "content": "<|vision_start|><|image_pad|><|vision_end|>a"}]
+    expected = oracle_ids(qwen_vl, messages, tools=TOOLS)
+    assert [*before, builders.QWEN_TOKENS["image_pad"], *after] == expected
+
+
+def test_a_template_named_tool_use_serves_the_requests_with_tools(folder, chat_request):
+    from transformers import AutoTokenizer
+
+    for_tools = "{% for t in tools %}<tool_call>{{ t.function.name }}{% endfor %}"
+    named = [
+        {"name": "default", "template": "b{{ messages[0].content }}"},
+        {"name": "tool_use", "template": for_tools + "{{ '' + messages[0].content }}"},
+    ]
+    builders.edit_json(folder / "tokenizer_config.json", chat_template=named)
+    model = SimpleNamespace(oracle=AutoTokenizer.from_pretrained(folder))
+    for tools in (None, TOOLS):
+        runs = ChatTokenizer(folder, None).encode_chat(
+            chat_request([text("a")], tools=tools), CONTEXT
+        )
+        assert runs == [oracle_ids(model, [{"role": "user", "content": "a"}], tools=tools)]
+
+
 def test_chat_template_kwargs_reach_the_template_but_replace_nothing_of_its_own(render):
     template = "{{ messages[0].content }}{{ 'b' if thinking }}"
     assert render(template, "a", chat_template_kwargs={"thinking": True}) == "ab"
