@@ -8,7 +8,7 @@ starts as zeros, but what lies beyond a sequence's last key may be anything, eve
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from itertools import groupby
+from itertools import accumulate, groupby
 from typing import Any
 
 import torch
@@ -36,11 +36,9 @@ OPERATORS = (
     "keep_likeliest",
     # Last, since the plain versions of these call the others.
     "normalize_heads",
+    "store_kv",
     "prepare",
 )
-
-# Plain attention may hold all its scores in memory, so it takes this many at a time.
-_SCORES_AT_ONCE = 1 << 26
 
 Product = Callable[[Tensor], Tensor]
 
@@ -49,6 +47,8 @@ class Accelerator(Backend):
     """`device` may be the CPU, where the operators have stand-ins or an interpreter."""
 
     pace: EventPace
+    # Plain attention may hold all its scores in memory, so it takes this many at a time.
+    scores_at_once = 1 << 26
     operator_set = "device"
     is_asynchronous = True
     attends_row_by_row = captures_on_demand = False
@@ -65,9 +65,10 @@ class Accelerator(Backend):
     # The operators.
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Of contiguous [rows, width]. `weight` is [width], in the same dtype."""
+        """Of contiguous [rows, width]. `weight` is [width], and the result has its dtype."""
         wide = x.float()
-        return (wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()).to(x.dtype) * weight
+        unit = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
+        return unit.to(weight.dtype) * weight
 
     def swiglu(self, x: Tensor, out: Tensor) -> None:
         """A row of `x` is its gates, then as many values."""
@@ -105,21 +106,9 @@ class Accelerator(Backend):
     def paged_attention(
         self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
     ) -> None:
-        row = 0
-        for i, (count, length) in enumerate(
-            zip(metadata.query_lengths, metadata.kv_lengths, strict=True)
-        ):
-            blocks = metadata.block_table[i, : -(-length // pages.shape[2])]
-            keys, values = pages.index_select(1, blocks).flatten(1, 2)[:, :length]
-            rows = slice(row, row + count)
-            heads = (
-                queries[rows],
-                keys[..., : metadata.head_dim],
-                values[..., : metadata.head_dim],
-            )
-            query, keys, values, result = (each[None] for each in (*heads, out[rows]))
-            self._attend(query, keys, values, result, metadata.rows[rows, 1])
-            row += count
+        ends = accumulate(metadata.query_lengths)
+        for i, (count, end) in enumerate(zip(metadata.query_lengths, ends, strict=True)):
+            self._attend_sequence(queries, pages, metadata, i, slice(end - count, end), out)
 
     def segment_attention(
         self,
@@ -164,6 +153,8 @@ class Accelerator(Backend):
         weights = [self.place(part.weight).to(self.dtype) for part in linear.projections]
         weight = weights[0] if len(weights) == 1 else torch.cat(weights)
         bias = self.bias_of(linear.projections)
+        if linear.residual and self.residual_dtype != self.dtype:
+            return self._kernel(linear, normalize, partial(_widened_linear, weight, bias))
         if linear.activation != "none" or (linear.residual and bias is not None):
             product = partial(functional.linear, weight=weight, bias=bias)
             return self._kernel(linear, normalize, product)
@@ -261,7 +252,7 @@ class Accelerator(Backend):
         activation, residual = linear.activation, linear.residual
 
         def kernel(x: Tensor, out: Tensor) -> None:
-            y = product(normalize(x))
+            y = product(normalize(x).to(out.dtype))
             if activation == "swiglu":
                 gated = torch.empty_like(out) if residual else out
                 self.swiglu(y, gated)
@@ -275,6 +266,21 @@ class Accelerator(Backend):
 
         return kernel
 
+    def _attend_sequence(
+        self,
+        queries: Tensor,
+        pages: Tensor,
+        metadata: AttentionMetadata,
+        sequence: int,
+        rows: slice,
+        out: Tensor,
+    ) -> None:
+        """Gathers the pages of one sequence, which has these `rows` of the step."""
+        length, head_dim = metadata.kv_lengths[sequence], metadata.head_dim
+        blocks = metadata.block_table[sequence, : -(-length // pages.shape[2])]
+        keys, values = pages.index_select(1, blocks).flatten(1, 2)[:, None, :length, :, :head_dim]
+        self._attend(queries[None, rows], keys, values, out[None, rows], metadata.rows[rows, 1])
+
     def _attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, out: Tensor, seen: Tensor | None = None
     ) -> None:
@@ -285,7 +291,7 @@ class Accelerator(Backend):
             each.transpose(1, 2)[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2)
             for each in (keys, values)
         )
-        step = max(_SCORES_AT_ONCE // (sequences * heads * length), 1)
+        step = max(self.scores_at_once // (sequences * heads * length), 1)
         for start in range(0, count, step):
             if start:
                 self.pace.mark("attention")
@@ -295,3 +301,9 @@ class Accelerator(Backend):
             some = queries[:, rows].transpose(1, 2)
             attended = functional.scaled_dot_product_attention(some, keys, values, mask)
             out[:, rows].copy_(attended.transpose(1, 2))
+
+
+def _widened_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
+    """In the dtype of `x`, which may be wider than the weight's."""
+    y = functional.linear(x, weight.to(x.dtype))
+    return y if bias is None else y.add_(bias)

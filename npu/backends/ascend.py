@@ -46,6 +46,11 @@ class AscendBackend(Accelerator):
         # Of the latest paged attention: the cache's blocks, and the calls that it took.
         self._blocks = self._calls = 0
 
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        """The fused norms take one dtype, and a model that needs the range runs in bfloat16."""
+        return self.dtype
+
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         result: Tensor = _ops.npu_rms_norm(x, weight, eps)[0]
         return result

@@ -1,8 +1,8 @@
 """The operations that models are written against.
 
-Activations are contiguous [rows, features], in the back end's `dtype` and on its `device`.
-Operations write into tensors that the caller owns, so that a sequence of them can be recorded once
-and replayed.
+Activations are contiguous [rows, features], on the back end's `device` and in its `dtype`, but for
+the residual stream. Operations write into tensors that the caller owns, so that a sequence of them
+can be recorded once and replayed.
 """
 
 from abc import ABC, abstractmethod
@@ -106,6 +106,14 @@ class Backend(ABC):
     attends_row_by_row: ClassVar[bool]
     # Whether `capture` is quick enough to do in the middle of a step.
     captures_on_demand: ClassVar[bool]
+
+    @property
+    def residual_dtype(self) -> torch.dtype:
+        """Of a language model's residual stream, which the projections read through their norms.
+
+        Models that were trained in bfloat16, such as Qwen2, have sums there beyond float16's range.
+        """
+        return torch.float32 if self.dtype == torch.float16 else self.dtype
 
     @property
     def has_graphs(self) -> bool:

@@ -41,14 +41,16 @@ class Group(Ranks):
         self._witness = witness
         # The back end, if its collectives are only launched.
         self._card: Backend | None = None
-        self._device, self._dtype = torch.device("cpu"), torch.float32
+        self._device = torch.device("cpu")
+        self._dtypes = {"all_reduce": torch.float32, "gather": torch.float32}
         self._reached = 0
         self._in_step = self._is_unplanned = False
         self._plan: deque[Collective] = deque()
 
     def run_on(self, backend: Backend) -> None:
         self._card = backend if backend.is_asynchronous else None
-        self._device, self._dtype = backend.device, backend.dtype
+        self._device = backend.device
+        self._dtypes = {"all_reduce": backend.residual_dtype, "gather": backend.dtype}
         backend.pace.waiting = self._waiting_for_card
 
     def connect(self, rendezvous: int) -> None:
@@ -126,7 +128,8 @@ class Group(Ranks):
         try:
             while self._plan:
                 kind, rows, width = self._plan[0]
-                share = torch.full((rows, width), torch.nan, dtype=self._dtype, device=self._device)
+                dtype = self._dtypes[kind]
+                share = torch.full((rows, width), torch.nan, dtype=dtype, device=self._device)
                 (self.all_reduce if kind == "all_reduce" else self.gather)(share)
             reports = self._exchange(_encode(error))
         except Exception as second:

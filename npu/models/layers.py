@@ -19,12 +19,12 @@ class Dense:
         self.outputs = linear.outputs
         self._flops_per_row = linear.flops_per_row
         self._kernel = backend.prepare(linear)
-        self._pace = backend.pace
+        self._backend, self._pace = backend, backend.pace
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
         count = x.shape[0]
         if out is None:
-            out = x.new_empty(count, self.outputs)
+            out = self._backend.empty(count, self.outputs)
         for rows in self._pace.slices(count, self._flops_per_row):
             if rows == slice(0, count):  # as a rule, and a view costs as much as a small kernel
                 self._kernel(x, out)
@@ -74,7 +74,7 @@ class Transformer:
         """
         first, last = self._blocks[0], self._blocks[-1]
         widths = (first.qkv.outputs, self._attention_width, first.up.outputs)
-        qkv, attended, inner = (x.new_empty(len(x), width) for width in widths)
+        qkv, attended, inner = (self._backend.empty(len(x), width) for width in widths)
         for block, pages in zip(self._blocks, cache, strict=False):
             self._backend.pace.mark(block.label)
             self._store(block, block.qkv(x, qkv), rotary, pages, metadata)

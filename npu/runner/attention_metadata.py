@@ -102,7 +102,7 @@ class AttentionMetadata:
         return self
 
     def select(self, rows: slice | Tensor) -> Self:
-        """Some of the rows, for a back end that `attends_row_by_row`. Only `rows` changes."""
+        """Some of the rows, for attention that reads only `rows` and `tables`."""
         if isinstance(rows, slice) and rows == slice(0, len(self.rows)):
             return self
         some = copy(self)

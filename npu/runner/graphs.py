@@ -46,7 +46,9 @@ class StepInputs(NamedTuple):
         else:
             metadata = AttentionMetadata.causal(spans, *layout)
         rotary = torch.empty(rows, text.head_dim, device=backend.device)
-        return cls(backend.empty(rows, text.hidden), rotary, metadata)
+        return cls(
+            rotary.new_empty(rows, text.hidden, dtype=backend.residual_dtype), rotary, metadata
+        )
 
 
 @dataclass(slots=True)

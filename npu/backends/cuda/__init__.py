@@ -6,6 +6,7 @@ in the middle of a request. They keep to the language of Triton 3.3, which torch
 
 from collections.abc import Callable
 from functools import cached_property
+from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -20,9 +21,14 @@ from npu.runner.attention_metadata import AttentionMetadata
 
 
 class CudaBackend(Accelerator):
+    # Here torch's own attention holds no scores, so only its time limits a call.
+    scores_at_once = 1 << 30
+
     def __init__(self, device: torch.device, dtype: DType, tick: Callable[[str], None]) -> None:
         super().__init__(device, dtype, tick)
         self.card = Card.of(device)
+        # Or else cuBLAS may add up a product's parts in 16 bits, where float16 can overflow.
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         self.description = f"Triton kernels on {device} (sm_{self.card.capability}), {dtype}"
 
     def prepare(self, linear: Linear) -> Kernel:
@@ -31,19 +37,32 @@ class CudaBackend(Accelerator):
     def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
         rows.normalize(qkv, norm, qkv)
 
-    def rotate(self, heads: Tensor, rotary: Tensor) -> None:
-        rows.rotate(heads, rotary)
-
-    def write_kv(
-        self, keys: Tensor, values: Tensor, pages: Tensor, metadata: AttentionMetadata
+    def store_kv(
+        self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, metadata: AttentionMetadata
     ) -> None:
-        rows.write_kv(keys, values, pages, metadata.slots)
+        slots = metadata.slots if metadata.is_causal else None
+        if rotary is not None or slots is not None:
+            rows.store_kv(qkv, rotary, pages, slots, metadata.head_dim)
 
     def paged_attention(
         self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
     ) -> None:
         keys, values = pages.flatten(1, 2)
-        attention.attend(self.card, queries, keys, values, metadata, pages.shape[2], out)
+        if self.card.has_matrix_units:
+            attention.attend(self.card, queries, keys, values, metadata, out)
+            return
+        # Only torch's own kernel uses a V100's tensor cores, so prompts go to that one.
+        row = 0
+        for decodes, run in groupby(enumerate(metadata.query_lengths), lambda each: each[1] == 1):
+            if decodes:
+                own = slice(row, row := row + len(list(run)))
+                attention.attend(
+                    self.card, queries[own], keys, values, metadata.select(own), out[own]
+                )
+                continue
+            for sequence, count in run:
+                own = slice(row, row := row + count)
+                self._attend_sequence(queries, pages, metadata, sequence, own, out)
 
     def segment_attention(
         self,
@@ -57,7 +76,7 @@ class CudaBackend(Accelerator):
             # torch's own kernel still uses a V100's tensor cores.
             super().segment_attention(queries, keys, values, metadata, out)
         else:
-            attention.attend(self.card, queries, keys, values, metadata, 0, out)
+            attention.attend(self.card, queries, keys, values, metadata, out)
 
     @property
     def has_graphs(self) -> bool:

@@ -25,7 +25,6 @@ def attend(
     keys: Tensor,
     values: Tensor,
     metadata: AttentionMetadata,
-    block_size: int,
     out: Tensor,
 ) -> None:
     """All are [rows, heads, head_dim]. Causal keys and values are the cache's slots."""
@@ -34,7 +33,8 @@ def attend(
     tables = (metadata.rows, metadata.tables) if metadata.is_causal else (None, None)
     sequences = len(starts) - 1
     padded = max(triton.next_power_of_2(head_dim), _SMALLEST_DOT)
-    is_decode = metadata.is_causal and count == sequences
+    # Before Ampere, it is given no prompt's rows.
+    is_decode = metadata.is_causal and (count == sequences or not card.has_matrix_units)
     is_roomy = card.has_matrix_units and padded * out.element_size() <= 256
     lanes = 64 if is_roomy and not is_decode else _SMALLEST_DOT
     lanes = max(lanes, triton.next_power_of_2(heads // kv_heads))
@@ -53,7 +53,7 @@ def attend(
         HEADS=heads,
         KV_HEADS=kv_heads,
         DIM=head_dim,
-        PAGE=block_size,
+        PAGE=metadata.block_size if metadata.is_causal else 0,
         PADDED=padded,
         LANES=lanes,
         TOKENS=tokens,
@@ -80,7 +80,7 @@ def _sequence_of(
     return low
 
 
-@triton.jit(do_not_specialize=["sequences"])
+@triton.jit(do_not_specialize=["sequences", "rows"])
 def _attend(
     queries: tl.tensor,
     keys: tl.tensor,

@@ -2,7 +2,8 @@
 
 One row is bound by memory: a single kernel reads the weights once and does all the rest on the
 way. More rows go to cuBLAS. Int8 weights are widened in registers for a few rows, and for many, a
-slab at a time in memory.
+slab at a time in memory. Before Ampere a few Int8 rows each take the kernel for one row, side by
+side, so that all but the first find the weights in the cache.
 """
 
 import torch
@@ -17,6 +18,10 @@ from npu.backends.cuda.rows import normalize
 from npu.quantization.regroup import Int8Matrix, regroup
 
 FEW_ROWS = 64
+_FEW_ROWS_BEFORE_AMPERE = 8
+# cuBLAS sums in float32, but rounds its result to float16. A sum for a float32 residual stream is
+# divided by this before that rounding, and multiplied again afterwards.
+_HEAD_ROOM = 128.0
 _GROUP_SIZES = (128, 64, 32)
 _SLAB = 1 << 25  # weights that are widened at a time
 _MAX_SPLITS = 8
@@ -25,7 +30,7 @@ _MAX_SPLITS = 8
 class CudaLinear:
     def __init__(self, linear: Linear, card: Card, backend: Accelerator) -> None:
         parts, norm, place = linear.projections, linear.norm, backend.place
-        self._card, self._outputs = card, linear.outputs
+        self._card, self._outputs, self._dtype = card, linear.outputs, backend.dtype
         self._columns = sum(part.outputs for part in parts)
         self._activation, self._residual = linear.activation, linear.residual
         self._norm = None
@@ -44,20 +49,24 @@ class CudaLinear:
         self._fuses_norm = is_in_order and norm is not None and norm.bias is None
 
     def __call__(self, x: Tensor, out: Tensor) -> None:
-        norm, is_one_row = self._norm, len(x) == 1 and len(self._matrices) <= 1
-        if norm is not None and not (is_one_row and self._fuses_norm):
-            normalize(x, norm, x := torch.empty_like(x))
+        norm, card, most = self._norm, self._card, 1
+        if self._weight is None and not card.has_matrix_units:
+            most = _FEW_ROWS_BEFORE_AMPERE
+        by_row = len(x) <= most and len(self._matrices) <= 1
+        if norm is not None and not (by_row and self._fuses_norm):
+            normalize(x, norm, x := torch.empty_like(x, dtype=self._dtype))
             norm = None
-        if is_one_row:
-            self._one_row(x, norm, out)
+        scale = 1.0 if out.dtype == self._dtype else _HEAD_ROOM
+        if by_row:
+            self._row_by_row(x, norm, out)
         elif self._weight is not None:
-            self._floats(x, self._weight.T, out)
-        elif len(x) <= FEW_ROWS:
+            self._floats(x, self._weight.T, out, scale)
+        elif len(x) <= FEW_ROWS and card.has_matrix_units:
             self._finish(self._few_rows(x), out)
         else:
-            self._finish(self._many_rows(x)[None], out)
+            self._finish(self._many_rows(x, scale)[None], out, scale)
 
-    def _one_row(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
+    def _row_by_row(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
         tensors: tuple[Tensor | None, ...]
         if (weight := self._weight) is not None:
             tensors, group = (weight, None, None), 0
@@ -71,8 +80,16 @@ class CudaLinear:
         inputs, run = weight.shape[1], 16 // weight.element_size()
         runs = min(triton.next_power_of_2(triton.cdiv(inputs, run)), 128)
         tile = 512 // runs // (2 if self._activation == "swiglu" else 1)
-        products.one_row[(triton.cdiv(self._outputs, tile),)](
-            *(x, norm and norm.weight, *tensors, self._bias, out, norm.eps if norm else 0.0),
+        products.one_row[(len(x) * triton.cdiv(self._outputs, tile),)](
+            *(
+                x,
+                norm and norm.weight,
+                *tensors,
+                self._bias,
+                out,
+                len(x),
+                norm.eps if norm else 0.0,
+            ),
             INPUTS=inputs,
             OUTPUTS=self._outputs,
             ACTIVATION=self._activation,
@@ -83,9 +100,10 @@ class CudaLinear:
             TILE_OUTPUTS=tile,
         )
 
-    def _floats(self, x: Tensor, weight: Tensor, out: Tensor) -> None:
-        if self._activation != "none" or (self._residual and self._bias is not None):
-            self._finish(torch.mm(x, weight)[None], out)
+    def _floats(self, x: Tensor, weight: Tensor, out: Tensor, scale: float) -> None:
+        if self._activation != "none" or (self._residual and self._bias is not None) or scale != 1:
+            sums = x.new_empty(len(x), self._columns).addmm_(x, weight, beta=0, alpha=1 / scale)
+            self._finish(sums[None], out, scale)
         elif self._residual:
             out.addmm_(x, weight)
         elif self._bias is None:
@@ -106,13 +124,12 @@ class CudaLinear:
                 ROW=self._columns,
                 GROUP=matrix.group_size,
                 TILE_ROWS=16,
-                TILE_INPUTS=matrix.group_size if self._card.has_matrix_units else 32,
+                TILE_INPUTS=matrix.group_size,
                 TILE_OUTPUTS=tile,
-                WIDEN=not self._card.has_matrix_units,
             )
         return sums
 
-    def _many_rows(self, x: Tensor) -> Tensor:
+    def _many_rows(self, x: Tensor, scale: float) -> Tensor:
         sums = x.new_empty(len(x), self._columns)
         for matrix, own in zip(self._matrices, self._shares(sums), strict=True):
             (outputs, inputs), ordered = matrix.levels.shape, _ordered(x, matrix)
@@ -127,16 +144,18 @@ class CudaLinear:
                     TILE_GROUPS=256 // matrix.group_size,
                     TILE_OUTPUTS=16,
                 )
-                torch.mm(ordered, slab[:count].T, out=own[:, first : first + count])
+                own[:, first : first + count].addmm_(
+                    ordered, slab[:count].T, beta=0, alpha=1 / scale
+                )
         return sums
 
     def _shares(self, sums: Tensor) -> tuple[Tensor, ...]:
         return torch.split(sums, [len(matrix.levels) for matrix in self._matrices], dim=-1)
 
-    def _finish(self, sums: Tensor, out: Tensor) -> None:
+    def _finish(self, sums: Tensor, out: Tensor, scale: float = 1.0) -> None:
         tile = min(triton.next_power_of_2(self._outputs), 1024)
         products.finish[(triton.cdiv(len(out), 2048 // tile), triton.cdiv(self._outputs, tile))](
-            *(sums, self._bias, out, len(out), len(sums)),
+            *(sums, self._bias, out, len(out), len(sums), scale),
             OUTPUTS=self._outputs,
             ACTIVATION=self._activation,
             RESIDUAL=self._residual,

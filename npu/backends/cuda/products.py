@@ -46,7 +46,7 @@ def _run_sums(
     return sums
 
 
-@triton.jit(do_not_specialize=["out"])
+@triton.jit(do_not_specialize=["out", "rows"])
 def one_row(
     x: tl.tensor,
     gamma: tl.tensor,  # or None
@@ -55,6 +55,7 @@ def one_row(
     scales: tl.tensor,  # or None
     bias: tl.tensor,  # or None
     out: tl.tensor,
+    rows: tl.tensor,
     eps: tl.tensor,
     INPUTS: tl.constexpr,
     OUTPUTS: tl.constexpr,
@@ -65,8 +66,10 @@ def one_row(
     TILE_RUNS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
-    """A whole Linear in one pass over its weights. RMSNorm's factor is applied to the sums."""
-    target = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
+    """A row's whole Linear in one pass over the weights. RMSNorm's factor scales the sums."""
+    row = tl.program_id(0) % rows
+    x, out = x + row * INPUTS, out + row * OUTPUTS
+    target = tl.program_id(0) // rows * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)
     own = tl.minimum(target, OUTPUTS - 1)
     sums = tl.zeros((TILE_OUTPUTS, TILE_RUNS), tl.float32)
     ups = tl.zeros((TILE_OUTPUTS, TILE_RUNS), tl.float32)
@@ -115,7 +118,6 @@ def few_rows(
     TILE_ROWS: tl.constexpr,
     TILE_INPUTS: tl.constexpr,  # divides GROUP
     TILE_OUTPUTS: tl.constexpr,
-    WIDEN: tl.constexpr,
 ) -> None:
     """A centred level is exact in 16 bits, so only the sums are scaled, in float32."""
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
@@ -128,8 +130,6 @@ def few_rows(
         column = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
         exists, group = column < INPUTS, output * GROUPS + step * TILE_INPUTS // GROUP
         inputs = tl.load(x + row * INPUTS + column[None, :], (row < rows) & exists[None, :], 0.0)
-        if WIDEN:
-            inputs = inputs.to(tl.float32)
         tile = tl.load(levels + output.to(tl.int64) * INPUTS + column[:, None], exists[:, None], 0)
         centred = _centred(tile, tl.load(zeros + group)).to(inputs.dtype)
         y += tl.dot(inputs, centred, input_precision="ieee") * tl.load(scales + group)
@@ -168,6 +168,7 @@ def finish(
     out: tl.tensor,
     rows: tl.tensor,
     splits: tl.tensor,
+    scale: tl.tensor,
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     RESIDUAL: tl.constexpr,
@@ -186,6 +187,7 @@ def finish(
         y += tl.load(source, inside, 0.0).to(tl.float32)
         if ACTIVATION == "swiglu":
             up += tl.load(source + OUTPUTS, inside, 0.0).to(tl.float32)
+    y, up = y * scale, up * scale
     if bias is not None:
         y += tl.load(bias + output, output < OUTPUTS, 0.0).to(tl.float32)
         if ACTIVATION == "swiglu":

@@ -1,4 +1,4 @@
-"""Kernels that go over each row once: the norms, the rotation and the KV write."""
+"""Kernels that go over each row once: the norms, and the rotation with the KV write."""
 
 import triton
 import triton.language as tl
@@ -25,28 +25,20 @@ def normalize(x: Tensor, norm: Norm, out: Tensor) -> None:
     )
 
 
-def rotate(heads: Tensor, rotary: Tensor) -> None:
-    rows, per_row, head_dim = heads.shape
-    padded = triton.next_power_of_2(head_dim // 2)
-    at_once = max(_TILE // (2 * padded), 1)
-    _rotate[(triton.cdiv(rows * per_row, at_once),)](
-        *(heads, rotary, rows * per_row, heads.stride(0)),
-        HEADS=per_row,
+def store_kv(
+    qkv: Tensor, rotary: Tensor | None, pages: Tensor, slots: Tensor | None, head_dim: int
+) -> None:
+    """Rotates queries and keys in place. Given `slots`, it also writes keys and values there."""
+    heads, padded = qkv.shape[1] // head_dim, triton.next_power_of_2(head_dim // 2)
+    at_once = max(_TILE // (8 * padded), 1)
+    _store_kv[(triton.cdiv(len(qkv) * heads, at_once),)](
+        *(qkv, rotary, *((None, None) if slots is None else pages), slots, len(qkv) * heads),
+        HEADS=heads,
+        KV_HEADS=pages.shape[3],
         HALF=head_dim // 2,
         PADDED=padded,
         AT_ONCE=at_once,
-    )
-
-
-def write_kv(keys: Tensor, values: Tensor, pages: Tensor, slots: Tensor) -> None:
-    width = keys[0].numel()
-    padded = triton.next_power_of_2(width)
-    at_once = max(_TILE // padded, 1)
-    _write_kv[(triton.cdiv(len(keys), at_once),)](
-        *(keys, values, *pages, slots, len(keys), keys.stride(0), values.stride(0)),
-        WIDTH=width,
-        PADDED=padded,
-        AT_ONCE=at_once,
+        num_warps=1,
     )
 
 
@@ -80,45 +72,40 @@ def _normalize(
 
 
 @triton.jit(do_not_specialize=["count"])
-def _rotate(
-    heads: tl.tensor,
-    rotary: tl.tensor,
+def _store_kv(
+    qkv: tl.tensor,
+    rotary: tl.tensor,  # or None
+    key_pages: tl.tensor,
+    value_pages: tl.tensor,
+    slots: tl.tensor,  # or None, and so are the pages
     count: tl.tensor,
-    stride: tl.tensor,
-    HEADS: tl.constexpr,
+    HEADS: tl.constexpr,  # of queries, keys and values together
+    KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
     PADDED: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
-    row, pair = (index // HEADS).to(tl.int64), tl.arange(0, PADDED)[None, :]
-    inside = (index < count) & (pair < HALF)
-    place = heads + row * stride + index % HEADS * (2 * HALF) + pair
+    row, head, pair = (index // HEADS).to(tl.int64), index % HEADS, tl.arange(0, PADDED)[None, :]
+    inside, is_value = (index < count) & (pair < HALF), head >= HEADS - KV_HEADS
+    place = qkv + index.to(tl.int64) * (2 * HALF) + pair
     low = tl.load(place, inside, 0.0).to(tl.float32)
     high = tl.load(place + HALF, inside, 0.0).to(tl.float32)
-    cos = tl.load(rotary + row * (2 * HALF) + pair, inside, 0.0)
-    sin = tl.load(rotary + row * (2 * HALF) + HALF + pair, inside, 0.0)
-    tl.store(place, low * cos - high * sin, inside)
-    tl.store(place + HALF, high * cos + low * sin, inside)
-
-
-@triton.jit(do_not_specialize=["count"])
-def _write_kv(
-    keys: tl.tensor,
-    values: tl.tensor,
-    key_pages: tl.tensor,
-    value_pages: tl.tensor,
-    slots: tl.tensor,
-    count: tl.tensor,
-    key_stride: tl.tensor,
-    value_stride: tl.tensor,
-    WIDTH: tl.constexpr,
-    PADDED: tl.constexpr,
-    AT_ONCE: tl.constexpr,
-) -> None:
-    row = (tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]).to(tl.int64)
-    feature = tl.arange(0, PADDED)[None, :]
-    inside = (row < count) & (feature < WIDTH)
-    place = tl.load(slots + row, row < count, 0).to(tl.int64) * WIDTH + feature
-    tl.store(key_pages + place, tl.load(keys + row * key_stride + feature, inside), inside)
-    tl.store(value_pages + place, tl.load(values + row * value_stride + feature, inside), inside)
+    if rotary is not None:
+        turns = inside & ~is_value
+        cos = tl.load(rotary + row * (2 * HALF) + pair, turns, 0.0)
+        sin = tl.load(rotary + row * (2 * HALF) + HALF + pair, turns, 0.0)
+        low, high = (
+            tl.where(is_value, low, low * cos - high * sin),
+            tl.where(is_value, high, high * cos + low * sin),
+        )
+        tl.store(place, low, turns)
+        tl.store(place + HALF, high, turns)
+    if slots is not None:
+        slot, own = tl.load(slots + row, index < count, 0).to(tl.int64), head - HEADS + 2 * KV_HEADS
+        target = (slot * KV_HEADS + tl.where(is_value, own - KV_HEADS, own)) * (2 * HALF) + pair
+        is_key = inside & (own >= 0) & ~is_value
+        tl.store(key_pages + target, low, is_key)
+        tl.store(key_pages + target + HALF, high, is_key)
+        tl.store(value_pages + target, low, inside & is_value)
+        tl.store(value_pages + target + HALF, high, inside & is_value)

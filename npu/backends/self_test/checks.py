@@ -67,11 +67,14 @@ class Checks:
         ]
         if shapes.is_tower:
             linears.append(Linear((first,), replace(norm, bias=norm.weight - 1), "gelu"))
+        stream = backend.dtype if shapes.is_tower else backend.residual_dtype
         for linear in linears:
             kernel = backend.prepare(linear)
             for rows in _ROWS:
+                x = self.input(backend, rows, linear.projections[0].inputs)
                 out = self.input(backend, rows, linear.outputs, seed=5)
-                kernel(self.input(backend, rows, linear.projections[0].inputs), out)
+                x, out = (x, out.to(stream)) if linear.residual else (x.to(stream), out)
+                kernel(x, out)
                 results.append(out)
         return self.result(backend, *results)
 

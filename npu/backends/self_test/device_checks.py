@@ -57,6 +57,15 @@ class DeviceChecks(Checks):
         backend.write_kv(keys, values, pages, metadata)
         return self.result(backend, pages[..., : self.shapes.head_dim])
 
+    def store_kv(self, backend: Accelerator) -> Tensor:
+        pages, head_dim = self._pages(backend), self.shapes.head_dim
+        metadata = self._batches(backend)[0]
+        if self.shapes.is_tower:
+            metadata = backend.bidirectional([5], head_dim)
+        qkv = self.qkv(backend, len(metadata.rows))
+        backend.store_kv(qkv, self.rotary(backend, len(qkv)), pages, metadata)
+        return self.result(backend, qkv, pages[..., :head_dim])
+
     def paged_attention(self, backend: Accelerator) -> Tensor:
         pages, results = self._pages(backend), []
         for metadata in self._batches(backend):

@@ -54,7 +54,9 @@ def step(backend, kernels, counts):
     rows = sum(counts)
     for linear, kernel in kernels:
         inputs = linear.projections[0].inputs
-        kernel(backend.empty(rows, inputs), backend.empty(rows, linear.outputs))
+        x, out = backend.empty(rows, inputs), backend.empty(rows, linear.outputs)
+        stream = backend.residual_dtype
+        kernel(*((x, out.to(stream)) if linear.residual else (x.to(stream), out)))
     spans = [(5, 5 + count, [0] * (count // 16 + 2)) for count in counts]
     batch = AttentionMetadata.causal(spans, backend.block_size, HEAD_DIM, backend.place)
     pages = backend.empty(2, 4096, backend.block_size, KV_HEADS, HEAD_DIM)

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 from msgspec.structs import replace
+from safetensors.torch import load_file, save_file
 
-from bench.checkpoints.builders import qwen2_5_vl
+from bench.checkpoints.builders import qwen2, qwen2_5_vl
 from bench.checkpoints.gptq import write_gptq
 from npu.backends import opening
 from npu.batch import Chunk, Sampling, Scoring, Steps
@@ -61,6 +62,26 @@ def test_a_gptq_checkpoint_has_the_cpus_logprobs(subject, form, source, tmp_path
     )
     assert len(actual) == len(PROMPT) - 1
     assert actual == pytest.approx(expected, abs=0.02)
+
+
+@pytest.mark.parametrize("subject", ["plain", "cuda-interpreted", "cuda-device"])
+def test_a_bfloat16_qwen2_whose_sums_overflow_float16_runs_in_it(subject, tmp_path, monkeypatch):
+    """As on a V100. The residual stream reaches 10**5 and more, and so do attention's scores."""
+    folder = qwen2(tmp_path)
+    for file in folder.glob("*.safetensors"):
+        tensors = {name: tensor.clone() for name, tensor in load_file(file).items()}
+        for name, tensor in tensors.items():
+            if name.endswith("mlp.down_proj.weight"):
+                tensor *= 30_000 / tensor.abs().max()
+            elif name.endswith("mlp.up_proj.weight"):
+                tensor *= 4
+            elif name.endswith(("0.self_attn.q_proj.bias", "0.self_attn.k_proj.bias")):
+                tensor.fill_(200)
+        save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, file)
+    options = {"num_blocks": 4, "steps": Steps(max_tokens=16)}
+    on_cpu, on_card = on_both(subject, monkeypatch, LanguageRunner, folder, **options)
+    assert on_cpu._forward([Chunk(PROMPT, 0, [0])], len(PROMPT), [0]).abs().max() > 100_000
+    assert logprobs(on_card) == pytest.approx(logprobs(on_cpu), abs=0.02)
 
 
 @pytest.mark.parametrize("subject", [*ASCEND, "cuda-interpreted", "cuda-device"])

@@ -20,7 +20,7 @@ from npu.backends.cuda.card import Card
 pytestmark = pytest.mark.heavy
 
 KERNELS = {"one_row", "few_rows", "widen", "finish", "_attend", "_merge"}
-KERNELS |= {"_normalize", "_rotate", "_write_kv"}
+KERNELS |= {"_normalize", "_store_kv"}
 # The most shared memory that one program may have: on a V100, an RTX 3090 and an H100.
 SHARED_BYTES = {70: 96 << 10, 80: 99 << 10, 90: 227 << 10}
 
@@ -40,7 +40,9 @@ def test_a_warm_up_compiles_every_kernel_and_each_fits_the_card(capability, dtyp
     done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == KERNELS
+    assert {kernel["name"] for kernel in kernels} == KERNELS - (
+        {"few_rows"} if capability < 80 else set()
+    )
     for kernel in kernels:
         assert not kernel["is_late"], kernel
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
@@ -55,11 +57,13 @@ def test_each_cards_tiles_and_splits_give_the_same_results(build, card):
     backend = build()
     backend.card = card
     conformance.check_paged_attention(backend, "float16", (7, 1, 128), [(270, 271)])
-    conformance.check_paged_attention(backend, "float16", (2, 1, 32), [(60, 70), (0, 1)])
+    conformance.check_paged_attention(
+        backend, "float16", (2, 1, 32), [(9, 10), (60, 70), (0, 1), (4, 5), (0, 3)]
+    )
     for lengths in ([20], [17, 3]):
         conformance.check_segment_attention(backend, "float16", 1, 80, lengths)
     quantized = random_linear("swiglu", 320, 9, "float16", torch.arange(320) // 128)
-    conformance.check_linear(backend, "float16", quantized, [3])
+    conformance.check_linear(backend, "float16", quantized, [3, 9])
 
 
 def test_one_stream_on_a_large_card_splits_its_keys_the_most_ways(build):

@@ -67,6 +67,7 @@ SLIPS = {
         self, logits, top_k - 1, *rest
     ),
     "normalize_heads": lambda self, qkv, norm: None,
+    "store_kv": lambda self, qkv, rotary, *rest: plain.store_kv(self, qkv, None, *rest),
     "prepare": lambda self, linear: plain.prepare(self, replace(linear, residual=False)),
 }
 
