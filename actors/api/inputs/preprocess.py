@@ -86,7 +86,7 @@ class Preprocessor:
     async def chat(self, state: RequestState, body: bytes) -> Plan:
         seed = self._seeds.getrandbits(64)
         chat, prompt, constraint = await self._off_loop(state, len(body), self._read_chat, body)
-        prompt.cache_scope = cache_scope(state.tenant, None)
+        prompt.cache_scope = cache_scope(state.tenant, chat.options.cache_salt)
         await self._constrain(state, [prompt], constraint)
         await self._add_images(state, prompt, chat, self._args.max_len)
         tool_calls = None
@@ -104,7 +104,7 @@ class Preprocessor:
     async def completion(self, state: RequestState, body: bytes) -> Plan:
         seed = self._seeds.getrandbits(64)
         request, prompts = await self._off_loop(state, len(body), self._read_completion, body)
-        scope = cache_scope(state.tenant, None)
+        scope = cache_scope(state.tenant, request.options.cache_salt)
         for prompt in prompts:
             prompt.cache_scope = scope
         await self._constrain(state, prompts, request.constraint)

@@ -69,7 +69,6 @@ class Query:
     # Of all that an actor is shown. A client's retry has the same one.
     content_hash: bytes
     priority: int = 0  # a lower number is served earlier, as in vLLM
-    cache_salt: str | None = None
 
 
 def plan_queries(
@@ -102,7 +101,6 @@ def plan_queries(
                     stop_tokens,
                     content_hash,
                     priority=options.priority,
-                    cache_salt=options.cache_salt,
                 )
             )
     return queries
