@@ -27,7 +27,11 @@ log = logging.getLogger(__name__)
 _PACKAGE = Path(__file__).parent
 _PROCESSOR = "model.processor"
 _ENVS = ("encoder.env", "prefill.env", "decode.env")
-_KEY_VARIABLES = {"api.key": "VIGIL_API_KEY", "admin.key": "VIGIL_ADMIN_KEY"}
+# Of several variables, the first that is set wins.
+_KEY_VARIABLES = {
+    "api.key": ("VIGIL_API_KEY", "VLLM_API_KEY"),
+    "admin.key": ("VIGIL_ADMIN_KEY",),
+}
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
 # No valid key, so a printed conf that is loaded again is refused, and not served unguarded.
 _HIDDEN = "(set, not shown)"
@@ -52,8 +56,8 @@ def load(
         values = dict(_flatten(_read(file)))
         changes = [change for override in overrides for change in _parse_override(override)]
         _drop_foreign_processor(values, changes, file, why_unusable)
-        for key, variable in _KEY_VARIABLES.items():
-            if variable in os.environ and key not in dict(changes):
+        for key in _KEY_VARIABLES:
+            if key not in dict(changes) and (variable := variable_for(key)):
                 values[key] = _key_from_environment(variable)
         for key, value in changes:
             _assign(values, key, value)
@@ -63,6 +67,15 @@ def load(
     if conflict := next(conflicts(conf), None):
         raise ConfError(conflict)
     return conf
+
+
+def variable_for(key: str) -> str | None:
+    """The environment variable that gives a secret such as `api.key` its value, if one does."""
+    for variable in _KEY_VARIABLES[key]:
+        # vLLM reads an empty value as no key, and its deployments pass one.
+        if (value := os.environ.get(variable)) or (value == "" and variable != "VLLM_API_KEY"):
+            return variable
+    return None
 
 
 def render(conf: Conf) -> str:

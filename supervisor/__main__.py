@@ -10,7 +10,8 @@ import sys
 from conf.loader import ConfError, render
 from npu.config.spec import ModelError
 from supervisor import __version__
-from supervisor.commands.flags.settings import add_conf_flags, load_conf
+from supervisor.commands.flags.secrets import hide_secrets
+from supervisor.commands.flags.settings import add_conf_flags, load_conf, warn_if_unguarded
 from supervisor.commands.flags.vllm import parse_flags
 from supervisor.telemetry import logs
 
@@ -29,6 +30,7 @@ COMMANDS = {
 
 
 def main() -> int:
+    hide_secrets()
     if sys.argv[1:] and sys.argv[1] in COMMANDS:
         command = importlib.import_module(f"supervisor.commands.{sys.argv[1]}")
         return int(command.main(sys.argv[2:]))
@@ -55,6 +57,7 @@ def main() -> int:
         with logs.held_back():
             conf = load_conf(flags)
             logs.configure("supervisor", conf.log.format)
+        warn_if_unguarded(conf)
         folder = locate(conf.model.name, conf.model.revision, for_plan=flags.check)
         model = model_for(conf, folder, for_plan=flags.check)
         if flags.check:

@@ -9,6 +9,7 @@ from pathlib import Path
 import msgspec
 
 from actors.api.inputs.model_rules import Defaults, ModelRules
+from conf.loader import variable_for
 from npu.config.identity import fingerprint
 from npu.config.spec import ModelSpec
 from npu.config.tokenizer_files import SavedTokenizer
@@ -75,7 +76,8 @@ async def show_progress(supervisor: Supervisor) -> None:
 
 def greet(model: str, api: str, admin: str, *, keyed: bool) -> None:
     body = {"model": model, "messages": [{"role": "user", "content": "Hello"}], "max_tokens": 32}
-    key = ' -H "Authorization: Bearer $VIGIL_API_KEY"' if keyed else ""
+    variable = variable_for("api.key") or "VIGIL_API_KEY"
+    key = f' -H "Authorization: Bearer ${variable}"' if keyed else ""
     log.info("serving %s at %s/v1; the status page is at %s/", model, api, admin)
     log.info(
         "try: curl %s%s -H 'Content-Type: application/json' -d %s",

@@ -14,6 +14,7 @@ import aiohttp
 import msgspec
 from msgspec import Struct
 
+from conf.loader import variable_for
 from supervisor.commands.request_file import BadFile, Body, read_requests
 
 T = TypeVar("T")
@@ -117,7 +118,7 @@ def main(argv: list[str]) -> int:
 
 
 async def _verify(flags: argparse.Namespace, requests: list[tuple[str, Body]]) -> int:
-    keys = flags.api_key or [os.environ.get("VIGIL_API_KEY")]
+    keys = flags.api_key or [os.environ.get(variable_for("api.key") or "", "").strip()]
     async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(flags.timeout)) as session:
         servers = _Server(session, flags.first, keys[0]), _Server(session, flags.second, keys[-1])
         for server in servers:
@@ -184,7 +185,7 @@ def _parser() -> argparse.ArgumentParser:
         action="append",
         default=[],
         metavar="KEY",
-        help="once for both servers, or once for each (default: VIGIL_API_KEY)",
+        help="once for both servers, or once for each (default: VIGIL_API_KEY or VLLM_API_KEY)",
     )
     parser.add_argument(
         "--timeout", type=float, default=600, metavar="SECONDS", help="for each request (600)"

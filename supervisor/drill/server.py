@@ -60,7 +60,7 @@ class Server:
             self._command += ["--set", f"{key}={value}"]
         self._wait = wait
         self._env = {**os.environ, **(env or {})}
-        self.api_key = self._env.get("VIGIL_API_KEY")
+        self.api_key = self._env.get("VIGIL_API_KEY") or self._env.get("VLLM_API_KEY")
         self._cwd = cwd
         self._ready_timeout_s = ready_timeout_s
         self._stop_timeout_s = stop_timeout_s

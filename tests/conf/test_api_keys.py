@@ -1,6 +1,7 @@
 import pytest
 
 from conf.loader import ConfError, load, render
+from supervisor.commands.flags.settings import warn_if_unguarded
 
 KEY = "sk-hunter2"
 
@@ -8,6 +9,7 @@ KEY = "sk-hunter2"
 @pytest.fixture
 def file(tmp_path, monkeypatch):
     monkeypatch.delenv("VIGIL_API_KEY", raising=False)
+    monkeypatch.delenv("VLLM_API_KEY", raising=False)
     (file := tmp_path / "a.toml").write_text(f'model.name = "m"\napi.key = ["{KEY}", "b"]')
     return str(file)
 
@@ -54,3 +56,36 @@ def test_hosts_and_origins_are_checked_and_one_needs_no_list(file, key, good, ba
     assert getattr(load(file, [f"api.{key}={good}"]).api, key) == [good]
     with pytest.raises(ConfError, match=f"api.{key}: '{bad}'"):
         load(file, [f'api.{key}=["{good}", "{bad}"]'])
+
+
+def test_vllms_variable_is_a_key_unless_vigils_is_set(file, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "migrated\r\n")
+    assert load(None).api.keys == load(file).api.keys == ("migrated",)
+    assert load(file, ["api.key=flag"]).api.keys == ("flag",)
+    monkeypatch.setenv("VIGIL_API_KEY", "new")
+    assert load(file).api.keys == ("new",)
+
+
+def test_vllms_variable_means_nothing_when_empty_as_in_vllm_and_is_never_shown(file, monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "")
+    assert load(file).api.keys == (KEY, "b")
+    monkeypatch.setenv("VLLM_API_KEY", f"{KEY} é")
+    with pytest.raises(ConfError, match="VLLM_API_KEY") as caught:
+        load(file)
+    assert KEY not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "warns"),
+    [
+        (["api.host=0.0.0.0"], True),
+        (["api.host=::"], True),
+        (["api.host=10.0.0.5"], True),
+        (["api.host=0.0.0.0", "api.key=k"], False),
+        (["api.host=localhost"], False),
+        ([], False),
+    ],
+)
+def test_an_address_that_others_reach_gets_a_warning_without_a_key(file, caplog, overrides, warns):
+    warn_if_unguarded(load(None, overrides))
+    assert ("has no key" in caplog.text) == warns

@@ -76,6 +76,6 @@ def guarded_server(tiny, tiny_model, tmp_path_factory):
         "prefill.heartbeat_timeout_s=600",
         "prefill.stall_timeout_s=600",
         "router.on_failure=resume",
-        env={"VIGIL_API_KEY": KEY},
+        env={"VLLM_API_KEY": KEY},
     ) as server:
         yield server
