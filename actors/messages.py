@@ -444,3 +444,19 @@ ToApi = Reply | Tokens | StatusReport | Segment | Collected
 def kv_key(id: str, start: int, kv_heads: range) -> str:
     """A chunk's name. Its size gives its end, so neither side knows the other's block size."""
     return f"kv/{id}/tokens-{start}/heads-{kv_heads.start}-{kv_heads.stop}"
+
+
+# From a worker to the supervisor, in `Working`.
+
+
+class Work(msgspec.Struct, frozen=True):
+    """One request's part in a step. It holds nothing of the prompt or of the images."""
+
+    # The attempt's id, as in a subject.
+    id: str
+    # Its length so far, and the step's share of that: `count` tokens from `start` on.
+    tokens: int = 0
+    start: int = 0
+    count: int = 0
+    # (frames, rows, columns) of each image's layout
+    grids: tuple[tuple[int, int, int], ...] = ()

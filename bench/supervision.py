@@ -79,7 +79,7 @@ async def measure(count: int, agents: int, seconds: float) -> Reading:
                 [f"{name}: {last.detail}" for name, last in supervisor.last_exits.items()],
                 max(
                     incarnation.watchdog.longest_heartbeat_gap_s
-                    for incarnation in supervisor.incarnations.values()
+                    for incarnation in supervisor.registry.everyone()
                 ),
             )
         finally:

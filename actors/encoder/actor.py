@@ -29,6 +29,7 @@ from actors.messages import (
     StatusReport,
     ToEncoder,
     Wait,
+    Work,
 )
 from actors.stopwatch import Stopwatch
 from actors.transfer.client import StoreError, Stores
@@ -39,7 +40,7 @@ from npu.multimodal.layout import UnusableSize
 from npu.runner.progress import Abandoned
 from npu.runner.vision import VisionRunner
 from supervisor.ipc.link import Link
-from supervisor.ipc.messages import Down, Identity, Load, Notice, Work, Working
+from supervisor.ipc.messages import Down, Identity, Load, Notice, Working
 from supervisor.runtime.actor import Actor, CannotStart
 from supervisor.runtime.context import Context
 from supervisor.runtime.work_thread import Phase

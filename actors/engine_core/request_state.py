@@ -8,11 +8,11 @@ from functools import cached_property
 from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.sequence import Sequence, State
 from actors.engine_core.structured.matcher import GrammarCursor
-from actors.messages import RequestStatus, Wait
+from actors.messages import RequestStatus, Wait, Work
 from actors.stopwatch import Stopwatch
 from npu.batch import Chunk, Grid, LogitsConstraints, SampledToken, Scoring
 from supervisor.ipc.link import Link
-from supervisor.ipc.messages import Identity, Work
+from supervisor.ipc.messages import Identity
 
 _WAITS = {
     State.WAITING: Wait.KV_BLOCKS,

@@ -18,7 +18,7 @@ from supervisor.admin.entries import describe, describe_auxiliaries
 from supervisor.admin.json_io import Refusal, errors, json, read
 from supervisor.ipc.messages import Inject
 from supervisor.telemetry.http_log import without_the_clients_bytes
-from supervisor.telemetry.metrics import SupervisionCollector
+from supervisor.telemetry.metrics import Series, SupervisionCollector
 from supervisor.tree.incarnation import Incarnation, Unavailable
 from supervisor.tree.reconfigure import Changes
 from supervisor.tree.supervisor import Supervisor
@@ -53,6 +53,7 @@ def make_app(
     changes: Changes | None = None,
     guard: AdminAuth | None = None,
     faults: bool = False,
+    series: Series | None = None,
 ) -> web.Application:
     registry = supervisor.registry
 
@@ -82,7 +83,7 @@ def make_app(
         return json({"events": list(supervisor.events.latest)})
 
     async def metrics(request: web.Request) -> web.Response:
-        body = generate_latest(SupervisionCollector(supervisor.census))
+        body = generate_latest(SupervisionCollector(supervisor.census, series or Series()))
         return web.Response(body=body, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def fault(request: web.Request) -> web.Response:

@@ -13,6 +13,7 @@ from aiohttp import web
 
 from actors.planning.download import ModelProvision, download, explain_crash, pin_weights
 from actors.planning.scaling import Growth
+from actors.series import SERIES
 from actors.topology import API, QUESTIONS, WEIGHTS
 from conf.hosts import is_loopback
 from conf.loader import ConfError, render
@@ -87,7 +88,9 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
     def identity() -> dict[str, str | None]:
         return {"name": name, "revision": model.revision, "fingerprint": fingerprint(model)}
 
-    app = make_app(supervisor, QUESTIONS, changes=changes, guard=guard, faults=conf.admin.faults)
+    app = make_app(
+        supervisor, QUESTIONS, changes=changes, guard=guard, faults=conf.admin.faults, series=SERIES
+    )
     app.add_routes((status := Status(supervisor, identity, "api")).routes())
     runner = web.AppRunner(app, access_log=None, shutdown_timeout=0.1)
     await runner.setup()

@@ -9,7 +9,7 @@ from supervisor.tree.spec import Timeouts
 # A runnable actor with this much of a core has had its chance: a busy loop on a loaded host is
 # still found on time, while an actor that gets less is charged in proportion.
 _FAIR_SHARE = 1 / 3
-# The lane that attends a group's collectives: the first worker's.
+# The slot that attends a group's collectives: the first worker's.
 _IN_STEP = 1
 
 
@@ -60,7 +60,7 @@ class Watchdog:
         self._timeouts = timeouts
         self._last = Vitals(0, (SlotState(0, None),) * SLOTS)
         self._slot_gaps_s = [0.0] * SLOTS
-        self._quiet_s = 0.0  # since any lane ticked
+        self._quiet_s = 0.0  # since any slot ticked
         self.heartbeat_gap_s = 0.0
         self.longest_heartbeat_gap_s = 0.0
         self.longest_progress_gap_s = 0.0
@@ -143,6 +143,6 @@ class Watchdog:
             elif slot.allowance_s is None:
                 self._slot_gaps_s[index] = 0.0
             elif self._beating:
-                # All lanes share the GIL, so each has a phase's allowance while that lasts.
+                # All threads share the GIL, so each has a phase's allowance while that lasts.
                 stretch = max(1.0, announced_s / slot.allowance_s)
                 self._slot_gaps_s[index] += charge_s / stretch

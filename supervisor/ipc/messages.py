@@ -1,6 +1,6 @@
 """The messages between the supervisor and an actor. They have a link of their own, with no data."""
 
-from typing import Literal
+from typing import Any, Literal
 
 import msgspec
 
@@ -148,23 +148,13 @@ class Load(Control, frozen=True):
     request_count: int = 0
 
 
-class Work(msgspec.Struct, frozen=True, array_like=True):
-    """One request's part in a step. It holds nothing of the prompt or of the images."""
-
-    # The attempt's id, as in a subject.
-    id: str
-    # Its length so far, and the step's share of that: `count` tokens from `start` on.
-    tokens: int = 0
-    start: int = 0
-    count: int = 0
-    # (frames, rows, columns) of each image's layout
-    grids: tuple[tuple[int, int, int], ...] = ()
-
-
 class Working(Control, frozen=True):
-    """Sent ahead of a step, unless all it does is to take the last step's requests one token on."""
+    """What the actor is about to work on, for the incident folder should it die.
 
-    batch: list[Work]
+    An item is any struct with an `id`, as in a subject. The supervisor reads only that field.
+    """
+
+    batch: list[Any]
 
 
 class SaveState(Control, frozen=True):

@@ -15,7 +15,7 @@ from typing import NoReturn
 import msgspec
 
 from supervisor.process.auxiliary_main import Owner
-from supervisor.process.linux import die_with_parent
+from supervisor.process.linux import die_with_parent, set_title
 from supervisor.runtime import bootstrap
 
 
@@ -39,7 +39,7 @@ def serve(owner: Owner) -> None:
         if setup.spare:
             owner.send(os.getpid())
             owner.close()
-            bootstrap.main(boot_args, *fds)
+            _become_actor(boot_args, fds)
         owner.send(_fork_twice(supervisor, owner, boot_args, fds))
         for fd in fds:
             os.close(fd)
@@ -56,7 +56,10 @@ def _fork_twice(
             between = os.getpid()
             if (pid := os.fork()) == 0:
                 os.close(writer)
-                _become_actor(supervisor, between, boot_args, fds)
+                while os.getppid() == between:
+                    time.sleep(0.001)
+                die_with_parent(supervisor)
+                _become_actor(boot_args, fds)
             os.write(writer, str(pid).encode())
         finally:
             os._exit(0)
@@ -66,10 +69,6 @@ def _fork_twice(
         return int(pipe.read())
 
 
-def _become_actor(
-    supervisor: int, between: int, boot_args: bootstrap.BootArgs, fds: list[int]
-) -> NoReturn:
-    while os.getppid() == between:
-        time.sleep(0.001)
-    die_with_parent(supervisor)
+def _become_actor(boot_args: bootstrap.BootArgs, fds: list[int]) -> NoReturn:
+    set_title(boot_args.name)
     bootstrap.main(boot_args, *fds)

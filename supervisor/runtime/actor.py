@@ -1,12 +1,10 @@
 """What an actor's author writes: state, and handlers that do not wait."""
 
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Identity, Load, Notice
-
-if TYPE_CHECKING:
-    from supervisor.runtime.context import Context
+from supervisor.runtime.context import Context
 
 
 class CannotStart(Exception):
@@ -22,7 +20,7 @@ class Actor:
     # Injected faults that this actor imitates itself, besides the common ones.
     faults: ClassVar[tuple[str, ...]] = ()
 
-    def __init__(self, context: "Context", args: Any) -> None:
+    def __init__(self, context: Context, args: Any) -> None:
         self.context = context
 
     async def start(self) -> None:

@@ -28,7 +28,6 @@ from supervisor.ipc.messages import (
     ToActor,
 )
 from supervisor.ipc.tcp import Site
-from supervisor.process.linux import set_title
 from supervisor.runtime import fault_injection
 from supervisor.runtime.actor import Actor, CannotStart
 from supervisor.runtime.context import Context
@@ -60,7 +59,6 @@ def main(
 ) -> NoReturn:
     child, name = _Child(last_words, boot_args.site), boot_args.name
     try:
-        set_title(name)
         faulthandler.enable(last_words)
         faulthandler.register(signal.SIGUSR1, last_words)
         logs.redirect(output)
@@ -102,12 +100,12 @@ class _Child:
             context = Context(boot, page, control, listener, self.crash, self._site)
             actor_type: type[Actor] = pkgutil.resolve_name(boot.entry)
             args = msgspec.msgpack.decode(boot.args, type=actor_type.args_type)
-            context.actor = actor_type(context, args)
-            context.spawn(_serve(context, page))
+            context.actor = actor = actor_type(context, args)
+            context.spawn(_serve(actor, page))
             while True:
                 message = await inbox.get()
                 assert not isinstance(message, Boot)
-                _obey(context, message)
+                _obey(actor, message)
         except BaseException as error:
             self.crash(error)
 
@@ -119,8 +117,8 @@ def _beat(page: ProgressPage, interval_s: float) -> None:
         time.sleep(interval_s)
 
 
-async def _serve(context: Context, page: ProgressPage) -> None:
-    actor, timeouts = context.actor, context.timeouts
+async def _serve(actor: Actor, page: ProgressPage) -> None:
+    context, timeouts = actor.context, actor.context.timeouts
     await actor.start()
     context.tell_supervisor(Ready(context.address, fault_injection.COMMON + actor.faults))
     loop_slot = page.slot(0)
@@ -135,27 +133,28 @@ async def _serve(context: Context, page: ProgressPage) -> None:
         await asyncio.sleep(timeouts.heartbeat_interval_s)
 
 
-async def _drain(context: Context) -> None:
-    await context.actor.drain()
-    context.tell_supervisor(Drained())
+async def _drain(actor: Actor) -> None:
+    await actor.drain()
+    actor.context.tell_supervisor(Drained())
 
 
-async def _stop(context: Context, why: str) -> None:
-    await context.actor.stop(why)
+async def _stop(actor: Actor, why: str) -> None:
+    await actor.stop(why)
     logs.flush()
     os._exit(0)
 
 
-def _obey(context: Context, message: ToActor) -> None:
+def _obey(actor: Actor, message: ToActor) -> None:
+    context = actor.context
     match message:
         case Stop(why):
-            context.spawn(_stop(context, why))
+            context.spawn(_stop(actor, why))
         case Drain():
-            context.spawn(_drain(context))
+            context.spawn(_drain(actor))
         case Inject(kind):
             context.faults.arm(kind)
         case Ask(ticket, topic):
-            answer = msgspec.json.encode(context.actor.answer(topic))
+            answer = msgspec.json.encode(actor.answer(topic))
             context.tell_supervisor(Answer(ticket, answer))
         case _:
             context.notify(message)

@@ -3,14 +3,13 @@
 import asyncio
 import socket
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn
+from typing import Any, ClassVar, NoReturn, Protocol
 
 from supervisor.ipc import link as links
 from supervisor.ipc import tcp
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Accuse, Boot, Down, FromActor, Identity, Notice, Up
 from supervisor.ipc.tcp import Site, TcpLink
-from supervisor.runtime.actor import Actor
 from supervisor.runtime.clock import AwakeClock
 from supervisor.runtime.fault_injection import Faults
 from supervisor.runtime.progress import ProgressPage
@@ -23,8 +22,18 @@ _DOWN_GRACE_S = 1.0
 _LOST_GRACE_S = 0.5
 
 
+class Recipient(Protocol):
+    """The part of an `Actor` to which its context delivers."""
+
+    inbox: ClassVar[Any]
+
+    def receive(self, message: Any, sender: Identity, link: Link) -> None: ...
+
+    def notice(self, notice: Notice) -> None: ...
+
+
 class Context:
-    actor: Actor
+    actor: Recipient
 
     def __init__(
         self,
@@ -74,7 +83,7 @@ class Context:
         return task
 
     def worker(self, name: str) -> WorkThread:
-        """Injected faults strike the first worker, or the event loop of an actor that has none."""
+        """Injected faults affect the first worker, or the event loop of an actor that has none."""
         self._workers += 1
         faults = self.faults if self._workers == 1 else Faults()
         return WorkThread(

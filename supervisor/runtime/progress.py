@@ -8,7 +8,7 @@ import os
 import struct
 from dataclasses import dataclass
 
-# A lane is one thread of work. Lane 0 is the event loop.
+# Each thread of work has a slot. Slot 0 is the event loop.
 SLOTS = 4
 _TEXT = 48
 # where, phase, subject, twice the last collective reached (plus one while in it), allowance in ms
@@ -40,7 +40,7 @@ class Vitals:
 
 
 class ProgressSlot:
-    """The writing side of one lane. It has one writer at a time."""
+    """The writing side of one slot. It has one writer at a time."""
 
     def __init__(self, memory: memoryview) -> None:
         self._memory = memory

@@ -2,10 +2,11 @@
 
 import asyncio
 import itertools
+from typing import Any
 
 from supervisor.health.watchdog import Usage, Verdict, Watchdog
 from supervisor.ipc.link import Link
-from supervisor.ipc.messages import Ask, Boot, Down, Identity, Load, ToActor, Up, Work
+from supervisor.ipc.messages import Ask, Boot, Down, Identity, Load, ToActor, Up
 from supervisor.process.host import Process
 from supervisor.telemetry.events import Event
 from supervisor.tree.spec import ActorSpec
@@ -25,7 +26,7 @@ class Incarnation:
         self.link: Link | None = None
         self.watchdog = Watchdog(spec.timeouts)
         self.load = Load()
-        self.batch: list[Work] = []
+        self.batch: list[dict[str, Any]] = []
         self.faults: tuple[str, ...] = ()
         self.up: Up | None = None
         self.down: Down | None = None

@@ -2,7 +2,7 @@
 
 import asyncio
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 import msgspec
 
@@ -21,6 +21,7 @@ from supervisor.ipc.messages import (
     Note,
     Ready,
     Reaped,
+    Reason,
     Released,
     Resumed,
     SaveState,
@@ -28,12 +29,16 @@ from supervisor.ipc.messages import (
     Stranded,
     Working,
 )
-from supervisor.process.host import HostLost, LaunchError, Process
+from supervisor.process.host import Ending, HostAgent, HostLost, LaunchError, Process
+from supervisor.runtime.clock import AwakeClock
+from supervisor.telemetry.auxiliaries import AuxiliaryTable
+from supervisor.telemetry.counters import Counters
+from supervisor.telemetry.events import Events
 from supervisor.tree.incarnation import Incarnation
+from supervisor.tree.monitors import Monitors
+from supervisor.tree.registry import Registry
 from supervisor.tree.replica_set import ReplicaSet
-
-if TYPE_CHECKING:
-    from supervisor.tree.supervisor import Supervisor
+from supervisor.tree.tasks import Job
 
 # For an actor that was told to stop, and for the news of an exit that has happened.
 EXIT_S = 2.0
@@ -41,9 +46,33 @@ EXIT_S = 2.0
 KILL_S = 10.0
 
 
+class Parent(Protocol):
+    """What a runner needs of the supervisor: its records, and the decisions that it alone makes."""
+
+    host: HostAgent
+    clock: AwakeClock
+    registry: Registry
+    monitors: Monitors
+    events: Events
+    counters: Counters
+    auxiliaries: AuxiliaryTable
+
+    def spawn(self, coroutine: Job) -> asyncio.Task[None]: ...
+
+    def ready(self, incarnation: Incarnation, address: str) -> None: ...
+
+    def refused(self, incarnation: Incarnation, ending: Ending) -> bool: ...
+
+    def lost_host(self, incarnation: Incarnation, detail: str) -> None: ...
+
+    def judge(self, incarnation: Incarnation, verdict: Verdict) -> None: ...
+
+    def condemn(self, incarnation: Incarnation, reason: Reason, detail: str) -> None: ...
+
+
 class IncarnationRunner:
     def __init__(
-        self, supervisor: "Supervisor", replica_set: ReplicaSet, incarnation: Incarnation
+        self, supervisor: Parent, replica_set: ReplicaSet, incarnation: Incarnation
     ) -> None:
         self._supervisor = supervisor
         self._events = supervisor.events

@@ -32,7 +32,7 @@ class Monitors:
             monitor.tell(notice)
 
     def catch_up(self, replica_set: ReplicaSet, monitor: Incarnation) -> None:
-        """Tells a new life who is up, and of the last death of those that are not."""
+        """Tells a new incarnation who is up, and of the last death of those that are not."""
         up = [(each, incarnation) for each, incarnation in self._everyone() if incarnation.serving]
         names = {incarnation.who.name for _, incarnation in up}
         for theirs, incarnation in (
@@ -81,7 +81,7 @@ class Monitors:
     def _hears(
         self, own: ReplicaSet, monitor: Incarnation, theirs: ReplicaSet, about: Incarnation
     ) -> bool:
-        # Two shifts of one group must not take each other's members for their own.
+        # Two replica sets of one group must not take each other's members for their own.
         if monitor.who.name == about.who.name or (own.name == theirs.name and own is not theirs):
             return False
         return about.who.name in self._monitored.get(monitor.who.name, ())

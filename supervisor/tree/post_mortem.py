@@ -153,11 +153,7 @@ class PostMortem:
     ) -> dict[str, str]:
         names = {id: name for incarnation in incarnations for id, name in incarnation.cost.items()}
         batch = [
-            {
-                "actor": incarnation.who.name,
-                "request": names.get(work.id),
-                **msgspec.structs.asdict(work),
-            }
+            {"actor": incarnation.who.name, "request": names.get(work["id"]), **work}
             for incarnation in incarnations
             for work in incarnation.batch
         ]

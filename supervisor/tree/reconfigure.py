@@ -102,8 +102,8 @@ class Changes:
         if added and not force and not self._blueprint.has_room(counts, self._doubled):
             raise Conflict(
                 "no_room",
-                f"the memory plan has no room for {count} {stage} replicas with the KV caches "
-                'that the engines have now; {"force": true} starts them all the same',
+                f"the memory plan has no room for {count} {stage} replicas with the caches "
+                'that the running ones have; {"force": true} starts them all the same',
             )
         if count and not force and self._are_the_last(stage, removed):
             raise Conflict(

@@ -3,6 +3,7 @@
 import asyncio
 import math
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -16,7 +17,7 @@ from supervisor.telemetry.auxiliaries import AuxiliaryTable
 from supervisor.telemetry.counters import Counters
 from supervisor.telemetry.events import Event, Events
 from supervisor.telemetry.incidents import Incidents
-from supervisor.tree import incarnation_runner, restart_policy
+from supervisor.tree import restart_policy, shutdown
 from supervisor.tree.incarnation import Incarnation
 from supervisor.tree.incarnation_runner import IncarnationRunner
 from supervisor.tree.monitors import Monitors
@@ -75,11 +76,6 @@ class Supervisor:
         self._ended: asyncio.Future[BaseException | None] = asyncio.Future()
         self._moved = asyncio.Event()
 
-    @property
-    def incarnations(self) -> dict[str, Incarnation]:
-        """The latest of each name."""
-        return {incarnation.who.name: incarnation for incarnation in self.registry.everyone()}
-
     async def run(self) -> None:
         """Supervises until `stop`, or raises GaveUp. However it ends, no process is left."""
         for spec in self.registry.specs.values():
@@ -129,16 +125,9 @@ class Supervisor:
     async def drain(self, timeout_s: float) -> None:
         """A successor that comes up meanwhile takes requests too, so it is drained as well."""
         self.draining = True
-        for incarnation in self.registry.serving():
-            incarnation.tell(Drain())
         try:
             async with self.clock.timeout(timeout_s):
-                while busy := [
-                    incarnation
-                    for incarnation in self.registry.serving()
-                    if not incarnation.drained.is_set()
-                ]:
-                    await busy[0].drained.wait()
+                await shutdown.drain(self.registry)
         except TimeoutError:
             self.events.record("drain_cut", self.registry.root.name, f"not done in {timeout_s:g} s")
 
@@ -368,26 +357,11 @@ class Supervisor:
         self.stop(GaveUp(f"{verdict.why}; the last time: {down.detail}"))
 
     async def _stop_actors(self) -> None:
-        """In the reverse of the order of the specs, as in OTP."""
+        cause = f", because {error}" if (error := self._ended.result()) else ""
+        condemn = partial(self.condemn, reason="requested", detail=f"the tree is stopping{cause}")
         try:
-            for incarnation in [
-                x
-                for name in reversed(self.registry.specs)
-                for x in self.registry.incarnations_of(name)
-            ]:
-                await self._stop_actor(incarnation)
+            await shutdown.stop_in_order(self.registry, self.events, condemn)
             await self._post_mortem.finish()
         finally:
             await self.tasks.cancel()
             await self.host.close()
-
-    async def _stop_actor(self, incarnation: Incarnation) -> None:
-        cause = f", because {error}" if (error := self._ended.result()) else ""
-        self.condemn(incarnation, "requested", f"the tree is stopping{cause}")
-        if incarnation.process is not None and not incarnation.gone:
-            try:
-                await asyncio.wait_for(incarnation.process.wait(), 2 * incarnation_runner.EXIT_S)
-            except TimeoutError:
-                self.events.record(
-                    "unkillable", incarnation.who.name, f"pid {incarnation.process.pid} lives on"
-                )

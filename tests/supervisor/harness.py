@@ -44,6 +44,11 @@ class Tree:
         self._strangers = children()
         (folder / "journal").touch()
 
+    @property
+    def latest(self):
+        """The latest incarnation of each name."""
+        return {each.who.name: each for each in self.supervisor.registry.everyone()}
+
     def toy(self, name, *start, entry="Toy", **options):
         options = {"timeouts": PATIENT, "environment": TOYS, **options}
         args = Args(str(self.folder), start)
@@ -75,7 +80,7 @@ class Tree:
 
     async def ready(self, name, incarnation=0):
         def is_ready():
-            current = self.supervisor.incarnations.get(name)
+            current = self.latest.get(name)
             return current and current.who.incarnation == incarnation and current.serving
 
         await self.until(is_ready)
@@ -84,13 +89,11 @@ class Tree:
         await self.until(lambda: line in self.journal())
 
     async def call(self, name, *call):
-        return json.loads(
-            await self.supervisor.incarnations[name].ask(json.dumps(call), DEADLINE_S)
-        )
+        return json.loads(await self.latest[name].ask(json.dumps(call), DEADLINE_S))
 
     def cast(self, name, *call):
         """A call whose answer may never come."""
-        self.supervisor.incarnations[name].tell(Ask(-1, json.dumps(call)))
+        self.latest[name].tell(Ask(-1, json.dumps(call)))
 
     async def event(self, kind, name):
         return (await self.until(lambda: self.events(kind, name)))[0]
@@ -107,16 +110,13 @@ class Tree:
         (self.folder / file).touch()
 
     def pid(self, name):
-        return self.supervisor.incarnations[name].process.pid
+        return self.latest[name].process.pid
 
     def signal(self, name, number):
         os.kill(self.pid(name), number)
 
     def incarnations(self):
-        return {
-            name: incarnation.who.incarnation
-            for name, incarnation in self.supervisor.incarnations.items()
-        }
+        return {name: incarnation.who.incarnation for name, incarnation in self.latest.items()}
 
     def processes(self):
         return children() - self._strangers

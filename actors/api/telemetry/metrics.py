@@ -17,6 +17,7 @@ from actors.api.lifecycle.admission import Admission
 from actors.api.telemetry.histogram import Histogram
 from actors.api.telemetry.request_stats import RequestStats
 from actors.args import ApiArgs
+from actors.series import SERIES
 from supervisor.ipc.messages import Census
 from supervisor.telemetry.metrics import SupervisionCollector
 
@@ -87,7 +88,7 @@ class Metrics:
         yield self._gauge("cpu_cache_usage_perc", "Always 0: there is no swap space", 0)
         preemptions = sum(stage.get("preemptions", 0) for stage in self.census.totals.values())
         yield self._counter("num_preemptions", "Requests that lost their KV blocks", preemptions)
-        yield from SupervisionCollector(lambda: self.census).collect()
+        yield from SupervisionCollector(lambda: self.census, SERIES).collect()
 
     def _total_series(self) -> Iterator[Metric]:
         request_stats = self._request_stats

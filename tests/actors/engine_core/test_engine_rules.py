@@ -23,10 +23,10 @@ from actors.messages import (
     Started,
     Token,
     Wait,
+    Work,
 )
 from npu.batch import Sampling
 from npu.config.spec import read_spec
-from supervisor.ipc.messages import Work
 from tests.actors.engine_core.harness import DECODE, PROMPT, Engine
 
 WORDS = "start: /([a-z]{2,5} ){6}[0-9]{3}/"

@@ -28,7 +28,7 @@ async def test_the_list_has_every_actor_and_no_group_with_its_state_load_and_las
     tree.signal("a", SIGKILL)
     await tree.ready("a", 1)
     await tree.call("a", "set_load", 3)
-    await tree.until(lambda: tree.supervisor.incarnations["a"].load.in_flight == 3)
+    await tree.until(lambda: tree.latest["a"].load.in_flight == 3)
 
     async with admin(tree) as request:
         a, b = (await request("GET", "actors"))[1]["actors"]
@@ -67,7 +67,7 @@ async def test_a_question_gets_its_actors_answer_or_a_503_that_says_why(tree, mo
 
         monkeypatch.setattr("supervisor.admin.routes._ANSWER_S", 0.05)
         tree.signal("a", SIGSTOP)
-        await tree.until(lambda: tree.supervisor.incarnations["a"].process.usage().stopped)
+        await tree.until(lambda: tree.latest["a"].process.usage().stopped)
         status, body = await request("GET", "colour")
         assert (status, body["error"]["message"]) == (503, "a gave no answer in 0.05 s")
 

@@ -61,7 +61,7 @@ class Cluster:
         return agent
 
     def host_of(self, name):
-        return self.tree.supervisor.incarnations[name].up.host
+        return self.tree.latest[name].up.host
 
 
 @pytest.fixture

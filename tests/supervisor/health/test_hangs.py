@@ -98,7 +98,7 @@ async def test_messages_that_keep_coming_hide_no_hang(tree, kind, where):
         await tree.noted("a#0 finished sleep")
     tree.cast("sender", "pester", "a")
     await tree.noted("sender#0 echoed again")
-    tree.supervisor.incarnations["a"].tell(Inject(kind))
+    tree.latest["a"].tell(Inject(kind))
     if where == "toil":
         tree.cast("a", "work", "sleep")
 
@@ -142,7 +142,7 @@ async def test_injected_faults_are_found_by_the_ordinary_detectors(tree):
     timeouts = replace(PATIENT, stall_timeout_s=SHORT_S)
     reasons = {"crash": "crashed", "hang": "stalled", "spin": "stalled"}
     await tree.start(*(tree.toy(kind, timeouts=timeouts) for kind in (*reasons, "slow")))
-    for kind, incarnation in list(tree.supervisor.incarnations.items()):
+    for kind, incarnation in list(tree.latest.items()):
         incarnation.tell(Inject(kind))
         tree.cast(kind, "work", "sleep")
 
@@ -160,7 +160,7 @@ async def test_report_mode_records_a_hang_once_with_its_stacks_and_kills_nothing
     tree.cast("a", "work", "hang_in_layer")
     report = await tree.event("report", "a")
     await tree.until(lambda: report.stack)
-    watchdog = tree.supervisor.incarnations["a"].watchdog
+    watchdog = tree.latest["a"].watchdog
     await tree.until(lambda: watchdog.longest_progress_gap_s > 2 * SHORT_S)
 
     assert report.reason == "stalled"
@@ -174,7 +174,7 @@ async def test_stacks_that_came_too_late_for_a_report_do_not_hide_a_later_crash(
     await tree.start(tree.toy("a", timeouts=WATCHFUL), restart_hung=False)
     tree.signal("a", SIGSTOP)
     await tree.event("report", "a")
-    watchdog = tree.supervisor.incarnations["a"].watchdog
+    watchdog = tree.latest["a"].watchdog
     await tree.until(lambda: watchdog.heartbeat_gap_s > 1.5 * SHORT_S)
     tree.signal("a", SIGCONT)
     tree.cast("a", "raise_error")

@@ -1,6 +1,7 @@
 from prometheus_client import generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
+from actors.series import SERIES
 from supervisor.ipc.messages import Load
 from supervisor.telemetry.counters import Counters
 from supervisor.telemetry.metrics import SupervisionCollector
@@ -10,7 +11,7 @@ LEADER, RANK = (ActorSpec(name, "", role="decode") for name in ("leader", "rank"
 
 
 def scrape(counters, *rows):
-    text = generate_latest(SupervisionCollector(lambda: counters.census(list(rows), {})))
+    text = generate_latest(SupervisionCollector(lambda: counters.census(list(rows), {}), SERIES))
     families = text_string_to_metric_families(text.decode())
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 

@@ -71,7 +71,7 @@ async def test_a_message_from_an_incarnation_that_was_declared_down_is_dropped(t
         tree.cast("a", "ping", "b", "hello")
         await tree.noted("a#0 echoed hello")
     # Only `b` is told, which holds open the moment between a verdict and the kill.
-    incarnations = tree.supervisor.incarnations
+    incarnations = tree.latest
     incarnations["b"].tell(Down(incarnations["a"].who, "actor", "stalled", ""))
     await tree.noted("b#0 Down a#0 stalled")
     tree.cast("a", "ping", "b", "late")

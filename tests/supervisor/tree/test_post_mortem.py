@@ -109,7 +109,7 @@ async def test_a_process_that_outlives_sigkill_is_reported_and_keeps_its_pins_un
     monkeypatch.setattr(incarnation_runner, "KILL_S", 0.1)
     await tree.start(tree.toy("a"), tree.toy("b", monitors=("a",)))
     await tree.noted("b#0 Up a#0")
-    process = tree.supervisor.incarnations["a"].process
+    process = tree.latest["a"].process
     kill, process.kill = process.kill, lambda: None
     try:
         tree.cast("b", "accuse", "a")

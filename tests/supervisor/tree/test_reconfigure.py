@@ -116,7 +116,7 @@ async def test_a_draining_group_that_loses_a_member_goes_down_whole_and_spares_i
     tree, staffed
 ):
     changes = await staffed(ranks=True)
-    old = tree.supervisor.incarnations["work-0.b"].process
+    old = tree.latest["work-0.b"].process
     outcome = changes.restart("work-0")
     await tree.noted("boss#0 Leaving work-0.a#0")
     old.kill()
