@@ -1,7 +1,8 @@
 """What runs inside an auxiliary process: `python -m` starts it, and it calls the spec's entry.
 
-The process shares a socket and one page of memory with its owner. A frame on the socket is four
-bytes of length and then MessagePack. The page holds a heartbeat, and the cause of a crash.
+The process shares a socket and a memfd with its owner. A frame on the socket is four bytes of
+length and then MessagePack, and the first one carries the descriptors. The memfd's first page holds
+a heartbeat and the cause of a crash, and the spec's arguments follow that page.
 """
 
 import mmap
@@ -36,7 +37,8 @@ class Owner:
 
     def __init__(self, sock: socket.socket) -> None:
         self._socket = sock
-        self._args, (page, *self.fds) = self._read()
+        _, (page, *self.fds) = self._read()
+        self._args = os.pread(page, os.fstat(page).st_size, mmap.PAGESIZE)
         self._page = mmap.mmap(page, mmap.PAGESIZE)
         os.close(page)
 

@@ -166,7 +166,8 @@ class AuxiliaryProcess:
         self._read()
         number = -status.result() if status.result() < 0 else None
         cause = self._page[CAUSE:].rstrip(b"\0").decode(errors="replace")
-        reason: Reason = "requested" if number in self._spec.limit_signals else "crashed"
+        at_a_limit = self.was_ready and number in self._spec.limit_signals
+        reason: Reason = "requested" if at_a_limit else "crashed"
         self._end(LastExit(reason, cause or describe_exit(status.result())), number)
 
     def _end(self, last_exit: LastExit, number: int | None = None) -> None:
@@ -187,10 +188,10 @@ def _launch(spec: AuxiliarySpec, name: str) -> tuple[socket.socket, mmap.mmap, P
         always.enter_context(theirs)
         always.callback(os.close, page_fd := memfd_create("vigil-auxiliary"))
         always.callback(os.close, output := logs.relay(name))
-        os.ftruncate(page_fd, mmap.PAGESIZE)
+        os.pwrite(page_fd, msgspec.msgpack.encode(spec.args), mmap.PAGESIZE)
         page = on_failure.enter_context(mmap.mmap(page_fd, mmap.PAGESIZE))
         ours.setblocking(False)
-        socket.send_fds(ours, [frame(spec.args)], [page_fd, *spec.fds])
+        socket.send_fds(ours, [frame(None)], [page_fd, *spec.fds])
         module = ["-P", "-m", auxiliary_main.__name__]
         streams = theirs.fileno(), output, output
         pid = os.posix_spawn(

@@ -1,6 +1,7 @@
 """Sees one incarnation through: its launch, its messages, its last stacks and its end."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
@@ -56,6 +57,7 @@ class Parent(Protocol):
     events: Events
     counters: Counters
     auxiliaries: AuxiliaryTable
+    explain_crash: Callable[[str], Awaitable[str]] | None
 
     def spawn(self, coroutine: Job) -> asyncio.Task[None]: ...
 

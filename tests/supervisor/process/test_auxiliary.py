@@ -23,7 +23,9 @@ class Family(Auxiliaries):
 
     def echo(self, fault=""):
         entry = "tests.supervisor.process.echo:serve"
-        return self.start(AuxiliarySpec("echo", "echo_server", entry, fault))
+        return self.start(
+            AuxiliarySpec("echo", "echo_server", entry, fault, limit_signals=(signal.SIGPROF,))
+        )
 
     def losses(self):
         return [each.last_exit for each in self.statuses if each.state == "restarting"]
@@ -100,3 +102,17 @@ async def test_a_launch_that_the_host_refuses_is_tried_again(family, monkeypatch
         echo = family.echo()
     assert echo.status().last_exit.detail.startswith("could not be launched")
     await until(lambda: echo.status().state == "ready")
+
+
+async def test_a_limits_signal_is_a_fault_only_before_the_process_is_ready(family):
+    echo = family.echo()
+    os.kill(echo.status().pid, signal.SIGPROF)
+    await until(lambda: echo.status().state == "ready")
+    os.kill(echo.status().pid, signal.SIGPROF)
+    await until(lambda: len(family.losses()) == 2)
+    assert [loss.reason for loss in family.losses()] == ["crashed", "requested"]
+
+
+async def test_arguments_may_be_larger_than_a_sockets_buffer(family):
+    with pytest.raises(AuxiliaryLost, match=r"^RuntimeError: xxx"):
+        await family.echo("x" * 300_000).process().ready()
