@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from conf.loader import ConfError
 from conf.schema import Conf, EngineStageConf
-from npu.config.identity import read_descriptions
+from npu.config.identity import read_descriptions, read_own_template
 from npu.config.spec import DeviceKind, DType, ModelSpec, read_spec
 from npu.platform.kinds import KINDS
 from npu.platform.survey import Card, choose_device, survey
@@ -49,6 +49,7 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
     return replace(
         model,
         descriptions=descriptions,
+        own_template=read_own_template(asked.chat_template),
         dtype=dtype,
         device=cast(DeviceKind, kind),
         card_bytes=tuple(card.memory_bytes for card in cards),

@@ -21,7 +21,7 @@ DESCRIPTIONS = (
     "vocab.json",
 )
 # In transformers' order of preference. A folder that was saved twice may have several.
-_WEIGHTS = (
+WEIGHTS = (
     "model.safetensors",
     "model.safetensors.index.json",
     "pytorch_model.bin",
@@ -42,8 +42,8 @@ def weight_files(folder: str | Path) -> list[str]:
     """The names of the files that transformers would load the weights from."""
     folder = Path(folder)
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    present = (name for name in _WEIGHTS if (folder / name).exists())
-    name = str(config.get("transformers_weights") or next(present, _WEIGHTS[0]))
+    present = (name for name in WEIGHTS if (folder / name).exists())
+    name = str(config.get("transformers_weights") or next(present, WEIGHTS[0]))
     if not name.endswith(".index.json"):
         return [name]
     weight_map = convert(read_json(folder / name).get("weight_map"), dict[str, str], name)
@@ -59,7 +59,7 @@ def require_model(folder: Path, *, for_plan: bool = False) -> None:
     if not (folder / "config.json").exists() and not (folder / "config.json").is_symlink():
         raise ModelError(f"model.name: {folder} {_instead_of_a_model(folder)}")
     weights = weight_files(folder)
-    for name in (*DESCRIPTIONS, *_WEIGHTS[1::2], *weights):
+    for name in (*DESCRIPTIONS, *WEIGHTS[1::2], *weights):
         file = folder / name
         if file.is_symlink() and not file.exists():
             raise unreadable(file, FileNotFoundError())
@@ -105,6 +105,6 @@ _ADAPTER = "it holds a LoRA adapter, so merge that into its base model (peft's m
 def _why_no_weights(folder: Path, weights: list[str]) -> str:
     if any(folder.glob("adapter_model.*")):
         return _ADAPTER
-    if weights == [_WEIGHTS[0]] and any(folder.glob("model-*-of-*.safetensors")):
-        return f"it has shards, but not the {_WEIGHTS[1]} that lists them, so download that too"
+    if weights == [WEIGHTS[0]] and any(folder.glob("model-*-of-*.safetensors")):
+        return f"it has shards, but not the {WEIGHTS[1]} that lists them, so download that too"
     return "download or copy the model again"

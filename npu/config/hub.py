@@ -3,7 +3,7 @@
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,7 @@ from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progr
 from tqdm import tqdm
 
 from npu.config.config_file import ModelError
-from npu.config.folder import DESCRIPTIONS, missing_weights, require_model
+from npu.config.folder import DESCRIPTIONS, WEIGHTS, missing_weights, require_model
 
 __all__ = ["fetch_weights", "locate", "missing_weights"]
 
@@ -84,10 +84,18 @@ def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None
             progress()
             return super().update(n)
 
+    def fetch(file: str) -> None:
+        # The folder is named after its commit, so the weights match the config in it.
+        hf_hub_download(name, file, revision=folder.name, tqdm_class=Bar)
+
+    # The first form that the hub has is the one that transformers would take.
+    for file in WEIGHTS if missing_weights(folder) else ():
+        with _explained(name, file), suppress(errors.RemoteEntryNotFoundError):
+            fetch(file)
+            break
     for file in missing_weights(folder):
         with _explained(name, file):
-            # The folder is named after its commit, so the weights match the config in it.
-            hf_hub_download(name, file, revision=folder.name, tqdm_class=Bar)
+            fetch(file)
 
 
 def _is_whole(folder: Path) -> bool:

@@ -5,6 +5,7 @@ and reads a file only if its stamp has changed. So a restart does not slow with 
 """
 
 import hashlib
+import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
 
@@ -40,6 +41,21 @@ def require_descriptions(model: ModelSpec, only: Collection[str] | None = None) 
             raise ModelChanged(folder / name)
 
 
+def read_own_template(name: str | None) -> tuple[str, Content] | None:
+    """A file that is missing is left for the API to refuse, in its own words."""
+    if name is None or not os.path.isfile(path := os.path.expanduser(name)):
+        return None
+    return path, read_description(Path(path))
+
+
+def require_own_template(model: ModelSpec) -> None:
+    """Only the API reads that file, and other hosts need not have it. Raises ModelError."""
+    if model.own_template is not None:
+        path, pinned = model.own_template
+        if read_description(Path(path)).digest != pinned.digest:
+            raise ModelChanged(Path(path))
+
+
 def touched_weights(model: ModelSpec) -> list[Path]:
     """The weight files that were written, replaced or removed since they were pinned."""
     folder = Path(model.folder)
@@ -55,7 +71,8 @@ def fingerprint(model: ModelSpec) -> str | None:
     """The same for every copy of a model, wherever it lies. None until the weights are pinned."""
     if not model.weights:
         return None
-    facts = sorted(digests(model).items()), model.int8_at_load
+    template = model.own_template and model.own_template[1].digest
+    facts = sorted(digests(model).items()), template, model.int8_at_load
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

@@ -49,6 +49,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     # still be downloading when the tree starts, so they are filled in before the first worker does.
     descriptions: dict[str, Content] = {}
     weights: dict[str, Content] = {}
+    # The operator's own chat template: its path, and what it held.
+    own_template: tuple[str, Content] | None = None
 
     @property
     def revision(self) -> str | None:

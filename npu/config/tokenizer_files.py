@@ -1,6 +1,7 @@
 """Reads a model's tokenizer files as transformers does, which would load torch."""
 
 import json
+import re
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -106,8 +107,8 @@ class SavedTokenizer:
         if not (file.exists() or file.is_symlink()):
             return None
         try:
-            # transformers reads in text mode, which turns Windows line ends into "\n".
-            return read_file(file).decode("utf-8-sig").replace("\r\n", "\n")
+            # transformers reads in text mode, which turns every kind of line end into "\n".
+            return re.sub("\r\n?", "\n", read_file(file).decode("utf-8-sig"))
         except UnicodeError as error:
             raise ModelError(f"cannot read {file}: {error}; save it as UTF-8") from None
 
@@ -139,8 +140,16 @@ class SavedTokenizer:
                 f"{self._folder / 'tokenizer.json'} is missing, and so is "
                 f"{'merges.txt' if vocab else 'vocab.json'}; {cure}"
             )
-        lines = (line for line in merges.split("\n") if line and not line.startswith("#version"))
-        pairs = [(left, right) for left, right in (line.split(" ") for line in lines)]
+        lines = (line.split() for line in merges.split("\n") if not line.startswith("#version"))
+        pairs = [(left, right) for left, right in filter(None, lines)]
+        # Apart from a few that were added by hand, every token is a byte or the result of a merge.
+        made = {*map("".join, pairs), *self.added_tokens().values()}
+        unmade = sum(len(token) > 1 and token not in made for token in vocab)
+        if unmade > len(vocab) / 100:
+            raise ModelError(
+                f"{self._folder / 'merges.txt'} lacks the merges for {unmade:,} tokens of "
+                "vocab.json; was its download cut short? Download it again"
+            )
         tokenizer = Tokenizer(models.BPE(vocab, pairs))
         tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
         tokenizer.decoder = decoders.ByteLevel()

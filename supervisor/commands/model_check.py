@@ -21,7 +21,7 @@ from npu.platform.survey import NO_AUTOLOAD
 from supervisor.commands.startup_log import describe_identity, describe_model
 from supervisor.runtime.clock import AwakeClock
 
-_CHAT = b'{"messages": [{"role": "user", "content": "Hello"}]}'
+_CHAT = b'{"messages": [{"role": "user", "content": "%s"}]}'
 
 
 def check_files(conf: Conf, model: ModelSpec) -> list[str]:
@@ -48,11 +48,16 @@ def _check_chat(conf: Conf, model: ModelSpec) -> str:
     )
     if tokenizer.info["chat_template"] is None:
         return "chat template: none, so only /v1/completions works; model.chat_template gives one"
+    rules, limit = ModelRules.of(model), model.text.max_positions
     try:
-        request = parse_chat(_CHAT, ModelRules.of(model))
-        [tokens] = tokenizer.encode_chat(request, model.text.max_positions)
+        [tokens], [others] = (
+            tokenizer.encode_chat(parse_chat(_CHAT % text, rules), limit)
+            for text in (b"Hello", b"Goodbye")
+        )
     except ApiError as error:
         raise ModelError(f"the chat template cannot render a user's message: {error}") from None
+    if tokens == others:
+        raise ModelError("the chat template does not write a user's message into the prompt")
     if max(tokens) >= model.text.vocab:
         raise ModelError(
             f"a chat has the token {max(tokens)}, but config.json's vocab_size is "

@@ -10,7 +10,7 @@ from actors.api.errors import ApiError
 from actors.api.http.app import make_app
 from actors.api.http.server import Runner
 from actors.args import ApiArgs
-from npu.config.identity import require_descriptions
+from npu.config.identity import require_descriptions, require_own_template
 from npu.config.spec import ModelError, ModelSpec
 from supervisor.admin.listeners import tls_context
 from supervisor.runtime.context import Context
@@ -45,6 +45,7 @@ async def wait_for_pinned_files(context: Context, args: ApiArgs) -> None:
 async def _why_not(model: ModelSpec) -> str | None:
     try:
         await asyncio.to_thread(require_descriptions, model)
+        await asyncio.to_thread(require_own_template, model)
     except ModelError as error:
         return str(error)
     return None

@@ -1,4 +1,7 @@
+from unittest.mock import Mock
+
 import pytest
+from huggingface_hub import errors
 
 from npu.config import hub
 
@@ -13,3 +16,24 @@ def test_the_hub_is_asked_for_what_another_program_did_not_cache(tmp_path, monke
     monkeypatch.setattr(hub, "try_to_load_from_cache", lambda *_, **__: str(config))
     monkeypatch.setattr(hub, "snapshot_download", lambda *_, **__: tmp_path / "fetched")
     assert hub.locate("test/tiny") == (tmp_path / "fetched" if lacking else tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("published", "expected"),
+    [
+        (["model.safetensors", "model.safetensors.index.json", "a.safetensors"], 1),
+        (["model.safetensors.index.json", "a.safetensors", "pytorch_model.bin"], 2),
+        (["pytorch_model.bin"], 1),
+    ],
+)
+def test_only_the_weights_that_transformers_prefers_are_fetched(
+    tmp_path, monkeypatch, published, expected
+):
+    def download(name, file, **_):
+        if file not in published:
+            raise errors.RemoteEntryNotFoundError(file, response=Mock(headers={}))
+        (tmp_path / file).write_text('{"weight_map": {"a": "a.safetensors"}}')
+
+    monkeypatch.setattr(hub, "hf_hub_download", download)
+    hub.fetch_weights("test/tiny", tmp_path, lambda: None)
+    assert {file.name for file in tmp_path.iterdir()} == set(published[:expected])

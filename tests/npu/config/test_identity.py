@@ -9,7 +9,12 @@ from PIL import Image
 
 from bench.checkpoints import builders
 from npu.batch import Chunk, Sampling
-from npu.config.identity import fingerprint, read_descriptions
+from npu.config.identity import (
+    fingerprint,
+    read_descriptions,
+    read_own_template,
+    require_own_template,
+)
 from npu.config.spec import ModelError, read_spec, weight_files
 from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
@@ -67,6 +72,16 @@ def test_the_fingerprint_follows_the_content_and_nothing_else(original, folder):
         builders.edit_json(folder / name, version="2")
         seen.append(fingerprint(pinned(folder)))
     assert len(set(seen)) == 6
+
+
+def test_the_operators_own_template_is_pinned_too(folder, tmp_path):
+    (file := tmp_path / "mine.jinja").write_text("{{ messages }}")
+    spec = pinned(folder, own_template=read_own_template(str(file)))
+    assert fingerprint(spec) != fingerprint(pinned(folder))
+    require_own_template(spec)
+    file.write_text("{{ messages[0] }}")
+    with pytest.raises(ModelError, match=r"mine\.jinja has changed"):
+        require_own_template(spec)
 
 
 def test_only_the_first_start_reads_the_weights_to_check_them(folder, monkeypatch):

@@ -32,6 +32,7 @@ def folder(original, tmp_path):
             {"chat_template": "{{ a.b }}"},
             "cannot render.*'a' is undefined",
         ),
+        ("tokenizer_config.json", {"chat_template": "chatml"}, "does not write a user's message"),
         ("generation_config.json", {"top_p": 7}, r"generation_config\.json.*top_p"),
         ("config.json", {"vocab_size": 400}, "token 40.*resize_token_embeddings"),
         ("config.json", {"num_hidden_layers": 3}, r"has no tensor model\.layers\.2\."),

@@ -11,7 +11,7 @@ from actors.api.inputs.tokenizer.files import TokenizerFiles
 from actors.grammar_tokens import grammar_tokenizer
 from bench.checkpoints import builders
 from bench.checkpoints.builders import edit_json
-from npu.config.spec import read_spec
+from npu.config.spec import ModelError, read_spec
 
 TEXT = "<|im_start|>user\nIt's 2024:\n\n 1. 图片 <tool_call>e\u0301</tool_call><|im_end|>"
 
@@ -77,6 +77,18 @@ def test_the_tokens_and_the_end_token_are_transformers(folder, change):
     assert (spec := read_spec(folder)).eos_tokens == (theirs.eos_token_id,)
     words = theirs("the weather", add_special_tokens=False).input_ids
     assert grammar_tokenizer(spec).decode_str(words) == "the weather"
+
+
+@pytest.mark.parametrize("line_end", [b"\r\n", b"\r", b" \n\n"])
+def test_merges_are_read_with_any_line_end_but_not_cut_short(folder, line_end):
+    expected = TokenizerFiles(folder).tokenizer(None).encode(TEXT).ids
+    as_a_slow_tokenizer_saves_it(folder)
+    lines = (file := folder / "merges.txt").read_bytes().splitlines()
+    file.write_bytes(line_end.join(lines))
+    assert TokenizerFiles(folder).tokenizer(None).encode(TEXT).ids == expected
+    file.write_bytes(line_end.join(lines[:-20]))
+    with pytest.raises(ModelError, match=r"merges\.txt lacks the merges for 20 tokens"):
+        TokenizerFiles(folder).tokenizer(None)
 
 
 def test_the_template_is_transformers_choice_among_all_that_a_folder_has(folder):
