@@ -8,7 +8,7 @@ from conf.schema import Conf, EngineStageConf
 
 def conflicts(conf: Conf) -> Iterator[str]:
     """One line for the operator about each."""
-    for check in (_heartbeats, _listeners, _cards, _hosts):
+    for check in (_heartbeats, _listeners, _cards, _hosts, _store_access):
         yield from check(conf)
 
 
@@ -68,3 +68,20 @@ def _hosts(conf: Conf) -> Iterator[str]:
                 f"{name}.hosts is set, and shared memory does not reach another host; "
                 'set transfer.backend to "valkey" or "datasystem"'
             )
+
+
+def _store_access(conf: Conf) -> Iterator[str]:
+    transfer = conf.transfer
+    files = [key for key in ("tls_ca", "tls_cert", "tls_key") if getattr(transfer, key)]
+    if files and not transfer.tls:
+        yield f"transfer.{files[0]} is set, so transfer.tls must be true"
+    if transfer.tls_key and not transfer.tls_cert:
+        yield "transfer.tls_key is set, but transfer.tls_cert is not"
+    if transfer.username and not transfer.password:
+        yield "transfer.username is set, so set transfer.password or VIGIL_TRANSFER_PASSWORD"
+    # With shared memory they are harmless, and a shell may have the variable for another tree.
+    if transfer.backend == "datasystem" and (transfer.password or transfer.tls):
+        yield (
+            "the data system is used with no password and no TLS; unset transfer.password, "
+            "VIGIL_TRANSFER_PASSWORD and transfer.tls"
+        )

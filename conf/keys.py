@@ -42,7 +42,7 @@ KEYS = {
     for field in structs.fields(table.type)
 }
 # Their values are never shown.
-SECRET_KEYS = ("api.key", "admin.key", "api.media_proxy")
+SECRET_KEYS = ("api.key", "admin.key", "api.media_proxy", "transfer.password")
 _NICKNAMES = {
     "fp32": "float32",
     "fp16": "float16",

@@ -31,8 +31,10 @@ _ENVS = ("encoder.env", "prefill.env", "decode.env")
 _KEY_VARIABLES = {
     "api.key": ("VIGIL_API_KEY", "VLLM_API_KEY"),
     "admin.key": ("VIGIL_ADMIN_KEY",),
+    "transfer.password": ("VIGIL_TRANSFER_PASSWORD",),
 }
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|KEY|SECRET|PASSWORD)(_|$)", re.IGNORECASE)
+_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|(API)?KEY|SECRET|PASS(WORD|WD)?)(_|$)", re.IGNORECASE)
+_URL_WITH_USER = re.compile(r"[^/\s]:[^/\s]*@")  # as in HTTPS_PROXY
 # No valid key, so a printed conf that is loaded again is refused, and not served unguarded.
 _HIDDEN = "(set, not shown)"
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^\s/*]+", re.IGNORECASE)
@@ -97,7 +99,10 @@ def render(conf: Conf) -> str:
 
 def _shown(key: str, value: Any) -> Any:
     if key in _ENVS:
-        return {name: _HIDDEN if _SECRET_VARIABLE.search(name) else value[name] for name in value}
+        return {
+            name: _HIDDEN if _SECRET_VARIABLE.search(name) or _URL_WITH_USER.search(text) else text
+            for name, text in value.items()
+        }
     return _HIDDEN if key in SECRET_KEYS else value
 
 
@@ -163,7 +168,7 @@ def _key_from_environment(variable: str) -> str:
     except msgspec.ValidationError:
         raise ConfError(
             f"{variable} must be one or more ASCII letters, digits and punctuation marks; "
-            "unset it to serve without a key"
+            "unset it to go without"
         ) from None
 
 

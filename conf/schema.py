@@ -151,6 +151,12 @@ class TransferConf(Table, frozen=True):
     backend: Literal["shm", "valkey", "datasystem"] = "shm"
     address: Name | None = None
     capacity_mb: Megabytes | None = None
+    username: Name | None = None
+    password: Secret | None = None
+    tls: bool = False
+    tls_ca: Name | None = None
+    tls_cert: Name | None = None
+    tls_key: Name | None = None
 
 
 class ClusterConf(Table, frozen=True):

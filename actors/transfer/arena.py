@@ -10,7 +10,7 @@ import xxhash
 from actors.transfer.extents import Extents
 from supervisor.ipc import link
 
-if TYPE_CHECKING:  # a porter starts sooner without the messages
+if TYPE_CHECKING:  # a store client starts sooner without the messages
     from actors.messages import Handle
 
 

@@ -1,7 +1,9 @@
 """Runs a real Valkey or openYuanrong data system, for benchmarks and tests."""
 
 import importlib.util
+import json
 import os
+import secrets
 import shutil
 import signal
 import socket
@@ -13,7 +15,10 @@ from functools import partial
 from pathlib import Path
 from typing import Self
 
+import msgspec
+
 from bench.hosts.namespaces import Host
+from conf.schema import TransferConf
 from supervisor.process.linux import die_with_parent
 
 BACKENDS = ("valkey", "datasystem")
@@ -23,12 +28,19 @@ _START_S = 120
 class Store:
     """`with Store("valkey", host) as store:` gives one that is ready, for `Server(*store.keys)`.
 
-    With no host, it listens on the loopback address of the calling thread's namespace.
+    With no host, it listens on the loopback address of the calling thread's namespace. A Valkey
+    has a password. With `tls`, a certificate and its key, it demands the same of its clients.
     """
 
     process: subprocess.Popen[bytes]
 
-    def __init__(self, backend: str, host: Host | None = None, memory_mb: int = 512) -> None:
+    def __init__(
+        self,
+        backend: str,
+        host: Host | None = None,
+        memory_mb: int = 512,
+        tls: tuple[str, str] | None = None,
+    ) -> None:
         self.backend = backend
         self._host = host
         self._memory_mb = memory_mb
@@ -38,7 +50,13 @@ class Store:
         with self._inside(), listen() as own, listen() as metastore:
             self.port, self._metastore_port = own.getsockname()[1], metastore.getsockname()[1]
         self.address = self._endpoint(self.port)
-        self.keys = (f"transfer.backend={backend}", f"transfer.address={self.address}")
+        settings: dict[str, object] = {"backend": backend, "address": self.address}
+        if backend == "valkey":
+            settings["password"] = secrets.token_hex()
+        if tls is not None:
+            settings |= {"tls": True, "tls_ca": tls[0], "tls_cert": tls[0], "tls_key": tls[1]}
+        self.conf = msgspec.convert(settings, TransferConf)
+        self.keys = tuple(f"transfer.{key}={json.dumps(settings[key])}" for key in settings)
 
     @staticmethod
     def obstacle(backend: str) -> str | None:
@@ -93,11 +111,19 @@ class Store:
         options = {
             "bind": self.ip,
             "port": self.port,
-            "protected-mode": "no",
+            "requirepass": self.conf.password,
             "save": "",
             "maxmemory": f"{self._memory_mb}mb",
             "maxmemory-policy": "noeviction",
         }
+        if self.conf.tls:
+            options |= {
+                "port": 0,
+                "tls-port": self.port,
+                "tls-ca-cert-file": self.conf.tls_ca,
+                "tls-cert-file": self.conf.tls_cert,
+                "tls-key-file": self.conf.tls_key,
+            }
         words = [word for name, value in options.items() for word in (f"--{name}", str(value))]
         return [_valkey_server() or "valkey-server", *words], {}
 

@@ -89,3 +89,12 @@ def test_vllms_variable_means_nothing_when_empty_as_in_vllm_and_is_never_shown(f
 def test_an_address_that_others_reach_gets_a_warning_without_a_key(file, caplog, overrides, warns):
     warn_if_unguarded(load(None, overrides))
     assert ("has no key" in caplog.text) == warns
+
+
+def test_the_stores_password_and_a_stages_secrets_are_never_printed(file, monkeypatch):
+    monkeypatch.setenv("VIGIL_TRANSFER_PASSWORD", f"{KEY}\r\n")
+    proxy, mirror = f"http://user:{KEY}@proxy:3128", "https://mirror:8443/@hub"
+    variables = {"HTTPS_PROXY": proxy, "DB_PASSWD": KEY, "HF_ENDPOINT": mirror}
+    conf = load(file, [f"decode.env.{name}={value}" for name, value in variables.items()])
+    assert conf.transfer.password == KEY
+    assert KEY not in render(conf) and mirror in render(conf)

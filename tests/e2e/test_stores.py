@@ -1,14 +1,27 @@
-"""Trees on one host whose tensors pass through a real Valkey."""
+"""Trees on one host whose tensors pass through a real Valkey, with a password and TLS."""
 
 import asyncio
 import os
 import signal
 import time
+from pathlib import Path
 
 import pytest
 
 from bench.hosts.stores import Store
-from tests.e2e.harness import chat, healed, idle, inject, picture, restarts, send, succeeds, until
+from tests.certificates import certificate
+from tests.e2e.harness import (
+    chat,
+    healed,
+    idle,
+    inject,
+    picture,
+    processes,
+    restarts,
+    send,
+    succeeds,
+    until,
+)
 from tests.e2e.test_changes import change, under_load
 
 pytestmark = pytest.mark.heavy
@@ -18,10 +31,10 @@ EXACT = ("model.dtype=float32", "engine.prefix_cache=false")
 
 
 @pytest.fixture(scope="module")
-def store():
+def store(tmp_path_factory):
     if obstacle := Store.obstacle("valkey"):
         pytest.skip(obstacle)
-    with Store("valkey") as store:
+    with Store("valkey", tls=certificate(tmp_path_factory.mktemp("store"))) as store:
         yield store
 
 
@@ -29,7 +42,13 @@ def store():
 def valkey(store):
     import valkey
 
-    return valkey.Valkey(store.ip, store.port)
+    conf = store.conf
+    files = {
+        "ssl_ca_certs": conf.tls_ca,
+        "ssl_certfile": conf.tls_cert,
+        "ssl_keyfile": conf.tls_key,
+    }
+    return valkey.Valkey(store.ip, store.port, password=conf.password, ssl=True, **files)
 
 
 @pytest.fixture(scope="module")
@@ -120,6 +139,13 @@ async def test_a_transfer_actor_restarts_while_its_store_is_away(store, server, 
     finally:
         store.start()
     await succeeds(session, server)
+
+
+def test_the_password_is_in_no_command_line_no_log_and_no_admin_answer(server, store):
+    lines = [Path(f"/proc/{pid}/cmdline").read_text() for pid in processes(server)]
+    assert sum("store" in line for line in lines) >= 2
+    answers = [server.admin(f"/admin/{topic}") for topic in ("actors", "events", "transfer")]
+    assert store.conf.password not in str([lines, server.log(), answers])
 
 
 def test_a_store_that_is_not_there_at_the_start_is_one_line(tiny, store):

@@ -13,7 +13,6 @@ from actors.transfer.remote.store_client import StoreClient
 from bench.hosts.namespaces import Network
 from bench.hosts.ray_cluster import RayCluster
 from bench.hosts.stores import BACKENDS, Store
-from conf.schema import TransferConf
 from npu.config.spec import read_spec
 from supervisor.drill.client import open_session
 from supervisor.process.auxiliary import Auxiliaries
@@ -120,9 +119,7 @@ async def test_kv_reaches_decodes_host_while_prefill_is_still_at_work(server, se
 async def test_a_store_that_others_have_filled_says_so(server, session, one_host):
     os.ftruncate(fd := os.memfd_create("filler"), size := 8 << 10)
     auxiliaries = Auxiliaries("stranger", AwakeClock())
-    stranger = StoreClient(
-        TransferConf(server.store.backend, server.store.address), fd, auxiliaries
-    )
+    stranger = StoreClient(server.store.conf, fd, auxiliaries)
     names = []
     try:
         for number in itertools.count():

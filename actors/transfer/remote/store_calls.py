@@ -15,12 +15,6 @@ HANGING_S = 0.5
 SEGMENT_EXPIRY_S = 120
 
 
-class Setup(msgspec.Struct, frozen=True):
-    backend: str
-    host: str
-    port: int
-
-
 class _StoreCall(msgspec.Struct, frozen=True, tag=True):
     pass
 

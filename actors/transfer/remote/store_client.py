@@ -3,8 +3,7 @@
 import math
 import os
 
-from actors.transfer.remote.store_calls import DEADLINE_S, Outcome, Report, Setup, StoreCall
-from conf.hosts import split_address
+from actors.transfer.remote.store_calls import DEADLINE_S, Outcome, Report, StoreCall
 from conf.schema import TransferConf
 from supervisor.process.auxiliary import Auxiliaries
 from supervisor.process.auxiliary_process import AuxiliaryLost, AuxiliaryProcess, AuxiliarySpec
@@ -23,12 +22,11 @@ class StoreClient:
     def __init__(
         self, conf: TransferConf, arena_fd: int, auxiliaries: Auxiliaries, name: str = "store"
     ) -> None:
-        assert conf.address is not None
         spec = AuxiliarySpec(
             name,
             "store_client",
             "actors.transfer.remote.store_process:serve",
-            Setup(conf.backend, *split_address(conf.address)),
+            conf,
             fds=(arena_fd,),
             variables={key: os.environ.get(key, value) for key, value in _KEEP_MEMORY.items()},
         )

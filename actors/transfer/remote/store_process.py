@@ -16,25 +16,25 @@ from actors.transfer.remote.store_calls import (
     Download,
     Outcome,
     Report,
-    Setup,
     StoreCall,
     Upload,
     Verify,
 )
+from conf.schema import TransferConf
 from supervisor.process.auxiliary_main import Owner
 
 
 def serve(actor: Owner) -> None:
-    setup, arena = actor.args(Setup), Arena(actor.fds[0])
+    conf, arena = actor.args(TransferConf), Arena(actor.fds[0])
     try:
-        client = importlib.import_module(f"actors.transfer.remote.backends.{setup.backend}").Client
+        client = importlib.import_module(f"actors.transfer.remote.backends.{conf.backend}").Client
     except ImportError as error:
-        missing = f"its client is missing ({error}); install Vigil with the extra {setup.backend}"
+        missing = f"its client is missing ({error}); install Vigil with the extra {conf.backend}"
         actor.ready()
         while True:
             actor.receive(StoreCall)
             actor.send(Report(missing))
-    store = partial(_connected, client, setup)
+    store = partial(_connected, client, conf)
     actor.ready()
     while True:
         try:
@@ -45,8 +45,8 @@ def serve(actor: Owner) -> None:
 
 
 @cache
-def _connected(client: type[Backend], setup: Setup) -> Backend:
-    return client(setup.host, setup.port, CLIENT_TIMEOUT_S)
+def _connected(client: type[Backend], conf: TransferConf) -> Backend:
+    return client(conf, CLIENT_TIMEOUT_S)
 
 
 def run_store_call(store_call: StoreCall, arena: Arena, store: Callable[[], Backend]) -> Outcome:

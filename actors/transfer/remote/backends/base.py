@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+from conf.schema import TransferConf
+
 
 class StoreFault(Exception):
     """The message is the store's own reason, on one line."""
@@ -16,10 +18,10 @@ class StoreFault(Exception):
 class Backend(Protocol):
     """Every method may raise StoreFault, and should within `timeout_s`.
 
-    They block, and may hold the GIL or overrun, so they are called only in a porter's process.
+    They block, and may hold the GIL or overrun, so they are called only in an auxiliary process.
     """
 
-    def __init__(self, host: str, port: int, timeout_s: float) -> None:
+    def __init__(self, conf: TransferConf, timeout_s: float) -> None:
         """Connects."""
 
     def put(self, name: str, data: memoryview, expiry_s: int) -> None: ...

@@ -12,12 +12,14 @@ from typing import Any, TypeVar
 from yr.datasystem import KVClient  # type: ignore[import-untyped,import-not-found,unused-ignore]
 
 from actors.transfer.remote.backends.base import StoreFault
+from conf.hosts import split_address
+from conf.schema import TransferConf
 
 T = TypeVar("T")
 
 # When the client finds its worker back, it reconnects, and loses the answer to a running call.
 _TRIES = 2
-# Or else each porter leaves log files of its own, with a line for every call.
+# Or else each store client leaves log files of its own, with a line for every call.
 _QUIET = {
     "DATASYSTEM_CLIENT_LOG_WITHOUT_PID": "true",
     "DATASYSTEM_LOG_MONITOR_ENABLE": "false",
@@ -26,7 +28,9 @@ _QUIET = {
 
 
 class Client:
-    def __init__(self, host: str, port: int, timeout_s: float) -> None:
+    def __init__(self, conf: TransferConf, timeout_s: float) -> None:
+        assert conf.address is not None
+        host, port = split_address(conf.address)
         os.environ.update(_QUIET | os.environ)
         try:
             ip = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0][4][0]

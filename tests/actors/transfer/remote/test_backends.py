@@ -14,7 +14,6 @@ from actors.transfer.remote.store_calls import Connect, Delete, Download, Upload
 from actors.transfer.remote.store_client import StoreClient
 from bench.hosts.namespaces import Network
 from bench.hosts.stores import BACKENDS, Store
-from conf.schema import TransferConf
 from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.clock import AwakeClock
 
@@ -57,7 +56,7 @@ async def auxiliaries():
 
 @pytest.fixture
 async def store_client(store, fd, auxiliaries):
-    store_client = StoreClient(TransferConf(store.backend, store.address), fd, auxiliaries)
+    store_client = StoreClient(store.conf, fd, auxiliaries)
     assert await store_client.run(Connect()) is None
     return store_client
 
@@ -124,7 +123,7 @@ async def test_a_frozen_store_fails_a_call_in_time_and_the_next_works(store, sto
 async def test_a_dead_store_fails_a_call_in_time_and_its_successor_serves_at_once(
     store, store_client, fd, auxiliaries
 ):
-    idle = StoreClient(TransferConf(store.backend, store.address), fd, auxiliaries)
+    idle = StoreClient(store.conf, fd, auxiliaries)
     assert await works(idle, fd)
     store.kill()
     try:
