@@ -14,7 +14,7 @@ def why_unusable(model: ModelConf) -> str | None:
     from npu.config.hub import locate
 
     try:
-        folder = locate(model.name, for_plan=True)
+        folder = locate(model.name, model.revision, for_plan=True)
         read_spec(folder)
     except ModelError:
         return None  # The start refuses this model, and says why.

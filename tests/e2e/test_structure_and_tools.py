@@ -175,9 +175,29 @@ def test_a_model_that_only_wants_to_write_blanks_still_finishes_its_json(client,
 
 
 def test_a_schema_that_cannot_be_enforced_is_a_400_that_names_the_keyword(client):
-    with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
-        answer(client, response_format=with_schema({"type": "array", "uniqueItems": True}))
+    with pytest.raises(openai.BadRequestError, match="dependencies") as refusal:
+        answer(client, response_format=with_schema({"dependencies": {"a": ["b"]}}))
     assert refusal.value.param == "response_format.json_schema.schema"
+
+
+def test_a_keyword_that_no_grammar_enforces_is_checked_on_the_finished_answer(client):
+    def pair(second):
+        items = [{"const": "a"}, {"const": second}]
+        schema = {"type": "array", "prefixItems": items, "minItems": 2, "maxItems": 2}
+        return schema | {"uniqueItems": True}
+
+    choice = answer(client, response_format=with_schema(pair("b")))
+    assert json.loads(choice.message.content) == ["a", "b"]
+    as_call = {"tools": [tool("f", tags=pair("a"))], "tool_choice": "required"}
+    for fields in ({"response_format": with_schema(pair("a"))}, as_call):
+        fields |= {"model": "", "messages": [user("Go.")], "parallel_tool_calls": False}
+        with pytest.raises(openai.BadRequestError, match="uniqueItems") as refusal:
+            client.chat.completions.create(**fields)
+        assert refusal.value.code == "answer_breaks_schema"
+        with pytest.raises(openai.APIError, match="uniqueItems"):
+            for chunk in client.chat.completions.create(**fields, stream=True):
+                assert chunk.choices[0].finish_reason is None
+    assert answer(client, response_format=with_schema(pair("a")), max_tokens=2).message.content
 
 
 def slow_compilers(server):

@@ -32,6 +32,7 @@ from actors.api.openai.request.tokenize import TokenizeRequest, parse_detokenize
 from actors.api.openai.response.base import Response
 from actors.api.openai.response.chat import ChatResponse
 from actors.api.openai.response.completion import CompletionResponse
+from actors.api.outputs.answer_check import AnswerCheck
 from actors.api.outputs.tool_calls import ToolCallStream
 from actors.args import ApiArgs
 from supervisor.process.auxiliary import Auxiliaries
@@ -87,11 +88,11 @@ class Preprocessor:
         seed = self._seeds.getrandbits(64)
         chat, prompt, constraint = await self._off_loop(state, len(body), self._read_chat, body)
         prompt.cache_scope = cache_scope(state.tenant, chat.options.cache_salt)
-        await self._constrain(state, [prompt], constraint)
-        await self._add_images(state, prompt, chat, self._args.max_len)
         tool_calls = None
         if chat.tools is not None and chat.tools.choice != "none":
             tool_calls = partial(ToolCallStream, chat.tools, self.tokenizer.tool_format)
+        await self._constrain(state, [prompt], constraint, tool_calls)
+        await self._add_images(state, prompt, chat, self._args.max_len)
         name, vocabulary = self.model_name(chat.options.model), self.tokenizer.vocabulary
         return Plan(
             await self._queries(state, [prompt], chat.options, seed),
@@ -186,13 +187,19 @@ class Preprocessor:
         return self.tokenizer.vocabulary.decode(request.tokens)
 
     async def _constrain(
-        self, state: RequestState, prompts: list[Prompt], constraint: Constraint | None
+        self,
+        state: RequestState,
+        prompts: list[Prompt],
+        constraint: Constraint | None,
+        tool_calls: Callable[[], ToolCallStream] | None = None,
     ) -> None:
         if constraint is not None:
             with state.waiting_here("its grammar to compile"):
                 grammar = await self._grammars.compile(constraint, prompts[0].cache_scope)
+            check = AnswerCheck.of(constraint, self._grammars.validate, tool_calls)
             for prompt in prompts:
                 prompt.grammar, prompt.grammar_param = grammar, constraint.param
+                prompt.check_answer = check
 
     async def _add_images(
         self, state: RequestState, prompt: Prompt, chat: ChatRequest, max_tokens: int

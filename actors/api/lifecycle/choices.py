@@ -82,5 +82,8 @@ class Choices:
             with state.waiting_here("the first choice of its prompt"):
                 await first.begun.wait()
         await pipeline.run(state, answer)
+        if answer.query.prompt.check_answer is not None:
+            with state.waiting_here("its answer to be checked"):
+                await answer.check()
         if len(self.requests) > 1:
             state.waiting_for = "the request's other choices"

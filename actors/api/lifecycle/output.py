@@ -47,6 +47,7 @@ class ChoiceOutput:
         self._changed = changed
         self._on_token = on_token
         self._text = text
+        self._text_to_check: list[str] = []
         self._unsent_text: list[str] = []
         self._unsent_draws: list[Token] = []
 
@@ -79,7 +80,15 @@ class ChoiceOutput:
             text += self._text.finish() if token.finish else ""
         if text:
             self._unsent_text.append(text)
+        if self.query.prompt.check_answer is not None:
+            self._text_to_check.append(text)
         self.finish_reason = "stop" if self._text.stopped else token.finish
+
+    async def check(self) -> None:
+        """Raises ApiError if it breaks its schema. One that was cut short promises nothing."""
+        check_answer = self.query.prompt.check_answer
+        if check_answer is not None and self.finish_reason == "stop" and not self._text.stopped:
+            await check_answer("".join(self._text_to_check))
 
     def enforce_thinking_budget(self, max_tokens: int) -> bool:
         """Appends the closing tag once the budget is spent. If so, the engine must start over."""

@@ -1,6 +1,7 @@
 """What the pipeline is asked for: one choice of one prompt."""
 
 import hashlib
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 
 import msgspec
@@ -32,6 +33,8 @@ class Prompt:
     # What its answers must follow, and the field that asked for that.
     grammar: str | None = None
     grammar_param: str | None = None
+    # Raises ApiError for a finished answer that breaks a keyword which the grammar cannot enforce.
+    check_answer: Callable[[str], Awaitable[None]] | None = None
     # It shares cached work only with prompts of the same scope.
     cache_scope: str = ""
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass
 import msgspec
 
 from actors.api.errors import ApiError
-from actors.api.inputs.grammar.constraint import Constraint
+from actors.api.inputs.grammar.constraint import Constraint, FinishedAnswer
 from actors.api.inputs.grammar.worker import MAX_COMPILE_MEMORY_BYTES, Compiled, Refused, Setup
 from actors.api.inputs.grammar.worker_pool import OverLimit, WorkerPool
 from npu.config.spec import ModelSpec
@@ -71,6 +71,12 @@ class GrammarCompiler:
             raise ApiError(400, outcome.message, code=outcome.code, param=param)
         return outcome.grammar
 
+    async def validate(self, answer: FinishedAnswer) -> None:
+        """Raises ApiError unless it is valid. A check has the same limits as a compile."""
+        outcome = await self._within_deadline(msgspec.json.encode(answer), answer.param)
+        if isinstance(outcome, Refused):
+            raise ApiError(400, outcome.message, code=outcome.code, param=answer.param)
+
     async def _share(self, key: bytes, source: bytes, param: str) -> Compiled | Refused:
         if (shared := self._running.get(key)) is None:
             task = asyncio.create_task(self._compile(key, source, param))
@@ -85,18 +91,20 @@ class GrammarCompiler:
                 del self._running[key]
 
     async def _compile(self, key: bytes, source: bytes, param: str) -> Compiled | Refused:
+        self._remember(key, outcome := await self._within_deadline(source, param))
+        return outcome
+
+    async def _within_deadline(self, source: bytes, param: str) -> Compiled | Refused:
         deadline_s = self._limits.deadline_s
         try:
             async with self._clock.timeout(deadline_s):
-                outcome = await self._through_the_pools(source, param)
+                return await self._through_the_pools(source, param)
         except TimeoutError:
             message = f"The server is too busy to compile {param} within {deadline_s:g} s"
             raise ApiError(429, message, code="overloaded") from None
         except (AuxiliaryLost, OSError) as error:
             message = f"The API's grammar compiler failed: {error}"
             raise ApiError(503, message, code="actor_crashed") from None
-        self._remember(key, outcome)
-        return outcome
 
     async def _through_the_pools(self, source: bytes, param: str) -> Compiled | Refused:
         for pool in (self._quick, self._slow):

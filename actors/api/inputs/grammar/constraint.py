@@ -78,6 +78,14 @@ class Calls(_Form, frozen=True):
 Constraint = Json | Regex | Choice | Grammar | Calls
 
 
+class FinishedAnswer(Struct, frozen=True, tag=True):
+    """JSON that a model wrote, to be checked against keywords that no grammar can enforce."""
+
+    param: str
+    schema: str
+    text: str
+
+
 def after_reasoning(constraint: Constraint | None, block: ThinkBlock | None) -> Constraint | None:
     if constraint is None or block is None:
         return constraint

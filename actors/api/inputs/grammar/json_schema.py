@@ -1,6 +1,11 @@
-"""Makes a client's JSON schema ready for llguidance. It may be narrowed, and is never widened."""
+"""Makes a client's JSON schema ready for llguidance.
 
+The schema may be narrowed. It is widened only by keywords that are checked on the finished answer.
+"""
+
+import re
 from collections.abc import Iterator
+from copy import deepcopy
 from typing import Any
 from urllib.parse import unquote
 
@@ -14,23 +19,70 @@ _IN_PLACE = ("allOf", "anyOf", "oneOf")
 _BY_NAME = ("properties", "patternProperties")
 _BY_POSITION = ("items", "prefixItems", "additionalItems", "additionalProperties")
 _ASKS_FOR_OTHER_KEYS = ("additionalProperties", "patternProperties", "minProperties")
+# No grammar can enforce these, so `validation.py` checks them on the finished answer.
+_CHECKED_LATER = (
+    *("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
+    *("propertyNames", "dependentRequired", "dependentSchemas", "unevaluatedProperties"),
+    *("not", "if", "then", "else"),
+)
+_ANNOTATIONS = {"type", "title", "description"}  # of a key, which is always a string
+_MAY_ADD_KEYS = ("then", "else", "dependentSchemas")
+_SPELLS_A_LATER_CHECK = re.compile(f'"(?:{"|".join(_CHECKED_LATER)})":')
+CHECKED_FORMATS = frozenset({"date-time", "date", "time", "email", "ipv4", "ipv6", "uuid"})
+
+# Formats of Pydantic and OpenAPI, as the keywords that llguidance knows. Any string is a path.
+_BASE64 = "^(?:[A-Za-z0-9+/]{4})*(?:[A-Za-z0-9+/]{2}==|[A-Za-z0-9+/]{3}=)?$"
+_FORMATS: dict[str, Schema] = {
+    **{name: {} for name in ("path", "file-path", "directory-path", "binary", "password")},
+    **{name: {} for name in ("int64", "float", "double")},
+    "int32": {"minimum": -(2**31), "maximum": 2**31 - 1},
+    **{name: {"pattern": _BASE64} for name in ("base64", "byte")},
+    **{
+        f"uuid{version}": {"format": "uuid", "pattern": f"^.{{14}}{version}.{{4}}[89abAB]"}
+        for version in range(1, 9)
+    },
+    "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
+}
 
 
 class SchemaError(Exception):
     """The message names the keyword."""
 
 
-def prepare(root: Schema, *, arguments: bool = False) -> None:
-    """Changes `root` in place. `arguments` is for a tool's parameters. Raises SchemaError."""
+def prepare(root: Schema, *, arguments: bool = False) -> bool:
+    """Changes `root` in place, and returns whether the finished answer must be checked.
+
+    `arguments` is for a tool's parameters. Raises SchemaError.
+    """
     if arguments:
         if root.setdefault("type", "object") not in ("object", ["object"]):
             raise SchemaError('"type" must be "object"')
         if not any(keyword in root for keyword in (*_IN_PLACE, "$ref", "enum", "const")):
             root.setdefault("properties", {})
-    for path, schema, _ in list(_walk(root)):
+    schemas = list(_walk(root))
+    for path, schema, _ in schemas:
         _check(schema, path)
         _simplify(schema)
+        _translate_format(schema)
+        _list_keys(schema, root)
     _close_objects(root)
+    later = [(schema, key) for _, schema, _ in schemas for key in _CHECKED_LATER if key in schema]
+    for schema, keyword in later:
+        if _can_be_checked(schema[keyword], root, set()):  # or else llguidance refuses it by name
+            del schema[keyword]
+    return bool(later)
+
+
+def may_need_check(schema_text: str) -> bool:
+    """A cheap test of compact JSON, which is true wherever `prepare` would return true."""
+    return _SPELLS_A_LATER_CHECK.search(schema_text) is not None
+
+
+def without_dialect(root: Schema) -> Schema:
+    """Changes `root` in place, so that it is read as draft 2020-12 throughout."""
+    for _, schema, _ in _walk(root):
+        schema.pop("$schema", None)
+    return root
 
 
 def locate(root: Schema, keyword: str, value: object = None) -> str | None:
@@ -79,6 +131,48 @@ def _simplify(schema: Schema) -> None:
                 schema[keyword] = sign * min(sign * schema[keyword], _LARGEST_EXACT)
 
 
+def _translate_format(schema: Schema) -> None:
+    name = schema.get("format")
+    if not isinstance(name, str) or name not in _FORMATS:
+        return
+    keywords = deepcopy(_FORMATS[name])
+    del schema["format"]
+    if schema.keys().isdisjoint(keywords):
+        schema.update(keywords)
+    elif isinstance(parts := schema.setdefault("allOf", []), list):
+        parts.append(keywords)
+
+
+def _list_keys(schema: Schema, root: Schema) -> None:
+    """A map whose keys come from a list is an object with those optional properties."""
+    names = schema.get("propertyNames")
+    if isinstance(names, dict) and names.keys() == {"$ref"} and isinstance(names["$ref"], str):
+        names = _resolve(root, names["$ref"])
+    others = ("properties", "patternProperties", "minProperties", "maxProperties")
+    if not isinstance(names, dict) or not schema.keys().isdisjoint(others):
+        return
+    keys = [names["const"]] if names.keys() - _ANNOTATIONS == {"const"} else None
+    keys = names["enum"] if names.keys() - _ANNOTATIONS == {"enum"} else keys
+    if isinstance(keys, list) and all(isinstance(key, str) for key in keys):
+        schema["properties"] = dict.fromkeys(keys, schema.get("additionalProperties", True))
+        schema["additionalProperties"] = False
+        del schema["propertyNames"]
+
+
+def _can_be_checked(value: object, root: Schema, seen: set[int]) -> bool:
+    """False if it uses a format that the check would pass over in silence."""
+    if not isinstance(value, dict | list) or id(value) in seen:
+        return True
+    seen.add(id(value))
+    inner = list(value)
+    if isinstance(value, dict):
+        name, reference = value.get("format"), value.get("$ref")
+        if isinstance(name, str) and name not in CHECKED_FORMATS and _FORMATS.get(name) != {}:
+            return False
+        inner = [*value.values(), _resolve(root, reference) if isinstance(reference, str) else None]
+    return all(_can_be_checked(each, root, seen) for each in inner)
+
+
 def _are_distinct_constants(alternatives: object) -> bool:
     if not isinstance(alternatives, list):
         return False
@@ -104,7 +198,7 @@ def _close_objects(root: Schema) -> None:
         group = _parts(whole, root)
         if key in shared or not any("properties" in part for part in group):
             continue
-        if any(keyword in part for part in group for keyword in _ASKS_FOR_OTHER_KEYS):
+        if any(k in part for part in group for k in (*_ASKS_FOR_OTHER_KEYS, *_MAY_ADD_KEYS)):
             continue
         properties = whole.setdefault("properties", {})
         if isinstance(properties, dict):

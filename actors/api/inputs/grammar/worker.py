@@ -1,6 +1,7 @@
 """A process that compiles grammars for the API, and that may be killed at any moment.
 
-It answers each Constraint, which comes as JSON, with Compiled or Refused.
+It answers each Constraint, which comes as JSON, with Compiled or Refused. It answers a
+FinishedAnswer with Refused, or with an empty Compiled if the answer is valid.
 """
 
 import os
@@ -12,12 +13,14 @@ import msgspec
 
 from actors.api.errors import ApiError
 from actors.api.inputs.grammar.builder import GrammarBuilder
-from actors.api.inputs.grammar.constraint import Constraint
+from actors.api.inputs.grammar.constraint import Constraint, FinishedAnswer
 from actors.grammar_tokens import grammar_tokenizer
 from npu.config.spec import ModelSpec
 from supervisor.process.auxiliary_main import Owner
 
 MAX_COMPILE_MEMORY_BYTES = 2 * 2**30
+
+_Job = Constraint | FinishedAnswer
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -49,7 +52,7 @@ def serve(api: Owner) -> None:
     os.nice(setup.niceness)
     _limit_memory()
     api.ready()
-    decoder: msgspec.json.Decoder[Constraint] = msgspec.json.Decoder(Constraint)
+    decoder: msgspec.json.Decoder[_Job] = msgspec.json.Decoder(_Job)
     while True:
         constraint = decoder.decode(api.receive(bytes))
         signal.setitimer(signal.ITIMER_PROF, setup.cpu_limit_s)
@@ -58,8 +61,14 @@ def serve(api: Owner) -> None:
         api.send(outcome)
 
 
-def _compile(builder: GrammarBuilder, constraint: Constraint) -> Compiled | Refused:
+def _compile(builder: GrammarBuilder, constraint: _Job) -> Compiled | Refused:
     try:
+        if isinstance(constraint, FinishedAnswer):
+            # Few servers ever need this import, and it would slow each start of the API.
+            from actors.api.inputs.grammar.validation import validate
+
+            validate(constraint)
+            return Compiled("")
         return Compiled(builder.build(constraint))
     except ApiError as error:
         return Refused(error.message, error.code, error.param)

@@ -151,14 +151,9 @@ def test_a_whitespace_pattern_that_would_break_the_json_is_refused(model, patter
 @pytest.mark.parametrize(
     ("schema", "words"),
     [
-        (obj(a={"type": "array", "uniqueItems": True}), '"uniqueItems" at #/properties/a'),
-        ({"$ref": "#/$defs/a", "$defs": {"a": {"not": INT}}}, '"not" at #/$defs/a'),
-        ({"if": INT, "then": INT}, '"if" at # or "then" at #'),
-        (
-            {"$schema": "http://json-schema.org/draft-07/schema#", "dependentRequired": {}},
-            "dependentRequired",
-        ),
-        (obj(a={"format": "date"}, b={"format": "path"}), "'path' as \"format\" at #/properties/b"),
+        (obj(a={"dependencies": {}}), '"dependencies" at #/properties/a'),
+        ({"$ref": "#/$defs/a", "$defs": {"a": {"not": {"format": "uri"}}}}, '"not" at #/$defs/a'),
+        (obj(a={"format": "date"}, b={"format": "iri"}), "'iri' as \"format\" at #/properties/b"),
         ({"type": "string", "pattern": "(?=a)"}, '"pattern"'),
         ({"type": "string", "pattern": r"\ba"}, '"pattern"'),
         ({"oneOf": [INT, {"type": "number"}]}, '"oneOf" at #'),
@@ -310,13 +305,13 @@ def test_the_number_of_calls_is_bounded(model):
 
 def test_a_named_choice_admits_one_call_of_that_tool_whatever_the_others_schemas(model):
     fg, f = ToolFormat.PLAIN.write("fg", {}), ToolFormat.PLAIN.write("f", {"a": 1})
-    tools = [*TOOLS, tool("bad", {"not": {}})]
+    tools = [*TOOLS, tool("bad", {"dependencies": {}})]
     assert model.admitted([fg, f, f"{fg}\n{fg}"], tools=tools, tool_choice=tool("fg")) == [fg]
 
 
 def test_a_strict_tool_keeps_its_schema_while_the_model_is_free_to_answer(speaker):
     model, format = speaker
-    tools = [tool("f", obj(a=INT), strict=True), tool("loose", {"not": {}})]
+    tools = [tool("f", obj(a=INT), strict=True), tool("loose", {"dependencies": {}})]
     right, wrong = format.write("f", {"a": 1}), format.write("f", {"a": "1"})
     good = ["", "1 < 2 {}\n", right, format.write("loose", {"z": 1})]
     bad = [wrong, ' {"name": "f", "arguments": {"a": "1"}}']
@@ -350,7 +345,7 @@ def test_a_tool_may_refer_to_its_own_root(model):
 
 
 @pytest.mark.parametrize(
-    ("parameters", "keyword"), [(obj(a={"contains": INT}), "contains"), (INT, "type")]
+    ("parameters", "keyword"), [(obj(a={"dependencies": {}}), "dependencies"), (INT, "type")]
 )
 def test_a_refusal_names_the_tool(model, parameters, keyword):
     refusal = model.refusal(tools=[*TOOLS, tool("odd", parameters)], tool_choice="required")
