@@ -116,7 +116,7 @@ def read_spec(
         processor=dict(processor),
         text=text,
         vision=_read_vision(family, folder, config, processor),
-        eos_tokens=_read_eos_tokens(folder, settings, text.vocab),
+        eos_tokens=_read_eos_tokens(folder, config, text.vocab),
         quantization=quantization,
     )
 
@@ -155,14 +155,17 @@ def _choose_dtype(asked: str) -> DType:
 
 def _read_eos_tokens(folder: Path, config: Config, vocab: int) -> tuple[int, ...]:
     """Those of both configs and of the tokenizer: a fine-tune often updates only one of them."""
-    path = folder / "generation_config.json"
-    tokens: list[int | None] = []
-    for name, saved in (
-        (path.name, read_json(path) if path.exists() else {}),
-        ("config.json", config),
-    ):
-        eos = saved.get("eos_token_id", [])
-        listed = eos if isinstance(eos, list) else [eos]
-        tokens += convert(listed, list[int | None], f"{name}: eos_token_id")
-    tokens.append(SavedTokenizer(folder).end_token())
+    path, tokenizer = folder / "generation_config.json", SavedTokenizer(folder)
+    tokens = _eos_ids(read_json(path), path.name) if path.exists() else []
+    tokens += _eos_ids(config, "config.json")
+    # transformers saves Llama's default of 2 in text_config, and that may be an ordinary token.
+    nested = _eos_ids(section(config, "text_config"), "config.json: text_config")
+    tokens += [each for each in nested if not tokens or each in tokenizer.added_tokens()]
+    tokens.append(tokenizer.end_token())
     return tuple(each for each in dict.fromkeys(tokens) if each is not None and 0 <= each < vocab)
+
+
+def _eos_ids(config: Config, where: str) -> list[int | None]:
+    eos = config.get("eos_token_id", [])
+    listed = eos if isinstance(eos, list) else [eos]
+    return convert(listed, list[int | None], f"{where}: eos_token_id")

@@ -252,6 +252,11 @@ def test_the_tokenizers_end_token_always_stops(folder, config, generation, expec
     assert read_spec(folder).eos_tokens == (*expected, QWEN_TOKENS["im_end"])
 
 
+def test_a_default_in_text_config_does_not_make_a_letter_a_stop_token(folder):
+    edit_json(folder / "config.json", text_config={"eos_token_id": [2, QWEN_TOKENS["endoftext"]]})
+    assert read_spec(folder).eos_tokens == (QWEN_TOKENS["im_end"], QWEN_TOKENS["endoftext"])
+
+
 @pytest.mark.parametrize("family", ["qwen2", "qwen2.5-vl"])
 def test_yarn_that_is_added_at_the_top_of_a_resaved_config_takes_effect(tmp_path, family):
     folder = builders.FAMILIES[family](tmp_path / "model", nested=True)
