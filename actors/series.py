@@ -9,6 +9,7 @@ _GAUGES = {
     "leased_bytes": ("store_leased_bytes", "Room in the store that requests hold"),
     "cached_bytes": ("store_cached_bytes", "Room in the store that only caches embeddings"),
     "leases": ("store_leases", "Requests that hold a lease"),
+    "memory_bytes": ("api_memory_bytes", "The part of api.max_memory_mb that requests hold"),
 }
 _TOTALS = {
     "started": ("started", "Pieces of work begun: prompts, hand-overs or images"),

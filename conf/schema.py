@@ -49,6 +49,7 @@ class ApiConf(Table, frozen=True):
     port: Port = 8000
     key: Secret | Annotated[tuple[Secret, ...], Meta(min_length=1)] | None = None
     max_queue: Count = 1024
+    max_memory_mb: Annotated[float, Meta(ge=1, le=_LARGEST)] = 512.0
     queue_timeout_s: Seconds = 120.0
     request_timeout_s: Seconds | None = None
     max_output_tokens: PositiveCount | None = None

@@ -17,6 +17,8 @@ from actors.api.inputs.tokenizer.chat import ChatTokenizer, TokenizerError
 from actors.api.lifecycle.admission import Admission
 from actors.api.lifecycle.pipeline import Pipeline
 from actors.api.lifecycle.request_state import Replica, RequestState
+from actors.api.memory.allocator import map_large_blocks_separately
+from actors.api.memory.budget import MB, MemoryBudget
 from actors.api.routing.draining import Draining
 from actors.api.routing.router import Router
 from actors.api.telemetry.metrics import Metrics
@@ -43,6 +45,7 @@ class Api(Actor):
         super().__init__(context, args)
         self._args = args
         self._admission = Admission(args.api, context.clock, context.who.incarnation)
+        self._budget = MemoryBudget(int(args.api.max_memory_mb * MB), context.clock)
         self._router = Router(args, context.clock)
         self._auditor = Auditor(context, args)
         self._blame = Blame(context)
@@ -55,6 +58,7 @@ class Api(Actor):
     async def start(self) -> None:
         context, args, model = self.context, self._args, self._args.model
         await wait_for_pinned_files(context, args)
+        map_large_blocks_separately()
         try:
             tokenizer = await asyncio.to_thread(
                 ChatTokenizer,
@@ -81,6 +85,7 @@ class Api(Actor):
             self._request_stats,
             self._metrics,
             self._supervisor_watch,
+            self._budget,
         )
         runner = Runner(
             make_app(args.api, routes.table(), self._request_stats.record), context.tick
@@ -115,7 +120,7 @@ class Api(Actor):
         return Load(
             len(requests),
             self._admission.queued,
-            self._request_stats.counters(),
+            self._request_stats.counters() | {"memory_bytes": self._budget.used},
             unready=error.message if error else "",
             names=names[:MOST_NAMES],
             request_count=len(names),

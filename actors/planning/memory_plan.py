@@ -58,7 +58,7 @@ class Sizes:
         if model.vision is not None and not conf.encoder.replicas:
             raise ConfError("encoder.replicas must be at least 1 for a model that takes images")
         embedding_bytes, kv_bytes = _store_bytes(conf, model, max_len)
-        rest_bytes = _SERVER_BYTES + embedding_bytes + kv_bytes
+        rest_bytes = _SERVER_BYTES + int(conf.api.max_memory_mb * MB) + embedding_bytes + kv_bytes
         rest = Need("supervisor, API and store", "", head_room=rest_bytes)
         seats: dict[str, Seat] = {}
         if model.card_bytes or on_cards:

@@ -24,7 +24,10 @@ def describe(conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> list[st
     ]
     store = sizes.embedding_bytes + sizes.kv_bytes
     total = host.used(sizes.kv_blocks) + host.head_room
-    lines.append(f"host memory: {in_mb(total)} MB, of which the store is {in_mb(store)}")
+    lines.append(
+        f"host memory: {in_mb(total)} MB, of which the store is {in_mb(store)} "
+        f"and the API's bodies and answers {conf.api.max_memory_mb:,g}"
+    )
     lines += _capacities(conf, model, sizes)
     if on_cards and not model.card_bytes:
         verdict = "also fits" if Sizes.of(conf, model).fits else "does not fit"

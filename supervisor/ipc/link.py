@@ -118,7 +118,7 @@ class Link(asyncio.Protocol):
         if self._transport.get_write_buffer_size() > MAX_FRAME_BYTES:
             self.close("the peer has stopped reading")
         elif not self._transport.is_closing():
-            self._transport.write(_LENGTH.pack(len(body)) + body)
+            self._transport.writelines((_LENGTH.pack(len(body)), body))  # no copy of an image
 
 
 def listen(address: str | None = None) -> tuple[socket.socket, str]:

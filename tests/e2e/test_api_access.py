@@ -10,7 +10,7 @@ import pytest
 
 from actors.api.http.routes import Routes
 from tests.e2e.api_harness import KEY, ORIGIN, call
-from tests.e2e.harness import chat, client_of, until
+from tests.e2e.harness import chat, client_of, idle, until
 
 
 def test_every_route_but_the_probes_needs_the_key(guarded_server):
@@ -89,7 +89,7 @@ async def test_a_body_that_is_not_the_gzip_it_claims_leaves_no_traceback_in_the_
     reply = call(tiny_server, "/tokenize", b"not gzip", headers={"Content-Encoding": "gzip"})
     assert reply.status == 400
     assert "gzip" in reply.json["error"]["message"]
-    await until(lambda: "RequestPayloadError" in tiny_server.log()[before:])
+    await idle(tiny_server)
     assert "Traceback" not in tiny_server.log()[before:]
 
 

@@ -12,7 +12,6 @@ from aiohttp.typedefs import Handler, Middleware
 
 from actors.api.errors import ApiError
 from actors.api.http.auth import ApiAuth
-from actors.api.openai.request.body import MAX_BODY_BYTES
 from conf.schema import ApiConf
 from supervisor.telemetry.logs import about
 
@@ -31,18 +30,6 @@ def make_app(conf: ApiConf, routes: list[web.RouteDef], outermost: Middleware) -
     app.on_response_prepare.extend([_add_request_id, access.add_cors_headers])
     app.add_routes(routes)
     return app
-
-
-async def read_body(request: web.Request) -> bytes:
-    """Unlike `request.read`, it keeps no copy for as long as the answer takes."""
-    pieces: list[bytes] = []
-    size = 0
-    while max(size, request.content_length or 0) <= MAX_BODY_BYTES:
-        if not (piece := await request.content.readany()):
-            return b"".join(pieces)
-        pieces.append(piece)
-        size += len(piece)
-    raise ApiError(413, f"The body is over the limit of {MAX_BODY_BYTES:,} bytes")
 
 
 def request_id(request: web.BaseRequest) -> str:
@@ -71,6 +58,8 @@ def json_response(body: object, status: int = 200, retry_after_s: int = 1) -> we
         response.headers["Retry-After"] = str(retry_after_s)
     elif status == 401:
         response.headers["WWW-Authenticate"] = "Bearer"
+    elif status == 408:
+        response.force_close()
     return response
 
 

@@ -1,7 +1,9 @@
 """Writes a request's choices to its client, whole or as server-sent events."""
 
 import asyncio
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable, Coroutine, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any, TypeVar
 
 import msgspec
@@ -11,6 +13,7 @@ from actors.api.errors import ApiError
 from actors.api.http.app import note_error
 from actors.api.lifecycle.choices import Choices
 from actors.api.lifecycle.output import OutputDelta
+from actors.api.memory.budget import MemoryAccount
 from actors.api.openai.response.base import Response
 from supervisor.runtime.clock import AwakeClock
 
@@ -21,9 +24,13 @@ KEEP_ALIVE_S = 5.0
 WRITE_TIMEOUT_S = 60.0
 # A few milliseconds of JSON. More is written on a thread, while the other streams go on.
 _MOST_COST_ON_THE_LOOP = 2000
+# A few megabytes of JSON. A larger answer is built a batch of choices at a time, as it is read.
+_MOST_COST_AT_ONCE = 50_000
+
+# One thread, so that the working memory of one batch is all that the budget does not count.
+_renderer = ThreadPoolExecutor(1, thread_name_prefix="render")
 
 T = TypeVar("T")
-U = TypeVar("U")
 Generation = Coroutine[Any, Any, None]
 
 
@@ -34,6 +41,7 @@ class Delivery:
         self._request = request
         self._choices = choices
         self._response = response
+        self._memory = choices.requests[0].memory
         self._clock = clock
         self._written_at = clock.now()
         self._writing = False
@@ -41,16 +49,28 @@ class Delivery:
 
     async def whole(self, generation: Generation) -> web.StreamResponse:
         await generation
-        pieces = [answer.take(last=True) for answer in self._choices.answers]
-        body = await self._render(self._response.whole, pieces, self._choices.usage())
+        response, usage = self._response, self._choices.usage()
+        first, *others = self._batches([each.take(last=True) for each in self._choices.answers])
         http = web.StreamResponse(headers={"Content-Type": "application/json"})
-        http.content_length = len(body)
         self._watch(WRITE_TIMEOUT_S)
         try:
-            await self._finish(http, body)
+            if not others:
+                body = await self._render(partial(response.whole, usage=usage), first)
+                http.content_length = len(body)
+                await http.prepare(self._request)
+                await self._finish(http, body)
+                return http
+            await http.prepare(self._request)
+            before, closing = response.around_choices(usage)
+            for batch in (first, *others):
+                await self._write(http, before)
+                await self._write(http, await self._render(response.whole_choices, batch))
+                self._sent(batch)
+                before = b","
+            await self._finish(http, closing)
+            return http
         finally:
             self._unwatch()
-        return http
 
     async def stream(self, generation: Generation) -> web.StreamResponse:
         """Raises ApiError only while the status line is still held back."""
@@ -74,45 +94,71 @@ class Delivery:
             await http.prepare(self._request)
             while not task.done():
                 changed.clear()
-                if self._choices.unfinished and (chunks := await self._chunks(last=False)):
-                    await self._write(http, _events(chunks))
-                elif self._clock.now() - self._written_at >= KEEP_ALIVE_S:
+                if self._choices.unfinished:
+                    await self._write_chunks(http, last=False)
+                if self._clock.now() - self._written_at >= KEEP_ALIVE_S:
                     await self._write(http, b": keep-alive\n\n")
                 await changed.wait()
-            await self._finish(http, _events([*await self._last_chunks(task), b"[DONE]"]))
+            await self._finish(http, _events([*await self._end_choices(http, task), b"[DONE]"]))
             return http
         finally:
             self._unwatch()
             if task.cancel() is False and not task.cancelled():
                 task.exception()  # raised or written above, unless the client has left
 
-    async def _chunks(self, *, last: bool) -> list[bytes]:
+    async def _write_chunks(self, http: web.StreamResponse, *, last: bool) -> None:
         answers, response = self._choices.answers, self._response
-        pieces = [each.take(last=last) for each in answers if last or each.has_text_to_send]
+        pieces = (each.take(last=last) for each in answers if last or each.has_text_to_send)
         usage = self._choices.usage() if response.options.continuous_usage else None
-        return await self._render(response.chunks, pieces, usage)
 
-    async def _last_chunks(self, task: asyncio.Task[None]) -> list[bytes]:
-        """No choice has a finish reason until all have, since a failed request has none."""
+        def events(batch: list[OutputDelta]) -> bytes:
+            return _events(response.chunks(batch, usage))
+
+        for batch in list(self._batches(pieces)):  # all are taken now, to agree with the usage
+            if data := await self._render(events, batch):
+                await self._write(http, data)
+            self._sent(batch)
+
+    async def _end_choices(self, http: web.StreamResponse, task: asyncio.Task[None]) -> list[bytes]:
+        """Writes the rest of each choice, and returns the error or the usage that follows.
+
+        No choice has a finish reason until all have, since a failed request has none.
+        """
         try:
             task.result()
         except ApiError as error:
             note_error(self._request, error)
-            return [*await self._chunks(last=False), msgspec.json.encode(error.body())]
-        chunks = await self._chunks(last=True)
+            await self._write_chunks(http, last=False)
+            return [msgspec.json.encode(error.body())]
+        await self._write_chunks(http, last=True)
         if self._response.options.include_usage:
-            chunks.append(self._response.usage_chunk(self._choices.usage()))
-        return chunks
+            return [self._response.usage_chunk(self._choices.usage())]
+        return []
+
+    def _batches(self, pieces: Iterable[OutputDelta]) -> Iterator[list[OutputDelta]]:
+        batch: list[OutputDelta] = []
+        total = 0
+        for piece in pieces:
+            total += (cost := self._response.cost(piece))
+            if batch and total > _MOST_COST_AT_ONCE:
+                yield batch
+                batch, total = [], cost
+            batch.append(piece)
+        if batch:
+            yield batch
 
     async def _render(
-        self, render: Callable[[list[OutputDelta], U], T], pieces: list[OutputDelta], usage: U
+        self, render: Callable[[list[OutputDelta]], T], batch: list[OutputDelta]
     ) -> T:
-        if sum(map(self._response.cost, pieces)) <= _MOST_COST_ON_THE_LOOP:
-            return render(pieces, usage)
-        return await asyncio.to_thread(render, pieces, usage)
+        if sum(map(self._response.cost, batch)) <= _MOST_COST_ON_THE_LOOP:
+            return render(batch)
+        return await asyncio.get_running_loop().run_in_executor(_renderer, render, batch)
+
+    def _sent(self, batch: list[OutputDelta]) -> None:
+        self._memory.sent(sum(piece.size for piece in batch))
+        batch.clear()
 
     async def _finish(self, http: web.StreamResponse, data: bytes) -> None:
-        await http.prepare(self._request)
         await self._write(http, data)
         self._writing = True
         await http.write_eof()
@@ -139,5 +185,22 @@ class Delivery:
         self._timer.cancel()
 
 
+async def send_json(
+    request: web.Request, body: bytes, memory: MemoryAccount, clock: AwakeClock
+) -> web.StreamResponse:
+    """Returns once the client has read it, since until then it counts against the budget."""
+    await memory.resize(len(body), "the answer")
+    http = web.StreamResponse(headers={"Content-Type": "application/json"})
+    http.content_length = len(body)
+    await http.prepare(request)
+    try:
+        async with clock.timeout(WRITE_TIMEOUT_S):
+            await http.write_eof(body)
+    except TimeoutError:
+        if request.transport is not None:
+            request.transport.abort()
+    return http
+
+
 def _events(chunks: list[bytes]) -> bytes:
-    return b"data: %b\n\n" % b"\n\ndata: ".join(chunks)
+    return b"data: %b\n\n" % b"\n\ndata: ".join(chunks) if chunks else b""

@@ -2,21 +2,25 @@
 
 import asyncio
 import time
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
+import msgspec
 from aiohttp import web
 
 from actors.api.errors import ApiError
 from actors.api.health.supervisor_watch import SupervisorWatch
-from actors.api.http.app import json_response, read_body, request_id
+from actors.api.http.app import json_response, request_id
 from actors.api.http.auth import tenant_of
-from actors.api.http.delivery import Delivery
-from actors.api.inputs.preprocess import Preprocessor, Reader
+from actors.api.http.delivery import Delivery, send_json
+from actors.api.http.upload import Upload
+from actors.api.inputs.preprocess import Plan, Preprocessor, Reader
 from actors.api.lifecycle.admission import Admission
 from actors.api.lifecycle.choices import Choices
 from actors.api.lifecycle.pipeline import Pipeline
 from actors.api.lifecycle.request_state import RequestState
+from actors.api.memory.budget import MemoryAccount, MemoryBudget
+from actors.api.memory.footprint import request_bytes
 from actors.api.routing.router import Router
 from actors.api.telemetry.metrics import CONTENT_TYPE, Metrics
 from actors.api.telemetry.request_stats import CHAT, COMPLETIONS, ENTRY, RequestStats
@@ -36,6 +40,7 @@ class Routes:
         request_stats: RequestStats,
         metrics: Metrics,
         supervisor_watch: SupervisorWatch,
+        budget: MemoryBudget,
     ) -> None:
         self._context = context
         self._args = args
@@ -46,6 +51,7 @@ class Routes:
         self._request_stats = request_stats
         self._metrics = metrics
         self._supervisor_watch = supervisor_watch
+        self._budget = budget
         self._created = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
@@ -82,14 +88,16 @@ class Routes:
 
     async def _generate(self, request: web.Request, read: Reader) -> web.StreamResponse:
         entry = request[ENTRY]
-        with self._admission.admit(entry.id, tenant_of(request)) as first:
+        with self._admit(request) as first:
             entry.requests = [first]
             async with first.attempt():
-                plan = await read(first, await _body(request, first))
+                plan = await self._plan(request, first, read)
                 if self._context.faults.take("drop"):
                     await first.next()  # nothing will come
             response, options = plan.response, plan.response.options
             entry.requests = self._admission.widen(first, len(plan.queries))
+            for state in entry.requests:
+                state.memory = first.memory
             entry.choices = choices = Choices(
                 entry.requests,
                 plan.queries,
@@ -102,24 +110,48 @@ class Routes:
             deliver = delivery.stream if options.stream else delivery.whole
             return await deliver(choices.generate(self._pipeline))
 
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        async with self._admitted(request) as state:
-            prompt, spelled = await self._preprocessor.tokenize(state, await _body(request, state))
-            tokens, _ = await self._pipeline.lay_out(state, prompt)
-        pieces = self._preprocessor.tokenizer.vocabulary.pieces
-        return json_response(
-            {
-                "count": len(tokens),
-                "max_model_len": self._args.max_len,
-                "tokens": tokens,
-                "token_strs": await asyncio.to_thread(pieces, tokens) if spelled else None,
-            }
-        )
+    async def _plan(self, request: web.Request, state: RequestState, read: Reader) -> Plan:
+        """The body is freed on return, and the request pays for what it keeps instead."""
+        size = len(body := await self._body(request, state))
+        plan = await read(state, body)
+        del body
+        kept = request_bytes(plan.queries, size, decoded=state.memory.held - size)
+        with state.waiting_here("memory in the API"):
+            await state.memory.resize(kept, "the request's prompts and choices")
+        return plan
 
-    async def _detokenize(self, request: web.Request) -> web.Response:
-        async with self._admitted(request) as state:
-            text = await self._preprocessor.detokenize(state, await _body(request, state))
-        return json_response({"prompt": text})
+    async def _body(self, request: web.Request, state: RequestState) -> bytes:
+        with state.waiting_here("the client to send its body"), self._admission.uploading(state):
+            return await Upload(request, state.memory, self._context.clock).read()
+
+    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
+        with self._admit(request) as state:
+            async with state.attempt():
+                answer = await self._tokens(request, state)
+            return await send_json(request, answer, state.memory, self._context.clock)
+
+    async def _tokens(self, request: web.Request, state: RequestState) -> bytes:
+        prompt, spelled = await self._preprocessor.tokenize(state, await self._body(request, state))
+        tokens, _ = await self._pipeline.lay_out(state, prompt)
+        pieces = self._preprocessor.tokenizer.vocabulary.pieces
+        with state.waiting_here("its tokens to be spelled"):
+            return msgspec.json.encode(
+                {
+                    "count": len(tokens),
+                    "max_model_len": self._args.max_len,
+                    "tokens": tokens,
+                    "token_strs": await asyncio.to_thread(pieces, tokens) if spelled else None,
+                }
+            )
+
+    async def _detokenize(self, request: web.Request) -> web.StreamResponse:
+        detokenize = self._preprocessor.detokenize
+        with self._admit(request) as state:
+            async with state.attempt():
+                answer = msgspec.json.encode(
+                    {"prompt": await detokenize(state, await self._body(request, state))}
+                )
+            return await send_json(request, answer, state.memory, self._context.clock)
 
     async def _tokenizer_info(self, request: web.Request) -> web.Response:
         return json_response(
@@ -145,12 +177,14 @@ class Routes:
         body = {"ready": False, "degraded": degraded, **error.body()}
         return json_response(body, 503, self._router.retry_after_s())
 
-    @asynccontextmanager
-    async def _admitted(self, request: web.Request) -> AsyncIterator[RequestState]:
-        """Puts work that generates nothing under the queue's bounds and deadlines."""
-        with self._admission.admit(request_id(request), tenant_of(request)) as state:
-            async with state.attempt():
-                yield state
+    @contextmanager
+    def _admit(self, request: web.Request) -> Iterator[RequestState]:
+        """Puts a request under the queue's bounds and deadlines, and under the memory budget."""
+        with (
+            self._admission.admit(request_id(request), tenant_of(request)) as state,
+            closing(MemoryAccount(self._budget)) as state.memory,
+        ):
+            yield state
 
     def _card(self, name: str) -> dict[str, object]:
         return {
@@ -160,8 +194,3 @@ class Routes:
             "owned_by": "vigil",
             "max_model_len": self._args.max_len,
         }
-
-
-async def _body(request: web.Request, state: RequestState) -> bytes:
-    with state.waiting_here("the client to send its body"):
-        return await read_body(request)

@@ -13,6 +13,7 @@ from aiohttp.http_exceptions import LineTooLong
 
 from actors.api.errors import ApiError
 from actors.api.http.app import REQUEST_ID, json_response, request_id
+from actors.api.http.upload import PIECE_BYTES
 from supervisor.admin.listeners import BACKLOG
 from supervisor.runtime.ticking import Ticking
 from supervisor.telemetry.http_log import without_the_clients_bytes
@@ -59,7 +60,15 @@ class _Server(web.Server):
 class _Connection(web.RequestHandler):
     def __init__(self, server: web.Server, tick: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
-        super().__init__(server, loop=loop, logger=log, access_log=None)  # type: ignore[arg-type]
+        super().__init__(
+            server,  # type: ignore[arg-type]
+            loop=loop,
+            logger=log,
+            access_log=None,
+            # No budget counts a connection's own buffer, so it is small and holds nothing inflated.
+            read_bufsize=PIECE_BYTES,
+            auto_decompress=False,
+        )
         self._tick = tick
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:

@@ -6,6 +6,7 @@ A proxy chooses the address itself, so with one, all of a name's addresses must 
 """
 
 import asyncio
+import io
 import re
 import socket
 import zlib
@@ -30,7 +31,7 @@ MAX_URL_LENGTH = 16384
 CONNECTIONS_PER_REQUEST = 8
 CONNECTIONS = 256
 
-_PIECE_BYTES = 2**18
+_PIECE_BYTES = 2**16
 _REDIRECTS = (301, 302, 303, 307, 308)
 # Some large hosts refuse a library's default user agent.
 _HEADERS = {"User-Agent": "vigil-serve", "Accept": "image/*, */*", "Accept-Encoding": "identity"}
@@ -39,6 +40,8 @@ _URL_PUNCTUATION = "%/?:@!$&'()*+,;=[]"
 _UNKNOWN_ADDRESS = IPv4Address(0)
 
 Resolver = Callable[[str], Awaitable[Sequence[Address]]]
+# Waits until that many more bytes may be held, or raises ApiError.
+TakeMemory = Callable[[int], Awaitable[None]]
 
 # A lookup cannot be cancelled, so slow ones get threads that nothing else is waiting for.
 _lookups = ThreadPoolExecutor(32, thread_name_prefix="dns")
@@ -66,6 +69,7 @@ class _Allowance:
     deadline: float
     connections: asyncio.Semaphore
     max_bytes: int
+    take_memory: TakeMemory | None
     used_bytes: int = 0
 
     def check(self, size: int) -> None:
@@ -73,9 +77,11 @@ class _Allowance:
             limit = f"{self.max_bytes / 2**20:g} MiB"
             raise _Refusal(f"takes the request's downloads past their limit of {limit}", 413)
 
-    def spend(self, size: int) -> None:
+    async def spend(self, size: int) -> None:
         self.check(size)
         self.used_bytes += size
+        if self.take_memory is not None:
+            await self.take_memory(size)
 
 
 class MediaFetcher:
@@ -98,7 +104,9 @@ class MediaFetcher:
         self._max_bytes = max_bytes
         self._connections = asyncio.Semaphore(CONNECTIONS)
 
-    async def fetch(self, urls: Sequence[tuple[str, str]]) -> list[bytes]:
+    async def fetch(
+        self, urls: Sequence[tuple[str, str]], take_memory: TakeMemory | None = None
+    ) -> list[bytes]:
         """The body of each (url, param), in order.
 
         The first to fail raises an ApiError that names its param. That, or cancellation, closes
@@ -108,6 +116,7 @@ class MediaFetcher:
             asyncio.get_running_loop().time() + self._deadline_s,
             asyncio.Semaphore(CONNECTIONS_PER_REQUEST),
             self._max_bytes,
+            take_memory,
         )
         try:
             async with asyncio.TaskGroup() as group:
@@ -232,6 +241,7 @@ def _session(resolver: AbstractResolver | None) -> aiohttp.ClientSession:
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(resolver=resolver, use_dns_cache=False),
         headers=_HEADERS,
+        read_bufsize=2**15,
         cookie_jar=aiohttp.DummyCookieJar(),
         trust_env=False,
         auto_decompress=False,
@@ -248,25 +258,25 @@ async def _read(response: aiohttp.ClientResponse, allowance: _Allowance) -> byte
     # Object stores send what was uploaded, whatever is asked for.
     packed = encoding in ("gzip", "x-gzip", "deflate")
     unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32) if packed else None
-    pieces = []
+    data = io.BytesIO()
     async for sent in response.content.iter_chunked(_PIECE_BYTES):
-        allowance.spend(len(sent))
+        await allowance.spend(len(sent))
         if unpacker is None:
-            pieces.append(sent)
+            data.write(sent)
             continue
         paid = len(sent)
         while piece := unpacker.decompress(sent, _PIECE_BYTES):
-            allowance.spend(max(0, len(piece) - paid))
-            pieces.append(piece)
+            await allowance.spend(max(0, len(piece) - paid))
+            data.write(piece)
             sent, paid = unpacker.unconsumed_tail, max(0, paid - len(piece))
             await asyncio.sleep(0)
         if unpacker.eof:
             break
     if unpacker is not None and not unpacker.eof:
         raise _Refusal("could not be downloaded: its compressed body is cut short")
-    if not pieces:
+    if not data.tell():
         raise _Refusal("holds no data")
-    return b"".join(pieces)
+    return data.getvalue()
 
 
 def _cause(error: Exception) -> str:

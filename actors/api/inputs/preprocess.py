@@ -7,7 +7,6 @@ import asyncio
 import random
 import reprlib
 from collections.abc import Awaitable, Callable
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
@@ -23,6 +22,7 @@ from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from actors.api.inputs.tools.offer import tool_constraint
 from actors.api.lifecycle.query import Prompt, Query, plan_queries
 from actors.api.lifecycle.request_state import RequestState
+from actors.api.memory.decoding import DecodingPool
 from actors.api.openai.request.body import invalid
 from actors.api.openai.request.chat import ChatRequest, parse_chat
 from actors.api.openai.request.chat_messages import RemoteImage, RequestImage
@@ -70,11 +70,9 @@ class Preprocessor:
         self._seeds = random.Random(args.api.seed)
         self._grammars = GrammarCompiler(args.model, auxiliaries)
         self._media = MediaFetcher(args.api.allowed_media_hosts, proxy=args.api.media_proxy)
-        # Large bodies queue among themselves, so that they delay no ordinary request. More threads
-        # would only fight over the GIL.
-        self._threads = {
-            large: ThreadPoolExecutor(2, thread_name_prefix="intake") for large in (False, True)
-        }
+        # Large bodies queue among themselves, so that they delay no ordinary request.
+        self._pools = {large: DecodingPool() for large in (False, True)}
+        self._ids = list(range(rules.vocab))
 
     def model_name(self, asked: str | None) -> str:
         names = self._args.names
@@ -86,7 +84,7 @@ class Preprocessor:
 
     async def chat(self, state: RequestState, body: bytes) -> Plan:
         seed = self._seeds.getrandbits(64)
-        chat, prompt, constraint = await self._off_loop(state, len(body), self._read_chat, body)
+        chat, prompt, constraint = await self._decode(state, self._read_chat, body)
         prompt.cache_scope = cache_scope(state.tenant, chat.options.cache_salt)
         tool_calls = None
         if chat.tools is not None and chat.tools.choice != "none":
@@ -104,7 +102,7 @@ class Preprocessor:
 
     async def completion(self, state: RequestState, body: bytes) -> Plan:
         seed = self._seeds.getrandbits(64)
-        request, prompts = await self._off_loop(state, len(body), self._read_completion, body)
+        request, prompts = await self._decode(state, self._read_completion, body)
         scope = cache_scope(state.tenant, request.options.cache_salt)
         for prompt in prompts:
             prompt.cache_scope = scope
@@ -118,14 +116,14 @@ class Preprocessor:
 
     async def tokenize(self, state: RequestState, body: bytes) -> tuple[Prompt, bool]:
         """The prompt, which need not fit in the context, and whether to spell its tokens."""
-        request, prompt = await self._off_loop(state, len(body), self._read_tokenize, body)
+        request, prompt = await self._decode(state, self._read_tokenize, body, MAX_TOKENIZED_TOKENS)
         if isinstance(request.content, ChatRequest):
             most = max(MAX_TOKENIZED_TOKENS, self._args.max_len)
             await self._add_images(state, prompt, request.content, most)
         return prompt, request.return_token_strs
 
     async def detokenize(self, state: RequestState, body: bytes) -> str:
-        return await self._off_loop(state, len(body), self._read_detokenize, body)
+        return await self._decode(state, self._read_detokenize, body)
 
     def _read_chat(self, body: bytes) -> tuple[ChatRequest, Prompt, Constraint | None]:
         chat = parse_chat(body, self._rules)
@@ -133,6 +131,7 @@ class Preprocessor:
         prompt = self._chat_prompt(chat, self._args.max_len)
         for run in prompt.runs:  # a tokenizer may know more tokens than its model
             check_tokens(run, self._rules, "messages")
+            self._shared(run)
         constraint = tool_constraint(chat.tools, self.tokenizer.tool_format, chat.constraint)
         prompt.think_block = self.tokenizer.think_block(chat, prompt.runs)
         return chat, prompt, after_reasoning(constraint, prompt.think_block)
@@ -159,7 +158,7 @@ class Preprocessor:
             if (total := total + len(sent)) > most:
                 raise invalid("prompt", f"has more than {most:,} tokens in all")
             scored = request.echo and request.options.logprobs
-            prompts.append(Prompt([sent], param, wants_scores=scored))
+            prompts.append(Prompt([self._shared(sent)], param, wants_scores=scored))
         return request, prompts
 
     def _read_tokenize(self, body: bytes) -> tuple[TokenizeRequest, Prompt]:
@@ -216,8 +215,9 @@ class Preprocessor:
 
     async def _download(self, state: RequestState, chat: ChatRequest) -> list[RequestImage]:
         urls = [(each.url, each.param) for each in chat.images if isinstance(each, RemoteImage)]
+        take = partial(state.memory.take, what="the request's downloads")
         with state.waiting_here("its images to download"):
-            downloads = iter(await self._media.fetch(urls) if urls else ())
+            downloads = iter(await self._media.fetch(urls, take) if urls else ())
         return [
             RequestImage(next(downloads), each.param, each.low_detail)
             if isinstance(each, RemoteImage)
@@ -234,9 +234,21 @@ class Preprocessor:
             return plan(prompts)
         return await self._off_loop(state, size, plan, prompts)
 
+    async def _decode(
+        self, state: RequestState, work: Callable[[bytes], T], body: bytes, max_tokens: int = 0
+    ) -> T:
+        pool, most = self._pools[len(body) >= _LARGE_BYTES], max(max_tokens, self._args.max_len)
+        with state.waiting_here("its prompt to be read"):
+            return await pool.decode(state.memory, work, body, most)
+
+    def _shared(self, tokens: list[int]) -> list[int]:
+        """In place. An id that is an object of its own takes five times the memory."""
+        tokens[:] = map(self._ids.__getitem__, tokens)
+        return tokens
+
     async def _off_loop(
         self, state: RequestState, size: int, work: Callable[[A], T], given: A
     ) -> T:
-        threads = self._threads[size >= _LARGE_BYTES]
+        threads = self._pools[size >= _LARGE_BYTES].threads
         with state.waiting_here("its prompt to be read"):
             return await asyncio.get_running_loop().run_in_executor(threads, work, given)

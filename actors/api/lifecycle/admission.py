@@ -21,6 +21,7 @@ class Admission:
     def __init__(self, conf: ApiConf, clock: AwakeClock, incarnation: int) -> None:
         self.requests: dict[int, RequestState] = {}
         self.draining = False
+        self.uploads = 0
         self._queue: set[RequestState] = set()
         self._conf = conf
         self._clock = clock
@@ -51,6 +52,21 @@ class Admission:
             state.siblings.clear()  # a cycle, which would keep them until a collection
             if not self.requests:
                 self._empty.set()
+
+    @contextmanager
+    def uploading(self, state: RequestState) -> Iterator[None]:
+        """A request holds no place in the queue while its body comes, and then needs one again."""
+        self._queue.remove(state)
+        state.uploading = True
+        self.uploads += 1
+        try:
+            yield
+            self._check_room(state.tenant, 1, own=state)
+        finally:
+            self.uploads -= 1
+            state.uploading = False
+            state.served_s += self._clock.now() - state.arrived_at
+            self._queue.add(state)
 
     def widen(self, first: RequestState, count: int) -> list[RequestState]:
         """Gives an admitted request a state for each of its choices, until `admit` ends.
@@ -134,7 +150,9 @@ class Admission:
             return ApiError(504, message, code="deadline_exceeded")
         # The first choice has the images encoded, and the others wait for it.
         waited_s = age_s - state.siblings[0].served_s
-        if waited_s >= conf.queue_timeout_s and not any(each.started for each in state.siblings):
+        if waited_s >= conf.queue_timeout_s and not any(
+            each.started or each.uploading for each in state.siblings
+        ):
             message = (
                 f"The request could not start within {conf.queue_timeout_s:g} s "
                 f"(api.queue_timeout_s); it was waiting for {state.waiting_for}"

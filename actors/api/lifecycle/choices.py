@@ -42,7 +42,17 @@ class Choices:
                 think_block=query.prompt.think_block,
             )
             heard, leads = partial(on_token, state), index % options.n == 0
-            self.answers.append(ChoiceOutput(index, query, text, self.changed, heard, leads=leads))
+            answer = ChoiceOutput(
+                index,
+                query,
+                text,
+                self.changed,
+                heard,
+                state.memory,
+                leads=leads,
+                logprobs=options.logprobs,
+            )
+            self.answers.append(answer)
 
     async def generate(self, pipeline: Pipeline) -> None:
         """Completes every answer. The first to fail ends the others, and its error is raised."""

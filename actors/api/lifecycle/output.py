@@ -1,15 +1,18 @@
 """What has been generated for one choice, between its pipeline and its client.
 
-The pipeline never waits for the client. What a slow one has not read stays here, and is bounded by
-the request's `max_tokens`.
+The pipeline never waits for the client. What a slow one has not read stays here, and counts against
+the memory budget.
 """
 
 import asyncio
+from array import array
 from collections.abc import Callable
 
 import msgspec
 
 from actors.api.lifecycle.query import Prompt, Query
+from actors.api.memory.budget import MemoryAccount
+from actors.api.memory.footprint import token_bytes
 from actors.api.outputs.text_stream import TextStream
 from actors.messages import FinishReason, Token
 
@@ -23,6 +26,8 @@ class OutputDelta(msgspec.Struct, frozen=True):
     draws: list[Token]
     finish_reason: FinishReason | None = None
     reasoning: str = ""
+    # What it holds of the memory budget until it is sent.
+    size: int = 0
 
 
 class ChoiceOutput:
@@ -33,14 +38,16 @@ class ChoiceOutput:
         text: TextStream,
         changed: asyncio.Event,
         on_token: "Callable[[ChoiceOutput], None]",
+        memory: MemoryAccount,
         *,
         leads: bool,
+        logprobs: bool,
     ) -> None:
         """A request's answers share `changed`. The first choice of each prompt `leads`."""
         self.index = index
         self.leads = leads
         self.query = query
-        self.tokens: list[int] = []
+        self.tokens = array("i")
         self.finish_reason: FinishReason | None = None
         # Set once its prompt has been through the model.
         self.begun = asyncio.Event()
@@ -48,7 +55,11 @@ class ChoiceOutput:
         self._on_token = on_token
         self._text = text
         self._text_to_check: list[str] = []
-        self._unsent_text: list[str] = []
+        self._memory = memory
+        self._logprobs = logprobs
+        self._token_bytes = token_bytes(query.sampling.top_logprobs if logprobs else None)
+        self._taken = 0  # tokens
+        self._unsent_text = bytearray()
         self._unsent_draws: list[Token] = []
 
     @property
@@ -62,6 +73,7 @@ class ChoiceOutput:
         return None if self._text.reasoning is None else self._text.reasoning.tokens
 
     def append(self, token: Token) -> None:
+        """Raises ApiError if the budget has no room for more of the answer."""
         if not self.tokens:
             self.begun.set()
         self._changed.set()
@@ -72,16 +84,17 @@ class ChoiceOutput:
             return
         self.tokens.append(token.token)
         self._on_token(self)
-        self._unsent_draws.append(token)
+        self._memory.generated(self._token_bytes)
+        if self._logprobs:
+            self._unsent_draws.append(token)
         if token.finish == "stop":
             text = self._text.finish(stop_token=token.token)
         else:
             text = self._text.push(token.token, may_stop=len(self.tokens) > length.min_tokens)
             text += self._text.finish() if token.finish else ""
-        if text:
-            self._unsent_text.append(text)
         if self.query.prompt.check_answer is not None:
             self._text_to_check.append(text)
+        self._unsent_text += text.encode()
         self.finish_reason = "stop" if self._text.stopped else token.finish
 
     async def check(self) -> None:
@@ -106,8 +119,9 @@ class ChoiceOutput:
 
     def take(self, *, last: bool = False) -> OutputDelta:
         """What came since the last call. Only the `last` piece says how the choice ended."""
-        text, draws = "".join(self._unsent_text), self._unsent_draws
-        self._unsent_text, self._unsent_draws = [], []
+        text, draws = self._unsent_text.decode(), self._unsent_draws
+        self._unsent_text, self._unsent_draws = bytearray(), []
+        size, self._taken = (len(self.tokens) - self._taken) * self._token_bytes, len(self.tokens)
         reason = self.finish_reason if last else None
         reasoning = "" if self._text.reasoning is None else self._text.reasoning.take()
-        return OutputDelta(self.index, self.query.prompt, text, draws, reason, reasoning)
+        return OutputDelta(self.index, self.query.prompt, text, draws, reason, reasoning, size)

@@ -83,10 +83,12 @@ class Pipeline:
         query, prompt = answer.query, answer.query.prompt
         # Before any heavy work, so that a prompt that is too long is refused for free.
         tokens, images = await self.lay_out(state, prompt)
+        prompt_tokens = len(tokens)
+        tokens += answer.tokens
         request = Request(
             id=state.id,
             arrival=state.arrival,
-            tokens=tokens + answer.tokens,
+            tokens=tokens,
             images=images,
             sampling=query.sampling,
             max_len=self._max_len(prompt, query.length),
@@ -95,7 +97,7 @@ class Pipeline:
             generated=len(answer.tokens),
             min_tokens=query.length.min_tokens,
             grammar=prompt.grammar,
-            score_prompt=prompt.wants_scores and len(prompt.scores) < len(tokens) - 1,
+            score_prompt=prompt.wants_scores and len(prompt.scores) < prompt_tokens - 1,
             tenant=state.tenant,
             cache_scope=prompt.cache_scope,
             priority=query.priority,
@@ -133,7 +135,7 @@ class Pipeline:
             tensor_route.release()
             state.waiting_for = "its next token"
             answer.append(token)
-            if answer.enforce_thinking_budget(request.max_len - len(tokens)):
+            if answer.enforce_thinking_budget(request.max_len - prompt_tokens):
                 raise Rerouted  # the next attempt goes on after the closing tag
 
     def _prefill_for(self, request: Request, prefix_key: PrefixKey) -> Replica | None:

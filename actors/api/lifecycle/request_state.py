@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import msgspec
 
 from actors.api.errors import ApiError, Fault
+from actors.api.memory.budget import MemoryAccount
 from actors.api.routing.policies import History
 from actors.api.telemetry.timeline import Timeline
 from actors.messages import (
@@ -60,6 +61,9 @@ class Replica:
 
 
 class RequestState:
+    # Its HTTP request's share of api.max_memory_mb. The route sets it.
+    memory: MemoryAccount
+
     def __init__(self, name: str, arrival: int, now: float, queue: "set[RequestState]") -> None:
         """It is in `queue` until an engine begins to work on it, its images encoded or not."""
         self._queue = queue
@@ -80,6 +84,8 @@ class RequestState:
         self.cached_tokens = 0
         # Whether an attempt of it was cut short after work on it had begun.
         self.resumed = False
+        # Whether its body is still coming. It is not in the queue until that has ended.
+        self.uploading = False
         # For the admin port, and for naming the actor that has lost it.
         self.stage = "api"
         self.actor: Identity | None = None
@@ -125,7 +131,7 @@ class RequestState:
 
     @property
     def started(self) -> bool:
-        return self not in self._queue
+        return self not in self._queue and not self.uploading
 
     @property
     def waits_on_actors(self) -> bool:

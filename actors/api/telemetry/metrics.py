@@ -69,7 +69,8 @@ class Metrics:
         used, blocks = (
             sum(each.get(key, 0) for each in engines) for key in ("kv_blocks_used", "kv_blocks")
         )
-        return waiting, len(self._admission.requests) - waiting, used / (blocks or 1)
+        running = len(self._admission.requests) - waiting - self._admission.uploads
+        return waiting, running, used / (blocks or 1)
 
     def _load_series(self) -> Iterator[Metric]:
         waiting, running, kv_use = self._load_now()

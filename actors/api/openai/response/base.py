@@ -63,6 +63,15 @@ class Response(ABC):
         choices = [frozen(self._whole_choice(piece)) for piece in pieces]
         return self._encode(self.whole_object, choices=choices, usage=usage.json())
 
+    def whole_choices(self, pieces: Sequence[OutputDelta]) -> bytes:
+        """Some of the choices of `whole`, for an answer that is too large to build at once."""
+        return b",".join(msgspec.json.encode(self._whole_choice(piece)) for piece in pieces)
+
+    def around_choices(self, usage: Usage) -> tuple[bytes, bytes]:
+        """What `whole` has before its choices, and after them."""
+        opening = self._encode(self.whole_object, choices=[]).removesuffix(b"]}")
+        return opening, b'],"usage":%b}' % msgspec.json.encode(usage.json())
+
     def chunks(self, pieces: Sequence[OutputDelta], usage: Usage | None) -> list[bytes]:
         """Without SSE framing. Each has one choice, since many clients read only the first.
 
