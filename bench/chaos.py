@@ -4,23 +4,28 @@
 
 It serves the default model in float32, with two replicas of each stage and random routing. One
 fault in five has a second beside it, and one in five is followed by a kill during the restart.
+The restart settings are the defaults, and clients retry. The legs begin in turn with a flood, with
+frozen auxiliary processes, and with more kills of one decode replica than max_restarts allows.
 Each error and each restart must have a strike behind it, each answer must be the one that the tree
-gave at rest, and nothing may grow. With `resume`, a request may fail only by a fault of the API or
-by a third strike; so `nan` and `oom`, which are not resumed, are left out. It exits 1 on a problem.
+gave at rest, and nothing may grow. With `resume`, a request may fail only by a fault of the API, a
+third strike or a back-off; so `nan` and `oom`, which are not resumed, are left out. It exits 1 on a problem.
 """
 
 import argparse
 import asyncio
+import itertools
 import random
 import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from urllib.error import HTTPError
 
 from bench.load import positive
 from bench.soak.blame import (
+    BACKING_OFF,
     LOST,
     Failure,
     InjectedFault,
@@ -37,6 +42,7 @@ from supervisor.drill.faults import FAULTS, Entry, Fault
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_FLOAT32, Question
 from supervisor.drill.server import ONE_TILE, Server, ServerError
+from supervisor.drill.sustained.trials import KILLS, Trial, flood, freeze_auxiliaries
 from supervisor.drill.traffic import Traffic
 
 _SETTINGS = (
@@ -44,31 +50,35 @@ _SETTINGS = (
     "model.dtype=float32",
     "router.policy=random",
     "admin.faults=true",
-    "supervisor.max_restarts=1000000",
     # Small enough to be full after the first minutes, so that they evict and preempt.
     "engine.kv_cache_mb=48",
     "transfer.capacity_mb=32",
 )
 _KILL = FAULTS[0]
+_REASONS = {"request_lost": LOST, "failed": BACKING_OFF}
 
 
 class Chaos:
     def __init__(self, flags: argparse.Namespace, questions: list[Question]) -> None:
         self.injected_faults: list[InjectedFault] = []
         self.verdicts: list[Verdict] = []
+        self.problems: list[str] = []
         self.end = 0.0  # of the traffic
         self._flags = flags
         self._questions = questions
         self._random = random.Random(flags.seed)
+        self._openings = itertools.cycle((self._flood, self._freeze, self._kill_repeatedly))
         resume = flags.on_failure == "resume"
         self._faults = [each for each in FAULTS if not (resume and each.code == "device_error")]
 
     async def leg(self, traffic: Traffic) -> None:
         texts = [question for question in self._questions if question.photo is None]
         end = time.monotonic() + 60 * self._flags.minutes / self._flags.legs
-        async with traffic.running([texts, texts, texts, self._questions, self._questions]):
+        clients = [texts, texts, texts, self._questions, self._questions]
+        async with traffic.running(clients, retry=True):
             canceller = asyncio.create_task(self._cancel(traffic))
             try:
+                await next(self._openings)(traffic)
                 while (now := time.monotonic()) < end:
                     gap_s = self._flags.gap_s * self._random.uniform(1, 2)
                     await self._strike(traffic)
@@ -80,6 +90,31 @@ class Chaos:
                 canceller.result()
             self.end = time.time()
         await self._note_verdicts(traffic)
+
+    async def _flood(self, traffic: Traffic) -> None:
+        await self._settle(traffic)
+        self._note(await flood(traffic, await asyncio.to_thread(traffic.server.max_len)))
+
+    async def _freeze(self, traffic: Traffic) -> None:
+        await self._settle(traffic)
+        self._note(await freeze_auxiliaries(traffic, 0))
+
+    async def _kill_repeatedly(self, traffic: Traffic) -> None:
+        pid = None
+        for _ in range(KILLS):
+            when = partial(_is_successor, pid)
+            pid = await self._inflict(traffic, "decode-0", _KILL, when)
+
+    async def _settle(self, traffic: Traffic) -> None:
+        """Gives every actor work, so that no injected fault of the last leg still waits for some."""
+        if self.injected_faults:
+            for call in [traffic.ask(question) for question in self._questions]:
+                await call.end()
+            await asyncio.to_thread(traffic.server.wait_ready)
+
+    def _note(self, trial: Trial) -> None:
+        print(trial.title, file=sys.stderr, flush=True)
+        self.problems += trial.problems
 
     async def _cancel(self, traffic: Traffic) -> None:
         while True:
@@ -124,10 +159,20 @@ class Chaos:
         """After each leg, since the server keeps only its latest events."""
         since = self.verdicts[-1].at if self.verdicts else 0
         self.verdicts += (
-            Verdict(e["time"], e["actor"], e["reason"] or LOST, e["detail"], e["requests"])
+            Verdict(
+                e["time"],
+                e["actor"],
+                _REASONS.get(e["event"], e["reason"]),
+                e["detail"],
+                e["requests"],
+            )
             for e in (await traffic.admin("/admin/events"))["events"]
-            if e["event"] in ("verdict", "request_lost") and e["time"] > since
+            if e["event"] in ("verdict", *_REASONS) and e["time"] > since
         )
+
+
+def _is_successor(pid: int | None, actor: Entry) -> bool:
+    return bool(actor["state"] == "ready" and actor["pid"] != pid)
 
 
 async def soak(server: Server, flags: argparse.Namespace) -> list[str]:
@@ -151,10 +196,10 @@ async def soak(server: Server, flags: argparse.Namespace) -> list[str]:
     )
     errors = unexplained(injected_faults, verdicts, failures, resume=flags.on_failure == "resume")
     print(f"{len(injected_faults)} strikes: {kinds}.")
-    print(f"{sum(verdict.reason != LOST for verdict in verdicts)} restarts.", end=" ")
+    print(f"{sum(verdict.is_death for verdict in verdicts)} restarts.", end=" ")
     print(f"False verdicts: {len(false)}. Strikes missed: {len(missed)}.", end=" ")
     print(f"Errors with no excuse: {len(errors)}.")
-    return [*problems, *false, *missed, *errors]
+    return [*problems, *chaos.problems, *false, *missed, *errors]
 
 
 def main(argv: Sequence[str] | None = None) -> int:

@@ -4,15 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from supervisor.drill.faults import Fault
+from supervisor.tree.restart_policy import LONGEST_BACKOFF_S
 
 MAX_MOVES = 2
-LOST = "lost"
+LOST, BACKING_OFF = "lost", "backing off"
 _SIGNAL_FOUND_S = 10.0
 # An injected fault waits for work, and a spin that gets little CPU is charged slowly.
 _INJECTION_FOUND_S = 60.0
 # Between a verdict and its clients' errors. A hung API closes its connections only when killed.
 _NEAR_S = 5.0
 _RESTART_S = 30.0
+_BACK_OFF_S = LONGEST_BACKOFF_S + _RESTART_S
 _LOSSES_BEFORE_RESTART, _LOSS_WINDOW_S = 3, 60.0
 _REASONS = {"exit": "crashed", "heartbeat": "silent", "progress": "stalled"}
 
@@ -35,7 +37,7 @@ class InjectedFault:
 
 @dataclass(frozen=True)
 class Verdict:
-    """That an actor is dead or, with the reason LOST, that it has lost a request."""
+    """That an actor is dead; or that it has LOST a request, or is BACKING_OFF after many deaths."""
 
     at: float
     actor: str
@@ -43,6 +45,10 @@ class Verdict:
     detail: str
     # Those that a dead actor held.
     requests: Sequence[str] = ()
+
+    @property
+    def is_death(self) -> bool:
+        return self.reason not in (LOST, BACKING_OFF)
 
 
 @dataclass(frozen=True)
@@ -68,7 +74,9 @@ def false_verdicts(
         ]
         if causes:
             unspent.remove(causes[0])
-        elif verdict.reason != "sibling" and not _lost_too_many(verdict, verdicts):
+        elif verdict.reason not in ("sibling", BACKING_OFF) and not _lost_too_many(
+            verdict, verdicts
+        ):
             problems.append(f"no strike explains the verdict on {verdict.actor}: {verdict.detail}")
     return problems
 
@@ -77,7 +85,7 @@ def missed_injected_faults(
     injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict], end: float
 ) -> list[str]:
     """Its actor must die in time, be it of another blow. Traffic stopped at `end`."""
-    deaths = [verdict for verdict in verdicts if verdict.reason != LOST]
+    deaths = [verdict for verdict in verdicts if verdict.is_death]
     return [
         f"{injected.fault.kind} of {injected.actor} was not found "
         f"within {injected.deadline - injected.at:g} s"
@@ -132,21 +140,36 @@ def _has_cause(
             return any(failure.message.startswith(injected.actor) for injected in armed)
         case "transfer_failed":
             return bool(armed)
-        case "request_quarantined":
-            return sum(failure.id in verdict.requests for verdict in verdicts) > MAX_MOVES
         case "stage_unavailable":
-            stage = failure.message.split()[1]
+            stage = _stage_of(failure)
             recent = (v for v in verdicts if 0 <= failure.at - v.at <= _RESTART_S)
-            dead = {v.actor for v in recent if v.reason != LOST and v.actor.startswith(stage)}
-            return len(dead) >= (1 if stage == "transfer" else 2)
+            dead = {v.actor for v in recent if v.is_death and v.actor.startswith(stage)}
+            away = dead | _backing_off(failure, verdicts)
+            return len(away) >= (2 if stage in ("encoder", "prefill", "decode") else 1)
     return False
+
+
+def _stage_of(failure: Failure) -> str:
+    """Of a `stage_unavailable`. The supervisor gives one in place of an API that has failed."""
+    return failure.message.split()[1] if failure.message.startswith("no ") else "api"
+
+
+def _backing_off(failure: Failure, verdicts: Sequence[Verdict]) -> set[str]:
+    recent = (v for v in verdicts if -1 <= failure.at - v.at <= _BACK_OFF_S)
+    return {
+        v.actor
+        for v in recent
+        if v.reason == BACKING_OFF and v.actor.startswith(_stage_of(failure))
+    }
 
 
 def _could_not_resume(
     failure: Failure, injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict]
 ) -> bool:
-    """It met a fault of the API, or was struck more often than it can move."""
+    """It met a fault of the API or a back-off, or was struck more often than it can move."""
     if failure.code == "connection_error" or failure.message.startswith("api-0"):
+        return True
+    if failure.code == "stage_unavailable" and _backing_off(failure, verdicts):
         return True
     struck = sum(failure.id in verdict.requests for verdict in verdicts)
     # Whom these have hit is not recorded.

@@ -1,6 +1,8 @@
 """Starts the conf's tree on spare ports, makes it slow, and strikes each actor in each way.
 
-All of that happens under load. The exit status is 1 if a bound is missed, a request is lost in
+It then starts the tree again with the default restart settings, for repeated faults, frozen
+auxiliary processes and a flood. All of that happens under load.
+ The exit status is 1 if a bound is missed, a request is lost in
 silence, an answer is wrong or a working actor is restarted.
 """
 
@@ -11,6 +13,7 @@ import secrets
 import signal
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import msgspec
@@ -27,6 +30,7 @@ from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_16_BIT, TIE_FLOAT32
 from supervisor.drill.runner import LOAD_TEST_PATIENCE_S, PARTS, RECOVERY_S, DrillRunner, Plan
 from supervisor.drill.server import Server, ServerError
+from supervisor.drill.sustained.trials import SUSTAINED
 from supervisor.telemetry.logs import printable
 
 # The supervisor bounds each phase of a start. This ends the wait for a replica that has failed.
@@ -44,6 +48,12 @@ _CHANGES: dict[str, dict[str, object]] = {
     "log": {"incident_dir": None},
     "supervisor": {"max_restarts": 1_000_000, "on_hang": "restart", "drain_delay_s": 0.0},
     "router": {"on_failure": "fail"},
+}
+# Sustained trouble meets a second tree, whose limits on restarts and on the queue are the defaults.
+_SUSTAINED_CHANGES = _CHANGES | {
+    "api": _CHANGES["api"] | {"max_queue": None},
+    "supervisor": _CHANGES["supervisor"]
+    | dict.fromkeys(("max_restarts", "restart_window_s", "give_up_after_s")),
 }
 
 
@@ -64,7 +74,7 @@ def main(argv: list[str]) -> int:
 
 
 def _drill(conf: Conf, flags: argparse.Namespace) -> list[str]:
-    """Raises ServerError if the tree does not start."""
+    """Raises ServerError if a tree does not start."""
     roles = {role: conf.supervisor_for(role) for role in ("api", "transfer", *conf.stages)}
     plan = Plan(
         flags.only,
@@ -73,10 +83,18 @@ def _drill(conf: Conf, flags: argparse.Namespace) -> list[str]:
         {role: (each.heartbeat_timeout_s, each.stall_timeout_s) for role, each in roles.items()},
         flags.load_s,
     )
+    problems = []
+    for changes, sustained in (_CHANGES, False), (_SUSTAINED_CHANGES, True):
+        if parts := [part for part in plan.parts if (part in SUSTAINED) == sustained]:
+            problems += _run(_changed(conf, changes), replace(plan, parts=parts))
+    return problems
+
+
+def _run(conf_text: str, plan: Plan) -> list[str]:
     # Faults can be injected, so other users of this host stay out.
     keys = {name: secrets.token_hex() for name in ("VIGIL_API_KEY", "VIGIL_ADMIN_KEY")}
     with tempfile.TemporaryDirectory(prefix="vigil-drill-") as folder:
-        (file := Path(folder, "drill.toml")).write_text(_changed(conf), encoding="utf-8")
+        (file := Path(folder, "drill.toml")).write_text(conf_text, encoding="utf-8")
         with Server(conf=str(file), env=keys, cwd=Path.cwd(), ready_timeout_s=_START_S) as server:
             course = DrillRunner(server, plan)
             try:
@@ -86,9 +104,9 @@ def _drill(conf: Conf, flags: argparse.Namespace) -> list[str]:
             return course.problems
 
 
-def _changed(conf: Conf) -> str:
+def _changed(conf: Conf, changes: dict[str, dict[str, object]]) -> str:
     tables = {
-        name: {k: v for k, v in (table | _CHANGES.get(name, {})).items() if v is not None}
+        name: {k: v for k, v in (table | changes.get(name, {})).items() if v is not None}
         for name, table in msgspec.to_builtins(conf).items()
     }
     return tomli_w.dumps(tables)

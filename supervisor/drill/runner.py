@@ -1,4 +1,4 @@
-"""The drill from end to end: the hardships, then the strikes, each with its table."""
+"""The drill from end to end: load tests, injected faults and sustained trouble, each with its table."""
 
 import asyncio
 import time
@@ -11,10 +11,11 @@ from supervisor.drill.injection import Injection, strike
 from supervisor.drill.load_tests import LOAD_TESTS
 from supervisor.drill.questions import Question
 from supervisor.drill.server import Server
+from supervisor.drill.sustained.trials import SUSTAINED
 from supervisor.drill.tables import head, row
 from supervisor.drill.traffic import Call, Traffic, complaints
 
-PARTS = (*LOAD_TESTS, *(fault.kind for fault in FAULTS))
+PARTS = (*LOAD_TESTS, *(fault.kind for fault in FAULTS), *SUSTAINED)
 RECOVERY_S = 3.0
 _EXIT_S = 0.5
 # From a detector's time-out to the client's error.
@@ -74,10 +75,34 @@ class DrillRunner:
             clients = [texts, texts, texts, images or texts]
             if load_tests:
                 await self._endure(traffic, clients, load_tests)
+            traffic.patience_s = _STRIKE_PATIENCE_S + 2 * self._plan.load_s
+            traffic.patience_s += max(map(max, self._plan.timeouts_s.values()))
             if faults:
-                traffic.patience_s = _STRIKE_PATIENCE_S + 2 * self._plan.load_s
-                traffic.patience_s += max(map(max, self._plan.timeouts_s.values()))
                 await self._strike(traffic, clients, faults)
+            if sustained := [name for name in SUSTAINED if name in self._plan.parts]:
+                await self._sustain(traffic, clients, sustained)
+
+    async def _sustain(
+        self, traffic: Traffic, clients: list[list[Question]], names: Sequence[str]
+    ) -> None:
+        head("under retrying clients", "seconds", "requests", "retried", "silent", "wrong")
+        for name in names:
+            began, first, before = time.perf_counter(), len(traffic.ended), await traffic.actors()
+            async with traffic.running(clients, retry=True):
+                trial = await SUSTAINED[name](traffic, self._max_len)
+            await asyncio.to_thread(self._server.wait_ready)
+            calls = traffic.ended[first:]
+            failed = [call.outcome for call in calls if call.outcome.error and not call.silent]
+            seconds = f"{time.perf_counter() - began:.0f}"
+            row(trial.title, seconds, len(calls), len(failed), *_losses(calls))
+            errors = [each.error_message for each in failed if each.error not in trial.codes]
+            restarted = [
+                f"{actor} was restarted: {now['last_exit']['detail']}"
+                for actor, now in (await traffic.actors()).items()
+                if now["restarts"] != before[actor]["restarts"] + trial.deaths.get(actor, 0)
+            ]
+            self._note(name, [*trial.problems, *restarted, *errors, *complaints(calls)])
+        print()
 
     async def _endure(
         self, traffic: Traffic, clients: list[list[Question]], names: Sequence[str]

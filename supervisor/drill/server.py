@@ -122,6 +122,12 @@ class Server:
     def actors(self) -> dict[str, dict[str, Any]]:
         return {actor["name"]: actor for actor in self.admin("/admin/actors")["actors"]}
 
+    def auxiliaries(self) -> dict[str, dict[str, Any]]:
+        """Those on the supervisor's host, where a process id means something."""
+        listed = self.admin("/admin/actors")
+        host = next(actor["host"] for actor in listed["actors"] if actor["name"] == "api-0")
+        return {each["name"]: each for each in listed["auxiliaries"] if each["host"] == host}
+
     def wait_ready(self, timeout_s: float | None = None) -> None:
         """Returns once /ready is 200 and every actor is ready. Raises ServerError otherwise."""
         timeout_s = self._ready_timeout_s if timeout_s is None else timeout_s

@@ -21,6 +21,7 @@ T = TypeVar("T")
 # How the client says that a request has had no outcome, or more than one.
 _NO_OUTCOME = ("timeout", "incomplete_stream", "bad_stream")
 _POLL_S = 0.03
+_RETRY_S = 0.1
 
 
 @dataclass(eq=False)
@@ -84,7 +85,7 @@ class Traffic:
         words = max(2, round(length / self._tokens_per_word))
         return Question(self._prompts.messages(words), tokens, self._photo if image else None)
 
-    def ask(self, question: Question, tokens: int | None = None, **fields: object) -> Call:
+    def ask(self, question: Question, tokens: int | None = None, /, **fields: object) -> Call:
         call = Call(next(self._ids), question, tokens or question.tokens)
         body = question.body(call.tokens) | fields
         stream = stream_chat(
@@ -115,16 +116,31 @@ class Traffic:
             question.known = outcome
 
     @asynccontextmanager
-    async def running(self, clients: Iterable[Sequence[Question]]) -> AsyncIterator[None]:
-        """Each client asks its questions, one at a time. On leaving, their last requests end."""
+    async def running(
+        self, clients: Iterable[Sequence[Question]], *, retry: bool = False
+    ) -> AsyncIterator[None]:
+        """Each client asks its questions, one at a time. On leaving, their last requests end.
+
+        With `retry`, a client sends a failed request again, unchanged, until it is answered. If
+        that takes longer than `patience_s`, leaving raises LoadError.
+        """
         done = False
+
+        async def insist(question: Question, tokens: int) -> None:
+            body, deadline = question.body(tokens), time.monotonic() + self.patience_s
+            while (outcome := await self.ask(question, tokens, **body).end()).error is not None:
+                if time.monotonic() > deadline:
+                    raise LoadError(f"a client's retries never succeeded: {outcome.error_message}")
+                await asyncio.sleep(_RETRY_S)
 
         async def client(questions: Sequence[Question]) -> None:
             while not done:
                 question = random.choice(questions)
                 tokens = random.randint(min(8, question.tokens), question.tokens)
-                if (await self.ask(question, tokens).end()).error is not None:
-                    await asyncio.sleep(0.1)
+                if retry:
+                    await insist(question, tokens)
+                elif (await self.ask(question, tokens).end()).error is not None:
+                    await asyncio.sleep(_RETRY_S)
 
         tasks = [asyncio.create_task(client(questions)) for questions in clients]
         try:

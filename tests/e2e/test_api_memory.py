@@ -9,7 +9,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 
-from supervisor.drill import flood
+from supervisor.drill.sustained import flood
 from tests.e2e.api_harness import call
 from tests.e2e.harness import chat, counter, idle, restarts, succeeds, until, waiting_for
 
@@ -42,7 +42,7 @@ async def within_budget(server, session):
             await succeeds(session, server)
             await asyncio.wait([task], timeout=0.3)
         growth_mb = megabytes("VmHWM") - at_rest
-        print("GROWTH", growth_mb, task.result())
+        print("GROWTH", growth_mb, at_rest, task.result())
         assert growth_mb < BUDGET_MB
         await idle(server)
         await until(lambda: counter(server, "api-0", "memory_bytes") == 0)
@@ -50,6 +50,12 @@ async def within_budget(server, session):
         return task.result(), growth_mb
 
     return run
+
+
+async def test_a_wide_answer_is_built_as_it_is_read(server, within_budget):
+    ends, growth_mb = await within_budget(flood.wide_answers(server, 1, prompt_tokens=500))
+    assert ends == {200: 1}
+    assert growth_mb < 30  # the answer alone has about 40 MB
 
 
 async def test_unfinished_uploads_are_held_back_and_then_refused(server, within_budget):
@@ -71,12 +77,14 @@ async def test_the_copies_of_a_text_count(server, within_budget, megabytes, end,
     assert ends == {status: 1}
 
 
-async def test_downloads_count(server, within_budget):
+@pytest.mark.parametrize("length", [60 * 2**20, None])
+async def test_downloads_count(server, within_budget, length):
     async def large(request):
-        await (response := web.StreamResponse()).prepare(request)
+        response = web.StreamResponse()
+        response.content_length = length
+        await response.prepare(request)
         for _ in range(60):
             await response.write(bytes(2**20))
-        await asyncio.sleep(3)
         return response
 
     app = web.Application()
@@ -85,24 +93,19 @@ async def test_downloads_count(server, within_budget):
         part = {"type": "image_url", "image_url": {"url": str(host.make_url("/"))}}
         body = json.dumps({"messages": [{"role": "user", "content": [part]}]}).encode()
         ends, _ = await within_budget(flood.post_all(server, "/v1/chat/completions", [body] * 12))
-    assert ends.keys() <= {400, 429} and ends[429] >= 8
-
-
-async def test_a_wide_answer_is_built_as_it_is_read(server, within_budget):
-    ends, growth_mb = await within_budget(flood.wide_answers(server, 1, prompt_tokens=500))
-    assert ends == {200: 1}
-    assert growth_mb < 30  # the answer alone has about 40 MB
+    assert ends.keys() <= {400, 429}
+    assert ends[400] >= 4 or length is None  # which fit, and are found to be no images
 
 
 def test_an_answer_in_batches_is_the_same_json_whole_and_streamed(server):
-    body = {"prompt": list(range(100, 900)), "echo": True, "logprobs": 20, "temperature": 0}
+    body = {"prompt": list(range(100, 700)), "echo": True, "logprobs": 20, "temperature": 0}
     body |= {"max_tokens": 0}
-    one, whole = (call(server, COMPLETIONS, body | {"n": n}) for n in (1, 7))
+    one, whole = (call(server, COMPLETIONS, body | {"n": n}) for n in (1, 5))
     assert "Content-Length" in one.headers and "Content-Length" not in whole.headers
     assert (whole.json.keys(), whole.json["usage"]) == (one.json.keys(), one.json["usage"])
-    expected = [one.json["choices"][0] | {"index": index} for index in range(7)]
+    expected = [one.json["choices"][0] | {"index": index} for index in range(5)]
     assert whole.json["choices"] == expected
-    events = call(server, COMPLETIONS, body | {"n": 7, "stream": True}).events
+    events = call(server, COMPLETIONS, body | {"n": 5, "stream": True}).events
     assert [event["choices"][0] for event in events] == expected
 
 

@@ -65,7 +65,7 @@ def test_it_strikes_every_actor_of_a_conf_whatever_that_says_of_ports_keys_and_r
         (["--model", "./absent"], "there is no folder ./absent"),
         (["--rounds", "0"], "'0' is not a whole number"),
         (["--load-s", "nan"], "'nan' is not a number of seconds"),
-        (["--only", "flood"], "invalid choice"),
+        (["--only", "famine"], "invalid choice"),
     ],
 )
 def test_what_cannot_be_drilled_is_refused_with_its_cause(flags, words):

@@ -77,10 +77,12 @@ class _Allowance:
             limit = f"{self.max_bytes / 2**20:g} MiB"
             raise _Refusal(f"takes the request's downloads past their limit of {limit}", 413)
 
-    async def spend(self, size: int) -> None:
+    def spend(self, size: int) -> None:
         self.check(size)
         self.used_bytes += size
-        if self.take_memory is not None:
+
+    async def take(self, size: int) -> None:
+        if size > 0 and self.take_memory is not None:
             await self.take_memory(size)
 
 
@@ -258,16 +260,23 @@ async def _read(response: aiohttp.ClientResponse, allowance: _Allowance) -> byte
     # Object stores send what was uploaded, whatever is asked for.
     packed = encoding in ("gzip", "x-gzip", "deflate")
     unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32) if packed else None
+    # All of a known length at once, since downloads that each held a part would all wait.
+    await allowance.take(taken := response.content_length or 0)
     data = io.BytesIO()
+
+    async def keep(piece: bytes) -> None:
+        await allowance.take(min(len(piece), data.tell() + len(piece) - taken))
+        data.write(piece)
+
     async for sent in response.content.iter_chunked(_PIECE_BYTES):
-        await allowance.spend(len(sent))
+        allowance.spend(len(sent))
         if unpacker is None:
-            data.write(sent)
+            await keep(sent)
             continue
         paid = len(sent)
         while piece := unpacker.decompress(sent, _PIECE_BYTES):
-            await allowance.spend(max(0, len(piece) - paid))
-            data.write(piece)
+            allowance.spend(max(0, len(piece) - paid))
+            await keep(piece)
             sent, paid = unpacker.unconsumed_tail, max(0, paid - len(piece))
             await asyncio.sleep(0)
         if unpacker.eof:

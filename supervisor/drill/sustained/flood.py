@@ -65,7 +65,7 @@ async def compressed_bodies(server: Server, count: int) -> Ends:
 
 async def wide_answers(server: Server, count: int, prompt_tokens: int, choices: int = 128) -> Ends:
     """Each asks for its prompt back in every choice, with 20 alternatives for each token."""
-    prompt = [100 + place % 900 for place in range(prompt_tokens)]
+    prompt = [10 + place % 200 for place in range(prompt_tokens)]
     fields = {"prompt": prompt, "n": choices, "echo": True, "logprobs": 20, "max_tokens": 1}
     return await post_all(server, _PATH, [msgspec.json.encode(fields)] * count)
 

@@ -1,0 +1,1 @@
+"""Trouble that goes on: repeated faults, frozen auxiliary processes and floods."""
