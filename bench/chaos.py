@@ -8,7 +8,8 @@ The restart settings are the defaults, and clients retry. The legs begin in turn
 frozen auxiliary processes, and with more kills of one decode replica than max_restarts allows.
 Each error and each restart must have a strike behind it, each answer must be the one that the tree
 gave at rest, and nothing may grow. With `resume`, a request may fail only by a fault of the API, a
-third strike or a back-off; so `nan` and `oom`, which are not resumed, are left out. It exits 1 on a problem.
+third strike or a back-off; so `nan` and `oom`, which are not resumed, are left out.
+It exits 1 on a problem.
 """
 
 import argparse
@@ -106,7 +107,7 @@ class Chaos:
             pid = await self._inflict(traffic, "decode-0", _KILL, when)
 
     async def _settle(self, traffic: Traffic) -> None:
-        """Gives every actor work, so that no injected fault of the last leg still waits for some."""
+        """Gives every actor work, so that no fault injected in the last leg is still pending."""
         if self.injected_faults:
             for call in [traffic.ask(question) for question in self._questions]:
                 await call.end()

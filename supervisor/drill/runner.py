@@ -1,4 +1,4 @@
-"""The drill from end to end: load tests, injected faults and sustained trouble, each with its table."""
+"""The drill from end to end: load tests, injected faults and sustained trouble, in tables."""
 
 import asyncio
 import time

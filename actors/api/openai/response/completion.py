@@ -19,6 +19,11 @@ class _Logprobs:
     top_logprobs: list[object] = field(default_factory=list)
     text_offset: list[int] = field(default_factory=list)
 
+    def copy(self) -> "_Logprobs":
+        return _Logprobs(
+            [*self.tokens], [*self.token_logprobs], [*self.top_logprobs], [*self.text_offset]
+        )
+
 
 @dataclass(slots=True)
 class _Cursor:
@@ -42,6 +47,8 @@ class CompletionResponse(Response):
         self._request = request
         self._vocabulary = vocabulary
         self._cursors: dict[int, _Cursor] = {}  # of the choices that have begun
+        # The index of the prompt that was echoed last, and its echo, which its choices share.
+        self._echoed: tuple[int, str, _Logprobs | None] = (-1, "", None)
 
     def cost(self, piece: OutputDelta) -> int:
         echoes = self._request.echo and piece.index not in self._cursors
@@ -52,7 +59,11 @@ class CompletionResponse(Response):
         logprobs = _Logprobs() if self.options.logprobs else None
         echo = ""
         if piece.index not in self._cursors:
-            echo = self._echo(piece, logprobs) if self._request.echo else ""
+            if self._request.echo:
+                if self._echoed[0] != (prompt := piece.index // self.options.n):
+                    self._echoed = prompt, self._echo(piece, logprobs), logprobs
+                _, echo, logprobs = self._echoed
+                logprobs = logprobs and logprobs.copy()
             skip = self.options.skip_special_tokens
             text = TextStream(self._vocabulary, skip_special_tokens=skip, continues=True)
             self._cursors[piece.index] = _Cursor(text, len(echo))
