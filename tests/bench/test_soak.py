@@ -3,6 +3,7 @@
 import pytest
 
 from bench.soak.blame import (
+    BACKING_OFF,
     LOST,
     Failure,
     InjectedFault,
@@ -69,6 +70,7 @@ def test_a_blow_explains_one_death_of_its_own_kind(deaths, false):
         (103, "connection_error", "Server disconnected", False),
         (108, "stage_unavailable", "no decode replica was ready", False),
         (103, "overloaded", "", False),
+        (103, "request_quarantined", "decode-0 died while it ran this request", False),
     ],
 )
 def test_an_error_needs_a_strike_behind_it(at, code, message, excused):
@@ -99,3 +101,14 @@ def test_a_drop_explains_one_lost_request_at_its_own_actor():
     drop, loss = InjectedFault(100, "decode-0", FAULT["drop"]), Verdict(101, "decode-0", LOST, "")
     assert false_verdicts([drop], [loss]) == []
     assert len(false_verdicts([drop], [loss, loss, Verdict(101, "decode-1", LOST, "")])) == 2
+
+
+@pytest.mark.parametrize(("at", "excused"), [(150, True), (300, False)])
+def test_a_back_off_excuses_only_the_requests_that_needed_its_stage_meanwhile(at, excused):
+    verdicts = [Verdict(100, "transfer-0", BACKING_OFF, "died 6 times")]
+    needed, other = (
+        Failure("r", at - 5, at, "stage_unavailable", f"no {stage} replica was ready")
+        for stage in ("transfer", "decode")
+    )
+    assert len(unexplained([], verdicts, [needed, other], resume=True)) == 2 - excused
+    assert false_verdicts([], verdicts) == []

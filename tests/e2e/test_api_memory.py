@@ -42,10 +42,10 @@ async def within_budget(server, session):
             await succeeds(session, server)
             await asyncio.wait([task], timeout=0.3)
         growth_mb = megabytes("VmHWM") - at_rest
-        print("GROWTH", growth_mb, at_rest, task.result())
         assert growth_mb < BUDGET_MB
         await idle(server)
         await until(lambda: counter(server, "api-0", "memory_bytes") == 0)
+        await until(lambda: megabytes("VmRSS") < at_rest + BUDGET_MB / 4)
         assert restarts(server) == before
         return task.result(), growth_mb
 

@@ -10,7 +10,7 @@ from aiohttp import web
 
 from actors.api.errors import ApiError
 from actors.api.health.supervisor_watch import SupervisorWatch
-from actors.api.http.app import json_response, request_id
+from actors.api.http.app import error_of, json_response, request_id
 from actors.api.http.auth import tenant_of
 from actors.api.http.delivery import Delivery, send_json
 from actors.api.http.upload import Upload
@@ -19,6 +19,7 @@ from actors.api.lifecycle.admission import Admission
 from actors.api.lifecycle.choices import Choices
 from actors.api.lifecycle.pipeline import Pipeline
 from actors.api.lifecycle.request_state import RequestState
+from actors.api.memory.allocator import GarbageCollection
 from actors.api.memory.budget import MemoryAccount, MemoryBudget
 from actors.api.memory.footprint import request_bytes
 from actors.api.routing.router import Router
@@ -52,6 +53,7 @@ class Routes:
         self._metrics = metrics
         self._supervisor_watch = supervisor_watch
         self._budget = budget
+        self._garbage = GarbageCollection(budget.limit // 8)
         self._created = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
@@ -184,7 +186,13 @@ class Routes:
             self._admission.admit(request_id(request), tenant_of(request)) as state,
             closing(MemoryAccount(self._budget)) as state.memory,
         ):
-            yield state
+            answered = False
+            try:
+                yield state
+                answered = error_of(request) is None
+            finally:
+                if not answered:
+                    self._garbage.request_failed(state.memory.held)
 
     def _card(self, name: str) -> dict[str, object]:
         return {
