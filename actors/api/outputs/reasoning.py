@@ -21,13 +21,14 @@ class ReasoningStream:
     Where the model has a token for each tag, only that token counts as the tag, as in a grammar.
     """
 
-    def __init__(self, block: ThinkBlock) -> None:
+    def __init__(self, block: ThinkBlock, *, continues: bool) -> None:
+        """If the output `continues` a message, a newline at its start is part of the text."""
         self.block = block
         self.tokens = 0  # between the tags
         self.closed = False
         self._phase = _Phase.START
         self._inside = block.opened
-        self._after_opening_tag = False
+        self._after_opening_tag = not continues
         self._gap_left = _GAP_NEWLINES
         self._held = ""  # the beginning of a tag, perhaps, or the newlines before one
         self._unread: list[str] = []

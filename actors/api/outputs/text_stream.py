@@ -27,7 +27,9 @@ class TextStream:
     ) -> None:
         """If it `continues` a text, its first token keeps the space that begins it."""
         self.stopped = False  # A stop string was met, and nothing more will come out.
-        self.reasoning = None if think_block is None else ReasoningStream(think_block)
+        self.reasoning: ReasoningStream | None = None
+        if think_block is not None:
+            self.reasoning = ReasoningStream(think_block, continues=continues)
         self._vocabulary = vocabulary
         self._stops = tuple(filter(None, stop))
         self._include_stop = include_stop

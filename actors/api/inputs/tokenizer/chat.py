@@ -138,13 +138,11 @@ class ChatTokenizer:
             continued = "".join(_texts(request.messages[-1]))
         budget = request.reasoning.budget
         # As in vLLM, the template's own variable wins over reasoning_effort.
-        if request.reasoning.effort == "none" and not request.template_variables.get(
-            "enable_thinking"
-        ):
+        switched_on = request.template_variables.get("enable_thinking")
+        if request.reasoning.effort == "none" and not switched_on:
             budget = 0
-        return self._reasoning[self._template_for(request)].think_block(
-            prompt_end, continued, budget
-        )
+        reasoning = self._reasoning[self._template_for(request)]
+        return reasoning.think_block(prompt_end, continued, budget)
 
     def _render(self, request: ChatRequest, max_tokens: int) -> str:
         template = self._template_for(request)

@@ -56,7 +56,12 @@ class Model:
         [query] = plan_queries(
             [Prompt(runs, "messages", think_block=block)], request.options, (), 0
         )
-        text = TextStream(vocabulary, request.options.stop, think_block=block)
+        text = TextStream(
+            vocabulary,
+            request.options.stop,
+            continues=request.continue_final_message,
+            think_block=block,
+        )
         output = ChoiceOutput(0, query, text, asyncio.Event(), lambda _: None, leads=True)
         calls = request.tools and partial(ToolCallStream, request.tools, self.tokenizer.tool_format)
         return output, ChatResponse("m", request.options, vocabulary, calls)
@@ -122,7 +127,7 @@ def model(request, make_model):
         ("Hm.\n</think>\n\nYes.", OPENED, ("Hm.", "Yes.")),
         ("<think>\nHm.</think>Yes.", OPENED, ("Hm.", "Yes.")),
         ("</think>Yes.", OPENED, (None, "Yes.")),
-        ("Hm.", OPENED, ("Hm.", "")),
+        ("\nHm.", OPENED, ("Hm.", "")),
         ("<think>a\nb</think>\n\nc\nd", {"stop": "\n"}, ("a\nb", "c")),
         ("<think>a</think>b", {"stop": "</think>"}, ("a", "")),
     ],
@@ -147,7 +152,7 @@ def test_a_users_open_tag_opens_no_block_but_a_continued_messages_does(model):
     assert model.splits("a</think>b", "What is <think>") == (None, "a</think>b")
     splits = partial(model.splits, continue_final_message=True)
     begun = {"role": "assistant", "content": "<think>\nFirst,"}
-    assert splits(" a</think>b", "Go", begun) == (" a", "b")
+    assert splits("\na</think>b", "Go", begun) == ("\na", "b")
     assert splits("<think>a", "Go", {"role": "assistant", "content": "Say "})[0] is None
 
 
