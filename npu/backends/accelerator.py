@@ -27,6 +27,7 @@ from npu.sampling.sampler import Sampler
 # What the self-test checks where it is overridden, and replaces with this class's if it fails.
 OPERATORS = (
     "rms_norm",
+    "add_rms_norm",
     "swiglu",
     "int8",
     "rotate",
@@ -35,6 +36,7 @@ OPERATORS = (
     "segment_attention",
     "keep_likeliest",
     # Last, since the plain versions of these call the others.
+    "decode_attention",
     "normalize_heads",
     "store_kv",
     "prepare",
@@ -70,10 +72,16 @@ class Accelerator(Backend):
         unit = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
         return unit.to(weight.dtype) * weight
 
-    def swiglu(self, x: Tensor, out: Tensor) -> None:
+    def add_rms_norm(
+        self, x: Tensor, delta: Tensor, weight: Tensor, eps: float
+    ) -> tuple[Tensor, Tensor]:
+        """The norm of the sum, and the sum."""
+        return self.rms_norm(total := x + delta, weight, eps), total
+
+    def swiglu(self, x: Tensor) -> Tensor:
         """A row of `x` is its gates, then as many values."""
         gate, up = x.chunk(2, dim=1)
-        torch.mul(functional.silu(gate), up, out=out)
+        return functional.silu(gate) * up
 
     def int8(self, parts: Sequence[Projection]) -> Product:
         """Moves quantized projections from the host. Their outputs, with bias, lie side by side."""
@@ -105,10 +113,18 @@ class Accelerator(Backend):
 
     def paged_attention(
         self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
-    ) -> None:
+    ) -> Tensor:
+        """Returns its result as a Kernel does."""
         ends = accumulate(metadata.query_lengths)
         for i, (count, end) in enumerate(zip(metadata.query_lengths, ends, strict=True)):
             self._attend_sequence(queries, pages, metadata, i, slice(end - count, end), out)
+        return out
+
+    def decode_attention(
+        self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
+    ) -> Tensor:
+        """The same for a step in which every sequence has one row."""
+        return self.paged_attention(queries, pages, metadata, out)
 
     def segment_attention(
         self,
@@ -160,13 +176,12 @@ class Accelerator(Backend):
             return self._kernel(linear, normalize, product)
         columns, residual = weight.t(), linear.residual  # `linear` would keep the host's copy alive
 
-        def kernel(x: Tensor, out: Tensor) -> None:
+        def kernel(x: Tensor, out: Tensor) -> Tensor:
             if residual:
-                out.addmm_(normalize(x), columns)
-            elif bias is None:
-                torch.mm(normalize(x), columns, out=out)
-            else:
-                torch.addmm(bias, normalize(x), columns, out=out)
+                return out.addmm_(normalize(x), columns)
+            if bias is None:
+                return torch.mm(normalize(x), columns, out=out)
+            return torch.addmm(bias, normalize(x), columns, out=out)
 
         return kernel
 
@@ -188,13 +203,18 @@ class Accelerator(Backend):
                 heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:], pages, metadata
             )
 
-    def attend(self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
-        heads, out = (each.view(len(qkv), -1, metadata.head_dim) for each in (qkv, out))
-        if metadata.is_causal:
-            self.paged_attention(heads[:, : out.shape[1]], pages, metadata, out)
-        else:
+    def attend(
+        self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
+    ) -> Tensor:
+        heads, own = (each.view(len(qkv), -1, metadata.head_dim) for each in (qkv, out))
+        if not metadata.is_causal:
             queries, keys, values = heads.chunk(3, dim=1)
-            self.segment_attention(queries, keys, values, metadata, out)
+            self.segment_attention(queries, keys, values, metadata, own)
+            return out
+        decodes = len(qkv) == len(metadata.kv_lengths)
+        attention = self.decode_attention if decodes else self.paged_attention
+        result = attention(heads[:, : own.shape[1]], pages, metadata, own)
+        return out if result is own else result.view(out.shape)
 
     def new_kv_cache(self, shape: CacheShape) -> KVCache:
         return DeviceKVCache(shape, self)
@@ -251,18 +271,13 @@ class Accelerator(Backend):
     def _kernel(self, linear: Linear, normalize: Product, product: Product) -> Kernel:
         activation, residual = linear.activation, linear.residual
 
-        def kernel(x: Tensor, out: Tensor) -> None:
+        def kernel(x: Tensor, out: Tensor) -> Tensor:
             y = product(normalize(x).to(out.dtype))
             if activation == "swiglu":
-                gated = torch.empty_like(out) if residual else out
-                self.swiglu(y, gated)
-                y = gated
+                y = self.swiglu(y)
             elif activation == "gelu":
                 y = functional.gelu(y, approximate="tanh")
-            if residual:
-                out.add_(y)
-            elif y is not out:
-                out.copy_(y)
+            return out.add_(y) if residual else y
 
         return kernel
 

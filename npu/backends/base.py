@@ -81,7 +81,10 @@ class Linear:
         return 2 * sum(projection.outputs * projection.inputs for projection in self.projections)
 
 
-Kernel = Callable[[Tensor, Tensor], None]  # (x, out)
+# (x, out) to the result. That is `out`, unless an operator has put it in a tensor of its own.
+Kernel = Callable[[Tensor, Tensor], Tensor]
+# (x, what is yet to be added to it) to the norm of their sum, and that sum.
+AddNorm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 # Repeats a captured step. It is given that step's metadata, loaded with new values.
 Replay = Callable[[AttentionMetadata], object]
 
@@ -138,8 +141,13 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def attend(self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
-        """What the pages hold beyond a sequence's last key has no effect, even if it is NaN."""
+    def attend(
+        self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
+    ) -> Tensor:
+        """Returns its result as a Kernel does.
+
+        What the pages hold beyond a sequence's last key has no effect, even if it is NaN.
+        """
 
     @abstractmethod
     def new_kv_cache(self, shape: CacheShape) -> KVCache: ...
@@ -157,6 +165,14 @@ class Backend(ABC):
     def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
         """Runs what this device needs before it serves: a measure of its speed, by which it cuts
         its work, or the largest inputs, for which it compiles kernels and allocates memory."""
+
+    def prepare_add_norm(self, norm: Norm) -> AddNorm | None:
+        """For a device that fuses a residual add with the next norm, not with its projection."""
+        return None
+
+    def second_choice(self, operator: str) -> Callable[..., object] | None:
+        """Another fused form, to try before plain torch if the operator fails its self-test."""
+        return None
 
     def turn(self, turn: TimeSlice) -> AbstractContextManager[None]:
         """Around a step, for a device whose workers do best one at a time. A tick may then wait."""

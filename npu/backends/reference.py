@@ -28,7 +28,7 @@ class ReferenceBackend(HostBackend):
         )
         weight = None if linear.quantized else torch.cat([part.weight.float() for part in parts])
 
-        def kernel(x: Tensor, out: Tensor) -> None:
+        def kernel(x: Tensor, out: Tensor) -> Tensor:
             x = _normalize(x, linear.norm) if linear.norm else x
             if weight is None:
                 y = torch.cat([_times_quantized(x, part) for part in parts], dim=1) + bias
@@ -39,7 +39,7 @@ class ReferenceBackend(HostBackend):
             elif linear.activation == "swiglu":
                 gate, up = y.chunk(2, dim=1)
                 y = functional.silu(gate) * up
-            out.copy_(out + y if linear.residual else y)
+            return out.copy_(out + y if linear.residual else y)
 
         return kernel
 
@@ -62,7 +62,9 @@ class ReferenceBackend(HostBackend):
         kv = torch.unflatten(heads[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
         pages[block, :, :, position % BLOCK_SIZE] = kv.to(pages.dtype)
 
-    def attend(self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
+    def attend(
+        self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
+    ) -> Tensor:
         head_dim = pages.shape[-1]
         _, visible, table = metadata.rows.unbind(1)
         starts, counts = (t.tolist() for t in torch.unique_consecutive(table, return_counts=True))
@@ -77,6 +79,7 @@ class ReferenceBackend(HostBackend):
                 query.transpose(0, 1)[None], keys[None], values[None], mask, enable_gqa=True
             )
             result.copy_(attended[0].transpose(0, 1).flatten(1))
+        return out
 
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
         best, tokens = logits.max(dim=1)

@@ -102,4 +102,6 @@ def _block(
         of_queries = norm("self_attn.q_norm", head_dim).weight.expand(len(shard.heads), -1)
         of_keys = norm("self_attn.k_norm", head_dim).weight.expand(len(shard.kv_heads), -1)
         head_norm = Norm(torch.cat([of_queries, of_keys]), None, text.norm_eps)
-    return Block.of(f"layer {i}", backend, qkv, output, up, down, head_norm=head_norm)
+    return Block.of(
+        f"layer {i}", backend, qkv, output, up, down, head_norm=head_norm, in_place=False
+    )

@@ -1,11 +1,11 @@
 """What the families share: paced projections, and the pre-norm transformer built from them."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from npu.backends.base import Backend, Linear, Norm
+from npu.backends.base import AddNorm, Backend, Linear, Norm
 from npu.distributed.ranks import ALONE, Collective, Ranks
 from npu.runner.attention_metadata import AttentionMetadata
 
@@ -22,15 +22,22 @@ class Dense:
         self._backend, self._pace = backend, backend.pace
 
     def __call__(self, x: Tensor, out: Tensor | None = None) -> Tensor:
-        count = x.shape[0]
+        """The result is in `out`, if that is given."""
         if out is None:
-            out = self._backend.empty(count, self.outputs)
+            return self.compute(x, self._backend.empty(x.shape[0], self.outputs))
+        result = self.compute(x, out)
+        return out if result is out else out.copy_(result)
+
+    def compute(self, x: Tensor, scratch: Tensor) -> Tensor:
+        """The result is in `scratch`, or where the back end's operator has put it."""
+        count = x.shape[0]
+        result = scratch
         for rows in self._pace.slices(count, self._flops_per_row):
             if rows == slice(0, count):  # as a rule, and a view costs as much as a small kernel
-                self._kernel(x, out)
+                result = self._kernel(x, scratch)
             else:
-                self._kernel(x[rows], out[rows])
-        return out
+                self._kernel(x[rows], scratch[rows])  # only the CPU cuts, and it writes in place
+        return result
 
 
 @dataclass(frozen=True, slots=True)
@@ -42,15 +49,63 @@ class Block:
     down: Dense
     # Of each query and key head, before they are rotated.
     head_norm: Norm | None = None
+    # If the back end fuses adds with norms: those before `qkv` and `up`. The projections then
+    # neither normalize nor add.
+    add_norms: tuple[AddNorm, AddNorm] | tuple[None, None] = (None, None)
 
     @classmethod
     def of(
-        cls, label: str, backend: Backend, *linears: Linear, head_norm: Norm | None = None
+        cls,
+        label: str,
+        backend: Backend,
+        *linears: Linear,
+        head_norm: Norm | None = None,
+        in_place: bool = True,
     ) -> "Block":
-        qkv, output, up, down = (Dense(backend, linear) for linear in linears)
+        """Unless the blocks are `in_place`, only the Transformer's result has their output."""
         if head_norm is not None:
             head_norm = Norm(backend.place(head_norm.weight), None, head_norm.eps)
-        return cls(label, qkv, output, up, down, head_norm)
+        norms = (None, None) if in_place else (linears[0].norm, linears[2].norm)
+        first, second = (norm and backend.prepare_add_norm(norm) for norm in norms)
+        if first and second:
+            linears = tuple(replace(each, norm=None, residual=False) for each in linears)
+        qkv, output, up, down = (Dense(backend, linear) for linear in linears)
+        add_norms = (first, second) if first and second else (None, None)
+        return cls(label, qkv, output, up, down, head_norm, add_norms)
+
+
+class _Residual:
+    """One call's residual stream. Each rank adds its share of a projection to it."""
+
+    def __init__(self, x: Tensor, ranks: Ranks, defers_adds: bool) -> None:
+        self._x, self._ranks = x, ranks
+        self._scratch = x.new_empty(x.shape) if defers_adds else None
+        # A projection's output, which the next norm will add.
+        self._delta: Tensor | None = None
+
+    def read(self, add_norm: AddNorm | None) -> Tensor:
+        """The input of a projection. Without `add_norm`, that projection normalizes it."""
+        if add_norm is None:
+            return self._x
+        normed, self._x = add_norm(self._x, self._delta)
+        self._delta = None
+        return normed
+
+    def add(self, projection: Dense, inputs: Tensor) -> None:
+        if self._scratch is not None:
+            share = self._delta = projection.compute(inputs, self._scratch)
+        else:
+            if self._ranks.rank:
+                self._x.zero_()  # rank 0 alone brings the stream to the sum
+            share = projection(inputs, self._x)
+        if len(share):
+            self._ranks.all_reduce(share)
+
+    def keep(self, rows: Tensor) -> None:
+        self._x = self._x[rows]
+
+    def total(self) -> Tensor:
+        return self._x if self._delta is None else self._x + self._delta
 
 
 class Transformer:
@@ -68,24 +123,28 @@ class Transformer:
         wanted: Tensor | None = None,
         ranks: Ranks = ALONE,
     ) -> Tensor:
-        """Runs in place on `x`, through as many blocks as `cache` has layers.
+        """Runs `x` through as many blocks as `cache` has layers. It may overwrite `x`.
 
         Given `wanted`, returns those rows alone; the others stop once their last KV is stored.
         """
         first, last = self._blocks[0], self._blocks[-1]
         widths = (first.qkv.outputs, self._attention_width, first.up.outputs)
         qkv, attended, inner = (self._backend.empty(len(x), width) for width in widths)
-        for block, pages in zip(self._blocks, cache, strict=False):
-            self._backend.pace.mark(block.label)
-            self._store(block, block.qkv(x, qkv), rotary, pages, metadata)
+        residual, pace = _Residual(x, ranks, first.add_norms[0] is not None), self._backend.pace
+        metadata.shared_by_layers.clear()
+        marks = pace.layers_per_mark(len(x))
+        for layer, (block, pages) in enumerate(zip(self._blocks, cache, strict=False)):
+            if layer % marks == 0:
+                pace.mark(block.label)
+            heads = block.qkv.compute(residual.read(block.add_norms[0]), qkv)
+            self._store(block, heads, rotary, pages, metadata)
             if block is last and wanted is not None:
-                x, qkv, metadata = x[wanted], qkv[wanted], metadata.select(wanted)
-                attended, inner = attended[: len(x)], inner[: len(x)]
-            for rows in self._backend.pace.slices(len(x), self._flops(metadata), _ATTENTION_ROWS):
-                self._backend.attend(qkv[rows], pages, metadata.select(rows), attended[rows])
-            _add(block.output, attended, x, ranks)
-            _add(block.down, block.up(x, inner), x, ranks)
-        return x
+                residual.keep(wanted)
+                heads, metadata = heads[wanted], metadata.select(wanted)
+                attended, inner = attended[: len(heads)], inner[: len(heads)]
+            residual.add(block.output, self._attend(heads, pages, metadata, attended))
+            residual.add(block.down, block.up.compute(residual.read(block.add_norms[1]), inner))
+        return residual.total()
 
     def collectives(self, rows: int, wanted: int) -> Iterator[Collective]:
         """Those of a call with so many rows, of which so many are wanted."""
@@ -122,14 +181,16 @@ class Transformer:
             self._backend.normalize_heads(qkv, block.head_norm)
         self._backend.store_kv(qkv, rotary, pages, metadata)
 
+    def _attend(
+        self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, scratch: Tensor
+    ) -> Tensor:
+        count, result = qkv.shape[0], scratch
+        for rows in self._backend.pace.slices(count, self._flops(metadata), _ATTENTION_ROWS):
+            if rows == slice(0, count):
+                result = self._backend.attend(qkv, pages, metadata, scratch)
+            else:
+                self._backend.attend(qkv[rows], pages, metadata.select(rows), scratch[rows])
+        return result
+
     def _flops(self, metadata: AttentionMetadata) -> int:
         return 4 * self._attention_width * metadata.cost
-
-
-def _add(residual: Dense, inputs: Tensor, x: Tensor, ranks: Ranks) -> None:
-    """Adds every rank's share of the projection to `x`, which rank 0 alone brings to the sum."""
-    if ranks.rank:
-        x.zero_()
-    residual(inputs, x)
-    if len(x):
-        ranks.all_reduce(x)

@@ -55,6 +55,8 @@ class AttentionMetadata:
         self._host = [part.numpy() for part in self._parts(self._staging)]
         # Each row's place in its sequence, on the host.
         self.positions = torch.from_numpy(self._host[0][:, 0])
+        # What a back end has derived from the tables in a step's first layer, for the other layers.
+        self.shared_by_layers: list[Tensor] = []
         self._buffer: Tensor | None = None
 
     @classmethod
@@ -85,6 +87,7 @@ class AttentionMetadata:
     def load(self, spans: Sequence[Span]) -> Self:
         """Fills the tensors in place, so that a captured step can be replayed over them."""
         host_rows, host_slots, starts, table = self._host
+        self.shared_by_layers.clear()
         size, width = self.block_size, table.shape[1]
         rows: list[int] = []
         slots: list[int] = []

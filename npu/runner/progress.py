@@ -17,6 +17,7 @@ SLICE_ROWS = 48
 _MAX_OVERRUN = 4
 # Enough to keep the device busy. With more, a full launch queue could block with the GIL held.
 MARKS_AHEAD = 4
+_FEW_ROWS = 256
 _UNCUT = 1 << 40
 
 
@@ -43,6 +44,9 @@ class Pace:
         """Ticks, and names the work that follows."""
         self._label, self._flops_at_tick = label, self._flops
         self.tick(label)
+
+    def layers_per_mark(self, rows: int) -> int:
+        return 1
 
     def finish(self, label: str) -> None:
         """Returns when the device has done all that was launched, which the CPU always has."""
@@ -97,6 +101,10 @@ class EventPace(Pace):
         if not self._capturing:
             self._record(label)
             self._catch_up(MARKS_AHEAD)
+
+    def layers_per_mark(self, rows: int) -> int:
+        """With few rows a layer is short, and its event would be much of the host's work."""
+        return 8 if rows <= _FEW_ROWS else 1
 
     def finish(self, label: str) -> None:
         """Returns when the device has done all that was launched. `label` names what follows."""

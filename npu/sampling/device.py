@@ -143,10 +143,11 @@ class DeviceSampler:
         if entries := self._entries({row: _costs(*each) for row, each in ruled.items()}, vocab):
             flat.index_add_(0, *entries)
 
-        if any(request.mask is not None for request in requests):
-            scores.masked_fill_(
-                self._forbidden([request.mask for request in requests], vocab), -torch.inf
-            )
+        if masks := {i: each.mask for i, each in enumerate(requests) if each.mask is not None}:
+            rows = self._backend.upload(torch.tensor(list(masks)))
+            forbidden = self._forbidden(masks.values(), vocab)
+            masked = scores.index_select(0, rows).masked_fill_(forbidden, -torch.inf)
+            scores.index_copy_(0, rows, masked)
         bans = {row: dict.fromkeys(rules.banned, 0.0) for row, (_, rules) in ruled.items()}
         if entries := self._entries(bans, vocab):
             # On an NPU, index_fill brings each index to the host, and index_copy may work in place.
@@ -171,16 +172,13 @@ class DeviceSampler:
         upload = self._backend.upload
         return upload(torch.from_numpy(index)), upload(torch.from_numpy(bounded))
 
-    def _forbidden(self, masks: Iterable[bytes | None], vocab: int) -> Tensor:
-        """The masks cross as bits, and the device unpacks them."""
-        size = -(-vocab // 8)
-        rows = (
-            b"\xff" * size if mask is None else mask[:size].ljust(size, b"\0") for mask in masks
-        )
-        bits = bytearray(1 << bit for bit in range(8))
-        packed = torch.frombuffer(bits + b"".join(rows), dtype=torch.uint8)
-        packed = self._backend.upload(packed)
-        return (packed[8:].view(-1, size, 1) & packed[:8]).flatten(1)[:, :vocab] == 0
+    def _forbidden(self, masks: Iterable[bytes], vocab: int) -> Tensor:
+        """The masks cross as bits, in int32 words: Ascend would unpack bytes on its slow AI CPU."""
+        words = -(-vocab // 32)
+        bits = bytearray((1 << np.arange(32, dtype=np.uint32)).tobytes())
+        rows = (mask[: 4 * words].ljust(4 * words, b"\0") for mask in masks)
+        packed = self._backend.upload(torch.frombuffer(bits + b"".join(rows), dtype=torch.int32))
+        return (packed[32:].view(-1, words, 1) & packed[:32]).flatten(1)[:, :vocab] == 0
 
 
 def _is_random(sampling: Sampling) -> bool:

@@ -49,7 +49,12 @@ class CpuBackend(HostBackend):
             linear.residual,
             self._rounding,
         )
-        return lambda x, out: self._run(self._kernels.linear(x.numpy(), out.numpy(), *arguments))
+
+        def kernel(x: Tensor, out: Tensor) -> Tensor:
+            self._run(self._kernels.linear(x.numpy(), out.numpy(), *arguments))
+            return out
+
+        return kernel
 
     def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
         self._run(self._kernels.normalize_heads(qkv.numpy(), norm.weight.numpy(), norm.eps))
@@ -60,9 +65,12 @@ class CpuBackend(HostBackend):
         tensors = (qkv, pages, metadata.rows, metadata.tables, rotary)
         self._run(self._kernels.store_kv(*map(_array, tensors)))
 
-    def attend(self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor) -> None:
+    def attend(
+        self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
+    ) -> Tensor:
         tensors = (qkv, pages, metadata.rows, metadata.tables, out)
         self._run(self._kernels.attend(*map(_array, tensors)))
+        return out
 
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
         tokens, logprobs = np.empty(len(logits), np.int32), np.empty(len(logits), np.float32)

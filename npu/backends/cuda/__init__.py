@@ -46,11 +46,11 @@ class CudaBackend(Accelerator):
 
     def paged_attention(
         self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
-    ) -> None:
+    ) -> Tensor:
         keys, values = pages.flatten(1, 2)
         if self.card.has_matrix_units:
             attention.attend(self.card, queries, keys, values, metadata, out)
-            return
+            return out
         # Only torch's own kernel uses a V100's tensor cores, so prompts go to that one.
         row = 0
         for decodes, run in groupby(enumerate(metadata.query_lengths), lambda each: each[1] == 1):
@@ -63,6 +63,7 @@ class CudaBackend(Accelerator):
             for sequence, count in run:
                 own = slice(row, row := row + count)
                 self._attend_sequence(queries, pages, metadata, sequence, own, out)
+        return out
 
     def segment_attention(
         self,

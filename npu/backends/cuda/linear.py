@@ -48,7 +48,7 @@ class CudaLinear:
         is_in_order = all(matrix.order is None for matrix in self._matrices)
         self._fuses_norm = is_in_order and norm is not None and norm.bias is None
 
-    def __call__(self, x: Tensor, out: Tensor) -> None:
+    def __call__(self, x: Tensor, out: Tensor) -> Tensor:
         norm, card, most = self._norm, self._card, 1
         if self._weight is None and not card.has_matrix_units:
             most = _FEW_ROWS_BEFORE_AMPERE
@@ -65,6 +65,7 @@ class CudaLinear:
             self._finish(self._few_rows(x), out)
         else:
             self._finish(self._many_rows(x, scale)[None], out, scale)
+        return out
 
     def _row_by_row(self, x: Tensor, norm: Norm | None, out: Tensor) -> None:
         tensors: tuple[Tensor | None, ...]

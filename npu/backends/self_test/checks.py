@@ -74,8 +74,7 @@ class Checks:
                 x = self.input(backend, rows, linear.projections[0].inputs)
                 out = self.input(backend, rows, linear.outputs, seed=5)
                 x, out = (x, out.to(stream)) if linear.residual else (x.to(stream), out)
-                kernel(x, out)
-                results.append(out)
+                results.append(kernel(x, out))
         return self.result(backend, *results)
 
     def normalize_heads(self, backend: Backend) -> Tensor:
@@ -140,8 +139,9 @@ class HostChecks(Checks):
     def attend(self, backend: Backend) -> Tensor:
         pages, metadata = self._cache(backend)
         out = backend.empty(len(metadata.rows), self.shapes.heads * self.shapes.head_dim)
-        backend.attend(self.qkv(backend, len(out)), pages, metadata, out)
-        return self.result(backend, out)
+        return self.result(
+            backend, backend.attend(self.qkv(backend, len(out)), pages, metadata, out)
+        )
 
     def greedy(self, backend: HostBackend) -> Tensor:
         tokens, logprobs = torch.tensor(backend.greedy(4 * self.noise(3, 1001))).unbind(1)

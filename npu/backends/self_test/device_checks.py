@@ -1,5 +1,7 @@
 """The self-test's inputs for an accelerator's operators."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -11,6 +13,7 @@ from npu.backends.self_test.findings import Check
 from npu.runner.attention_metadata import AttentionMetadata, Span
 
 _BLOCKS = 7
+_LONG = 2100
 
 
 class DeviceChecks(Checks):
@@ -24,6 +27,7 @@ class DeviceChecks(Checks):
         unused = {"segment_attention"}
         if self.shapes.is_tower:
             unused = {"write_kv", "paged_attention", "keep_likeliest", "normalize_heads"}
+            unused |= {"add_rms_norm", "decode_attention"}
         if self.shapes.group_size is None:
             unused.add("int8")
         return {name: getattr(self, name) for name in OPERATORS if name not in unused}
@@ -32,10 +36,13 @@ class DeviceChecks(Checks):
         x, weight = (self.input(backend, *s, self.shapes.hidden, seed=len(s)) for s in ([3], []))
         return self.result(backend, backend.rms_norm(x * 4, weight, 1e-6))
 
+    def add_rms_norm(self, backend: Accelerator) -> Tensor:
+        x, delta = (self.input(backend, 3, self.shapes.hidden, seed=seed) for seed in (1, 2))
+        weight = self.input(backend, self.shapes.hidden)
+        return self.result(backend, *backend.add_rms_norm(x, delta, weight, 1e-6))
+
     def swiglu(self, backend: Accelerator) -> Tensor:
-        out = backend.empty(3, self.shapes.inner)
-        backend.swiglu(self.input(backend, 3, 2 * self.shapes.inner), out)
-        return self.result(backend, out)
+        return self.result(backend, backend.swiglu(self.input(backend, 3, 2 * self.shapes.inner)))
 
     def int8(self, backend: Accelerator) -> Tensor:
         results = []
@@ -52,14 +59,14 @@ class DeviceChecks(Checks):
         return self.result(backend, heads)
 
     def write_kv(self, backend: Accelerator) -> Tensor:
-        pages, metadata = self._pages(backend), self._batches(backend)[0]
+        pages, metadata = self._pages(backend), self._metadata(backend, self._spans(backend))
         _, keys, values = self._heads(backend, len(metadata.rows))
         backend.write_kv(keys, values, pages, metadata)
         return self.result(backend, pages[..., : self.shapes.head_dim])
 
     def store_kv(self, backend: Accelerator) -> Tensor:
         pages, head_dim = self._pages(backend), self.shapes.head_dim
-        metadata = self._batches(backend)[0]
+        metadata = self._metadata(backend, self._spans(backend))
         if self.shapes.is_tower:
             metadata = backend.bidirectional([5], head_dim)
         qkv = self.qkv(backend, len(metadata.rows))
@@ -67,12 +74,10 @@ class DeviceChecks(Checks):
         return self.result(backend, qkv, pages[..., :head_dim])
 
     def paged_attention(self, backend: Accelerator) -> Tensor:
-        pages, results = self._pages(backend), []
-        for metadata in self._batches(backend):
-            queries, _, _ = self._heads(backend, len(metadata.rows))
-            results.append(out := backend.empty(*queries.shape))
-            backend.paged_attention(queries, pages, metadata, out)
-        return self.result(backend, *results)
+        return self._attention(backend, backend.paged_attention, decodes=(False, True))
+
+    def decode_attention(self, backend: Accelerator) -> Tensor:
+        return self._attention(backend, backend.decode_attention, decodes=(True,))
 
     def segment_attention(self, backend: Accelerator) -> Tensor:
         metadata = backend.bidirectional([64, 64, 12, 200], self.shapes.head_dim)
@@ -92,29 +97,37 @@ class DeviceChecks(Checks):
             results.append(kept > -torch.inf)
         return self.result(backend, *results)
 
+    def _attention(
+        self, backend: Accelerator, attention: Callable[..., Tensor], decodes: tuple[bool, ...]
+    ) -> Tensor:
+        """Of a few short sequences, and of one that is longer than Ascend's fixed mask."""
+        blocks = list(reversed(range(-(-_LONG // backend.block_size))))
+        pages, results = self._pages(backend, len(blocks)), []
+        for spans in (self._spans(backend), [(_LONG - 3, _LONG, blocks)]):
+            for is_decode in decodes:
+                own = [(end - 1 if is_decode else start, end, table) for start, end, table in spans]
+                metadata = self._metadata(backend, own)
+                queries, _, _ = self._heads(backend, len(metadata.rows))
+                results.append(attention(queries, pages, metadata, backend.empty(*queries.shape)))
+        return self.result(backend, *results)
+
     def _heads(self, backend: Accelerator, rows: int) -> tuple[Tensor, Tensor, Tensor]:
         """Queries are large, so that attention is sharp and a wrong key shows."""
         heads = self.qkv(backend, rows).view(rows, -1, self.shapes.head_dim)
         count, kv_count = self.shapes.heads, self.shapes.kv_heads
         return heads[:, :count].mul_(2), heads[:, count:-kv_count], heads[:, -kv_count:]
 
-    def _pages(self, backend: Accelerator) -> Tensor:
+    def _pages(self, backend: Accelerator, blocks: int = _BLOCKS) -> Tensor:
         head_dim = self.shapes.head_dim
-        shape = (2, _BLOCKS, backend.block_size, self.shapes.kv_heads, head_dim)
+        shape = (2, blocks, backend.block_size, self.shapes.kv_heads, head_dim)
         pages = self.input(backend, *shape, seed=7)
         return functional.pad(pages, (0, backend.page_width(head_dim) - head_dim))
 
-    def _batches(self, backend: Accelerator) -> list[AttentionMetadata]:
-        """A later chunk, a first chunk and a decoding sequence together; then decoding alone."""
+    def _spans(self, backend: Accelerator) -> list[Span]:
+        """A later chunk, a first chunk and a decoding sequence."""
         size = backend.block_size
-        mixed: list[Span] = [
-            (size - 3, 2 * size + 2, [5, 0, 3]),
-            (0, 4, [6]),
-            (size, size + 1, [2, 1]),
-        ]
-        decoding = [(end - 1, end, blocks) for _, end, blocks in mixed]
+        return [(size - 3, 2 * size + 2, [5, 0, 3]), (0, 4, [6]), (size, size + 1, [2, 1])]
+
+    def _metadata(self, backend: Accelerator, spans: list[Span]) -> AttentionMetadata:
         head_dim = self.shapes.head_dim
-        return [
-            AttentionMetadata.causal(spans, size, head_dim, backend.upload)
-            for spans in (mixed, decoding)
-        ]
+        return AttentionMetadata.causal(spans, backend.block_size, head_dim, backend.upload)

@@ -43,11 +43,19 @@ def examine(
     Raises DeviceFault if one leaves the device unusable.
     """
     for name, check in checks.items():
-        if getattr(type(backend), name) is getattr(type(plain), name):
+        is_plain = getattr(type(backend), name) is getattr(type(plain), name)
+        # A card's own matmul is as much in doubt as a fused operator.
+        if is_plain and (name != "prepare" or backend.device == plain.device):
             continue
         backend.pace.mark(f"the self-test of {name}")
         expected = check(plain)
-        if failure := _failure(backend, check, expected, dtype):
+        failure = _failure(backend, check, expected, dtype)
+        if failure and (second := backend.second_choice(name)):
+            setattr(backend, name, second)
+            if not _failure(backend, check, expected, dtype):
+                log.warning("%s takes its second form on %s: %s", name, backend.device, failure)
+                failure = None
+        if failure:
             backend.fall_back(name, type(plain))
             if again := _failure(backend, check, expected, dtype):
                 raise DeviceFault(

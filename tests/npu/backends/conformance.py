@@ -77,7 +77,7 @@ def check_linear(backend, dtype, linear, row_counts):
         x = random(dtype, rows, linear.projections[0].inputs).abs_().sub_(0.5)
         x, expected = x.to(getattr(torch, dtype)).float(), random(dtype, rows + 1, linear.outputs)
         own_x, guarded = given(backend, x), given(backend, expected)
-        kernel(own_x, guarded[:rows])
+        guarded[:rows] = kernel(own_x, guarded[:rows])
         reference(x, expected[:rows])
         assert_close(guarded, expected, dtype)
         assert torch.equal(guarded[rows].cpu().float(), expected[rows])
@@ -128,7 +128,7 @@ def check_paged_attention(backend, dtype, shape, ranges):
             each.store_kv(own, each.place(rotary), cache.pages, metadata)
             if step is ranges:
                 results.append(given(each, torch.ones(rows + 1, heads * head_dim)))
-                each.attend(own, cache.pages, metadata, results[-1][:rows])
+                results[-1][:rows] = each.attend(own, cache.pages, metadata, results[-1][:rows])
     assert_close(*results, dtype)
 
 

@@ -76,7 +76,7 @@ def test_int8_projections_take_any_grouping(backend, dtype, grouping):
 def test_a_row_of_nan_stays_in_its_row(backend, dtype, groups):
     x, out = torch.randn(3, 72), backend.empty(3, 41)
     x[1, 71] = math.nan
-    backend.prepare(random_linear("swiglu", 72, 41, dtype, groups))(given(backend, x), out)
+    out = backend.prepare(random_linear("swiglu", 72, 41, dtype, groups))(given(backend, x), out)
     assert out.isnan().sum(1).tolist() == [0, 41, 0]
 
 
@@ -141,7 +141,7 @@ def test_a_captured_step_replays_on_other_lengths_and_blocks(subject, dtype):
 
     def work():
         backend.store_kv(qkv, None, cache.pages, batch)
-        backend.attend(qkv, cache.pages, batch, out)
+        out.copy_(backend.attend(qkv, cache.pages, batch, out))
 
     work()
     replay = backend.capture(work)

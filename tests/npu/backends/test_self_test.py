@@ -50,10 +50,20 @@ def seeing_one_key_more(metadata):
     return slipped
 
 
+def seeing_2048_keys_at_most(metadata):
+    slipped = copy(metadata)
+    slipped.rows = metadata.rows % 2048
+    return slipped
+
+
 plain = Accelerator
 SLIPS = {
     "rms_norm": lambda self, x, weight, eps: plain.rms_norm(self, x, weight.flip(0), eps),
-    "swiglu": lambda self, x, out: plain.swiglu(self, x.roll(out.shape[1], 1), out),
+    "swiglu": lambda self, x: plain.swiglu(self, x.roll(x.shape[1] // 2, 1)),
+    "add_rms_norm": lambda self, x, *rest: (plain.add_rms_norm(self, x, *rest)[0], x),
+    "decode_attention": lambda self, queries, pages, batch, out: plain.paged_attention(
+        self, queries, pages, seeing_2048_keys_at_most(batch), out
+    ),
     "int8": lambda self, parts: plain.int8(self, [replace(part, bias=None) for part in parts]),
     "rotate": lambda self, heads, rotary: plain.rotate(self, heads, rotary.roll(1, 0)),
     "write_kv": lambda self, keys, values, *rest: plain.write_kv(self, keys, keys, *rest),
@@ -82,7 +92,7 @@ def test_a_likely_slip_in_any_operator_is_found_and_replaced(operator):
 @pytest.mark.parametrize("text", ["error code is 507035", "The Inner error is reported as above"])
 def test_an_operator_that_harms_the_device_is_not_survived(text):
     class Harmful(Accelerator):
-        def swiglu(self, x, out):
+        def swiglu(self, x):
             raise RuntimeError(text)
 
     with pytest.raises(DeviceFault, match=text):

@@ -101,8 +101,15 @@ class NPUGraph:
         for _, _, keywords, _ in self.operations:
             if os.environ.get("SIMULATED_NPU_STALE_GRAPHS") != str(Card.current):
                 keywords.update({name: changes[name] for name in changes.keys() & keywords})
+        assert self.is_waiting, "the card would idle during an update that came first"
+        self._run()
 
     def replay(self):
+        """Its attention waits for the update."""
+        self.is_waiting = True
+
+    def _run(self):
+        self.is_waiting = False
         (FOLDER / f"replayed-{os.getpid()}").touch()
         for func, args, keywords, captured in self.operations:
             results = tree_leaves(func(*args, **keywords))

@@ -29,11 +29,23 @@ def npu_fused_infer_attention_score(
     sparse_mode,
     block_size,
 ):
-    require(input_layout == "TND", "the layout is TND")
+    if input_layout == "BSH":
+        require(query.ndim == 3 and block_table is not None, "BSH is [batch, rows, width], paged")
+        require(actual_seq_lengths is None, "in BSH every sequence has all of its rows")
+        require(query.shape[2] % num_heads == 0, "in BSH the width is whole heads")
+        (batch, rows, _), form = query.shape, query.shape
+        require(rows > 1 or atten_mask is None, "one row takes no mask")
+        require(rows == 1 or sparse_mode == 3, "several rows are causal")
+        query = query.reshape(batch * rows, num_heads, -1)
+        actual_seq_lengths = list(range(rows, batch * rows + 1, rows))
+    else:
+        require(input_layout == "TND", "the layout is TND or BSH")
+        form = query.shape
     require(query.ndim == key.ndim == 3 and key.shape == value.shape, "q, k and v have rank 3")
     require(query.dtype in HALVES, "the query is fp16 or bf16")
     require(query.dtype == key.dtype == value.dtype, "q, k and v have one dtype")
-    require(all(t.is_contiguous() for t in (query, key, value)), "q, k and v are contiguous")
+    # The operator makes each input contiguous, which for these would be a copy of the whole cache.
+    require(key.is_contiguous() and value.is_contiguous(), "k and v are contiguous")
     (tokens, heads, dim), kv_heads = query.shape, num_key_value_heads or num_heads
     require(tokens > 0, "the query is not empty")
     require(dim in (64, 128, 192), "the head dim is 64, 128 or 192")
@@ -72,7 +84,7 @@ def npu_fused_infer_attention_score(
             ]
             for cache in (key, value)
         )
-    return _attend(queries, keys, values, scale, causal=sparse_mode == 3), torch.empty(0)
+    return _attend(queries, keys, values, scale, causal=sparse_mode == 3).view(form), torch.empty(0)
 
 
 def npu_fusion_attention(
@@ -102,11 +114,11 @@ def npu_scatter_pa_kv_cache(key, value, key_cache, value_cache, slot_mapping, ca
 
 
 def npu_scatter_nd_update_(input, indices, updates):
-    require(indices.ndim == 2 and indices.shape[1] == 1, "indices are [updates, 1]")
-    require(updates.shape == (len(indices), *input.shape[1:]), "an update for each index")
+    require(indices.ndim >= 2 and indices.shape[-1] == 1, "indices are [..., 1]")
+    require(updates.shape == (*indices.shape[:-1], *input.shape[1:]), "an update for each index")
     require(updates.dtype == input.dtype, "the updates have the input's dtype")
-    _check_slots(indices[:, 0], len(input))
-    input[indices[:, 0]] = updates
+    _check_slots(indices.flatten(), len(input))
+    input[indices[..., 0]] = updates
     return input
 
 

@@ -75,8 +75,14 @@ def npu_rotary_mul(input, r1, r2, rotary_mode):
 
 def npu_apply_rotary_pos_emb(query, key, cos, sin, layout, rotary_mode):
     require(rotary_mode == "half", "the mode is half")
+    layout = "BSND" if layout == "BSH" else layout  # 2.7.1's name for it
     require(layout in ("BSND", "TND") and query.ndim == len(layout), "the layout is BSND or TND")
     require(query.shape[-1] in (64, 128), "the head dim is 64 or 128")
+    require(query.dtype == key.dtype == cos.dtype == sin.dtype, "all four have one dtype")
+    require(
+        cos.shape == sin.shape == (*query.shape[:-2], 1, query.shape[-1]), "a cos for each token"
+    )
+    require(query.shape[-2] + key.shape[-2] <= 74, "all heads fit in a core's buffer")
     return query.copy_(_turn(query, cos, sin)), key.copy_(_turn(key, cos, sin))
 
 

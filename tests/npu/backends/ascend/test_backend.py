@@ -1,19 +1,26 @@
 """How the Ascend back end keeps within the operators' limits."""
 
+from collections import Counter
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest.mock import MagicMock, Mock
 
 import pytest
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 from npu.backends.accelerator import Accelerator
+from npu.backends.base import Linear, Norm
+from npu.backends.opening import self_test
+from npu.backends.self_test.checks import Shapes
 from npu.config.spec import ModelError
+from npu.models.layers import Block, Transformer
 from npu.platform.errors import DeviceFault
 from npu.runner.attention_metadata import AttentionMetadata
 from tests.npu.backends import conformance, subjects
 from tests.npu.backends.ascend import wheels
 from tests.npu.backends.ascend.stand_ins import CALLS
-from tests.npu.backends.conformance import assert_close, random_linear
+from tests.npu.backends.conformance import assert_close, given, random_linear
 
 ATTENTION, INT8 = "npu_fused_infer_attention_score", "npu_weight_quant_batchmatmul"
 
@@ -37,13 +44,63 @@ def sharing_a_prefix(sequences, length):
     return AttentionMetadata.causal(shared_spans(sequences, length), 128, 128, lambda each: each)
 
 
-def test_a_layer_runs_on_fused_operators_alone(backend, version):
-    up = random_linear("swiglu", 256, 107, "bfloat16", torch.arange(256) // 128)
-    conformance.check_linear(backend, "bfloat16", up, [3])
-    conformance.check_paged_attention(backend, "bfloat16", (28, 4, 128), [(0, 3), (0, 1)])
-    write = {"npu_scatter_nd_update_": 2} if version == "2.7.1" else {"npu_scatter_pa_kv_cache": 1}
-    once = ("npu_rms_norm", INT8, "npu_swiglu", "npu_rotary_mul", ATTENTION)
-    assert dict(CALLS) == dict.fromkeys(once, 1) | write
+class Launches(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if not func.is_view and "empty" not in func.__name__:
+            self.names.append(func.overloadpacket.__name__)
+        return func(*args, **(kwargs or {}))
+
+
+@pytest.mark.parametrize("groups", [False, True], ids=["floats", "int8"])
+@pytest.mark.parametrize("spans", [[(5, 6)], [(5, 6)] * 3, [(5, 6), (0, 9)]], ids=str)
+def test_a_layer_is_ten_launches_and_has_the_references_result(backend, spans, groups):
+    def linear(kind, inputs, outputs):
+        of_input = torch.arange(inputs) // 128 if groups else None
+        return random_linear(kind, inputs, outputs, "bfloat16", of_input)
+
+    norm = Norm(torch.ones(256), None, 1e-6)
+    qkv = Linear(linear("biased residual", 256, 768).projections, norm)
+    up = replace(linear("swiglu", 256, 384), norm=norm)
+    linears = (qkv, linear("residual", 256, 256), up, linear("residual", 384, 256))
+    rows = sum(end - start for start, end in spans)
+    x, rotary = conformance.random("bfloat16", rows, 256), conformance.random_rotary(rows, 128)
+
+    def run(each, layers):
+        cache = conformance.Cache(each, "bfloat16", 2, 128, [9] * len(spans))
+        blocks = [Block.of("", each, *linears, in_place=False)] * layers
+        arguments = (given(each, x), [cache.pages.zero_()] * layers, cache.metadata(spans), rotary)
+        with Launches() as launches:
+            return Transformer(each, blocks, 256)(*arguments), Counter(launches.names)
+
+    (_, one), (result, two) = run(backend, 1), run(backend, 2)
+    assert (two - one).total() == 10 and "copy_" not in two - one, two - one
+    assert (two - one)["npu_add_rms_norm"] == 2
+    assert_close(result, run(conformance.REFERENCE, 2)[0], "bfloat16")
+
+
+def test_decoding_takes_the_incremental_form_and_prompts_do_if_theirs_is_refused(
+    backend, monkeypatch
+):
+    fused, layouts = torch.ops.npu.npu_fused_infer_attention_score, []
+
+    def without_tnd(*tensors, input_layout, **rest):
+        if input_layout == "TND":
+            raise RuntimeError("TND takes bfloat16 alone")
+        layouts.append(input_layout)
+        return fused(*tensors, input_layout=input_layout, **rest)
+
+    monkeypatch.setattr(torch.ops.npu, ATTENTION, without_tnd)
+    conformance.check_paged_attention(backend, "bfloat16", (4, 2, 128), [(0, 1), (0, 1)])
+    assert layouts == ["BSH"]
+    findings = list(self_test(backend, Shapes(4, 2, 128, 256, 384), "bfloat16"))
+    assert not any(each.failure for each in findings) and backend.has_graphs
+    layouts.clear()
+    conformance.check_paged_attention(backend, "bfloat16", (4, 2, 80), [(0, 1), (0, 1), (0, 140)])
+    assert layouts == ["BSH"] * 2
 
 
 def test_rotation_by_a_table_is_what_npu_mrope_makes_of_positions(backend):
@@ -93,7 +150,7 @@ def test_an_int8_weight_may_be_larger_than_the_operator_takes(backend, inputs, o
     assert CALLS[INT8] == calls
 
 
-def test_a_replay_updates_the_lengths_first_and_runs_eagerly_what_one_call_cannot(backend):
+def test_a_replay_updates_the_lengths_as_it_runs_and_runs_eagerly_what_one_call_cannot(backend):
     pages, batch = torch.randn(2, 5, 128, 1, 128).bfloat16(), sharing_a_prefix(3, 1)
     queries, out = torch.randn(2, 3, 2, 128).bfloat16()
     backend.runtime = Mock(graph=Mock(return_value=nullcontext()))
@@ -104,12 +161,16 @@ def test_a_replay_updates_the_lengths_first_and_runs_eagerly_what_one_call_canno
     batch.load(shared_spans(3, 100))
     replay(batch)
     update = {"cpu_update_input": [{"actual_seq_lengths_kv": [100] * 3}]}
-    assert graph.mock_calls == [("update", (), update), ("replay", (), {})]
+    assert graph.mock_calls == [("replay", (), {}), ("update", (), update)]
     assert CALLS[ATTENTION] == 1
 
     batch.load(shared_spans(3, 200))
     replay(batch)
     assert (len(graph.mock_calls), CALLS[ATTENTION]) == (2, 3)
+
+    graph.update.side_effect = ValueError("a length")
+    with pytest.raises(DeviceFault, match="waits for ever: a length"):
+        replay(batch.load(shared_spans(3, 100)))
 
 
 def test_float32_is_refused_with_the_dtypes_that_work(version):
@@ -123,7 +184,7 @@ def test_no_eager_step_follows_a_capture_that_was_left_open(backend, monkeypatch
     with pytest.raises(ZeroDivisionError):
         backend.capture(lambda: 1 / 0)
     getattr(backend.runtime.graph.return_value, broken).side_effect = RuntimeError("107027")
-    with pytest.raises(DeviceFault, match=r"engine\.graphs = false: 107027"):
+    with pytest.raises(DeviceFault, match="cannot be captured on cpu: 107027"):
         backend.capture(Mock())
     monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
     with pytest.raises(RuntimeError, match="TASK_QUEUE_ENABLE"):
