@@ -21,7 +21,6 @@ from tests.e2e.harness import (
     chat,
     client_of,
     idle,
-    processes,
     restarts,
     send,
     succeeds,
@@ -203,14 +202,13 @@ def test_a_keyword_that_no_grammar_enforces_is_checked_on_the_finished_answer(cl
 def slow_compilers(server):
     """The compile processes that are at work with a lowered priority, as in the slow lane."""
     found = []
-    for pid in processes(server):
+    for each in server.admin("/admin/actors")["auxiliaries"]:
         try:
-            command = Path(f"/proc/{pid}/cmdline").read_bytes()
-            stat = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()
+            stat = Path(f"/proc/{each['pid']}/stat").read_text().rpartition(")")[2].split()
         except (FileNotFoundError, ProcessLookupError):
             continue
-        if b"grammar.worker" in command and stat[0] == "R" and int(stat[16]) > os.nice(0):
-            found.append(pid)
+        if each["kind"] == "grammar_worker" and stat[0] == "R" and int(stat[16]) > os.nice(0):
+            found.append(each["pid"])
     return found
 
 
