@@ -21,6 +21,7 @@ from tests.e2e.harness import (
     chat,
     client_of,
     idle,
+    processes,
     restarts,
     send,
     succeeds,
@@ -217,13 +218,13 @@ async def test_a_costly_schema_delays_nobody_and_is_dropped_when_its_client_leav
 ):
     before = restarts(tiny_server)
     costly = send(session, tiny_server, chat(response_format=with_schema(costly_schema("left"))))
-    await until(lambda: slow_compilers(tiny_server))
+    [compiler] = await until(lambda: slow_compilers(tiny_server))
     cheap = chat(guided_regex="[a-z]{40}", ignore_eos=False)
     await asyncio.gather(succeeds(session, tiny_server), succeeds(session, tiny_server, cheap))
     assert not costly.done()
     costly.cancel()
     await idle(tiny_server)
-    await until(lambda: not slow_compilers(tiny_server))
+    await until(lambda: compiler not in processes(tiny_server))
     assert restarts(tiny_server) == before
 
 
