@@ -13,7 +13,6 @@ import msgspec
 import torch
 import transformers
 from PIL import Image
-from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 from npu.full_check.limits import open_device
 from npu.full_check.messages import Answer
@@ -22,7 +21,9 @@ from npu.full_check.messages import Answer
 class Reference:
     def __init__(self, folder: str, device: torch.device, dtype: str) -> None:
         self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-        self._processor = Qwen2VLImageProcessorPil.from_pretrained(folder)
+        # transformers 5 gave the processor that needs no torchvision another name.
+        pillow: Any = getattr(transformers, "Qwen2VLImageProcessorPil", None)
+        self._processor = (pillow or transformers.Qwen2VLImageProcessor).from_pretrained(folder)
         model: Any = transformers.AutoModelForImageTextToText.from_pretrained(folder, dtype=dtype)
         self._model, self._device = model.to(device), device
 
@@ -31,7 +32,9 @@ class Reference:
         """Of the answer's tokens, from one pass over the prompt and the answer."""
         parts = [{"type": "image"}] if answer.image else []
         chat = [{"role": "user", "content": [*parts, {"type": "text", "text": answer.text}]}]
-        prompt = self._tokenizer.apply_chat_template(chat, add_generation_prompt=True).input_ids
+        prompt = self._tokenizer.apply_chat_template(
+            chat, add_generation_prompt=True, return_dict=False
+        )
         inputs, pad = {}, self._model.config.image_token_id
         if answer.image:
             inputs = dict(

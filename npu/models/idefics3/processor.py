@@ -1,7 +1,7 @@
 """Idefics3's view of an image: the tokens that stand for it, and its tiles of pixels.
 
-The pixels are those of transformers' processor. That package is not imported, so that installing
-Vigil never replaces the version which a vendor's image has.
+The pixels are those of transformers' processor. Its class differs between versions, and a vendor's
+image may have an old one, so only its functions that have stayed the same are used.
 """
 
 from collections.abc import Callable
@@ -11,13 +11,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 from tokenizers import Tokenizer
+from transformers.image_transforms import normalize, rescale
+from transformers.image_utils import ChannelDimension
 
 from npu.config.spec import ModelSpec
 from npu.config.tokenizer_files import SavedTokenizer
 from npu.models.idefics3.config import Idefics3VisionSpec
 from npu.models.idefics3.tiling import Tiling
 from npu.multimodal.layout import ImageLayout
-from npu.multimodal.normalize import normalize
 from npu.multimodal.resize import resize
 
 _WRAPPER = "<fake_token_around_image>"
@@ -53,7 +54,16 @@ class Idefics3Images:
                 for left in range(0, image.width, edge)
             ]
         tiles.append(self._resize(image, edge, edge))
-        return [normalize(tile, self._rendering, self._tick) for tile in tiles]
+        return [self._normalize(tile) for tile in tiles]
+
+    def _normalize(self, tile: Image.Image) -> NDArray[np.float32]:
+        self._tick("normalize")
+        rendering, planes = self._rendering, np.asarray(tile).transpose(2, 0, 1)
+        scaled = rescale(planes, rendering.scale, input_data_format=ChannelDimension.FIRST)
+        pixels = normalize(
+            scaled, rendering.mean, rendering.std, input_data_format=ChannelDimension.FIRST
+        )
+        return np.ascontiguousarray(pixels, np.float32)
 
     def _resize(self, image: Image.Image, width: int, height: int) -> Image.Image:
         self._tick("resize")

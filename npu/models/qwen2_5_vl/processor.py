@@ -13,8 +13,9 @@ from npu.config.spec import ModelSpec
 from npu.models.qwen2_5_vl.bounds import PixelBounds
 from npu.models.qwen2_5_vl.config import QwenVisionSpec
 from npu.multimodal.layout import ImageLayout
-from npu.multimodal.normalize import normalize
 from npu.multimodal.resize import resize
+
+_STRIP_PIXELS = 1 << 20
 
 
 class QwenImages:
@@ -23,6 +24,10 @@ class QwenImages:
     ) -> None:
         self._vision = vision
         self._tick = tick
+        rendering = vision.rendering
+        scaled = (np.arange(256) * rendering.scale).astype(np.float32)
+        mean, std = np.array([rendering.mean, rendering.std], np.float32)[:, :, None]
+        self._levels = (scaled - mean) / std  # [channel, sample]
 
     def layout(self, width: int, height: int, bounds: PixelBounds) -> ImageLayout:
         rows, columns = bounds.grid(width, height)
@@ -33,4 +38,11 @@ class QwenImages:
     def pixels(self, image: Image.Image, bounds: PixelBounds) -> list[NDArray[np.float32]]:
         height, width = (squares * bounds.square for squares in bounds.grid(*image.size))
         image = resize(image, width, height, self._vision.rendering.resample, self._tick)
-        return [normalize(image, self._vision.rendering, self._tick)]
+        pixels = np.empty((3, height, width), np.float32)
+        step = max(_STRIP_PIXELS // width, 1)
+        for top in range(0, height, step):
+            self._tick("normalize")
+            samples = np.asarray(image.crop((0, top, width, min(top + step, height))))
+            for channel, levels in enumerate(self._levels):
+                pixels[channel, top : top + step] = levels[samples[:, :, channel]]
+        return [pixels]
