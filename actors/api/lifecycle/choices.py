@@ -40,6 +40,7 @@ class Choices:
                 skip_special_tokens=options.skip_special_tokens,
                 continues=continues_prompt,
                 think_block=query.prompt.think_block,
+                has_tools=query.prompt.has_tools,
             )
             heard, leads = partial(on_token, state), index % options.n == 0
             answer = ChoiceOutput(

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from actors.api.inputs.reasoning import CLOSE_TAG, ThinkBlock
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
+from actors.api.inputs.tools.format import HERMES_TAGS
 from actors.api.outputs.reasoning import ReasoningStream
 
 
@@ -24,8 +25,12 @@ class TextStream:
         skip_special_tokens: bool = True,
         continues: bool = False,
         think_block: ThinkBlock | None = None,
+        has_tools: bool = False,
     ) -> None:
-        """If it `continues` a text, its first token keeps the space that begins it."""
+        """If it `continues` a text, its first token keeps the space that begins it.
+
+        If the request `has_tools`, a call's tags are text even where they are special tokens.
+        """
         self.stopped = False  # A stop string was met, and nothing more will come out.
         self.reasoning: ReasoningStream | None = None
         if think_block is not None:
@@ -34,6 +39,7 @@ class TextStream:
         self._stops = tuple(filter(None, stop))
         self._include_stop = include_stop
         self._skip_special_tokens = skip_special_tokens
+        self._call_tags = HERMES_TAGS if has_tools else ()
         self._utf8 = codecs.getincrementaldecoder("utf-8")(errors="replace")
         self._first = not continues
         self._between_characters = continues
@@ -73,6 +79,7 @@ class TextStream:
         if self._between_characters and (text := self._vocabulary.text_of(token)):
             return text
         is_tag = self.reasoning is not None and self.reasoning.is_tag(token)
+        is_tag = is_tag or self._vocabulary.pieces([token])[0] in self._call_tags
         if self._skip_special_tokens and not (is_tag or self._vocabulary.is_text(token)):
             return ""
         text = self._utf8.decode(self._vocabulary.bytes_of(token, first=self._first))

@@ -2,8 +2,7 @@
 
 A call is a JSON object with the name of an allowed tool, and its arguments or parameters. Between
 Hermes' tags it may stand anywhere. Without them it must open the output or follow another call:
-that is Llama's format, and what is left of any whose markers are special tokens, which are not
-text. Qwen's tags are ordinary tokens, and Llama's <|python_tag|> is special.
+that is Llama's format, whose <|python_tag|> is a special token and so no text.
 
 In the XML format, a call between the tags may also be a <function=...>, whose parameters are turned
 into JSON as they arrive.

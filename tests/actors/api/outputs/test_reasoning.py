@@ -61,6 +61,7 @@ class Model:
             request.options.stop,
             continues=request.continue_final_message,
             think_block=block,
+            has_tools=bool(request.tools),
         )
         output = ChoiceOutput(0, query, text, asyncio.Event(), lambda _: None, leads=True)
         calls = request.tools and partial(ToolCallStream, request.tools, self.tokenizer.tool_format)
@@ -102,7 +103,8 @@ def make_model(smollm, chat_request, tmp_path_factory):
         if tags != "text":
             tokenizer = Tokenizer.from_file(str(folder / "tokenizer.json"))
             flags = {"normalized": False, "special": tags == "special"}
-            tokenizer.add_tokens([AddedToken(tag, **flags) for tag in ("<think>", "</think>")])
+            spellings = ("<think>", "</think>", "<tool_call>", "</tool_call>")
+            tokenizer.add_tokens([AddedToken(tag, **flags) for tag in spellings])
             tokenizer.save(str(folder / "tokenizer.json"))
         return Model(folder, chat_request)
 
@@ -146,6 +148,14 @@ def test_text_in_a_think_block_is_never_a_call(model, parallel):
     later = f"Wait. <think>{thought}</think>"
     assert splits(later + call("tmp")) == (None, later, "tmp")
     assert splits(call("<think>")) == (None, "", "<think>")
+
+
+def test_a_call_that_follows_prose_is_a_call_however_its_tags_are_spelled(model):
+    assert model.splits(f"Let me tidy up.\n{call('tmp')}", tools=TOOLS) == (
+        None,
+        "Let me tidy up.",
+        "tmp",
+    )
 
 
 def test_a_users_open_tag_opens_no_block_but_a_continued_messages_does(model):
