@@ -1,14 +1,19 @@
 """Finds a model's files: in a folder, in the hub's cache, or on the hub. Free of torch."""
 
+import inspect
 import os
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
-from huggingface_hub.utils.tqdm import are_progress_bars_disabled, disable_progress_bars
+from huggingface_hub.utils.tqdm import (
+    are_progress_bars_disabled,
+    disable_progress_bars,
+    enable_progress_bars,
+)
 from tqdm import tqdm
 
 from npu.config.config_file import ModelError
@@ -54,7 +59,7 @@ def _from_hub(name: str, revision: str | None) -> Path:
         cached = Path(config).parent if isinstance(config, str) else None
         if cached is not None and _is_whole(cached):
             return cached
-        with disable_progress_bars():
+        with _without_bars():
             return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
 
 
@@ -77,6 +82,7 @@ def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:
             options["mininterval"] = 0.1 if sys.stderr.isatty() else 5  # a log keeps every redraw
+            options.pop("name", None)  # known only to the hub's own bar
             options["disable"] = are_progress_bars_disabled()
             super().__init__(*args, **options)
 
@@ -85,17 +91,55 @@ def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None
             return super().update(n)
 
     def fetch(file: str) -> None:
-        # The folder is named after its commit, so the weights match the config in it.
-        hf_hub_download(name, file, revision=folder.name, tqdm_class=Bar)
+        with _drawing_with(Bar) as options:
+            # The folder is named after its commit, so the weights match the config in it.
+            hf_hub_download(name, file, revision=folder.name, **options)
 
     # The first form that the hub has is the one that transformers would take.
     for file in WEIGHTS if missing_weights(folder) else ():
-        with _explained(name, file), suppress(errors.RemoteEntryNotFoundError):
+        with _explained(name, file), _unless_the_hub_lacks_it():
             fetch(file)
             break
     for file in missing_weights(folder):
         with _explained(name, file):
             fetch(file)
+
+
+@contextmanager
+def _without_bars() -> Iterator[None]:
+    were_shown = not are_progress_bars_disabled()
+    disable_progress_bars()
+    try:
+        yield
+    finally:
+        if were_shown:
+            enable_progress_bars()
+
+
+@contextmanager
+def _drawing_with(bar: type) -> Iterator[dict[str, Any]]:
+    """The options with which a download reports to `bar`.
+
+    The hub's client before 1.0, which transformers 4 demands, has no such option.
+    """
+    if "tqdm_class" in inspect.signature(hf_hub_download).parameters:
+        yield {"tqdm_class": bar}
+        return
+    names = vars(sys.modules["huggingface_hub.utils.tqdm"])
+    own, names["tqdm"] = names["tqdm"], bar
+    try:
+        yield {}
+    finally:
+        names["tqdm"] = own
+
+
+@contextmanager
+def _unless_the_hub_lacks_it() -> Iterator[None]:
+    try:
+        yield
+    except errors.EntryNotFoundError as error:
+        if isinstance(error, errors.LocalEntryNotFoundError):  # the hub could not be asked
+            raise
 
 
 def _is_whole(folder: Path) -> bool:
