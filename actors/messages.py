@@ -211,6 +211,11 @@ class Embed(About, frozen=True):
     index: int
     digest: str
     image: ImageFile
+    # Of its layout.
+    rows: int
+    grid: tuple[int, int, int]
+    # The request is a suspect of the quarantine, so the encoder works on nothing else meanwhile.
+    alone: bool = False
 
 
 class Embedded(About, frozen=True):

@@ -4,14 +4,16 @@ import asyncio
 import hashlib
 import logging
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 
 import msgspec
-from PIL import Image
 
 from actors.args import EncoderArgs
 from actors.encoder.images import BadImage, decode_image, image_size
+from actors.encoder.queue import Encoding, EncodingQueue, Order, Stage
 from actors.failure_streak import FailureStreak, Unsound
 from actors.messages import (
     Abort,
@@ -38,7 +40,7 @@ from npu.config.spec import ModelError
 from npu.models.resolution import Resolution
 from npu.multimodal.layout import UnusableSize
 from npu.runner.progress import Abandoned
-from npu.runner.vision import VisionRunner
+from npu.runner.vision import Views, VisionRunner, batch_rows
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Down, Identity, Load, Notice, Working
 from supervisor.runtime.actor import Actor, CannotStart
@@ -50,24 +52,15 @@ log = logging.getLogger(__name__)
 # Pillow reports no progress while it decodes, so each this many pixels earn one more time-out.
 _PIXELS_PER_STALL_TIMEOUT = 4e6
 
+_Encoding = Encoding[Views]
+_UNDER_WAY = (Stage.PREPARING, Stage.PREPARED, Stage.RUNNING)
+
 
 @dataclass(eq=False)
-class _Order:
-    """One Measure or Embed, until it is answered."""
-
-    message: Measure | Embed
+class _Measuring:
+    measure: Measure
     owner: Identity
-    link: Link
-    task: asyncio.Task[None] | None = None
-
-
-@dataclass(eq=False)
-class _Encoding:
-    """One image, and all who wait for it. Those who ask while it runs join it."""
-
-    embed: Embed
-    orders: list[_Order] = field(default_factory=list)
-    watch: Stopwatch = field(default_factory=Stopwatch)
+    task: asyncio.Task[None] = field(init=False)
 
 
 class Encoder(Actor):
@@ -78,27 +71,31 @@ class Encoder(Actor):
     def __init__(self, context: Context, args: EncoderArgs) -> None:
         super().__init__(context, args)
         self._model, self._card = args.model, args.card or 0
-        self._streak = FailureStreak()
+        self._streak, self._needs_test = FailureStreak(), False
         self._worker = context.worker("vision")
         # Measuring is quick, and must not wait for the tower.
         self._measurer = context.worker("layout")
+        self._preparer = context.worker("images")
         self._stores = Stores(context)
-        self._measuring: list[_Order] = []
-        self._encodings: dict[tuple[Identity, str], _Encoding] = {}
-        self._running: _Encoding | None = None
-        self._has_work = asyncio.Event()
+        self._measuring: list[_Measuring] = []
+        self._queue = EncodingQueue[Views](batch_rows(args.model))
+        self._may_prepare, self._may_run = asyncio.Event(), asyncio.Event()
+        self._busy_watch, self._was_busy = Stopwatch(), False
         self._counters = Counter(steps=0, busy_us=0, started=0, queue_us=0, images_encoded=0)
         self._options = msgspec.json.encode(args.model.processor, order="sorted")
 
     async def start(self) -> None:
-        load = partial(VisionRunner, self._model, tick=self._tick, card=self._card)
+        load = partial(
+            VisionRunner, self._model, tick=self._tick, image_tick=self._image_tick, card=self._card
+        )
         try:
             self._runner = await self._worker.run(load, self.context.loading)
         except ModelError as error:
             raise CannotStart(str(error)) from None
         await self._worker.run(self._runner.warm_up, self.context.warming_up)
         log.info("%s", self._runner.description)
-        self.context.spawn(self._encode_in_turn())
+        self.context.spawn(self._prepare_in_turn())
+        self.context.spawn(self._run_in_turn())
         self.context.spawn(watch_weights(self._runner.watch, self._worker))
 
     def receive(self, message: ToEncoder, sender: Identity, link: Link) -> None:
@@ -106,35 +103,31 @@ class Encoder(Actor):
             case Measure() | Embed() if self.context.faults.take("drop"):
                 pass
             case Measure():
-                self._measuring.append(order := _Order(message, sender, link))
-                order.task = self.context.spawn(self._measure(order, message))
-            case Embed(store=store, digest=digest):
-                encoding = self._encodings.setdefault((store, digest), _Encoding(message))
-                encoding.orders.append(_Order(message, sender, link))
-                if encoding is self._running:
+                self._measuring.append(measuring := _Measuring(message, sender))
+                measuring.task = self.context.spawn(self._measure(measuring, link))
+            case Embed():
+                if self._queue.add(Order(message, sender, link)).stage in _UNDER_WAY:
                     link.post(Started(message.id))
-                self._has_work.set()
+                self._may_prepare.set()
             case Abort(id):
-                self._drop([order for order in self._orders() if order.message.id == id])
+                self._drop(lambda request, _: request == id)
             case Audit():
-                link.post(
-                    StatusReport(self._statuses(), self._counters["steps"], self._worker.busy)
-                )
+                link.post(StatusReport(self._statuses(), self._counters["steps"], self._is_busy))
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
         if isinstance(notice, Down):
-            self._drop([order for order in self._orders() if order.owner == notice.who])
+            self._drop(lambda _, owner: owner == notice.who)
 
     def load(self) -> Load:
-        requests = {order.message.id for order in self._orders()}
-        waiting = sum(encoding is not self._running for encoding in self._encodings.values())
-        return Load(len(requests), waiting, dict(self._counters))
+        requests = {work.id for work in self._work()}
+        return Load(len(requests), len(self._queue.at(Stage.QUEUED)), dict(self._counters))
 
-    async def _measure(self, order: _Order, measure: Measure) -> None:
+    async def _measure(self, measuring: _Measuring, link: Link) -> None:
+        measure = measuring.measure
         reply = await self._measurer.run(partial(self._lay_out, measure), subject=measure.id)
-        self._measuring.remove(order)
-        order.link.post(reply)
+        self._measuring.remove(measuring)
+        link.post(reply)
 
     def _lay_out(self, measure: Measure) -> Measured | ImageRefused:
         images = []
@@ -155,85 +148,137 @@ class Encoder(Actor):
         resolution = file.resolution or self._model.vision.resolution
         return resolution.low_detail() if file.low_detail else resolution
 
-    async def _encode_in_turn(self) -> None:
+    async def _prepare_in_turn(self) -> None:
         while True:
-            while not self._encodings:
-                self._has_work.clear()
-                await self._has_work.wait()
-            self._running = min(
-                self._encodings.values(),
-                key=lambda encoding: min(order.message.arrival for order in encoding.orders),
-            )
-            watch = self._running.watch
-            self._counters.update(started=1, queue_us=watch.lap_us())
-            is_sound = await self._encode(self._running)
-            self._running = None
-            if not is_sound and self._streak.failed():
-                await self._worker.run(self._require_sound)
-            self.context.tell_supervisor(Working([]))
-            self._counters.update(steps=1, busy_us=watch.lap_us())
+            self._may_prepare.clear()
+            if self._queue.start_preparing():
+                await self._prepare()
+            else:
+                await self._may_prepare.wait()
 
-    async def _encode(self, encoding: _Encoding) -> bool:
-        """False if it failed in a way that may be this actor's own fault."""
-        embed, store = encoding.embed, self._stores[encoding.embed.store]
+    async def _prepare(self) -> None:
+        encoding, pixels = self._queue.preparing, None
+        assert encoding is not None
+        self._counters.update(started=1, queue_us=encoding.watch.lap_us())
+        self._report_work()
         # The store's word holds only for those who asked before it was spoken to. Whoever joins
         # later stays in the queue, and as a rule finds the embeddings there.
         orders = list(encoding.orders)
         for order in orders:
-            order.link.post(Started(order.message.id))
+            order.link.post(Started(order.embed.id))
         try:
-            if not await store.has(embed.digest):
-                rows = await self._embed(embed, encoding.orders)
-                orders = list(encoding.orders)
-                await store.put(embed.digest, rows)
+            if await self._stores[encoding.embed.store].has(encoding.embed.digest):
+                self._answer(encoding, orders, None)
+            else:
+                pixels = await self._pixels(encoding)
         except Abandoned:
             pass
         except (BadImage, StoreError) as error:
             self._answer(encoding, orders, error)
-        except Exception as error:  # the tower keeps no state, so only these requests are harmed
-            log.exception("an image could not be encoded")
-            self._answer(encoding, encoding.orders, error)
-            return False
-        else:
-            self._answer(encoding, orders, None)
-        return True
+        except Exception as error:
+            log.exception("an image could not be prepared")
+            self._answer(encoding, orders, error)
+        self._queue.finish_preparing(pixels)
+        self._counters["steps"] += pixels is None
+        self._report_work()
+        self._may_run.set()
 
-    def _answer(self, encoding: _Encoding, orders: list[_Order], error: Exception | None) -> None:
-        orders = [order for order in orders if order in encoding.orders]
-        self._drop(orders)
-        for order in orders:
-            assert isinstance(order.message, Embed)
-            order.link.post(self._reply(order.message, error))
-
-    async def _embed(self, embed: Embed, orders: list[_Order]) -> memoryview:
-        if not orders:
+    async def _pixels(self, encoding: _Encoding) -> Views:
+        file, run = encoding.embed.image, partial(self._preparer.run, subject=_subject([encoding]))
+        width, height = await run(partial(image_size, file.data))
+        if not encoding.orders:
             raise Abandoned
-        run = partial(self._worker.run, subject=orders[0].message.id)
-        width, height = await run(partial(image_size, embed.image.data))
-        resolution = self._resolution(embed.image)
-        layout = self._runner.layout(width, height, resolution)
-        batch = [
-            Work(each.message.id, layout.rows, 0, layout.rows, (layout.grid,)) for each in orders
-        ]
-        self.context.tell_supervisor(Working(batch))
         timeouts = 1 + width * height / _PIXELS_PER_STALL_TIMEOUT
         decoding = Phase("image decoding", timeouts * self.context.timeouts.stall_timeout_s)
-        image = await run(partial(decode_image, embed.image.data), decoding)
-        rows = await run(partial(self._run_tower, image, resolution))
-        self._counters["images_encoded"] += 1
-        self._streak.succeeded()
-        return rows
+        image = await run(partial(decode_image, file.data), decoding)
+        return await run(partial(self._runner.pixels, image, self._resolution(file)))
 
-    def _run_tower(self, image: Image.Image, resolution: Resolution | None) -> memoryview:
+    async def _run_in_turn(self) -> None:
+        while True:
+            self._may_run.clear()
+            if not (batch := self._queue.start_batch()):
+                await self._may_run.wait()
+                continue
+            self._may_prepare.set()
+            self._report_work()
+            with suppress(Abandoned):
+                await self._encode(batch)
+            self._queue.finish_batch()
+            self._counters["steps"] += len(batch)
+            if self._needs_test:
+                self._needs_test = False
+                await self._worker.run(self._require_sound)
+            self._report_work()
+            self._may_prepare.set()
+
+    async def _encode(self, batch: list[_Encoding]) -> None:
+        images = [encoding.pixels or [] for encoding in batch]
+        try:
+            results = await self._worker.run(partial(self._embed, images), subject=_subject(batch))
+        except Abandoned:
+            raise
+        except Exception as error:  # the tower keeps no state, so only these requests are harmed
+            if len(batch) == 1:
+                self._fail(batch[0], error)
+                return
+            log.warning("a batch of images failed, so each is tried alone: %r", error)
+        else:
+            for encoding, result in zip(batch, results, strict=True):
+                if isinstance(result, Exception):
+                    self._fail(encoding, result)
+                else:
+                    await self._put(encoding, result)
+            return
+        for (
+            encoding
+        ) in batch:  # Out here, the error's traceback no longer holds the batch's memory.
+            if encoding.orders:
+                await self._encode([encoding])
+
+    def _embed(self, images: list[Views]) -> list[memoryview | Exception]:
+        return [self._checked(rows) for rows in self._runner.embed(images)]
+
+    def _checked(self, rows: memoryview) -> memoryview | Exception:
         if self.context.faults.take("oom"):
-            raise MemoryError("out of memory (injected)")
-        rows = self._runner.embed(image, resolution)
+            return MemoryError("out of memory (injected)")
         if self.context.faults.take("nan"):
             rows = memoryview(bytearray(b"\xff") * rows.nbytes)
         # In the cache, they would spoil every later request for this image.
         if not self._runner.is_finite(rows):
-            raise FloatingPointError("the embeddings were NaN")
+            return FloatingPointError("the embeddings were NaN")
         return rows
+
+    async def _put(self, encoding: _Encoding, rows: memoryview) -> None:
+        self._streak.succeeded()
+        if not (orders := list(encoding.orders)):
+            return
+        self._counters["images_encoded"] += 1
+        try:
+            await self._stores[encoding.embed.store].put(encoding.embed.digest, rows)
+        except StoreError as error:
+            self._answer(encoding, orders, error)
+        else:
+            self._answer(encoding, orders, None)
+
+    def _fail(self, encoding: _Encoding, error: Exception) -> None:
+        log.error("an image could not be encoded", exc_info=error)
+        self._answer(encoding, encoding.orders, error)
+        self._needs_test |= self._streak.failed()
+
+    def _answer(self, encoding: _Encoding, orders: list[Order], error: Exception | None) -> None:
+        for order in [order for order in orders if order in encoding.orders]:
+            self._queue.remove(order)
+            order.link.post(self._reply(order.embed, error))
+
+    def _report_work(self) -> None:
+        """Called whenever a stage takes up work or ends it."""
+        preparing = [self._queue.preparing] if self._queue.preparing else []
+        under_way = [*self._queue.running, *preparing]
+        self._counters["busy_us"] += self._busy_watch.lap_us() * self._was_busy
+        self._was_busy = bool(under_way)
+        embeds = (order.embed for encoding in under_way for order in encoding.orders)
+        batch = [Work(each.id, each.rows, 0, each.rows, (each.grid,)) for each in embeds]
+        self.context.tell_supervisor(Working(batch))
 
     def _require_sound(self) -> None:
         """Whatever this raises ends the actor."""
@@ -242,7 +287,13 @@ class Encoder(Actor):
 
     def _tick(self, where: str) -> None:
         self._worker.tick(where)
-        if (running := self._running) is not None and not running.orders:
+        running = self._queue.running
+        if running and not any(each.orders for each in running):
+            raise Abandoned
+
+    def _image_tick(self, where: str) -> None:
+        self._preparer.tick(where)
+        if (preparing := self._queue.preparing) is not None and not preparing.orders:
             raise Abandoned
 
     def _reply(self, embed: Embed, error: Exception | None) -> Reply:
@@ -255,31 +306,44 @@ class Encoder(Actor):
                 return error.failure(embed.id)
         return Failed.on_device(self.context.who, error, embed.id)
 
-    def _orders(self) -> list[_Order]:
-        embeds = (order for encoding in self._encodings.values() for order in encoding.orders)
-        return [*self._measuring, *embeds]
+    @property
+    def _is_busy(self) -> bool:
+        return self._worker.busy or self._preparer.busy
 
-    def _drop(self, orders: list[_Order]) -> None:
-        for order in orders:
-            if isinstance(order.message, Measure):
-                assert order.task is not None
-                order.task.cancel()
-                self._measuring.remove(order)
-                continue
-            key = order.message.store, order.message.digest
-            self._encodings[key].orders.remove(order)
-            if not self._encodings[key].orders:
-                del self._encodings[key]
+    def _orders(self) -> list[Order]:
+        return [order for encoding in self._queue.at(*Stage) for order in encoding.orders]
+
+    def _work(self) -> list[Measure | Embed]:
+        return [*(each.measure for each in self._measuring), *(o.embed for o in self._orders())]
+
+    def _drop(self, is_gone: Callable[[str, Identity], bool]) -> None:
+        for measuring in [each for each in self._measuring if is_gone(each.measure.id, each.owner)]:
+            measuring.task.cancel()
+            self._measuring.remove(measuring)
+        for order in self._orders():
+            if is_gone(order.embed.id, order.owner):
+                self._queue.remove(order)
+        self._may_prepare.set()
 
     def _statuses(self) -> list[RequestStatus]:
-        working = set(self._measuring)
-        if self._running is not None and self._worker.busy:
-            working.update(self._running.orders)
-        orders = self._orders()
-        left = Counter(order.message.id for order in orders)
-        at_work = {order.message.id for order in working}
-        arrivals = {order.message.id: order.message.arrival for order in orders}
+        at_work = {each.measure.id for each in self._measuring}
+        if self._is_busy:
+            # A suspect that is next waits for what is under way, even if that came later.
+            first = self._queue.next_to_prepare()
+            encodings = [
+                *self._queue.at(*_UNDER_WAY),
+                *([first] if first and first.is_alone else []),
+            ]
+            at_work.update(order.embed.id for each in encodings for order in each.orders)
+        left = Counter(work.id for work in self._work())
+        arrivals = {work.id: work.arrival for work in self._work()}
         return [
             RequestStatus(id, arrival, Wait.TURN, left[id], id in at_work)
             for id, arrival in arrivals.items()
         ]
+
+
+def _subject(encodings: list[_Encoding]) -> str:
+    """The request to blame for a death during this work, if there is just one."""
+    ids = {encoding.orders[0].embed.id for encoding in encodings if encoding.orders}
+    return ids.pop() if len(ids) == 1 else ""

@@ -64,7 +64,8 @@ def decode_image(data: bytes) -> Image.Image:
             _rescale_colour_key(image, bits=data[_PNG_BIT_DEPTH_OFFSET])
         image.load()
         steps = conversions(image, data, (strip for _, strip in _strips(image)))
-        if steps or orientation in _UPRIGHT:
+        # These two keep their codec's buffers for as long as the image lives, and a copy does not.
+        if steps or orientation in _UPRIGHT or image.format in ("WEBP", "AVIF"):
             image = _redrawn(image, steps, orientation)
         if image.size != size:
             raise BadImage(f"the image is damaged: its header says {size}, its data {image.size}")

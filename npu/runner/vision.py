@@ -1,7 +1,8 @@
 """The vision model as an encoder sees it: a size to a layout, and an image to embeddings."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import accumulate, pairwise
 from pkgutil import resolve_name
 from typing import Protocol
 
@@ -24,8 +25,16 @@ from npu.weights.loader import Checkpoint
 
 _CHECKED_AT_ONCE = 1 << 22
 
-# Normalised pixels [3, height, width] to their embedding rows.
-Tower = Callable[[Tensor], Tensor]
+# In embedding rows. Every image of a batch waits for all of it, so a batch stays modest.
+_BATCH_ROWS = 1024
+
+# One image's normalised pixels, [3, height, width] for each of its layout's spans.
+Views = list[NDArray[np.float32]]
+
+
+class Tower(Protocol):
+    def __call__(self, *views: Tensor) -> Tensor:
+        """The embedding rows of each view in turn. No view sees another."""
 
 
 class Images(Protocol):
@@ -33,7 +42,7 @@ class Images(Protocol):
 
     def layout(self, width: int, height: int, resolution: Resolution, /) -> ImageLayout: ...
 
-    def pixels(self, image: Image.Image, resolution: Resolution, /) -> list[NDArray[np.float32]]:
+    def pixels(self, image: Image.Image, resolution: Resolution, /) -> Views:
         """What the tower is to see, for each of the layout's spans."""
 
 
@@ -43,10 +52,17 @@ def build_tower(spec: ModelSpec, weights: Checkpoint, backend: Backend) -> Tower
     return tower
 
 
+def batch_rows(spec: ModelSpec) -> int:
+    """The most embedding rows in a batch of several images. The plan has room for that."""
+    assert spec.vision is not None
+    return min(_BATCH_ROWS, spec.vision.max_patches // spec.vision.merge**2)
+
+
 class VisionRunner:
     """Loads the vision weights alone. Raises ModelError if the checkpoint does not match `spec`.
 
     On an accelerator, `card` counts among the visible ones, and the tower may raise DeviceFault.
+    `image_tick` is for `pixels`, if another thread is to call that.
     """
 
     def __init__(
@@ -54,6 +70,7 @@ class VisionRunner:
         spec: ModelSpec,
         *,
         tick: Callable[[str], None],
+        image_tick: Callable[[str], None] | None = None,
         backend: str | None = None,
         card: int = 0,
     ) -> None:
@@ -63,7 +80,9 @@ class VisionRunner:
         self._tick = tick
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._guard = guard(spec, card)
-        self._images: Images = resolve_name(spec.family.vision.images)(spec, spec.vision, tick)
+        images = resolve_name(spec.family.vision.images)
+        self._images: Images = images(spec, spec.vision, image_tick or tick)
+        self._row_bytes = spec.embedding_bytes_per_token
         need = footprint.vision_weights(spec).total + footprint.vision_activations(spec)
         with self._guard:
             self._backend = open_tested(spec, backend, card, Shapes.of_tower(spec), need, tick)
@@ -84,7 +103,7 @@ class VisionRunner:
         return self._embed([torch.zeros(3, rows * square, columns * square)])
 
     def layout(self, width: int, height: int, resolution: Resolution | None = None) -> ImageLayout:
-        """Cheap, and safe to call from another thread while `embed` runs. Raises UnusableSize.
+        """Cheap, and safe to call from another thread while the tower runs. Raises UnusableSize.
 
         `resolution` is the model's own, or one that was narrowed from it.
         """
@@ -92,12 +111,22 @@ class VisionRunner:
             raise UnusableSize(f"an image cannot be {width} by {height} pixels")
         return self._images.layout(width, height, resolution or self._vision.resolution)
 
-    def embed(self, image: Image.Image, resolution: Resolution | None = None) -> memoryview:
-        """The rows of an RGB image's layout, as flat bytes in the model's dtype."""
+    def pixels(self, image: Image.Image, resolution: Resolution | None = None) -> Views:
+        """Of an RGB image. Safe to call from another thread while the tower runs."""
         if image.mode != "RGB":
             raise ValueError(f"the image is {image.mode}, not RGB")
-        views = self._images.pixels(image, resolution or self._vision.resolution)
-        return self._embed([torch.from_numpy(pixels) for pixels in views])
+        return self._images.pixels(image, resolution or self._vision.resolution)
+
+    def embed(self, images: Sequence[Views]) -> list[memoryview]:
+        """The rows of each image's layout, as flat bytes in the model's dtype.
+
+        Several images together may have no more than `batch_rows`.
+        """
+        rows = self._embed([torch.from_numpy(pixels) for views in images for pixels in views])
+        square = self._vision.patch_size * self._vision.merge
+        counts = (sum(pixels[0].size for pixels in views) // square**2 for views in images)
+        ends = accumulate((count * self._row_bytes for count in counts), initial=0)
+        return [rows[start:end] for start, end in pairwise(ends)]
 
     def is_finite(self, rows: memoryview) -> bool:
         values = torch.frombuffer(rows, dtype=self._dtype)
@@ -118,7 +147,6 @@ class VisionRunner:
 
     def _embed(self, views: list[Tensor]) -> memoryview:
         with self._guard, self._backend.turn(TimeSlice.BRIEF):
-            spans = [self._tower(pixels).to(self._dtype) for pixels in views]
-            rows = self._backend.download(spans[0] if len(spans) == 1 else torch.cat(spans))
+            rows = self._backend.download(self._tower(*views).to(self._dtype))
         self.watch.check()
         return rows.view(torch.uint8).flatten().numpy().data

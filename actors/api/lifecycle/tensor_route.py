@@ -50,7 +50,18 @@ class TensorRoute:
         try:
             for digest in missing:
                 encoder, index = await self._encoder_for(digest, store), indices[digest]
-                work = Embed(state.id, state.arrival, store.who, index, digest, files[index])
+                layout = images[index].layout
+                work = Embed(
+                    state.id,
+                    state.arrival,
+                    store.who,
+                    index,
+                    digest,
+                    files[index],
+                    layout.rows,
+                    layout.grid,
+                    alone=state.isolation is not None,
+                )
                 await state.give(encoder, work, "the embeddings of its images")
             for _ in missing:
                 await expect(state, Embedded, prompt)

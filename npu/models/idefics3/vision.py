@@ -45,7 +45,12 @@ class Idefics3Vision:
         whole = backend.bidirectional([patches], self._head_dim)
         self._pages = backend.scratch_pages(whole, vision.heads, self._head_dim, spec.dtype)
 
-    def __call__(self, tile: Tensor) -> Tensor:
+    def __call__(self, *tiles: Tensor) -> Tensor:
+        """One tile is work enough for a card, so they go through one by one."""
+        rows = [self._embed(tile) for tile in tiles]
+        return rows[0] if len(rows) == 1 else torch.cat(rows)
+
+    def _embed(self, tile: Tensor) -> Tensor:
         """Normalised pixels [3, edge, edge] to embedding rows. Only warm-up passes a small tile."""
         patch, merge, backend = self._vision.patch_size, self._vision.merge, self._backend
         side = tile.shape[1] // patch

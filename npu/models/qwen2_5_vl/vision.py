@@ -52,31 +52,44 @@ class QwenVision:
         second = weights.projection(f"{tower}.merger.mlp.2", spec.text.hidden, merged, bias=True)
         self._merger = Dense(backend, Linear((first,))), Dense(backend, Linear((second,)))
 
-    def __call__(self, pixels: Tensor) -> Tensor:
-        """Normalised pixels [3, height, width], in whole squares, to embedding rows."""
+    def __call__(self, *images: Tensor) -> Tensor:
+        """Normalised pixels [3, height, width], in whole squares, to embedding rows.
+
+        The images go through each layer together, end to end.
+        """
         vision = self._vision
         square = vision.patch_size * vision.merge
-        rows, columns = pixels.shape[1] // square, pixels.shape[2] // square
-        order, counts = _by_window(rows, columns, vision.window_size // square)
-        x, rotary = self._embed(pixels, order // columns, order % columns)
-
+        sizes = [pixels[0].numel() // square**2 for pixels in images]
         backend, head_dim = self._backend, vision.hidden // vision.heads
-        whole = backend.bidirectional([len(x)], head_dim)
-        windows = backend.bidirectional((counts * vision.merge**2).tolist(), head_dim)
+        x = backend.empty(sum(sizes), vision.merge**2, vision.hidden)
+        rotary = torch.empty(sum(sizes), vision.merge**2, head_dim)
+        orders, lengths, start = [], [], 0
+        for pixels, size in zip(images, sizes, strict=True):
+            rows, columns = pixels.shape[1] // square, pixels.shape[2] // square
+            order, counts = _by_window(rows, columns, vision.window_size // square)
+            own = slice(start, start + size)
+            self._embed(pixels, order // columns, order % columns, x[own], rotary[own])
+            orders.append(order + start)
+            lengths += (counts * vision.merge**2).tolist()
+            start += size
+        x, rotary = x.flatten(0, 1), backend.upload(rotary.flatten(0, 1))
+
+        whole = backend.bidirectional([size * vision.merge**2 for size in sizes], head_dim)
+        windows = backend.bidirectional(lengths, head_dim)
         # No layer's KV outlives it, so all use the same pages.
         pages = backend.scratch_pages(windows, vision.heads, head_dim, self._stored)
         for transformer, full in self._runs:
             transformer(x, repeat(pages), whole if full else windows, rotary)
-        return self._merge(x, order)
+        return self._merge(x, torch.cat(orders))
 
-    def _embed(self, pixels: Tensor, rows: Tensor, columns: Tensor) -> tuple[Tensor, Tensor]:
-        """The states and the rotations of the patches in the squares at `rows` and `columns`."""
-        vision, merge, patch = self._vision, self._vision.merge, self._vision.patch_size
+    def _embed(
+        self, pixels: Tensor, rows: Tensor, columns: Tensor, x: Tensor, rotary: Tensor
+    ) -> None:
+        """Writes the states and rotations of the patches in the squares at `rows` and `columns`."""
+        merge, patch = self._vision.merge, self._vision.patch_size
         cut = pixels.view(3, pixels.shape[1] // (merge * patch), merge, patch, -1, merge, patch)
         squares = cut.permute(1, 4, 2, 5, 0, 3, 6)
         within = torch.cartesian_prod(torch.arange(merge), torch.arange(merge))
-        x = self._backend.empty(len(rows), merge**2, vision.hidden)
-        rotary = torch.empty(len(rows), merge**2, vision.hidden // vision.heads)
         for start in range(0, len(rows), _BAND):
             self._pace.mark("patches")
             band = slice(start, start + _BAND)
@@ -85,7 +98,6 @@ class QwenVision:
             places = torch.stack([rows[band], columns[band]], 1)[:, None] * merge + within
             angles = (places[..., None] * self._frequencies).flatten(2)
             torch.cat([angles.cos(), angles.sin()], dim=2, out=rotary[band])
-        return x.flatten(0, 1), self._backend.upload(rotary.flatten(0, 1))
 
     def _merge(self, x: Tensor, order: Tensor) -> Tensor:
         """A row for each square, back in reading order."""

@@ -13,6 +13,7 @@ from npu.config.spec import read_spec
 from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
 from tests.npu.backends import subjects
+from tests.npu.images import embeddings_of
 from tests.oracle import noise
 
 PROMPT = list(range(7, 19))
@@ -87,5 +88,7 @@ def test_a_bfloat16_qwen2_whose_sums_overflow_float16_runs_in_it(subject, tmp_pa
 @pytest.mark.parametrize("subject", [*ASCEND, "cuda-interpreted", "cuda-device"])
 def test_an_image_has_the_cpus_embeddings(subject, source, monkeypatch):
     runners = on_both(subject, monkeypatch, VisionRunner, source)
-    expected, actual = (np.frombuffer(each.embed(noise(140, 56)), np.float16) for each in runners)
+    expected, actual = (
+        np.frombuffer(embeddings_of(each, noise(140, 56)), np.float16) for each in runners
+    )
     assert np.abs(actual - expected).max() <= 0.01 * np.abs(expected).max()

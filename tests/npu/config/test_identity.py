@@ -20,6 +20,7 @@ from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
 from npu.weights import digest
 from npu.weights.loader import Checkpoint
+from tests.npu.images import embeddings_of
 
 
 @pytest.fixture(scope="module")
@@ -143,7 +144,7 @@ def test_mapped_weights_that_change_give_errors_even_after_they_change_back(fold
         with pytest.raises(ModelError, match=r"\.safetensors has changed"):
             step(runner)
         with pytest.raises(ModelError, match=r"\.safetensors has changed"):
-            tower.embed(Image.new("RGB", (56, 56)))
+            embeddings_of(tower, Image.new("RGB", (56, 56)))
 
 
 def test_what_leaves_the_mapped_bytes_alone_harms_no_running_worker(folder):

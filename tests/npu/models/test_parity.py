@@ -15,6 +15,7 @@ from npu.batch import Chunk, Sampling
 from npu.config.spec import read_spec
 from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
+from tests.npu.images import embeddings_of
 
 PROSE = """\
 The lighthouse stands on a rock two miles from the harbour, and for a century it was kept by three \
@@ -89,5 +90,5 @@ def test_smolvlm_agrees_with_transformers(smolvlm):
         spec = read_spec(smolvlm, dtype, options)
         vision = VisionRunner(spec, tick=len)
         vision.warm_up()
-        embeddings = [(tokens.index(spec.vision.image_token), vision.embed(image))]
+        embeddings = [(tokens.index(spec.vision.image_token), embeddings_of(vision, image))]
         assert_agrees(teacher_force(spec, tokens, embeddings), logits, dtype)

@@ -22,6 +22,7 @@ from npu.multimodal.options import OptionError
 from npu.runner.language import LanguageRunner
 from npu.runner.progress import Pace
 from npu.runner.vision import VisionRunner
+from tests.npu.images import embeddings_of
 from tests.oracle import Oracle, noise
 
 PAD = builders.QWEN_TOKENS["image_pad"]
@@ -39,7 +40,9 @@ def oracle(folder):
 
 
 def embed(runner, image, resolution=None):
-    return torch.frombuffer(runner.embed(image, resolution), dtype=torch.float32).view(-1, 128)
+    return torch.frombuffer(embeddings_of(runner, image, resolution), dtype=torch.float32).view(
+        -1, 128
+    )
 
 
 @pytest.mark.parametrize("backend", ["reference", "auto"])
@@ -51,6 +54,23 @@ def test_embeddings_are_transformers_for_whole_partial_and_single_windows(folder
         expected = oracle.embeddings(image)
         assert runner.layout(*size).rows == len(expected)
         torch.testing.assert_close(embed(runner, image), expected, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize("backend", ["reference", "auto"])
+def test_a_batch_gives_each_image_its_own_rows_in_one_pass(folder, oracle, backend, monkeypatch):
+    runner = VisionRunner(read_spec(folder), tick=len, backend=backend)
+    images = [noise(*size) for size in [(300, 170), (26, 28), (224, 112), (639, 31)]]
+    passes, attend = [], type(runner._backend).bidirectional
+    monkeypatch.setattr(
+        type(runner._backend),
+        "bidirectional",
+        lambda *args: passes.append(args[1]) or attend(*args),
+    )
+    batch = runner.embed([runner.pixels(image) for image in images])
+    assert len(passes) == 2  # the layers that see a whole image, and those that see a window
+    for rows, image in zip(batch, images, strict=True):
+        actual = torch.frombuffer(rows, dtype=torch.float32).view(-1, 128)
+        torch.testing.assert_close(actual, oracle.embeddings(image), atol=1e-4, rtol=0)
 
 
 @pytest.mark.parametrize(

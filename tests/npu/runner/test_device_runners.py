@@ -19,6 +19,7 @@ from npu.runner.kv_cache import DeviceKVCache
 from npu.runner.language import LanguageRunner
 from npu.runner.progress import Abandoned
 from npu.runner.vision import VisionRunner
+from tests.npu.images import embeddings_of
 from tests.oracle import noise
 
 PROMPT, BLOCKS = list(range(7, 77)), [9, 2, 7, 0, 4]
@@ -167,7 +168,10 @@ def test_embeddings_are_the_cpus_after_a_warm_up_on_the_largest_image(
     monkeypatch.setattr(on_card, "_tower", lambda x: sizes.append(x[0].numel()) or tower(x))
     on_card.warm_up()
     assert max(sizes) == spec.vision.max_patches * spec.vision.patch_size**2
-    rows = [np.frombuffer(each.embed(noise(200, 117)), np.float32) for each in (on_cpu, on_card)]
+    rows = [
+        np.frombuffer(embeddings_of(each, noise(200, 117)), np.float32)
+        for each in (on_cpu, on_card)
+    ]
     np.testing.assert_allclose(*rows, atol=1e-3)
 
 

@@ -12,6 +12,7 @@ from npu.models.idefics3.processor import Idefics3Images
 from npu.multimodal import resize
 from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
+from tests.npu.images import embeddings_of
 
 OPTIONS = [
     {},
@@ -47,7 +48,7 @@ def test_the_layout_is_the_processors_for_any_size(tiny_idefics, options):
         assert layout.rows <= spec.max_image_rows == runner.layout(1, 1).rows
     for size in sizes[:6]:
         rows = runner.layout(*size).rows
-        assert len(runner.embed(noise(*size))) == rows * spec.embedding_bytes_per_token
+        assert len(embeddings_of(runner, noise(*size))) == rows * spec.embedding_bytes_per_token
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
@@ -75,7 +76,7 @@ def test_a_tiled_image_gives_transformers_answer(tiny_idefics, backend, options)
 
     vision = VisionRunner(spec, tick=len, backend=backend)
     vision.warm_up()
-    data, size = vision.embed(image), 9 * spec.embedding_bytes_per_token
+    data, size = embeddings_of(vision, image), 9 * spec.embedding_bytes_per_token
     spans = vision.layout(*image.size).spans
     embeddings = [(at, data[i * size : (i + 1) * size]) for i, (at, _) in enumerate(spans)]
     chunk = Chunk(inputs.input_ids[0].tolist(), 0, range(1, 32), Sampling(), embeddings)
@@ -88,7 +89,7 @@ def test_a_tiled_image_gives_transformers_answer(tiny_idefics, backend, options)
 def test_a_whole_number_serves_where_the_processor_wants_a_float(tiny_idefics):
     def embed(**options):
         spec = read_spec(tiny_idefics, processor=options)
-        return VisionRunner(spec, tick=len).embed(noise(9, 9))
+        return embeddings_of(VisionRunner(spec, tick=len), noise(9, 9))
 
     assert embed(image_std=2) == embed(image_std=[2.0, 2.0, 2.0]) != embed()
 
@@ -96,9 +97,9 @@ def test_a_whole_number_serves_where_the_processor_wants_a_float(tiny_idefics):
 def test_a_huge_image_is_resized_in_strips_to_the_same_pixels(tiny_idefics, monkeypatch):
     ticks, image = [], noise(700, 500)
     runner = VisionRunner(read_spec(tiny_idefics), tick=ticks.append)
-    whole = runner.embed(image)
+    whole = embeddings_of(runner, image)
     resizes = ticks.count("resize")
     monkeypatch.setattr(resize, "_CALL_PIXELS", 100_000)
     ticks.clear()
-    assert runner.embed(image) == whole
+    assert embeddings_of(runner, image) == whole
     assert ticks.count("resize") > resizes + 10

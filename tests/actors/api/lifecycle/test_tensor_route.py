@@ -14,7 +14,7 @@ from conf.schema import RouterConf
 from supervisor.ipc.messages import Down, Identity
 from supervisor.runtime.clock import AwakeClock
 
-IMAGES = (SimpleNamespace(digest="d", layout=SimpleNamespace(rows=1)),)
+IMAGES = (SimpleNamespace(digest="d", layout=SimpleNamespace(rows=1, grid=(1, 1, 1))),)
 
 
 class Tree:

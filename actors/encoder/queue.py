@@ -1,0 +1,117 @@
+"""The images that an encoder has been asked for, and which of them moves next. Pure.
+
+An image is first prepared (decoded and scaled) and then goes through the tower. The two stages have
+a thread each, so the next images are prepared while the tower runs. What is prepared and waiting is
+one batch: a single image of any size, or several small ones. That bounds the encoder's memory.
+"""
+
+from dataclasses import dataclass, field
+from enum import Enum, auto
+from typing import Generic, TypeVar
+
+from actors.messages import Embed
+from actors.stopwatch import Stopwatch
+from supervisor.ipc.link import Link
+from supervisor.ipc.messages import Identity
+
+# Attention pads each image to whole blocks, so many tiny ones cost more than their rows.
+MAX_BATCH_IMAGES = 16
+
+Pixels = TypeVar("Pixels")
+
+
+class Stage(Enum):
+    QUEUED = auto()
+    PREPARING = auto()
+    PREPARED = auto()
+    RUNNING = auto()
+
+
+@dataclass(eq=False)
+class Order:
+    """One Embed, until it is answered."""
+
+    embed: Embed
+    owner: Identity
+    link: Link
+
+
+@dataclass(eq=False)
+class Encoding(Generic[Pixels]):
+    """One image, and all who wait for it. Those who ask while it is under way join it."""
+
+    embed: Embed
+    orders: list[Order] = field(default_factory=list)
+    stage: Stage = Stage.QUEUED
+    pixels: Pixels | None = None
+    watch: Stopwatch = field(default_factory=Stopwatch)
+
+    @property
+    def arrival(self) -> int:
+        return min(order.embed.arrival for order in self.orders)
+
+    @property
+    def is_alone(self) -> bool:
+        return any(order.embed.alone for order in self.orders)
+
+
+class EncodingQueue(Generic[Pixels]):
+    def __init__(self, batch_rows: int) -> None:
+        self._batch_rows = batch_rows
+        self._encodings: dict[tuple[Identity, str], Encoding[Pixels]] = {}
+        # These stay until their thread is done with them, even if all who asked have left.
+        self.preparing: Encoding[Pixels] | None = None
+        self.running: list[Encoding[Pixels]] = []
+
+    def add(self, order: Order) -> Encoding[Pixels]:
+        key = order.embed.store, order.embed.digest
+        encoding = self._encodings.setdefault(key, Encoding(order.embed))
+        encoding.orders.append(order)
+        return encoding
+
+    def remove(self, order: Order) -> None:
+        key = order.embed.store, order.embed.digest
+        self._encodings[key].orders.remove(order)
+        if not self._encodings[key].orders:
+            del self._encodings[key]
+
+    def at(self, *stages: Stage) -> list[Encoding[Pixels]]:
+        return [each for each in self._encodings.values() if each.stage in stages]
+
+    def next_to_prepare(self) -> Encoding[Pixels] | None:
+        """The earliest request's image. No other goes ahead of it, however small."""
+        return min(self.at(Stage.QUEUED), key=lambda each: each.arrival, default=None)
+
+    def start_preparing(self) -> Encoding[Pixels] | None:
+        """None if the next image must wait for the tower."""
+        if (encoding := self.next_to_prepare()) is None:
+            return None
+        prepared = self.at(Stage.PREPARED)
+        batch, ahead = [*prepared, encoding], [*self.running, *prepared]
+        rows = sum(each.embed.rows for each in batch)
+        if prepared and (rows > self._batch_rows or len(batch) > MAX_BATCH_IMAGES):
+            return None
+        # A death proves a suspect of the quarantine guilty only if nothing else was under way.
+        if ahead and any(each.is_alone for each in (*ahead, encoding)):
+            return None
+        encoding.stage, self.preparing = Stage.PREPARING, encoding
+        return encoding
+
+    def finish_preparing(self, pixels: Pixels | None) -> None:
+        """Without pixels, whoever still waits for the image is queued again."""
+        assert self.preparing is not None
+        self.preparing.stage = Stage.QUEUED if pixels is None else Stage.PREPARED
+        self.preparing.pixels, self.preparing = pixels, None
+
+    def start_batch(self) -> list[Encoding[Pixels]]:
+        """All that is prepared. An idle tower never waits for a batch to fill."""
+        self.running = self.at(Stage.PREPARED)
+        for encoding in self.running:
+            encoding.stage = Stage.RUNNING
+        return self.running
+
+    def finish_batch(self) -> None:
+        """Whoever joined too late to be answered is queued again."""
+        for encoding in self.running:
+            encoding.stage, encoding.pixels = Stage.QUEUED, None
+        self.running = []
