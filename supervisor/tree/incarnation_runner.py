@@ -162,7 +162,10 @@ class IncarnationRunner:
         ):
             detail, explain = ending.detail, self._supervisor.explain_crash
             if explain and process.host == self._supervisor.host.name:
-                detail = await explain(detail)
+                try:
+                    detail = await explain(detail)
+                except Exception as error:  # it only informs, so it must not end the tree
+                    detail += f" (no more could be learnt: {error!r})"
             self._supervisor.condemn(incarnation, "crashed", detail)
             self._events.add_stack(incarnation.verdict.result(), ending.stack)
 

@@ -163,6 +163,8 @@ class TestOverIpv4:
     async def test_losing_rays_client_costs_no_actor(self, server, session):
         before, agents = restarts(server), titled(server.network["b"], "vigil agent")
         [client] = titled(server.network["a"], "vigil ray client")
+        listed = server.admin("/admin/actors")["auxiliaries"]
+        assert [each["pid"] for each in listed if each["kind"] == "ray_client"] == [client]
         os.kill(client, signal.SIGKILL)
         await until(lambda: set(titled(server.network["a"], "vigil ray client")) - {client})
         await succeeds(session, server)

@@ -242,3 +242,17 @@ async def test_an_actor_on_a_card_here_waits_for_the_cards_that_were_reserved(cl
     cluster.start_agent("a", {"CUDA_VISIBLE_DEVICES": "5"})
     await tree.ready("on-card")
     assert await tree.call("on-card", "variable", "CUDA_VISIBLE_DEVICES") == "5"
+
+
+async def test_another_hosts_fork_server_is_listed_and_replaced_and_goes_with_its_host(cluster):
+    def on_b():
+        return [status for host, status in tree.supervisor.auxiliaries.by_host() if host == "b"]
+
+    tree = await linked(cluster)
+    [server] = on_b()
+    assert (server.kind, server.owner, server.state) == ("fork_server", "agent-b", "ready")
+    os.kill(server.pid, SIGSTOP)
+    assert (await tree.event("auxiliary_lost", server.name)).reason == "silent"
+    await tree.until(lambda: [(each.state, each.restarts) for each in on_b()] == [("ready", 1)])
+    cluster.network["b"].kill()
+    await tree.until(lambda: not on_b())

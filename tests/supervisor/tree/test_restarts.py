@@ -287,3 +287,15 @@ async def test_the_children_of_a_dead_actor_do_not_stay_as_zombies(tree):
 def _is_dead(pid):
     with open(f"/proc/{pid}/stat") as stat:
         return stat.read().split()[2] == "Z"
+
+
+async def test_a_crash_that_cannot_be_explained_is_restarted_all_the_same(tree):
+    async def explain(cause):
+        raise OSError("stale handle")
+
+    await tree.start(tree.toy("a"), explain_crash=explain)
+    tree.signal("a", SIGKILL)
+    await tree.ready("a", 1)
+    assert tree.supervisor.last_exits["a"].detail == (
+        "killed by SIGKILL (no more could be learnt: OSError('stale handle'))"
+    )
