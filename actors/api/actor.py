@@ -1,9 +1,7 @@
-"""The API actor: serves HTTP, monitors the other actors, and hands their words to each request."""
+"""The API actor: serves HTTP, monitors the other actors, and passes on their replies."""
 
 import asyncio
-import time
 
-from actors.api.errors import Fault
 from actors.api.health.audit import Auditor
 from actors.api.health.blame import Blame
 from actors.api.health.model_guard import wait_for_pinned_files
@@ -15,8 +13,9 @@ from actors.api.inputs.model_rules import ModelRules
 from actors.api.inputs.preprocess import Preprocessor
 from actors.api.inputs.tokenizer.chat import ChatTokenizer, TokenizerError
 from actors.api.lifecycle.admission import Admission
+from actors.api.lifecycle.attempt import Replica
 from actors.api.lifecycle.pipeline import Pipeline
-from actors.api.lifecycle.request_state import Replica, RequestState
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.memory.allocator import map_large_blocks_separately
 from actors.api.memory.budget import MB, MemoryBudget
 from actors.api.routing.draining import Draining
@@ -25,7 +24,7 @@ from actors.api.telemetry.metrics import Metrics
 from actors.api.telemetry.reports import Reports, request_names
 from actors.api.telemetry.request_stats import RequestStats
 from actors.args import ApiArgs
-from actors.messages import Collected, Failed, Segment, StatusReport, ToApi, Tokens
+from actors.messages import StatusReport, ToApi
 from npu.config.identity import require_descriptions
 from npu.config.spec import ModelError
 from supervisor.admin.listeners import CannotListen, tls_context
@@ -109,10 +108,9 @@ class Api(Actor):
                 if (replica := self._router.remove(notice)) is not None:
                     self._auditor.forget(replica)
                     self._blame.died(replica, notice)
-                    if replica.requests and notice.reason != "requested":
-                        self._reports.died_with(notice.who, replica.requests)
-                    for state in replica.requests.values():
-                        state.fail(Fault(Failed.by(notice, state.id)))
+                    if replica.attempts and notice.reason != "requested":
+                        self._reports.died_with(notice.who, replica.attempts)
+                    replica.fail_attempts(notice)
 
     def load(self) -> Load:
         requests, error = self._admission.requests, self._routes.not_ready()
@@ -148,24 +146,11 @@ class Api(Actor):
             self._router.add(replica)
 
     def _hear(self, replica: Replica, message: ToApi) -> None:
-        """Words about an attempt that has ended concern nobody."""
-        if isinstance(message, Tokens):
-            for token in message.tokens:
-                if (state := replica.requests.get(token.id)) is not None:
-                    state.deliver(replica, token)
-        elif isinstance(message, StatusReport):
+        if isinstance(message, StatusReport):
             self._auditor.heard(replica, message)
             self._supervisor_watch.heard_status(replica, message)
-        elif (state := replica.requests.get(message.id)) is None:
-            pass
-        elif isinstance(message, Segment | Collected):
-            state.relay(message)
         else:
-            state.deliver(replica, message)
-            working = bool(state.running_at)
-            state.timeline.heard(
-                replica.who.name, replica.role, message, time.monotonic(), working=working
-            )
+            replica.receive(message)
 
     async def _watch_requests(self) -> None:
         clock = self.context.clock

@@ -1,11 +1,12 @@
-"""Holds what the actors say they have against what the API gave them."""
+"""Compares the work that actors report with the work that the API gave them."""
 
 from collections import defaultdict
 from collections.abc import Collection
 
 from actors.api.errors import Fault
 from actors.api.health.starvation import StarvationWatch
-from actors.api.lifecycle.request_state import Replica, RequestState
+from actors.api.lifecycle.attempt import Attempt, Replica
+from actors.api.lifecycle.request_state import RequestState
 from actors.args import ApiArgs
 from actors.messages import Audit, Failed, StatusReport
 from supervisor.ipc.messages import Accuse, Identity, Note
@@ -29,29 +30,31 @@ class Auditor:
     def round(
         self, replicas: Collection[Replica], requests: Collection[RequestState], elapsed_s: float
     ) -> None:
-        waiting = {each.id: each for each in requests if each.waits_on_actors}
+        attempts = (each.attempt for each in requests if each.attempt is not None)
+        waiting = {each.id: each for each in attempts if each.waits_on_actors}
         holders = {id: [replica.who for replica in each.holds] for id, each in waiting.items()}
         starved = self._watch.judge(holders, elapsed_s, self._limit_s)
         for each in starved:
-            state = waiting[each.id]
+            attempt = waiting[each.id]
+            state = attempt.request
             actor = each.actor or state.actor or self._context.who
             what = each.wait if each.actor else state.waiting_for
             detail = f"left the request waiting for {what} for {each.still_s:.1f} s, to no end"
             if not self._only_report:
-                self._lost(state, actor, detail)
+                self._lost(attempt, actor, detail)
             elif each.id not in self._reported:
                 self._context.tell_supervisor(Note("report", actor.name, _about(state, detail)))
         self._reported = {each.id for each in starved}
 
         for replica in replicas:
-            if replica.requests and replica not in self._unanswered:
+            if replica.attempts and replica not in self._unanswered:
                 self._unanswered.add(replica)
                 replica.audited = {
                     id
-                    for id, each in replica.requests.items()
+                    for id, each in replica.attempts.items()
                     if replica in each.holds and not each.sending
                 }
-                replica.link.post(Audit(list(replica.requests)))
+                replica.link.post(Audit(list(replica.attempts)))
 
     def heard(self, replica: Replica, status_report: StatusReport) -> None:
         self._unanswered.discard(replica)
@@ -61,15 +64,16 @@ class Auditor:
         )
         replica.audited = set()
         for id in missing:
-            self._lost(replica.requests[id], replica.who, "took the request and no longer has it")
+            self._lost(replica.attempts[id], replica.who, "took the request and no longer has it")
 
     def forget(self, replica: Replica) -> None:
         self._unanswered.discard(replica)
         self._watch.forget(replica.who)
         self._losses.pop(replica.who, None)
 
-    def _lost(self, state: RequestState, actor: Identity, detail: str) -> None:
-        state.fail(Fault(Failed(state.id, "request_lost", f"{actor.name} {detail}")))
+    def _lost(self, attempt: Attempt, actor: Identity, detail: str) -> None:
+        state = attempt.request
+        attempt.fail(Fault(Failed(attempt.id, "request_lost", f"{actor.name} {detail}")))
         self._context.tell_supervisor(Note("request_lost", actor.name, _about(state, detail)))
         now = self._context.clock.now()
         losses = [at for at in self._losses[actor] if now - at < _LOSS_WINDOW_S]

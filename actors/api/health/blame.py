@@ -5,7 +5,8 @@ import time
 from collections.abc import Iterable
 
 from actors.api.health.quarantine import WINDOW_TOKENS, Quarantine, Witness
-from actors.api.lifecycle.request_state import Replica, RequestState
+from actors.api.lifecycle.attempt import Replica
+from actors.api.lifecycle.request_state import RequestState
 from actors.failure_streak import Unsound
 from actors.messages import Failed
 from npu.platform.errors import is_memory_fault
@@ -59,7 +60,8 @@ def could_be_a_requests_fault(down: Down) -> bool:
 def _witnesses(replica: Replica, subject: str) -> list[Witness]:
     """The subject of a step is its only request, its group of suspects, or nothing."""
     witnesses = []
-    for id, state in replica.requests.items():
+    for id, attempt in replica.attempts.items():
+        state = attempt.request
         isolation = state.isolation
         group = isolation.group if isolation and state.generated < isolation.end else ""
         if subject:
@@ -68,7 +70,7 @@ def _witnesses(replica: Replica, subject: str) -> list[Witness]:
             was_there = subject == id or (subject == group and has_reached)
         else:
             was_apart = bool(isolation and group and isolation.start == 0)
-            was_there, group = replica in state.running_at and not was_apart, ""
+            was_there, group = replica in attempt.running_at and not was_apart, ""
         if was_there:
             witnesses.append(Witness(state.content_hash, state.name, state.generated, group))
     return witnesses

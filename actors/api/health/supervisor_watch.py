@@ -10,7 +10,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 
 from actors.api.errors import ApiError
-from actors.api.lifecycle.request_state import Replica
+from actors.api.lifecycle.attempt import Replica
 from actors.messages import StatusReport
 from conf.schema import SupervisorConf
 from supervisor.ipc.messages import Note
@@ -63,7 +63,7 @@ class SupervisorWatch:
         self._progress = {
             replica: self._progress.get(replica) or _Progress()
             for replica in replicas
-            if replica.requests
+            if replica.attempts
         }
         for progress in self._progress.values():
             progress.still_s += elapsed_s
@@ -88,5 +88,5 @@ class SupervisorWatch:
                     f"the supervisor, which would restart it, has been silent for "
                     f"{self._silent_s:.1f} s"
                 )
-                for request in replica.requests.values():
-                    request.fail(ApiError(503, message, code="actor_hung"))
+                for attempt in replica.attempts.values():
+                    attempt.fail(ApiError(503, message, code="actor_hung"))

@@ -16,6 +16,7 @@ from actors.api.http.delivery import Delivery, send_json
 from actors.api.http.upload import Upload
 from actors.api.inputs.preprocess import Plan, Preprocessor, Reader
 from actors.api.lifecycle.admission import Admission
+from actors.api.lifecycle.attempt import Attempt, new_attempt
 from actors.api.lifecycle.choices import Choices
 from actors.api.lifecycle.pipeline import Pipeline
 from actors.api.lifecycle.request_state import RequestState
@@ -92,10 +93,10 @@ class Routes:
         entry = request[ENTRY]
         with self._admit(request) as first:
             entry.requests = [first]
-            async with first.attempt():
+            async with new_attempt(first) as attempt:
                 plan = await self._plan(request, first, read)
                 if self._context.faults.take("drop"):
-                    await first.next()  # nothing will come
+                    await attempt.next()  # nothing will come
             response, options = plan.response, plan.response.options
             entry.requests = self._admission.widen(first, len(plan.queries))
             for state in entry.requests:
@@ -128,13 +129,14 @@ class Routes:
 
     async def _tokenize(self, request: web.Request) -> web.StreamResponse:
         with self._admit(request) as state:
-            async with state.attempt():
-                answer = await self._tokens(request, state)
+            async with new_attempt(state) as attempt:
+                answer = await self._tokens(request, attempt)
             return await send_json(request, answer, state.memory, self._context.clock)
 
-    async def _tokens(self, request: web.Request, state: RequestState) -> bytes:
+    async def _tokens(self, request: web.Request, attempt: Attempt) -> bytes:
+        state = attempt.request
         prompt, spelled = await self._preprocessor.tokenize(state, await self._body(request, state))
-        tokens, _ = await self._pipeline.lay_out(state, prompt)
+        tokens, _ = await self._pipeline.lay_out(attempt, prompt)
         pieces = self._preprocessor.tokenizer.vocabulary.pieces
         with state.waiting_here("its tokens to be spelled"):
             return msgspec.json.encode(
@@ -149,7 +151,7 @@ class Routes:
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
         detokenize = self._preprocessor.detokenize
         with self._admit(request) as state:
-            async with state.attempt():
+            async with new_attempt(state):
                 answer = msgspec.json.encode(
                     {"prompt": await detokenize(state, await self._body(request, state))}
                 )

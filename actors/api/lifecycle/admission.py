@@ -86,7 +86,7 @@ class Admission:
         now = self._clock.now()
         elapsed_s, self._enforced_at = now - self._enforced_at, now
         for state in self.requests.values():
-            if state.running_at:
+            if state.running:
                 state.served_s += elapsed_s
             if (error := self._overdue(state, now - state.arrived_at)) is not None:
                 state.fail(error)

@@ -3,10 +3,11 @@
 from actors.api.errors import ApiError, Fault
 from actors.api.health.quarantine import Quarantine
 from actors.api.inputs.tenancy import scoped_digest
+from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted, new_attempt
 from actors.api.lifecycle.output import ChoiceOutput
 from actors.api.lifecycle.query import Prompt
 from actors.api.lifecycle.replies import expect
-from actors.api.lifecycle.request_state import Replica, RequestState, Rerouted
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.lifecycle.tensor_route import Encodings, TensorRoute
 from actors.api.openai.request.options import Length
 from actors.api.routing.policies import PrefixKey
@@ -46,13 +47,13 @@ class Pipeline:
             state.isolation = self._quarantine.check(state.content_hash)
             state.generated = len(answer.tokens)
             try:
-                async with state.attempt():
-                    await self._generate(state, answer)
+                async with new_attempt(state) as attempt:
+                    await self._generate(attempt, answer)
             except Rerouted:
                 continue
             except Fault as fault:
                 self._quarantine.check(state.content_hash)
-                if fault.store_down and not state.has_data_in_store:
+                if fault.store_down and not attempt.has_data_in_store:
                     continue  # it has lost nothing
                 if fault.code == "shutting_down":
                     continue  # a replica was stopped on purpose
@@ -64,29 +65,30 @@ class Pipeline:
         self._quarantine.absolve(state.content_hash)
 
     async def lay_out(
-        self, state: RequestState, prompt: Prompt
+        self, attempt: Attempt, prompt: Prompt
     ) -> tuple[list[int], tuple[Image, ...]]:
-        """The prompt's tokens with its images in their places. Runs in an attempt."""
+        """The prompt's tokens with its images in their places."""
+        state = attempt.request
         if prompt.images and not prompt.layouts:
             encoder = await self._router.least_loaded("encoder", state)
-            measure = Measure(state.id, state.arrival, prompt.image_files)
-            await state.give(encoder, measure, "the layout of its images")
-            prompt.layouts = (await expect(state, Measured, prompt)).images
+            measure = Measure(attempt.id, state.arrival, prompt.image_files)
+            await attempt.give(encoder, measure, "the layout of its images")
+            prompt.layouts = (await expect(attempt, Measured, prompt)).images
         tokens, placed = list(prompt.runs[0]), []
         for (digest, layout), run in zip(prompt.layouts, prompt.runs[1:], strict=True):
             placed.append(Image(scoped_digest(prompt.cache_scope, digest), len(tokens), layout))
             tokens += [*layout.tokens, *run]
         return tokens, tuple(placed)
 
-    async def _generate(self, state: RequestState, answer: ChoiceOutput) -> None:
+    async def _generate(self, attempt: Attempt, answer: ChoiceOutput) -> None:
         """Returns when the answer is complete. Raises Rerouted if decode preempts the request."""
-        query, prompt = answer.query, answer.query.prompt
+        state, query, prompt = attempt.request, answer.query, answer.query.prompt
         # Before any heavy work, so that a prompt that is too long is refused for free.
-        tokens, images = await self.lay_out(state, prompt)
+        tokens, images = await self.lay_out(attempt, prompt)
         prompt_tokens = len(tokens)
         tokens += answer.tokens
         request = Request(
-            id=state.id,
+            id=attempt.id,
             arrival=state.arrival,
             tokens=tokens,
             images=images,
@@ -103,7 +105,7 @@ class Pipeline:
             priority=query.priority,
             parent=state.siblings[0].arrival if state.siblings else None,
         )
-        tensor_route = TensorRoute(self._args, self._router, self._encodings, state, prompt)
+        tensor_route = TensorRoute(self._args, self._router, self._encodings, attempt, prompt)
         if images:
             await tensor_route.embed(images)
 
@@ -114,24 +116,24 @@ class Pipeline:
                 request.tokens, images, block_size, request.cache_scope
             )
         decode = self._router.choose(await self._router.ready("decode", state), prefix_key)
-        await state.give(decode, Reserve(request), "free KV blocks")
-        reserved = await expect(state, Reserved, prompt)
+        await attempt.give(decode, Reserve(request), "free KV blocks")
+        reserved = await expect(attempt, Reserved, prompt)
 
         if prefill := self._prefill_for(request, prefix_key):
-            state.claim(prefill)
-            source, sink = await tensor_route.open_way(prefill, decode)
-            decode.link.post(Receive(state.id, sink))
+            attempt.claim(prefill)
+            source, sink = await tensor_route.open_route(prefill, decode)
+            decode.link.post(Receive(attempt.id, sink))
             work = Prefill(request, source, reserved.cached_tokens)
-            await state.give(prefill, work, "its prefill")
-            prefilled = await expect(state, Prefilled, prompt)
-            decode.link.post(FirstToken(state.id, prefilled.first))
-            state.wait_on(decode, "the last of its KV")
+            await attempt.give(prefill, work, "its prefill")
+            prefilled = await expect(attempt, Prefilled, prompt)
+            decode.link.post(FirstToken(attempt.id, prefilled.first))
+            attempt.wait_on(decode, "the last of its KV")
         else:
-            decode.link.post(Compute(state.id, await tensor_route.bring_embeddings(decode)))
-            state.wait_on(decode, "its prefill")
+            decode.link.post(Compute(attempt.id, await tensor_route.bring_embeddings(decode)))
+            attempt.wait_on(decode, "its prefill")
 
         while answer.finish_reason is None:
-            token = await expect(state, Token, prompt)
+            token = await expect(attempt, Token, prompt)
             tensor_route.release()
             state.waiting_for = "its next token"
             answer.append(token)

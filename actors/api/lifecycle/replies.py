@@ -3,23 +3,23 @@
 from typing import TypeVar
 
 from actors.api.errors import ApiError
+from actors.api.lifecycle.attempt import Attempt, Rerouted
 from actors.api.lifecycle.query import Prompt
-from actors.api.lifecycle.request_state import RequestState, Rerouted
 from actors.messages import GrammarFailed, ImageRefused, Preempted, Reply, Scored, Token
 
 T = TypeVar("T")
 
 
-async def expect(state: RequestState, kind: type[T], prompt: Prompt) -> T:
-    reply = await next_reply(state, prompt)
+async def expect(attempt: Attempt, kind: type[T], prompt: Prompt) -> T:
+    reply = await next_reply(attempt, prompt)
     assert isinstance(reply, kind), reply
     return reply
 
 
-async def next_reply(state: RequestState, prompt: Prompt) -> Reply | Token:
+async def next_reply(attempt: Attempt, prompt: Prompt) -> Reply | Token:
     """Files the prompt's scores as they pass. Raises ApiError where the request is at fault."""
     while True:
-        match reply := await state.next():
+        match reply := await attempt.next():
             case Scored(start=start, scores=scores):
                 prompt.scores[start - 1 :] = scores
             case Preempted():

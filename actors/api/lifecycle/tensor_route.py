@@ -8,9 +8,9 @@ so no two requests can wait for each other.
 
 from dataclasses import dataclass, field
 
+from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted
 from actors.api.lifecycle.query import Prompt
 from actors.api.lifecycle.replies import expect
-from actors.api.lifecycle.request_state import Replica, RequestState, Rerouted
 from actors.api.routing.policies import PrefixKey
 from actors.api.routing.router import Router
 from actors.args import ApiArgs
@@ -23,12 +23,12 @@ Encodings = dict[tuple[Replica, str], tuple[Replica, str]]
 
 @dataclass
 class TensorRoute:
-    """Of one attempt."""
+    """The leases of one attempt."""
 
     args: ApiArgs
     router: Router
     encodings: Encodings
-    state: RequestState
+    attempt: Attempt
     prompt: Prompt
     # The bytes of each image's embeddings, and the transfer actor at which they were written.
     _sizes: dict[str, int] = field(default_factory=dict)
@@ -38,37 +38,37 @@ class TensorRoute:
 
     async def embed(self, images: tuple[Image, ...]) -> None:
         """Gets the embeddings of all the images to one transfer actor."""
-        state, prompt = self.state, self.prompt
+        attempt, prompt = self.attempt, self.prompt
         row_bytes = self.args.model.embedding_bytes_per_token
         self._sizes = {image.digest: image.layout.rows * row_bytes for image in images}
         store = self._origin = await self._store_for_encoding(images[0].digest)
         missing = await self._lease(store, self._sizes)
-        state.unclaim()
-        state.has_data_in_store = len(missing) < len(self._sizes)
+        attempt.unclaim()
+        attempt.has_data_in_store = len(missing) < len(self._sizes)
         indices = {image.digest: index for index, image in enumerate(images)}
-        files = prompt.image_files
+        files, arrival = prompt.image_files, attempt.request.arrival
         try:
             for digest in missing:
                 encoder, index = await self._encoder_for(digest, store), indices[digest]
                 layout = images[index].layout
                 work = Embed(
-                    state.id,
-                    state.arrival,
+                    attempt.id,
+                    arrival,
                     store.who,
                     index,
                     digest,
                     files[index],
                     layout.rows,
                     layout.grid,
-                    alone=state.isolation is not None,
+                    alone=attempt.request.isolation is not None,
                 )
-                await state.give(encoder, work, "the embeddings of its images")
+                await attempt.give(encoder, work, "the embeddings of its images")
             for _ in missing:
-                await expect(state, Embedded, prompt)
-                state.has_data_in_store = True
+                await expect(attempt, Embedded, prompt)
+                attempt.has_data_in_store = True
         finally:
             for key in [(store, digest) for digest in missing]:
-                if key in self.encodings and self.encodings[key][1] == state.id:
+                if key in self.encodings and self.encodings[key][1] == attempt.id:
                     del self.encodings[key]
 
     async def bring_embeddings(self, engine: Replica) -> Identity | None:
@@ -77,7 +77,7 @@ class TensorRoute:
             return None
         return (await self._bring_embeddings(self._origin, engine)).who
 
-    async def open_way(self, prefill: Replica, decode: Replica) -> tuple[Identity, Identity]:
+    async def open_route(self, prefill: Replica, decode: Replica) -> tuple[Identity, Identity]:
         """Returns the transfer actors that prefill and decode are to use."""
         if self._origin is None:
             source = await self._store_beside(prefill)
@@ -88,46 +88,46 @@ class TensorRoute:
             return source.who, source.who
         sink = await self._store_beside(decode)
         await self._lease(sink, {}, inbound=True)
-        self.state.way = source, sink
+        self.attempt.route = source, sink
         return source.who, sink.who
 
     def release(self) -> None:
         """Decode has all that it needs."""
         while self._leases:
-            self.state.release(self._leases.pop()[0])
+            self.attempt.release(self._leases.pop()[0])
 
     async def _bring_embeddings(self, origin: Replica, engine: Replica) -> Replica:
         if not self.args.uses_store:
             return origin
-        state, sink = self.state, await self._store_beside(engine)
+        attempt, sink = self.attempt, await self._store_beside(engine)
         if missing := await self._lease(sink, self._sizes, inbound=True):
-            state.way = origin, sink
-            origin.link.post(Ship(state.id, missing))
-            state.wait_on(sink, "its embeddings to cross the store")
+            attempt.route = origin, sink
+            origin.link.post(Ship(attempt.id, missing))
+            attempt.wait_on(sink, "its embeddings to cross the store")
             for _ in missing:
-                await expect(state, Delivered, self.prompt)
+                await expect(attempt, Delivered, self.prompt)
         return sink
 
     async def _store_beside(self, worker: Replica) -> Replica:
-        return await self.router.least_loaded("transfer", self.state, worker.host)
+        return await self.router.least_loaded("transfer", self.attempt.request, worker.host)
 
     async def _store_for_encoding(self, digest: str) -> Replica:
         if not self.args.uses_store:
-            return await self.router.least_loaded("transfer", self.state)
-        encoders = await self.router.ready("encoder", self.state)
+            return await self.router.least_loaded("transfer", self.attempt.request)
+        encoders = await self.router.ready("encoder", self.attempt.request)
         encoder = self.router.policy.choose(encoders, PrefixKey.of_image(digest))
-        self.state.claim(encoder)
+        self.attempt.claim(encoder)
         return await self._store_beside(encoder)
 
     async def _encoder_for(self, digest: str, store: Replica) -> Replica:
         """An image that is on its way already goes to the same encoder, which encodes it once."""
-        await self.router.ready("encoder", self.state)
+        await self.router.ready("encoder", self.attempt.request)
         if not (encoders := self.router.candidates("encoder", store.host)):
             raise Rerouted  # to a host that still has one
         key = store, digest
         if key not in self.encodings or self.encodings[key][0] not in encoders:
             encoder = self.router.choose(encoders, PrefixKey.of_image(digest))
-            self.encodings[key] = encoder, self.state.id
+            self.encodings[key] = encoder, self.attempt.id
         return self.encodings[key][0]
 
     async def _lease(
@@ -137,6 +137,6 @@ class TensorRoute:
         if (store, inbound) in self._leases:
             return []
         self._leases.add((store, inbound))
-        lease = Lease(self.state.id, self.state.arrival, embeddings, inbound)
-        await self.state.give(store, lease, "room in the store")
-        return (await expect(self.state, Leased, self.prompt)).missing
+        lease = Lease(self.attempt.id, self.attempt.request.arrival, embeddings, inbound)
+        await self.attempt.give(store, lease, "room in the store")
+        return (await expect(self.attempt, Leased, self.prompt)).missing

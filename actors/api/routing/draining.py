@@ -42,7 +42,7 @@ class Draining:
             # News that came first takes effect first: its successor's Up, or even its own.
             await asyncio.gather(*self._connecting)
             if (replica := self._router.retire(who)) is not None:
-                await _until(lambda: not replica.requests)
+                await _until(lambda: not replica.attempts)
         self._context.tell_supervisor(Released(who))
 
     async def _hand_over(self) -> None:

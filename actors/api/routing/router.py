@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from contextlib import suppress
 
 from actors.api.errors import Fault
-from actors.api.lifecycle.request_state import Replica, RequestState
+from actors.api.lifecycle.attempt import Replica
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.routing.policies import PrefixKey, RoutingPolicy
 from actors.args import ApiArgs
 from actors.messages import Failed
@@ -125,7 +126,7 @@ class Router:
                     left_s -= self._clock.now() - since
         waited_s = round(self._clock.now() - began_at) if resumed else self._stage_wait_s
         message = f"no {role} replica was ready within {waited_s:g} s; {self._why_none(role, host)}"
-        raise Fault(Failed(state.id, "stage_unavailable", message))
+        raise Fault(Failed(state.name, "stage_unavailable", message))
 
     def _is_loading(self, role: str) -> bool:
         is_recent = self._clock.now() - self._census_at < _CENSUS_VALID_S

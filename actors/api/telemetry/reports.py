@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 
 from actors.api.errors import ApiError
+from actors.api.lifecycle.attempt import Attempt
 from actors.api.lifecycle.request_state import RequestState
 from supervisor.ipc.messages import MOST_NAMES, Cost, Failures, Identity, Resumed
 from supervisor.runtime.context import Context
@@ -32,11 +33,12 @@ class Reports:
         self._names: defaultdict[tuple[str, str], list[str]] = defaultdict(list)
         self._details: dict[tuple[str, str], str] = {}
 
-    def died_with(self, who: Identity, requests: Mapping[str, RequestState]) -> None:
+    def died_with(self, who: Identity, attempts: Mapping[str, Attempt]) -> None:
         """Reports the attempts that an actor held at its death, and soon after those resumed."""
-        names = {id: state.name for id, state in requests.items()}
-        self._context.tell_supervisor(Cost(who, names, len(request_names(requests.values()))))
-        self._context.spawn(self._report_resumed(who, dict(requests)))
+        names = {id: each.request.name for id, each in attempts.items()}
+        begun = {each.request: each.request.attempts_begun for each in attempts.values()}
+        self._context.tell_supervisor(Cost(who, names, len(request_names(begun))))
+        self._context.spawn(self._report_resumed(who, begun))
 
     def failed(self, name: str, error: ApiError) -> None:
         """Notes a request that failed by the server's fault. `flush` reports it."""
@@ -54,7 +56,7 @@ class Reports:
         self._names.clear()
         self._details.clear()
 
-    async def _report_resumed(self, who: Identity, attempts: Mapping[str, RequestState]) -> None:
+    async def _report_resumed(self, who: Identity, begun: Mapping[RequestState, int]) -> None:
         await asyncio.sleep(_SETTLE_S)
-        if names := request_names(each for id, each in attempts.items() if each.id != id):
+        if names := request_names(each for each, n in begun.items() if each.attempts_begun > n):
             self._context.tell_supervisor(Resumed(who, names[:MOST_NAMES], len(names)))

@@ -8,7 +8,8 @@ import pytest
 
 from actors.api.errors import ApiError
 from actors.api.health.blame import Blame
-from actors.api.lifecycle.request_state import Replica, RequestState
+from actors.api.lifecycle.attempt import Attempt, Replica
+from actors.api.lifecycle.request_state import RequestState
 from actors.engine_core.scheduler import Limits, Scheduler
 from npu.platform.errors import classify
 from supervisor.ipc.messages import Down, Identity, SaveState
@@ -37,20 +38,21 @@ class Server:
             self._scheduler.begin_prompt(sequence)
         step = self._scheduler.plan()
         self.steps += 1
-        states = [self._replica.requests[each.request.id] for each, _ in step.batch]
-        for state in states:
-            state.running_at.add(self._replica)
+        attempts = [self._replica.attempts[each.request.id] for each, _ in step.batch]
+        for attempt in attempts:
+            attempt.running_at.add(self._replica)
         # How far into its output each chunk's last token lies.
         reached = [
             (each.request.arrival, each.generated + count - each.left) for each, count in step.batch
         ]
         if any(kills(client, max(0, generated)) for client, generated in reached):
-            subject = states[0].id if len(states) == 1 else step.group
+            subject = attempts[0].id if len(attempts) == 1 else step.group
             self.blame.died(self._replica, Down(DECODE, "decode", *death, subject))
             self.deaths += 1
             self._restart()
             return
-        for (sequence, count), state in zip(step.batch, states, strict=True):
+        for (sequence, count), attempt in zip(step.batch, attempts, strict=True):
+            state = attempt.request
             self._scheduler.advance(sequence, count)
             if not sequence.left:
                 state.generated = self._generated[state.arrival] = state.generated + 1
@@ -58,7 +60,7 @@ class Server:
                     self._scheduler.remove(sequence)
                     self.blame.quarantine.absolve(state.content_hash)
                     self.outcomes[state.arrival] = "served"
-                    del self._replica.requests[state.id]
+                    del self._replica.attempts[attempt.id]
 
     def die_after(self, steps, death=SEGFAULT):
         for _ in range(steps):
@@ -75,14 +77,15 @@ class Server:
         self._replica = Replica(DECODE, "decode", link=None)
         for client in sorted(self._generated.keys() - self.outcomes.keys()):
             state = RequestState(str(client), client, 0.0, set())
-            state.content_hash, state.id = client.to_bytes(2), f"{client}."
+            attempt = Attempt(state)
+            state.content_hash, attempt.id = client.to_bytes(2), f"{client}."
             state.generated = done = self._generated[client] * self._resumes
             try:
                 state.isolation = self.blame.quarantine.check(state.content_hash)
             except ApiError:
                 self.outcomes[client] = "refused"
                 continue
-            self._replica.requests[state.id] = state
+            self._replica.attempts[attempt.id] = attempt
             fields = {"generated": done, "isolation": state.isolation}
             self._scheduler.add(
                 request(client, [3] * (2 + done), output=self._output - done, **fields)

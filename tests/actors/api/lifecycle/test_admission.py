@@ -5,7 +5,7 @@ import pytest
 
 from actors.api.errors import ApiError
 from actors.api.lifecycle.admission import Admission
-from actors.api.lifecycle.request_state import Replica
+from actors.api.lifecycle.attempt import Attempt, Replica
 from actors.messages import Started
 from conf.schema import ApiConf
 
@@ -21,8 +21,7 @@ def admission(clock):
 
 
 def start(state, role="prefill"):
-    state.deliver(Replica(who=None, role=role, link=None), Started(state.id))
-    state.running_at.clear()
+    Attempt(state).deliver(Replica(who=None, role=role, link=None), Started(""))
 
 
 def test_a_request_leaves_the_queue_once_when_an_engine_starts_on_it_or_when_it_ends(admission):
@@ -93,6 +92,6 @@ def test_the_time_in_which_its_images_are_encoded_is_no_wait_for_any_choice(admi
             (55, [], 0),
             (56, [], 2),
         ]:
-            first.running_at, clock.now = running_at, lambda now=now: now
+            first.attempt, clock.now = SimpleNamespace(running_at=running_at), lambda now=now: now
             admission.enforce_deadlines()
             assert len(errors) == failures

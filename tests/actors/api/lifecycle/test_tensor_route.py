@@ -1,12 +1,14 @@
 """Which transfer actors a request uses, with replicas that grant every lease at once."""
 
 import asyncio
+from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
 import pytest
 
 from actors.api.errors import Fault
-from actors.api.lifecycle.request_state import Replica, RequestState, Rerouted
+from actors.api.lifecycle.attempt import Replica, Rerouted, new_attempt
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.lifecycle.tensor_route import TensorRoute
 from actors.api.routing.router import Router
 from actors.messages import Abort, Delivered, Embed, Embedded, Failed, Lease, Leased, Ship
@@ -31,9 +33,14 @@ class Tree:
         self.router, self.sent = Router(args, AwakeClock()), []
         self.state = RequestState("r", 0, 0, set())
         self.replicas = {name: self._replica(name) for name in names}
+        self.args, self.on_lease = args, lambda: None
+
+    @asynccontextmanager
+    async def attempt(self):
         prompt = SimpleNamespace(image_files=[None])
-        self.tensor_route = TensorRoute(args, self.router, {}, self.state, prompt)
-        self.on_lease = lambda: None
+        async with new_attempt(self.state) as attempt:
+            self.tensor_route = TensorRoute(self.args, self.router, {}, attempt, prompt)
+            yield attempt
 
     def _replica(self, name):
         def post(message):
@@ -41,11 +48,11 @@ class Tree:
             match message:
                 case Lease(id, _, embeddings):
                     self.on_lease()
-                    self.state.deliver(replica, Leased(id, list(embeddings)))
+                    self.state.attempt.deliver(replica, Leased(id, list(embeddings)))
                 case Embed(id):
-                    self.state.deliver(replica, Embedded(id))
+                    self.state.attempt.deliver(replica, Embedded(id))
                 case Ship(id):
-                    self.state.deliver(self.state.way[1], Delivered(id))
+                    self.state.attempt.deliver(self.state.attempt.route[1], Delivered(id))
 
         async def send(message):
             post(message)
@@ -57,20 +64,20 @@ class Tree:
 
     async def hand_over(self, prefill, decode):
         await self.tensor_route.embed(IMAGES)
-        way = await self.tensor_route.open_way(self.replicas[prefill], self.replicas[decode])
+        way = await self.tensor_route.open_route(self.replicas[prefill], self.replicas[decode])
         return [who.name for who in way]
 
 
 async def test_shared_memory_alone_takes_one_lease_for_all():
     tree = Tree("transfer@", "encoder@", "prefill@", "decode@", uses_store=False)
-    async with tree.state.attempt():
+    async with tree.attempt():
         assert await tree.hand_over("prefill@", "decode@") == ["transfer@"] * 2
     assert [kind for _, kind, _ in tree.sent] == [Lease, Embed, Abort]
 
 
 async def test_three_stages_on_three_hosts_each_use_the_transfer_actor_beside_them():
     tree = Tree("transfer@c", "transfer@b", "transfer@a", "encoder@a", "prefill@b", "decode@c")
-    async with tree.state.attempt():
+    async with tree.attempt():
         assert await tree.hand_over("prefill@b", "decode@c") == ["transfer@b", "transfer@c"]
         assert tree.sent == [
             ("transfer@a", Lease, False),
@@ -81,7 +88,7 @@ async def test_three_stages_on_three_hosts_each_use_the_transfer_actor_beside_th
             ("transfer@c", Lease, True),
         ]
         tree.tensor_route.release()
-        assert not any(replica.requests for replica in tree.replicas.values())
+        assert not any(replica.attempts for replica in tree.replicas.values())
 
 
 async def test_a_host_whose_transfer_actor_is_down_gets_no_work_while_another_can_take_it():
@@ -98,21 +105,21 @@ async def test_a_request_moves_on_when_the_last_encoder_of_its_host_leaves():
     tree = Tree("transfer@a", "transfer@b", "encoder@a", "encoder@b")
     tree.on_lease = lambda: tree.router.retire(Identity("encoder@a", 0))
     with pytest.raises(Rerouted):
-        async with tree.state.attempt():
+        async with tree.attempt():
             await tree.tensor_route.embed(IMAGES)
 
 
 @pytest.mark.parametrize(("given", "ending"), [(False, Rerouted), (True, Fault)])
 async def test_a_replicas_death_fails_only_a_request_whose_work_it_had(given, ending):
     tree = Tree("prefill@a")
-    state, prefill = tree.state, tree.replicas["prefill@a"]
+    prefill = tree.replicas["prefill@a"]
     with pytest.raises(ending):
-        async with state.attempt():
-            state.claim(prefill)
+        async with tree.attempt() as attempt:
+            attempt.claim(prefill)
             if given:
-                await state.give(prefill, Abort(state.id), "its prefill")
+                await attempt.give(prefill, Abort(attempt.id), "its prefill")
             assert prefill.load == 1
             prefill.link.closed = True
-            state.fail(Fault(Failed.by(Down(prefill.who, "prefill", "crashed", ""), state.id)))
+            attempt.fail(Fault(Failed.by(Down(prefill.who, "prefill", "crashed", ""), attempt.id)))
             await asyncio.Event().wait()
     assert prefill.load == 0

@@ -3,7 +3,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.api.lifecycle.request_state import Replica, RequestState
+from actors.api.lifecycle.attempt import Replica
+from actors.api.lifecycle.request_state import RequestState
 from actors.api.routing.router import Router
 from conf.schema import RouterConf
 from supervisor.ipc.messages import Census, Down, Identity

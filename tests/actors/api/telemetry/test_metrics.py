@@ -10,7 +10,8 @@ from supervisor.ipc.messages import Census, Row
 @pytest.fixture
 def api(monkeypatch):
     request_stats = RequestStats(100, on_failure=lambda name, error: None)
-    api = SimpleNamespace(now=0.0, requests={1: None}, queued=0, request_stats=request_stats)
+    api = SimpleNamespace(now=0.0, requests={1: None}, queued=0, uploads=0)
+    api.request_stats = request_stats
     monkeypatch.setattr(metrics, "time", SimpleNamespace(monotonic=lambda: api.now))
     args = SimpleNamespace(names=["m"], replicas={"decode": 1}, decode_capacity=1600)
     args.model = SimpleNamespace(block_size=16)

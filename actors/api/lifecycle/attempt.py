@@ -1,0 +1,207 @@
+"""One try at serving a request: the work that it has at each replica, and their replies."""
+
+import asyncio
+import time
+from collections import Counter, deque
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+import msgspec
+
+from actors.api.errors import ApiError, Fault
+from actors.api.lifecycle.request_state import RequestState
+from actors.api.routing.policies import History
+from actors.messages import (
+    Abort,
+    Collected,
+    Embedded,
+    Failed,
+    GrammarFailed,
+    ImageRefused,
+    Measured,
+    Message,
+    Preempted,
+    Prefilled,
+    Reply,
+    Segment,
+    Started,
+    Token,
+    Tokens,
+)
+from supervisor.ipc.link import Link
+from supervisor.ipc.messages import Down, Identity
+
+# Each of these ends one piece of work that was given to a replica.
+_FINAL_REPLIES = (Failed, Measured, Embedded, ImageRefused, Prefilled, Preempted, GrammarFailed)
+
+
+class Rerouted(Exception):
+    """The attempt ended through nobody's fault, and the request needs a new one."""
+
+
+@dataclass(eq=False)
+class Replica:
+    """One incarnation of a worker or of the transfer actor, as the API sees it."""
+
+    who: Identity
+    role: str
+    link: Link
+    host: str = ""
+    # The attempts whose work it holds, or that have claimed it, by id.
+    attempts: "dict[str, Attempt]" = field(default_factory=dict)
+    # The attempts that its next status report has to list.
+    audited: set[str] = field(default_factory=set)
+    history: History = field(default_factory=History)
+
+    @property
+    def load(self) -> int:
+        return len(self.attempts)
+
+    def receive(self, message: Reply | Tokens | Segment | Collected) -> None:
+        """Passes a message to its attempt. A message about an attempt that has ended is ignored."""
+        if isinstance(message, Tokens):
+            for token in message.tokens:
+                if (attempt := self.attempts.get(token.id)) is not None:
+                    attempt.deliver(self, token)
+        elif (attempt := self.attempts.get(message.id)) is None:
+            pass
+        elif isinstance(message, Segment | Collected):
+            attempt.relay(message)
+        else:
+            attempt.deliver(self, message)
+            working, timeline = bool(attempt.running_at), attempt.request.timeline
+            timeline.heard(self.who.name, self.role, message, time.monotonic(), working=working)
+
+    def fail_attempts(self, down: Down) -> None:
+        for attempt in self.attempts.values():
+            attempt.fail(Fault(Failed.by(down, attempt.id)))
+
+
+@asynccontextmanager
+async def new_attempt(request: RequestState) -> AsyncIterator["Attempt"]:
+    """The block that `Attempt.fail` interrupts. However it ends, the attempt's work is aborted."""
+    attempt = request.attempt = Attempt(request)
+    try:
+        async with asyncio.timeout(None) as attempt.scope:
+            yield attempt
+    except TimeoutError:
+        if attempt.error is None:
+            raise
+        raise attempt.error from None
+    finally:
+        request.attempt = None
+        attempt.release_all()
+        request.wait_for("the client to read")
+
+
+class Attempt:
+    # Interrupts the block of `new_attempt`, which sets it.
+    scope: asyncio.Timeout
+
+    def __init__(self, request: RequestState) -> None:
+        request.attempts_begun += 1
+        self.request = request
+        # Actors know the request by this id, so a late reply to an earlier attempt is ignored.
+        self.id = f"{request.arrival}.{request.attempts_begun}"
+        self.holds: Counter[Replica] = Counter()
+        self.running_at: set[Replica] = set()
+        self.has_data_in_store = False
+        self.sending = False
+        # The transfer actors between which its segments cross now: the source and the sink.
+        self.route: tuple[Replica, Replica] | None = None
+        self.error: ApiError | Rerouted | None = None
+        self._claimed: Replica | None = None
+        self._inbox: deque[Reply | Token] = deque()
+        self._mail = asyncio.Event()
+
+    @property
+    def waits_on_actors(self) -> bool:
+        return not (self.request.waits_here or self.sending)
+
+    def fail(self, error: ApiError) -> None:
+        """Raises `error` out of the attempt's block, wherever it waits. The first error wins."""
+        if self.error is not None:
+            return
+        # The death of a replica that had none of the work yet has cost the request nothing.
+        lost_nothing = self._claimed is not None and self._claimed.link.closed
+        self.error = Rerouted() if lost_nothing and isinstance(error, Fault) else error
+        self.scope.reschedule(0)
+
+    def claim(self, replica: Replica) -> None:
+        """Counts as the replica's load while the route to it is prepared, until `give`."""
+        self._claimed, replica.attempts[self.id] = replica, self
+
+    def unclaim(self) -> None:
+        if (claimed := self._claimed) is not None and claimed not in self.holds:
+            del claimed.attempts[self.id]
+        self._claimed = None
+
+    def wait_on(self, replica: Replica, what: str) -> None:
+        self.request.wait_for(what, replica.role, replica.who)
+
+    async def give(self, replica: Replica, work: Message, waiting_for: str) -> None:
+        """From now until the work ends, the replica's death fails this attempt."""
+        self.wait_on(replica, waiting_for)
+        self.holds[replica] += 1
+        if replica is self._claimed:
+            self.unclaim()
+        replica.attempts[self.id] = self
+        replica.audited.discard(self.id)  # the Audit went out before this work
+        self.sending = True
+        try:
+            await replica.link.send(work)
+        finally:
+            self.sending = False
+
+    def release(self, replica: Replica) -> None:
+        if replica in self.holds:
+            replica.link.post(Abort(self.id))
+            self._forget(replica)
+
+    def release_all(self) -> None:
+        self.unclaim()
+        for replica in list(self.holds):
+            self.release(replica)
+
+    async def next(self) -> Reply | Token:
+        """If no reply comes, a monitor or an audit ends this wait through `fail`."""
+        while not self._inbox:
+            self._mail.clear()
+            await self._mail.wait()
+        message = self._inbox.popleft()
+        if isinstance(message, Failed):
+            raise Fault(message)
+        return message
+
+    def relay(self, message: Segment | Collected) -> None:
+        assert self.route is not None
+        source, sink = self.route
+        (sink if isinstance(message, Segment) else source).link.post(message)
+
+    def deliver(self, replica: Replica, message: Reply | Token) -> None:
+        if isinstance(message, Started):
+            self.running_at.add(replica)
+            self.has_data_in_store |= replica.role == "prefill"
+            if replica.role != "encoder":
+                self.request.start(message.cached_tokens)
+            return
+        if isinstance(message, Token):
+            self.running_at.add(replica)
+            self.request.generated += 1
+        if isinstance(message, Failed) and not message.actor:
+            message = msgspec.structs.replace(message, actor=replica.who.name)
+        if isinstance(message, Failed) and replica.role == "transfer":
+            # The transfer actor keeps the lease until now, so its report of the cause is first.
+            self.release(replica)
+        elif message.finish if isinstance(message, Token) else isinstance(message, _FINAL_REPLIES):
+            self.holds[replica] -= 1
+            if not self.holds[replica]:
+                self._forget(replica)
+        self._inbox.append(message)
+        self._mail.set()
+
+    def _forget(self, replica: Replica) -> None:
+        del self.holds[replica], replica.attempts[self.id]
+        replica.audited.discard(self.id)
+        self.running_at.discard(replica)
