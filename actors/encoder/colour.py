@@ -110,7 +110,7 @@ def _by_codes(image: Image.Image, data: bytes) -> Conversion | None:
     if primaries not in _TO_SRGB and transfer not in (_PQ, _HLG):
         return None
     matrix = np.array(_TO_SRGB.get(primaries, np.eye(3)), np.float32)
-    light = _to_light(np.arange(256, dtype=np.float32) / 255, transfer)
+    light = _to_light(np.linspace(0, 1, 256, dtype=np.float32), transfer)
     steps = np.linspace(0, 1, 2**14)
     encoded = np.where(steps <= 0.0031308, 12.92 * steps, 1.055 * steps ** (1 / 2.4) - 0.055)
     samples = np.rint(255 * encoded).astype(np.uint8)

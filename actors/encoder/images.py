@@ -18,7 +18,7 @@ FORMATS = ("JPEG", "PNG", "WEBP", "GIF", "BMP", "TIFF", "AVIF", "HEIF")
 pillow_heif.register_heif_opener(thumbnails=False, depth_images=False, aux_images=False)
 # malloc gives a block of this size back to the system when it is freed. Pillow's default is
 # smaller, and what one large image had freed would then lie idle beside the next.
-Image.core.set_block_size(64 * 2**20)
+Image.core.set_block_size(64 * 2**20)  # type: ignore[attr-defined]
 
 _Tag = ExifTags.Base
 _UPRIGHT = {

@@ -71,6 +71,7 @@ class _Remedies:
         stated = {kv_cache_key(conf, role): conf.engine_for(role).kv_cache_mb for role in roles}
         for key, size_mb in (stated | {"transfer.capacity_mb": conf.transfer.capacity_mb}).items():
             found += self._largest(key, size_mb or 0, 1)
+        found += self._largest("api.max_memory_mb", conf.api.max_memory_mb, 64)
         for role, fewest in {"encoder": 1, "prefill": 0, "decode": 1}.items():
             found += self._first([{f"{role}.replicas": fewest}])
         larger = [size for size in workable_sizes(self._model) if size > min(roles.values())]

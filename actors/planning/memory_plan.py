@@ -133,7 +133,10 @@ def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need
     """What each needs on the host, and how much of that is mapped weights."""
     for index in range(conf.encoder.replicas if model.vision else 0):
         total, mapped = footprint.vision_weights(model, widened)
-        activations, head_room = footprint.vision_activations(model), _WORKER_BYTES + DECODE_BYTES
+        # The encoders' queues hold a copy of each image file that the API holds.
+        files = int(conf.api.max_memory_mb * MB) // conf.encoder.replicas
+        head_room = _WORKER_BYTES + DECODE_BYTES + files
+        activations = footprint.vision_activations(model)
         yield Need(f"encoder-{index}", "encoder", total, activations, head_room), mapped
     for role in engine_sizes(conf):
         engine, shards = conf.engine_for(role), _shards(conf, model, role)

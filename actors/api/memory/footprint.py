@@ -80,9 +80,8 @@ def request_bytes(queries: Sequence[Query], body_size: int, decoded: int) -> int
     `decoded` is what its body was decoded to, of which only tools' schemas are kept.
     """
     prompts = {query.prompt for query in queries}
-    # The pages of one file share its bytes.
-    files = {id(image.data): len(image.data) for prompt in prompts for image in prompt.images}
-    size = max(body_size, sum(files.values())) + len(queries[0].prompt.grammar or "")
+    files = sum(len(image.data) for prompt in prompts for image in prompt.images)
+    size = max(body_size, files) + len(queries[0].prompt.grammar or "")
     if queries[0].prompt.has_tools:
         size += decoded
     for prompt in prompts:
