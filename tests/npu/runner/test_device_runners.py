@@ -165,7 +165,9 @@ def test_embeddings_are_the_cpus_after_a_warm_up_on_the_largest_image(
         spec = read_spec(qwen2_5_vl(tmp_path), "float32", {"max_pixels": 64 * 28 * 28})
     on_cpu, on_card = both(VisionRunner, spec)
     tower, sizes = on_card._tower, []
-    monkeypatch.setattr(on_card, "_tower", lambda x: sizes.append(x[0].numel()) or tower(x))
+    monkeypatch.setattr(
+        on_card, "_tower", lambda *views: sizes.extend(x[0].numel() for x in views) or tower(*views)
+    )
     on_card.warm_up()
     assert max(sizes) == spec.vision.max_patches * spec.vision.patch_size**2
     rows = [
