@@ -14,6 +14,7 @@ from actors.api.errors import ApiError
 from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from actors.api.lifecycle.output import ChoiceOutput
 from actors.api.lifecycle.query import Prompt, plan_queries
+from actors.api.memory.budget import MemoryAccount, MemoryBudget
 from actors.api.openai.response.base import Usage
 from actors.api.openai.response.chat import ChatResponse
 from actors.api.outputs.text_stream import TextStream
@@ -63,7 +64,10 @@ class Model:
             think_block=block,
             has_tools=bool(request.tools),
         )
-        output = ChoiceOutput(0, query, text, asyncio.Event(), lambda _: None, leads=True)
+        memory = MemoryAccount(MemoryBudget(2**29, clock=None))  # nothing here waits
+        output = ChoiceOutput(
+            0, query, text, asyncio.Event(), lambda _: None, memory, leads=True, logprobs=False
+        )
         calls = request.tools and partial(ToolCallStream, request.tools, self.tokenizer.tool_format)
         return output, ChatResponse("m", request.options, vocabulary, calls)
 
