@@ -21,7 +21,7 @@ SLOWEST_BYTES_PER_S = 8 * 2**10
 # While other requests wait for memory, an upload must fill what it holds at this pace.
 _CONTENDED_FILL_S = 60.0
 _LOOK_S = 1.0
-_INFLATED_PIECE_BYTES = 2**18
+_INFLATED_PIECE_BYTES = 2**16
 _BODY = "the request's body"
 
 
@@ -34,37 +34,38 @@ class Upload:
         self._clock = clock
         self._most = min(MAX_BODY_BYTES, account.budget.largest_request // (1 + DECODING_COPIES))
         self._encoding = request.headers.get(hdrs.CONTENT_ENCODING, "").strip().lower()
+        # Its whole size, if that is known. For a compressed body it is an estimate.
+        self._expected = request.content_length or 0
         self._left_s = UPLOAD_TIMEOUT_S
         # The time spent waiting for the client, and the bytes that came, since the last look.
         self._waited_s, self._came = 0.0, 0
 
     async def read(self) -> bytes:
         """The body after decompression, which the account then holds. Raises ApiError."""
-        length = self._request.content_length
-        self._check_size(length or 0)
+        self._check_size(self._expected)
         pieces = self._received()
         if self._encoding in ("gzip", "x-gzip", "deflate"):
-            pieces, length = self._inflated(pieces), None
+            pieces = self._inflated(pieces)
         elif self._encoding not in ("", "identity"):
             message = f"Content-Encoding {self._encoding[:40]!a} is not read; use gzip, or none"
             raise ApiError(415, message)
         with io.BytesIO() as body:
             async with aclosing(pieces):
                 async for piece in pieces:
-                    await self._make_room(body.tell() + len(piece), length)
+                    await self._make_room(body.tell() + len(piece))
                     body.write(piece)
             await self._account.resize(body.tell(), _BODY)
             return body.getvalue()
 
-    async def _make_room(self, size: int, length: int | None) -> None:
-        """Takes all of a known length at once, since uploads that each held a part would all wait.
+    async def _make_room(self, size: int) -> None:
+        """Takes the expected size at once, since uploads that each held a part would all wait.
 
-        A length counts only once the client has begun to send in earnest, as headers cost nothing.
+        That size counts only once the client has begun to send in earnest, as headers cost nothing.
         """
         self._check_size(size)
         if size > (held := self._account.held):
             if size >= PIECE_BYTES:
-                size = length or min(2 * size, self._most)
+                size = min(self._expected if self._expected >= size else 2 * size, self._most)
             await self._account.take(size - held, _BODY, spare=size * DECODING_COPIES)
 
     def _check_size(self, size: int) -> None:
@@ -105,11 +106,12 @@ class Upload:
 
     async def _inflated(self, pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
         """aiohttp could do this, but it would go on inflating a body that has been refused."""
-        inflater = None
+        inflater, length = None, self._request.content_length or 0
+        received = inflated = 0
         try:
             async with aclosing(pieces):
                 async for packed in pieces:
-                    more = True
+                    more, received = True, received + len(packed)
                     while more:
                         if inflater is None or (
                             inflater.eof and packed
@@ -118,6 +120,11 @@ class Upload:
                         piece = inflater.decompress(packed, _INFLATED_PIECE_BYTES)
                         packed = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
                         more = bool(packed or (piece and not inflater.eof))
+                        inflated += len(piece)
+                        # With a margin, or an estimate that creeps up would wait again and again.
+                        self._expected = int(
+                            1.1 * inflated * length / max(1, received - len(packed))
+                        )
                         yield piece
                         await asyncio.sleep(0)
         except zlib.error as error:

@@ -5,7 +5,7 @@ import ctypes
 import gc
 
 _M_MMAP_THRESHOLD = -3
-_OWN_MAPPING_FROM_BYTES = 2**20
+_OWN_MAPPING_FROM_BYTES = 2**17
 # By then the request's handler has returned.
 _UNWIND_S = 0.005
 

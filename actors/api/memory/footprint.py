@@ -84,10 +84,11 @@ def request_bytes(queries: Sequence[Query], body_size: int, decoded: int) -> int
     size = max(body_size, files) + len(queries[0].prompt.grammar or "")
     if queries[0].prompt.has_tools:
         size += decoded
-    for prompt in prompts:
-        size += prompt.length * _POINTER_BYTES
-        if prompt.wants_scores:  # as objects, and as the JSON of the choice that is being written
-            size += 2 * prompt.length * token_bytes(queries[0].sampling.top_logprobs)
+    lengths = [prompt.length for prompt in prompts]
+    size += sum(lengths) * _POINTER_BYTES
+    if queries[0].prompt.wants_scores:
+        # Every prompt's scores as objects, and as JSON those of the one that is being written.
+        size += (sum(lengths) + max(lengths)) * token_bytes(queries[0].sampling.top_logprobs)
     return size + sum(_CHOICE_BYTES + each.prompt.length * _POINTER_BYTES for each in queries)
 
 

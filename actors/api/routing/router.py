@@ -122,7 +122,9 @@ class Router:
                         await self._changed.wait()
                 if candidates := self.candidates(role, host):
                     return candidates
-                if not excused:
+                if excused:
+                    state.served_s += self._clock.now() - since  # nor against the queue's deadline
+                else:
                     left_s -= self._clock.now() - since
         waited_s = round(self._clock.now() - began_at) if resumed else self._stage_wait_s
         message = f"no {role} replica was ready within {waited_s:g} s; {self._why_none(role, host)}"

@@ -90,6 +90,19 @@ async def test_an_upload_that_stops_or_trickles_ends_at_its_deadline(
     assert (client.task.exception().status, client.task.exception().code) == (408, "upload_timeout")
 
 
+async def test_compressed_bodies_that_cannot_all_fit_wait_before_they_are_inflated(budget, clock):
+    packed = gzip.compress(bytes(60 * MB))
+    clients = [Client(budget, clock, len(packed), "gzip") for _ in range(40)]
+    for client in clients:
+        client.content.feed_data(packed[:1000])
+    for _ in range(10):
+        await clock.advance(0)
+    assert sum(client.account.held > 0 for client in clients) <= 8
+    for _ in range(2 * int(UPLOAD_TIMEOUT_S)):
+        await clock.advance(1)
+    assert budget.used == 0
+
+
 async def test_a_slow_link_may_take_minutes(budget, clock):
     client = Client(budget, clock, 300 * SLOWEST_BYTES_PER_S)
     for _ in range(300):

@@ -41,7 +41,7 @@ class Restart:
         self.router.remove(Down(Identity("decode-0", 0), "decode", "crashed", "killed by SIGKILL"))
 
     async def wait(self, *, resumed):
-        state = RequestState("a", 0, 0.0, set())
+        self.state = state = RequestState("a", 0, 0.0, set())
         state.resumed = resumed
         task = asyncio.create_task(self.router.ready("decode", state))
         await self.clock.advance(0)
@@ -80,6 +80,7 @@ async def test_successors_that_keep_failing_end_the_wait_with_their_reason():
         assert not resumed.done()
         await restart.run(8, loading=True)
         await restart.run(back_off_s, loading=False, why_down=why)
+    assert restart.state.served_s == 3 * 8
     assert resumed.exception().message.endswith("SIGKILL; decode-0 cannot start: no card")
 
 
