@@ -1,14 +1,16 @@
 """One rank of several: it keeps in step with the others, also when its share of a step fails."""
 
+import time
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import NoReturn, Protocol
+from typing import Any, NoReturn, Protocol
 
 import torch
 from torch import Tensor
 
 from npu.backends.base import Backend
+from npu.distributed.arrivals import Arrivals
 from npu.distributed.process_group import open_process_group
 from npu.distributed.ranks import Collective, OutOfStep, RankError, RankOutOfMemory, Ranks
 from npu.platform.errors import classify, names_memory_fault
@@ -17,6 +19,9 @@ _REPORT_BYTES = 256
 # Gloo sums in a ring, whose 2 (size - 1) hops in a row are all the cost of a small tensor. Up to
 # this size, each rank sends its own to all the others instead, in one hop.
 _ONE_HOP_BYTES = 256 << 10
+# A wait for a card polls, to show how far the card has come. Once the card has stood still for a
+# while the wait blocks, since only that is sure to raise the card's own error.
+_POLL_S, _STILL_S = 50e-6, 1.0
 
 
 class Witness(Protocol):
@@ -43,15 +48,17 @@ class Group(Ranks):
         self._card: Backend | None = None
         self._device = torch.device("cpu")
         self._dtypes = {"all_reduce": torch.float32, "gather": torch.float32}
+        self._arrivals: Arrivals | None = None
         self._reached = 0
-        self._in_step = self._is_unplanned = False
+        self._in_step = self._is_unplanned = self._is_capturing = False
         self._plan: deque[Collective] = deque()
 
     def run_on(self, backend: Backend) -> None:
-        self._card = backend if backend.is_asynchronous else None
         self._device = backend.device
         self._dtypes = {"all_reduce": backend.residual_dtype, "gather": backend.dtype}
-        backend.pace.waiting = self._waiting_for_card
+        if backend.is_asynchronous:
+            self._card, self._arrivals = backend, Arrivals(backend)
+            backend.pace.wait = self._wait_for_card
 
     def connect(self, rendezvous: int) -> None:
         """Waits for all ranks, which have the same memfd."""
@@ -62,6 +69,7 @@ class Group(Ranks):
         collective = Collective("all_reduce", *tensor.shape)
         if tensor.nbytes > _ONE_HOP_BYTES or self._card is not None:
             self._take(collective)
+            self._mark_arrival()
             with self._waiting():
                 self._peers.allreduce([tensor]).wait()
             return
@@ -100,7 +108,11 @@ class Group(Ranks):
         for _ in range(instead_of):
             self._plan.popleft()
         was_in_step, self._in_step, self._is_unplanned = self._in_step, True, True
+        self._is_capturing = not launches
         try:
+            if instead_of and self._arrivals:
+                self._arrivals.before_graph(self._reached)
+                self._reached += instead_of
             yield
         except Exception as error:
             self._raise_memory_fault(error)
@@ -109,6 +121,7 @@ class Group(Ranks):
             raise
         finally:
             self._in_step, self._is_unplanned = was_in_step, False
+            self._is_capturing = False
 
     def all_agree(self, assents: bool) -> bool:
         assert self._card is not None
@@ -151,6 +164,7 @@ class Group(Ranks):
         return list(tensor.new_empty(self.size, *tensor.shape)) if is_needed else []
 
     def _gather(self, tensor: Tensor, parts: list[Tensor]) -> None:
+        self._mark_arrival()
         with self._waiting():
             if self._card is not None:
                 self._peers.allgather([parts], [tensor]).wait()  # older HCCLs have no gather
@@ -160,7 +174,8 @@ class Group(Ranks):
     @contextmanager
     def _waiting(self) -> Iterator[None]:
         self._reached += 1
-        self._witness.reach(self._reached)
+        # A host that is stuck in a launch is behind the cards that have arrived at that collective.
+        self._witness.reach(self._reached - (self._card is not None))
         try:
             yield
         except Exception as error:
@@ -168,15 +183,27 @@ class Group(Ranks):
             self._witness.strand(f"collective {self._reached} broke: {error}")
         self._witness.leave()
 
-    @contextmanager
-    def _waiting_for_card(self) -> Iterator[None]:
+    def _mark_arrival(self) -> None:
+        if self._arrivals and self._is_capturing:
+            self._arrivals.before_captured_collective()
+        elif self._arrivals:
+            self._arrivals.before_collective(self._reached + 1)
+
+    def _wait_for_card(self, event: Any) -> None:
         """A card's collectives are only launched. It is here that a rank waits for the others."""
-        if not self._in_step:
-            yield
+        if not self._in_step or self._arrivals is None:
+            event.synchronize()
             return
-        self._witness.reach(self._reached)
+        shown, since = -1, time.monotonic()
         try:
-            yield
+            while not event.query():
+                if (latest := self._arrivals.latest()) != shown:
+                    self._witness.reach(shown := latest)
+                    since = time.monotonic()
+                elif time.monotonic() - since > _STILL_S:
+                    event.synchronize()
+                    break
+                time.sleep(_POLL_S)
         finally:
             self._witness.leave()
 

@@ -7,7 +7,7 @@ it reports the events that the device has completed.
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 TICK_INTERVAL_S = 0.05
@@ -33,8 +33,8 @@ class Pace:
 
     def __init__(self, tick: Callable[[str], None]) -> None:
         self.tick = tick
-        # Surrounds each wait for the device.
-        self.waiting: Callable[[], AbstractContextManager[object]] = nullcontext
+        # Waits for one of the device's events. A tensor-parallel group has its own way.
+        self.wait: Callable[[Any], object] = lambda event: event.synchronize()
         self._label = "start"
         self._flops_per_tick = 10e9 * TICK_INTERVAL_S  # a slow machine, until one is measured
         self._flops = 0
@@ -140,7 +140,6 @@ class EventPace(Pace):
             if not event.query():
                 if len(self._ahead) <= lead:
                     return
-                with self.waiting():
-                    event.synchronize()
+                self.wait(event)
             self._ahead.popleft()
             self.tick(label)

@@ -1,4 +1,4 @@
-"""A host with two simulated NPUs, for the processes that a test starts."""
+"""A host with simulated NPUs, for the processes that a test starts."""
 
 import json
 import os
@@ -14,9 +14,10 @@ printf '\\tNPU ID : %s\\n\\tHealth : Alarm on %s\\n\\tPCIe Bus Info : 0000:FF:1F
 
 
 class Machine:
-    """`flaws` are WRONG or MISSING, which name an operator, or STALE_GRAPHS, a card."""
+    """`flaws` are WRONG or MISSING, which name an operator, STALE_GRAPHS or BROKEN_CAPTURE,
+    which name a card, or PEAK, in bytes."""
 
-    def __init__(self, folder, version=wheels.VERSIONS[0], **flaws):
+    def __init__(self, folder, version=wheels.VERSIONS[0], cards="4,5", **flaws):
         if reason := wheels.why_missing(version):
             pytest.skip(reason)
         self.folder = folder
@@ -27,13 +28,16 @@ class Machine:
         self.env = {f"SIMULATED_NPU_{name}": value for name, value in own.items()} | {
             "PYTHONPATH": str(Path(__file__).parent),
             "PATH": f"{folder}{os.pathsep}{os.environ['PATH']}",
-            "ASCEND_RT_VISIBLE_DEVICES": "4,5",
+            "ASCEND_RT_VISIBLE_DEVICES": cards,
             "ASCEND_PROCESS_LOG_PATH": str(folder),
             "OMP_NUM_THREADS": "1",
         }
 
     def strike(self, pid, fault):
-        """At its next wait: "hang", "nan" for ever, "read back", or an error with this text."""
+        """At its next wait: "hang", "nan" for ever, "read back", or an error with this text.
+
+        Or, in its next layer, "hang a kernel".
+        """
         (draft := self.folder / "draft").write_text(fault)
         draft.rename(self.folder / f"fault-{pid}")
 

@@ -28,6 +28,9 @@ class Card:
     recording = None
     downloads = []  # noqa: RUF012 - one card to a process
     gives_nan = False
+    # A kernel or a collective never ends, and so nothing that was launched after it does.
+    is_stuck = False
+    on_kernel = None
 
 
 _pinned = weakref.WeakSet()
@@ -132,6 +135,8 @@ def _compute(func, /, *args, **kwargs):
     name = func.overloadpacket.__name__
     if name == _MISSING:
         raise RuntimeError(f"aclnn's {name} is not in libopapi.so, or libopapi.so is not found")
+    if name == "npu_swiglu":
+        Card.on_kernel()
     result = func(*args, **kwargs)
     if name == _WRONG or (Card.gives_nan and name == "npu_rms_norm"):
         tree_leaves(result)[0].mul_(torch.nan if Card.gives_nan else -1)
