@@ -101,9 +101,12 @@ class SupervisorConf(Table, frozen=True):
 class EngineConf(Table, frozen=True):
     kv_cache_mb: Megabytes | None = None
     prefix_cache: bool = True
-    max_batch_tokens: PositiveCount = 512
+    max_batch_tokens: PositiveCount | None = None
     max_sequences: PositiveCount = 256
-    graphs: bool = False
+    graphs: bool = True
+
+    def batch_tokens_on(self, device: str) -> int:
+        return self.max_batch_tokens or (512 if device == "cpu" else 2048)
 
 
 class MemoryConf(Table, frozen=True):

@@ -73,7 +73,7 @@ class EngineCore(Actor):
         limits = Limits(
             args.num_blocks,
             args.model.block_size,
-            engine.max_batch_tokens,
+            engine.batch_tokens_on(args.model.device),
             engine.max_sequences,
             engine.prefix_cache,
         )

@@ -15,11 +15,14 @@ from npu.distributed.group import Group, share_threads
 from npu.distributed.ranks import ALONE, RankError, Ranks
 from npu.distributed.shard import Shard
 from npu.runner.language import LanguageRunner
-from supervisor.ipc.messages import Stranded
+from supervisor.ipc.messages import SaveState, Stranded
 from supervisor.runtime.actor import CannotStart
 from supervisor.runtime.context import Context
 
 log = logging.getLogger(__name__)
+
+# The saved state while graphs are captured. A failed capture can leave a card unusable.
+_CAPTURING = b"capturing graphs"
 
 
 class ModelWorker:
@@ -30,6 +33,10 @@ class ModelWorker:
         self._context = context
         self._args = args
         self.worker = context.worker("model")
+        self._has_graphs = args.engine.graphs and args.decodes and args.model.device != "cpu"
+        if context.saved_state == _CAPTURING:
+            log.warning("an earlier start ended while it captured graphs, so decoding is eager")
+            self._has_graphs = False
         self.ranks: Ranks = ALONE
         if args.size > 1:
             witness = self.worker.witness(lambda cause: context.tell_supervisor(Stranded(cause)))
@@ -41,16 +48,14 @@ class ModelWorker:
         def load() -> LanguageRunner:
             if args.size > 1:
                 share_threads(args.size)
-            engine = args.engine
+            tokens = args.engine.batch_tokens_on(args.model.device)
             return LanguageRunner(
                 args.model,
                 num_blocks=args.num_blocks + 1,  # the last is for `require_sound`
                 tick=tick,
                 ranks=self.ranks,
                 card=args.card or 0,
-                steps=Steps(
-                    engine.max_batch_tokens, engine.max_sequences, engine.graphs and args.decodes
-                ),
+                steps=Steps(tokens, args.engine.max_sequences, self._has_graphs),
             )
 
         try:
@@ -72,13 +77,19 @@ class ModelWorker:
         """All ranks do so together."""
         try:
             await self.worker.run(self.runner.warm_up, self._context.warming_up)
+            self._save_if_capturing(_CAPTURING)
             await self.worker.run(self.runner.capture_graphs, self._context.compiling)
+            self._save_if_capturing(b"")
         except ModelError as error:
             raise CannotStart(str(error)) from None
         except RankError:
             await asyncio.Future()  # that rank crashes with its own error, and takes this along
         tokens = self._args.num_blocks * self._args.model.block_size
         log.info("%s; KV for %d tokens", self.runner.description, tokens)
+
+    def _save_if_capturing(self, state: bytes) -> None:
+        if self._has_graphs:
+            self._context.tell_supervisor(SaveState(state))
 
 
 def _head_slices(args: EngineArgs) -> list[HeadSlice]:

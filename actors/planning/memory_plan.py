@@ -140,7 +140,7 @@ def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need
         yield Need(f"encoder-{index}", "encoder", total, activations, head_room), mapped
     for role in engine_sizes(conf):
         engine, shards = conf.engine_for(role), _shards(conf, model, role)
-        batch = engine.max_batch_tokens, engine.max_sequences
+        batch = engine.batch_tokens_on(model.device), engine.max_sequences
         for index in range(conf.stages[role].replicas):
             names = worker_names(f"{role}-{index}", len(shards))
             for name, shard in zip(names, shards, strict=True):

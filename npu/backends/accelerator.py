@@ -6,6 +6,7 @@ are `out`. `pages` is contiguous [2, blocks, block_size, kv_heads, page_width], 
 starts as zeros, but what lies beyond a sequence's last key may be anything, even NaN.
 """
 
+import logging
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, groupby
@@ -24,6 +25,8 @@ from npu.runner.progress import EventPace
 from npu.sampling.device import DeviceSampler
 from npu.sampling.sampler import Sampler
 
+log = logging.getLogger(__name__)
+
 # What the self-test checks where it is overridden, and replaces with this class's if it fails.
 OPERATORS = (
     "rms_norm",
@@ -41,6 +44,9 @@ OPERATORS = (
     "store_kv",
     "prepare",
 )
+
+# The allocator's share of the head-room that the plan leaves each worker. The driver has the rest.
+_UNPLANNED_BYTES = 1 << 30
 
 Product = Callable[[Tensor], Tensor]
 
@@ -228,7 +234,24 @@ class Accelerator(Backend):
         return DeviceSampler(self)
 
     def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
+        if self.device.type != "cpu":
+            self.runtime.empty_cache()  # of what loading has left behind
+            self.runtime.reset_peak_memory_stats()
         largest()
+
+    def check_peak(self, planned_bytes: int) -> None:
+        if self.device.type == "cpu":
+            return
+        peak = self.runtime.max_memory_reserved()
+        figures = f"a peak of {peak >> 20:,} MB, of {planned_bytes >> 20:,} planned"
+        self.description += f"; {figures}"
+        if peak > planned_bytes + _UNPLANNED_BYTES:
+            log.warning(
+                "the warm-up exceeded the memory plan on %s, with %s; if steps run out of memory, "
+                "lower memory.fraction or engine.max_batch_tokens",
+                self.device,
+                figures,
+            )
 
     # Between the host and the device.
 

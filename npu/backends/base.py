@@ -174,6 +174,9 @@ class Backend(ABC):
         """Another fused form, to try before plain torch if the operator fails its self-test."""
         return None
 
+    def check_peak(self, planned_bytes: int) -> None:  # noqa: B027 - the CPU's is not measured
+        """Compares the most memory that was in use since the warm-up began with the plan's."""
+
     def turn(self, turn: TimeSlice) -> AbstractContextManager[None]:
         """Around a step, for a device whose workers do best one at a time. A tick may then wait."""
         return nullcontext()

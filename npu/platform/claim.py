@@ -10,7 +10,7 @@ from importlib import import_module
 import torch
 
 from npu.platform.cards import nearby_cpus
-from npu.platform.kinds import KINDS
+from npu.platform.kinds import KINDS, Kind
 
 log = logging.getLogger(__name__)
 
@@ -28,6 +28,7 @@ def claim(kind: str, card: int, need_bytes: int, tick: Callable[[str], None]) ->
     tick(f"opening {name}")
     _stay_near(name)  # first, so that the runtime's threads and pinned memory begin there
     torch.set_num_threads(min(torch.get_num_threads(), _HOST_THREADS))
+    _set_environment(KINDS[kind])
     import_module(KINDS[kind].extension)
     runtime = torch.get_device_module(kind)
     runtime.set_device(card)
@@ -51,6 +52,16 @@ def wait_for_memory(
         has_waited = True
         tick(f"waiting for the memory of {name}")
         time.sleep(_POLL_S)
+
+
+def _set_environment(kind: Kind) -> None:
+    """The runtime reads these when it first uses a card."""
+    for name, value in kind.env:
+        os.environ.setdefault(name, value)
+    for name, unsafe, value, why in kind.unsafe_env:
+        if os.environ.get(name) == unsafe:
+            log.info("%s is set to %s in place of %s, since %s", name, value, unsafe, why)
+            os.environ[name] = value
 
 
 def _stay_near(name: str) -> None:

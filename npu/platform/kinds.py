@@ -36,6 +36,11 @@ class Kind:
     # The head sizes that its attention takes. Others are padded, though never to the first.
     head_dims: tuple[int, ...] = ()
 
+    # Defaults for a worker's environment.
+    env: tuple[tuple[str, str], ...] = ()
+    # Values that a worker replaces: (the variable, the value, its replacement, why).
+    unsafe_env: tuple[tuple[str, str, str, str], ...] = ()
+
     def page_width(self, head_dim: int) -> int:
         """How wide a head is in the KV cache."""
         wider = (size for size in self.head_dims[1:] if size > head_dim)
@@ -66,6 +71,10 @@ KINDS = {
         logs=("ASCEND_PROCESS_LOG_PATH", "~/ascend/log", "debug/plog/plog-{pid}_*.log"),
         # The documents list 128 and 192. CANN also takes 64, which is not worth padding to.
         head_dims=(64, 128, 192),
+        env=(("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True"),),
+        unsafe_env=(
+            ("TASK_QUEUE_ENABLE", "2", "1", "it rules out graphs and the self-test's fallbacks"),
+        ),
     ),
     "cuda": Kind(
         extension="torch.cuda",

@@ -138,7 +138,7 @@ class DecodeGraphs(Graphs):
 
     def capture(self, compare: Compare) -> None:
         backend = self._backend
-        if not self._sizes or not self._ranks.all_agree(backend.has_graphs):
+        if not self._ranks.all_agree(bool(self._sizes) and backend.has_graphs):
             return
         try:
             # The largest first, so that the others fit in the memory that it leaves to the pool.

@@ -47,6 +47,8 @@ class LanguageRunner:
         self._kv_heads = shard.kv_heads
         need = footprint.language_weights(spec, shard).total
         need += num_blocks * footprint.kv_block_bytes(spec, shard)
+        limits = (self._steps.max_tokens, self._steps.max_sequences)
+        self._planned_bytes = need + footprint.language_activations(spec, shard, *limits)
         with self._guard:
             shapes = Shapes.of_shard(spec, shard)
             opened = self._backend = open_tested(spec, backend, card, shapes, need, tick)
@@ -82,6 +84,7 @@ class LanguageRunner:
                 device = self._backend.device
                 finding = Finding("the decode graph", explain(error, device))
                 act_on(finding, device, self._spec.on_self_test_failure)
+            self._backend.check_peak(self._planned_bytes)
 
     def step(self, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
         """One forward pass, and a token for each chunk that has `sampling`, in order.

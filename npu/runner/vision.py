@@ -90,12 +90,17 @@ class VisionRunner:
             self._tower = build_tower(spec, weights, self._backend)
             weights.finish()
         self.watch = weights.watch
-        self.description = self._backend.description
+        self._planned_bytes = need
+
+    @property
+    def description(self) -> str:
+        return self._backend.description
 
     def warm_up(self) -> None:
         """Touches every weight. Then it measures a CPU, or gives a card the largest image."""
         self.try_blank()
         self._backend.warm_up(calibrate=self._calibrate, largest=self._try_largest)
+        self._backend.check_peak(self._planned_bytes)
 
     def try_blank(self, rows: int = 1, columns: int = 1) -> memoryview:
         """The embeddings of a grey image with so many rows and columns of them."""

@@ -64,7 +64,7 @@ def machine(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ascend(machine, tmp_path_factory):
     folder = qwen2_5_vl(tmp_path_factory.mktemp("qwen"))
-    settings = ("model.device=npu", "model.on_self_test_failure=refuse", "engine.graphs=true")
+    settings = ("model.device=npu", "model.on_self_test_failure=refuse")
     cards = ("encoder.devices=[[0]]", "prefill.devices=[[0]]", "decode.devices=[[1]]")
     with serve(folder, folder, *settings, *cards, PIXELS, env=machine.env) as served:
         yield served
@@ -89,36 +89,65 @@ async def test_ascend_2_7_1_serves_gptq_over_hccl_without_the_operators_that_fai
     machine = Machine(tmp_path, "2.7.1", WRONG="npu_swiglu", MISSING="npu_rotary_mul")
     quantized, floats = write_gptq(qwen2(tmp_path / "source"), tmp_path, desc_act=True)
     settings = ("model.device=npu", "prefill.replicas=0", "decode.tensor_parallel=2")
-    with serve(quantized, floats, *settings, "engine.graphs=true", env=machine.env) as served:
+    with serve(quantized, floats, *settings, env=machine.env) as served:
         server = served.server
         assert "swiglu failed its self-test on npu:1: it is off by" in server.log()
-        assert "; plain torch for swiglu, rotate; decode graphs;" in server.log()
+        assert "; plain torch for swiglu, rotate; decode graphs; a peak" in server.log()
         machine.has_replayed(pid(server, "decode-0.rank-1"))
         await ask_several(served, session)
         assert machine.has_replayed(pid(server, "decode-0.rank-1"))
 
         before = restarts(server)
         machine.strike(pid(server, "decode-0.rank-1"), "NPU out of memory. Tried to allocate 2 GiB")
-        assert (await send(session, server, chat())).error == "device_error"
         await served.ask(session, STORY)
+        assert "RankOutOfMemory" in server.log()
         assert restarts(server) == before
 
 
 async def test_ascend_ranks_all_decode_eagerly_if_ones_graph_is_wrong(tmp_path, session):
     machine, folder = Machine(tmp_path, STALE_GRAPHS="1"), qwen2(tmp_path / "model")
     settings = ("model.device=npu", "prefill.replicas=0", "decode.tensor_parallel=2")
-    with serve(folder, folder, *settings, "engine.graphs=true", env=machine.env) as served:
+    with serve(folder, folder, *settings, env=machine.env) as served:
         assert served.server.log().count("the decode graph failed its self-test") == 2
         machine.has_replayed(pid(served.server, "decode-0.rank-0"))
         await served.ask(session, STORY)
         assert not machine.has_replayed(pid(served.server, "decode-0.rank-0"))
 
 
+async def test_ascend_decodes_eagerly_after_a_capture_that_ended_the_worker(tmp_path, session):
+    machine = Machine(tmp_path, BROKEN_CAPTURE="0", PEAK=str(3 << 30))
+    folder, env = qwen2(tmp_path / "model"), machine.env | {"TASK_QUEUE_ENABLE": "2"}
+    with serve(folder, folder, "model.device=npu", "prefill.replicas=0", env=env) as served:
+        await served.ask(session, STORY)
+        decode, log = served.server.actors()["decode-0"], served.server.log()
+        assert decode["restarts"] == 1 and "107027" in decode["last_exit"]["detail"]
+        assert "so decoding is eager" in log and not machine.has_replayed(decode["pid"])
+        assert "TASK_QUEUE_ENABLE is set to 1 in place of 2" in log
+        assert "the warm-up exceeded the memory plan on npu:0, with a peak of 3,072 MB" in log
+
+
+async def test_ascend_names_the_one_rank_of_four_whose_kernel_hangs(tmp_path, session):
+    """It hangs inside a decode graph, and every host has launched equally far."""
+    machine, folder = Machine(tmp_path, cards="0,1,2,3"), qwen2(tmp_path / "model")
+    settings = ("model.device=npu", "prefill.replicas=0", "decode.tensor_parallel=4")
+    with serve(folder, folder, *settings, "engine.max_sequences=1", env=machine.env) as served:
+        server = served.server
+        machine.has_replayed(leader := pid(server, "decode-0.rank-0"))
+        stream = send(session, server, chat(tokens=400))
+        await until(lambda: machine.has_replayed(leader))
+        machine.strike(pid(server, "decode-0.rank-2"), "hang a kernel")
+        outcome = await stream
+        assert outcome.error == "actor_hung" and "decode-0.rank-2" in outcome.error_message
+        assert "equally far" not in outcome.error_message
+
+
 @pytest.mark.parametrize("actor", ["encoder-0", "prefill-0", "decode-0"])
 async def test_ascend_survives_a_refused_allocation(ascend, machine, session, actor):
     server, before = ascend.server, restarts(ascend.server)
     machine.strike(pid(server, actor), "NPU out of memory. Tried to allocate 2.00 GiB")
-    assert (await send(session, server, chat(None, picture()))).error == "device_error"
+    outcome = await send(session, server, chat(None, picture()))
+    # A prompt is tried again in smaller steps. An image and a copy of KV are not.
+    assert outcome.error == (None if actor == "prefill-0" else "device_error")
     await succeeds(session, server, chat(None, picture()))
     assert restarts(server) == before
 

@@ -5,7 +5,6 @@ until it does not, or else left to plain torch. An eager step is bound by the ho
 layer takes ten: operators read strided views of `qkv`, and their results are not copied.
 """
 
-import os
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate, groupby
@@ -240,8 +239,6 @@ class AscendBackend(Accelerator):
     def _record(self, graph: object, work: Callable[[], object]) -> None:
         """If a capture fails to begin or to end, torch_npu stays in its mode for capturing, and
         eager attention would then wait for an event that never comes."""
-        if os.environ.get("TASK_QUEUE_ENABLE") == "2":
-            raise RuntimeError("torch_npu captures no graph while TASK_QUEUE_ENABLE is 2")
         capturing = self.runtime.graph(graph, pool=self._pool, auto_dispatch_capture=True)
         failure, self._is_capturing = None, True
         try:

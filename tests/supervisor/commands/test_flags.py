@@ -38,7 +38,7 @@ def conf_of(line):
         ("-tp 4", ["prefill.tensor_parallel=4", "decode.tensor_parallel=4"]),
         ("--gpu-memory-utilization 0.8", ["memory.fraction=0.8"]),
         ("--max-num-seqs 8 --seed 0", ["engine.max_sequences=8", "api.seed=0"]),
-        ("--set engine.graphs=true --enforce-eager", []),
+        ("--set engine.graphs=true --enforce-eager", ["engine.graphs=false"]),
         ("--no-enable-prefix-caching", ["engine.prefix_cache=false"]),
         ("--set engine.prefix_cache=false --enable-prefix-caching", []),
         ("""--limit-mm-per-prompt '{"image": 4, "video": 0}'""", ["api.max_images=4"]),

@@ -179,13 +179,10 @@ def test_float32_is_refused_with_the_dtypes_that_work(version):
 
 
 @pytest.mark.parametrize("broken", ["__enter__", "__exit__"])
-def test_no_eager_step_follows_a_capture_that_was_left_open(backend, monkeypatch, broken):
+def test_no_eager_step_follows_a_capture_that_was_left_open(backend, broken):
     backend.runtime = MagicMock()
     with pytest.raises(ZeroDivisionError):
         backend.capture(lambda: 1 / 0)
     getattr(backend.runtime.graph.return_value, broken).side_effect = RuntimeError("107027")
     with pytest.raises(DeviceFault, match="cannot be captured on cpu: 107027"):
-        backend.capture(Mock())
-    monkeypatch.setenv("TASK_QUEUE_ENABLE", "2")
-    with pytest.raises(RuntimeError, match="TASK_QUEUE_ENABLE"):
         backend.capture(Mock())
