@@ -20,10 +20,10 @@ def open_device(kind: str) -> torch.device:
     return torch.device("cpu") if kind == "cpu" else claim(kind, 0, 0, lambda label: None)
 
 
-def copy_bytes_per_s(device: torch.device, shrink: int = 1) -> float:
+def copy_bytes_per_s(device: torch.device, shrink: int) -> float:
     """Of a large copy, which reads every byte and writes it."""
     source, target = torch.rand(2, _COPY_BYTES // 4 // shrink**2, device=device)
-    return 2 * source.nbytes / _best_seconds(lambda: target.copy_(source)[0])
+    return 2 * int(source.nbytes) / _best_seconds(lambda: target.copy_(source)[0])
 
 
 def product_flops_per_s(device: torch.device, dtype: torch.dtype, shrink: int) -> float:
