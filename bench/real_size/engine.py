@@ -1,0 +1,110 @@
+"""The real engine actors, with a runner that loads no weights and records each step."""
+
+import os
+import time
+from collections import deque
+from functools import partial
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+import msgspec
+import torch
+from torch import Tensor
+
+from actors.args import EngineArgs
+from actors.engine_core.actor import EngineCore
+from actors.engine_core.parallel.follower import Follower
+from bench.real_size.operators import launches_at_attention
+from bench.real_size.runtime import Collectives, Event
+from bench.real_size.shared import FOLDER_VARIABLE, Ring, RingPeers, StepRecord
+from bench.real_size.tensors import Rank
+from npu.batch import Batch, SampledToken
+from npu.config.spec import ModelSpec
+from npu.runner.language import LanguageRunner, StepHandle
+from npu.weights.loader import Checkpoint
+from supervisor.runtime.context import Context
+
+# From the leader's launch of a step until a follower has its order.
+ORDER_S = 200e-6
+
+
+class _NoWeights(Checkpoint):
+    def _open(self) -> dict[str, Any]:
+        return {}
+
+    def _check(self, name: str, shape: tuple[int, ...], dtypes: Any) -> torch.dtype:
+        return self._dtype
+
+    def _block(self, name: str, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
+        return torch.empty(len(rows), len(columns), dtype=dtype, device="meta")
+
+
+class TimedRunner(LanguageRunner):
+    def __init__(self, args: EngineArgs, spec: ModelSpec, **options: Any) -> None:
+        super().__init__(spec, **options)
+        folder, role = Path(os.environ[FOLDER_VARIABLE]), "decode" if args.decodes else "prefill"
+        Rank.card.peers = RingPeers(folder, role, args.rank, args.size)
+        # A group polls while it waits, which is waiting and not the step's work.
+        self._backend.pace.wait = Event.synchronize
+        self._orders, self._launched = Ring(folder / f"{role}.orders"), 0
+        self._log = None if args.rank else (folder / f"{role}.steps").open("ab", buffering=0)
+        self._running: deque[Batch] = deque()
+        self._launches_per_layer = 0
+
+    def warm_up(self) -> None:
+        super().warm_up()  # its last step is an eager one of as many sequences as may decode
+        self._launches_per_layer = launches_at_attention[1] - launches_at_attention[0]
+
+    def launch(self, batch: Batch) -> StepHandle:
+        with Rank.clock as now:
+            if self._ranks.rank:
+                Rank.clock.wait_until(self._orders.read(self._launched)[0] + ORDER_S)
+            else:
+                self._orders.write(self._launched, now)
+            self._launched += 1
+            self._running.append(batch)
+        return super().launch(batch)
+
+    def collect(self, handle: StepHandle) -> list[list[SampledToken]]:
+        tokens = super().collect(handle)
+        with Rank.clock:
+            batch = self._running.popleft()
+            record = StepRecord(
+                time.monotonic(),
+                len(batch.slots),
+                batch.rows - len(batch.slots),
+                batch.draws > 0,
+                Rank.clock.host_s,
+                Rank.card.launches,
+                *Event.latest,
+                self._launches_per_layer,
+            )
+            if self._log is not None:
+                self._log.write(msgspec.json.encode(record) + b"\n")
+        return tokens
+
+
+def _use_stand_ins(args: EngineArgs) -> None:
+    """For the life of this worker's process."""
+    stand_ins = {
+        "actors.engine_core.model_worker.LanguageRunner": partial(TimedRunner, args),
+        "npu.runner.language.Checkpoint": _NoWeights,
+        "npu.distributed.group.open_process_group": Collectives,
+        "npu.backends.opening.self_test": lambda *_: (),
+        "npu.runner.kv_cache.KVCache.check_round_trip": lambda _: None,
+    }
+    for name, stand_in in stand_ins.items():
+        patch(name, stand_in).start()
+
+
+class TimedLeader(EngineCore):
+    def __init__(self, context: Context, args: EngineArgs) -> None:
+        _use_stand_ins(args)
+        super().__init__(context, args)
+
+
+class TimedFollower(Follower):
+    def __init__(self, context: Context, args: EngineArgs) -> None:
+        _use_stand_ins(args)
+        super().__init__(context, args)
