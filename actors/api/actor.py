@@ -2,19 +2,20 @@
 
 import asyncio
 
+from actors.api.generation.pipeline import Pipeline
+from actors.api.generation.preprocess import Preprocessor
 from actors.api.health.audit import Auditor
 from actors.api.health.blame import Blame
-from actors.api.health.model_guard import wait_for_pinned_files
 from actors.api.health.supervisor_watch import SupervisorWatch
 from actors.api.http.app import make_app
+from actors.api.http.model_guard import wait_for_pinned_files
+from actors.api.http.recording import recording
 from actors.api.http.routes import Routes
 from actors.api.http.server import Runner
 from actors.api.inputs.model_rules import ModelRules
-from actors.api.inputs.preprocess import Preprocessor
 from actors.api.inputs.tokenizer.chat import ChatTokenizer, TokenizerError
 from actors.api.lifecycle.admission import Admission
 from actors.api.lifecycle.attempt import Replica
-from actors.api.lifecycle.pipeline import Pipeline
 from actors.api.lifecycle.request_state import RequestState
 from actors.api.memory.allocator import map_large_blocks_separately
 from actors.api.memory.budget import MB, MemoryBudget
@@ -87,7 +88,7 @@ class Api(Actor):
             self._budget,
         )
         runner = Runner(
-            make_app(args.api, routes.table(), self._request_stats.record), context.tick
+            make_app(args.api, routes.table(), recording(self._request_stats)), context.tick
         )
         self._draining.watch(runner)
         assert context.listener is not None

@@ -1,4 +1,4 @@
-"""The errors that a client can get, in OpenAI's shape."""
+"""The errors that a client can get. Each dialect writes them in its own shape."""
 
 from actors.messages import Failed
 
@@ -20,15 +20,6 @@ class ApiError(Exception):
         self.code = code
         self.param = param
 
-    def body(self) -> dict[str, dict[str, str | None]]:
-        if self.status == 429:
-            kind = "rate_limit_error"
-        else:
-            kind = "server_error" if self.status >= 500 else "invalid_request_error"
-        return {
-            "error": {"message": self.message, "type": kind, "code": self.code, "param": self.param}
-        }
-
 
 class Fault(ApiError):
     """The server is to blame, so the request is worth sending again."""
@@ -37,3 +28,11 @@ class Fault(ApiError):
         super().__init__(503, failed.message, code=failed.code)
         self.store_down = failed.store_down
         self.actor = failed.actor
+
+
+def invalid(param: str, words: str) -> ApiError:
+    return ApiError(400, f"{param} {words}", param=param)
+
+
+def unsupported(param: str, words: str) -> ApiError:
+    return ApiError(400, f"{param} {words}", code="unsupported_parameter", param=param)

@@ -12,6 +12,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from actors.api.errors import ApiError
 from actors.api.http.auth import ApiAuth
+from actors.api.http.dialects import error_body_at
 from conf.schema import ApiConf
 from supervisor.telemetry.logs import about
 
@@ -89,7 +90,7 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.writer.output_size and request.transport is not None:
             request.transport.abort()  # too late for a status line
     note_error(request, error)
-    response = json_response(error.body(), error.status, error.retry_after_s)
+    response = json_response(error_body_at(request.path, error), error.status, error.retry_after_s)
     if allowed is not None:
         response.headers[hdrs.ALLOW] = allowed
     return response

@@ -6,15 +6,14 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, TypeVar
 
-import msgspec
 from aiohttp import web
 
+from actors.api.dialect import Response
 from actors.api.errors import ApiError
+from actors.api.generation.choices import Choices
 from actors.api.http.app import note_error
-from actors.api.lifecycle.choices import Choices
-from actors.api.lifecycle.output import OutputDelta
 from actors.api.memory.budget import MemoryAccount
-from actors.api.openai.response.base import Response
+from actors.api.outputs.delta import OutputDelta
 from supervisor.runtime.clock import AwakeClock
 
 # The status line waits this long for the first token, so that an early failure is an HTTP error.
@@ -50,24 +49,20 @@ class Delivery:
     async def whole(self, generation: Generation) -> web.StreamResponse:
         await generation
         response, usage = self._response, self._choices.usage()
-        first, *others = self._batches([each.take(last=True) for each in self._choices.answers])
+        batches = list(self._batches([each.take(last=True) for each in self._choices.answers]))
         http = web.StreamResponse(headers={"Content-Type": "application/json"})
         self._watch(WRITE_TIMEOUT_S)
         try:
-            if not others:
-                body = await self._render(partial(response.whole, usage=usage), first)
-                http.content_length = len(body)
-                await http.prepare(self._request)
-                await self._finish(http, body)
-                return http
-            await http.prepare(self._request)
-            before, closing = response.around_choices(usage)
-            for batch in (first, *others):
-                await self._write(http, before)
-                await self._write(http, await self._render(response.whole_choices, batch))
+            for index, batch in enumerate(batches):
+                first, last = index == 0, index == len(batches) - 1
+                render = partial(response.whole, usage=usage, first=first, last=last)
+                data = await self._render(render, batch)
+                if first:
+                    http.content_length = len(data) if last else None
+                    await http.prepare(self._request)
+                await (self._finish if last else self._write)(http, data)
+                del data
                 self._sent(batch)
-                before = b","
-            await self._finish(http, closing)
             return http
         finally:
             self._unwatch()
@@ -97,9 +92,9 @@ class Delivery:
                 if self._choices.unfinished:
                     await self._write_chunks(http, last=False)
                 if self._clock.now() - self._written_at >= KEEP_ALIVE_S:
-                    await self._write(http, b": keep-alive\n\n")
+                    await self._write(http, self._response.keep_alive())
                 await changed.wait()
-            await self._finish(http, _events([*await self._end_choices(http, task), b"[DONE]"]))
+            await self._finish(http, await self._end_choices(http, task))
             return http
         finally:
             self._unwatch()
@@ -109,18 +104,15 @@ class Delivery:
     async def _write_chunks(self, http: web.StreamResponse, *, last: bool) -> None:
         answers, response = self._choices.answers, self._response
         pieces = (each.take(last=last) for each in answers if last or each.has_text_to_send)
-        usage = self._choices.usage() if response.options.continuous_usage else None
-
-        def events(batch: list[OutputDelta]) -> bytes:
-            return _events(response.chunks(batch, usage))
-
+        usage = self._choices.usage() if response.needs_usage else None
+        events = partial(response.events, usage=usage)
         for batch in list(self._batches(pieces)):  # all are taken now, to agree with the usage
             if data := await self._render(events, batch):
                 await self._write(http, data)
             self._sent(batch)
 
-    async def _end_choices(self, http: web.StreamResponse, task: asyncio.Task[None]) -> list[bytes]:
-        """Writes the rest of each choice, and returns the error or the usage that follows.
+    async def _end_choices(self, http: web.StreamResponse, task: asyncio.Task[None]) -> bytes:
+        """Writes the rest of each choice, and returns the events that end the stream.
 
         No choice has a finish reason until all have, since a failed request has none.
         """
@@ -129,11 +121,9 @@ class Delivery:
         except ApiError as error:
             note_error(self._request, error)
             await self._write_chunks(http, last=False)
-            return [msgspec.json.encode(error.body())]
+            return self._response.failure(error)
         await self._write_chunks(http, last=True)
-        if self._response.options.include_usage:
-            return [self._response.usage_chunk(self._choices.usage())]
-        return []
+        return self._response.closing(self._choices.usage())
 
     def _batches(self, pieces: Iterable[OutputDelta]) -> Iterator[list[OutputDelta]]:
         batch: list[OutputDelta] = []
@@ -200,7 +190,3 @@ async def send_json(
         if request.transport is not None:
             request.transport.abort()
     return http
-
-
-def _events(chunks: list[bytes]) -> bytes:
-    return b"data: %b\n\n" % b"\n\ndata: ".join(chunks) if chunks else b""

@@ -4,28 +4,34 @@ import asyncio
 import time
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
+from functools import partial
 
 import msgspec
 from aiohttp import web
 
+from actors.api.dialect import Dialect
 from actors.api.errors import ApiError
+from actors.api.generation.choices import Choices
+from actors.api.generation.pipeline import Pipeline
+from actors.api.generation.preprocess import Plan, Preprocessor
 from actors.api.health.supervisor_watch import SupervisorWatch
 from actors.api.http.app import error_of, json_response, request_id
 from actors.api.http.auth import tenant_of
 from actors.api.http.delivery import Delivery, send_json
+from actors.api.http.dialects import DIALECTS
+from actors.api.http.recording import ENTRY
 from actors.api.http.upload import Upload
-from actors.api.inputs.preprocess import Plan, Preprocessor, Reader
 from actors.api.lifecycle.admission import Admission
 from actors.api.lifecycle.attempt import Attempt, new_attempt
-from actors.api.lifecycle.choices import Choices
-from actors.api.lifecycle.pipeline import Pipeline
 from actors.api.lifecycle.request_state import RequestState
 from actors.api.memory.allocator import GarbageCollection
 from actors.api.memory.budget import MemoryAccount, MemoryBudget
 from actors.api.memory.footprint import request_bytes
+from actors.api.openai.errors import error_body
+from actors.api.openai.request.tokenize import parse_detokenize, parse_tokenize
 from actors.api.routing.router import Router
 from actors.api.telemetry.metrics import CONTENT_TYPE, Metrics
-from actors.api.telemetry.request_stats import CHAT, COMPLETIONS, ENTRY, RequestStats
+from actors.api.telemetry.request_stats import RequestStats
 from actors.args import ApiArgs
 from supervisor.runtime.context import Context
 
@@ -47,6 +53,7 @@ class Routes:
         self._context = context
         self._args = args
         self._preprocessor = preprocessor
+        self._model = preprocessor.model
         self._admission = admission
         self._router = router
         self._pipeline = pipeline
@@ -59,10 +66,9 @@ class Routes:
 
     def table(self) -> list[web.RouteDef]:
         return [
-            web.post(CHAT, self._chat),
-            web.post(COMPLETIONS, self._completions),
+            *(web.post(path, partial(self._generate, each)) for path, each in DIALECTS.items()),
             web.get("/v1/models", self._models),
-            web.get("/v1/models/{id:.+}", self._model),  # a hub id has a slash
+            web.get("/v1/models/{id:.+}", self._model_card),  # a hub id has a slash
             web.post("/tokenize", self._tokenize),
             web.post("/detokenize", self._detokenize),
             web.get("/tokenizer_info", self._tokenizer_info),
@@ -83,18 +89,12 @@ class Routes:
             return ApiError(503, message, code="stage_unavailable")
         return None
 
-    async def _chat(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, self._preprocessor.chat)
-
-    async def _completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, self._preprocessor.completion)
-
-    async def _generate(self, request: web.Request, read: Reader) -> web.StreamResponse:
+    async def _generate(self, dialect: Dialect, request: web.Request) -> web.StreamResponse:
         entry = request[ENTRY]
         with self._admit(request) as first:
             entry.requests = [first]
             async with new_attempt(first) as attempt:
-                plan = await self._plan(request, first, read)
+                plan = await self._plan(request, first, dialect)
                 if self._context.faults.take("drop"):
                     await attempt.next()  # nothing will come
             response, options = plan.response, plan.response.options
@@ -105,7 +105,7 @@ class Routes:
                 entry.requests,
                 plan.queries,
                 options,
-                self._preprocessor.tokenizer.vocabulary,
+                self._model.tokenizer.vocabulary,
                 self._request_stats.token,
                 continues_prompt=plan.continues_prompt,
             )
@@ -113,10 +113,10 @@ class Routes:
             deliver = delivery.stream if options.stream else delivery.whole
             return await deliver(choices.generate(self._pipeline))
 
-    async def _plan(self, request: web.Request, state: RequestState, read: Reader) -> Plan:
+    async def _plan(self, request: web.Request, state: RequestState, dialect: Dialect) -> Plan:
         """The body is freed on return, and the request pays for what it keeps instead."""
         size = len(body := await self._body(request, state))
-        plan = await read(state, body)
+        plan = await self._preprocessor.plan(state, body, dialect)
         del body
         kept = request_bytes(plan.queries, size, decoded=state.memory.held - size)
         with state.waiting_here("memory in the API"):
@@ -135,9 +135,11 @@ class Routes:
 
     async def _tokens(self, request: web.Request, attempt: Attempt) -> bytes:
         state = attempt.request
-        prompt, spelled = await self._preprocessor.tokenize(state, await self._body(request, state))
+        prompt, spelled = await self._preprocessor.tokenize(
+            state, await self._body(request, state), parse_tokenize
+        )
         tokens, _ = await self._pipeline.lay_out(attempt, prompt)
-        pieces = self._preprocessor.tokenizer.vocabulary.pieces
+        pieces = self._model.tokenizer.vocabulary.pieces
         with state.waiting_here("its tokens to be spelled"):
             return msgspec.json.encode(
                 {
@@ -149,7 +151,7 @@ class Routes:
             )
 
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
-        detokenize = self._preprocessor.detokenize
+        detokenize = partial(self._preprocessor.detokenize, parse=parse_detokenize)
         with self._admit(request) as state:
             async with new_attempt(state):
                 answer = msgspec.json.encode(
@@ -158,15 +160,13 @@ class Routes:
             return await send_json(request, answer, state.memory, self._context.clock)
 
     async def _tokenizer_info(self, request: web.Request) -> web.Response:
-        return json_response(
-            self._preprocessor.tokenizer.info | {"max_model_len": self._args.max_len}
-        )
+        return json_response(self._model.tokenizer.info | {"max_model_len": self._args.max_len})
 
     async def _models(self, request: web.Request) -> web.Response:
         return json_response({"object": "list", "data": list(map(self._card, self._args.names))})
 
-    async def _model(self, request: web.Request) -> web.Response:
-        return json_response(self._card(self._preprocessor.model_name(request.match_info["id"])))
+    async def _model_card(self, request: web.Request) -> web.Response:
+        return json_response(self._card(self._model.name(request.match_info["id"])))
 
     async def _health(self, request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
@@ -178,7 +178,7 @@ class Routes:
         degraded = self._router.degraded()
         if (error := self.not_ready()) is None:
             return json_response({"ready": True, "degraded": degraded})
-        body = {"ready": False, "degraded": degraded, **error.body()}
+        body = {"ready": False, "degraded": degraded, **error_body(error)}
         return json_response(body, 503, self._router.retry_after_s())
 
     @contextmanager

@@ -11,7 +11,7 @@ from aiohttp import hdrs, web
 from actors.api.errors import ApiError
 from actors.api.memory.budget import MemoryAccount
 from actors.api.memory.footprint import DECODING_COPIES
-from actors.api.openai.request.body import MAX_BODY_BYTES
+from actors.api.parsing.body import MAX_BODY_BYTES
 from supervisor.runtime.clock import AwakeClock
 
 PIECE_BYTES = 2**15

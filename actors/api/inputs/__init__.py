@@ -1,1 +1,1 @@
-"""Turns a parsed request into tokens, images and a grammar."""
+"""A request in terms that all dialects share, and how it becomes tokens, images and a grammar."""

@@ -1,5 +1,7 @@
 """What the served model decides about a request: its bounds, and its own defaults."""
 
+import reprlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Annotated, Self
@@ -7,6 +9,7 @@ from typing import Annotated, Self
 import msgspec
 from msgspec import Meta
 
+from actors.api.errors import invalid
 from npu.config.config_file import convert, read_json
 from npu.config.spec import ModelSpec
 from npu.models.resolution import Resolution
@@ -44,6 +47,16 @@ class ModelRules:
         """Raises ModelError if generation_config.json cannot be used."""
         resolution = model.vision.resolution if model.vision else None
         return cls(model.text.vocab, resolution, _read_defaults(Path(model.folder)), max_images)
+
+
+def check_tokens(tokens: Sequence[int], rules: ModelRules, param: str) -> None:
+    if tokens and not (min(tokens) >= 0 and max(tokens) < rules.vocab):
+        at = next(i for i, token in enumerate(tokens) if not 0 <= token < rules.vocab)
+        raise no_such_token(param, f"{reprlib.repr(tokens[at])} at position {at}", rules)
+
+
+def no_such_token(param: str, what: str, rules: ModelRules) -> Exception:
+    return invalid(param, f"has {what}, but the model's token ids are 0 to {rules.vocab - 1}")
 
 
 def _read_defaults(folder: Path) -> Defaults:

@@ -3,10 +3,9 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-from actors.api.errors import ApiError
+from actors.api.errors import ApiError, invalid
+from actors.api.inputs.messages import MAX_IMAGES, Message, RequestImage
 from actors.api.inputs.tiff import DamagedTiff, is_tiff, split_pages
-from actors.api.openai.request.body import invalid
-from actors.api.openai.request.chat_messages import MAX_IMAGES, Message, RequestImage
 
 
 def may_have_pages(images: Sequence[RequestImage]) -> bool:

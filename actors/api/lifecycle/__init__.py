@@ -1,1 +1,1 @@
-"""A request from its admission to its last token."""
+"""The state of a request: its admission, its attempts and its timeline."""

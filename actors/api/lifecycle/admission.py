@@ -8,7 +8,7 @@ from contextlib import contextmanager
 
 from actors.api.errors import ApiError
 from actors.api.lifecycle.request_state import RequestState
-from actors.api.telemetry.timeline import Timeline
+from actors.api.lifecycle.timeline import Timeline
 from conf.schema import ApiConf
 from supervisor.runtime.clock import AwakeClock
 

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 import msgspec
 
 from actors.api.errors import ApiError, Fault
+from actors.api.lifecycle.prefix_key import History
 from actors.api.lifecycle.request_state import RequestState
-from actors.api.routing.policies import History
 from actors.messages import (
     Abort,
     Collected,

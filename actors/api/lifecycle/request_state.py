@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from actors.api.errors import ApiError
+from actors.api.lifecycle.timeline import Timeline
 from actors.api.memory.budget import MemoryAccount
-from actors.api.telemetry.timeline import Timeline
 from actors.messages import Isolation
 from supervisor.ipc.messages import Identity
 

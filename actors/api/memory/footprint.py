@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from actors.api.lifecycle.query import Query
-from actors.api.openai.request.body import MAX_JSON_VALUES
+from actors.api.inputs.query import Query
+from actors.api.parsing.body import MAX_JSON_VALUES
 
 # A data URL exists as a string, as the slice after its header, and as the bytes that it encodes.
 DECODING_COPIES = 3

@@ -1,1 +1,1 @@
-"""OpenAI's API: its requests and its responses."""
+"""OpenAI's chat and completions APIs, with vLLM's additions."""

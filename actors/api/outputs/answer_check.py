@@ -7,10 +7,9 @@ from typing import Self, TypeGuard
 
 from actors.api.inputs.grammar.constraint import Calls, Constraint, FinishedAnswer, Function, Json
 from actors.api.inputs.grammar.json_schema import may_need_check
-from actors.api.outputs.tool_calls import ToolCallStream
+from actors.api.outputs.tool_calls import CallParser
 
 Validate = Callable[[FinishedAnswer], Awaitable[None]]
-CallParser = Callable[[], ToolCallStream]
 
 
 @dataclass(frozen=True, slots=True)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-from actors.api.lifecycle.output import OutputDelta
+from actors.api.outputs.delta import OutputDelta
 from actors.api.outputs.tool_calls import ToolCallDelta, ToolCallStream
 
 MessageEnd = Literal["stop", "length", "tool_calls"]

@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from actors.api.openai.request.body import json_excess
+from actors.api.parsing.body import json_excess
 
 # Templates write the history's values with Python's str(), and models learn that spelling.
 _PYTHON_LITERALS = {"True": "true", "False": "false", "None": "null"}

@@ -17,6 +17,7 @@ import secrets
 from collections.abc import Callable, Generator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from itertools import groupby
 from typing import TypeVar
 
@@ -325,3 +326,13 @@ class ToolCallStream:
 
 def _quoted(text: str) -> str:
     return msgspec.json.encode(text).decode()
+
+
+CallParser = Callable[[], ToolCallStream]
+
+
+def call_parser(tools: Tools | None, format: ToolFormat) -> CallParser | None:
+    """What makes a parser for each answer. None if the model may call nothing."""
+    if tools is None or tools.choice == "none":
+        return None
+    return partial(ToolCallStream, tools, format)

@@ -8,8 +8,9 @@ from contextlib import suppress
 
 from actors.api.errors import Fault
 from actors.api.lifecycle.attempt import Replica
+from actors.api.lifecycle.prefix_key import PrefixKey
 from actors.api.lifecycle.request_state import RequestState
-from actors.api.routing.policies import PrefixKey, RoutingPolicy
+from actors.api.routing.policies import RoutingPolicy
 from actors.args import ApiArgs
 from actors.messages import Failed
 from supervisor.ipc.messages import Census, Down, Identity

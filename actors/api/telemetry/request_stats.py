@@ -7,22 +7,16 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
-
 from actors.api.errors import ApiError
-from actors.api.http.app import error_of, request_id
-from actors.api.lifecycle.choices import Choices
-from actors.api.lifecycle.output import ChoiceOutput
+from actors.api.generation.choices import Choices
+from actors.api.generation.output import ChoiceOutput
 from actors.api.lifecycle.request_state import RequestState
+from actors.api.lifecycle.timeline import PHASES
 from actors.api.telemetry.histogram import Histogram
-from actors.api.telemetry.timeline import PHASES
 from actors.messages import FaultCode, FinishReason
 from supervisor.telemetry.logs import about
 
 log = logging.getLogger(__name__)
-
-CHAT, COMPLETIONS = "/v1/chat/completions", "/v1/completions"
 
 # These are there from the start, since a rate over a series misses the step that creates it.
 _SERVER_CODES = (
@@ -59,9 +53,6 @@ class Entry:
     choices: Choices | None = None
 
 
-ENTRY = web.RequestKey("entry", Entry)
-
-
 class RequestStats:
     """Nothing that a client wrote goes into the log, apart from its request id."""
 
@@ -93,17 +84,6 @@ class RequestStats:
             "first_token_us": round(self.first_token_s.sum * 1e6),
         }
 
-    @web.middleware
-    async def record(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Goes around every other middleware, to see a refusal of the key too."""
-        if request.method != "POST" or request.path not in (CHAT, COMPLETIONS):
-            return await handler(request)
-        request[ENTRY] = Entry(request_id(request), request.path)
-        try:
-            return await handler(request)
-        finally:
-            self._close(request.pop(ENTRY), error_of(request))
-
     def token(self, state: RequestState, answer: ChoiceOutput) -> None:
         """Counts as `usage` does, so that the totals are the sums of what clients were told."""
         now = time.monotonic()
@@ -118,7 +98,7 @@ class RequestStats:
             self.prompt_tokens += length
             self.cached_tokens += min(state.cached_tokens, length)
 
-    def _close(self, entry: Entry, error: ApiError | None) -> None:
+    def close(self, entry: Entry, error: ApiError | None) -> None:
         """With no error and no complete answers, its client has left."""
         now, answers = time.monotonic(), entry.choices.answers if entry.choices else []
         complete = error is None and bool(answers) and all(each.finish_reason for each in answers)

@@ -3,13 +3,13 @@
 import asyncio
 from types import SimpleNamespace
 
+from actors.api.generation.pipeline import Pipeline
 from actors.api.health.audit import Auditor
 from actors.api.health.quarantine import Quarantine
+from actors.api.inputs.query import Prompt, Query
+from actors.api.inputs.request import Length
 from actors.api.lifecycle.attempt import Replica
-from actors.api.lifecycle.pipeline import Pipeline
-from actors.api.lifecycle.query import Prompt, Query
 from actors.api.lifecycle.request_state import RequestState
-from actors.api.openai.request.options import Length
 from actors.api.routing.router import Router
 from actors.messages import Reserved, Token, Tokens
 from conf.schema import ApiConf, RouterConf, SupervisorConf

@@ -10,7 +10,7 @@ from typing import Any
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
 
-from actors.api.errors import ApiError
+from actors.api.errors import ApiError, invalid
 from actors.api.inputs.grammar.constraint import (
     Calls,
     Choice,
@@ -24,7 +24,6 @@ from actors.api.inputs.grammar.constraint import (
 from actors.api.inputs.grammar.explain import explain
 from actors.api.inputs.grammar.json_schema import Schema, SchemaError, prepare
 from actors.api.inputs.reasoning import CLOSE_TAG, OPEN_TAG
-from actors.api.openai.request.body import invalid
 from actors.grammar_tokens import LIMITS
 
 # What may stand between two JSON tokens, besides nothing. A model that loves blanks pays for each.

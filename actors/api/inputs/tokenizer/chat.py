@@ -4,17 +4,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import TypeVar, cast
 
-from actors.api.errors import ApiError
+from actors.api.errors import ApiError, invalid
+from actors.api.inputs.messages import Message
 from actors.api.inputs.reasoning import CLOSE_TAG, ReasoningFormat, ThinkBlock
+from actors.api.inputs.request import ChatRequest
 from actors.api.inputs.tokenizer.chat_template import ChatTemplate
 from actors.api.inputs.tokenizer.control_tokens import IMAGE, ControlTokens
 from actors.api.inputs.tokenizer.files import TokenizerError, TokenizerFiles
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
 from actors.api.inputs.tools.format import ToolFormat
 from actors.api.inputs.tools.prompt import adapt_messages
-from actors.api.openai.request.body import invalid
-from actors.api.openai.request.chat import ChatRequest
-from actors.api.openai.request.chat_messages import Message
 
 __all__ = ["ChatTokenizer", "TokenizerError"]
 

@@ -13,11 +13,10 @@ from jinja2 import ext, nodes
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
-from actors.api.errors import ApiError
+from actors.api.errors import ApiError, invalid
+from actors.api.inputs.messages import ImagePart, Message, TextPart
 from actors.api.inputs.tokenizer.files import TokenizerError
 from actors.api.inputs.tools.format import ToolFormat
-from actors.api.openai.request.body import invalid
-from actors.api.openai.request.chat_messages import ImagePart, Message, TextPart
 
 _PROBE = "vigilprobe"
 # For each role, the shortest conversation in which a strict template allows it.

@@ -2,17 +2,15 @@
 
 import re
 import reprlib
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
 import msgspec
-from msgspec import Meta, Raw, Struct
 
+from actors.api.errors import invalid
 from actors.api.inputs.grammar.constraint import Calls, Constraint, Function
 from actors.api.inputs.tools.format import ToolFormat
-from actors.api.openai.request.body import decode, invalid
-from actors.api.openai.request.raw_fields import NULL, convert, read_field
-from actors.api.openai.request.unsupported import unsupported
 
 MAX_TOOLS = 256
 MAX_TOOLS_BYTES = 4 * 2**20
@@ -48,49 +46,43 @@ class Tools:
         return self.choice in ("required", "named")
 
 
-# The fields as they are sent.
+class ToolOffer:
+    """Collects the tools of a request as its dialect reads them. Its methods raise ApiError."""
 
+    def __init__(self) -> None:
+        self._tools: dict[str, Tool] = {}
+        self._definitions: list[dict[str, Any]] = []
 
-class _Fields(Struct):
-    tools: Raw = NULL
-    tool_choice: Raw = NULL
-    parallel_tool_calls: bool | None = None
+    def add(self, function: dict[str, Any], name_param: str, schema_param: str) -> None:
+        """`function` has the fields of OpenAI's, which is the form that chat templates read."""
+        name = function["name"]
+        if not _NAME.fullmatch(name):
+            words = f"1 to {MAX_NAME_LENGTH} characters, with no quote, backslash or control"
+            raise invalid(name_param, f"must be {words}")
+        if name in self._tools:
+            raise invalid(name_param, f"is {name!r}, like an earlier tool's")
+        if len(self._tools) == MAX_TOOLS:
+            raise invalid(name_param, f"is one tool too many: a request may have {MAX_TOOLS}")
+        schema = msgspec.json.encode(function.get("parameters") or {}).decode()
+        self._tools[name] = Tool(Function(schema_param, name, schema), bool(function.get("strict")))
+        given = {key: value for key, value in function.items() if value is not None}
+        self._definitions.append({"type": "function", "function": given})
 
-    def read(self, name: str, shape: Any) -> Any:
-        return read_field(getattr(self, name), shape, name, MAX_TOOLS_BYTES)
-
-
-class _Function(Struct):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class _AllowedTools(Struct):
-    mode: Literal["auto", "required"]
-    tools: Annotated[list[dict[str, Any]], Meta(min_length=1, max_length=MAX_TOOLS)]
-
-
-_Sent = Annotated[list[dict[str, Any]], Meta(max_length=MAX_TOOLS)]
-_DECODER = msgspec.json.Decoder(_Fields, strict=False)
-
-
-def parse_tools(body: bytes) -> Tools | None:
-    """None if the request has no tools. `body` comes from `clean_body`. Pure; raises ApiError."""
-    fields = decode(body, _DECODER)
-    sent: list[dict[str, Any]] = fields.read("tools", _Sent) or []
-    tools: dict[str, Tool] = {}
-    for index, each in enumerate(sent):
-        tool = _tool(each, f"tools[{index}]")
-        if tools.setdefault(name := tool.function.name, tool) is not tool:
-            raise invalid(f"tools[{index}].function.name", f"is {name!r}, like an earlier tool's")
-
-    choice, allowed = _choose(fields.read("tool_choice", str | dict[str, Any]), tools)
-    parallel = fields.parallel_tool_calls is not False and choice != "named"
-    if not tools:
+    def choose(
+        self, choice: ToolChoice, among: Mapping[str, str] | None = None, *, parallel: bool
+    ) -> Tools | None:
+        """None if there are no tools. `among` maps each field that narrows the choice to a name."""
+        allowed = {} if choice == "none" else self._tools
+        if among is not None:
+            for param, name in among.items():
+                if name not in self._tools:
+                    raise invalid(param, f"is {reprlib.repr(name)}, which is not among the tools")
+            allowed = {name: self._tools[name] for name in among.values()}
+        if self._tools:
+            return Tools(self._definitions, choice, allowed, parallel and choice != "named")
+        if choice == "required":
+            raise invalid("tool_choice", "is required, but the request has no tools")
         return None
-    return Tools([_definition(each) for each in sent], choice, allowed, parallel)
 
 
 def tool_constraint(
@@ -121,60 +113,3 @@ def tool_constraint(
         separator=format.separator,
         otherwise=None if tools.forced else answer or "prose",
     )
-
-
-def _function(sent: dict[str, Any], param: str) -> _Function:
-    if sent.get("type") not in (None, "function"):
-        words = f"is {reprlib.repr(sent['type'])}; only function tools are supported"
-        raise unsupported(f"{param}.type", words)
-    if sent.get("function") is None:
-        raise invalid(f"{param}.function", "is required")
-    return convert(sent["function"], _Function, f"{param}.function")
-
-
-def _tool(sent: dict[str, Any], param: str) -> Tool:
-    function = _function(sent, param)
-    if not _NAME.fullmatch(function.name):
-        words = f"must be 1 to {MAX_NAME_LENGTH} characters, with no quote, backslash or control"
-        raise invalid(f"{param}.function.name", words)
-    schema = msgspec.json.encode(function.parameters or {}).decode()
-    return Tool(
-        Function(f"{param}.function.parameters", function.name, schema), bool(function.strict)
-    )
-
-
-def _definition(sent: dict[str, Any]) -> dict[str, Any]:
-    function = {key: value for key, value in sent["function"].items() if value is not None}
-    return {"type": "function", "function": function}
-
-
-def _choose(
-    sent: str | dict[str, Any] | None, tools: dict[str, Tool]
-) -> tuple[ToolChoice, dict[str, Tool]]:
-    def pick(reference: dict[str, Any], param: str) -> dict[str, Tool]:
-        name = _function(reference, param).name
-        if name not in tools:
-            words = f"is {reprlib.repr(name)}, which is not among the tools"
-            raise invalid(f"{param}.function.name", words)
-        return {name: tools[name]}
-
-    match sent:
-        case None | "auto":
-            return "auto", tools
-        case "none":
-            return "none", {}
-        case "required":
-            if not tools:
-                raise invalid("tool_choice", "is required, but the request has no tools")
-            return "required", tools
-        case dict() if sent.get("type") == "allowed_tools":
-            param = "tool_choice.allowed_tools"
-            subset = convert(sent.get("allowed_tools"), _AllowedTools, param)
-            allowed: dict[str, Tool] = {}
-            for index, reference in enumerate(subset.tools):
-                allowed |= pick(reference, f"{param}.tools[{index}]")
-            return subset.mode, allowed
-        case dict():
-            return "named", pick(sent, "tool_choice")
-    words = f"must be none, auto, required or a function, not {reprlib.repr(sent)}"
-    raise invalid("tool_choice", words)

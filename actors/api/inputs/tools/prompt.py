@@ -4,9 +4,9 @@ import json
 from collections.abc import Iterator, Sequence
 from itertools import groupby
 
+from actors.api.inputs.messages import ImagePart, Message, TextPart
 from actors.api.inputs.tools.format import HERMES_TAGS, ToolFormat
 from actors.api.inputs.tools.offer import Tools
-from actors.api.openai.request.chat_messages import ImagePart, Message, TextPart
 
 _Content = str | list[TextPart | ImagePart]
 

@@ -1,51 +1,30 @@
 """The body of POST /v1/chat/completions."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import msgspec
 
-from actors.api.errors import ApiError
-from actors.api.inputs.grammar.constraint import Constraint, parse_constraint
+from actors.api.errors import ApiError, invalid
 from actors.api.inputs.model_rules import ModelRules
 from actors.api.inputs.reasoning import Effort, ReasoningOptions
-from actors.api.inputs.tools.offer import Tools, parse_tools
-from actors.api.openai.request.body import clean_body, decode, invalid, whole
-from actors.api.openai.request.chat_messages import (
-    Conversation,
-    Message,
-    RemoteImage,
-    RequestImage,
-    SentMessages,
-)
+from actors.api.inputs.request import ChatRequest
+from actors.api.openai.request.chat_messages import ChatConversation, SentMessages
+from actors.api.openai.request.constraint import parse_constraint
 from actors.api.openai.request.options import (
     MAX_OUTPUT_TOKENS,
     MAX_TOP_LOGPROBS,
     Number,
-    Options,
     SentOptions,
     read_options,
 )
-from actors.api.openai.request.raw_fields import NULL, read_field
+from actors.api.openai.request.tools import parse_tools
 from actors.api.openai.request.unsupported import NOT_IN_CHAT
+from actors.api.parsing.body import clean_body, decode, whole
+from actors.api.parsing.raw_fields import NULL, read_field
 from npu.models.resolution import Resolution
 from npu.multimodal.options import OptionError
 
 MAX_KWARGS_BYTES = 64 * 2**10
-
-
-@dataclass(frozen=True, slots=True)
-class ChatRequest:
-    options: Options
-    messages: list[Message]
-    images: list[RequestImage | RemoteImage]  # one for each image part, in order
-    resolution: Resolution | None  # None is the model's own
-    tools: Tools | None
-    constraint: Constraint | None
-    reasoning: ReasoningOptions
-    template_variables: dict[str, Any]
-    add_generation_prompt: bool
-    continue_final_message: bool
 
 
 class _Body(SentOptions):
@@ -75,7 +54,7 @@ def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
     options = read_options(sent, rules, top_logprobs=top_logprobs if sent.logprobs else None)
     if sent.continue_final_message and sent.add_generation_prompt:
         raise invalid("continue_final_message", "and add_generation_prompt cannot both be true")
-    conversation = Conversation(sent.messages, rules.max_images)
+    conversation = ChatConversation(sent.messages, rules.max_images)
     return ChatRequest(
         options=options,
         messages=conversation.messages,

@@ -1,24 +1,21 @@
 """A chat's messages, from the form that clients send to the form that templates read."""
 
-import re
 import reprlib
-from contextlib import suppress
-from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal, NotRequired, TypedDict
+from typing import Annotated, Any
 
-import msgspec
 from msgspec import Meta, Struct
 
-from actors.api.errors import ApiError
-from actors.api.openai.request.body import invalid, json_excess
-from actors.api.openai.request.data_url import decode_data_url
-from actors.api.openai.request.unsupported import unsupported
-
-MAX_MESSAGES = 16_384
-MAX_PARTS_PER_MESSAGE = 16_384
-MAX_IMAGES = 256  # unless api.max_images is set
-# Of all tool calls in the history. Each is JSON in a string, which the body's limits do not see.
-MAX_ARGUMENT_BYTES = 8 * 2**20
+from actors.api.errors import invalid, unsupported
+from actors.api.inputs.messages import (
+    MAX_MESSAGES,
+    MAX_PARTS_PER_MESSAGE,
+    Conversation,
+    ImagePart,
+    Message,
+    TextPart,
+    ToolCall,
+    is_low_detail,
+)
 
 _ROLES = {
     "system": "system",
@@ -28,56 +25,6 @@ _ROLES = {
     "tool": "tool",
 }
 _UNSUPPORTED_PARTS = ("input_audio", "audio_url", "video_url", "video", "file", "image_embeds")
-_DETAILS = ("auto", "low", "high", "original")
-_HTTP = re.compile(r"\s*https?://", re.IGNORECASE)
-
-
-class TextPart(TypedDict):
-    type: Literal["text"]
-    text: str
-
-
-class ImagePart(TypedDict):
-    type: Literal["image"]
-
-
-class FunctionCall(TypedDict):
-    name: str
-    arguments: dict[str, Any]
-
-
-class ToolCall(TypedDict):
-    id: str
-    type: Literal["function"]
-    function: FunctionCall
-
-
-class Message(TypedDict):
-    role: str
-    content: str | list[TextPart | ImagePart]
-    name: NotRequired[str]
-    # The same text under both names, since templates differ in which they read.
-    reasoning: NotRequired[str]
-    reasoning_content: NotRequired[str]
-    tool_calls: NotRequired[list[ToolCall]]
-    tool_call_id: NotRequired[str]
-
-
-@dataclass(frozen=True, slots=True)
-class RequestImage:
-    data: bytes = field(repr=False)  # still compressed, and not yet known to be an image
-    param: str  # the field to name in an error about it
-    low_detail: bool = False
-
-
-@dataclass(frozen=True, slots=True)
-class RemoteImage:
-    url: str
-    param: str
-    low_detail: bool = False
-
-
-# As they are sent.
 
 
 class _ImageUrl(Struct, gc=False):
@@ -125,14 +72,11 @@ class _Message(Struct, gc=False):
 SentMessages = Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
 
 
-class Conversation:
+class ChatConversation(Conversation):
     """Raises ApiError for the first field that is wrong. Slow on large images."""
 
     def __init__(self, sent: SentMessages, max_images: int | None) -> None:
-        self._max_images = MAX_IMAGES if max_images is None else max_images
-        # One for each image part, in order.
-        self.images: list[RequestImage | RemoteImage] = []
-        self._argument_bytes = 0
+        super().__init__(max_images)
         self.messages = [self._message(each, f"messages[{i}]") for i, each in enumerate(sent)]
 
     def _message(self, sent: _Message, param: str) -> Message:
@@ -180,11 +124,9 @@ class Conversation:
             case _Part(type="text", text=str(text)) | _Part(type="refusal", refusal=str(text)):
                 return TextPart(type="text", text=text)
             case _Part(type="image_url", image_url=_ImageUrl() | str() as image):
-                if len(self.images) == self._max_images:
-                    most = f"a request may have {self._max_images} (api.max_images)"
-                    raise invalid(param, f"is one image too many: {most}")
-                self.images.append(_image(image, f"{param}.image_url"))
-                return ImagePart(type="image")
+                url = _ImageUrl(image) if isinstance(image, str) else image
+                low = is_low_detail(url.detail, f"{param}.image_url.detail")
+                return self.image(url.url, param, f"{param}.image_url.url", low_detail=low)
             case _Part(type="text" | "refusal" | "image_url"):
                 raise invalid(f"{param}.{sent.type}", "is required")
         param = f"{param}.type"
@@ -197,41 +139,5 @@ class Conversation:
             raise unsupported(f"{param}.type", "must be function")
         if sent.function is None:
             raise invalid(f"{param}.function", "is required")
-        arguments = sent.function.arguments
-        if isinstance(arguments, str):
-            arguments = self._parse(arguments, f"{param}.function.arguments")
-        function = FunctionCall(name=sent.function.name, arguments=arguments or {})
-        return ToolCall(id=sent.id or "", type="function", function=function)
-
-    def _parse(self, text: str, param: str) -> dict[str, Any] | None:
-        """Templates need an object, but a model may write anything and a limit may cut it short.
-
-        Such text is shown whole. Repairing it would show the model a call that it never made.
-        """
-        arguments = text.encode()
-        self._argument_bytes += len(arguments)
-        if self._argument_bytes > MAX_ARGUMENT_BYTES:
-            raise invalid(param, f"takes all arguments past {MAX_ARGUMENT_BYTES:,} bytes")
-        if json_excess(arguments) is None:
-            with suppress(msgspec.DecodeError):
-                return _ARGUMENTS.decode(arguments.strip() or b"null")
-        return {"invalid_json": text}
-
-
-_ARGUMENTS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(
-    dict[str, Any] | None
-)
-
-
-def _image(sent: _ImageUrl | str, param: str) -> RequestImage | RemoteImage:
-    url, detail = (sent, None) if isinstance(sent, str) else (sent.url, sent.detail)
-    detail = (detail or "auto").lower()
-    if detail not in _DETAILS:
-        raise invalid(f"{param}.detail", f"must be auto, low or high, not {reprlib.repr(detail)}")
-    param = f"{param}.url"
-    if _HTTP.match(url):
-        return RemoteImage(url, param, detail == "low")
-    try:
-        return RequestImage(decode_data_url(url), param, detail == "low")
-    except ValueError as error:
-        raise ApiError(400, f"{param} {error}", code="invalid_image_url", param=param) from None
+        name, arguments = sent.function.name, sent.function.arguments
+        return self.tool_call(sent.id, name, arguments, f"{param}.function.arguments")

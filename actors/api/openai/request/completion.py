@@ -1,34 +1,17 @@
 """The body of POST /v1/completions."""
 
-from dataclasses import dataclass
-
 import msgspec
 
-from actors.api.inputs.grammar.constraint import Constraint, parse_constraint
-from actors.api.inputs.model_rules import ModelRules
-from actors.api.openai.request.body import clean_body, decode, invalid, whole
-from actors.api.openai.request.options import (
-    MAX_TOP_LOGPROBS,
-    Number,
-    Options,
-    SentOptions,
-    check_tokens,
-    read_options,
-)
+from actors.api.errors import invalid
+from actors.api.inputs.model_rules import ModelRules, check_tokens
+from actors.api.inputs.request import CompletionRequest, prompt_param
+from actors.api.openai.request.constraint import parse_constraint
+from actors.api.openai.request.options import MAX_TOP_LOGPROBS, Number, SentOptions, read_options
 from actors.api.openai.request.unsupported import NOT_IN_COMPLETIONS
+from actors.api.parsing.body import clean_body, decode, whole
 
 MAX_CHOICES = 1024
 _DEFAULT_TOKENS = 16  # OpenAI's, on this route alone
-
-
-@dataclass(frozen=True, slots=True)
-class CompletionRequest:
-    options: Options
-    # Each is a text, or token ids that the model has.
-    prompts: list[str | list[int]]
-    add_special_tokens: bool
-    echo: bool
-    constraint: Constraint | None
 
 
 class _Body(SentOptions):
@@ -66,10 +49,6 @@ def parse_completion(body: bytes, rules: ModelRules) -> CompletionRequest:
         echo=bool(sent.echo),
         constraint=parse_constraint(body),
     )
-
-
-def prompt_param(index: int, count: int) -> str:
-    return "prompt" if count == 1 else f"prompt[{index}]"
 
 
 def _prompts(sent: str | list[int | str | list[int]]) -> list[str | list[int]]:

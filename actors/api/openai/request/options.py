@@ -2,15 +2,21 @@
 
 import re
 import reprlib
-from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 
-from actors.api.inputs.model_rules import ModelRules, Probability, RepetitionPenalty, Temperature
-from actors.api.openai.request.body import invalid, whole
-from actors.api.openai.request.unsupported import unsupported
+from actors.api.errors import invalid, unsupported
+from actors.api.inputs.model_rules import (
+    ModelRules,
+    Probability,
+    RepetitionPenalty,
+    Temperature,
+    check_tokens,
+    no_such_token,
+)
+from actors.api.inputs.request import Length, Options
+from actors.api.parsing.body import whole
 from npu.batch import Sampling
 
 MAX_N = 128
@@ -34,38 +40,6 @@ _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Biases = Annotated[
     dict[str, Annotated[float, Meta(ge=-100, le=100)] | None], Meta(max_length=MAX_LOGIT_BIASES)
 ]
-
-
-@dataclass(frozen=True, slots=True)
-class Length:
-    """How long an answer may be."""
-
-    min_tokens: int = 0
-    # What the client asked for, which has to fit in the context.
-    max_tokens: int | None = None
-    # Otherwise it gets this many, or as many as fit.
-    default_tokens: int | None = None
-    param: str = "max_tokens"
-
-
-@dataclass(frozen=True, slots=True)
-class Options:
-    model: str | None
-    n: int
-    sampling: Sampling  # each choice gets a seed of its own in this
-    seed: int | None
-    length: Length
-    stop: tuple[str, ...]
-    stop_tokens: tuple[int, ...]
-    ignore_eos: bool
-    include_stop: bool
-    skip_special_tokens: bool
-    logprobs: bool
-    stream: bool
-    include_usage: bool
-    continuous_usage: bool
-    priority: int = 0  # a lower number is served earlier, as in vLLM
-    cache_salt: str | None = None
 
 
 class _StreamOptions(Struct):
@@ -142,12 +116,6 @@ def read_options(
     )
 
 
-def check_tokens(tokens: Sequence[int], rules: ModelRules, param: str) -> None:
-    if tokens and not (min(tokens) >= 0 and max(tokens) < rules.vocab):
-        at = next(i for i, token in enumerate(tokens) if not 0 <= token < rules.vocab)
-        raise _no_such_token(param, f"{reprlib.repr(tokens[at])} at position {at}", rules)
-
-
 def _sampling(sent: SentOptions, rules: ModelRules, top_logprobs: int) -> Sampling:
     defaults = rules.defaults
     temperature = _given(sent.temperature, defaults.temperature if defaults.do_sample else 0.0)
@@ -169,7 +137,7 @@ def _sampling(sent: SentOptions, rules: ModelRules, top_logprobs: int) -> Sampli
 def _logit_bias(sent: dict[str, float | None], rules: ModelRules) -> dict[int, float]:
     for key in sent:
         if not re.fullmatch(r"[0-9]{1,10}", key) or int(key) >= rules.vocab:
-            raise _no_such_token("logit_bias", f"the key {reprlib.repr(key)}", rules)
+            raise no_such_token("logit_bias", f"the key {reprlib.repr(key)}", rules)
     return {int(key): bias for key, bias in sent.items() if bias}
 
 
@@ -182,10 +150,6 @@ def _length(sent: SentOptions, fewest_tokens: int, default_tokens: int | None) -
     if max_tokens is not None and min_tokens > max_tokens:
         raise invalid("min_tokens", f"is {min_tokens}, which is more than {param}, {max_tokens}")
     return Length(min_tokens, max_tokens, default_tokens and max(default_tokens, min_tokens), param)
-
-
-def _no_such_token(param: str, what: str, rules: ModelRules) -> Exception:
-    return invalid(param, f"has {what}, but the model's token ids are 0 to {rules.vocab - 1}")
 
 
 def _given(value: T | None, default: T) -> T:

@@ -1,26 +1,13 @@
 """The bodies of POST /tokenize and POST /detokenize, as vLLM takes them."""
 
-from dataclasses import dataclass
-
 import msgspec
 
-from actors.api.inputs.model_rules import ModelRules
-from actors.api.openai.request.body import clean_body, decode, invalid
-from actors.api.openai.request.chat import ChatRequest, parse_chat
-from actors.api.openai.request.options import ModelName, check_tokens
-
-
-@dataclass(frozen=True, slots=True)
-class TokenizeRequest:
-    model: str | None
-    content: str | ChatRequest
-    add_special_tokens: bool
-    return_token_strs: bool
-
-
-class DetokenizeRequest(msgspec.Struct, frozen=True):
-    tokens: list[int]
-    model: ModelName | None = None
+from actors.api.errors import invalid
+from actors.api.inputs.model_rules import ModelRules, check_tokens
+from actors.api.inputs.request import DetokenizeRequest, TokenizeRequest
+from actors.api.openai.request.chat import parse_chat
+from actors.api.openai.request.options import ModelName
+from actors.api.parsing.body import clean_body, decode
 
 
 class _Body(msgspec.Struct):
@@ -31,8 +18,13 @@ class _Body(msgspec.Struct):
     return_token_strs: bool | None = None
 
 
+class _Tokens(msgspec.Struct):
+    tokens: list[int]
+    model: ModelName | None = None
+
+
 _TOKENIZE = msgspec.json.Decoder(_Body, strict=False)
-_DETOKENIZE = msgspec.json.Decoder(DetokenizeRequest)
+_DETOKENIZE = msgspec.json.Decoder(_Tokens)
 
 
 def parse_tokenize(body: bytes, rules: ModelRules) -> TokenizeRequest:
@@ -50,6 +42,6 @@ def parse_tokenize(body: bytes, rules: ModelRules) -> TokenizeRequest:
 
 def parse_detokenize(body: bytes, rules: ModelRules) -> DetokenizeRequest:
     """Returns the request or raises ApiError, whatever the bytes."""
-    request = decode(clean_body(body), _DETOKENIZE)
-    check_tokens(request.tokens, rules, "tokens")
-    return request
+    sent = decode(clean_body(body), _DETOKENIZE)
+    check_tokens(sent.tokens, rules, "tokens")
+    return DetokenizeRequest(sent.model, sent.tokens)

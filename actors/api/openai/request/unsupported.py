@@ -6,8 +6,8 @@ neutral. Pure hints, such as user and prediction, are not listed here; docs/api.
 
 import msgspec
 
-from actors.api.errors import ApiError
-from actors.api.openai.request.raw_fields import NULL
+from actors.api.errors import unsupported
+from actors.api.parsing.raw_fields import NULL
 
 _LONGEST_NEUTRAL_BYTES = 1024
 
@@ -76,10 +76,6 @@ NOT_IN_COMPLETIONS = Unsupported(
         "tool_choice": ("none", "auto"),
     }
 )
-
-
-def unsupported(param: str, words: str) -> ApiError:
-    return ApiError(400, f"{param} {words}", code="unsupported_parameter", param=param)
 
 
 def _is_neutral(raw: msgspec.Raw, neutral: tuple[object, ...]) -> bool:

@@ -2,75 +2,59 @@
 
 import time
 import uuid
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import ClassVar
 
 import msgspec
 
-from actors.api.lifecycle.output import OutputDelta
-from actors.api.openai.request.options import Options
+from actors.api.dialect import Json, Response
+from actors.api.errors import ApiError
+from actors.api.inputs.request import Options
+from actors.api.openai.errors import error_body
+from actors.api.outputs.delta import OutputDelta, Usage
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
-Json = dict[str, object]
+_DONE = b"[DONE]"
 
 
-@dataclass(frozen=True, slots=True)
-class Usage:
-    prompt_tokens: int
-    completion_tokens: int
-    # Of the prompt's: those that came from the prefix cache, and those that stand for images.
-    cached_tokens: int = 0
-    image_tokens: int = 0
-    # Of the completion's. None unless the model may reason.
-    reasoning_tokens: int | None = None
-
-    def json(self) -> Json:
-        details = {"cached_tokens": self.cached_tokens}
-        if self.image_tokens:
-            details["image_tokens"] = self.image_tokens
-        usage: Json = {
-            "prompt_tokens": self.prompt_tokens,
-            "completion_tokens": self.completion_tokens,
-            "total_tokens": self.prompt_tokens + self.completion_tokens,
-            "prompt_tokens_details": details,
-        }
-        if self.reasoning_tokens is not None:
-            usage["completion_tokens_details"] = {"reasoning_tokens": self.reasoning_tokens}
-        return usage
-
-
-class Response(ABC):
-    """Takes each choice's pieces in order, from one thread at a time."""
+class ChoicesResponse(Response):
+    """An answer with a list of choices. It takes each choice's pieces in order."""
 
     id_prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
     def __init__(self, model: str, options: Options) -> None:
-        self.options = options
-        self._head = {
-            "id": f"{self.id_prefix}-{uuid.uuid4().hex}",
-            "created": int(time.time()),
-            "model": model,
-        }
+        super().__init__(f"{self.id_prefix}-{uuid.uuid4().hex}", options)
+        self._head = {"id": self.id, "created": int(time.time()), "model": model}
         # All that stands before a chunk's choice.
         self._opening = self._encode(self.chunk_object, choices=[]).removesuffix(b"]}")
 
-    def whole(self, pieces: Sequence[OutputDelta], usage: Usage) -> bytes:
-        choices = [frozen(self._whole_choice(piece)) for piece in pieces]
-        return self._encode(self.whole_object, choices=choices, usage=usage.json())
+    @property
+    def needs_usage(self) -> bool:
+        return self.options.continuous_usage
 
-    def whole_choices(self, pieces: Sequence[OutputDelta]) -> bytes:
-        """Some of the choices of `whole`, for an answer that is too large to build at once."""
-        return b",".join(msgspec.json.encode(self._whole_choice(piece)) for piece in pieces)
+    def whole(
+        self, pieces: Sequence[OutputDelta], usage: Usage, *, first: bool = True, last: bool = True
+    ) -> bytes:
+        parts = [msgspec.json.encode(self._whole_choice(piece)) for piece in pieces]
+        opening = self._encode(self.whole_object, choices=[]).removesuffix(b"]}") if first else b","
+        closing = b'],"usage":%b}' % msgspec.json.encode(_usage(usage)) if last else b""
+        return b"".join([opening, b",".join(parts), closing])
 
-    def around_choices(self, usage: Usage) -> tuple[bytes, bytes]:
-        """What `whole` has before its choices, and after them."""
-        opening = self._encode(self.whole_object, choices=[]).removesuffix(b"]}")
-        return opening, b'],"usage":%b}' % msgspec.json.encode(usage.json())
+    def events(self, pieces: Sequence[OutputDelta], usage: Usage | None) -> bytes:
+        return _events(self.chunks(pieces, usage))
+
+    def keep_alive(self) -> bytes:
+        return b": keep-alive\n\n"
+
+    def closing(self, usage: Usage) -> bytes:
+        return _events([self.usage_chunk(usage), _DONE] if self.options.include_usage else [_DONE])
+
+    def failure(self, error: ApiError) -> bytes:
+        return _events([msgspec.json.encode(error_body(error)), _DONE])
 
     def chunks(self, pieces: Sequence[OutputDelta], usage: Usage | None) -> list[bytes]:
         """Without SSE framing. Each has one choice, since many clients read only the first.
@@ -79,7 +63,7 @@ class Response(ABC):
         """
         closing = b"]}"
         if self.options.include_usage:  # null until the last chunk, unless it is asked for in all
-            so_far = usage.json() if usage and self.options.continuous_usage else None
+            so_far = _usage(usage) if usage and self.options.continuous_usage else None
             closing = b'],"usage":%b}' % msgspec.json.encode(so_far)
         chunks = []
         for piece in pieces:
@@ -88,11 +72,7 @@ class Response(ABC):
         return chunks
 
     def usage_chunk(self, usage: Usage) -> bytes:
-        return self._encode(self.chunk_object, choices=[], usage=usage.json())
-
-    def cost(self, piece: OutputDelta) -> int:
-        """About how many JSON objects it takes to write."""
-        return len(piece.draws) * (1 + self.options.sampling.top_logprobs)
+        return self._encode(self.chunk_object, choices=[], usage=_usage(usage))
 
     @abstractmethod
     def _whole_choice(self, piece: OutputDelta) -> Json: ...
@@ -108,3 +88,22 @@ class Response(ABC):
 def frozen(value: object) -> msgspec.Raw:
     """Encoding holds the GIL, so a large answer is encoded a little at a time."""
     return msgspec.Raw(msgspec.json.encode(value))
+
+
+def _usage(usage: Usage) -> Json:
+    details = {"cached_tokens": usage.cached_tokens}
+    if usage.image_tokens:
+        details["image_tokens"] = usage.image_tokens
+    counts: Json = {
+        "prompt_tokens": usage.prompt_tokens,
+        "completion_tokens": usage.completion_tokens,
+        "total_tokens": usage.prompt_tokens + usage.completion_tokens,
+        "prompt_tokens_details": details,
+    }
+    if usage.reasoning_tokens is not None:
+        counts["completion_tokens_details"] = {"reasoning_tokens": usage.reasoning_tokens}
+    return counts
+
+
+def _events(chunks: list[bytes]) -> bytes:
+    return b"data: %b\n\n" % b"\n\ndata: ".join(chunks) if chunks else b""

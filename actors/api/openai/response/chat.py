@@ -3,10 +3,11 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
+from actors.api.dialect import Json
+from actors.api.inputs.request import Options
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
-from actors.api.lifecycle.output import OutputDelta
-from actors.api.openai.request.options import Options
-from actors.api.openai.response.base import LOWEST_LOGPROB, Json, Response, frozen
+from actors.api.openai.response.base import LOWEST_LOGPROB, ChoicesResponse, frozen
+from actors.api.outputs.delta import OutputDelta
 from actors.api.outputs.message import MessageStream
 from actors.api.outputs.tool_calls import ToolCallDelta, ToolCallStream
 from actors.messages import Token
@@ -20,7 +21,7 @@ class _Choice:
     unsent_draws: list[Token] = field(default_factory=list)
 
 
-class ChatResponse(Response):
+class ChatResponse(ChoicesResponse):
     id_prefix = "chatcmpl"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"

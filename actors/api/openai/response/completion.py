@@ -3,10 +3,11 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from actors.api.dialect import Json
+from actors.api.inputs.request import CompletionRequest
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
-from actors.api.lifecycle.output import OutputDelta
-from actors.api.openai.request.completion import CompletionRequest
-from actors.api.openai.response.base import LOWEST_LOGPROB, Json, Response, frozen
+from actors.api.openai.response.base import LOWEST_LOGPROB, ChoicesResponse, frozen
+from actors.api.outputs.delta import OutputDelta
 from actors.api.outputs.text_stream import TextStream
 from actors.messages import Token
 from npu.batch import SampledToken
@@ -38,7 +39,7 @@ class _Cursor:
         return start
 
 
-class CompletionResponse(Response):
+class CompletionResponse(ChoicesResponse):
     id_prefix = "cmpl"
     whole_object = chunk_object = "text_completion"
 

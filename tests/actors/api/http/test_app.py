@@ -5,8 +5,10 @@ import pytest
 from aiohttp import web
 
 from actors.api.http.app import make_app
+from actors.api.http.recording import recording
 from actors.api.http.server import Runner
-from actors.api.telemetry.request_stats import CHAT, RequestStats
+from actors.api.openai.dialect import CHAT
+from actors.api.telemetry.request_stats import RequestStats
 from conf.schema import ApiConf
 from supervisor.telemetry.logs import Lines
 
@@ -24,12 +26,12 @@ async def test_a_bug_ends_its_request_and_logs_the_place_but_not_the_prompt(capl
 
     request_stats = RequestStats(16, on_failure=lambda name, error: None)
     runner = Runner(
-        make_app(ApiConf(), [web.post(CHAT, buggy)], request_stats.record), lambda: None
+        make_app(ApiConf(), [web.post(CHAT.path, buggy)], recording(request_stats)), lambda: None
     )
     await runner.setup()
     try:
         await web.TCPSite(runner, "127.0.0.1", 0).start()
-        url = f"http://127.0.0.1:{runner.addresses[0][1]}{CHAT}"
+        url = f"http://127.0.0.1:{runner.addresses[0][1]}{CHAT.path}"
         async with aiohttp.request("POST", url, data=PROMPT, headers={"x-request-id": "a"}) as got:
             if streaming:
                 with pytest.raises(aiohttp.ClientPayloadError):

@@ -8,9 +8,9 @@ import pytest
 from PIL import Image, ImageCms, TiffImagePlugin
 
 from actors.api.errors import ApiError
+from actors.api.inputs.messages import RequestImage
 from actors.api.inputs.pages import expand_pages
 from actors.api.inputs.tiff import DamagedTiff, split_pages
-from actors.api.openai.request.chat_messages import RequestImage
 
 PROFILE = ImageCms.ImageCmsProfile(ImageCms.createProfile("sRGB")).tobytes()
 IMAGE, TEXT = {"type": "image"}, {"type": "text", "text": "Read it."}

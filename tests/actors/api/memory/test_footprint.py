@@ -10,7 +10,7 @@ import pytest
 
 from actors.api.errors import ApiError
 from actors.api.inputs.model_rules import ModelRules
-from actors.api.lifecycle.query import Prompt, plan_queries
+from actors.api.inputs.query import Prompt, plan_queries
 from actors.api.memory.budget import MB, MemoryAccount, MemoryBudget
 from actors.api.memory.decoding import DecodingPool
 from actors.api.memory.footprint import measure_body, request_bytes, token_bytes

@@ -11,12 +11,12 @@ from hypothesis import strategies as st
 from tokenizers import AddedToken, Tokenizer
 
 from actors.api.errors import ApiError
+from actors.api.generation.output import ChoiceOutput
+from actors.api.inputs.query import Prompt, plan_queries
 from actors.api.inputs.tokenizer.chat import ChatTokenizer
-from actors.api.lifecycle.output import ChoiceOutput
-from actors.api.lifecycle.query import Prompt, plan_queries
 from actors.api.memory.budget import MemoryAccount, MemoryBudget
-from actors.api.openai.response.base import Usage
 from actors.api.openai.response.chat import ChatResponse
+from actors.api.outputs.delta import Usage
 from actors.api.outputs.text_stream import TextStream
 from actors.api.outputs.tool_calls import ToolCallStream
 from actors.messages import Token

@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from actors.api.inputs.tools.format import ToolFormat
-from actors.api.inputs.tools.offer import parse_tools
+from actors.api.openai.request.tools import parse_tools
 from actors.api.outputs.tool_calls import ToolCallStream
 
 HERMES, LLAMA3, XML = ToolFormat.HERMES, ToolFormat.LLAMA3, ToolFormat.XML

@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.api.routing.policies import History, PrefixKey, RoutingPolicy
+from actors.api.lifecycle.prefix_key import History, PrefixKey
+from actors.api.routing.policies import RoutingPolicy
 from npu.config.spec import BLOCK_SIZE
 
 TEMPLATE = [7] * BLOCK_SIZE

@@ -19,15 +19,11 @@ from tokenizers import Tokenizer
 
 from actors.api.errors import ApiError
 from actors.api.inputs.grammar.builder import GrammarBuilder
-from actors.api.inputs.grammar.constraint import parse_constraint
 from actors.api.inputs.tools.format import ToolFormat
-from actors.api.inputs.tools.offer import (
-    MAX_PARALLEL_CALLS,
-    MAX_TOOLS,
-    parse_tools,
-    tool_constraint,
-)
-from actors.api.openai.request.raw_fields import MAX_FIELD_DEPTH
+from actors.api.inputs.tools.offer import MAX_PARALLEL_CALLS, MAX_TOOLS, tool_constraint
+from actors.api.openai.request.constraint import parse_constraint
+from actors.api.openai.request.tools import parse_tools
+from actors.api.parsing.raw_fields import MAX_FIELD_DEPTH
 from actors.grammar_tokens import LIMITS
 
 EOS = 2

@@ -3,17 +3,13 @@ import json
 import pytest
 
 from actors.api.errors import ApiError
-from actors.api.inputs.grammar.constraint import (
+from actors.api.inputs.grammar.constraint import Choice, Grammar, Json, Regex, Whitespace
+from actors.api.openai.request.constraint import (
     MAX_CHOICE_OPTIONS,
     MAX_CONSTRAINT_BYTES,
-    Choice,
-    Grammar,
-    Json,
-    Regex,
-    Whitespace,
     parse_constraint,
 )
-from actors.api.openai.request.raw_fields import MAX_FIELD_DEPTH
+from actors.api.parsing.raw_fields import MAX_FIELD_DEPTH
 
 SCHEMA = {"type": "integer"}
 TEXT = '{"type":"integer"}'

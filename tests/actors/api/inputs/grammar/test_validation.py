@@ -10,9 +10,10 @@ import pydantic
 import pytest
 
 from actors.api.errors import ApiError
-from actors.api.inputs.grammar.constraint import FinishedAnswer, parse_constraint
+from actors.api.inputs.grammar.constraint import FinishedAnswer
 from actors.api.inputs.grammar.json_schema import may_need_check
 from actors.api.inputs.grammar.validation import validate
+from actors.api.openai.request.constraint import parse_constraint
 from tests.actors.api.inputs.grammar.test_builder import INT, Model, obj
 
 UUID4, UUID1 = "1b9d6bcd-bbfd-4b2d-9b5d-ab8dfbbd4bed", "1b9d6bcd-bbfd-1b2d-9b5d-ab8dfbbd4bed"

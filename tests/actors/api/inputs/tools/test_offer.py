@@ -6,8 +6,9 @@ import pytest
 from actors.api.errors import ApiError
 from actors.api.inputs.grammar.constraint import Regex
 from actors.api.inputs.tools.format import ToolFormat
-from actors.api.inputs.tools.offer import MAX_TOOLS, parse_tools, tool_constraint
+from actors.api.inputs.tools.offer import MAX_TOOLS, tool_constraint
 from actors.api.inputs.tools.prompt import adapt_messages
+from actors.api.openai.request.tools import parse_tools
 
 
 def function(name, **fields):

@@ -12,11 +12,12 @@ from openai.types.chat.completion_create_params import CompletionCreateParamsBas
 from openai.types.completion_create_params import CompletionCreateParamsBase as TextParams
 
 from actors.api.errors import ApiError
+from actors.api.inputs.messages import MAX_IMAGES, RemoteImage
 from actors.api.inputs.model_rules import Defaults, ModelRules
+from actors.api.inputs.request import Length
 from actors.api.openai.request import chat as chat_request
-from actors.api.openai.request.body import MAX_JSON_DEPTH, MAX_JSON_VALUES
-from actors.api.openai.request.chat_messages import MAX_IMAGES, RemoteImage
-from actors.api.openai.request.options import MAX_N, MAX_STOP_STRINGS, Length
+from actors.api.openai.request.options import MAX_N, MAX_STOP_STRINGS
+from actors.api.parsing.body import MAX_JSON_DEPTH, MAX_JSON_VALUES
 from npu.batch import Sampling
 from npu.models.idefics3.tiling import Tiling
 

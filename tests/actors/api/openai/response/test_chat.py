@@ -4,11 +4,10 @@ from functools import partial
 
 import pytest
 
+from actors.api.inputs.query import Prompt
 from actors.api.inputs.tools.format import ToolFormat
-from actors.api.lifecycle.output import OutputDelta
-from actors.api.lifecycle.query import Prompt
-from actors.api.openai.response.base import Usage
 from actors.api.openai.response.chat import ChatResponse
+from actors.api.outputs.delta import OutputDelta, Usage
 from actors.api.outputs.tool_calls import ToolCallStream
 from actors.messages import Token
 from tests.openai_schemas import validator

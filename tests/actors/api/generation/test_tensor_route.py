@@ -7,9 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from actors.api.errors import Fault
+from actors.api.generation.tensor_route import TensorRoute
 from actors.api.lifecycle.attempt import Replica, Rerouted, new_attempt
 from actors.api.lifecycle.request_state import RequestState
-from actors.api.lifecycle.tensor_route import TensorRoute
 from actors.api.routing.router import Router
 from actors.messages import Abort, Delivered, Embed, Embedded, Failed, Lease, Leased, Ship
 from conf.schema import RouterConf

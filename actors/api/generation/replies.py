@@ -3,8 +3,8 @@
 from typing import TypeVar
 
 from actors.api.errors import ApiError
+from actors.api.inputs.query import Prompt
 from actors.api.lifecycle.attempt import Attempt, Rerouted
-from actors.api.lifecycle.query import Prompt
 from actors.messages import GrammarFailed, ImageRefused, Preempted, Reply, Scored, Token
 
 T = TypeVar("T")

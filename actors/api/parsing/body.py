@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import msgspec
 
-from actors.api.errors import ApiError
+from actors.api.errors import ApiError, invalid
 
 MAX_BODY_BYTES = 64 * 2**20
 MAX_JSON_VALUES = 1_000_000
@@ -83,10 +83,6 @@ def whole(value: float, param: str, low: int, high: int) -> int:
     if not low <= value <= high or value != int(value):
         raise invalid(param, f"must be a whole number from {low} to {high}")
     return int(value)
-
-
-def invalid(param: str, words: str) -> ApiError:
-    return ApiError(400, f"{param} {words}", param=param)
 
 
 def misfit(error: msgspec.ValidationError, within: str = "") -> ApiError:

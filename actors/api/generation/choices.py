@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 
+from actors.api.generation.output import ChoiceOutput
+from actors.api.generation.pipeline import Pipeline
+from actors.api.inputs.query import Query
+from actors.api.inputs.request import Options
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
-from actors.api.lifecycle.output import ChoiceOutput
-from actors.api.lifecycle.pipeline import Pipeline
-from actors.api.lifecycle.query import Query
 from actors.api.lifecycle.request_state import RequestState
-from actors.api.openai.request.options import Options
-from actors.api.openai.response.base import Usage
+from actors.api.outputs.delta import Usage
 from actors.api.outputs.text_stream import TextStream
 
 

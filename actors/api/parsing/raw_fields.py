@@ -4,7 +4,8 @@ from typing import Any, TypeVar
 
 import msgspec
 
-from actors.api.openai.request.body import invalid, misfit
+from actors.api.errors import invalid
+from actors.api.parsing.body import misfit
 
 # llguidance reads 128 levels, and a tool's schema is set a few levels down.
 MAX_FIELD_DEPTH = 100

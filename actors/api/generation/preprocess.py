@@ -5,35 +5,36 @@ The cheap refusals come first, and nothing slow runs on the event loop.
 
 import asyncio
 import random
-import reprlib
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TypeVar
 
-from actors.api.errors import ApiError
+from actors.api.dialect import Dialect, Response
+from actors.api.errors import ApiError, invalid
 from actors.api.inputs.grammar.compiler import GrammarCompiler
 from actors.api.inputs.grammar.constraint import Constraint, after_reasoning
 from actors.api.inputs.media import MediaFetcher
-from actors.api.inputs.model_rules import ModelRules
+from actors.api.inputs.messages import RemoteImage, RequestImage
+from actors.api.inputs.model_rules import ModelRules, check_tokens
 from actors.api.inputs.pages import expand_pages, may_have_pages
+from actors.api.inputs.query import Prompt, Query, plan_queries
+from actors.api.inputs.request import (
+    ChatRequest,
+    CompletionRequest,
+    DetokenizeRequest,
+    Options,
+    TokenizeRequest,
+    prompt_param,
+)
+from actors.api.inputs.served_model import ServedModel
 from actors.api.inputs.tenancy import cache_scope
 from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from actors.api.inputs.tools.offer import tool_constraint
-from actors.api.lifecycle.query import Prompt, Query, plan_queries
 from actors.api.lifecycle.request_state import RequestState
 from actors.api.memory.decoding import DecodingPool
-from actors.api.openai.request.body import invalid
-from actors.api.openai.request.chat import ChatRequest, parse_chat
-from actors.api.openai.request.chat_messages import RemoteImage, RequestImage
-from actors.api.openai.request.completion import CompletionRequest, parse_completion, prompt_param
-from actors.api.openai.request.options import Options, check_tokens
-from actors.api.openai.request.tokenize import TokenizeRequest, parse_detokenize, parse_tokenize
-from actors.api.openai.response.base import Response
-from actors.api.openai.response.chat import ChatResponse
-from actors.api.openai.response.completion import CompletionResponse
 from actors.api.outputs.answer_check import AnswerCheck
-from actors.api.outputs.tool_calls import ToolCallStream
+from actors.api.outputs.tool_calls import CallParser, call_parser
 from actors.args import ApiArgs
 from supervisor.process.auxiliary import Auxiliaries
 
@@ -54,16 +55,27 @@ class Plan:
     continues_prompt: bool
 
 
-Reader = Callable[[RequestState, bytes], Awaitable[Plan]]
+@dataclass(frozen=True, slots=True)
+class _Read:
+    """What a thread makes of a body."""
+
+    request: ChatRequest | CompletionRequest
+    response: Response
+    prompts: list[Prompt]
+    constraint: Constraint | None
+
+
+Parser = Callable[[bytes, ModelRules], T]
 
 
 class Preprocessor:
-    """Its coroutines raise ApiError. They run in a flight's attempt, whose deadlines end them."""
+    """Its coroutines raise ApiError. They run in a request's attempt, whose deadlines end them."""
 
     def __init__(
         self, args: ApiArgs, tokenizer: ChatTokenizer, rules: ModelRules, auxiliaries: Auxiliaries
     ) -> None:
-        self.tokenizer = tokenizer
+        self.model = ServedModel(args.names, rules, tokenizer)
+        self._tokenizer = tokenizer
         self._args = args
         self._rules = rules
         # Drawn from as each request arrives, before any thread can change their order.
@@ -74,82 +86,63 @@ class Preprocessor:
         self._pools = {large: DecodingPool() for large in (False, True)}
         self._ids = list(range(rules.vocab))
 
-    def model_name(self, asked: str | None) -> str:
-        names = self._args.names
-        if asked and asked not in names:
-            shown = asked if len(asked) < 256 else reprlib.repr(asked)
-            message = f"The model {shown!r} does not exist; this server has {', '.join(names)}"
-            raise ApiError(404, message, code="model_not_found", param="model")
-        return asked or names[0]
-
-    async def chat(self, state: RequestState, body: bytes) -> Plan:
+    async def plan(self, state: RequestState, body: bytes, dialect: Dialect) -> Plan:
         seed = self._seeds.getrandbits(64)
-        chat, prompt, constraint = await self._decode(state, self._read_chat, body)
-        prompt.cache_scope = cache_scope(state.tenant, chat.options.cache_salt)
-        tool_calls = None
-        if chat.tools is not None and chat.tools.choice != "none":
-            tool_calls = partial(ToolCallStream, chat.tools, self.tokenizer.tool_format)
-        await self._constrain(state, [prompt], constraint, tool_calls)
-        await self._add_images(state, prompt, chat, self._args.max_len)
-        name, vocabulary = self.model_name(chat.options.model), self.tokenizer.vocabulary
-        return Plan(
-            await self._queries(state, [prompt], chat.options, seed),
-            ChatResponse(
-                name, chat.options, vocabulary, tool_calls, include_reasoning=chat.reasoning.include
-            ),
-            chat.continue_final_message,
-        )
-
-    async def completion(self, state: RequestState, body: bytes) -> Plan:
-        seed = self._seeds.getrandbits(64)
-        request, prompts = await self._decode(state, self._read_completion, body)
+        read = await self._decode(state, partial(self._read, dialect), body)
+        request, prompts = read.request, read.prompts
         scope = cache_scope(state.tenant, request.options.cache_salt)
         for prompt in prompts:
             prompt.cache_scope = scope
-        await self._constrain(state, prompts, request.constraint)
-        name, vocabulary = self.model_name(request.options.model), self.tokenizer.vocabulary
-        return Plan(
-            await self._queries(state, prompts, request.options, seed),
-            CompletionResponse(name, request, vocabulary),
-            continues_prompt=True,
-        )
+        if isinstance(request, ChatRequest):
+            tool_calls = call_parser(request.tools, self._tokenizer.tool_format)
+            await self._constrain(state, prompts, read.constraint, tool_calls)
+            await self._add_images(state, prompts[0], request, self._args.max_len)
+        else:
+            await self._constrain(state, prompts, read.constraint)
+        queries = await self._queries(state, prompts, request.options, seed)
+        continues = not isinstance(request, ChatRequest) or request.continue_final_message
+        return Plan(queries, read.response, continues)
 
-    async def tokenize(self, state: RequestState, body: bytes) -> tuple[Prompt, bool]:
+    async def tokenize(
+        self, state: RequestState, body: bytes, parse: Parser[TokenizeRequest]
+    ) -> tuple[Prompt, bool]:
         """The prompt, which need not fit in the context, and whether to spell its tokens."""
-        request, prompt = await self._decode(state, self._read_tokenize, body, MAX_TOKENIZED_TOKENS)
+        read = partial(self._read_tokenize, parse)
+        request, prompt = await self._decode(state, read, body, MAX_TOKENIZED_TOKENS)
         if isinstance(request.content, ChatRequest):
             most = max(MAX_TOKENIZED_TOKENS, self._args.max_len)
             await self._add_images(state, prompt, request.content, most)
         return prompt, request.return_token_strs
 
-    async def detokenize(self, state: RequestState, body: bytes) -> str:
-        return await self._decode(state, self._read_detokenize, body)
+    async def detokenize(
+        self, state: RequestState, body: bytes, parse: Parser[DetokenizeRequest]
+    ) -> str:
+        return await self._decode(state, partial(self._read_detokenize, parse), body)
 
-    def _read_chat(self, body: bytes) -> tuple[ChatRequest, Prompt, Constraint | None]:
-        chat = parse_chat(body, self._rules)
-        self.model_name(chat.options.model)
-        prompt = self._chat_prompt(chat, self._args.max_len)
+    def _read(self, dialect: Dialect, body: bytes) -> _Read:
+        request, response = dialect.read(body, self.model)
+        if isinstance(request, CompletionRequest):
+            return _Read(request, response, self._text_prompts(request), request.constraint)
+        prompt = self._chat_prompt(request, self._args.max_len)
         for run in prompt.runs:  # a tokenizer may know more tokens than its model
-            check_tokens(run, self._rules, "messages")
+            check_tokens(run, self._rules, request.param)
             self._shared(run)
-        constraint = tool_constraint(chat.tools, self.tokenizer.tool_format, chat.constraint)
-        prompt.think_block = self.tokenizer.think_block(chat, prompt.runs)
-        return chat, prompt, after_reasoning(constraint, prompt.think_block)
+        constraint = tool_constraint(request.tools, self._tokenizer.tool_format, request.constraint)
+        prompt.think_block = self._tokenizer.think_block(request, prompt.runs)
+        return _Read(request, response, [prompt], after_reasoning(constraint, prompt.think_block))
 
     def _chat_prompt(self, chat: ChatRequest, max_tokens: int) -> Prompt:
-        runs = self.tokenizer.encode_chat(chat, max_tokens)
+        runs = self._tokenizer.encode_chat(chat, max_tokens)
         return Prompt(
-            runs, "messages", resolution=chat.resolution, has_tools=chat.tools is not None
+            runs, chat.param, resolution=chat.resolution, has_tools=chat.tools is not None
         )
 
-    def _read_completion(self, body: bytes) -> tuple[CompletionRequest, list[Prompt]]:
-        request = parse_completion(body, self._rules)
-        self.model_name(request.options.model)
+    def _text_prompts(self, request: CompletionRequest) -> list[Prompt]:
         prompts, total, most = [], 0, max(MAX_BATCH_TOKENS, self._args.max_len)
         for index, sent in enumerate(request.prompts):
             param = prompt_param(index, len(request.prompts))
             if isinstance(sent, str):
-                sent = self.tokenizer.encode_text(
+                sent = self._tokenizer.encode_text(
                     sent, self._args.max_len, param, add_special_tokens=request.add_special_tokens
                 )
                 check_tokens(sent, self._rules, param)
@@ -159,18 +152,20 @@ class Preprocessor:
                 raise invalid("prompt", f"has more than {most:,} tokens in all")
             scored = request.echo and request.options.logprobs
             prompts.append(Prompt([self._shared(sent)], param, wants_scores=scored))
-        return request, prompts
+        return prompts
 
-    def _read_tokenize(self, body: bytes) -> tuple[TokenizeRequest, Prompt]:
-        request = parse_tokenize(body, self._rules)
-        self.model_name(request.model)
+    def _read_tokenize(
+        self, parse: Parser[TokenizeRequest], body: bytes
+    ) -> tuple[TokenizeRequest, Prompt]:
+        request = parse(body, self._rules)
+        self.model.name(request.model)
         content, most = request.content, max(MAX_TOKENIZED_TOKENS, self._args.max_len)
         param = "prompt" if isinstance(content, str) else "messages"
         too_long = invalid(param, f"has more than the {most:,} tokens that /tokenize returns")
         try:
             if isinstance(content, str):
                 special = request.add_special_tokens
-                run = self.tokenizer.encode_text(content, most, param, add_special_tokens=special)
+                run = self._tokenizer.encode_text(content, most, param, add_special_tokens=special)
                 prompt = Prompt([run], param)
             else:
                 prompt = self._chat_prompt(content, most)
@@ -180,17 +175,17 @@ class Preprocessor:
             raise too_long
         return request, prompt
 
-    def _read_detokenize(self, body: bytes) -> str:
-        request = parse_detokenize(body, self._rules)
-        self.model_name(request.model)
-        return self.tokenizer.vocabulary.decode(request.tokens)
+    def _read_detokenize(self, parse: Parser[DetokenizeRequest], body: bytes) -> str:
+        request = parse(body, self._rules)
+        self.model.name(request.model)
+        return self._tokenizer.vocabulary.decode(request.tokens)
 
     async def _constrain(
         self,
         state: RequestState,
         prompts: list[Prompt],
         constraint: Constraint | None,
-        tool_calls: Callable[[], ToolCallStream] | None = None,
+        tool_calls: CallParser | None = None,
     ) -> None:
         if constraint is not None:
             with state.waiting_here("its grammar to compile"):

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 
 import msgspec
 
+from actors.api.inputs.messages import RequestImage
 from actors.api.inputs.reasoning import ThinkBlock
-from actors.api.openai.request.chat_messages import RequestImage
-from actors.api.openai.request.options import Length, Options
+from actors.api.inputs.request import Length, Options
 from actors.messages import ImageFile
 from npu.batch import SampledToken, Sampling
 from npu.models.resolution import Resolution

@@ -1,4 +1,4 @@
-from actors.api.telemetry.timeline import Timeline
+from actors.api.lifecycle.timeline import Timeline
 from actors.messages import Embedded, Leased, Preempted, Prefilled, Reserved, Started
 from npu.batch import SampledToken
 

@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from actors.api.errors import ApiError, Fault
-from actors.api.lifecycle.pipeline import MAX_MOVES
+from actors.api.generation.pipeline import MAX_MOVES
 from actors.messages import (
     Abort,
     Compute,

@@ -1,16 +1,16 @@
 """The way of one request through the stages."""
 
 from actors.api.errors import ApiError, Fault
+from actors.api.generation.output import ChoiceOutput
+from actors.api.generation.replies import expect
+from actors.api.generation.tensor_route import Encodings, TensorRoute
 from actors.api.health.quarantine import Quarantine
+from actors.api.inputs.query import Prompt
+from actors.api.inputs.request import Length
 from actors.api.inputs.tenancy import scoped_digest
 from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted, new_attempt
-from actors.api.lifecycle.output import ChoiceOutput
-from actors.api.lifecycle.query import Prompt
-from actors.api.lifecycle.replies import expect
+from actors.api.lifecycle.prefix_key import PrefixKey
 from actors.api.lifecycle.request_state import RequestState
-from actors.api.lifecycle.tensor_route import Encodings, TensorRoute
-from actors.api.openai.request.options import Length
-from actors.api.routing.policies import PrefixKey
 from actors.api.routing.router import Router
 from actors.args import ApiArgs
 from actors.messages import (

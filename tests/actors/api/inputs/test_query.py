@@ -2,8 +2,8 @@ import secrets
 
 import pytest
 
-from actors.api.lifecycle.query import Prompt, plan_queries
-from actors.api.openai.request.chat_messages import RequestImage
+from actors.api.inputs.messages import RequestImage
+from actors.api.inputs.query import Prompt, plan_queries
 from npu.models.idefics3.tiling import Tiling
 
 

@@ -8,26 +8,12 @@ import asyncio
 from array import array
 from collections.abc import Callable
 
-import msgspec
-
-from actors.api.lifecycle.query import Prompt, Query
+from actors.api.inputs.query import Query
 from actors.api.memory.budget import MemoryAccount
 from actors.api.memory.footprint import token_bytes
+from actors.api.outputs.delta import OutputDelta
 from actors.api.outputs.text_stream import TextStream
 from actors.messages import FinishReason, Token
-
-
-class OutputDelta(msgspec.Struct, frozen=True):
-    """The next part of one choice."""
-
-    index: int
-    prompt: Prompt
-    text: str
-    draws: list[Token]
-    finish_reason: FinishReason | None = None
-    reasoning: str = ""
-    # What it holds of the memory budget until it is sent.
-    size: int = 0
 
 
 class ChoiceOutput:

@@ -8,10 +8,10 @@ so no two requests can wait for each other.
 
 from dataclasses import dataclass, field
 
+from actors.api.generation.replies import expect
+from actors.api.inputs.query import Prompt
 from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted
-from actors.api.lifecycle.query import Prompt
-from actors.api.lifecycle.replies import expect
-from actors.api.routing.policies import PrefixKey
+from actors.api.lifecycle.prefix_key import PrefixKey
 from actors.api.routing.router import Router
 from actors.args import ApiArgs
 from actors.messages import Delivered, Embed, Embedded, Image, Lease, Leased, Ship

@@ -1,0 +1,1 @@
+"""Runs an admitted request through the stages, from its body to its last token."""

@@ -1,0 +1,129 @@
+"""A conversation in the form that chat templates read, and the limits that all dialects share."""
+
+import re
+import reprlib
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, Literal, NotRequired, TypedDict
+
+import msgspec
+
+from actors.api.errors import ApiError, invalid
+from actors.api.parsing.body import json_excess
+from actors.api.parsing.data_url import decode_data_url
+
+MAX_MESSAGES = 16_384
+MAX_PARTS_PER_MESSAGE = 16_384
+MAX_IMAGES = 256  # unless api.max_images is set
+# Of all tool calls in the history. Each is JSON in a string, which the body's limits do not see.
+MAX_ARGUMENT_BYTES = 8 * 2**20
+
+_DETAILS = ("auto", "low", "high", "original")
+_HTTP = re.compile(r"\s*https?://", re.IGNORECASE)
+_ARGUMENTS: msgspec.json.Decoder[dict[str, Any] | None] = msgspec.json.Decoder(
+    dict[str, Any] | None
+)
+
+
+class TextPart(TypedDict):
+    type: Literal["text"]
+    text: str
+
+
+class ImagePart(TypedDict):
+    type: Literal["image"]
+
+
+class FunctionCall(TypedDict):
+    name: str
+    arguments: dict[str, Any]
+
+
+class ToolCall(TypedDict):
+    id: str
+    type: Literal["function"]
+    function: FunctionCall
+
+
+class Message(TypedDict):
+    role: str
+    content: str | list[TextPart | ImagePart]
+    name: NotRequired[str]
+    # The same text under both names, since templates differ in which they read.
+    reasoning: NotRequired[str]
+    reasoning_content: NotRequired[str]
+    tool_calls: NotRequired[list[ToolCall]]
+    tool_call_id: NotRequired[str]
+
+
+@dataclass(frozen=True, slots=True)
+class RequestImage:
+    data: bytes = field(repr=False)  # still compressed, and not yet known to be an image
+    param: str  # the field to name in an error about it
+    low_detail: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class RemoteImage:
+    url: str
+    param: str
+    low_detail: bool = False
+
+
+class Conversation:
+    """A dialect's subclass fills this in. Its methods raise ApiError. Slow on large images."""
+
+    def __init__(self, max_images: int | None) -> None:
+        self.messages: list[Message] = []
+        # One for each image part, in order.
+        self.images: list[RequestImage | RemoteImage] = []
+        self._max_images = MAX_IMAGES if max_images is None else max_images
+        self._argument_bytes = 0
+
+    def image(self, url: str, part: str, param: str, *, low_detail: bool = False) -> ImagePart:
+        """`part` names the content part in an error, and `param` the field that holds the URL."""
+        if len(self.images) == self._max_images:
+            most = f"a request may have {self._max_images} (api.max_images)"
+            raise invalid(part, f"is one image too many: {most}")
+        if _HTTP.match(url):
+            self.images.append(RemoteImage(url, param, low_detail))
+        else:
+            self.images.append(RequestImage(_image_bytes(url, param), param, low_detail))
+        return ImagePart(type="image")
+
+    def tool_call(
+        self, id: str | None, name: str, arguments: str | dict[str, Any] | None, param: str
+    ) -> ToolCall:
+        """`param` names the arguments, which may be an object or its JSON."""
+        if isinstance(arguments, str):
+            arguments = self._parse(arguments, param)
+        function = FunctionCall(name=name, arguments=arguments or {})
+        return ToolCall(id=id or "", type="function", function=function)
+
+    def _parse(self, text: str, param: str) -> dict[str, Any] | None:
+        """Templates need an object, but a model may write anything and a limit may cut it short.
+
+        Such text is shown whole. Repairing it would show the model a call that it never made.
+        """
+        arguments = text.encode()
+        self._argument_bytes += len(arguments)
+        if self._argument_bytes > MAX_ARGUMENT_BYTES:
+            raise invalid(param, f"takes all arguments past {MAX_ARGUMENT_BYTES:,} bytes")
+        if json_excess(arguments) is None:
+            with suppress(msgspec.DecodeError):
+                return _ARGUMENTS.decode(arguments.strip() or b"null")
+        return {"invalid_json": text}
+
+
+def is_low_detail(detail: str | None, param: str) -> bool:
+    detail = (detail or "auto").lower()
+    if detail not in _DETAILS:
+        raise invalid(param, f"must be auto, low or high, not {reprlib.repr(detail)}")
+    return detail == "low"
+
+
+def _image_bytes(url: str, param: str) -> bytes:
+    try:
+        return decode_data_url(url)
+    except ValueError as error:
+        raise ApiError(400, f"{param} {error}", code="invalid_image_url", param=param) from None

@@ -1,0 +1,1 @@
+"""Reads the JSON of any dialect within limits, and names the field that is wrong."""
