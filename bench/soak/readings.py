@@ -62,7 +62,9 @@ def growth(readings: Sequence[Reading]) -> list[str]:
     ]
     settled = readings[len(readings) // 3 :]
     series = {"the tree": [_total(reading) for reading in settled]}
-    for pid in set.intersection(*(set(reading.processes) for reading in settled)):
+    # A process that began after the warm-up has had none, and its first reading is of a cold one.
+    since_warm_up = readings[max(0, len(readings) // 3 - 1) :]
+    for pid in set.intersection(*(set(reading.processes) for reading in since_warm_up)):
         usages = [reading.processes[pid] for reading in settled]
         series[f"{usages[0].title} ({pid})"] = usages
     for name, usages in series.items():
