@@ -67,7 +67,8 @@ def loads(server: Server, times: int) -> dict[str, Load]:
 
 async def measure(server: Server, times: int, plan_mb: int, budget_mb: float) -> list[str]:
     """Prints a row for each load, and returns the problems."""
-    problems, api = [], server.actors()["api-0"]["pid"]
+    problems: list[str] = []
+    api = server.actors()["api-0"]["pid"]
     at_rest_mb = _status_mb(api, "VmRSS")
     print(f"The plan is {plan_mb:,} MB. The API takes {at_rest_mb:.0f} MB at rest.\n")
     head("load", "how they ended", "tree, MB", "API, MB", "small requests", "slowest, s")

@@ -62,10 +62,10 @@ class _Connection(web.RequestHandler):
     def __init__(self, server: web.Server, tick: Callable[[], None]) -> None:
         loop = asyncio.get_running_loop()
         super().__init__(
-            server,  # type: ignore[arg-type]
+            server,
             loop=loop,
             logger=log,
-            access_log=None,
+            access_log=None,  # type: ignore[arg-type]
             # No budget counts a connection's own buffer, so it is small and holds nothing inflated.
             read_bufsize=PIECE_BYTES,
             auto_decompress=False,

@@ -85,7 +85,7 @@ async def flood(traffic: Traffic, max_len: int) -> Trial:
     idle = asyncio.create_task(floods.unfinished_uploads(server, _IDLE_UPLOADS, 1, _HOLD_S))
     large = await floods.unfinished_uploads(server, _LARGE_BODIES, floods.BODY_BYTES, _HOLD_S)
     # Each with how it may end. 413 is for a budget that is too small for one such body.
-    results = {
+    results: dict[str, tuple[floods.Ends, set[int | str]]] = {
         "idle uploads": (await idle, {"held", 413}),
         "large uploads": (large, {"held", 413, 429}),
         "compressed bodies": (
