@@ -21,7 +21,9 @@ _REPORT_BYTES = 256
 _ONE_HOP_BYTES = 256 << 10
 # A wait for a card polls, to show how far the card has come. Once the card has stood still for a
 # while the wait blocks, since only that is sure to raise the card's own error.
-_POLL_S, _STILL_S = 50e-6, 1.0
+_STILL_S = 1.0
+# Between polls it sleeps for this share of the wait so far, and at least and at most so long.
+_POLL_SHARE, _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.02, 50e-6, 2e-3
 
 
 class Witness(Protocol):
@@ -194,7 +196,8 @@ class Group(Ranks):
         if not self._in_step or self._arrivals is None:
             event.synchronize()
             return
-        shown, since = -1, time.monotonic()
+        shown = -1
+        began = since = time.monotonic()
         try:
             while not event.query():
                 if (latest := self._arrivals.latest()) != shown:
@@ -203,7 +206,8 @@ class Group(Ranks):
                 elif time.monotonic() - since > _STILL_S:
                     event.synchronize()
                     break
-                time.sleep(_POLL_S)
+                pause = (time.monotonic() - began) * _POLL_SHARE
+                time.sleep(min(max(pause, _SHORTEST_POLL_S), _LONGEST_POLL_S))
         finally:
             self._witness.leave()
 
