@@ -27,9 +27,9 @@ _CHECKOUT = Path(__file__).parents[3]
 _LAYERS, _TRIAL_LAYERS = 28, 2
 # With less memory than this on all cards together, decode prefills for itself.
 _ROOM_FOR_PREFILL = 56 << 30
-# In nats, at the mean and at worst. Rounding to 16 bits gives a third of this, and one wrong key,
-# position or weight several times as much.
-_MEAN_ERROR, _WORST_ERROR = 0.1, 0.4
+# In nats, at the mean and at worst. In 28 narrow layers, bfloat16's rounding gave a mean of 0.01,
+# one missing MLP 0.035, and one wrong token of the prompt 0.4.
+_MEAN_ERROR, _WORST_ERROR = 0.03, 0.15
 _TEST_NAMES = {"npu": "ascend-device", "cuda": "cuda-device"}
 
 

@@ -15,6 +15,7 @@ from npu.config.footprint import language_weights
 from npu.config.spec import read_spec
 from npu.distributed.shard import Shard
 from npu.platform.errors import DeviceFault
+from npu.runner import kv_cache
 from npu.runner.kv_cache import DeviceKVCache
 from npu.runner.language import LanguageRunner
 from npu.runner.progress import Abandoned
@@ -73,7 +74,9 @@ def test_draws_and_scores_are_the_cpus(both, tmp_path, monkeypatch, family, int8
     assert results[1] == pytest.approx(results[0], abs=1e-3)
 
 
-def test_kv_crosses_between_a_card_and_the_cpu_head_by_head(both, spec):
+@pytest.mark.parametrize("most_elements", [kv_cache._MOST_ELEMENTS, 1], ids=["whole", "by layer"])
+def test_kv_crosses_between_a_card_and_the_cpu_head_by_head(both, spec, monkeypatch, most_elements):
+    monkeypatch.setattr(kv_cache, "_MOST_ELEMENTS", most_elements)
     runners, elsewhere = both(LanguageRunner, spec, num_blocks=10), [1, 3, 5, 6, 8]
     for sender, receiver in (runners, runners[::-1]):
         sender.step([Chunk(PROMPT, 0, BLOCKS)])
@@ -132,6 +135,18 @@ def test_the_warm_up_has_the_largest_chunk_and_the_largest_batch(both, spec, mon
     assert max(sum(len(chunk.tokens) for chunk in step) for step in steps) == 300
     assert max(map(len, steps)) == 7
     assert any(chunk.rules and chunk.scoring for step in steps for chunk in step)
+
+
+def test_graphs_reach_the_most_sequences_and_a_padded_step_is_the_cpus(both, spec, monkeypatch):
+    captures = []
+    monkeypatch.setattr(Padded, "has_graphs", True)
+    monkeypatch.setattr(Padded, "capture", lambda _, work: captures.append(0) or (lambda _: work()))
+    on_cpu, on_card = both(LanguageRunner, spec, num_blocks=200, steps=Steps(256, 200, graphs=True))
+    on_card.capture_graphs()
+    padded = [on_card._forward._graphs.padded_rows(rows, rows) for rows in (1, 3, 129, 193, 201)]
+    assert padded == [1, 4, 192, 200, 201] and len(captures) == 10
+    chunks = [Chunk([token], 0, [token], TOP) for token in range(131)]
+    assert flat(on_card.step(chunks)) == pytest.approx(flat(on_cpu.step(chunks)), abs=1e-3)
 
 
 def test_a_card_that_loses_the_kv_of_a_hand_over_fails_its_warm_up(both, spec, monkeypatch):

@@ -41,3 +41,13 @@ def test_what_has_completed_ticks_at_the_next_mark():
     device.done = 2
     device.pace.mark("c")
     assert (device.ticks, device.done) == (["a", "b"], 2)
+
+
+def test_an_event_that_has_completed_is_not_waited_for():
+    """On torch_npu 2.7.1 that wait would drain the launch queue."""
+    device, waits = Device(), []
+    device.pace.wait, device.done = waits.append, 100
+    for layer in range(20):
+        device.pace.mark(layer)
+    device.pace.finish("end")
+    assert (len(device.ticks), waits) == (21, [])
