@@ -1,12 +1,21 @@
-"""What an engine hands to a model step, and what comes back. Free of torch."""
+"""What an engine hands to a model step, and what comes back. Free of torch.
 
-from collections.abc import Callable, Sequence
+A runner keeps each sequence in a slot: its block table, its last token and its penalty counts.
+A Batch carries only what has changed, so its size does not depend on the sequences' lengths.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Self
 
 import msgspec
 
 # An image in a sequence: the index of its first embedding row, and its layout's rows and columns.
 Grid = tuple[int, int, int]
+# A bit for each token that may be drawn, lowest first and not all zero. None if it is not ready.
+Mask = bytes | None
+# (offset in a chunk's tokens, whole rows of image embeddings that take those tokens' place)
+Embeddings = Sequence[tuple[int, memoryview]]
 
 
 @dataclass(frozen=True)
@@ -14,6 +23,7 @@ class Steps:
     """The largest steps that the engine will ask for, and whether a card captures decode graphs."""
 
     max_tokens: int = 512
+    # Also the number of slots.
     max_sequences: int = 256
     graphs: bool = False
 
@@ -35,54 +45,12 @@ class Sampling(msgspec.Struct, frozen=True):
     top_logprobs: int = 0
 
     @property
-    def adjusts_logits(self) -> bool:
-        penalties = (self.presence_penalty, self.frequency_penalty, self.repetition_penalty)
-        return penalties != (0, 0, 1) or bool(self.logit_bias)
-
-
-@dataclass(slots=True)
-class LogitsConstraints:
-    """What one draw must heed. Without them, a Sampling's bias and penalties are not applied."""
-
-    # The whole sequence, whose last `generated` tokens are output.
-    tokens: Sequence[int]
-    generated: int = 0
-    # Not drawn, unless nothing else can be.
-    banned: Sequence[int] = ()
-    # Asked after the forward pass, so that it can be worked out meanwhile. Gives a bit for each
-    # token that may be drawn, lowest first and not all zero, or None if it is not ready.
-    mask: Callable[[], bytes | None] | None = None
-
-
-@dataclass(slots=True)
-class Scoring:
-    """Asks a step how likely a prompt's tokens were. The step fills in `scores`."""
-
-    # The token that follows each of the chunk's, as far as the prompt goes.
-    targets: Sequence[int]
-    top_logprobs: int = 0
-    scores: list["SampledToken"] = field(default_factory=list)
-
-
-@dataclass(slots=True)
-class Chunk:
-    """The next tokens of one sequence. The KV of all tokens before `start` is in `blocks`."""
-
-    tokens: Sequence[int]
-    start: int
-    blocks: Sequence[int]
-    # Set if a token is to be drawn after the chunk's last one.
-    sampling: Sampling | None = None
-    # (offset in `tokens`, whole rows of image embeddings that take those tokens' place)
-    embeddings: Sequence[tuple[int, memoryview]] = ()
-    rules: LogitsConstraints | None = None
-    scoring: Scoring | None = None
-    # All of the sequence's images, in order, wherever the chunk lies. Only M-RoPE heeds them.
-    grids: Sequence[Grid] = ()
+    def is_random(self) -> bool:
+        return self.temperature > 0 and self.top_p > 0 and self.top_k != 1
 
     @property
-    def end(self) -> int:
-        return self.start + len(self.tokens)
+    def has_penalties(self) -> bool:
+        return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
 
 
 @dataclass(slots=True)
@@ -92,3 +60,128 @@ class SampledToken:
     logprob: float
     # (token, log-probability), the likeliest first
     top: tuple[tuple[int, float], ...] = ()
+
+
+@dataclass(slots=True)
+class Scoring:
+    """Asks a step how likely a prompt's tokens were. Collecting the step fills in `scores`."""
+
+    # The token that follows each of the chunk's, as far as the prompt goes.
+    targets: Sequence[int]
+    top_logprobs: int = 0
+    scores: list[SampledToken] = field(default_factory=list)
+
+
+@dataclass(slots=True)
+class SlotState:
+    """All that a slot holds. It replaces whatever the slot held before."""
+
+    slot: int
+    blocks: Sequence[int]
+    # All of the sequence's images, in order. Only M-RoPE heeds them.
+    grids: Sequence[Grid] = ()
+    sampling: Sampling = field(default_factory=Sampling)
+    # The sequence, whose last `generated` tokens are output. Without penalties, its last will do.
+    tokens: Sequence[int] = ()
+    generated: int = 0
+    # At positions below `banned_until` these are not drawn, unless nothing else can be.
+    banned: Sequence[int] = ()
+    banned_until: int = 0
+
+
+@dataclass(slots=True)
+class PromptChunk:
+    """The next tokens of a slot's prompt. The KV of all tokens before `start` is in its blocks."""
+
+    slot: int
+    tokens: Sequence[int]
+    start: int
+    # Whether a token is to be drawn after its last one.
+    draws: bool
+    embeddings: Embeddings = ()
+    scoring: Scoring | None = None
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+@dataclass(slots=True)
+class Batch:
+    """One step. Its sequences are those that decode, and then the prompts."""
+
+    assigned: list[SlotState] = field(default_factory=list)
+    # (slot, the next block of its table)
+    grown: list[tuple[int, int]] = field(default_factory=list)
+    # Each of these slots computes its last token, which is at that position, and draws the next.
+    # The step that draws that last token must have been launched, but need not have finished.
+    slots: list[int] = field(default_factory=list)
+    positions: list[int] = field(default_factory=list)
+    prompts: list[PromptChunk] = field(default_factory=list)
+    # The grammars' masks by slot. The runner asks once the forward pass is launched, perhaps
+    # several times. A slot whose mask is not ready draws nothing, and stays as it was.
+    masks: Callable[[], Mapping[int, Mask]] | None = None
+
+    def __len__(self) -> int:
+        return len(self.slots) + len(self.prompts)
+
+    @property
+    def rows(self) -> int:
+        return len(self.slots) + sum(len(chunk.tokens) for chunk in self.prompts)
+
+    @property
+    def draws(self) -> int:
+        return len(self.slots) + sum(chunk.draws for chunk in self.prompts)
+
+    @classmethod
+    def of(cls, chunks: Sequence["Chunk"]) -> Self:
+        """The chunks take the first slots."""
+        batch, masks = cls(), {}
+        for slot, chunk in enumerate(chunks):
+            rules, sampling = chunk.rules or LogitsConstraints(()), chunk.sampling or Sampling()
+            draw_state = (rules.tokens, rules.generated, rules.banned, chunk.end + 1)
+            batch.assigned.append(SlotState(slot, chunk.blocks, chunk.grids, sampling, *draw_state))
+            draws = chunk.sampling is not None
+            batch.prompts.append(
+                PromptChunk(slot, chunk.tokens, chunk.start, draws, chunk.embeddings, chunk.scoring)
+            )
+            if rules.mask is not None:
+                masks[slot] = rules.mask
+        if masks:
+            batch.masks = lambda: {slot: mask() for slot, mask in masks.items()}
+        return batch
+
+
+@dataclass(slots=True)
+class LogitsConstraints:
+    """What a Chunk's draw must heed. The fields are as in SlotState and Batch."""
+
+    tokens: Sequence[int]
+    generated: int = 0
+    banned: Sequence[int] = ()
+    mask: Callable[[], Mask] | None = None
+
+
+@dataclass(slots=True)
+class Chunk:
+    """A prompt's chunk with its whole state, for steps outside an engine, such as the warm-up."""
+
+    tokens: Sequence[int]
+    start: int
+    blocks: Sequence[int]
+    # Set if a token is to be drawn after the chunk's last one.
+    sampling: Sampling | None = None
+    embeddings: Embeddings = ()
+    rules: LogitsConstraints | None = None
+    scoring: Scoring | None = None
+    grids: Sequence[Grid] = ()
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+
+def require_in_vocabulary(tokens: Sequence[int], vocab: int) -> None:
+    """Checked on the host, since on a card an index out of range ends the process."""
+    if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
+        raise IndexError(f"a token is outside the vocabulary of {vocab}")

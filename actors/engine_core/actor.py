@@ -7,17 +7,19 @@ import asyncio
 from collections import Counter, defaultdict
 from collections.abc import Awaitable, Callable
 from functools import partial
+from itertools import chain, repeat
 
 from msgspec.structs import replace
 
 from actors.args import EngineArgs
-from actors.engine_core.executor import Executor, Results
+from actors.engine_core.executor import Executor
 from actors.engine_core.kv_transfer.connector import KvConnector, fetch_embeddings
 from actors.engine_core.model_worker import ModelWorker
 from actors.engine_core.parallel.leader import Leader
 from actors.engine_core.request_state import EngineRequest
-from actors.engine_core.scheduler import Limits, Scheduler
+from actors.engine_core.scheduler import Limits, Scheduler, Step
 from actors.engine_core.sequence import State
+from actors.engine_core.slots import RequestBatch, Slots
 from actors.engine_core.step import Outcome
 from actors.engine_core.structured.mask_pool import MaskPool
 from actors.engine_core.structured.matcher import GrammarCursor, GrammarError
@@ -44,7 +46,7 @@ from actors.messages import (
     Tokens,
 )
 from actors.transfer.client import StoreError, Stores
-from npu.batch import Chunk, SampledToken
+from npu.batch import Batch, PromptChunk, SampledToken
 from npu.distributed.ranks import RankError
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Down, Identity, Load, Notice
@@ -52,7 +54,7 @@ from supervisor.runtime.actor import Actor
 from supervisor.runtime.context import Context
 
 _COUNTERS = (
-    *("steps", "preemptions", "late_masks"),
+    *("preemptions", "late_masks"),
     # Requests that have had their first step, and their waits for blocks and for that step.
     *("started", "queue_us"),
     # The tokens of the prompts that it has begun to compute, and those that the cache gave.
@@ -81,9 +83,12 @@ class EngineCore(Actor):
         self._scheduler = Scheduler(limits, decodes=args.decodes)
         self._model_worker = ModelWorker(context, args)
         self._leader = Leader(context, args, lambda why: self._end(self._requests[why.id], why))
+        self._slots = Slots(engine.max_sequences)
         self._executor = Executor(
-            context, self._model_worker, self._leader, spare_block=args.num_blocks
+            context, self._model_worker, self._leader, self._scheduler, self._slots, self._deliver
         )
+        # Those that have been sent tokens since the last wait for room on them.
+        self._links_used: set[Link] = set()
         self._masks = MaskPool(context, args.model)
         self._stores = Stores(context)
         self._requests: dict[str, EngineRequest] = {}
@@ -136,12 +141,12 @@ class EngineCore(Actor):
         pool = self._scheduler.pool
         counters = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
         counters |= {"busy_us": self._executor.busy_us, "step_retries": self._executor.retries}
-        counters |= self._counters
+        counters |= {"steps": self._executor.steps, **self._counters}
         return Load(len(self._requests), len(self._scheduler.waiting), counters)
 
     def _status_report(self) -> StatusReport:
         statuses = [request.request_status() for request in self._requests.values()]
-        return StatusReport(statuses, self._counters["steps"], self._model_worker.worker.busy)
+        return StatusReport(statuses, self._executor.steps, self._model_worker.worker.busy)
 
     # What happens to a request before it decodes.
 
@@ -180,33 +185,63 @@ class EngineCore(Actor):
     # The steps.
 
     async def _run_steps(self) -> None:
+        executor, can_overlap = self._executor, self._model_worker.runner.is_asynchronous
         while True:
-            step = self._scheduler.plan(self._executor.step_size)
-            batch = [(self._requests[each.request.id], count) for each, count in step.batch]
+            is_ahead = can_overlap and self._scheduler.can_plan_ahead()
+            if executor.is_running and not is_ahead:
+                await executor.drain()
+                continue
+            step = self._scheduler.plan(executor.step_size)
             self._has_work.clear()
             self._admit()
-            if not batch:
-                self._executor.rest()
+            if batch := self._requests_of(step):
+                await (executor.run_ahead(batch) if is_ahead else executor.run(batch, step.group))
+            elif executor.is_running:
+                await executor.drain()
+            elif not step.batch:
+                executor.rest()
                 await self._has_work.wait()
-                continue
-            for request, _ in batch:
-                if not request.started and request.id in self._requests:
-                    self._start(request)
-            await self._executor.run(batch, step.group, self._deliver)
-            self._counters["steps"] += 1
+            while self._links_used:
+                await self._links_used.pop().room()
             # The hand-overs that this step woke get their copies in ahead of the next step.
             await asyncio.sleep(0)
 
-    async def _deliver(self, results: Results) -> None:
+    def _requests_of(self, step: Step) -> RequestBatch:
+        """Without those that have been preempted since the plan."""
+        batch = []
+        for sequence, count in step.batch:
+            if (request := self._requests.get(sequence.request.id)) is not None:
+                batch.append((request, count))
+                if not request.started:
+                    self._start(request)
+        return batch
+
+    def _deliver(self, requests: RequestBatch, batch: Batch, outcomes: list[Outcome]) -> None:
         tokens: defaultdict[Link, list[Token]] = defaultdict(list)
-        for request, chunk, outcome in results:
-            if request.id in self._requests and (token := self._apply(request, chunk, outcome)):
-                tokens[request.link].append(token)
+        chunks = chain(repeat(None, len(batch.slots)), batch.prompts)
+        gone, advance = State.GONE, self._scheduler.advance
+        for (request, _), chunk, outcome in zip(requests, chunks, outcomes, strict=True):
+            sequence = request.sequence
+            if sequence.state is gone:
+                continue
+            if isinstance(outcome, Exception):
+                self._fail(request, outcome)
+            elif chunk is not None:
+                if token := self._apply_chunk(request, chunk, outcome):
+                    tokens[request.link].append(token)
+            elif not outcome:
+                advance(sequence, 1)
+                self._sit_out(request)
+            else:
+                for draw in outcome:
+                    advance(sequence, 1)
+                    tokens[request.link].append(token := self._append(request, draw))
+                    if token.finish:
+                        break
         # Posted at once, so that no status report misses a request ahead of its last token.
         for link, drawn in tokens.items():
             link.post(Tokens(drawn))
-        for link in tokens:
-            await link.room()
+        self._links_used.update(tokens)
 
     def _start(self, request: EngineRequest) -> None:
         request.started, sequence = True, request.sequence
@@ -215,23 +250,23 @@ class EngineCore(Actor):
             self._counters.update(prefix_queries=len(sequence.tokens), prefix_hits=sequence.cached)
         request.link.post(Started(request.id, sequence.cached))
 
-    def _apply(self, request: EngineRequest, chunk: Chunk, outcome: Outcome) -> Token | None:
-        if isinstance(outcome, Exception):
-            self._fail(request, outcome)
-            return None
+    def _apply_chunk(
+        self, request: EngineRequest, chunk: PromptChunk, drawn: list[SampledToken]
+    ) -> Token | None:
         if chunk.scoring is not None:
             request.link.post(Scored(request.id, chunk.start + 1, chunk.scoring.scores))
         self._scheduler.advance(request.sequence, len(chunk.tokens))
-        if outcome is None and chunk.sampling is not None:
+        if chunk.draws and not drawn:
             self._sit_out(request)
         request.wake()
-        if outcome is None:
+        if not drawn:
             return None
+        [first] = drawn
         request.embeddings.clear()
         if self._args.decodes:
-            return self._append(request, outcome)
-        request.drew_first(outcome)
-        self._scheduler.drew(request.sequence, outcome.token)
+            return self._append(request, first)
+        request.drew_first(first)
+        self._scheduler.drew(request.sequence, first.token)
         return None
 
     def _append(self, request: EngineRequest, draw: SampledToken) -> Token:
@@ -299,6 +334,7 @@ class EngineCore(Actor):
             return  # its transfer failed just as it was being cancelled
         self._leader.abort(request.id)
         self._scheduler.remove(request.sequence)
+        self._slots.release(request)
         if request.cursor is not None:
             self._masks.drop(request.cursor)
         request.cancel()

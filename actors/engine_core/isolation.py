@@ -2,7 +2,7 @@
 
 from collections.abc import Collection
 
-from actors.engine_core.sequence import Sequence
+from actors.engine_core.sequence import Sequence, State
 
 SHARED = ""
 # While other requests have work, suspects get one step in so many in the long run.
@@ -14,6 +14,15 @@ BURST_STEPS = 32
 def is_in_window(sequence: Sequence) -> bool:
     isolation = sequence.request.isolation
     return isolation is not None and isolation.start <= sequence.generated < isolation.end
+
+
+def is_near_window(sequence: Sequence) -> bool:
+    """Whether a death could now count against it alone: in its next step, or in a hand-over."""
+    isolation = sequence.request.isolation
+    if isolation is None or sequence.generated >= isolation.end:
+        return False
+    is_decoding = sequence.state is State.DECODING
+    return not is_decoding or sequence.generated + sequence.in_flight >= isolation.start
 
 
 def group_of(sequence: Sequence) -> str:

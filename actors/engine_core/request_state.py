@@ -3,17 +3,17 @@
 import asyncio
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 
 from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.sequence import Sequence, State
 from actors.engine_core.structured.matcher import GrammarCursor
 from actors.messages import RequestStatus, Wait, Work
 from actors.stopwatch import Stopwatch
-from npu.batch import Chunk, Grid, LogitsConstraints, SampledToken, Scoring
+from npu.batch import Mask, PromptChunk, SampledToken, Scoring, SlotState
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Identity
 
+_ANY_MASK = b"\x01"
 _WAITS = {
     State.WAITING: Wait.KV_BLOCKS,
     State.HELD: Wait.PEER,
@@ -63,45 +63,54 @@ class EngineRequest(TransferState):
             sequence.request.arrival,
             Wait.GRAMMAR if sequence.paused else _WAITS[sequence.state],
             progress=sequence.computed + sequence.deferred + self.shipped + len(self.embeddings),
-            working=self.working > 0 or sequence.paused,
+            working=self.working > 0 or sequence.in_flight > 0 or sequence.paused,
             holds_room=bool(sequence.blocks),
         )
 
     def work(self, count: int) -> Work:
         sequence = self.sequence
         grids = tuple(image.layout.grid for image in sequence.request.images)
-        return Work(self.id, len(sequence.tokens), sequence.computed, count, grids)
+        ahead = sequence.in_flight
+        return Work(self.id, len(sequence.tokens) + ahead, sequence.computed + ahead, count, grids)
 
-    def chunk(self, count: int) -> Chunk:
-        """Its next `count` tokens, as the model takes them."""
+    def slot_state(self, slot: int) -> SlotState:
+        sequence, request = self.sequence, self.sequence.request
+        grids = tuple(
+            (image.start + image.layout.spans[0][0], *image.layout.grid[1:])
+            for image in request.images
+        )
+        has_penalties = request.sampling.has_penalties
+        return SlotState(
+            slot,
+            list(sequence.blocks),
+            grids,
+            request.sampling,
+            sequence.tokens[0 if has_penalties else -1 :],
+            sequence.generated if has_penalties else 0,
+            request.stop_tokens if sequence.generated < request.min_tokens else (),
+            len(sequence.tokens) - sequence.generated + request.min_tokens,
+        )
+
+    def chunk(self, slot: int, count: int) -> PromptChunk:
+        """The next `count` tokens of its prompt."""
         sequence = self.sequence
         start, end = sequence.computed, sequence.computed + count
-        draws = end == len(sequence.tokens)
-        return Chunk(
+        return PromptChunk(
+            slot,
             sequence.tokens[start:end],
             start,
-            sequence.blocks,
-            sequence.request.sampling if draws else None,
+            end == len(sequence.tokens),
             list(self._rows(start, end)) if self.embeddings else (),
-            self._rules() if draws else None,
             self._scoring(start, end) if sequence.request.score_prompt else None,
-            self._grids,
         )
 
-    @cached_property
-    def _grids(self) -> tuple[Grid, ...]:
-        return tuple(
-            (image.start + image.layout.spans[0][0], *image.layout.grid[1:])
-            for image in self.sequence.request.images
-        )
-
-    def _rules(self) -> LogitsConstraints | None:
-        sequence, request = self.sequence, self.sequence.request
-        banned = request.stop_tokens if sequence.generated < request.min_tokens else ()
-        mask = None if self.cursor is None else self.cursor.mask
-        if banned or mask or request.sampling.adjusts_logits:
-            return LogitsConstraints(sequence.tokens, sequence.generated, banned, mask)
-        return None
+    def next_mask(self) -> Callable[[], Mask]:
+        """For the draw that follows those in flight. The model's thread calls it."""
+        sequence, cursor = self.sequence, self.cursor
+        assert cursor is not None
+        output = sequence.generated + sequence.in_flight
+        # Nobody reads the token of a request that has ended, so no step waits for its mask.
+        return lambda: _ANY_MASK if sequence.state is State.GONE else cursor.mask_after(output)
 
     def _scoring(self, start: int, end: int) -> Scoring | None:
         request = self.sequence.request

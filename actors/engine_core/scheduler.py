@@ -7,7 +7,13 @@ from dataclasses import dataclass, field
 
 from actors.engine_core.block_pool import BlockPool, block_hash, root_hash
 from actors.engine_core.fair_share import FairShare
-from actors.engine_core.isolation import SHARED, GroupRotation, group_of, is_in_window
+from actors.engine_core.isolation import (
+    SHARED,
+    GroupRotation,
+    group_of,
+    is_in_window,
+    is_near_window,
+)
 from actors.engine_core.sequence import Batch, Sequence, State
 from actors.engine_core.step_size import StepSize
 from actors.messages import FinishReason, Request
@@ -76,14 +82,29 @@ class Scheduler:
                 admitted.append(sequence)
         return [each for each in admitted if each.state is State.HELD]
 
+    def can_plan_ahead(self) -> bool:
+        """Whether the next step may be launched before the results of the one in flight are known.
+
+        Not a prompt's step, whose long launch would hold those results back. Not a suspect's,
+        whose death must have one cause. Nor one that preempts, since the results may free blocks.
+        """
+        prompt = State.PROMPT
+        for each in self.holders:
+            if each.state is prompt and not each.paused:
+                return False
+            if each.request.isolation is not None and is_near_window(each):
+                return False
+        return self.pool.free >= len(self.holders) or self.pool.free >= len(self._short())
+
     def plan(self, step_size: StepSize | None = None) -> Step:
         """The next step: every decoding sequence, and as much of the prompts as fits."""
         if step_size is not None:
             self._limit_sequences(step_size.most_sequences)
         self._grow()
         group, active = self._next_group()
-        counts = {each: 1 for each in active if each.state is State.DECODING}
-        if prompts := [each for each in active if each.state is State.PROMPT]:
+        decoding, prompt = State.DECODING, State.PROMPT
+        counts = {each: 1 for each in active if each.state is decoding}
+        if prompts := [each for each in active if each.state is prompt]:
             most = self._limits.max_batch_tokens
             budget = max(most - len(counts), (most + 3) // 4)
             if step_size is not None:
@@ -104,6 +125,16 @@ class Scheduler:
     def begin_prompt(self, sequence: Sequence) -> None:
         sequence.state = State.PROMPT
 
+    def launched(self, sequences: list[Sequence]) -> None:
+        for sequence in sequences:
+            sequence.in_flight += 1
+
+    def landed(self, sequences: list[Sequence]) -> None:
+        """Their oldest step in flight has ended, whether or not its results will be applied."""
+        for sequence in sequences:
+            sequence.in_flight -= 1
+            sequence.is_rewound = False
+
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """The KV of so many more tokens is in its blocks, computed or received."""
         sequence.computed += tokens
@@ -111,21 +142,21 @@ class Scheduler:
     def missed_draw(self, sequence: Sequence, *, pause: bool) -> None:
         """Its last token will be computed again, after `resume` if it is paused."""
         sequence.computed -= 1
-        sequence.paused = pause
+        sequence.paused, sequence.is_rewound = pause, sequence.in_flight > 0
 
     def resume(self, sequence: Sequence) -> None:
         sequence.paused = False
 
     def drew(self, sequence: Sequence, token: int) -> FinishReason | None:
         """All of its KV is computed or received, and gave finite logits, so it may be cached."""
-        self._remember(sequence)
-        # The prompt's blocks are cached now, so a waiter may need fewer.
-        self._is_blocked &= sequence.state is State.DECODING
+        if sequence.computed // self._limits.block_size > sequence.remembered_blocks:
+            self._remember(sequence)
+        if sequence.state is not State.DECODING:
+            self._is_blocked = False  # the prompt's blocks are cached now: a waiter may need fewer
+            sequence.state = State.DECODING if self._decodes else State.HELD
         if not self._decodes:
-            sequence.state = State.HELD
             return None
         sequence.tokens.append(token)
-        sequence.state = State.DECODING
         if token in sequence.request.stop_tokens:
             return "stop"
         return "length" if len(sequence.tokens) >= sequence.request.max_len else None
@@ -147,7 +178,7 @@ class Scheduler:
             if spoiled:
                 self.pool.forget(block)
             self.pool.release(block)
-        # A new list: a running step may still read the old one.
+        # A new list: a move of KV may still read the old one.
         sequence.state, sequence.blocks = State.GONE, []
 
     def _reserve(self, sequence: Sequence) -> bool:
@@ -188,12 +219,16 @@ class Scheduler:
 
     def _next_group(self) -> tuple[str, list[Sequence]]:
         groups: defaultdict[str, list[Sequence]] = defaultdict(list)
+        held, prompt = State.HELD, State.PROMPT
         for sequence in self.holders:
-            if sequence.state is State.HELD or sequence.paused:
+            if sequence.state is held or sequence.paused or sequence.is_rewound:
                 continue
-            if sequence.state is State.PROMPT:
+            request = sequence.request
+            if sequence.state is prompt:
                 self._adopt_cached(sequence)
-            groups[group_of(sequence)].append(sequence)
+            elif len(sequence.tokens) + sequence.in_flight >= request.max_len:
+                continue  # its last token is in flight
+            groups[SHARED if request.isolation is None else group_of(sequence)].append(sequence)
         group = self._rotation.choose(groups)
         active = groups.pop(group, [])
         for others in groups.values():
@@ -238,13 +273,22 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Gives each decoding sequence room for one more token, at the cost of the last holder."""
-        for sequence in list(self.holders):
-            while sequence.state is State.DECODING and self._is_short(sequence):
-                if self.pool.free:
-                    sequence.blocks.append(self.pool.allocate())
-                    self._shares.charge(sequence, 1)
-                else:
-                    self._preempt(max(self.holders, key=self._shares.order))
+        for sequence in self._short():
+            while sequence.state is State.DECODING and not self.pool.free:
+                self._preempt(max(self.holders, key=self._shares.order))
+            if sequence.state is State.DECODING:
+                sequence.blocks.append(self.pool.allocate())
+                self._shares.charge(sequence, 1)
+
+    def _short(self) -> list[Sequence]:
+        """The decoding sequences whose next step needs one more block."""
+        size = self._limits.block_size
+        return [
+            each
+            for each in self.holders
+            if len(each.blocks) * size < len(each.tokens) + each.in_flight < each.request.max_len
+            and each.state is State.DECODING
+        ]
 
     def _limit_sequences(self, most: int) -> None:
         most = min(most, self._limits.max_sequences)
@@ -256,9 +300,6 @@ class Scheduler:
     def _preempt(self, sequence: Sequence) -> None:
         self.remove(sequence)
         self._preempted.append(sequence)
-
-    def _is_short(self, sequence: Sequence) -> bool:
-        return len(sequence.blocks) < self._blocks_for(len(sequence.tokens))
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._limits.block_size)

@@ -23,6 +23,10 @@ class Sequence:
     # The leading tokens whose KV is in the blocks, and how many of them the cache gave.
     computed: int = 0
     cached: int = 0
+    # The steps that it is in which have been launched, and whose results have not been applied.
+    in_flight: int = 0
+    # It missed a draw, so its step in flight has the wrong token, and it joins no other meanwhile.
+    is_rewound: bool = False
     hashes: list[bytes] = field(default_factory=list)
     remembered_blocks: int = 0
     # It keeps its blocks and its place, but is in no step, until its grammar's mask is ready.

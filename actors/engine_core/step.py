@@ -1,41 +1,49 @@
-"""One model step, on the worker thread, and the smaller steps to try if it fails."""
+"""What became of a model step, and the smaller steps to try if it failed."""
 
 import math
-from collections.abc import Callable, Sequence
-from typing import TypeVar
+from collections.abc import Callable
+from typing import TypeVar, TypeVarTuple
 
 from actors.failure_streak import Unsound
-from npu.batch import Chunk, SampledToken, Sampling
+from npu.batch import Batch, Chunk, SampledToken, Sampling
 from npu.config.spec import ModelError
 from supervisor.runtime.fault_injection import Faults
 
 T = TypeVar("T")
+Arguments = TypeVarTuple("Arguments")
 
-Model = Callable[[Sequence[Chunk]], list[SampledToken | None]]
-# A chunk's token, the error that ends its request, or nothing: its prompt goes on, or its mask
-# was not ready.
-Outcome = SampledToken | Exception | None
+# A sequence's new tokens, or the error that ends its request. It has no tokens if its prompt goes
+# on, or if its mask was not ready.
+Outcome = list[SampledToken] | Exception
 
 
-def run_step(model: Model, chunks: list[Chunk], faults: Faults) -> list[Outcome] | Exception:
-    """An outcome for each chunk, or the error of the step as a whole."""
+def attempt(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T | Exception:
     try:
-        draws = model(chunks)
+        return work(*arguments)
     except ModelError:
         raise  # the weights have changed, so no later step could succeed
     except Exception as error:
         return error
-    drawn = iter(draws)
-    outcomes = [next(drawn) if chunk.sampling is not None else None for chunk in chunks]
-    if any(draws) and faults.take("nan"):
-        outcomes = [draw and SampledToken(draw.token, math.nan) for draw in outcomes]
-    return [_checked(chunk, draw) for chunk, draw in zip(chunks, outcomes, strict=True)]
+
+
+def checked(batch: Batch, drawn: list[list[SampledToken]], faults: Faults) -> list[Outcome]:
+    """A NaN among a sequence's tokens or scores is an error."""
+    if any(drawn) and faults.take("nan"):
+        drawn = [[SampledToken(each.token, math.nan) for each in tokens] for tokens in drawn]
+    spoiled = [at for at, tokens in enumerate(drawn) for each in tokens if math.isnan(each.logprob)]
+    for at, chunk in enumerate(batch.prompts, len(batch.slots)):
+        if chunk.scoring and any(math.isnan(each.logprob) for each in chunk.scoring.scores):
+            spoiled.append(at)
+    outcomes = list[Outcome](drawn)
+    for at in spoiled:
+        outcomes[at] = FloatingPointError("the logits were NaN")
+    return outcomes
 
 
 def smaller_steps(batch: list[tuple[T, int]], error: Exception) -> list[list[tuple[T, int]]]:
     """What to run, in order, in place of a failed step. If nothing, its one request has failed.
 
-    A failed step has changed no sequence, and its parts write the same KV again.
+    A failed step has changed no Sequence, and its parts write the same KV again.
     """
     streams = [each for each in batch if each[1] == 1]
     prompts = [each for each in batch if each[1] > 1]
@@ -53,10 +61,10 @@ def is_refused_allocation(error: Exception) -> bool:
     return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
-def require_sound(model: Model, spare_block: int) -> None:
+def require_sound(model: Callable[[Batch], list[list[SampledToken]]], spare_block: int) -> None:
     """Raises Unsound unless a step of one plain token succeeds."""
-    result = run_step(model, [Chunk([0], 0, [spare_block], Sampling())], Faults())
-    outcome = result if isinstance(result, Exception) else result[0]
+    drawn = attempt(model, batch := Batch.of([Chunk([0], 0, [spare_block], Sampling())]))
+    outcome = drawn if isinstance(drawn, Exception) else checked(batch, drawn, Faults())[0]
     if isinstance(outcome, Exception):
         raise Unsound(f"its steps keep failing, and so did a trial: {outcome!r}") from outcome
 
@@ -66,25 +74,19 @@ class InjectedOom:
 
     def __init__(self, faults: Faults) -> None:
         self._faults = faults
+        # A slot and a position, which name a chunk on any rank, whatever its length.
         self._victim: tuple[int, int] | None = None
 
-    def refuses(self, chunks: Sequence[Chunk]) -> bool:
-        if self._faults.take("oom"):
-            self._victim = _place(max(reversed(chunks), key=lambda chunk: len(chunk.tokens)))
-        if self._victim is None or self._victim not in map(_place, chunks):
+    def refuses(self, batch: Batch) -> bool:
+        is_new = self._faults.take("oom")
+        if not is_new and self._victim is None:
             return False
-        if len(chunks) == len(chunks[0].tokens) == 1:
+        lengths = dict.fromkeys(zip(batch.slots, batch.positions, strict=True), 1)
+        lengths |= {(chunk.slot, chunk.start): len(chunk.tokens) for chunk in batch.prompts}
+        if is_new:
+            self._victim = max(reversed(lengths), key=lengths.__getitem__)
+        if self._victim not in lengths:
+            return False
+        if batch.rows == 1:
             self._victim = None  # no smaller step is left to try
         return True
-
-
-def _place(chunk: Chunk) -> tuple[int, int]:
-    """Names a chunk on any rank, whatever its length. No two sequences share a last block."""
-    return chunk.blocks[-1], chunk.start
-
-
-def _checked(chunk: Chunk, draw: SampledToken | None) -> Outcome:
-    scores = chunk.scoring.scores if chunk.scoring is not None else ()
-    if any(each is not None and math.isnan(each.logprob) for each in (*scores, draw)):
-        return FloatingPointError("the logits were NaN")
-    return draw

@@ -7,11 +7,10 @@ hand-over are the real ones, and the KV that crosses has its true size.
 """
 
 import sys
-from collections.abc import Sequence
 from unittest.mock import patch
 
 from actors.engine_core.actor import EngineCore
-from npu.batch import Chunk, SampledToken
+from npu.batch import Batch, SampledToken
 from npu.config.spec import ModelSpec
 from npu.weights.watch import Watch
 from supervisor.__main__ import main
@@ -22,6 +21,7 @@ TOKENS = range(1000, 2000)
 
 class IdleModel:
     description = "a stand-in that does no work"
+    is_asynchronous = False
 
     def __init__(self, spec: ModelSpec, **_: object) -> None:
         self.watch = Watch(lambda _: None)
@@ -33,9 +33,13 @@ class IdleModel:
     def capture_graphs(self) -> None:
         pass
 
-    def step(self, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
-        ends = (chunk.start + len(chunk.tokens) for chunk in chunks if chunk.sampling is not None)
-        return [SampledToken(TOKENS[end % len(TOKENS)], 0.0) for end in ends]
+    def launch(self, batch: Batch) -> Batch:
+        return batch
+
+    def collect(self, batch: Batch) -> list[list[SampledToken]]:
+        ends = [position + 1 for position in batch.positions]
+        ends += [chunk.end if chunk.draws else 0 for chunk in batch.prompts]
+        return [[SampledToken(TOKENS[end % len(TOKENS)], 0.0)] if end else [] for end in ends]
 
     def read_kv(self, blocks: list[int], start: int, end: int, heads: range) -> memoryview:
         return memoryview(bytes((end - start) * len(heads) * self._head_bytes))

@@ -7,6 +7,7 @@ starts as zeros, but what lies beyond a sequence's last key may be anything, eve
 """
 
 import logging
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from functools import partial
 from itertools import accumulate, groupby
@@ -67,8 +68,9 @@ class Accelerator(Backend):
         self.runtime: Any = torch.get_device_module(device)
         self.pace = EventPace(tick, self.runtime.Event)
         self.description = f"plain torch on {device}, {dtype}"
-        # Pinned memory for downloads, of which the last and largest is in use.
-        self._landings = [torch.empty(0, dtype=torch.uint8)]
+        # Pinned memory for downloads: all of it, and by size what is not in use.
+        self._landings: list[Tensor] = []
+        self._free_landings = defaultdict[int, list[Tensor]](list)
 
     # The operators.
 
@@ -230,8 +232,8 @@ class Accelerator(Backend):
     ) -> Tensor:
         return torch.empty(2, 0, self.block_size, heads, head_dim)
 
-    def sampler(self) -> Sampler[Any]:
-        return DeviceSampler(self)
+    def sampler(self, slots: int, vocab: int) -> Sampler[Any]:
+        return DeviceSampler(self, slots, vocab)
 
     def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
         if self.device.type != "cpu":
@@ -264,16 +266,24 @@ class Accelerator(Backend):
         # torch keeps pinned memory for reuse, and hands out none that a copy is still reading.
         return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
 
-    def download(self, tensor: Tensor) -> Tensor:
+    def start_download(self, tensor: Tensor) -> Callable[[], Tensor]:
         """No pinned memory is let go: freed on another thread, it makes torch_npu open card 0."""
         size, is_card = tensor.nbytes, self.device.type != "cpu"
-        if len(self._landings[-1]) < size:
-            room = 1 << (size - 1).bit_length()
-            self._landings.append(torch.empty(room, dtype=torch.uint8, pin_memory=is_card))
-        host = self._landings[-1][:size].view(tensor.dtype).view(tensor.shape)
+        free = self._free_landings[room := 1 << (size - 1).bit_length()]
+        if not free:
+            free.append(torch.empty(room, dtype=torch.uint8, pin_memory=is_card))
+            self._landings += free
+        landing = free.pop()
+        host = landing[:size].view(tensor.dtype).view(tensor.shape)
         host.copy_(tensor, non_blocking=True)
-        self.pace.finish("results")
-        return host.clone()
+        copied = self.pace.checkpoint("results")
+
+        def finish() -> Tensor:
+            copied()
+            free.append(landing)
+            return host.clone()
+
+        return finish
 
     def bias_of(self, parts: Sequence[Projection]) -> Tensor | None:
         """On the device and in its dtype, unless none of `parts` has one."""

@@ -159,7 +159,7 @@ class Backend(ABC):
         """For sequences that are `bidirectional`, whose KV does not outlive its layer."""
 
     @abstractmethod
-    def sampler(self) -> Sampler[Any]: ...
+    def sampler(self, slots: int, vocab: int) -> Sampler[Any]: ...
 
     @abstractmethod
     def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
@@ -210,7 +210,11 @@ class Backend(ABC):
 
     def download(self, tensor: Tensor) -> Tensor:
         """A result, on the host. It waits for all that was launched."""
-        return tensor
+        return self.start_download(tensor)()
+
+    def start_download(self, tensor: Tensor) -> Callable[[], Tensor]:
+        """What it returns is called once. It waits for this copy, but not for later launches."""
+        return lambda: tensor
 
 
 class HostBackend(Backend):
@@ -236,7 +240,7 @@ class HostBackend(Backend):
         shape = CacheShape(1, len(metadata.tables), heads, head_dim, getattr(torch, dtype))
         return HostKVCache(shape).layers[0]
 
-    def sampler(self) -> Sampler[Any]:
+    def sampler(self, slots: int, vocab: int) -> Sampler[Any]:
         return CpuSampler(self.greedy, self.pace)
 
     def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:

@@ -14,7 +14,8 @@ from npu.runner.progress import SLICE_ROWS
 
 _FLOAT = 4  # activations, biases, norms and scales are float32
 _INDEX = 4
-# Tensors of one logit for each token of the vocabulary, while a token is drawn.
+# Tensors of one logit for each token of the vocabulary, while a token is drawn. A card has them
+# for all of a step's sequences at once.
 _SAMPLING_ROWS = 8
 
 
@@ -56,7 +57,11 @@ def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: 
         layer += text.hidden
         logits += len(shard.vocab) + (0 if shard.rank else 2 * text.vocab)
     rows = min(max(sequences, SLICE_ROWS), tokens)  # a prompt is scored so many rows at a time
-    return _FLOAT * (tokens * layer + rows * logits + _SAMPLING_ROWS * text.vocab)
+    sampling = _SAMPLING_ROWS
+    if spec.device != "cpu" and not shard.rank:
+        # Each slot also has its penalty counts.
+        sampling = _SAMPLING_ROWS * min(sequences, tokens) + sequences + 1
+    return _FLOAT * (tokens * layer + rows * logits + sampling * text.vocab)
 
 
 def vision_activations(spec: ModelSpec) -> int:

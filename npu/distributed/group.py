@@ -2,7 +2,7 @@
 
 import time
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, NoReturn, Protocol
 
@@ -12,7 +12,7 @@ from torch import Tensor
 from npu.backends.base import Backend
 from npu.distributed.arrivals import Arrivals
 from npu.distributed.process_group import open_process_group
-from npu.distributed.ranks import Collective, OutOfStep, RankError, RankOutOfMemory, Ranks
+from npu.distributed.ranks import Collective, OutOfStep, RankError, RankOutOfMemory, Ranks, Report
 from npu.platform.errors import classify, names_memory_fault
 
 _REPORT_BYTES = 256
@@ -84,6 +84,12 @@ class Group(Ranks):
                 work.wait()
         torch.sum(parts, 0, out=tensor)
 
+    def broadcast(self, tokens: Tensor) -> None:
+        self._take(Collective("broadcast", len(tokens), 1))
+        self._mark_arrival()
+        with self._waiting():
+            self._peers.broadcast([tokens]).wait()
+
     def gather(self, tensor: Tensor) -> list[Tensor]:
         if self.spoil:
             tensor, self.spoil = torch.full_like(tensor, torch.nan), False
@@ -93,17 +99,26 @@ class Group(Ranks):
         return [] if self.rank else parts
 
     @contextmanager
-    def step(self, plan: Iterable[Collective]) -> Iterator[None]:
+    def step(self, plan: Iterable[Collective]) -> Iterator[Report]:
         self._plan, self._in_step = deque(plan), True
         try:
-            yield
+            yield (report := Report())
             if self._plan:
                 raise RuntimeError(f"the step left out {self._plan[0]}")
         except Exception as error:
             self._finish(error)
             raise
-        if (failure := self._finish(None)) is not None:
+        report.failure = self._finish(None)
+        if self._card is None and (failure := report.failure()) is not None:
             raise failure
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        was_in_step, self._in_step = self._in_step, True
+        try:
+            yield
+        finally:
+            self._in_step = was_in_step
 
     @contextmanager
     def unplanned(self, instead_of: int = 0, *, launches: bool = True) -> Iterator[None]:
@@ -138,28 +153,33 @@ class Group(Ranks):
             raise RuntimeError(f"{collective} is not next in the step's plan")
         self._plan.popleft()
 
-    def _finish(self, error: Exception | None) -> RankError | None:
+    def _finish(self, error: Exception | None) -> Callable[[], RankError | None]:
         """Attends what is left of the plan, and tells rank 0 how the step went here."""
         try:
             while self._plan:
                 kind, rows, width = self._plan[0]
+                if kind == "broadcast":
+                    self.broadcast(torch.zeros(rows, dtype=torch.int32, device=self._device))
+                    continue
                 dtype = self._dtypes[kind]
                 share = torch.full((rows, width), torch.nan, dtype=dtype, device=self._device)
                 (self.all_reduce if kind == "all_reduce" else self.gather)(share)
             reports = self._exchange(_encode(error))
+            if error is not None:
+                reports()  # nobody will collect this step
         except Exception as second:
             self._raise_memory_fault(second)
             raise OutOfStep(f"{second!r}, while ending a step after {error!r}") from second
         self._in_step = False
-        return next(filter(None, map(_decode, range(self.size), reports)), None)
+        return lambda: next(filter(None, map(_decode, range(self.size), reports())), None)
 
-    def _exchange(self, report: Tensor) -> list[Tensor]:
-        """Every rank's report, on rank 0's host."""
+    def _exchange(self, report: Tensor) -> Callable[[], list[Tensor]]:
+        """What it returns waits for every rank's report, and gives them on rank 0's host."""
         card = self._card
         report = card.upload(report) if card else report
         self._gather(report, reports := self._room_for(report))
-        reports = list(card.download(torch.stack(reports))) if card else reports
-        return [] if self.rank else reports
+        landed = card.start_download(torch.stack(reports)) if card else lambda: reports
+        return lambda: list(landed())[: 0 if self.rank else None]
 
     def _room_for(self, tensor: Tensor) -> list[Tensor]:
         is_needed = self._card is not None or not self.rank

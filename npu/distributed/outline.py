@@ -1,41 +1,45 @@
-"""What the other ranks of a tensor-parallel group are told of a chunk. Free of torch."""
+"""What the other ranks of a tensor-parallel group are told of a step. Free of torch."""
 
 from collections.abc import Sequence
 from typing import Self
 
 import msgspec
 
-from npu.batch import Chunk, Grid, Sampling, Scoring
+from npu.batch import Batch, Grid, PromptChunk, Scoring, SlotState
 
 
 class Outline(msgspec.Struct, frozen=True, array_like=True):
-    """A Chunk without what rank 0 alone needs: image embeddings, and the rules of a draw."""
+    """A Batch without what rank 0 alone needs: image embeddings, and all that concerns a draw.
 
-    tokens: Sequence[int]
-    start: int
-    blocks: Sequence[int]
-    grids: Sequence[Grid]
-    draws: bool
-    scores: int
+    It has no tokens either, since rank 0 broadcasts them from its device.
+    """
+
+    # (slot, blocks, grids)
+    assigned: list[tuple[int, Sequence[int], Sequence[Grid]]]
+    grown: list[tuple[int, int]]
+    slots: list[int]
+    positions: list[int]
+    # (slot, start, tokens, whether it draws, tokens to score)
+    prompts: list[tuple[int, int, int, bool, int]]
 
     @classmethod
-    def of(cls, chunk: Chunk, embedding_bytes_per_token: int) -> Self:
-        tokens = list(chunk.tokens)
-        for offset, data in chunk.embeddings:
-            # Token 0 is in rank 0's share, so the others add nothing to the image's rows.
-            rows = slice(offset, offset + data.nbytes // embedding_bytes_per_token)
-            tokens[rows] = [0] * len(tokens[rows])
-        scores = 0 if chunk.scoring is None else len(chunk.scoring.targets)
-        draws = chunk.sampling is not None
-        return cls(tokens, chunk.start, list(chunk.blocks), chunk.grids, draws, scores)
+    def of(cls, batch: Batch) -> Self:
+        assigned = [(each.slot, list(each.blocks), each.grids) for each in batch.assigned]
+        prompts = [
+            (each.slot, each.start, len(each.tokens), each.draws, _scores(each))
+            for each in batch.prompts
+        ]
+        return cls(list(assigned), batch.grown, batch.slots, batch.positions, prompts)
 
-    def chunk(self) -> Chunk:
+    def batch(self) -> Batch:
         """One with which a step does the same collectives as rank 0's."""
-        return Chunk(
-            self.tokens,
-            self.start,
-            self.blocks,
-            Sampling() if self.draws else None,
-            scoring=Scoring([0] * self.scores) if self.scores else None,
-            grids=self.grids,
-        )
+        assigned = [SlotState(*each) for each in self.assigned]
+        prompts = [
+            PromptChunk(slot, [0] * count, start, draws, (), Scoring([0] * n) if n else None)
+            for slot, start, count, draws, n in self.prompts
+        ]
+        return Batch(assigned, self.grown, self.slots, self.positions, prompts)
+
+
+def _scores(chunk: PromptChunk) -> int:
+    return 0 if chunk.scoring is None else len(chunk.scoring.targets)

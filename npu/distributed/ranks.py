@@ -1,7 +1,8 @@
 """The ranks that compute one model together, and the collectives that join their shares."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from torch import Tensor
@@ -12,7 +13,7 @@ from npu.backends.base import Backend
 class Collective(NamedTuple):
     """One entry of a step's plan: what is done to activations [rows, width]."""
 
-    kind: Literal["all_reduce", "gather"]
+    kind: Literal["all_reduce", "broadcast", "gather"]
     rows: int
     width: int
 
@@ -33,6 +34,13 @@ class OutOfStep(BaseException):
     """No handler of a step's errors may catch it: the next step would meet the wrong collective."""
 
 
+@dataclass(slots=True)
+class Report:
+    """How a step went on the other ranks. On a card, asking waits until the step is done."""
+
+    failure: Callable[[], RankError | None] = lambda: None
+
+
 class Ranks:
     """As it stands, the group of one. `npu.distributed.group` has that of several."""
 
@@ -45,17 +53,26 @@ class Ranks:
     def all_reduce(self, tensor: Tensor) -> None:
         """Replaces `tensor`, on every rank, with the sum of all the ranks' tensors."""
 
+    def broadcast(self, tokens: Tensor) -> None:
+        """Replaces int32 [rows], on every rank, with rank 0's."""
+
     def gather(self, tensor: Tensor) -> list[Tensor]:
         """Every rank's tensor, all of one shape, on rank 0. An empty list on the others."""
         return [tensor]
 
     @contextmanager
-    def step(self, plan: Iterable[Collective]) -> Iterator[None]:
+    def step(self, plan: Iterable[Collective]) -> Iterator[Report]:
         """The block in which every rank does the collectives of `plan`, in that order.
 
         A rank that raises in it still attends the rest of them, with NaN for its share, so the
-        group stays in step. It then raises its error, and rank 0 a RankError.
+        group stays in step. It then raises its error, and rank 0 a RankError. On a card rank 0
+        does not wait for the others, and finds that error in the report.
         """
+        yield Report()
+
+    @contextmanager
+    def collecting(self) -> Iterator[None]:
+        """The block in which a rank waits for a step that it has launched."""
         yield
 
     @contextmanager

@@ -3,14 +3,10 @@
 Each rank builds its shard alone: some heads, some of the MLP's width and some of the vocabulary.
 """
 
-from collections.abc import Sequence
-
-import numpy as np
 import torch
 from torch import Tensor
 
 from npu.backends.base import Backend, Linear, Norm, Projection
-from npu.batch import Chunk
 from npu.config.spec import ModelSpec, TextSpec
 from npu.distributed.shard import Shard, features
 from npu.models.layers import Block, Dense, Transformer
@@ -44,28 +40,15 @@ class Decoder:
             head = weights.projection(name, text.vocab, text.hidden, rows=shard.vocab)
         self.head = Dense(backend, Linear((head,), norm))
 
-    def embed(self, chunks: Sequence[Chunk], out: Tensor) -> None:
+    def embed(self, tokens: Tensor, out: Tensor) -> None:
         """Another rank's tokens get zeros, so the sum over the ranks is the embedding."""
-        upload, own = self._backend.upload, self._shard.vocab
-        tokens = [token for chunk in chunks for token in chunk.tokens]
-        # Checked on the host, since on a card an index out of range ends the process.
-        if not 0 <= min(tokens) <= max(tokens) < self.text.vocab:
-            raise IndexError(f"a token is outside the vocabulary of {self.text.vocab}")
-        rows = torch.from_numpy(np.array(tokens, np.int64))
         if self._shard.size == 1:
-            out.copy_(self._table.index_select(0, upload(rows)))
-        else:
-            held = rows.clamp(own.start, own.stop - 1)
-            out.copy_(self._table.index_select(0, upload(held - own.start)))
-            out.masked_fill_(upload(held != rows)[:, None], 0)
-        row = 0
-        for chunk in chunks:
-            for offset, data in chunk.embeddings:
-                image = torch.frombuffer(data, dtype=self.dtype).view(-1, self.text.hidden)
-                if not 0 <= offset <= len(chunk.tokens) - len(image):
-                    raise ValueError(f"{len(image)} embedding rows at {offset} overrun their chunk")
-                out[row + offset : row + offset + len(image)].copy_(upload(image))
-            row += len(chunk.tokens)
+            out.copy_(self._table.index_select(0, tokens))
+            return
+        own = self._shard.vocab
+        held = tokens.clamp(own.start, own.stop - 1)
+        out.copy_(self._table.index_select(0, held - own.start))
+        out.masked_fill_((held != tokens)[:, None], 0)
 
 
 def _block(

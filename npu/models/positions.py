@@ -26,3 +26,8 @@ def positions(start: int, end: int, grids: Sequence[Grid]) -> Iterator[tuple[int
             start = after
         behind += rows * columns - max(rows, columns)
     yield from ((index - behind,) * 3 for index in range(start, end))
+
+
+def lag(grids: Sequence[Grid]) -> int:
+    """How far the positions of the text after all of these images are behind its indexes."""
+    return sum(rows * columns - max(rows, columns) for _, rows, columns in grids)

@@ -1,15 +1,12 @@
 """The language model's rotary embedding: its frequencies, their scalings, and M-RoPE."""
 
 import math
-from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from npu.batch import Chunk
 from npu.config.text_spec import Llama3Scaling, TextSpec, Yarn
-from npu.models.positions import positions
 
 
 class Rotary:
@@ -25,15 +22,14 @@ class Rotary:
         # Under M-RoPE: which of time, row and column each pair turns with.
         self._axes = np.repeat(range(3), text.mrope_section) if text.mrope_section else None
 
-    def __call__(self, chunks: Sequence[Chunk], indexes: Tensor) -> Tensor:
-        """`indexes` has each row's place in its sequence. A result's row is cosines, then sines."""
-        if self._axes is None:
-            turns = indexes[:, None]
-        else:
-            places: list[tuple[int, int, int]] = []
-            for chunk in chunks:
-                places += positions(chunk.start, chunk.end, chunk.grids)
-            turns = torch.from_numpy(np.array(places, np.int32).take(self._axes, axis=1))
+    def __call__(self, places: Tensor) -> Tensor:
+        """A row of `places` is a position, or under M-RoPE perhaps a time, a row and a column.
+
+        A result's row is cosines, then sines.
+        """
+        turns = places
+        if self._axes is not None and places.shape[1] > 1:
+            turns = torch.from_numpy(places.numpy().take(self._axes, axis=1))
         angles = turns * self._frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         return table if self._gain == 1 else table.mul_(self._gain)

@@ -4,10 +4,11 @@ from collections.abc import Callable, Sequence
 from copy import copy
 from itertools import accumulate
 from math import prod
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 Upload = Callable[[Tensor], Tensor]
@@ -20,8 +21,19 @@ _LONE_QUERY_COST = 8
 _ALIGNMENT = 128
 
 
+class SlotSpans(NamedTuple):
+    """Each sequence's tokens [start, end), and the slot whose block table holds them."""
+
+    slots: NDArray[np.int64]
+    starts: NDArray[np.int64]
+    ends: NDArray[np.int64]
+    # [slots, width], on the host and on the device.
+    host_tables: NDArray[np.int32]
+    tables: Tensor
+
+
 class AttentionMetadata:
-    """The tensors are int32 and on the device. They share one buffer, so one copy fills them.
+    """The tensors are int32 and on the device. Those that the host fills share one copy.
 
     Sequences are either causal and in the KV cache, or bidirectional, as an image's patches are.
     """
@@ -66,6 +78,19 @@ class AttentionMetadata:
         return cls(rows, table, block_size, head_dim, upload).load(spans)
 
     @classmethod
+    def of_slots(
+        cls, spans: SlotSpans, block_size: int, head_dim: int, upload: Upload, width: int = 0
+    ) -> Self:
+        """Given a `width`, the block table has room for that many blocks for every row."""
+        rows = int((spans.ends - spans.starts).sum())
+        sequences = rows if width else len(spans.slots)
+        self = cls(rows, (sequences, 0), block_size, head_dim, upload)
+        width = width or -(-int(spans.ends.max()) // block_size)
+        self.block_table = spans.tables.new_zeros(sequences, width)
+        self.tables = self.block_table.view(-1)
+        return self.gather(spans)
+
+    @classmethod
     def bidirectional(
         cls, lengths: Sequence[int], block_size: int, head_dim: int, upload: Upload
     ) -> Self:
@@ -85,7 +110,7 @@ class AttentionMetadata:
         return self
 
     def load(self, spans: Sequence[Span]) -> Self:
-        """Fills the tensors in place, so that a captured step can be replayed over them."""
+        """Fills the tensors in place, from block tables that are on the host."""
         host_rows, host_slots, starts, table = self._host
         self.shared_by_layers.clear()
         size, width = self.block_size, table.shape[1]
@@ -104,6 +129,29 @@ class AttentionMetadata:
         self._send()
         return self
 
+    def gather(self, spans: SlotSpans) -> Self:
+        """Fills the tensors of `of_slots` in place, so that a captured step can be replayed over
+        them. The device copies the block tables, so the host's work does not grow with them."""
+        host_rows, host_slots, query_starts, _ = self._host
+        self.shared_by_layers.clear()
+        slots, starts, ends, host_tables, tables = spans
+        count, (room, width) = len(slots), self.block_table.shape
+        lengths, sequence, positions = ends - starts, np.arange(count), starts
+        query_starts[1 : count + 1] = lengths.cumsum()
+        if count < len(host_rows):
+            sequence = sequence.repeat(lengths)
+            positions = np.arange(len(host_rows)) + (starts - query_starts[:count])[sequence]
+        host_rows.T[:] = positions, positions + 1, sequence * width
+        block, offset = np.divmod(positions, self.block_size)
+        host_slots[:] = host_tables[slots[sequence], block] * self.block_size + offset
+        self.query_lengths, self.kv_lengths = lengths.tolist(), ends.tolist()
+        self.cost = int((ends * np.maximum(_LONE_QUERY_COST // lengths, 1)).max())
+        self._send()
+        out = self.block_table if count == room else self.block_table[:count]
+        tables = tables if width == tables.shape[1] else tables[:, :width]
+        torch.index_select(tables, 0, self._upload(torch.from_numpy(slots)), out=out)
+        return self
+
     def select(self, rows: slice | Tensor) -> Self:
         """Some of the rows, for attention that reads only `rows` and `tables`."""
         if isinstance(rows, slice) and rows == slice(0, len(self.rows)):
@@ -120,9 +168,10 @@ class AttentionMetadata:
             self._buffer.copy_(self._upload(self._staging))
             return
         self._buffer = self._upload(self._staging)
-        self.rows, self.slots, starts, self.block_table = self._parts(self._buffer)
+        self.rows, self.slots, starts, table = self._parts(self._buffer)
         self.query_starts = starts if self.is_causal else starts[: len(self.query_lengths) + 1]
-        self.tables = self.block_table.view(-1)
+        if table.numel():
+            self.block_table, self.tables = table, table.view(-1)
 
     def _parts(self, buffer: Tensor) -> list[Tensor]:
         places = zip(self._offsets, self._shapes, strict=True)

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from npu.backends.base import Backend
-from npu.batch import Chunk, Steps
+from npu.batch import Batch, Chunk, Grid, Steps, require_in_vocabulary
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.decoder import Decoder
-from npu.runner.attention_metadata import Span
+from npu.models.positions import lag, positions
+from npu.runner.attention_metadata import SlotSpans
+from npu.runner.block_tables import BlockTables
 from npu.runner.graphs import DecodeGraphs, Graphs, GraphsOnDemand, StepInputs
 from npu.runner.kv_cache import CacheShape
 
@@ -20,19 +23,32 @@ class Forward:
     ) -> None:
         text = self._text = model.text
         self._model, self._backend, self._ranks = model, backend, ranks
+        slots = steps.max_sequences
+        tables = self._tables = BlockTables(
+            slots, num_blocks, backend.block_size, text.max_positions, backend.upload
+        )
+        # For M-RoPE: each slot's images, and how far positions lag behind indexes after them.
+        self._grids: list[Sequence[Grid]] = [()] * slots
+        self._lags = np.zeros(slots, np.int32)
         graphs = GraphsOnDemand if backend.captures_on_demand else DecodeGraphs
-        self._graphs: Graphs = graphs(model, backend, ranks, num_blocks, steps, self._transform)
+        self._graphs: Graphs = graphs(
+            model, backend, ranks, tables, num_blocks, steps, self._transform
+        )
         shape = (text.layers, num_blocks, model.kv_heads, text.head_dim, model.dtype)
         self.cache = backend.new_kv_cache(CacheShape(*shape, self._graphs.spare_blocks))
 
-    def __call__(self, chunks: Sequence[Chunk], rows: int, wanted: list[int]) -> Tensor:
-        """The hidden states of the `wanted` rows. They last until the next call."""
-        spans = self.spans_of(chunks)
+    def __call__(self, batch: Batch, last_tokens: Tensor | None, wanted: list[int]) -> Tensor:
+        """The hidden states of the `wanted` rows. They last until the next call.
+
+        `last_tokens` are those of the slots that decode, on the device. Only rank 0 has them.
+        """
+        spans, rows = self._update_slots(batch), batch.rows
+        tokens = self._tokens(batch, last_tokens)
         if graph := self._graphs.find(spans, rows):
-            self._fill(graph.inputs, chunks, rows)
+            self._fill(graph.inputs, batch, spans, tokens)
             x = _first(rows, self._graphs.replay(graph))
         else:
-            inputs = self._fill(StepInputs.of(spans, self._text, self._backend), chunks, rows)
+            inputs = self._fill(self._graphs.new_inputs(spans), batch, spans, tokens)
             if self._backend.attends_row_by_row:
                 return self._transform(inputs, torch.tensor(wanted, dtype=torch.int64))
             x = self._transform(inputs)
@@ -41,45 +57,93 @@ class Forward:
         return x.index_select(0, self._backend.upload(torch.tensor(wanted))) if wanted else x[:0]
 
     def collectives(self, sequences: int, rows: int, wanted: int) -> Iterator[Collective]:
-        """The layers', in a call with so many rows, of which so many are wanted."""
+        """Those of a call with so many rows, of which so many are wanted."""
+        yield Collective("broadcast", rows, 1)
+        yield Collective("all_reduce", rows, self._text.hidden)
         rows = self._graphs.padded_rows(sequences, rows)
         last = wanted if self._backend.attends_row_by_row else rows
-        return self._model.transformer.collectives(rows, last)
+        yield from self._model.transformer.collectives(rows, last)
 
     def capture_graphs(self) -> None:
         """If this raises, as it does unless every graph agrees with eager, there are none."""
         self._graphs.capture(self._replayed_and_eager)
 
-    def spans_of(self, chunks: Sequence[Chunk]) -> list[Span]:
-        """Raises ValueError for a chunk that does not fit its blocks."""
-        spans: list[Span] = []
-        for chunk in chunks:
-            end = chunk.end
-            if not 0 <= chunk.start < end:
-                raise ValueError(f"a chunk cannot cover tokens [{chunk.start}, {end})")
-            spans.append((chunk.start, end, self.cache.blocks_for(chunk.blocks, 0, end)))
-        return spans
+    def _update_slots(self, batch: Batch) -> SlotSpans:
+        self._tables.update(batch)
+        for state in batch.assigned:
+            self._grids[state.slot], self._lags[state.slot] = state.grids, lag(state.grids)
+        return self._tables.spans(batch)
 
-    def _fill(self, inputs: StepInputs, chunks: Sequence[Chunk], rows: int) -> StepInputs:
+    def _tokens(self, batch: Batch, last_tokens: Tensor | None) -> Tensor:
+        """Each row's token, as int32 on the device of every rank."""
+        if self._ranks.rank:
+            tokens = torch.empty(batch.rows, dtype=torch.int32, device=self._backend.device)
+        else:
+            parts = [] if last_tokens is None else [last_tokens]
+            parts += [self._prompt_tokens(batch)] if batch.prompts else []
+            tokens = parts[0] if len(parts) == 1 else torch.cat(parts)
+        self._ranks.broadcast(tokens)
+        return tokens
+
+    def _prompt_tokens(self, batch: Batch) -> Tensor:
+        listed = [token for chunk in batch.prompts for token in chunk.tokens]
+        require_in_vocabulary(listed, self._text.vocab)
+        tokens = np.array(listed, np.int32)
+        for row, image in self._images(batch, 0):
+            # Token 0 is in rank 0's share, so the other ranks add nothing to the image's rows.
+            tokens[row : row + len(image)] = 0
+        return self._backend.upload(torch.from_numpy(tokens))
+
+    def _images(self, batch: Batch, row: int) -> Iterator[tuple[int, Tensor]]:
+        """The embeddings, each with its first row, if the prompts begin at `row`."""
+        for chunk in batch.prompts:
+            for offset, data in chunk.embeddings:
+                image = torch.frombuffer(data, dtype=self._model.dtype).view(-1, self._text.hidden)
+                if not 0 <= offset <= len(chunk.tokens) - len(image):
+                    raise ValueError(f"{len(image)} embedding rows at {offset} overrun their chunk")
+                yield row + offset, image
+            row += len(chunk.tokens)
+
+    def _fill(
+        self, inputs: StepInputs, batch: Batch, spans: SlotSpans, tokens: Tensor
+    ) -> StepInputs:
+        rows, upload = len(tokens), self._backend.upload
         x, rotary = _first(rows, inputs.x), _first(rows, inputs.rotary)
-        angles = self._model.rotary(chunks, _first(rows, inputs.metadata.positions))
-        rotary.copy_(self._backend.upload(angles))
-        self._model.embed(chunks, x)
+        indexes = _first(rows, inputs.metadata.positions)
+        places = self._places(batch, spans) if self._text.mrope_section else indexes[:, None]
+        rotary.copy_(upload(self._model.rotary(places)))
+        self._model.embed(tokens, x)
+        for row, image in self._images(batch, len(batch.slots)):
+            x[row : row + len(image)].copy_(upload(image))
         self._ranks.all_reduce(x)
         return inputs
+
+    def _places(self, batch: Batch, spans: SlotSpans) -> Tensor:
+        """Each row's time, row and column, or one number for all three if there is no prompt."""
+        decoding = slice(len(batch.slots))
+        places = (spans.starts[decoding] - self._lags[spans.slots[decoding]])[:, None]
+        if batch.prompts:
+            of_prompts = [
+                place
+                for chunk in batch.prompts
+                for place in positions(chunk.start, chunk.end, self._grids[chunk.slot])
+            ]
+            places = np.concatenate([places.repeat(3, axis=1), of_prompts])
+        return torch.from_numpy(places.astype(np.int32))
 
     def _transform(self, inputs: StepInputs, wanted: Tensor | None = None) -> Tensor:
         x, rotary, metadata = inputs
         return self._model.transformer(x, self.cache.layers, metadata, rotary, wanted, self._ranks)
 
     def _replayed_and_eager(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Tensor]:
-        spans, rows = self.spans_of(chunks), len(chunks)
-        graph = self._graphs.find(spans, rows)
+        batch = Batch.of(chunks)
+        spans, tokens = self._update_slots(batch), self._prompt_tokens(batch)
+        graph = self._graphs.find(spans, len(chunks))
         assert graph is not None
-        self._fill(graph.inputs, chunks, rows)
+        self._fill(graph.inputs, batch, spans, tokens)
         graph.replay(graph.inputs.metadata)
-        replayed = self._backend.download(graph.result[:rows])
-        inputs = self._fill(StepInputs.of(spans, self._text, self._backend), chunks, rows)
+        replayed = self._backend.download(graph.result[: len(chunks)])
+        inputs = self._fill(self._graphs.new_inputs(spans), batch, spans, tokens)
         return replayed, self._backend.download(self._transform(inputs))
 
 

@@ -16,12 +16,13 @@ from torch import Tensor
 
 from npu.backends.base import Backend, Replay
 from npu.backends.self_test.findings import Disagreement, require_close
-from npu.batch import Chunk, Steps
+from npu.batch import Batch, Chunk, Steps
 from npu.config.spec import TextSpec
 from npu.distributed.ranks import Ranks
 from npu.models.decoder import Decoder
 from npu.platform.errors import is_lasting
-from npu.runner.attention_metadata import AttentionMetadata, Span
+from npu.runner.attention_metadata import AttentionMetadata, SlotSpans
+from npu.runner.block_tables import BlockTables
 
 # The CPU keeps every graph of up to so many rows. Of larger decode steps it keeps only the latest,
 # since each holds its activations.
@@ -37,14 +38,8 @@ class StepInputs(NamedTuple):
     metadata: AttentionMetadata
 
     @classmethod
-    def of(cls, spans: Sequence[Span], text: TextSpec, backend: Backend, width: int = 0) -> Self:
-        """Given a `width`, the block table has room for that many blocks for every row."""
-        rows = sum(end - start for start, end, _ in spans)
-        layout = (backend.block_size, text.head_dim, backend.upload)
-        if width:
-            metadata = AttentionMetadata(rows, (rows, width), *layout).load(spans)
-        else:
-            metadata = AttentionMetadata.causal(spans, *layout)
+    def of(cls, metadata: AttentionMetadata, text: TextSpec, backend: Backend) -> Self:
+        rows = len(metadata.positions)
         rotary = torch.empty(rows, text.head_dim, device=backend.device)
         return cls(
             rotary.new_empty(rows, text.hidden, dtype=backend.residual_dtype), rotary, metadata
@@ -67,14 +62,16 @@ class Graphs(ABC):
         model: Decoder,
         backend: Backend,
         ranks: Ranks,
+        tables: BlockTables,
         num_blocks: int,
         steps: Steps,
         transform: Callable[[StepInputs], Tensor],
     ) -> None:
         self._model, self._backend, self._ranks, self._transform = model, backend, ranks, transform
         self._num_blocks, self._steps = num_blocks, steps
-        self._width = -(-model.text.max_positions // backend.block_size)
+        self._tables, self._width = tables, tables.width
         self._graphs: dict[int, Graph] = {}
+        self._await_replay: Callable[[], None] = lambda: None
 
     @property
     def spare_blocks(self) -> int:
@@ -87,8 +84,14 @@ class Graphs(ABC):
     def padded_rows(self, sequences: int, rows: int) -> int:
         return rows
 
+    def new_inputs(self, spans: SlotSpans, width: int = 0) -> StepInputs:
+        """Given a `width`, the block table has room for that many blocks for every row."""
+        text, backend = self._model.text, self._backend
+        layout = (backend.block_size, text.head_dim, backend.upload)
+        return StepInputs.of(AttentionMetadata.of_slots(spans, *layout, width), text, backend)
+
     @abstractmethod
-    def find(self, spans: list[Span], rows: int) -> Graph | None:
+    def find(self, spans: SlotSpans, rows: int) -> Graph | None:
         """The graph for this step, with its attention metadata loaded, if there is one."""
 
     @abstractmethod
@@ -110,18 +113,18 @@ class Graphs(ABC):
 
 
 class GraphsOnDemand(Graphs):
-    def find(self, spans: list[Span], rows: int) -> Graph | None:
+    def find(self, spans: SlotSpans, rows: int) -> Graph | None:
         # These graphs hold the back end's own operations, and so no collective.
         if self._ranks.size > 1:
             return None
         if graph := self._graphs.get(rows):
             inputs = graph.inputs
-            inputs.metadata.load(spans)
+            inputs.metadata.gather(spans)
         else:
             self._graphs = {size: each for size, each in self._graphs.items() if size <= _KEPT_ROWS}
-            if rows > max(_KEPT_ROWS, len(spans)):
+            if rows > max(_KEPT_ROWS, len(spans.slots)):
                 return None
-            inputs = StepInputs.of(spans, self._model.text, self._backend, self._width)
+            inputs = self.new_inputs(spans, self._width)
         if self._model.transformer.cuts_attention(inputs.metadata):
             return None
         return graph or self._graphs.setdefault(rows, self._captured(inputs))
@@ -156,20 +159,23 @@ class DecodeGraphs(Graphs):
     def padded_rows(self, sequences: int, rows: int) -> int:
         return self._size_for(sequences, rows) or rows
 
-    def find(self, spans: list[Span], rows: int) -> Graph | None:
-        if not (size := self._size_for(len(spans), rows)):
+    def find(self, spans: SlotSpans, rows: int) -> Graph | None:
+        if not (size := self._size_for(len(spans.slots), rows)):
             return None
         graph = self._graphs[size]
-        graph.inputs.metadata.load(spans + self._padding(size - rows))
+        graph.inputs.metadata.gather(self._tables.padded(spans, size))
         if rows < size:
             graph.inputs.x[rows:].zero_()  # or else their last results would grow without bound
         return graph
 
     def replay(self, graph: Graph) -> Tensor:
-        """It must not begin before the last replay has finished."""
+        """It waits for the last replay, since Ascend updates a graph's lengths in place. The card
+        is then still busy with that step's logits."""
         with self._ranks.unplanned(instead_of=self._model.transformer.collective_count):
             self._backend.pace.mark("the decode graph")
+            self._await_replay()
             graph.replay(graph.inputs.metadata)
+        self._await_replay = self._backend.pace.checkpoint("logits")
         return graph.result
 
     @property
@@ -184,10 +190,6 @@ class DecodeGraphs(Graphs):
     def _size_for(self, sequences: int, rows: int) -> int | None:
         return min((size for size in self._graphs if size >= rows == sequences), default=None)
 
-    def _padding(self, rows: int) -> list[Span]:
-        size = self._backend.block_size
-        return [(i % size, i % size + 1, [self._num_blocks + i // size]) for i in range(rows)]
-
     def _trial(self, rows: int) -> list[Chunk]:
         """Other lengths than a graph was captured with. The first sequence has several blocks."""
         text, size = self._model.text, self._backend.block_size
@@ -199,7 +201,7 @@ class DecodeGraphs(Graphs):
 
     def _capture(self, size: int) -> Graph:
         backend, width = self._backend, min(self._width, self._num_blocks)
-        inputs = StepInputs.of(self._padding(size), self._model.text, backend, width)
+        inputs = self.new_inputs(self._tables.padded(self._tables.spans(Batch()), size), width)
         inputs.x.zero_()
         inputs.rotary.zero_()
         with self._ranks.unplanned():

@@ -1,22 +1,31 @@
-"""The language model as an engine sees it: chunks in, tokens out, and KV that can be moved."""
+"""The language model as an engine sees it: batches in, tokens out, and KV that can be moved."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import nullcontext
+from dataclasses import dataclass
 
 from npu.backends.cpu.core_sharing import TimeSlice
 from npu.backends.opening import guard, open_tested
 from npu.backends.self_test.checks import Shapes
 from npu.backends.self_test.findings import Finding, act_on, explain
-from npu.batch import Chunk, SampledToken, Steps
+from npu.batch import Batch, Chunk, SampledToken, Steps
 from npu.config import footprint
 from npu.config.spec import ModelSpec
-from npu.distributed.ranks import ALONE, Collective, Ranks
+from npu.distributed.ranks import ALONE, Collective, Ranks, Report
 from npu.distributed.shard import Shard
 from npu.models.decoder import Decoder
 from npu.runner import warm_up
 from npu.runner.forward import Forward
-from npu.sampling.head import Head
+from npu.sampling.head import Head, Results
 from npu.weights.loader import Checkpoint
+
+
+@dataclass(frozen=True, slots=True)
+class StepHandle:
+    """A step that has been launched."""
+
+    results: Results
+    report: Report
 
 
 class LanguageRunner:
@@ -26,7 +35,7 @@ class LanguageRunner:
     among the visible ones, and any method may raise DeviceFault.
 
     With several `ranks` it holds one rank's shard. They all warm up and step together: rank 0 with
-    the chunks, and the others with those of their Outlines.
+    a Batch, and the others with that of its Outline.
     """
 
     def __init__(
@@ -58,11 +67,16 @@ class LanguageRunner:
             self.watch = weights.watch
             ranks.run_on(opened)
             self._forward = Forward(model, opened, ranks, num_blocks, self._steps)
-            self._head = Head(model.head, opened, ranks, widths)
+            self._head = Head(model.head, opened, ranks, widths, self._steps.max_sequences)
 
     @property
     def description(self) -> str:
         return self._backend.description
+
+    @property
+    def is_asynchronous(self) -> bool:
+        """Whether `launch` returns before the step is done."""
+        return self._backend.is_asynchronous
 
     def warm_up(self) -> None:
         """Overwrites blocks, so it comes before any sequence."""
@@ -86,36 +100,44 @@ class LanguageRunner:
                 act_on(finding, device, self._spec.on_self_test_failure)
             self._backend.check_peak(self._planned_bytes)
 
-    def step(self, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
-        """One forward pass, and a token for each chunk that has `sampling`, in order.
+    def launch(self, batch: Batch) -> StepHandle:
+        """Starts a step, perhaps while earlier ones run. Each handle is to be collected, in order.
 
-        None stands for a draw whose mask was not ready; its last token can be stepped again.
-        A chunk that fits neither its blocks nor the model raises before any KV is written.
-        Whatever one rank raises, rank 0 raises too, and the ranks can go on with the next step.
+        A sequence that fits neither its blocks nor the model raises before any KV is written.
+        Whatever one rank raises, rank 0 raises too, here or in `collect`, and the ranks can go on.
+        After an error, every slot must be assigned again, and later steps' results are void.
         """
-        if not chunks:
-            return []
-        wanted: list[int] = []
-        rows = longest = 0
-        for chunk in chunks:
-            if chunk.scoring is not None:
-                wanted += range(rows, rows + len(chunk.scoring.targets))
-            rows += len(chunk.tokens)
-            longest = max(longest, chunk.end)
-            if chunk.sampling is not None:
-                wanted.append(rows - 1)
-        kind = TimeSlice.of_step(len(chunks), rows)
+        wanted = self._head.wanted_rows(batch)
+        kind = TimeSlice.of_step(len(batch), batch.rows)
         # Ranks wait for one another, so they must run side by side.
         turn = self._backend.turn(kind) if self._ranks.size == 1 else nullcontext()
-        with turn, self._ranks.step(self._collectives(chunks, rows, len(wanted))), self._guard:
-            if longest > self._text.max_positions:
-                raise ValueError(f"{longest} tokens exceed the model's {self._text.max_positions}")
-            hidden = self._forward(chunks, rows, wanted)
+        with turn, self._ranks.step(self._collectives(batch, len(wanted))) as report, self._guard:
+            hidden = self._forward(batch, self._head.begin(batch), wanted)
             if self._ranks.rank:
                 self.watch.check()  # a follower can fail the step only before its last collective
-            draws = self._head(hidden, chunks)
+            results = self._head.launch(hidden, batch)
             self.watch.check()
-            return draws
+            return StepHandle(results, report)
+
+    def collect(self, handle: StepHandle) -> list[list[SampledToken]]:
+        """Waits for the step. On rank 0, returns the tokens of each sequence of its batch.
+
+        A sequence has none if it does not draw, or if its mask was not ready. Its last token can
+        then be computed again. If it has several, the KV of all but the last is in its blocks.
+        """
+        with self._ranks.collecting(), self._guard:
+            tokens, failure = handle.results(), handle.report.failure()
+        if failure is not None:
+            raise failure
+        return tokens
+
+    def step(self, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
+        """A whole step, which overwrites the first slots. Gives a token for each chunk that has
+        `sampling`, or None if its mask was not ready."""
+        if not chunks:
+            return []
+        drawn = zip(chunks, self.collect(self.launch(Batch.of(chunks))), strict=False)
+        return [next(iter(tokens), None) for chunk, tokens in drawn if chunk.sampling is not None]
 
     def read_kv(
         self, blocks: Sequence[int], start: int, end: int, heads: range | None = None
@@ -146,7 +168,6 @@ class LanguageRunner:
             raise ValueError(f"this rank holds the KV heads {own}, not {heads}")
         return slice(heads.start - own.start, heads.stop - own.start)
 
-    def _collectives(self, chunks: Sequence[Chunk], rows: int, wanted: int) -> Iterator[Collective]:
-        yield Collective("all_reduce", rows, self._text.hidden)
-        yield from self._forward.collectives(len(chunks), rows, wanted)
-        yield from self._head.collectives(chunks)
+    def _collectives(self, batch: Batch, wanted: int) -> Iterator[Collective]:
+        yield from self._forward.collectives(len(batch), batch.rows, wanted)
+        yield from self._head.collectives(batch)

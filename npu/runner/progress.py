@@ -51,6 +51,10 @@ class Pace:
     def finish(self, label: str) -> None:
         """Returns when the device has done all that was launched, which the CPU always has."""
 
+    def checkpoint(self, label: str) -> Callable[[], None]:
+        """What it returns waits until the device has done all that has been launched by now."""
+        return lambda: None
+
     @contextmanager
     def capturing(self) -> Iterator[None]:
         """Surrounds the capture of a graph."""
@@ -95,6 +99,7 @@ class EventPace(Pace):
         super().__init__(tick)
         self._new_event = new_event
         self._ahead: deque[tuple[Any, str]] = deque()
+        self._recorded = 0
         self._capturing = False
 
     def mark(self, label: str) -> None:
@@ -110,6 +115,11 @@ class EventPace(Pace):
         """Returns when the device has done all that was launched. `label` names what follows."""
         self._record(label)
         self._catch_up(0)
+
+    def checkpoint(self, label: str) -> Callable[[], None]:
+        self._record(label)
+        own = self._recorded
+        return lambda: self._catch_up(self._recorded - own)
 
     @contextmanager
     def capturing(self) -> Iterator[None]:
@@ -131,6 +141,7 @@ class EventPace(Pace):
         event = self._new_event()
         event.record()
         self._ahead.append((event, label))
+        self._recorded += 1
 
     def _catch_up(self, lead: int) -> None:
         """An event's wait releases the GIL. But torch_npu before 2.7.1.post2 first drains its

@@ -7,6 +7,7 @@ from npu.backends.cpu.core_sharing import TimeSlice
 from npu.batch import Chunk, LogitsConstraints, Sampling, Scoring, Steps
 from npu.config.spec import TextSpec
 from npu.models.decoder import Decoder
+from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.graphs import StepInputs
 from npu.runner.kv_cache import KVCache
 from npu.runner.progress import SLICE_ROWS
@@ -20,7 +21,9 @@ def calibrate(step: Step, model: Decoder, backend: Backend, cache: KVCache) -> N
     """Touches every weight and measures the machine."""
     step([Chunk([0], 0, [0], Sampling(temperature=1.0))])
     tokens = min(cache.block_size, model.text.max_positions)
-    inputs = StepInputs.of([(0, tokens, [0])] * (SLICE_ROWS // tokens), model.text, backend)
+    spans = [(0, tokens, [0])] * (SLICE_ROWS // tokens)
+    layout = (backend.block_size, model.text.head_dim, backend.upload)
+    inputs = StepInputs.of(AttentionMetadata.causal(spans, *layout), model.text, backend)
 
     def first_layer() -> None:
         """All layers are alike. It has no collective, so no wait for a rank is measured."""
@@ -38,13 +41,15 @@ def run_largest_steps(step: Step, text: TextSpec, cache: KVCache, limits: Steps)
         blocks = list(range(first, first - (-count // size)))
         prompts.append(Chunk([i % text.vocab for i in range(count)], 0, blocks))
         left, first = left - count, first + len(blocks)
-    step(prompts)
-    sampling = Sampling(temperature=1.0, top_p=0.9, top_k=50, top_logprobs=1)
+    step(prompts[: limits.max_sequences])
+    sampling = Sampling(temperature=1.0, top_p=0.9, top_k=50, repetition_penalty=2, top_logprobs=1)
     step([Chunk([0, 0], 0, [0], sampling)])
     step([_with_every_rule()])
     most = min(limits.max_sequences, limits.max_tokens, num_blocks)
     for count in sorted({1, min(2, most), most}):
-        step([Chunk([0], 0, [block], sampling) for block in range(count)])
+        # The first is greedy, since a batch of both kinds takes further operators.
+        samplings = [Sampling() if count > 1 else sampling, *[sampling] * (count - 1)]
+        step([Chunk([0], 0, [block], each) for block, each in enumerate(samplings)])
     cache.check_round_trip()
 
 

@@ -1,16 +1,18 @@
 """The CPU's sampler. A random draw depends on the logits, the seed and the position alone."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
+import torch
 from numpy.random import SFC64  # by name, or numpy would put this import off until after the fork
 from numpy.typing import NDArray
 from torch import Tensor
 
-from npu.batch import LogitsConstraints, SampledToken, Sampling
+from npu.batch import SampledToken, Sampling, SlotState
 from npu.runner.progress import Pace
-from npu.sampling.sampler import SampleRequest
+from npu.sampling.sampler import Draws
 
 Logits = NDArray[np.float32]
 
@@ -19,22 +21,62 @@ _LARGEST = 1e30
 _MIN_TEMPERATURE = 1e-30  # keeps 1 / temperature within float32
 
 
+class Slot:
+    """What one sequence's draws depend on. Its size grows with the distinct tokens alone."""
+
+    def __init__(self, state: SlotState) -> None:
+        self.sampling, self.last = state.sampling, state.tokens[-1] if state.tokens else 0
+        self._banned, self._banned_until = state.banned, state.banned_until
+        self._has_penalties = self.sampling.has_penalties
+        self.adjusts = self._has_penalties or bool(self.sampling.logit_bias)
+        tokens = state.tokens if self._has_penalties else ()
+        output = Counter(tokens[len(tokens) - state.generated :])
+        # The distinct tokens so far, each one's place among them, and how often it is output.
+        self._places = {token: place for place, token in enumerate(set(tokens))}
+        self.seen = _ids(list(self._places))
+        self.counts = _ids([output[token] for token in self._places])
+
+    def banned_at(self, position: int) -> Sequence[int]:
+        return self._banned if position < self._banned_until else ()
+
+    def append(self, token: int) -> None:
+        self.last = token
+        if self._has_penalties:
+            if (place := self._places.setdefault(token, len(self.seen))) == len(self.seen):
+                self.seen, self.counts = np.append(self.seen, token), np.append(self.counts, 0)
+            self.counts[place] += 1
+
+
 class CpuSampler:
     """`greedy` gives each row's likeliest token and its log-probability."""
 
     def __init__(self, greedy: Callable[[Tensor], list[tuple[int, float]]], pace: Pace) -> None:
         self._greedy, self._pace = greedy, pace
+        self._slots: dict[int, Slot] = {}
 
-    def draw(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[SampledToken]:
-        rows = zip(self._rows(logits, "sampling"), requests, strict=True)
-        return [_draw(*row, request) for row, request in rows]
+    def assign(self, states: Sequence[SlotState]) -> None:
+        self._slots |= {state.slot: Slot(state) for state in states}
+
+    def last_tokens(self, slots: Sequence[int]) -> Tensor:
+        return torch.from_numpy(np.array([self._slots[slot].last for slot in slots], np.int32))
+
+    def draw(self, logits: Tensor, draws: Draws) -> list[SampledToken]:
+        tokens = []
+        for row, (own, token) in enumerate(self._rows(logits, "sampling")):
+            slot, mask = self._slots[draws.slots[row]], draws.masks.get(row)
+            is_late = mask is None and row in draws.masks
+            if not is_late and not math.isnan(token.logprob):
+                token = _draw(own, token, slot, mask, draws.positions[row])
+                slot.append(token.token)
+            tokens.append(token)
+        return tokens
 
     def score(self, logits: Tensor, targets: Sequence[int], top: int) -> list[SampledToken]:
         rows = zip(self._rows(logits, "scoring"), targets, strict=True)
         return [_rate(*row, target, top) for row, target in rows]
 
-    def collect(self, results: Sequence[list[SampledToken]]) -> list[SampledToken]:
-        return [token for tokens in results for token in tokens]
+    def fetch(self, results: Sequence[list[SampledToken]]) -> Callable[[], list[SampledToken]]:
+        return lambda: [token for tokens in results for token in tokens]
 
     def _rows(self, logits: Tensor, label: str) -> Iterator[tuple[Logits, SampledToken]]:
         for row, best in zip(logits.numpy(), self._greedy(logits), strict=True):
@@ -42,19 +84,18 @@ class CpuSampler:
             yield row, SampledToken(*best)
 
 
-def _draw(logits: Logits, best: SampledToken, request: SampleRequest) -> SampledToken:
+def _draw(
+    logits: Logits, best: SampledToken, slot: Slot, mask: bytes | None, position: int
+) -> SampledToken:
     """`best` is the likeliest token."""
-    if math.isnan(best.logprob):
-        return best
-    sampling, rules, mask, position = request
-    token, scores = best.token, logits
-    if rules is not None:
-        scores = adjust(logits, sampling, rules, mask)
-    if sampling.temperature > 0 and sampling.top_p > 0:
-        token = sample(scores, sampling, position)
-    elif rules is not None:
+    token, scores, banned = best.token, logits, slot.banned_at(position)
+    if slot.adjusts or banned or mask is not None:
+        scores = adjust(logits, slot, mask, banned)
+    if slot.sampling.is_random:
+        token = sample(scores, slot.sampling, position)
+    elif scores is not logits:
         token = int(scores.argmax())
-    return _rate(logits, best, token, sampling.top_logprobs)
+    return _rate(logits, best, token, slot.sampling.top_logprobs)
 
 
 def _rate(logits: Logits, best: SampledToken, token: int, top: int) -> SampledToken:
@@ -66,28 +107,27 @@ def _rate(logits: Logits, best: SampledToken, token: int, top: int) -> SampledTo
     return SampledToken(token, float(logits[token]) + shift, likeliest)
 
 
-def adjust(
-    logits: Logits, sampling: Sampling, rules: LogitsConstraints, mask: bytes | None
-) -> Logits:
+def adjust(logits: Logits, slot: Slot, mask: bytes | None, banned: Sequence[int]) -> Logits:
     """A copy with the bias and then the penalties, as in vLLM. Its maximum is finite."""
+    sampling = slot.sampling
     scores: Logits = logits.clip(-_LARGEST, _LARGEST)
     with np.errstate(over="ignore"):
         if bias := sampling.logit_bias:
             tokens = _ids(list(bias))
             _assign(scores, tokens, scores[tokens].astype(np.float64) + list(bias.values()))
         if (penalty := sampling.repetition_penalty) != 1:
-            tokens = _ids(rules.tokens)
+            tokens = slot.seen
             seen = scores[tokens].astype(np.float64)
             _assign(scores, tokens, np.where(seen > 0, seen / penalty, seen * penalty))
-        if rules.generated and (sampling.frequency_penalty or sampling.presence_penalty):
-            tokens, counts = np.unique(_ids(rules.tokens[-rules.generated :]), return_counts=True)
+        if sampling.frequency_penalty or sampling.presence_penalty:
+            tokens, counts = slot.seen[slot.counts > 0], slot.counts[slot.counts > 0]
             costs = counts * sampling.frequency_penalty + sampling.presence_penalty
             _assign(scores, tokens, scores[tokens].astype(np.float64) - costs)
     if mask is not None:
         allowed = np.unpackbits(np.frombuffer(mask, np.uint8), count=len(scores), bitorder="little")
         np.putmask(scores, allowed == 0, -np.inf)
-    if rules.banned:
-        tokens = _ids(rules.banned)
+    if banned:
+        tokens = _ids(banned)
         before = scores[tokens]
         scores[tokens] = -np.inf
         if scores.max() == -np.inf:

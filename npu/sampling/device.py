@@ -1,22 +1,42 @@
-"""An accelerator's sampler. Logits stay on the device, and a step's results cross in one copy."""
+"""An accelerator's sampler. It launches as many operators for a batch as for one row.
+
+Logits, last tokens and penalty counts stay on the device. A step's results cross in one copy.
+"""
 
 import math
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
-import xxhash
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from npu.batch import LogitsConstraints, SampledToken, Sampling
-from npu.runner.progress import SLICE_ROWS, Pace
-from npu.sampling.sampler import SampleRequest
+from npu.batch import SampledToken, SlotState
+from npu.runner.progress import Pace
+from npu.sampling.race import race
+from npu.sampling.sampler import Draws
 
 # Keeps every product and quotient of logits, penalties and temperatures from being NaN.
 _LARGEST = 1e30
+# In the penalty counts, each token of the output adds one, and a token of the prompt has this.
+_IN_PROMPT = 0.5
+
+# A slot's Sampling, in the form that the operators take.
+_OPTIONS = np.dtype(
+    [
+        *((name, np.float32) for name in ("sharpness", "log_min_p", "top_p")),
+        *((name, np.float32) for name in ("repetition", "frequency", "presence")),
+        *((name, np.int32) for name in ("top_k", "top_logprobs", "banned_until")),
+        *((name, np.bool_) for name in ("is_random", "has_penalties", "has_bias")),
+        ("seed", np.uint64),
+    ],
+    align=True,
+)
+Options = NDArray[np.void]
+# Some tokens, and a value for each.
+Entries = tuple[NDArray[np.int64], NDArray[np.float32]]
 
 
 class Device(Protocol):
@@ -27,7 +47,7 @@ class Device(Protocol):
     @property
     def pace(self) -> Pace: ...
     def upload(self, tensor: Tensor) -> Tensor: ...
-    def download(self, tensor: Tensor) -> Tensor: ...
+    def start_download(self, tensor: Tensor) -> Callable[[], Tensor]: ...
     def keep_likeliest(
         self, logits: Tensor, top_k: Tensor, top_p: Tensor, largest_k: int
     ) -> Tensor: ...
@@ -43,153 +63,206 @@ class Rated(NamedTuple):
 
 
 class DeviceSampler:
-    def __init__(self, backend: Device) -> None:
-        self._backend = backend
-        self._generator = torch.Generator(backend.device)
+    def __init__(self, backend: Device, slots: int, vocab: int) -> None:
+        self._backend, self._vocab = backend, vocab
+        self._options = np.zeros(slots, _OPTIONS)
+        self._biases: dict[int, Entries] = {}
+        self._bans: dict[int, Entries] = {}
+        # One more slot takes the tokens that are drawn without their masks.
+        self._spare_slot = slots
+        self._last = torch.zeros(slots + 1, dtype=torch.int32, device=backend.device)
+        # [slots + 1, vocab]. The warm-up allocates it, on rank 0 alone.
+        self._counts: Tensor | None = None
 
-    def draw(self, logits: Tensor, requests: Sequence[SampleRequest]) -> list[Rated]:
-        results = []
-        # A sort needs several times the memory of its rows.
-        for start in range(0, len(requests), SLICE_ROWS):
-            self._backend.pace.mark("sampling")
-            rows, some = logits[start : start + SLICE_ROWS].float(), requests[start:][:SLICE_ROWS]
-            tops = [each.sampling.top_logprobs for each in some]
-            results.append(_rate(rows, self.choose(rows, some), tops))
-        return results
+    def assign(self, states: Sequence[SlotState]) -> None:
+        for state in states:
+            self._options[state.slot] = _options_of(state, self._vocab)
+            self._biases[state.slot] = _entries(state.sampling.logit_bias)
+            self._bans[state.slot] = _entries(dict.fromkeys(state.banned, 0.0))
+            if state.sampling.has_penalties:
+                self._count(state)
+        slots = self._send([state.slot for state in states], np.int64)
+        last = [state.tokens[-1] if state.tokens else 0 for state in states]
+        self._last.index_copy_(0, slots, self._send(last, np.int32))
 
-    def score(self, logits: Tensor, targets: Sequence[int], top: int) -> list[Rated]:
-        tokens = self._backend.upload(torch.tensor(targets))
-        return [_rate(logits.float(), tokens, [top] * len(targets))]
+    def last_tokens(self, slots: Sequence[int]) -> Tensor:
+        return self._last.index_select(0, self._send(slots, np.int64))
 
-    def collect(self, results: Sequence[list[Rated]]) -> list[SampledToken]:
-        if not (parts := [part for each in results for part in each]):
-            self._backend.pace.finish("results")
-            return []
-        flat = [part.rows.flatten() for part in parts]
-        host = self._backend.download(flat[0] if len(flat) == 1 else torch.cat(flat))
-        tokens, at = [], 0
-        for rows, tops in parts:
-            values = host[at : (at := at + rows.numel())].view(rows.shape).tolist()
-            tokens += map(_sampled_token, values, tops)
+    def draw(self, logits: Tensor, draws: Draws) -> Rated:
+        self._backend.pace.mark("sampling")
+        slots, logits = np.array(draws.slots, np.int64), logits.float()
+        options, positions = self._options.take(slots), np.array(draws.positions, np.uint64)
+        masks = {row: mask for row, mask in draws.masks.items() if mask is not None}
+        slots[[row for row in draws.masks if row not in masks]] = self._spare_slot
+        on_device = self._send(slots, np.int64)
+        scores = self._adjust(logits, draws.slots, on_device, options)
+        scores = self._restrict(scores, draws.slots, masks, positions < options["banned_until"])
+        # Over NaN a device may name any index, and one out of range would end the process.
+        tokens = self._choose(scores, options, positions).clamp_(0, self._vocab - 1)
+        self._last.index_copy_(0, on_device, tokens.int())
+        if self._counts is not None and options["has_penalties"].any():
+            places = tokens.add(on_device, alpha=self._vocab)
+            self._counts.view(-1).index_add_(0, places, logits.new_ones(len(slots)))
+        return _rate(logits, tokens, options["top_logprobs"].tolist())
+
+    def score(self, logits: Tensor, targets: Sequence[int], top: int) -> Rated:
+        return _rate(logits.float(), self._send(targets, np.int64), [top] * len(targets))
+
+    def fetch(self, results: Sequence[Rated]) -> Callable[[], list[SampledToken]]:
+        if not results:
+            finished = self._backend.pace.checkpoint("results")
+
+            def no_tokens() -> list[SampledToken]:
+                finished()
+                return []
+
+            return no_tokens
+        flat = [part.rows.flatten() for part in results]
+        landed = self._backend.start_download(flat[0] if len(flat) == 1 else torch.cat(flat))
+        parts = [(rows.shape, tops) for rows, tops in results]
+
+        def tokens() -> list[SampledToken]:
+            host, at = landed().numpy(), 0
+            tokens: list[SampledToken] = []
+            for shape, tops in parts:
+                rows = host[at : (at := at + shape.numel())].reshape(shape)
+                if any(tops):
+                    tokens += map(_sampled_token, rows.tolist(), tops)
+                else:
+                    tokens += map(
+                        SampledToken, rows[:, 0].astype(int).tolist(), rows[:, 1].tolist()
+                    )
+            return tokens
+
         return tokens
 
-    def choose(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
-        """A token for each row of float32 `logits`, which stay as they are."""
-        scores = (
-            self._adjust(logits, requests) if any(request.rules for request in requests) else logits
-        )
-        random = {i: request for i, request in enumerate(requests) if _is_random(request.sampling)}
-        if random:
-            samplings = [
-                random[i].sampling if i in random else Sampling(1) for i in range(len(requests))
-            ]
-            # A race, as on the CPU. A greedy row has no noise.
-            scores = self._narrow(scores, samplings) - self._noise(scores, random).log_()
-        # Over NaN a device may name any index, and one out of range would end the process.
-        return scores.argmax(dim=1).clamp_(0, logits.shape[1] - 1)
+    def _count(self, state: SlotState) -> None:
+        if self._counts is None:
+            shape = (self._spare_slot + 1, self._vocab)
+            self._counts = torch.zeros(shape, dtype=torch.float32, device=self._backend.device)
+        tokens, counts = np.array(state.tokens, np.int64), np.zeros(self._vocab, np.float32)
+        counts[tokens] = _IN_PROMPT
+        np.add.at(counts, tokens[len(tokens) - state.generated :], 1)
+        self._counts[state.slot].copy_(self._send(counts, np.float32))
 
-    def _narrow(self, scores: Tensor, samplings: list[Sampling]) -> Tensor:
-        vocab = scores.shape[1]
-        columns = [
-            [1 / min(max(each.temperature, 1 / _LARGEST), _LARGEST) for each in samplings],
-            [math.log(min(each.min_p, 1)) if each.min_p > 0 else -math.inf for each in samplings],
-            [min(max(each.top_p, 1 / _LARGEST), 1) for each in samplings],
-        ]
-        sharpness, least, top_p = self._backend.upload(torch.tensor(columns, dtype=torch.float32))
-        scores = (scores - scores.amax(dim=1, keepdim=True)).mul_(sharpness[:, None])
-        if any(each.min_p > 0 for each in samplings):
-            scores.masked_fill_(scores < least[:, None], -torch.inf)
-        top_k = [each.top_k if 0 < each.top_k < vocab else vocab for each in samplings]
-        largest_k = max((k for k in top_k if k < vocab), default=0)
-        if not largest_k and min(columns[2]) == 1:
+    def _adjust(
+        self, logits: Tensor, slots: Sequence[int], on_device: Tensor, options: Options
+    ) -> Tensor:
+        """A copy with the bias and then the penalties, as in vLLM. Each logit stays finite."""
+        scores = logits.clamp(-_LARGEST, _LARGEST)
+        if options["has_bias"].any():
+            scores.view(-1).index_add_(0, *self._placed(self._biases, slots, options["has_bias"]))
+        if self._counts is None or not options["has_penalties"].any():
             return scores
-        counts = self._backend.upload(torch.tensor(top_k, dtype=torch.int32))
-        return self._backend.keep_likeliest(scores, counts, top_p, largest_k)
+        counts = self._counts.index_select(0, on_device)
+        if (options["repetition"] != 1).any():
+            up, down = self._columns(1 / options["repetition"], options["repetition"])
+            factors = torch.where(scores > 0, up, down).masked_fill_(counts == 0, 1)
+            scores.mul_(factors).clamp_(-_LARGEST, _LARGEST)
+        if options["frequency"].any() or options["presence"].any():
+            frequency, presence = self._columns(options["frequency"], options["presence"])
+            scores.sub_(counts.floor_() * frequency).sub_(counts.clamp_(max=1).mul_(presence))
+        return scores
 
-    def _noise(self, like: Tensor, random: Mapping[int, SampleRequest]) -> Tensor:
-        """Exponential. A row's depends on its seed and its position alone."""
-        noise = torch.ones_like(like)
-        for row, request in random.items():
-            seed = xxhash.xxh64_intdigest(
-                request.position.to_bytes(8, "little"), request.sampling.seed
-            )
-            self._generator.manual_seed(seed >> 1)
-            noise[row].exponential_(generator=self._generator)
-        return noise.clamp_(min=1 / _LARGEST)
-
-    def _adjust(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Tensor:
-        """The bias and then the penalties, as in vLLM. Each row's maximum stays finite."""
-        vocab, scores = logits.shape[1], logits.clamp(-_LARGEST, _LARGEST)
-        ruled = {
-            i: (request.sampling, request.rules)
-            for i, request in enumerate(requests)
-            if request.rules
-        }
-        flat = scores.view(-1)
-
-        biases = {row: sampling.logit_bias for row, (sampling, _) in ruled.items()}
-        if entries := self._entries(biases, vocab):
-            flat.index_add_(0, *entries)
-        repeats = {
-            row: dict.fromkeys(rules.tokens, max(sampling.repetition_penalty, 1 / _LARGEST))
-            for row, (sampling, rules) in ruled.items()
-            if sampling.repetition_penalty != 1
-        }
-        if entries := self._entries(repeats, vocab):
-            index, penalty = entries
-            seen = flat.index_select(0, index)
-            seen = torch.where(seen > 0, seen / penalty, seen * penalty)
-            flat.index_copy_(0, index, seen.clamp_(-_LARGEST, _LARGEST))
-        if entries := self._entries({row: _costs(*each) for row, each in ruled.items()}, vocab):
-            flat.index_add_(0, *entries)
-
-        if masks := {i: each.mask for i, each in enumerate(requests) if each.mask is not None}:
-            rows = self._backend.upload(torch.tensor(list(masks)))
-            forbidden = self._forbidden(masks.values(), vocab)
+    def _restrict(
+        self,
+        scores: Tensor,
+        slots: Sequence[int],
+        masks: Mapping[int, bytes],
+        has_bans: NDArray[np.bool_],
+    ) -> Tensor:
+        """Applies masks and bans. Each row's maximum stays finite."""
+        if masks:
+            rows = self._send(list(masks), np.int64)
+            forbidden = self._forbidden(masks.values())
             masked = scores.index_select(0, rows).masked_fill_(forbidden, -torch.inf)
             scores.index_copy_(0, rows, masked)
-        bans = {row: dict.fromkeys(rules.banned, 0.0) for row, (_, rules) in ruled.items()}
-        if entries := self._entries(bans, vocab):
+        if has_bans.any():
             # On an NPU, index_fill brings each index to the host, and index_copy may work in place.
-            index, values = entries
-            banned = flat.clone().index_copy_(0, index, values.fill_(-torch.inf)).view_as(scores)
+            index, values = self._placed(self._bans, slots, has_bans)
+            banned = scores.clone()
+            banned.view(-1).index_copy_(0, index, values.fill_(-torch.inf))
             scores = torch.where(banned.amax(dim=1, keepdim=True) > -torch.inf, banned, scores)
         return scores
 
-    def _entries(
-        self, rows: Mapping[int, Mapping[int, float]], vocab: int
-    ) -> tuple[Tensor, Tensor] | None:
-        """Values for some tokens of some rows, and their places among the flattened logits."""
-        if not (rows := {row: each for row, each in rows.items() if each}):
-            return None
-        if not all(0 <= min(each) <= max(each) < vocab for each in rows.values()):
-            raise IndexError(f"a token is outside the vocabulary of {vocab}")
-        index = np.concatenate(
-            [np.fromiter(each, np.int64) + i * vocab for i, each in rows.items()]
-        )
-        values = np.concatenate([np.fromiter(each.values(), float) for each in rows.values()])
-        bounded = values.clip(-_LARGEST, _LARGEST).astype(np.float32)
-        upload = self._backend.upload
-        return upload(torch.from_numpy(index)), upload(torch.from_numpy(bounded))
+    def _choose(self, scores: Tensor, options: Options, positions: NDArray[np.uint64]) -> Tensor:
+        """Overwrites `scores`."""
+        is_random = options["is_random"]
+        if not is_random.any():
+            return scores.argmax(dim=1)
+        greedy = None if is_random.all() else scores.argmax(dim=1)
+        weights = self._narrow(scores, options).exp_()
+        drawn = race(weights, options["seed"], positions, self._backend.upload)
+        if greedy is None:
+            return drawn
+        return torch.where(self._send(is_random, np.bool_), drawn, greedy)
 
-    def _forbidden(self, masks: Iterable[bytes], vocab: int) -> Tensor:
+    def _narrow(self, scores: Tensor, options: Options) -> Tensor:
+        """Applies the temperature and the filters. Each row's maximum becomes zero."""
+        names = ("sharpness", "log_min_p", "top_p")
+        sharpness, least, top_p = self._columns(*(options[name] for name in names))
+        scores.sub_(scores.amax(dim=1, keepdim=True)).mul_(sharpness)
+        if (options["log_min_p"] > -math.inf).any():
+            scores.masked_fill_(scores < least, -torch.inf)
+        top_k = options["top_k"]
+        largest_k = int(top_k.max(initial=0, where=top_k < self._vocab))
+        if not largest_k and options["top_p"].min() == 1:
+            return scores
+        counts = self._send(top_k, np.int32)
+        return self._backend.keep_likeliest(scores, counts, top_p.view(-1), largest_k)
+
+    def _placed(
+        self, by_slot: Mapping[int, Entries], slots: Sequence[int], rows: NDArray[np.bool_]
+    ) -> tuple[Tensor, Tensor]:
+        """The entries of some rows: their places among the flattened logits, and their values."""
+        chosen = {row: by_slot[slots[row]] for row in np.flatnonzero(rows).tolist()}
+        index = np.concatenate([tokens + row * self._vocab for row, (tokens, _) in chosen.items()])
+        values = np.concatenate([values for _, values in chosen.values()])
+        return self._send(index, np.int64), self._send(values, np.float32)
+
+    def _forbidden(self, masks: Iterable[bytes]) -> Tensor:
         """The masks cross as bits, in int32 words: Ascend would unpack bytes on its slow AI CPU."""
-        words = -(-vocab // 32)
+        words = -(-self._vocab // 32)
         bits = bytearray((1 << np.arange(32, dtype=np.uint32)).tobytes())
         rows = (mask[: 4 * words].ljust(4 * words, b"\0") for mask in masks)
         packed = self._backend.upload(torch.frombuffer(bits + b"".join(rows), dtype=torch.int32))
-        return (packed[32:].view(-1, words, 1) & packed[:32]).flatten(1)[:, :vocab] == 0
+        return (packed[32:].view(-1, words, 1) & packed[:32]).flatten(1)[:, : self._vocab] == 0
+
+    def _columns(self, *values: NDArray[Any]) -> tuple[Tensor, ...]:
+        """Each as float32 [rows, 1] on the device, from one copy."""
+        return self._send(np.array(values)[:, :, None], np.float32).unbind()
+
+    def _send(self, values: Sequence[int] | NDArray[Any], dtype: type[np.generic]) -> Tensor:
+        return self._backend.upload(torch.from_numpy(np.array(values, dtype)))
 
 
-def _is_random(sampling: Sampling) -> bool:
-    return sampling.temperature > 0 and sampling.top_p > 0
+def _options_of(state: SlotState, vocab: int) -> tuple[float, ...]:
+    """In the order of _OPTIONS. A greedy row has no filter, so it makes no batch pay for one."""
+    sampling, is_random = state.sampling, state.sampling.is_random
+    return (
+        1 / _positive(sampling.temperature),
+        math.log(min(sampling.min_p, 1)) if is_random and sampling.min_p > 0 else -math.inf,
+        min(_positive(sampling.top_p), 1) if is_random else 1,
+        _positive(sampling.repetition_penalty),
+        sampling.frequency_penalty,
+        sampling.presence_penalty,
+        sampling.top_k if is_random and 0 < sampling.top_k < vocab else vocab,
+        sampling.top_logprobs,
+        min(state.banned_until, 2**31 - 1) if state.banned else 0,
+        is_random,
+        sampling.has_penalties,
+        bool(sampling.logit_bias),
+        sampling.seed,
+    )
 
 
-def _costs(sampling: Sampling, rules: LogitsConstraints) -> dict[int, float]:
-    if not rules.generated or not (sampling.frequency_penalty or sampling.presence_penalty):
-        return {}
-    counts = Counter(rules.tokens[-rules.generated :]).items()
-    return {t: -n * sampling.frequency_penalty - sampling.presence_penalty for t, n in counts}
+def _positive(value: float) -> float:
+    return min(max(value, 1 / _LARGEST), _LARGEST)
+
+
+def _entries(values: Mapping[int, float]) -> Entries:
+    bounded = np.fromiter(values.values(), float).clip(-_LARGEST, _LARGEST)
+    return np.fromiter(values, np.int64), bounded.astype(np.float32)
 
 
 def _rate(logits: Tensor, tokens: Tensor, tops: list[int]) -> Rated:

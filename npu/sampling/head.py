@@ -1,28 +1,31 @@
 """From a step's hidden states to its sampled tokens, and to the scores of its prompts."""
 
 import math
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
 from torch import Tensor
 
 from npu.backends.base import Backend
-from npu.batch import Chunk, SampledToken, Sampling, Scoring
+from npu.batch import Batch, Mask, SampledToken, Scoring, require_in_vocabulary
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.layers import Dense
-from npu.platform.errors import DeviceFault, classify
 from npu.runner.progress import SLICE_ROWS
-from npu.sampling.sampler import SampleRequest
+from npu.sampling.sampler import Draws
 
-# For a row whose mask is late. Its token is dropped, but a NaN among its logits is still reported.
-_GREEDY = SampleRequest(Sampling(), None, None, 0)
+# How often, and how far apart, the host looks for masks while a card runs the forward pass.
+_MASK_POLLS, _MASK_POLL_S = 10, 0.0005
+
+# Waits for a step, and gives the tokens of each of its sequences.
+Results = Callable[[], list[list[SampledToken]]]
 
 
 class Head:
     """With several ranks, each computes its part of the logits, and rank 0 alone uses them."""
 
     def __init__(
-        self, projection: Dense, backend: Backend, ranks: Ranks, widths: Sequence[int]
+        self, projection: Dense, backend: Backend, ranks: Ranks, widths: Sequence[int], slots: int
     ) -> None:
         """`widths` has each rank's share of the vocabulary."""
         self._projection = projection
@@ -30,60 +33,90 @@ class Head:
         self._ranks = ranks
         self._widths = widths
         self._logits = torch.empty(0, projection.outputs)
-        self._sampler = backend.sampler()
+        self._sampler = backend.sampler(slots, sum(widths))
 
-    def __call__(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
-        """Chunk by chunk, `hidden` has a row for each target to score, and then one to draw on.
+    def begin(self, batch: Batch) -> Tensor | None:
+        """Fills the new slots. Returns the last tokens of those that decode, on rank 0's device."""
+        if self._ranks.rank:
+            return None
+        for state in batch.assigned:
+            for tokens in (state.tokens, state.banned, list(state.sampling.logit_bias)):
+                require_in_vocabulary(tokens, sum(self._widths))
+        if batch.assigned:
+            self._sampler.assign(batch.assigned)
+        return self._sampler.last_tokens(batch.slots) if batch.slots else None
 
-        Returns when the device has finished the step, so its errors are this step's.
-        """
-        try:
-            return self._results(hidden, chunks)
-        except Exception as error:
-            if not isinstance(classify(error, str(self._backend.device)), DeviceFault):
-                self._backend.pace.finish("a failed step")  # the next may replay the same graph
-            raise
+    def wanted_rows(self, batch: Batch) -> list[int]:
+        """Those that decode. Then, prompt by prompt, each to score and the one to draw on."""
+        wanted = list(range(row := len(batch.slots)))
+        for chunk in batch.prompts:
+            if chunk.scoring is not None:
+                wanted += range(row, row + len(chunk.scoring.targets))
+            row += len(chunk.tokens)
+            if chunk.draws:
+                wanted.append(row - 1)
+        return wanted
 
-    def collectives(self, chunks: Sequence[Chunk]) -> Iterator[Collective]:
-        """Those of a call with `chunks`."""
-        scored = (len(chunk.scoring.targets) for chunk in chunks if chunk.scoring is not None)
+    def collectives(self, batch: Batch) -> Iterator[Collective]:
+        """Those of `launch`."""
+        scored = (len(each.scoring.targets) for each in batch.prompts if each.scoring is not None)
         counts = [min(SLICE_ROWS, left) for rows in scored for left in range(rows, 0, -SLICE_ROWS)]
-        counts.append(sum(chunk.sampling is not None for chunk in chunks))
+        counts.append(batch.draws)
         return (Collective("gather", count, max(self._widths)) for count in counts if count)
 
-    def _results(self, hidden: Tensor, chunks: Sequence[Chunk]) -> list[SampledToken | None]:
+    def launch(self, hidden: Tensor, batch: Batch) -> Results:
+        """`hidden` has the `wanted_rows`."""
         pending: list[object] = []
-        row, drawing = 0, {}
-        for chunk in chunks:
+        drawing = list(range(row := len(batch.slots)))
+        for chunk in batch.prompts:
             if chunk.scoring is not None:
                 pending += self._score(hidden[row:], chunk.scoring)
                 row += len(chunk.scoring.targets)
-            if chunk.sampling is not None:
-                drawing[row] = chunk
+            if chunk.draws:
+                drawing.append(row)
                 row += 1
-        requests: list[SampleRequest | None] = []
+        late: list[int] = []
         if drawing:
             if len(drawing) < len(hidden):
-                hidden = hidden.index_select(0, self._backend.upload(torch.tensor(list(drawing))))
+                hidden = hidden.index_select(0, self._backend.upload(torch.tensor(drawing)))
             if (logits := self._logits_of(hidden)) is not None:
-                requests = [_request(chunk) for chunk in drawing.values()]
-                pending.append(self._sampler.draw(logits, [each or _GREEDY for each in requests]))
-        results = iter(self._sampler.collect(pending))
-        if self._ranks.rank:
-            return []
-        for chunk in chunks:
-            if chunk.scoring is not None:
-                chunk.scoring.scores = [next(results) for _ in chunk.scoring.targets]
-        return [
-            token if request or math.isnan(token.logprob) else None
-            for request, token in zip(requests, results, strict=True)
-        ]
+                draws = self._draws(batch)
+                late = [row for row, mask in draws.masks.items() if mask is None]
+                pending.append(self._sampler.draw(logits, draws))
+        fetched = self._sampler.fetch(pending)
+
+        def results() -> list[list[SampledToken]]:
+            rated = fetched()
+            return [] if self._ranks.rank else _by_sequence(batch, rated, late)
+
+        return results
+
+    def _draws(self, batch: Batch) -> Draws:
+        prompts = [chunk for chunk in batch.prompts if chunk.draws]
+        slots = batch.slots + [chunk.slot for chunk in prompts]
+        positions = [each + 1 for each in batch.positions] + [chunk.end for chunk in prompts]
+        if batch.masks is None:
+            return Draws(slots, positions, {})
+        masks = self._await_masks(batch.masks)
+        by_row = {row: masks[slot] for row, slot in enumerate(slots) if slot in masks}
+        return Draws(slots, positions, by_row)
+
+    def _await_masks(self, ask: Callable[[], Mapping[int, Mask]]) -> Mapping[int, Mask]:
+        """On any device, a mask has until the end of the forward pass."""
+        if not self._backend.is_asynchronous:
+            return ask()
+        forward_finished = self._backend.pace.checkpoint("masks")
+        for _ in range(_MASK_POLLS):
+            if None not in (masks := ask()).values():
+                return masks
+            time.sleep(_MASK_POLL_S)
+        forward_finished()
+        return ask()
 
     def _score(self, hidden: Tensor, scoring: Scoring) -> Iterator[object]:
         """Only a few rows' logits exist at a time."""
-        targets, vocab = scoring.targets, sum(self._widths)
-        if targets and not 0 <= min(targets) <= max(targets) < vocab:
-            raise IndexError(f"a token is outside the vocabulary of {vocab}")
+        targets = scoring.targets
+        require_in_vocabulary(targets, sum(self._widths))
         for start in range(0, len(targets), SLICE_ROWS):
             some = targets[start : start + SLICE_ROWS]
             if (logits := self._logits_of(hidden[start : start + len(some)])) is not None:
@@ -104,10 +137,19 @@ class Head:
         return torch.cat([part[:, :width] for part, width in shares], dim=1)
 
 
-def _request(chunk: Chunk) -> SampleRequest | None:
-    """None if the chunk's grammar mask is not ready."""
-    assert chunk.sampling is not None
-    mask = None
-    if chunk.rules and chunk.rules.mask and (mask := chunk.rules.mask()) is None:
-        return None
-    return SampleRequest(chunk.sampling, chunk.rules, mask, chunk.end)
+def _by_sequence(
+    batch: Batch, rated: list[SampledToken], late: list[int]
+) -> list[list[SampledToken]]:
+    """`rated` has the prompts' scores, and then the draws."""
+    at = 0
+    for chunk in batch.prompts:
+        if chunk.scoring is not None:
+            chunk.scoring.scores = rated[at : (at := at + len(chunk.scoring.targets))]
+    drawn = [[token] for token in rated[at:]]
+    for row in late:
+        # The token is dropped, but a NaN among its logits is still reported.
+        if not math.isnan(drawn[row][0].logprob):
+            drawn[row] = []
+    of_prompts = iter(drawn[len(batch.slots) :])
+    drawn[len(batch.slots) :] = [next(of_prompts) if each.draws else [] for each in batch.prompts]
+    return drawn

@@ -1,33 +1,43 @@
 """What the head asks of a device's sampler."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
 from torch import Tensor
 
-from npu.batch import LogitsConstraints, SampledToken, Sampling
+from npu.batch import Mask, SampledToken, SlotState
 
 # A sampler's results for some rows, which may still be on the device.
 Pending = TypeVar("Pending")
 
 
-class SampleRequest(NamedTuple):
-    """How one row's token is to be drawn."""
+class Draws(NamedTuple):
+    """The rows for which a step draws tokens."""
 
-    sampling: Sampling
-    rules: LogitsConstraints | None
-    mask: bytes | None
-    position: int
+    slots: Sequence[int]
+    # Of the tokens to be drawn.
+    positions: Sequence[int]
+    # By row. A row whose mask is None is rated, so that a NaN shows, but its slot stays as it was.
+    masks: Mapping[int, Mask]
 
 
 class Sampler(Protocol[Pending]):
-    """The logits are left as they are, and may be overwritten once a call has returned."""
+    """Keeps each slot's options, last token and penalty counts.
 
-    def draw(self, logits: Tensor, requests: Sequence[SampleRequest]) -> Pending:
-        """Draws a token for each row."""
+    The logits are left as they are, and may be overwritten once a call has returned.
+    """
+
+    def assign(self, states: Sequence[SlotState]) -> None:
+        """All of their tokens are in the vocabulary."""
+
+    def last_tokens(self, slots: Sequence[int]) -> Tensor:
+        """As int32 on the device, with those that unfinished steps will draw."""
+
+    def draw(self, logits: Tensor, draws: Draws) -> Pending:
+        """Draws a token for each row, and adds it to the row's slot."""
 
     def score(self, logits: Tensor, targets: Sequence[int], top: int) -> Pending:
         """Rates each row's target, and lists its `top` likeliest tokens."""
 
-    def collect(self, results: Sequence[Pending]) -> list[SampledToken]:
-        """All of their rows in order, once the device has finished the step."""
+    def fetch(self, results: Sequence[Pending]) -> Callable[[], list[SampledToken]]:
+        """Ends a step. What it returns waits for the device, and gives all rows in order."""

@@ -11,8 +11,9 @@ from actors.engine_core.parallel.messages import GetKv, Join, KvMoved, PutKv, St
 from actors.engine_core.step import InjectedOom
 from actors.messages import Abort, Audit, Failed, RequestStatus, StatusReport, Wait
 from actors.transfer.client import StoreError, Stores
-from npu.batch import Chunk
+from npu.batch import Batch
 from npu.distributed.group import Group
+from npu.runner.language import StepHandle
 from supervisor.ipc.link import Link, fetch_fd
 from supervisor.ipc.messages import Identity, Load, Notice
 from supervisor.runtime.actor import Actor
@@ -33,6 +34,8 @@ class Follower(Actor):
         # The requests whose KV this rank is moving.
         self._transfers: dict[str, TransferState] = {}
         self._steps = 0
+        # Launched and not yet collected. The model's thread alone uses it.
+        self._running: StepHandle | None = None
         self._injected_oom = InjectedOom(context.faults)
         self._short_of_memory = False
 
@@ -72,9 +75,8 @@ class Follower(Actor):
             await self._model_worker.warm_up()
 
     async def _step(self, step: Step) -> None:
-        chunks = [outline.chunk() for outline in step.chunks]
-        await self._model_worker.worker.run(partial(self._compute, chunks), subject=step.subject)
-        self._steps += 1
+        await self._model_worker.worker.run(partial(self._compute, step), subject=step.subject)
+        self._steps += step.batch is not None
 
     async def _move(self, order: PutKv | GetKv, transfer: TransferState, link: Link) -> None:
         mover, store = self._model_worker.mover, self._stores[order.store]
@@ -93,16 +95,26 @@ class Follower(Actor):
 
     # On the model's thread.
 
-    def _compute(self, chunks: list[Chunk]) -> None:
+    def _compute(self, step: Step) -> None:
+        """As rank 0 does. Rank 0 hears of a failure in the step's last collective, and decides."""
+        runner = self._model_worker.runner
+        handles, self._running = [self._running], None
+        if step.batch is not None:
+            try:
+                handles.append(self._launch(step.batch.batch()))
+            except Exception:
+                log.exception("a step failed")
+            else:
+                self._running = handles.pop() if step.keeps_running else None
+        for handle in filter(None, handles):
+            runner.collect(handle)
+
+    def _launch(self, batch: Batch) -> StepHandle:
         faults, ranks = self.context.faults, self._model_worker.ranks
         assert isinstance(ranks, Group)
-        self._short_of_memory = self._injected_oom.refuses(chunks)
-        ranks.spoil = any(chunk.sampling for chunk in chunks) and faults.take("nan")
-        try:
-            self._model_worker.runner.step(chunks)
-        except Exception:
-            # Rank 0 has it from the step's last collective, and decides what to try next.
-            log.exception("a step failed")
+        self._short_of_memory = self._injected_oom.refuses(batch)
+        ranks.spoil = batch.draws > 0 and faults.take("nan")
+        return self._model_worker.runner.launch(batch)
 
     def _tick(self, where: str) -> None:
         self._model_worker.worker.tick(where)

@@ -14,7 +14,7 @@ from msgspec.structs import replace
 from actors.args import EngineArgs
 from actors.engine_core.parallel.messages import FromRank, Join, KvMoved, MoveKv, Step
 from actors.messages import Abort, Audit, Failed, Message, RequestStatus, StatusReport
-from npu.batch import Chunk
+from npu.batch import Batch
 from npu.distributed.outline import Outline
 from npu.distributed.ranks import RankError
 from supervisor.ipc.link import Link, hand_out, listen
@@ -36,7 +36,6 @@ class Leader:
         """`failed` is called when a rank cannot move a request's KV, and is to `abort` it."""
         self._context = context
         self._names = args.ranks[1:]
-        self._row_bytes = args.model.embedding_bytes_per_token
         self._failed = failed
         self._loop = asyncio.get_running_loop()
         # Each with the Audits that it has yet to answer.
@@ -54,8 +53,8 @@ class Leader:
         if isinstance(notice, Up) and notice.who.name in self._names:
             self._context.spawn(self._enlist(notice))
 
-    def announce(self, chunks: Sequence[Chunk], subject: str) -> None:
-        """On the model's thread, right before it computes `chunks`.
+    def announce(self, batch: Batch | None, subject: str, *, keeps_running: bool) -> None:
+        """On the model's thread, right before it launches `batch`, or only collects.
 
         Returns once the order is out, so that no rank is blamed for an order that it never got.
         """
@@ -64,7 +63,7 @@ class Leader:
             self._post(step)
 
         if self._names:
-            step = Step([Outline.of(chunk, self._row_bytes) for chunk in chunks], subject)
+            step = Step(None if batch is None else Outline.of(batch), keeps_running, subject)
             asyncio.run_coroutine_threadsafe(post(step), self._loop).result()
 
     def failure(self, error: RankError, id: str) -> Failed:

@@ -19,7 +19,11 @@ class Join(Message, frozen=True):
 
 
 class Step(Message, frozen=True):
-    chunks: list[Outline]
+    """Launch the batch, if there is one, and collect the steps that were launched before it."""
+
+    batch: Outline | None
+    # Whether this batch is left for the next Step to collect.
+    keeps_running: bool
     # The request that has the step to itself, if one does.
     subject: str
 

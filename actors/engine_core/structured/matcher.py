@@ -79,8 +79,12 @@ class GrammarCursor:
 
         Some bit is set, and that of an EOS token only if the grammar may end there.
         """
+        return self.mask_after(len(self.output))
+
+    def mask_after(self, tokens: int) -> bytes | None:
+        """Likewise for an output of so many tokens, the last of which may not have come yet."""
         mask, length = self._latest
-        return mask if length == len(self.output) else None
+        return mask if length == tokens else None
 
     def build(self, matchers: Matchers) -> None:
         """Blocks. Raises GrammarError."""

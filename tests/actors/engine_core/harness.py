@@ -31,7 +31,7 @@ GREEDY = Sampling()
 class Engine:
     """Stands in for the runtime and for the API's link."""
 
-    def __init__(self, spec, blocks=64, max_batch_tokens=64):
+    def __init__(self, spec, blocks=64, max_batch_tokens=64, **conf):
         self.spec, self.tasks, self.reports = spec, [], []
         self.heard, self._mail = defaultdict(list), asyncio.Event()
         with os.fdopen(os.memfd_create("page")) as file:
@@ -50,7 +50,9 @@ class Engine:
         )
         self.core = EngineCore(
             context,
-            EngineArgs(spec, EngineConf(max_batch_tokens=max_batch_tokens), True, blocks, 16),
+            EngineArgs(
+                spec, EngineConf(max_batch_tokens=max_batch_tokens, **conf), True, blocks, 16
+            ),
         )
 
     def _spawn(self, coroutine):

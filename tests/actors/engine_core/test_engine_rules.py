@@ -114,14 +114,14 @@ async def test_a_failed_step_says_nothing_of_what_steps_cost(engine, monkeypatch
 async def test_a_failed_step_gives_its_memory_back_at_once(engine, monkeypatch, error):
     alive = weakref.WeakSet()
 
-    def step(chunks):
+    def launch(batch):
         alive.add(activations := torch.ones(1))
         try:
             activations.view(2)
         except RuntimeError as cause:
             raise error from cause
 
-    monkeypatch.setattr(engine.core._model_worker.runner, "step", step)
+    monkeypatch.setattr(engine.core._model_worker.runner, "launch", launch)
     monkeypatch.setattr(
         "actors.engine_core.executor.log.disabled", True
     )  # pytest keeps its records
@@ -233,20 +233,20 @@ async def test_a_mask_that_is_ready_by_the_draw_costs_no_step(engine, monkeypatc
     """Each mask here can be worked out only once its step has begun, and the draw waits for it."""
     stepping, ready = threading.Semaphore(0), threading.Semaphore(0)
     catch_up, runner = GrammarCursor.catch_up, engine.core._model_worker.runner
-    step = runner.step
+    launch = runner.launch
 
     def during_the_step(cursor, *args):
         assert stepping.acquire(timeout=30)
         catch_up(cursor, *args)
         ready.release()
 
-    def slow_step(chunks):
+    def slow_launch(batch):
         stepping.release()
         assert ready.acquire(timeout=30)
-        return step(chunks)
+        return launch(batch)
 
     monkeypatch.setattr(GrammarCursor, "catch_up", during_the_step)
-    monkeypatch.setattr(runner, "step", slow_step)
+    monkeypatch.setattr(runner, "launch", slow_launch)
     tokens = await engine.generate(grammar=WORDS)
     assert engine.status_report().steps == len(tokens)
 

@@ -24,18 +24,18 @@ async def engine(tiny_model):
 @pytest.fixture
 def model(engine, monkeypatch):
     """Keeps the token counts of each attempt, and raises whatever `model.error` returns."""
-    model = SimpleNamespace(attempts=[], error=lambda chunks: None)
+    model = SimpleNamespace(attempts=[], error=lambda batch: None)
     runner = engine.core._model_worker.runner
-    step = runner.step
+    launch = runner.launch
 
-    def failing_step(chunks):
-        model.attempts.append([len(chunk.tokens) for chunk in chunks])
-        draws = step(chunks)  # so that a failed attempt has written its KV
-        if error := model.error(chunks):
+    def failing_launch(batch):
+        model.attempts.append([1] * len(batch.slots) + [len(each.tokens) for each in batch.prompts])
+        handle = launch(batch)  # so that a failed attempt has written its KV and its slots
+        if error := model.error(batch):
             raise error
-        return draws
+        return handle
 
-    monkeypatch.setattr(runner, "step", failing_step)
+    monkeypatch.setattr(runner, "launch", failing_launch)
     return model
 
 
@@ -61,7 +61,7 @@ def retries(engine):
 @pytest.mark.parametrize("error", [MemoryError(), RuntimeError(CPU_REFUSAL)], ids=["card", "cpu"])
 async def test_a_refused_step_is_retried_without_its_prompt_and_nobody_fails(engine, model, error):
     ids = await streams(engine, 255)
-    model.error = lambda chunks: max(len(chunk.tokens) for chunk in chunks) > 20 and error
+    model.error = lambda batch: max(model.attempts[-1]) > 20 and error
     long = engine.submit(LONG_PROMPT, max_tokens=4, cache_scope="first")
     assert await endings(engine, [*ids, long]) == ["length"] * 256
     refused = next(at for at, counts in enumerate(model.attempts) if max(counts) > 20)
@@ -69,22 +69,22 @@ async def test_a_refused_step_is_retried_without_its_prompt_and_nobody_fails(eng
     assert model.attempts[refused + 1] == [1] * 255
     assert retries(engine) <= 6
 
-    model.error, engine.core._executor.step_size = lambda chunks: None, StepSize()
+    model.error, engine.core._executor.step_size = lambda batch: None, StepSize()
     assert await engine.finish(long) == await engine.generate(LONG_PROMPT, max_tokens=4)
     assert await engine.finish(ids[7]) == await engine.generate([107], max_tokens=24)
 
 
 async def test_streams_that_keep_not_fitting_are_preempted_from_the_latest_on(engine, model):
     ids = await streams(engine, 256)
-    model.error = lambda chunks: len(chunks) > 200 and MemoryError()
+    model.error = lambda batch: len(batch) > 200 and MemoryError()
     assert await endings(engine, ids) == ["length"] * 196 + [Preempted] * 60
     assert retries(engine) == 4
 
 
 async def test_a_step_that_one_request_breaks_is_halved(engine, model):
     ids = await streams(engine, 256)
-    broken = engine.core._requests[ids[77]].sequence.blocks
-    model.error = lambda chunks: any(each.blocks is broken for each in chunks) and ValueError()
+    broken = engine.core._slots.of[engine.core._requests[ids[77]]]
+    model.error = lambda batch: broken in batch.slots and ValueError()
     assert await endings(engine, ids) == ["length"] * 77 + [Failed] + ["length"] * 178
     assert retries(engine) == 8
     assert len(model.attempts) == engine.status_report().steps + 16
@@ -103,7 +103,7 @@ async def test_an_injected_oom_lasts_until_one_request_has_failed(engine, has_pr
 
 async def test_a_request_that_ends_during_a_retry_is_in_no_later_part(engine, model, monkeypatch):
     ids = await streams(engine, 4)
-    model.error = lambda chunks: len(chunks) == 4 and ValueError()
+    model.error = lambda batch: len(batch) == 4 and ValueError()
     post = engine.post
 
     def abort_after_first_half(message):

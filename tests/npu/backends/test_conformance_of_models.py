@@ -8,7 +8,7 @@ from safetensors.torch import load_file, save_file
 from bench.checkpoints.builders import qwen2, qwen2_5_vl
 from bench.checkpoints.gptq import write_gptq
 from npu.backends import opening
-from npu.batch import Chunk, Sampling, Scoring, Steps
+from npu.batch import Batch, Chunk, Sampling, Scoring, Steps
 from npu.config.spec import read_spec
 from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
@@ -81,7 +81,7 @@ def test_a_bfloat16_qwen2_whose_sums_overflow_float16_runs_in_it(subject, tmp_pa
         save_file({name: tensor.bfloat16() for name, tensor in tensors.items()}, file)
     options = {"num_blocks": 4, "steps": Steps(max_tokens=16)}
     on_cpu, on_card = on_both(subject, monkeypatch, LanguageRunner, folder, **options)
-    assert on_cpu._forward([Chunk(PROMPT, 0, [0])], len(PROMPT), [0]).abs().max() > 100_000
+    assert on_cpu._forward(Batch.of([Chunk(PROMPT, 0, [0])]), None, [0]).abs().max() > 100_000
     assert logprobs(on_card) == pytest.approx(logprobs(on_cpu), abs=0.02)
 
 

@@ -13,7 +13,7 @@ import torch
 from actors.engine_core.kv_transfer.resharding import split
 from bench.checkpoints import builders
 from bench.checkpoints.gptq import write_gptq
-from npu.batch import Chunk, Sampling, Scoring
+from npu.batch import Batch, Chunk, Sampling, Scoring
 from npu.config.spec import read_spec
 from npu.distributed.group import Group
 from npu.distributed.outline import Outline
@@ -73,10 +73,14 @@ class Replica:
         return [future.exception(60) or future.result() for future in futures]
 
     def step(self, chunks):
-        row_bytes = self.spec.embedding_bytes_per_token
-        wire = msgspec.msgpack.encode([Outline.of(chunk, row_bytes) for chunk in chunks])
-        theirs = [each.chunk() for each in msgspec.msgpack.decode(wire, type=list[Outline])]
-        outcome, *_ = self.on_each(lambda rank: self.runners[rank].step(theirs if rank else chunks))
+        wire = msgspec.msgpack.encode(Outline.of(Batch.of(chunks)))
+        theirs = msgspec.msgpack.decode(wire, type=Outline).batch()
+
+        def step(rank):
+            runner = self.runners[rank]
+            return runner.collect(runner.launch(theirs)) if rank else runner.step(chunks)
+
+        outcome, *_ = self.on_each(step)
         assert len({(each.reached, each.waiting) for each in self.witnesses}) == 1
         if isinstance(outcome, BaseException):
             raise outcome

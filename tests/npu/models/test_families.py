@@ -110,7 +110,7 @@ def test_published_scalings_turn_as_transformers_does_to_the_contexts_end(
     real = {"head_dim": 128, "max_position_embeddings": 131072, "rope_theta": theta}
     edit_json(folder / "config.json", rope_scaling=scaling, **real)
     cos, sin = LlamaRotaryEmbedding(AutoConfig.from_pretrained(folder))(torch.ones(1), far[None])
-    out = Rotary(read_spec(folder).text)([], far)
+    out = Rotary(read_spec(folder).text)(far[:, None])
     expected = torch.cat([cos[0, :, :64], sin[0, :, :64]], dim=1)
     torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
 

@@ -117,8 +117,10 @@ def test_a_late_mask_or_nan_touches_its_own_draw_alone(both, spec):
         Chunk([1], 16, [0]),
         Chunk([1], -1, [0]),
         Chunk([1], 0, [0], scoring=Scoring([VOCAB])),
+        Chunk([1], 0, [0], Sampling(logit_bias={VOCAB: 1.0})),
+        Chunk([1], 0, [0], TOP, rules=LogitsConstraints([VOCAB])),
     ],
-    ids=["token", "block", "position", "negative start", "target"],
+    ids=["token", "block", "position", "negative start", "target", "bias", "last token"],
 )
 def test_a_bad_chunk_is_caught_on_the_host_and_does_not_end_the_process(both, spec, chunk):
     _, runner = both(LanguageRunner, spec, num_blocks=4)

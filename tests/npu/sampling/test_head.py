@@ -9,9 +9,9 @@ import torch
 from transformers import generation as hf
 
 from npu.backends.reference import ReferenceBackend
-from npu.batch import Chunk, LogitsConstraints, Sampling
+from npu.batch import Batch, Chunk, LogitsConstraints, Sampling, SlotState
 from npu.distributed.ranks import ALONE
-from npu.sampling.cpu import adjust
+from npu.sampling.cpu import Slot, adjust
 from npu.sampling.head import Head
 
 VOCAB = 203
@@ -40,8 +40,14 @@ class Lenient(ReferenceBackend):
 
 
 def drawn(logits, sampling, rules=None, position=0):
-    head = Head(Identity(), Lenient(len), ALONE, [VOCAB])
-    return head(torch.from_numpy(logits)[None], [Chunk([], position, [], sampling, rules=rules)])[0]
+    head = Head(Identity(), Lenient(len), ALONE, [VOCAB], slots=1)
+    head.begin(batch := Batch.of([Chunk([], position, [], sampling, rules=rules)]))
+    [tokens] = head.launch(torch.from_numpy(logits)[None], batch)()
+    return tokens[0] if tokens else None
+
+
+def slot_of(sampling, tokens, generated):
+    return Slot(SlotState(0, [], (), sampling, tokens, generated))
 
 
 def processed(logits, tokens, *processors):
@@ -64,14 +70,17 @@ def test_the_bias_comes_first_and_only_the_repetition_penalty_counts_the_prompt(
     sampling = Sampling(
         frequency_penalty=0.3, presence_penalty=-1.1, repetition_penalty=repetition, logit_bias=bias
     )
-    scores = adjust(logits, sampling, LogitsConstraints(prompt + output, len(output)), None)
+    slot = slot_of(sampling, prompt + output[:2], 2)
+    for token in output[2:]:
+        slot.append(token)
+    scores = adjust(logits, slot, None, ())
     np.testing.assert_allclose(scores, expected, atol=1e-5)
     np.testing.assert_array_equal(logits, random_logits())
 
 
 def test_before_any_output_there_is_nothing_to_count():
     sampling = Sampling(frequency_penalty=2, presence_penalty=2)
-    scores = adjust(random_logits(), sampling, LogitsConstraints([1, 2, 3], 0), None)
+    scores = adjust(random_logits(), slot_of(sampling, [1, 2, 3], 0), None, ())
     np.testing.assert_array_equal(scores, random_logits())
 
 

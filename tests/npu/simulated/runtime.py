@@ -224,6 +224,9 @@ class Hccl(dist.ProcessGroup):
             Card.recording.append((launch, (), {}, []))
         return SimpleNamespace(wait=lambda: True)
 
+    def broadcast(self, tensors):
+        return self._launch(lambda: self._gloo.broadcast(_on_host(tensors)))
+
     def allgather(self, outputs, tensors):
         return self._launch(lambda: self._gloo.allgather([_on_host(outputs[0])], _on_host(tensors)))
 
