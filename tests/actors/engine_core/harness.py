@@ -39,6 +39,7 @@ class Engine:
         phase = Phase("any", 60)
         context = SimpleNamespace(
             who=DECODE,
+            saved_state=b"",
             faults=Faults(),
             timeouts=SimpleNamespace(stall_timeout_s=3),
             loading=phase,
