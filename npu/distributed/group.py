@@ -70,8 +70,8 @@ class Group(Ranks):
     def all_reduce(self, tensor: Tensor) -> None:
         collective = Collective("all_reduce", *tensor.shape)
         if tensor.nbytes > _ONE_HOP_BYTES or self._card is not None:
-            self._take(collective)
             self._mark_arrival()
+            self._take(collective)
             with self._waiting():
                 self._peers.allreduce([tensor]).wait()
             return
@@ -85,8 +85,8 @@ class Group(Ranks):
         torch.sum(parts, 0, out=tensor)
 
     def broadcast(self, tokens: Tensor) -> None:
-        self._take(Collective("broadcast", len(tokens), 1))
         self._mark_arrival()
+        self._take(Collective("broadcast", len(tokens), 1))
         with self._waiting():
             self._peers.broadcast([tokens]).wait()
 
@@ -94,6 +94,7 @@ class Group(Ranks):
         if self.spoil:
             tensor, self.spoil = torch.full_like(tensor, torch.nan), False
         parts = self._room_for(tensor)  # while a failure still leaves this collective in the plan
+        self._mark_arrival()
         self._take(Collective("gather", *tensor.shape))
         self._gather(tensor, parts)
         return [] if self.rank else parts
@@ -177,6 +178,7 @@ class Group(Ranks):
         """What it returns waits for every rank's report, and gives them on rank 0's host."""
         card = self._card
         report = card.upload(report) if card else report
+        self._mark_arrival()
         self._gather(report, reports := self._room_for(report))
         landed = card.start_download(torch.stack(reports)) if card else lambda: reports
         return lambda: list(landed())[: 0 if self.rank else None]
@@ -186,7 +188,6 @@ class Group(Ranks):
         return list(tensor.new_empty(self.size, *tensor.shape)) if is_needed else []
 
     def _gather(self, tensor: Tensor, parts: list[Tensor]) -> None:
-        self._mark_arrival()
         with self._waiting():
             if self._card is not None:
                 self._peers.allgather([parts], [tensor]).wait()  # older HCCLs have no gather
@@ -206,6 +207,7 @@ class Group(Ranks):
         self._witness.leave()
 
     def _mark_arrival(self) -> None:
+        """It may raise, so it comes while the collective is still in the plan."""
         if self._arrivals and self._is_capturing:
             self._arrivals.before_captured_collective()
         elif self._arrivals:
