@@ -4,7 +4,6 @@ import asyncio
 import dataclasses
 import logging
 import threading
-import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -18,7 +17,7 @@ from conf.schema import Conf
 from npu.config import hub, identity
 from npu.config.spec import ModelError, ModelSpec, weight_files
 from npu.platform.threads import worker_env
-from npu.weights.digest import Content, read_weights
+from npu.weights.digest import PIECE_BYTES, Content, read_weights
 from supervisor.cluster.messages import Welcome
 from supervisor.runtime.actor import CannotStart
 from supervisor.runtime.clock import AwakeClock
@@ -150,24 +149,41 @@ async def _read_all(folder: Path, clock: AwakeClock, allowance_s: float) -> dict
     """This also brings the files into the page cache, where the workers then find them."""
     names = await in_background("list", partial(weight_files, folder))
     found: dict[str, Content] = {}
-    readers, reported_at = asyncio.Semaphore(_READERS), time.monotonic()
+    readers, pieces = asyncio.Semaphore(_READERS), dict.fromkeys(names, 0)
+
+    def scan(name: str, moved: Callable[[], None]) -> Content:
+        def tick() -> None:
+            pieces[name] += 1
+            moved()
+
+        return read_weights(folder / name, tick)
 
     async def read(name: str) -> None:
-        nonlocal reported_at
         stalled = f"the reading of {folder / name} made no progress for {allowance_s:g} s"
         async with readers:
-            work = partial(read_weights, folder / name)
-            found[name] = await _while_moving(work, clock, allowance_s, stalled)
-        if time.monotonic() - reported_at >= _REPORT_INTERVAL_S:
-            reported_at = time.monotonic()
-            log.info("read %d of %d weight files for the fingerprint", len(found), len(names))
+            found[name] = await _while_moving(partial(scan, name), clock, allowance_s, stalled)
 
+    async def report() -> None:
+        """By the clock, since on a slow disk the first file of several takes minutes."""
+        while True:
+            await asyncio.sleep(_REPORT_INTERVAL_S)
+            log.info(
+                "reading the weights for their fingerprint, once on this host: "
+                "%.1f GB so far, and %d of %d files are done",
+                sum(pieces.values()) * PIECE_BYTES / 2**30,
+                len(found),
+                len(names),
+            )
+
+    reporting = asyncio.create_task(report())
     try:
         async with asyncio.TaskGroup() as group:
             for name in names:
                 group.create_task(read(name))
     except ExceptionGroup as errors:
         raise errors.exceptions[0] from None
+    finally:
+        reporting.cancel()
     return {name: found[name] for name in names}
 
 

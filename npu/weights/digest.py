@@ -15,7 +15,7 @@ from npu.weights.header import Entry, read_header
 
 Tick = Callable[[], None]
 
-_PIECE_BYTES = 4 << 20
+PIECE_BYTES = 4 << 20  # what is read between two ticks
 _ZEROS = bytes(16 << 10)
 # Values next to a row of zeros may have some zero bytes of their own.
 _STRAY_ZEROS = 32
@@ -79,7 +79,7 @@ def read_open_weights(path: Path, fd: int, tick: Tick) -> Content:
     if Stamp.of(fd) != stamp:
         raise ModelError(f"{path} is being written; wait for its download or copy to end")
     for run in zero_runs:
-        if name := _damaged_tensor(_widened(fd, run), entries):
+        if name := _damaged_tensor(fd, _widened(fd, run), entries):
             raise ModelError(
                 f"the download of {path} is unfinished: it has the right size, but "
                 f"{len(run):,} bytes from {name} on are zeros; download it again"
@@ -105,7 +105,7 @@ def _scan(fd: int, tick: Tick) -> tuple[str, list[range]]:
     """The digest, and the runs of blocks that hold only zeros."""
     digest, offset, block = xxhash.xxh3_128(), 0, len(_ZEROS)
     runs: list[range] = []
-    while piece := os.pread(fd, _PIECE_BYTES, offset):
+    while piece := os.pread(fd, PIECE_BYTES, offset):
         digest.update(piece)
         for at in range(0, len(piece), block):
             if piece.startswith(_ZEROS, at):
@@ -124,22 +124,28 @@ def _widened(fd: int, run: range) -> range:
     return range(start, run.stop + len(after) - len(after.lstrip(b"\0")))
 
 
-def _damaged_tensor(zeros: range, entries: Mapping[str, Entry]) -> str | None:
+def _damaged_tensor(fd: int, zeros: range, entries: Mapping[str, Entry]) -> str | None:
     """The first tensor in a run of zeros that no training leaves.
 
-    A model may have whole rows of zeros: spare embeddings, or one matrix of a layer that was
-    added. The gap that a download leaves cuts through a row, or runs on into the next weight.
+    A model may have whole rows and columns of zeros: spare embeddings, padding, pruned neurons, or
+    one matrix of a layer that was added. The gap that a download leaves cuts through a row, or
+    takes a whole weight and runs on into the next.
     """
-    weights, cuts_a_row = [], False
+    # By offset, since tied weights are one tensor under two names.
+    weights: dict[int, str] = {}
+    cuts_a_row = takes_one_whole = False
     for name, entry in entries.items():
         begin, end = entry.data_offsets
-        if min(end, zeros.stop) - max(begin, zeros.start) <= _STRAY_ZEROS:
+        start, stop = max(begin, zeros.start), min(end, zeros.stop)
+        if stop - start <= _STRAY_ZEROS or not name.endswith("weight"):
             continue
-        if name.endswith("weight"):
-            weights.append((begin, name))
-            row = math.ceil((end - begin) / math.prod(entry.shape[:1]))
-            before = (begin - max(begin, zeros.start)) % row
-            after = (min(end, zeros.stop) - begin) % row
-            cuts_a_row |= max(before, after) > _STRAY_ZEROS
-    # Tied weights are one tensor under two names.
-    return min(weights)[1] if cuts_a_row or len(dict(weights)) > 1 else None
+        weights[begin] = name
+        takes_one_whole |= (start, stop) == (begin, end)
+        row = math.ceil((end - begin) / math.prod(entry.shape[:1]))
+        before, after = (begin - start) % row, (stop - begin) % row
+        # Columns of padding are zeros in the row beyond, too.
+        for at, size in ((start - row, before), (stop - after + row, after)):
+            if size > _STRAY_ZEROS:
+                beyond = os.pread(fd, size, at) if begin <= at <= end - size else b""
+                cuts_a_row |= beyond.count(0) < size - _STRAY_ZEROS
+    return weights[min(weights)] if cuts_a_row or (takes_one_whole and len(weights) > 1) else None

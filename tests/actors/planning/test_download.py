@@ -1,3 +1,4 @@
+import asyncio
 import shutil
 import threading
 
@@ -10,10 +11,12 @@ from actors.topology import build_tree
 from conf.schema import Conf, ModelConf
 from npu.config import hub
 from npu.config.spec import ModelError
+from npu.weights.digest import read_weights
 from npu.weights.loader import Checkpoint
 from supervisor.runtime.actor import CannotStart
 from supervisor.runtime.clock import AwakeClock
 from supervisor.tree.spec import actors
+from tests.e2e.harness import until
 
 
 @pytest.fixture
@@ -96,6 +99,24 @@ async def test_a_disk_that_stands_still_is_named(folder, monkeypatch):
     with pytest.raises(ModelError, match=r"reading of .*model\.safetensors made no progress"):
         await pin_weights(model, AwakeClock(), 0.1)
     release.set()
+
+
+async def test_a_long_read_reports_its_bytes_before_any_file_is_done(folder, monkeypatch, caplog):
+    said, release = "0.5 GB so far, and 0 of 1 files", threading.Event()
+
+    def half_read(path, tick):
+        for _ in range(128):
+            tick()
+        release.wait(30)
+        return read_weights(path, lambda: None)
+
+    caplog.set_level("INFO")
+    monkeypatch.setattr(download, "_REPORT_INTERVAL_S", 0.01)
+    monkeypatch.setattr(download, "read_weights", half_read)
+    pinning = asyncio.create_task(pinned(folder, folder))
+    await until(lambda: said in caplog.text)
+    release.set()
+    await pinning
 
 
 async def test_a_bus_error_is_explained_by_the_file_that_changed(folder):

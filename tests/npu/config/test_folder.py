@@ -3,7 +3,9 @@
 import json
 import os
 import shutil
+from contextlib import nullcontext
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file, save_file
@@ -205,6 +207,28 @@ def test_a_bad_download_is_refused_by_name_with_its_cure(folder, name, damage, w
     with pytest.raises(ModelError, match=words) as caught:
         start(folder)
     assert file.name in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("zeros", "is_gap"),
+    [
+        # Spare logits, and right behind them in the file the row of the padding token.
+        ({"a": [np.s_[-9:]], "b": [np.s_[:1]]}, False),
+        # A dead neuron in a matrix that was padded for tensor parallel.
+        ({"a": [np.s_[20:29], np.s_[:, -128:], np.s_[:, :64]]}, False),
+        ({"a": [np.s_[20:29], np.s_[19, -128:]]}, True),
+        ({"a": [np.s_[20:29], np.s_[29, :128]]}, True),
+        ({"a": [np.s_[:]], "b": [np.s_[:1]]}, True),
+    ],
+)
+def test_the_zeros_of_a_real_model_are_told_from_a_downloads_gap(tmp_path, zeros, is_gap):
+    tensors = {f"{name}.weight": torch.randn(64, 1024) for name in "ab"}
+    for name, places in zeros.items():
+        for place in places:
+            tensors[f"{name}.weight"][place] = 0
+    save_file(tensors, file := tmp_path / "model.safetensors")
+    with pytest.raises(ModelError, match=r"from a\.weight on") if is_gap else nullcontext():
+        assert read_weights(file, lambda: None).stamp.size == file.stat().st_size
 
 
 @pytest.mark.parametrize(
