@@ -10,6 +10,7 @@ from npu.config.tokenizer_files import SavedTokenizer
 
 # What the API has checked under these, an engine can build. A verbose error quotes the grammar.
 LIMITS = LLParserLimits(verbose_errors=False)
+_VOCABULARY_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt")
 
 
 def grammar_tokenizer(model: ModelSpec) -> LLTokenizer:
@@ -20,7 +21,7 @@ def grammar_tokenizer(model: ModelSpec) -> LLTokenizer:
     try:
         saved = SavedTokenizer(Path(model.folder))
         source = saved.text("tokenizer.json") or saved.load().to_str()
-        require_descriptions(model, only=("tokenizer.json", "vocab.json", "merges.txt"))
+        require_descriptions(model, only=_VOCABULARY_FILES)
     except ModelError as error:
         raise ValueError(str(error)) from None
     # Each call keeps the GIL, so other threads get a turn between the two.

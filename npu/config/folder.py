@@ -17,6 +17,7 @@ DESCRIPTIONS = (
     "processor_config.json",
     "special_tokens_map.json",
     "tokenizer.json",
+    "tokenizer.model",
     "tokenizer_config.json",
     "vocab.json",
 )
@@ -35,7 +36,10 @@ _PARTIAL_SUFFIXES = (".aria2", ".crdownload", ".incomplete", ".part")
 def description_files(folder: Path) -> list[str]:
     # The last * makes glob list a dangling link too.
     found = (f for each in DESCRIPTIONS for f in folder.glob(f"{each}*") if f.match(each))
-    return sorted(str(file.relative_to(folder)) for file in found)
+    names = {str(file.relative_to(folder)) for file in found}
+    if "tokenizer.json" in names:  # These are then never read, and a copy may lack them.
+        names -= {"merges.txt", "tokenizer.model", "vocab.json"}
+    return sorted(names)
 
 
 def weight_files(folder: str | Path) -> list[str]:

@@ -4,14 +4,18 @@ import json
 import re
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, processors
 
 from npu.config.config_file import Config, ModelError, read_file
 
+if TYPE_CHECKING:
+    from npu.config.sentencepiece_model import SentencePieceModel
+
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+_JSON_VOCABULARIES = ("tokenizer.json", "vocab.json")
 # For these classes, transformers supplies an end token that the files do not name.
 _DEFAULT_END_TOKENS = {
     "GPT2Tokenizer": "<|endoftext|>",
@@ -46,7 +50,7 @@ class SavedTokenizer:
             self.settings |= self.json("special_tokens_map.json")
 
     def exists(self) -> bool:
-        names = ("tokenizer.json", "vocab.json", "tokenizer.model")
+        names = (*_JSON_VOCABULARIES, "tokenizer.model")
         return any((self._folder / name).exists() for name in names)
 
     def named_tokens(self) -> dict[str, str]:
@@ -74,6 +78,8 @@ class SavedTokenizer:
             if token == spelling:
                 return id
         vocab = msgspec.json.decode(self._ids.model.vocab) or self.json("vocab.json")
+        if not vocab and self._pieces:
+            vocab = self._pieces.vocab
         if isinstance(vocab, list):  # a Unigram model lists its pieces with their scores
             vocab = {piece: id for id, (piece, _) in enumerate(vocab)}
         found: int | None = vocab.get(spelling)
@@ -83,7 +89,10 @@ class SavedTokenizer:
         """The vocabulary with all added tokens, and the pipeline that the files describe."""
         text = self.text("tokenizer.json")
         try:
-            tokenizer = self._from_merges() if text is None else Tokenizer.from_str(text)
+            if text is not None:
+                tokenizer = Tokenizer.from_str(text)
+            else:
+                tokenizer = self._pieces.tokenizer() if self._pieces else self._from_merges()
         except ModelError:
             raise
         except Exception as error:  # tokenizers raises nothing narrower
@@ -129,16 +138,32 @@ class SavedTokenizer:
         except msgspec.DecodeError as error:
             raise self._invalid("tokenizer.json", error) from None
 
+    @cached_property
+    def _pieces(self) -> "SentencePieceModel | None":
+        """None unless tokenizer.model is all that the folder has."""
+        file = self._folder / "tokenizer.model"
+        if not file.exists() or any((self._folder / name).exists() for name in _JSON_VOCABULARIES):
+            return None
+        # Any other class is the checkpoint's own code, which may split text in its own way.
+        kind = str(self.settings.get("tokenizer_class") or "LlamaTokenizer")
+        if kind.removesuffix("Fast") != "LlamaTokenizer":
+            raise ModelError(
+                f"{file} is for the class {kind}, and Vigil reads only LlamaTokenizer's; "
+                "write a tokenizer.json from it with AutoTokenizer's save_pretrained"
+            )
+        # A slow import, which few models need.
+        from npu.config.sentencepiece_model import SentencePieceModel
+
+        return SentencePieceModel(file)
+
     def _from_merges(self) -> Tokenizer:
         """A byte-level BPE tokenizer, as GPT-2's and Qwen's slow classes save it."""
         vocab, merges = self.json("vocab.json"), self.text("merges.txt")
         if not vocab or merges is None:
-            cure = "copy the tokenizer's files from the base model"
-            if (self._folder / "tokenizer.model").exists():
-                cure = "write it from tokenizer.model with AutoTokenizer's save_pretrained"
             raise ModelError(
                 f"{self._folder / 'tokenizer.json'} is missing, and so is "
-                f"{'merges.txt' if vocab else 'vocab.json'}; {cure}"
+                f"{'merges.txt' if vocab else 'vocab.json'}; "
+                "copy the tokenizer's files from the base model"
             )
         lines = (line.split() for line in merges.split("\n") if not line.startswith("#version"))
         pairs = [(left, right) for left, right in filter(None, lines)]

@@ -64,7 +64,8 @@ def step(runner):
 
 def test_the_fingerprint_follows_the_content_and_nothing_else(original, folder):
     seen = [fingerprint(pinned(original))]
-    (folder / "README.md").write_text("a model card")
+    for unread in ("README.md", "merges.txt", "tokenizer.model", "vocab.json"):
+        (folder / unread).write_text("{}")
     assert fingerprint(pinned(folder)) == seen[0]
     seen.append(fingerprint(pinned(folder, int8_at_load=True)))
     flip_a_bit(shards(folder)[-1])

@@ -1,9 +1,11 @@
 """The tokenizer and the template are those that transformers takes from the same folder."""
 
+import io
 import json
 import shutil
 
 import pytest
+from sentencepiece import SentencePieceTrainer
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer, ProcessorMixin
 
@@ -89,6 +91,51 @@ def test_merges_are_read_with_any_line_end_but_not_cut_short(folder, line_end):
     file.write_bytes(line_end.join(lines[:-20]))
     with pytest.raises(ModelError, match=r"merges\.txt lacks the merges for 20 tokens"):
         TokenizerFiles(folder).tokenizer(None)
+
+
+@pytest.fixture
+def sentencepiece_folder(tmp_path):
+    """As Vicuna and OpenLLaMA were published."""
+    folder = builders.llama3(tmp_path / "llama")
+    for name in ("tokenizer.json", "generation_config.json"):
+        (folder / name).unlink()
+    edit_json(folder / "config.json", eos_token_id=None)
+    SentencePieceTrainer.Train(
+        sentence_iterator=iter(["the weather there is rather wet,  and the other is wetter"] * 9),
+        model_writer=(model := io.BytesIO()),
+        model_type="bpe",
+        vocab_size=300,
+        byte_fallback=True,
+        user_defined_symbols=["<tool_call>"],
+        minloglevel=2,
+    )
+    (folder / "tokenizer.model").write_bytes(model.getvalue())
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>"}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    return folder
+
+
+@pytest.mark.parametrize("settings", [{}, {"legacy": True}, {"add_prefix_space": False}])
+def test_a_folder_with_only_tokenizer_model_has_transformers_tokens(sentencepiece_folder, settings):
+    edit_json((folder := sentencepiece_folder) / "tokenizer_config.json", **settings)
+    (folder / "added_tokens.json").write_text('{"<|im_end|>": 300}')
+    ours, theirs = TokenizerFiles(folder).tokenizer(None), AutoTokenizer.from_pretrained(folder)
+    for text in (TEXT, "the  weather</s>is<unk> wetter there<s> and rather"):
+        assert (ids := ours.encode(text).ids) == theirs(text).input_ids
+        assert ours.decode(ids) == theirs.decode(ids, skip_special_tokens=True)
+    assert read_spec(folder).eos_tokens == (theirs.eos_token_id,)
+    grammar = grammar_tokenizer(read_spec(folder))
+    assert grammar.decode_str(grammar.tokenize_str("the weather 图")) == "the weather 图"
+
+
+def test_a_tokenizer_model_that_cannot_be_read_as_llamas_is_refused(sentencepiece_folder):
+    file = sentencepiece_folder / "tokenizer.model"
+    file.write_bytes(file.read_bytes()[:1000])
+    with pytest.raises(ModelError, match=r"tokenizer\.model is not a SentencePiece BPE model"):
+        read_spec(file.parent)
+    edit_json(file.parent / "tokenizer_config.json", tokenizer_class="YiTokenizer")
+    with pytest.raises(ModelError, match="for the class YiTokenizer"):
+        TokenizerFiles(file.parent).tokenizer(None)
 
 
 def test_the_template_is_transformers_choice_among_all_that_a_folder_has(folder):
