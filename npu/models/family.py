@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 class VisionHalf:
     # From the folder, config.json and the operator's processor options.
     read: Callable[[Path, Config, Mapping[str, Any]], "VisionSpec"]
+    # Raises OptionError for processor options that its published models would refuse.
+    check_options: Callable[[Mapping[str, Any]], object]
     # What the chat template writes for an image.
     placeholder: str
     # How the names of its tensors begin. All the others are the language model's.

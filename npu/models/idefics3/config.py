@@ -78,6 +78,7 @@ FAMILY = Family(
     text_prefixes=("model.text_model",),
     vision=VisionHalf(
         _read_vision,
+        lambda options: read_tiling({"max_image_size": {"longest_edge": 512}}, options, tile=512),
         placeholder="<image>",
         tensors=("model.vision_model.", "model.connector."),
         images="npu.models.idefics3.processor:Idefics3Images",

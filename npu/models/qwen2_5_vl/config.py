@@ -101,6 +101,7 @@ FAMILY = Family(
     text_prefixes=("model.language_model", "model"),
     vision=VisionHalf(
         _read_vision,
+        lambda options: read_bounds({}, options, patch=14, merge=2, frames=2),
         placeholder="<|image_pad|>",
         tensors=("model.visual.", "visual."),
         images="npu.models.qwen2_5_vl.processor:QwenImages",

@@ -5,7 +5,7 @@ import pytest
 from actors.planning.processor import why_unusable
 from conf.loader import load
 from npu.config import hub
-from npu.config.spec import read_spec
+from npu.config.spec import ModelError, read_spec
 from tests.conftest import TEXT_MODEL, VISION_MODEL
 from tests.published import write_config
 
@@ -46,6 +46,21 @@ def test_another_kind_of_model_drops_the_table_and_says_why(smolvlm, qwen, caplo
     assert resolution(QWEN, smolvlm, "model.processor.size.longest_edge=1024").longest_edge == 1024
     assert caplog.text.count("dropped [model.processor]") == 3
     assert "takes no images" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("model", "line", "words"),
+    [
+        ("smolvlm", "size.longest_egde = 512", "nearest: model.processor.size.longest_edge"),
+        ("smolvlm", 'do_image_splitting = "no"', "do_image_splitting: Expected `bool`"),
+        ("qwen", "max_pixel = 1003520", "nearest: model.processor.max_pixels"),
+        ("qwen", "max_pixels = 1280", "max_pixels is 1280"),
+    ],
+)
+def test_a_mistake_in_the_table_is_refused_and_not_dropped(request, tmp_path, model, line, words):
+    (file := tmp_path / "mine.toml").write_text(f'[model]\nname = "a/b"\n[model.processor]\n{line}')
+    with pytest.raises(ModelError, match=words):
+        resolution(str(file), request.getfixturevalue(model))
 
 
 def test_low_detail_is_one_tile_or_a_small_area_and_never_more_than_the_servers(smolvlm, qwen):
