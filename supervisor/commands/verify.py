@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import os
+import re
 import sys
 from contextlib import suppress
 from itertools import zip_longest
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 _DEFAULT_TOKENS = 64
 _CONTEXT_CHARS = 30
+_THINK_TAG = re.compile(r"\n*</?think>\n*")
 # What would make an answer random, or another shape.
 _DROPPED = ("stream_options", "best_of", "top_k", "top_p", "min_p", "logprobs", "top_logprobs")
 
@@ -36,7 +38,16 @@ class _Call(Struct):
 
 class _Message(Struct):
     content: str | None = None
+    reasoning: str | None = None
+    reasoning_content: str | None = None
     tool_calls: list[_Call] | None = None
+
+    @property
+    def text(self) -> str:
+        """The reasoning and the answer, whether or not the server has set them apart."""
+        reasoning, content = self.reasoning or self.reasoning_content, self.content or ""
+        whole = f"<think>{reasoning}</think>{content}" if reasoning else content
+        return _THINK_TAG.sub("", whole)
 
 
 class _Choice(Struct):
@@ -47,7 +58,7 @@ class _Choice(Struct):
     def answer(self) -> str:
         calls = (call.function for call in self.message.tool_calls or ())
         spelled = "".join(f"{call.name}({_canonical(call.arguments)})" for call in calls)
-        return (self.text or self.message.content or "") + spelled
+        return (self.text or self.message.text) + spelled
 
 
 class _Usage(Struct):

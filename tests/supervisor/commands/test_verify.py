@@ -64,6 +64,23 @@ async def test_each_server_gets_a_greedy_request_with_its_own_model_and_key(peer
 
 
 @pytest.mark.parametrize(
+    ("other", "status"),
+    [
+        ({"reasoning": "It is 15.", "content": "51"}, 1),
+        ({"reasoning_content": "\nIt is 51.\n", "content": "\n\n51"}, 0),
+        ({"content": "<think>\nIt is 51.\n</think>\n\n51"}, 0),
+    ],
+)
+async def test_reasoning_is_compared_in_whichever_field_it_comes(peer, file, other, status):
+    file.write_text(LINE)
+    (ours, _), (theirs, _) = (
+        await peer({"reasoning": "It is 51.", "content": "51"}),
+        await peer(other),
+    )
+    assert await verify(ours, theirs, file) == status
+
+
+@pytest.mark.parametrize(
     ("first", "second", "status", "words"),
     [
         ({}, {"prompt_tokens": 6}, 1, "line 1: 5 prompt tokens against 6"),
