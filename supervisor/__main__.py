@@ -44,7 +44,7 @@ def main() -> int:
     import uvloop
 
     from actors.planning.devices import log_choice, model_for
-    from actors.planning.fit import require_fit
+    from actors.planning.fit import require_fit, with_api_budget_that_fits
     from actors.planning.report import describe
     from actors.topology import build_tree
     from npu.config.hub import locate
@@ -60,6 +60,7 @@ def main() -> int:
         warn_if_unguarded(conf)
         folder = locate(conf.model.name, conf.model.revision, for_plan=flags.check)
         model = model_for(conf, folder, for_plan=flags.check)
+        conf = with_api_budget_that_fits(conf, model)
         if flags.check:
             from supervisor.commands.model_check import check_files
 

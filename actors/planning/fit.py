@@ -1,5 +1,6 @@
 """Refuses a memory plan that does not fit, and finds the settings with which it would."""
 
+import logging
 import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
@@ -9,11 +10,29 @@ from msgspec.structs import replace
 from actors.planning.memory_plan import Sizes, engine_sizes, kv_cache_key
 from actors.planning.report import in_mb
 from conf.loader import ConfError
-from conf.schema import Conf
+from conf.schema import ApiConf, Conf
 from npu.config.spec import ModelSpec
 from npu.distributed.shard import workable_sizes
 
+log = logging.getLogger(__name__)
+
 _Change = Mapping[str, float]
+# The smallest still takes a body of 28 MB.
+_SMALLER_API_BUDGETS_MB = (384.0, 256.0, 128.0)
+
+
+def with_api_budget_that_fits(conf: Conf, model: ModelSpec) -> Conf:
+    """The default api.max_memory_mb is for floods, and must not keep a small host from serving."""
+    if conf.api.max_memory_mb != ApiConf().max_memory_mb or conf.memory.cards_mb:
+        return conf
+    if Sizes.of(conf, model).fits:
+        return conf
+    for size_mb in _SMALLER_API_BUDGETS_MB:
+        smaller = replace(conf, api=replace(conf.api, max_memory_mb=size_mb))
+        if Sizes.of(smaller, model).fits:
+            log.warning("api.max_memory_mb is lowered to %g, to fit this host's memory", size_mb)
+            return smaller
+    return conf
 
 
 def require_fit(conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> None:
