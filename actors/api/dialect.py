@@ -7,6 +7,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+import msgspec
+
 from actors.api.errors import ApiError
 from actors.api.inputs.request import ChatRequest, CompletionRequest, Options
 from actors.api.inputs.served_model import ServedModel
@@ -63,3 +65,11 @@ class Dialect:
     # It runs on a thread. The writer outlives the request, and must not keep its messages.
     read: Callable[[bytes, ServedModel], tuple[ChatRequest | CompletionRequest, Response]]
     error_body: Callable[[ApiError], Json]
+    # Where its clients look for the request's id. Every answer has x-request-id too.
+    request_id_header: str = "x-request-id"
+
+
+def named_event(type: str, **fields: object) -> bytes:
+    """A server-sent event that has its type both in the `event:` line and in its JSON."""
+    data = msgspec.json.encode({"type": type, **fields})
+    return b"event: %b\ndata: %b\n\n" % (type.encode(), data)

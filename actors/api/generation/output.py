@@ -110,4 +110,13 @@ class ChoiceOutput:
         size, self._taken = (len(self.tokens) - self._taken) * self._token_bytes, len(self.tokens)
         reason = self.finish_reason if last else None
         reasoning = "" if self._text.reasoning is None else self._text.reasoning.take()
-        return OutputDelta(self.index, self.query.prompt, text, draws, reason, reasoning, size)
+        return OutputDelta(
+            self.index,
+            self.query.prompt,
+            text,
+            draws,
+            reason,
+            reasoning,
+            size,
+            self._text.stop_string,
+        )

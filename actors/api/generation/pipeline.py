@@ -162,7 +162,7 @@ class Pipeline:
             bound = f"This model's maximum context length is {args.max_len} tokens"
         else:
             bound = f"The server's KV cache holds {limit} tokens (engine.kv_cache_mb)"
-        parts = "messages and tools," if prompt.has_tools else prompt.param
+        parts = f"{prompt.param} and tools," if prompt.has_tools else prompt.param
         answer_param = "min_tokens" if length.max_tokens is None else length.param
         raise ApiError(
             400,

@@ -161,7 +161,7 @@ class Preprocessor:
         self.model.name(request.model)
         content, most = request.content, max(MAX_TOKENIZED_TOKENS, self._args.max_len)
         param = "prompt" if isinstance(content, str) else "messages"
-        too_long = invalid(param, f"has more than the {most:,} tokens that /tokenize returns")
+        too_long = invalid(param, f"has more than the {most:,} tokens that this route counts")
         try:
             if isinstance(content, str):
                 special = request.add_special_tokens

@@ -12,7 +12,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from actors.api.errors import ApiError
 from actors.api.http.auth import ApiAuth
-from actors.api.http.dialects import error_body_at
+from actors.api.http.dialects import dialect_at
 from conf.schema import ApiConf
 from supervisor.telemetry.logs import about
 
@@ -90,11 +90,14 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.writer.output_size and request.transport is not None:
             request.transport.abort()  # too late for a status line
     note_error(request, error)
-    response = json_response(error_body_at(request.path, error), error.status, error.retry_after_s)
+    response = json_response(
+        dialect_at(request.path).error_body(error), error.status, error.retry_after_s
+    )
     if allowed is not None:
         response.headers[hdrs.ALLOW] = allowed
     return response
 
 
 async def _add_request_id(request: web.Request, response: web.StreamResponse) -> None:
-    response.headers[REQUEST_ID] = request_id(request)
+    for header in (REQUEST_ID, dialect_at(request.path).request_id_header):
+        response.headers[header] = request_id(request)

@@ -30,7 +30,7 @@ class ApiAuth:
         if asks_leave and self._origin(request) is not None:
             return _preflight(request)  # a browser sends no key with it
         if self._digests and request.path not in OPEN_PATHS:
-            request[_TENANT] = self._authenticate(request.headers.get(hdrs.AUTHORIZATION, ""))
+            request[_TENANT] = self._authenticate(request)
         return await handler(request)
 
     async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
@@ -48,17 +48,20 @@ class ApiAuth:
             return "*"
         return origin if origin is not None and origin.lower() in self._origins else None
 
-    def _authenticate(self, authorization: str) -> str:
-        """Returns the caller's tenant."""
-        scheme, _, key = authorization.strip().partition(" ")
-        if scheme.lower() != "bearer":
-            message = "This server needs an API key, in the header Authorization: Bearer KEY"
+    def _authenticate(self, request: web.Request) -> str:
+        """Returns the caller's tenant. Anthropic's clients may send both headers, one a dummy."""
+        scheme, _, token = request.headers.get(hdrs.AUTHORIZATION, "").strip().partition(" ")
+        keys = [token] if scheme.lower() == "bearer" else []
+        keys += request.headers.getall("x-api-key", [])[:1]
+        if not keys:
+            headers = "Authorization: Bearer KEY, or x-api-key: KEY"
+            message = f"This server needs an API key, in the header {headers}"
             raise ApiError(401, message, code="invalid_api_key")
-        # Digests have one length, and all are compared, so the time taken tells nothing of a key.
-        offered = _digest(key.strip())
-        if not sum(hmac.compare_digest(offered, digest) for digest in self._digests):
-            raise ApiError(401, "The API key is not valid", code="invalid_api_key")
-        return tenant_of_key(key.strip())
+        for key in map(str.strip, keys):
+            # Digests have one length, and all are compared, so the time tells nothing of a key.
+            if sum(hmac.compare_digest(_digest(key), digest) for digest in self._digests):
+                return tenant_of_key(key)
+        raise ApiError(401, "The API key is not valid", code="invalid_api_key")
 
 
 def tenant_of(request: web.Request) -> str:

@@ -2,25 +2,28 @@
 
 import asyncio
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from functools import partial
 
 import msgspec
 from aiohttp import web
 
-from actors.api.dialect import Dialect
+from actors.api.anthropic.request import parse_count_tokens
+from actors.api.dialect import Dialect, Json
 from actors.api.errors import ApiError
 from actors.api.generation.choices import Choices
 from actors.api.generation.pipeline import Pipeline
-from actors.api.generation.preprocess import Plan, Preprocessor
+from actors.api.generation.preprocess import Parser, Plan, Preprocessor
 from actors.api.health.supervisor_watch import SupervisorWatch
 from actors.api.http.app import error_of, json_response, request_id
 from actors.api.http.auth import tenant_of
 from actors.api.http.delivery import Delivery, send_json
 from actors.api.http.dialects import DIALECTS
 from actors.api.http.recording import ENTRY
+from actors.api.http.unserved import unserved_routes
 from actors.api.http.upload import Upload
+from actors.api.inputs.request import TokenizeRequest
 from actors.api.lifecycle.admission import Admission
 from actors.api.lifecycle.attempt import Attempt, new_attempt
 from actors.api.lifecycle.request_state import RequestState
@@ -33,7 +36,11 @@ from actors.api.routing.router import Router
 from actors.api.telemetry.metrics import CONTENT_TYPE, Metrics
 from actors.api.telemetry.request_stats import RequestStats
 from actors.args import ApiArgs
+from supervisor import __version__
 from supervisor.runtime.context import Context
+
+# Makes the answer from a prompt's tokens, and their spellings if those were asked for.
+_TokensAnswer = Callable[[list[int], list[str] | None], Json]
 
 
 class Routes:
@@ -67,14 +74,19 @@ class Routes:
     def table(self) -> list[web.RouteDef]:
         return [
             *(web.post(path, partial(self._generate, each)) for path, each in DIALECTS.items()),
+            web.post(
+                "/v1/messages/count_tokens", partial(self._tokenize, parse_count_tokens, _count)
+            ),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{id:.+}", self._model_card),  # a hub id has a slash
-            web.post("/tokenize", self._tokenize),
+            web.post("/tokenize", partial(self._tokenize, parse_tokenize, self._tokens)),
             web.post("/detokenize", self._detokenize),
             web.get("/tokenizer_info", self._tokenizer_info),
             web.get("/health", self._health),
             web.get("/ready", self._ready),
             web.get("/metrics", self._scrape),
+            web.get("/version", self._version),
+            *unserved_routes(),
         ]
 
     def not_ready(self) -> ApiError | None:
@@ -127,28 +139,27 @@ class Routes:
         with state.waiting_here("the client to send its body"), self._admission.uploading(state):
             return await Upload(request, state.memory, self._context.clock).read()
 
-    async def _tokenize(self, request: web.Request) -> web.StreamResponse:
+    async def _tokenize(
+        self, parse: Parser[TokenizeRequest], write: _TokensAnswer, request: web.Request
+    ) -> web.StreamResponse:
         with self._admit(request) as state:
             async with new_attempt(state) as attempt:
-                answer = await self._tokens(request, attempt)
+                answer = msgspec.json.encode(write(*await self._lay_out(request, attempt, parse)))
             return await send_json(request, answer, state.memory, self._context.clock)
 
-    async def _tokens(self, request: web.Request, attempt: Attempt) -> bytes:
-        state = attempt.request
-        prompt, spelled = await self._preprocessor.tokenize(
-            state, await self._body(request, state), parse_tokenize
-        )
+    async def _lay_out(
+        self, request: web.Request, attempt: Attempt, parse: Parser[TokenizeRequest]
+    ) -> tuple[list[int], list[str] | None]:
+        state, tokenize = attempt.request, self._preprocessor.tokenize
+        prompt, spelled = await tokenize(state, await self._body(request, state), parse)
         tokens, _ = await self._pipeline.lay_out(attempt, prompt)
         pieces = self._model.tokenizer.vocabulary.pieces
         with state.waiting_here("its tokens to be spelled"):
-            return msgspec.json.encode(
-                {
-                    "count": len(tokens),
-                    "max_model_len": self._args.max_len,
-                    "tokens": tokens,
-                    "token_strs": await asyncio.to_thread(pieces, tokens) if spelled else None,
-                }
-            )
+            return tokens, await asyncio.to_thread(pieces, tokens) if spelled else None
+
+    def _tokens(self, tokens: list[int], spellings: list[str] | None) -> Json:
+        sizes = {"count": len(tokens), "max_model_len": self._args.max_len}
+        return {**sizes, "tokens": tokens, "token_strs": spellings}
 
     async def _detokenize(self, request: web.Request) -> web.StreamResponse:
         detokenize = partial(self._preprocessor.detokenize, parse=parse_detokenize)
@@ -170,6 +181,9 @@ class Routes:
 
     async def _health(self, request: web.Request) -> web.Response:
         return json_response({"status": "ok"})
+
+    async def _version(self, request: web.Request) -> web.Response:
+        return json_response({"version": __version__})
 
     async def _scrape(self, request: web.Request) -> web.Response:
         return web.Response(body=self._metrics.page(), headers={"Content-Type": CONTENT_TYPE})
@@ -204,3 +218,7 @@ class Routes:
             "owned_by": "vigil",
             "max_model_len": self._args.max_len,
         }
+
+
+def _count(tokens: list[int], spellings: list[str] | None) -> Json:
+    return {"input_tokens": len(tokens)}

@@ -13,7 +13,7 @@ from aiohttp.http_exceptions import LineTooLong
 
 from actors.api.errors import ApiError
 from actors.api.http.app import REQUEST_ID, json_response, request_id
-from actors.api.http.dialects import error_body_at
+from actors.api.http.dialects import dialect_at
 from actors.api.http.upload import PIECE_BYTES
 from supervisor.admin.listeners import BACKLOG
 from supervisor.runtime.ticking import Ticking
@@ -99,7 +99,7 @@ class _Connection(web.RequestHandler):
             error = ApiError(status, f"The request is not valid HTTP/1.1: {type(exc).__name__}")
         else:
             error = ApiError(status, f"Internal error: {exc!a}", code="internal_error")
-        response = json_response(error_body_at(request.path, error), status)
+        response = json_response(dialect_at(request.path).error_body(error), status)
         response.headers[REQUEST_ID] = request_id(request)
         response.force_close()
         return response

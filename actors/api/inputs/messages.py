@@ -100,19 +100,22 @@ class Conversation:
         function = FunctionCall(name=name, arguments=arguments or {})
         return ToolCall(id=id or "", type="function", function=function)
 
-    def _parse(self, text: str, param: str) -> dict[str, Any] | None:
-        """Templates need an object, but a model may write anything and a limit may cut it short.
-
-        Such text is shown whole. Repairing it would show the model a call that it never made.
-        """
-        arguments = text.encode()
-        self._argument_bytes += len(arguments)
+    def _parse(self, text: str, param: str) -> dict[str, Any]:
+        self._argument_bytes += len(text.encode())
         if self._argument_bytes > MAX_ARGUMENT_BYTES:
             raise invalid(param, f"takes all arguments past {MAX_ARGUMENT_BYTES:,} bytes")
-        if json_excess(arguments) is None:
-            with suppress(msgspec.DecodeError):
-                return _ARGUMENTS.decode(arguments.strip() or b"null")
-        return {"invalid_json": text}
+        return parse_arguments(text)
+
+
+def parse_arguments(text: str) -> dict[str, Any]:
+    """A call's arguments must be an object, but a model may write anything, or be cut short.
+
+    Such text is kept whole. Repairing it would give a call that the model never made.
+    """
+    if json_excess(arguments := text.encode()) is None:
+        with suppress(msgspec.DecodeError):
+            return _ARGUMENTS.decode(arguments.strip() or b"null") or {}
+    return {"invalid_json": text}
 
 
 def is_low_detail(detail: str | None, param: str) -> bool:

@@ -19,6 +19,8 @@ class OutputDelta(msgspec.Struct, frozen=True):
     reasoning: str = ""
     # What it holds of the memory budget until it is sent.
     size: int = 0
+    # The stop string that ended the choice, if one did.
+    stop_string: str | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -31,7 +31,7 @@ class TextStream:
 
         If the request `has_tools`, a call's tags are text even where they are special tokens.
         """
-        self.stopped = False  # A stop string was met, and nothing more will come out.
+        self.stop_string: str | None = None  # Once one is met, nothing more will come out.
         self.reasoning: ReasoningStream | None = None
         if think_block is not None:
             self.reasoning = ReasoningStream(think_block, continues=continues)
@@ -44,6 +44,10 @@ class TextStream:
         self._first = not continues
         self._between_characters = continues
         self._held = ""  # the beginning of a stop string, perhaps
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop_string is not None
 
     @property
     def mid_character(self) -> bool:
@@ -60,7 +64,7 @@ class TextStream:
         if self.reasoning is not None:
             text = self.reasoning.push(token, text)
             if may_stop and self.reasoning.closed and CLOSE_TAG in self._stops:
-                self.stopped = True
+                self.stop_string = CLOSE_TAG
                 return ""
         return self._release(text, may_stop)
 
@@ -96,8 +100,8 @@ class TextStream:
             if may_stop and (at := text.find(stop, max(0, old - len(stop) + 1))) >= 0
         ]
         if found:
-            self.stopped = True
             start, end = min(found)
+            self.stop_string = text[start:end]
             return text[: end if self._include_stop else start]
         for at in range(len(text)):
             tail = text[at:]

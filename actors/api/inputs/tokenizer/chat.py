@@ -105,10 +105,10 @@ class ChatTokenizer:
                 400,
                 f"The model's chat template placed {len(runs) - 1} images, and the request has "
                 f"{len(request.images)}; it may allow images only in user messages",
-                param="messages",
+                param=request.param,
             )
         if runs == [[]]:
-            raise ApiError(400, "The messages make an empty prompt", param="messages")
+            raise ApiError(400, "The messages make an empty prompt", param=request.param)
         return runs
 
     def think_block(self, request: ChatRequest, runs: list[list[int]]) -> ThinkBlock | None:
@@ -128,7 +128,7 @@ class ChatTokenizer:
 
     def _template_for(self, request: ChatRequest) -> ChatTemplate:
         if (template := self._tool_template if request.tools else self._template) is None:
-            raise invalid("messages", "need a chat template, which this model lacks")
+            raise invalid(request.param, "cannot be read: this model lacks a chat template")
         return template
 
     def _think_block(self, request: ChatRequest, prompt_end: str) -> ThinkBlock | None:
@@ -151,7 +151,7 @@ class ChatTokenizer:
         tools = request.tools.definitions if request.tools else None
         if request.tools and (native or request.tools.allowed):
             self._refuse_if_huge("".join(_strings(tools)), max_tokens, "tools")
-        self._refuse_if_huge("".join(_written(messages)), max_tokens, "messages")
+        self._refuse_if_huge("".join(_written(messages)), max_tokens, request.param)
         variables = self._reasoning[template].variables(request.reasoning)
         prompt = template.render(
             self._escaped(messages),
@@ -162,7 +162,7 @@ class ChatTokenizer:
         )
         # Only the template knows which turns keep their reasoning, so it is measured here.
         if any("reasoning" in message for message in messages):
-            self._refuse_if_huge(prompt, max_tokens, "messages")
+            self._refuse_if_huge(prompt, max_tokens, request.param)
         block = self._think_block(request, prompt)
         if block is not None and block.opened and block.budget == 0:
             prompt += f"\n{CLOSE_TAG}\n\n"  # the template has no switch for it

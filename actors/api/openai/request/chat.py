@@ -1,33 +1,26 @@
 """The body of POST /v1/chat/completions."""
 
-from typing import Any
-
 import msgspec
 
-from actors.api.errors import ApiError, invalid
+from actors.api.errors import invalid
 from actors.api.inputs.model_rules import ModelRules
 from actors.api.inputs.reasoning import Effort, ReasoningOptions
 from actors.api.inputs.request import ChatRequest
 from actors.api.openai.request.chat_messages import ChatConversation, SentMessages
+from actors.api.openai.request.chat_options import SentChatOptions
 from actors.api.openai.request.constraint import parse_constraint
 from actors.api.openai.request.options import (
     MAX_OUTPUT_TOKENS,
     MAX_TOP_LOGPROBS,
     Number,
-    SentOptions,
     read_options,
 )
 from actors.api.openai.request.tools import parse_tools
 from actors.api.openai.request.unsupported import NOT_IN_CHAT
 from actors.api.parsing.body import clean_body, decode, whole
-from actors.api.parsing.raw_fields import NULL, read_field
-from npu.models.resolution import Resolution
-from npu.multimodal.options import OptionError
-
-MAX_KWARGS_BYTES = 64 * 2**10
 
 
-class _Body(SentOptions):
+class _Body(SentChatOptions):
     messages: SentMessages
     logprobs: bool | None = None
     top_logprobs: Number | None = None
@@ -36,8 +29,6 @@ class _Body(SentOptions):
     reasoning_effort: Effort | None = None
     thinking_token_budget: Number | None = None
     include_reasoning: bool | None = None
-    chat_template_kwargs: msgspec.Raw = NULL
-    mm_processor_kwargs: msgspec.Raw = NULL
 
 
 _DECODER = msgspec.json.Decoder(_Body, strict=False)
@@ -59,11 +50,11 @@ def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
         options=options,
         messages=conversation.messages,
         images=conversation.images,
-        resolution=_resolution(_kwargs(sent.mm_processor_kwargs, "mm_processor_kwargs"), rules),
+        resolution=sent.resolution(rules),
         tools=parse_tools(body),
         constraint=parse_constraint(body),
         reasoning=_reasoning(sent),
-        template_variables=_kwargs(sent.chat_template_kwargs, "chat_template_kwargs"),
+        template_variables=sent.template_variables(),
         add_generation_prompt=sent.add_generation_prompt in (None, True)
         and not sent.continue_final_message,
         continue_final_message=bool(sent.continue_final_message),
@@ -77,20 +68,3 @@ def _reasoning(sent: _Body) -> ReasoningOptions:
             sent.thinking_token_budget or 0, "thinking_token_budget", 0, MAX_OUTPUT_TOKENS
         )
     return ReasoningOptions(sent.reasoning_effort, budget, sent.include_reasoning is not False)
-
-
-def _kwargs(sent: msgspec.Raw, param: str) -> dict[str, Any]:
-    kwargs = read_field(sent, dict[str, Any], param, MAX_KWARGS_BYTES) or {}
-    return {name: value for name, value in kwargs.items() if value is not None}
-
-
-def _resolution(kwargs: dict[str, Any], rules: ModelRules) -> Resolution | None:
-    if not kwargs:
-        return None
-    if rules.resolution is None:
-        raise invalid("mm_processor_kwargs", "is set, but the model takes no images")
-    try:
-        resolution = rules.resolution.narrowed(kwargs)
-    except OptionError as error:
-        raise ApiError(400, f"mm_processor_kwargs.{error}", param="mm_processor_kwargs") from None
-    return None if resolution == rules.resolution else resolution

@@ -36,6 +36,7 @@ T = TypeVar("T")
 Number = int | float
 ModelName = Annotated[str, Meta(max_length=MAX_MODEL_NAME_LENGTH)]
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
+StopStrings = Annotated[list[_Stop], Meta(max_length=MAX_STOP_STRINGS)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Biases = Annotated[
     dict[str, Annotated[float, Meta(ge=-100, le=100)] | None], Meta(max_length=MAX_LOGIT_BIASES)
@@ -68,7 +69,7 @@ class SentOptions(Struct, kw_only=True):
     min_tokens: Number | None = None
     max_tokens: Number | None = None
     max_completion_tokens: Number | None = None
-    stop: _Stop | Annotated[list[_Stop], Meta(max_length=MAX_STOP_STRINGS)] | None = None
+    stop: _Stop | StopStrings | None = None
     stop_token_ids: Annotated[list[int], Meta(max_length=MAX_STOP_TOKENS)] | None = None
     ignore_eos: bool | None = None
     include_stop_str_in_output: bool | None = None

@@ -76,6 +76,19 @@ NOT_IN_COMPLETIONS = Unsupported(
         "tool_choice": ("none", "auto"),
     }
 )
+# vLLM's fields that only chat and completions have a place for.
+_CHOICES_ONLY: Neutral = {"structured_outputs": ({},), "response_format": ()}
+NOT_IN_RESPONSES = Unsupported(
+    _ANYWHERE
+    | _CHOICES_ONLY
+    | {
+        "truncation": ("disabled",),
+        "top_logprobs": (0,),
+        "context_management": ([],),
+        "moderation": (),
+    }
+)
+NOT_IN_MESSAGES = Unsupported(_ANYWHERE | _CHOICES_ONLY | {"mcp_servers": ([],), "container": ()})
 
 
 def _is_neutral(raw: msgspec.Raw, neutral: tuple[object, ...]) -> bool:

@@ -1,0 +1,59 @@
+"""vLLM's fields for a conversation, which chat, Responses and Messages all take."""
+
+from dataclasses import replace
+from typing import Any
+
+import msgspec
+
+from actors.api.errors import ApiError, invalid
+from actors.api.inputs.model_rules import ModelRules
+from actors.api.inputs.request import Length, Options
+from actors.api.openai.request.options import MAX_OUTPUT_TOKENS, Number, SentOptions, read_options
+from actors.api.parsing.body import whole
+from actors.api.parsing.raw_fields import NULL, read_field
+from npu.models.resolution import Resolution
+from npu.multimodal.options import OptionError
+
+MAX_KWARGS_BYTES = 64 * 2**10
+
+
+class SentChatOptions(SentOptions, kw_only=True):
+    chat_template_kwargs: msgspec.Raw = NULL
+    mm_processor_kwargs: msgspec.Raw = NULL
+
+    def template_variables(self) -> dict[str, Any]:
+        return _kwargs(self.chat_template_kwargs, "chat_template_kwargs")
+
+    def resolution(self, rules: ModelRules) -> Resolution | None:
+        return _resolution(_kwargs(self.mm_processor_kwargs, "mm_processor_kwargs"), rules)
+
+    def one_answer(self, rules: ModelRules, ceiling: Number | None, param: str) -> Options:
+        """The options for an API without choices, where the field `param` holds `ceiling`.
+
+        Agents send the same large ceiling in every turn, so it need not fit in the context.
+        """
+        if self.n not in (None, 1):
+            raise invalid("n", "must be 1, since this API has one answer")
+        options = read_options(self, rules, top_logprobs=None)
+        if ceiling is None:
+            return options
+        fewest = options.length.min_tokens
+        most = whole(ceiling, param, max(1, fewest), MAX_OUTPUT_TOKENS)
+        return replace(options, length=Length(fewest, default_tokens=most, param=param))
+
+
+def _kwargs(sent: msgspec.Raw, param: str) -> dict[str, Any]:
+    kwargs = read_field(sent, dict[str, Any], param, MAX_KWARGS_BYTES) or {}
+    return {name: value for name, value in kwargs.items() if value is not None}
+
+
+def _resolution(kwargs: dict[str, Any], rules: ModelRules) -> Resolution | None:
+    if not kwargs:
+        return None
+    if rules.resolution is None:
+        raise invalid("mm_processor_kwargs", "is set, but the model takes no images")
+    try:
+        resolution = rules.resolution.narrowed(kwargs)
+    except OptionError as error:
+        raise ApiError(400, f"mm_processor_kwargs.{error}", param="mm_processor_kwargs") from None
+    return None if resolution == rules.resolution else resolution
