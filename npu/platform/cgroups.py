@@ -12,10 +12,10 @@ _UNIFIED = ""  # v2 has one hierarchy, which is listed with no controller
 
 def cgroup_folders(controller: str, root: Path) -> Iterator[Path]:
     """This process's groups for a controller such as "cpu", and their visible ancestors."""
-    own_groups = {}
+    own_groups: dict[str, PurePosixPath] = {}
     for line in read(root / "proc/self/cgroup").splitlines():
-        _, controllers, group = line.split(":", 2)
-        own_groups |= dict.fromkeys(controllers.split(","), PurePosixPath(group))
+        _, controllers, path = line.split(":", 2)
+        own_groups |= dict.fromkeys(controllers.split(","), PurePosixPath(path))
     for hierarchy, top, mount_point in _mounts(controller, root):
         if (group := own_groups.get(hierarchy)) is None:
             continue
