@@ -70,6 +70,8 @@ class AttentionMetadata:
         # What a back end has derived from the tables in a step's first layer, for the other layers.
         self.shared_by_layers: list[Tensor] = []
         self._buffer: Tensor | None = None
+        # The slots that `gather` had last, as bytes and on the device.
+        self._gathered: tuple[bytes, Tensor] | None = None
 
     @classmethod
     def causal(cls, spans: Sequence[Span], block_size: int, head_dim: int, upload: Upload) -> Self:
@@ -149,7 +151,9 @@ class AttentionMetadata:
         self._send()
         out = self.block_table if count == room else self.block_table[:count]
         tables = tables if width == tables.shape[1] else tables[:, :width]
-        torch.index_select(tables, 0, self._upload(torch.from_numpy(slots)), out=out)
+        if self._gathered is None or self._gathered[0] != slots.tobytes():
+            self._gathered = slots.tobytes(), self._upload(torch.from_numpy(slots))
+        torch.index_select(tables, 0, self._gathered[1], out=out)
         return self
 
     def select(self, rows: slice | Tensor) -> Self:

@@ -1,6 +1,7 @@
 """A step's forward pass on any device: it fills the inputs, and runs or replays the layers."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -34,6 +35,7 @@ class Forward:
         self._graphs: Graphs = graphs(
             model, backend, ranks, tables, num_blocks, steps, self._transform
         )
+        self.collectives = lru_cache(8)(self._collectives)
         shape = (text.layers, num_blocks, model.kv_heads, text.head_dim, model.dtype)
         self.cache = backend.new_kv_cache(CacheShape(*shape, self._graphs.spare_blocks))
 
@@ -56,17 +58,22 @@ class Forward:
             return x
         return x.index_select(0, self._backend.upload(torch.tensor(wanted))) if wanted else x[:0]
 
-    def collectives(self, sequences: int, rows: int, wanted: int) -> Iterator[Collective]:
-        """Those of a call with so many rows, of which so many are wanted."""
-        yield Collective("broadcast", rows, 1)
-        yield Collective("all_reduce", rows, self._text.hidden)
-        rows = self._graphs.padded_rows(sequences, rows)
-        last = wanted if self._backend.attends_row_by_row else rows
-        yield from self._model.transformer.collectives(rows, last)
-
     def capture_graphs(self) -> None:
         """If this raises, as it does unless every graph agrees with eager, there are none."""
-        self._graphs.capture(self._replayed_and_eager)
+        try:
+            self._graphs.capture(self._replayed_and_eager)
+        finally:
+            self.collectives.cache_clear()  # graphs pad their steps
+
+    def _collectives(self, sequences: int, rows: int, wanted: int) -> list[Collective]:
+        """Those of a call with so many rows, of which so many are wanted."""
+        first = [
+            Collective("broadcast", rows, 1),
+            Collective("all_reduce", rows, self._text.hidden),
+        ]
+        rows = self._graphs.padded_rows(sequences, rows)
+        last = wanted if self._backend.attends_row_by_row else rows
+        return [*first, *self._model.transformer.collectives(rows, last)]
 
     def _update_slots(self, batch: Batch) -> SlotSpans:
         self._tables.update(batch)

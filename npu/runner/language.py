@@ -1,6 +1,6 @@
 """The language model as an engine sees it: batches in, tokens out, and KV that can be moved."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass
 
@@ -168,6 +168,8 @@ class LanguageRunner:
             raise ValueError(f"this rank holds the KV heads {own}, not {heads}")
         return slice(heads.start - own.start, heads.stop - own.start)
 
-    def _collectives(self, batch: Batch, wanted: int) -> Iterator[Collective]:
-        yield from self._forward.collectives(len(batch), batch.rows, wanted)
-        yield from self._head.collectives(batch)
+    def _collectives(self, batch: Batch, wanted: int) -> list[Collective]:
+        if self._ranks.size == 1:
+            return []
+        layers = self._forward.collectives(len(batch), batch.rows, wanted)
+        return [*layers, *self._head.collectives(batch)]

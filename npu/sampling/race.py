@@ -24,11 +24,15 @@ _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 
 def race(
     weights: Tensor,
+    numbers: Tensor,
     seeds: NDArray[np.uint64],
     positions: NDArray[np.uint64],
     upload: Callable[[Tensor], Tensor],
 ) -> Tensor:
-    """An index into each row of `weights`, in proportion to them. Some weight is above zero."""
+    """An index into each row of `weights`, in proportion to them. Some weight is above zero.
+
+    `numbers` counts the rows from zero, as int64 on the device.
+    """
     rows, vocab = weights.shape
     side = ceil(cbrt(vocab))
     tokens = functional.pad(weights, (0, side**_ROUNDS - vocab)).view(-1, side)
@@ -37,12 +41,12 @@ def race(
     uniform = _uniform(seeds, positions, _ROUNDS * side).reshape(rows, _ROUNDS, side)
     # The noise is negated here, so the least quotient wins. No device may round it to zero.
     noise = upload(torch.from_numpy(-uniform)).log1p_().clamp_(max=-1e-30)
-    first = index = upload(torch.arange(rows))
+    index = numbers
     for entrants, own in zip((planes, lines, tokens), noise.unbind(1), strict=True):
         # Over NaN a device may name any index, and one out of range would end the process.
         winner = entrants.index_select(0, index).div_(own).argmin(dim=1).clamp_(0, side - 1)
         index = winner.add_(index, alpha=side)
-    return index.sub_(first, alpha=side**_ROUNDS)
+    return index.sub_(numbers, alpha=side**_ROUNDS)
 
 
 def _uniform(

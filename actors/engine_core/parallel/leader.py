@@ -4,6 +4,7 @@ No wait here looks out for a rank's death: the supervisor then ends rank 0 as we
 """
 
 import asyncio
+import threading
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager
@@ -41,6 +42,7 @@ class Leader:
         # Each with the Audits that it has yet to answer.
         self._links: dict[Link, deque[asyncio.Future[StatusReport]]] = {}
         self._moves: dict[str, _Move] = {}
+        self._announced = threading.Semaphore(0)
         if self._names:
             self.rendezvous = memfd_create("vigil-rendezvous")
             listener, self._address = listen()
@@ -58,13 +60,10 @@ class Leader:
 
         Returns once the order is out, so that no rank is blamed for an order that it never got.
         """
-
-        async def post(step: Step) -> None:
-            self._post(step)
-
         if self._names:
             step = Step(None if batch is None else Outline.of(batch), keeps_running, subject)
-            asyncio.run_coroutine_threadsafe(post(step), self._loop).result()
+            self._loop.call_soon_threadsafe(self._post_step, step)
+            self._announced.acquire()
 
     def failure(self, error: RankError, id: str) -> Failed:
         name = self._names[error.rank - 1]
@@ -127,6 +126,10 @@ class Leader:
                 self._moves[id].ranks_left -= 1
                 if not self._moves[id].ranks_left:
                     self._moves[id].done.set()
+
+    def _post_step(self, step: Step) -> None:
+        self._post(step)
+        self._announced.release()
 
     def _post(self, order: Message) -> None:
         for link in self._links:

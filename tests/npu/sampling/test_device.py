@@ -49,7 +49,9 @@ def test_the_races_give_each_token_its_share_and_neighbours_are_independent(vari
     count, weights = 100_000, LOGITS.exp()
     keys = [np.arange(count, dtype=np.uint64), np.full(count, 7, np.uint64)]
     seeds, positions = keys if varies == "seed" else keys[::-1]
-    tokens = race(weights.expand(count, -1), seeds, positions, CARD.upload).numpy()
+    tokens = race(
+        weights.expand(count, -1), torch.arange(count), seeds, positions, CARD.upload
+    ).numpy()
     pairs = np.bincount(tokens[::2] * VOCAB + tokens[1::2], minlength=VOCAB**2)
     shares = (weights / weights.sum()).numpy()
     expected = np.outer(shares, shares).ravel() * count / 2

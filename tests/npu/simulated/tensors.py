@@ -55,6 +55,8 @@ class OnCard(torch.Tensor):
         kwargs = dict(kwargs or {})
         if func is aten.copy_.default and not all(isinstance(each, cls) for each in args[:2]):
             return _cross(*args, **kwargs)
+        if Card.is_stuck and func.overloadpacket.__name__.endswith("_"):
+            return args[0]  # it waits behind the kernel that hangs
         if "device" in kwargs:
             if kwargs["device"].type == "cpu":
                 wait_for_card(f"{func} to the host")
