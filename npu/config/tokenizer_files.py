@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 _TOKEN_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 _JSON_VOCABULARIES = ("tokenizer.json", "vocab.json")
-# For these classes, transformers supplies an end token that the files do not name.
-_DEFAULT_END_TOKENS = {
-    "GPT2Tokenizer": "<|endoftext|>",
-    "LlamaTokenizer": "</s>",
-    "Qwen2Tokenizer": "<|endoftext|>",
+# For these classes, transformers supplies the tokens that the files do not name.
+_DEFAULT_TOKENS = {
+    "GPT2Tokenizer": {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>"},
+    "LlamaTokenizer": {"bos_token": "<s>", "eos_token": "</s>"},
+    "Qwen2Tokenizer": {"eos_token": "<|endoftext|>"},
 }
 
 
@@ -56,7 +56,7 @@ class SavedTokenizer:
     def named_tokens(self) -> dict[str, str]:
         """bos_token, eos_token and the like, which templates read as variables."""
         kind = str(self.settings.get("tokenizer_class")).removesuffix("Fast")
-        named = {"eos_token": _DEFAULT_END_TOKENS.get(kind)} | self.settings
+        named = _DEFAULT_TOKENS.get(kind, {}) | self.settings
         spellings = {k: _spelling(v) for k, v in named.items() if k.endswith("_token")}
         return {name: spelling for name, spelling in spellings.items() if spelling}
 

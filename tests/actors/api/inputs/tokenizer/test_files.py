@@ -110,7 +110,7 @@ def sentencepiece_folder(tmp_path):
         minloglevel=2,
     )
     (folder / "tokenizer.model").write_bytes(model.getvalue())
-    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True, "bos_token": "<s>"}
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": True}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     return folder
 
