@@ -50,6 +50,8 @@ class EngineArgs(msgspec.Struct, frozen=True):
     other_size: int = 1
     # Among the visible cards. None on the CPU.
     card: int | None = None
+    # How many chunks of KV this rank's staging memory holds.
+    staging_chunks: int = 2
 
     @property
     def size(self) -> int:

@@ -81,6 +81,7 @@ def build_tree(
             (conf.decode, conf.prefill) if role == "decode" else (conf.prefill, conf.decode)
         )
         args = EngineArgs(model, engine, role == "decode", blocks, sizes.chunk_tokens)
+        args = replace(args, staging_chunks=sizes.staging_chunks)
         if len(sizes.kv_blocks) > 1:
             args = replace(args, other_size=other.tensor_parallel)
         group = stage(role, "engine_core", args)

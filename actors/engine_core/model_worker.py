@@ -8,6 +8,7 @@ from functools import partial
 from actors.args import EngineArgs
 from actors.engine_core.kv_transfer.mover import Mover
 from actors.engine_core.kv_transfer.resharding import HeadSlice, split
+from actors.transfer.staging import Staging
 from actors.weight_watch import watch_weights
 from npu.batch import Steps
 from npu.config.spec import ModelError
@@ -63,9 +64,13 @@ class ModelWorker:
         except ModelError as error:
             raise CannotStart(str(error)) from None
         self._context.spawn(watch_weights(self.runner.watch, self.worker))
-        head_bytes = args.model.kv_bytes_per_token // args.model.text.kv_heads
+        pieces, head_bytes = _head_slices(args), args.model.kv_head_bytes()
+        chunk_bytes = args.chunk_tokens * head_bytes * sum(len(piece.heads) for piece in pieces)
+        allocate = partial(self.runner.new_kv_staging, args.staging_chunks * chunk_bytes)
+        staging = Staging(await self.worker.run(allocate, self._context.loading))
+        spawn = self._context.spawn
         self.mover = Mover(
-            self.runner, self.worker, _head_slices(args), head_bytes, args.chunk_tokens
+            self.runner, self.worker, spawn, staging, pieces, head_bytes, args.chunk_tokens
         )
 
     async def join(self, rendezvous: int) -> None:

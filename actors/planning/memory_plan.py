@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from actors.planning.devices import MB, Seat, deal_cards, worker_names
+from actors.planning.hand_over import HandOver
 from actors.planning.needs import Device, Need, deal_blocks
 from conf.loader import ConfError
 from conf.schema import Conf
@@ -18,7 +19,6 @@ from npu.platform.memory import host_memory_bytes
 # Of the host's memory, for all KV caches together, unless memory.fraction says how much is ours.
 _KV_SHARE = 0.25
 _DEFAULT_ROOM_BYTES = 128 * MB
-_LARGEST_CHUNK_BYTES = 16 * MB
 
 # Head-room on the host: for the supervisor, the API, the transfer actor and the fork servers, for
 # each worker's own interpreter, and for the largest image while it is decoded.
@@ -37,6 +37,7 @@ class Sizes:
     embedding_bytes: int
     kv_bytes: int
     chunk_tokens: int
+    staging_chunks: int
     # The cards, if the plan is for cards, and last the host.
     devices: tuple[Device, ...]
     # Each worker's card, by its name. Empty on the CPU.
@@ -57,8 +58,10 @@ class Sizes:
             raise ConfError(f"model.max_len is {max_len}, but the model has {most} positions")
         if model.vision is not None and not conf.encoder.replicas:
             raise ConfError("encoder.replicas must be at least 1 for a model that takes images")
-        embedding_bytes, kv_bytes = _store_bytes(conf, model, max_len)
-        rest_bytes = _SERVER_BYTES + int(conf.api.max_memory_mb * MB) + embedding_bytes + kv_bytes
+        embedding_bytes, stated_kv_bytes = _store_bytes(conf, model, max_len)
+        hand_over = HandOver.of(conf, model, stated_kv_bytes)
+        tensor_bytes = embedding_bytes + hand_over.kv_bytes + _staging_bytes(conf, model, hand_over)
+        rest_bytes = _SERVER_BYTES + int(conf.api.max_memory_mb * MB) + tensor_bytes
         rest = Need("supervisor, API and store", "", head_room=rest_bytes)
         seats: dict[str, Seat] = {}
         if model.card_bytes or on_cards:
@@ -69,14 +72,11 @@ class Sizes:
             devices = _cards(conf, model, rest, memories, seats)
         else:
             devices = _host(conf, model, rest)
-        # Several chunks fit at once, so that one is written while another is read.
-        chunk_bytes = min(kv_bytes // 4, _LARGEST_CHUNK_BYTES)
         return cls(
             max_len,
             _kv_blocks(conf, model, devices, -(-max_len // model.block_size)),
             embedding_bytes,
-            kv_bytes,
-            max(1, chunk_bytes // model.kv_bytes_per_token),
+            *hand_over,
             devices,
             seats,
         )
@@ -180,16 +180,25 @@ def _kv_blocks(
     return {role: fixed.get(role) or max(dealt[role], one_request) for role in engine_sizes(conf)}
 
 
-def _store_bytes(conf: Conf, model: ModelSpec, max_len: int) -> tuple[int, int]:
+def _store_bytes(conf: Conf, model: ModelSpec, max_len: int) -> tuple[int, int | None]:
     parts = 1 if model.vision is None else 2
     if (capacity_mb := conf.transfer.capacity_mb) is None:
         full_of_images = max_len * model.embedding_bytes_per_token
-        return (parts - 1) * max(_DEFAULT_ROOM_BYTES, 2 * full_of_images), _DEFAULT_ROOM_BYTES
+        return (parts - 1) * max(_DEFAULT_ROOM_BYTES, 2 * full_of_images), None
     _check_size(
         "transfer.capacity_mb", capacity_mb, parts * model.kv_bytes_per_token, "one token's KV"
     )
     capacity = int(capacity_mb * MB)
     return capacity - capacity // parts, capacity // parts
+
+
+def _staging_bytes(conf: Conf, model: ModelSpec, hand_over: HandOver) -> int:
+    """Of all the engines' ranks."""
+    return sum(
+        conf.stages[role].replicas * hand_over.staging_bytes(model, shard.kv_heads)
+        for role in engine_sizes(conf)
+        for shard in _shards(conf, model, role)
+    )
 
 
 def _check_size(key: str, size_mb: float, least_bytes: int, what: str) -> None:

@@ -20,17 +20,6 @@ class Arena:
     def __init__(self, fd: int) -> None:
         self._memory = memoryview(mmap.mmap(fd, 0))
 
-    def write(self, handle: "Handle", data: memoryview) -> int:
-        """Returns the checksum."""
-        self.fill(handle.extents, data)
-        return bind(content_checksum(handle.key, [data]), handle)
-
-    def read(self, handle: "Handle") -> memoryview | None:
-        """None if it does not verify. The copy is what is checked, since the arena may change."""
-        data = memoryview(bytearray().join(self.pieces(handle.extents)))
-        sound = bind(content_checksum(handle.key, [data]), handle) == handle.checksum
-        return data if sound else None
-
     def pieces(self, extents: Extents) -> list[memoryview]:
         return [self._memory[offset : offset + length] for offset, length in extents]
 

@@ -2,9 +2,11 @@
 
 import asyncio
 import itertools
-from collections.abc import Callable, Coroutine
+from collections.abc import Awaitable, Callable, Coroutine
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
+
+import numpy as np
 
 from actors.messages import (
     Done,
@@ -20,11 +22,14 @@ from actors.messages import (
     Unpin,
 )
 from actors.transfer.arena import Arena, fetch
+from actors.transfer.copies import copy_in, copy_out
+from actors.transfer.staging import Buffer
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Down, Identity, Notice, Up
 from supervisor.runtime.context import Context
 
-T = TypeVar("T")
+# Gives the memory for an item of so many bytes.
+Allocate = Callable[[int], Awaitable[Buffer]]
 
 
 class StoreError(Exception):
@@ -58,15 +63,26 @@ class Store:
         link = (await self._connected())[0]
         return isinstance(await self._call(link, lambda call: Has(call, key)), Done)
 
-    async def put(
-        self, key: str, data: memoryview, lease: str | None = None, readers: int = 1
-    ) -> None:
-        """Waits for room. A put of KV also ends when its lease does."""
-        await self._to_the_end(self._put(key, data, lease, readers))
+    async def put(self, key: str, data: memoryview) -> None:
+        """Of embeddings, for which a lease holds room."""
+        await self._to_the_end(self._put(key, Buffer(data), None, 1))
+
+    async def put_kv(self, key: str, buffer: Buffer, lease: str, readers: int) -> None:
+        """Waits for room, or until the lease ends. However it ends, it releases the buffer."""
+        await self._to_the_end(self._put(key, buffer, lease, readers))
 
     async def get(self, key: str, lease: str) -> memoryview:
-        """A verified copy. Waits until the item is written, or the lease ends."""
-        return await self._to_the_end(self._get(key, lease))
+        """A verified copy of embeddings."""
+        return (await self.get_kv(key, lease, _new_buffer)).data
+
+    async def get_kv(self, key: str, lease: str, allocate: Allocate) -> Buffer:
+        """Waits until the item is written, or the lease ends. Only then does it `allocate`.
+
+        The buffer has a verified copy, and is the caller's to release.
+        """
+        buffer = await self._to_the_end(self._get(key, lease, allocate))
+        assert buffer is not None
+        return buffer
 
     def up(self, up: Up) -> None:
         self._connecting = self._context.spawn(self._connect(up))
@@ -80,37 +96,42 @@ class Store:
             if not reply.done():
                 reply.set_exception(StoreError(down))
 
-    async def _put(self, key: str, data: memoryview, lease: str | None, readers: int) -> None:
-        link, arena = await self._connected()
-        reply = await self._call(link, lambda call: Put(call, key, data.nbytes, lease, readers))
-        if isinstance(reply, Granted):
-            handle = reply.handle
-            checksum = await asyncio.to_thread(arena.write, handle, data)
-            reply = await self._call(link, lambda call: Seal(call, handle, checksum))
+    async def _put(self, key: str, buffer: Buffer, lease: str | None, readers: int) -> None:
+        try:
+            (link, arena), size = await self._connected(), buffer.data.nbytes
+            reply = await self._call(link, lambda call: Put(call, key, size, lease, readers))
+            if isinstance(reply, Granted):
+                handle = reply.handle
+                checksum = await asyncio.to_thread(copy_in, arena, handle, buffer.data)
+                reply = await self._call(link, lambda call: Seal(call, handle, checksum))
+        finally:
+            buffer.release()
         if isinstance(reply, Refused):
             raise self._error(f"put {key} into", reply.cause)
 
-    async def _get(self, key: str, lease: str) -> memoryview:
+    async def _get(self, key: str, lease: str, allocate: Allocate) -> Buffer:
         link, arena = await self._connected()
         reply = await self._call(link, lambda call: Get(call, key, lease))
         if isinstance(reply, Refused):
             raise self._error(f"get {key} from", reply.cause)
         assert isinstance(reply, Granted)
-        data = await asyncio.to_thread(arena.read, reply.handle)
+        buffer = await allocate(sum(length for _, length in reply.handle.extents))
+        is_sound = await asyncio.to_thread(copy_out, arena, reply.handle, buffer.data)
         # The copy is verified, so there is no need to wait for the answer.
-        link.post(Unpin(next(self._numbers), reply.handle, damaged=data is None))
-        if data is None:
+        link.post(Unpin(next(self._numbers), reply.handle, damaged=not is_sound))
+        if not is_sound:
+            buffer.release()
             raise self._error(f"get {key} from", "the data does not match its checksum")
-        return data
+        return buffer
 
     def _error(self, action: str, cause: str) -> StoreError:
         return StoreError(f"{self._context.who.name} could not {action} {self.who.name}: {cause}")
 
-    async def _to_the_end(self, transfer: Coroutine[Any, Any, T]) -> T:
+    async def _to_the_end(self, transfer: Coroutine[Any, Any, Buffer | None]) -> Buffer | None:
         """A cancelled caller leaves the transfer running, so that its pin is always returned."""
-        outcome: asyncio.Future[T] = asyncio.get_running_loop().create_future()
+        outcome: asyncio.Future[Buffer | None] = asyncio.get_running_loop().create_future()
 
-        async def run(outcome: asyncio.Future[T]) -> None:
+        async def run(outcome: asyncio.Future[Buffer | None]) -> None:
             try:
                 result = await transfer
             except StoreError as error:
@@ -121,10 +142,16 @@ class Store:
             else:
                 if not outcome.done():
                     outcome.set_result(result)
+                elif result is not None:
+                    result.release()
 
         self._context.spawn(run(outcome))
         try:
             return await outcome
+        except asyncio.CancelledError:
+            if not outcome.cancelled() and not outcome.exception() and (late := outcome.result()):
+                late.release()  # it came in the same turn as the cancellation
+            raise
         finally:
             del outcome  # or its error would hold the caller's frames, and tensors, in a cycle too
 
@@ -155,6 +182,10 @@ class Store:
             with suppress(ConnectionError):  # it has died, and its Down is on the way
                 self._connection = link, await fetch(up.address)
                 self._settled.set()
+
+
+async def _new_buffer(size: int) -> Buffer:
+    return Buffer(np.empty(size, np.uint8).data)
 
 
 class Stores:

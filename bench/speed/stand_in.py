@@ -7,6 +7,7 @@ hand-over are the real ones, and the KV that crosses has its true size.
 """
 
 import sys
+from collections.abc import Callable
 from unittest.mock import patch
 
 from actors.engine_core.actor import EngineCore
@@ -25,7 +26,6 @@ class IdleModel:
 
     def __init__(self, spec: ModelSpec, **_: object) -> None:
         self.watch = Watch(lambda _: None)
-        self._head_bytes = spec.kv_bytes_per_token // spec.text.kv_heads
 
     def warm_up(self) -> None:
         pass
@@ -41,8 +41,14 @@ class IdleModel:
         ends += [chunk.end if chunk.draws else 0 for chunk in batch.prompts]
         return [[SampledToken(TOKENS[end % len(TOKENS)], 0.0)] if end else [] for end in ends]
 
-    def read_kv(self, blocks: list[int], start: int, end: int, heads: range) -> memoryview:
-        return memoryview(bytes((end - start) * len(heads) * self._head_bytes))
+    def new_kv_staging(self, size: int) -> memoryview:
+        return memoryview(bytearray(size))
+
+    def mark_kv_writes(self) -> Callable[[], bool]:
+        return lambda: True
+
+    def read_kv(self, *_: object) -> None:
+        pass
 
     def write_kv(self, *_: object) -> None:
         pass

@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from npu.config.spec import DTYPE_BYTES, ModelSpec
 from npu.distributed.shard import Shard
-from npu.platform.kinds import KINDS
 from npu.quantization.config import PACKED
 from npu.runner.progress import SLICE_ROWS
 
@@ -40,9 +39,7 @@ def vision_weights(spec: ModelSpec, widened: bool = False) -> Weights:
 
 
 def kv_block_bytes(spec: ModelSpec, shard: Shard) -> int:
-    text, kind = spec.text, KINDS.get(spec.device)
-    width = kind.page_width(text.head_dim) if kind else text.head_dim
-    return text.layers * 2 * len(shard.kv_heads) * width * spec.block_size * DTYPE_BYTES[spec.dtype]
+    return spec.kv_head_bytes(in_cache=True) * len(shard.kv_heads) * spec.block_size
 
 
 def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: int) -> int:

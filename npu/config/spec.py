@@ -6,6 +6,7 @@ from typing import Any, Literal, cast
 
 import msgspec
 
+from npu.config.cache_spec import PagedKv
 from npu.config.config_file import Config, ModelError, convert, read_json, section
 from npu.config.folder import weight_files
 from npu.config.text_spec import TextSpec, with_outer_scaling
@@ -79,10 +80,16 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def block_size(self) -> int:
         return BLOCK_SIZE if self.device == "cpu" else KINDS[self.device].block_size
 
+    def kv_head_bytes(self, *, in_cache: bool = False) -> int:
+        """Of one KV head and one token, in all layers. A card's cache may pad its heads."""
+        caches = self.text.caches
+        if in_cache and (kind := KINDS.get(self.device)):
+            caches = tuple(PagedKv(kind.page_width(cache.head_dim)) for cache in caches)
+        return sum(cache.head_bytes(DTYPE_BYTES[self.dtype]) for cache in caches)
+
     @property
     def kv_bytes_per_token(self) -> int:
-        text = self.text
-        return text.kv_heads * text.layers * 2 * text.head_dim * DTYPE_BYTES[self.dtype]
+        return self.text.kv_heads * self.kv_head_bytes()
 
     @property
     def embedding_bytes_per_token(self) -> int:

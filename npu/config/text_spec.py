@@ -4,6 +4,7 @@ from typing import Annotated
 
 import msgspec
 
+from npu.config.cache_spec import PagedKv
 from npu.config.config_file import Config, ModelError, convert, require, section
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -63,6 +64,11 @@ class TextSpec(msgspec.Struct, frozen=True):
     mlp_bias: bool = False
     # Each query and key head has an RMSNorm before it is rotated.
     qk_norm: bool = False
+
+    @property
+    def caches(self) -> tuple[PagedKv, ...]:
+        """What each layer keeps of a sequence."""
+        return (PagedKv(self.head_dim),) * self.layers
 
 
 def read_text(

@@ -1,8 +1,8 @@
 """The paged KV cache. The CPU and the cards lay it out differently, but export the same bytes."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -37,14 +37,27 @@ class KVCache(ABC):
         self.shape, self.block_size = shape, block_size
 
     @abstractmethod
-    def read(self, blocks: Sequence[int], start: int, end: int, heads: slice) -> memoryview:
-        """A copy of tokens [start, end) of the sequence that has this block table."""
+    def new_staging(self, size: int) -> memoryview:
+        """Host memory that `read` and `write` use with no further copy. It is asked for once."""
+
+    @abstractmethod
+    def read(
+        self, blocks: Sequence[int], start: int, end: int, heads: slice, into: memoryview | None
+    ) -> memoryview:
+        """A copy of tokens [start, end) of the sequence that has this block table.
+
+        `into` is a part of the staging memory, or None for new memory.
+        """
 
     @abstractmethod
     def write(
         self, blocks: Sequence[int], start: int, end: int, data: memoryview, heads: slice
     ) -> None:
-        """Returns once `data` is no longer needed. Later steps see what it wrote."""
+        """Later steps see what it wrote. Staged `data` stays in use until `mark_writes` says."""
+
+    def mark_writes(self) -> Callable[[], bool]:
+        """What it returns says, without waiting, whether the writes up to now have landed."""
+        return lambda: True
 
     def blocks_for(self, blocks: Sequence[int], start: int, end: int) -> Sequence[int]:
         """The part of a block table that holds tokens [start, end); ValueError if it cannot."""
@@ -63,7 +76,7 @@ class KVCache(ABC):
         sent = values.to(dtype).view(torch.uint8).numpy()
         place = ([blocks - 1], 0, self.block_size)
         self.write(*place, sent.data, slice(None))
-        if not np.array_equal(self.read(*place, slice(None)), sent):
+        if not np.array_equal(self.read(*place, slice(None), None), sent):
             raise DeviceFault(f"KV that was written to {self.layers[0].device} reads back changed")
 
 
@@ -78,9 +91,14 @@ class HostKVCache(KVCache):
         # [blocks, kv_heads, layers, 2, BLOCK_SIZE, bytes]: each block in the exported order.
         self._bytes = pages.view(torch.uint8).numpy().transpose(1, 2, 0, 3, 4, 5)
 
-    def read(self, blocks: Sequence[int], start: int, end: int, heads: slice) -> memoryview:
+    def new_staging(self, size: int) -> memoryview:
+        return np.empty(size, np.uint8).data
+
+    def read(
+        self, blocks: Sequence[int], start: int, end: int, heads: slice, into: memoryview | None
+    ) -> memoryview:
         pieces = list(self._pieces(blocks, start, end, heads))
-        data = np.empty(self._wire_shape(end - start, heads), np.uint8)
+        data = np.ndarray(self._wire_shape(end - start, heads), np.uint8, into)
         for page, tokens in pieces:
             data[..., tokens, :] = page
         return data.reshape(-1).data
@@ -111,6 +129,8 @@ class Device(Protocol):
     """What the cache needs of an accelerator's back end."""
 
     block_size: int
+    device: torch.device
+    runtime: Any
 
     @property
     def pace(self) -> Pace: ...
@@ -136,15 +156,36 @@ class DeviceKVCache(KVCache):
         self._groups = pages.split(max(_MOST_ELEMENTS // pages[0].numel(), 1))  # type: ignore[no-untyped-call]
         for group in self._groups:
             group.zero_()
+        self._staging = torch.empty(0, dtype=torch.uint8)
+        # For each size of group, the row of slot 0: [kv_heads, layers * 2, 1].
+        rows = torch.arange(shape.kv_heads)[:, None, None]
+        half = layer[1] * self.block_size * shape.kv_heads
+        self._first_rows = {
+            size: device.upload(rows + torch.arange(2 * size)[:, None] * half)
+            for size in {len(group) for group in self._groups}
+        }
 
-    def read(self, blocks: Sequence[int], start: int, end: int, heads: slice) -> memoryview:
+    def new_staging(self, size: int) -> memoryview:
+        is_card = self._device.device.type != "cpu"
+        self._staging = torch.empty(size, dtype=torch.uint8, pin_memory=is_card)
+        return self._staging.numpy().data
+
+    def read(
+        self, blocks: Sequence[int], start: int, end: int, heads: slice, into: memoryview | None
+    ) -> memoryview:
         parts = [
             rows.index_select(0, index.flatten()).view(len(index), -1, rows.shape[1])
             for rows, index in self._rows(blocks, start, end, heads)
         ]
         joined = parts[0] if len(parts) == 1 else torch.cat(parts, dim=1)
-        host = self._device.download(joined[..., : self.shape.head_dim].contiguous())
-        return host.view(torch.uint8).numpy().reshape(-1).data
+        kv = joined[..., : self.shape.head_dim].contiguous()
+        if into is None:
+            return self._device.download(kv).view(torch.uint8).numpy().reshape(-1).data
+        staged = self._staged(into)
+        assert staged is not None
+        staged.view(kv.dtype).view(kv.shape).copy_(kv, non_blocking=True)
+        self._device.pace.finish("KV copy")
+        return into
 
     def write(
         self, blocks: Sequence[int], start: int, end: int, data: memoryview, heads: slice
@@ -152,14 +193,26 @@ class DeviceKVCache(KVCache):
         layers, _, kv_heads, head_dim, dtype, _ = self.shape
         groups, first = self._rows(blocks, start, end, heads), 0
         shape = (len(range(kv_heads)[heads]), layers * 2 * (end - start), head_dim * dtype.itemsize)
-        host = torch.from_numpy(np.frombuffer(data, np.uint8).reshape(shape))
-        new = self._device.upload(host.view(dtype))
+        host = torch.from_numpy(np.frombuffer(data, np.uint8).reshape(shape)).view(dtype)
+        if (staged := self._staged(data)) is None:
+            new = self._device.upload(host)
+        else:
+            new = staged.view(dtype).view(host.shape).to(self._device.device, non_blocking=True)
         if padding := self.layers[0].shape[-1] - head_dim:
             new = functional.pad(new, (0, padding))
         for rows, index in groups:
             own = new[:, first : (first := first + index.shape[1])]
             rows.index_copy_(0, index.flatten(), own.flatten(0, 1))
-        self._device.pace.mark("KV copy")
+
+    def mark_writes(self) -> Callable[[], bool]:
+        (event := self._device.runtime.Event()).record()
+        return lambda: bool(event.query())
+
+    def _staged(self, data: memoryview) -> Tensor | None:
+        """The same memory as a view of the pinned tensor, if it lies in the staging memory."""
+        offset = np.frombuffer(data, np.uint8).ctypes.data - self._staging.data_ptr()
+        is_staged = 0 <= offset < len(self._staging)
+        return self._staging[offset : offset + data.nbytes] if is_staged else None
 
     def _rows(
         self, blocks: Sequence[int], start: int, end: int, heads: slice
@@ -169,12 +222,10 @@ class DeviceKVCache(KVCache):
         Indexing any other dimension, or a strided view, can make a device copy the whole cache.
         """
         self.blocks_for(blocks, start, end)
-        _, total, size, kv_heads, _ = self.layers[0].shape
-        block, offset = np.divmod(np.arange(start, end), size)
-        slots = np.asarray(blocks, np.int64)[block] * size + offset
-        indexes = {}
-        for layers in {len(group) for group in self._groups}:
-            halves = np.arange(2 * layers)[:, None] * (total * size)
-            index = np.arange(kv_heads)[heads, None] + (halves + slots).reshape(-1) * kv_heads
-            indexes[layers] = self._device.upload(torch.from_numpy(index))
+        block, offset = np.divmod(np.arange(start, end), self.block_size)
+        slots = np.asarray(blocks, np.int64)[block] * self.block_size + offset
+        steps = self._device.upload(torch.from_numpy(slots * self.shape.kv_heads))
+        indexes = {
+            size: (rows[heads] + steps).flatten(1) for size, rows in self._first_rows.items()
+        }
         return [(group.flatten(0, -2), indexes[len(group)]) for group in self._groups]

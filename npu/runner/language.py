@@ -140,14 +140,19 @@ class LanguageRunner:
         return [next(iter(tokens), None) for chunk, tokens in drawn if chunk.sampling is not None]
 
     def read_kv(
-        self, blocks: Sequence[int], start: int, end: int, heads: range | None = None
+        self,
+        blocks: Sequence[int],
+        start: int,
+        end: int,
+        heads: range | None = None,
+        into: memoryview | None = None,
     ) -> memoryview:
         """A copy of tokens [start, end), as flat [heads, layers, 2, tokens, head_dim].
 
         `heads` are numbered as in the whole model. By default they are all that this rank holds.
         """
         with self._guard:
-            return self._forward.cache.read(blocks, start, end, self._place_of(heads))
+            return self._forward.cache.read(blocks, start, end, self._place_of(heads), into)
 
     def write_kv(
         self,
@@ -160,6 +165,22 @@ class LanguageRunner:
         """The inverse of `read_kv`."""
         with self._guard:
             self._forward.cache.write(blocks, start, end, data, self._place_of(heads))
+
+    def new_kv_staging(self, size: int) -> memoryview:
+        """Host memory for `read_kv` and `write_kv`, which a card copies to and from directly."""
+        with self._guard:
+            return self._forward.cache.new_staging(size)
+
+    def mark_kv_writes(self) -> Callable[[], bool]:
+        """What it returns says whether the writes up to now are done with the staging memory."""
+        with self._guard:
+            query = self._forward.cache.mark_writes()
+
+        def have_landed() -> bool:
+            with self._guard:
+                return query()
+
+        return have_landed
 
     def _place_of(self, heads: range | None) -> slice:
         own = self._kv_heads

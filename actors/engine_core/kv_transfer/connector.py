@@ -9,9 +9,6 @@ from actors.engine_core.request_state import EngineRequest
 from actors.transfer.client import Store
 from npu.batch import SampledToken
 
-# Chunks that one request may have copied out of the cache, and not yet put into the store.
-_CHUNKS_AHEAD = 4
-
 
 async def fetch_embeddings(request: EngineRequest, store: Store) -> None:
     for image in request.sequence.request.images:
@@ -30,11 +27,10 @@ class KvConnector:
         sequence, start = request.sequence, skip
         while start < len(sequence.tokens):
             await request.until(lambda: sequence.computed > start)  # noqa: B023
-            end = min(sequence.computed, start + _CHUNKS_AHEAD * self.mover.chunk_tokens)
-            order = PutKv(request.id, store.who, sequence.blocks, start, end)
+            order = PutKv(request.id, store.who, sequence.blocks, start, sequence.computed)
             async with self.leader.moving(order):
                 await self.mover.put(order, store, request)
-            start = end
+            start = order.end
         assert request.first is not None
         return request.first
 

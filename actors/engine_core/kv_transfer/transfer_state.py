@@ -1,7 +1,8 @@
 """The moving of one request's tensors. On a follower, this is all that is known of a request."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TypeVar
 
 from supervisor.runtime.work_thread import WorkThread
@@ -16,13 +17,18 @@ class TransferState:
         self.task: asyncio.Task[None] | None = None
         # Counts the chunks that have crossed.
         self.shipped = 0
-        # Its jobs that are on the worker thread, or queued for it.
+        # Its jobs that are on the worker thread, or that wait for it or for staging memory.
         self.working = 0
 
     async def run(self, worker: WorkThread, work: Callable[[], T]) -> T:
+        with self.at_work():
+            return await worker.run(work, subject=self.id)
+
+    @contextmanager
+    def at_work(self) -> Iterator[None]:
         self.working += 1
         try:
-            return await worker.run(work, subject=self.id)
+            yield
         finally:
             self.working -= 1
 

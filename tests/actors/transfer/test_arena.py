@@ -6,9 +6,15 @@ from msgspec.structs import replace
 
 from actors.messages import Handle
 from actors.transfer.arena import Arena, arena_address, fetch
+from actors.transfer.copies import copy_in, copy_out
 from supervisor.ipc.link import hand_out, listen
 
 DATA = memoryview(bytes(range(1, 31)))
+
+
+def read(arena, handle):
+    copy = memoryview(bytearray(len(DATA)))
+    return copy if copy_out(arena, handle, copy) else None
 
 
 @pytest.fixture
@@ -23,15 +29,15 @@ def fd():
 def handle(fd):
     """Of DATA, written in two pieces."""
     handle = Handle("key", 1, 2, ((60, 10), (5, 20)), None)
-    return replace(handle, checksum=Arena(fd).write(handle, DATA))
+    return replace(handle, checksum=copy_in(Arena(fd), handle, DATA))
 
 
 def test_a_reader_gets_a_copy_of_its_own_which_later_damage_does_not_touch(fd, handle):
     arena = Arena(fd)
-    copy = arena.read(handle)
+    copy = read(arena, handle)
     arena.damage(handle)
     assert copy == DATA
-    assert arena.read(handle) is None
+    assert read(arena, handle) is None
 
 
 def test_damage_to_any_byte_of_an_item_and_to_no_other_is_found(fd, handle):
@@ -39,7 +45,7 @@ def test_damage_to_any_byte_of_an_item_and_to_no_other_is_found(fd, handle):
     for offset in range(100):
         sound = os.pread(fd, 1, offset)
         os.pwrite(fd, bytes([sound[0] ^ 0x80]), offset)
-        if arena.read(handle) is None:
+        if read(arena, handle) is None:
             found.append(offset)
         os.pwrite(fd, sound, offset)
     assert found == [*range(5, 25), *range(60, 70)]
@@ -47,7 +53,7 @@ def test_damage_to_any_byte_of_an_item_and_to_no_other_is_found(fd, handle):
 
 @pytest.mark.parametrize("change", [{"key": "other"}, {"incarnation": 2}, {"generation": 3}])
 def test_sound_bytes_do_not_pass_under_another_identity(fd, handle, change):
-    assert Arena(fd).read(replace(handle, **change)) is None
+    assert read(Arena(fd), replace(handle, **change)) is None
 
 
 async def test_the_arena_can_be_fetched_only_while_its_owner_lives(fd, handle):
@@ -55,7 +61,7 @@ async def test_the_arena_can_be_fetched_only_while_its_owner_lives(fd, handle):
     listener, _ = listen(arena_address(address))
     with mailbox, listener:
         owner = asyncio.create_task(hand_out(listener, fd))
-        assert (await fetch(address)).read(handle) == DATA
+        assert read(await fetch(address), handle) == DATA
         owner.cancel()
         await asyncio.wait([owner])
     with pytest.raises(ConnectionError):

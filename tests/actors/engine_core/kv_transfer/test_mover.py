@@ -1,121 +1,151 @@
-"""KV on its way between a cache and the store, through the real client and lease table."""
+"""KV on its way from prefill's cache to decode's: what arrives, how soon, and what is left."""
 
-import asyncio
-import gc
-import os
-import weakref
-from contextlib import suppress
-from types import SimpleNamespace
+from functools import partial
 
 import pytest
+from msgspec.structs import replace
 
-from actors.engine_core.kv_transfer.mover import Mover
-from actors.engine_core.kv_transfer.resharding import HeadSlice
-from actors.engine_core.kv_transfer.transfer_state import TransferState
-from actors.engine_core.parallel.messages import GetKv, PutKv
-from actors.messages import Lease, Leased
-from actors.transfer import client
-from actors.transfer.arena import Arena
-from actors.transfer.client import Store, StoreError
-from actors.transfer.leases import LeaseTable
-from supervisor.ipc.messages import Down, Identity
+from actors.planning.hand_over import HandOver
+from actors.transfer.client import StoreError
+from conf.schema import Conf, DecodeConf, PrefillConf
+from npu.config.spec import read_spec
+from supervisor.ipc.messages import Down
+from tests.actors.engine_core.kv_transfer.in_memory import TICK_S, TRANSFER, World
+from tests.published import write_config
 
-API, ENGINE, TRANSFER = (Identity(name, 0) for name in ("api", "engine", "transfer"))
-ID, CHUNK, ROOM = "1", 4, 8
-
-
-class Host:
-    """The runtime, the transfer actor, the model's thread and the cache. A token is one byte."""
-
-    who = ENGINE
-
-    def __init__(self):
-        self.tasks, self.written = set(), bytearray()
-        self.copies = weakref.WeakValueDictionary()
-        self.table = LeaseTable(0, 0, ROOM, self._reply)
-        self.table.lease(API, Lease(ID, 1, {}), 0)
-        self.mover = Mover(self, self, [HeadSlice(range(1), 0, (0,))], 1, CHUNK)
-        self.store = Store(self, TRANSFER)
-        self.store.up(SimpleNamespace(address=""))
-
-    def spawn(self, coroutine):
-        self.tasks.add(task := asyncio.create_task(coroutine))
-        task.add_done_callback(self.tasks.discard)
-        return task
-
-    async def connect(self, up, inbox, handler):
-        self._handler = handler
-        return self
-
-    def post(self, call):
-        self.table.call(ENGINE, call)
-
-    def _reply(self, to, message):
-        if not isinstance(message, Leased):
-            self._handler(message)
-
-    async def run(self, job, subject):
-        return job()
-
-    def read_kv(self, blocks, start, end, heads):
-        self.copies[start] = copy = memoryview(bytes(range(start, end)))
-        return copy
-
-    def write_kv(self, blocks, start, end, data, heads):
-        self.copies["written", start] = data
-        self.written += data
-
-    def move(self, kind, tokens):
-        transfer_state, order = TransferState(ID), kind(ID, TRANSFER, [], 0, tokens)
-        move = self.mover.put if kind is PutKv else self.mover.get
-
-        async def run():
-            with suppress(StoreError):
-                await move(order, self.store, transfer_state)
-
-        transfer_state.task = self.spawn(run())
-        return transfer_state
-
-    async def until(self, condition):
-        async with asyncio.timeout(30):
-            while not condition():  # noqa: ASYNC110
-                await asyncio.sleep(0.001)
+STEP_S = 0.06
+# One core's copy and checksum, at less than two thirds of what an Ice Lake Xeon was measured at.
+COPY_BYTES_PER_S = 4e9
 
 
 @pytest.fixture
-async def host(monkeypatch):
-    async def fetch(address):
-        with os.fdopen(os.memfd_create("arena")) as file:
-            os.ftruncate(file.fileno(), ROOM)
-            return Arena(file.fileno())
-
-    monkeypatch.setattr(client, "fetch", fetch)
-    gc.disable()  # a worker makes few objects, so thousands of requests pass between collections
-    yield Host()
-    gc.enable()
+def small(monkeypatch):
+    options = {"room_tokens": 16, "chunk_tokens": 4, "staging_tokens": 8, "steps_s": (0.002, 0.003)}
+    return partial(World, monkeypatch, **options)
 
 
-async def test_more_kv_than_the_store_holds_crosses_whole(host):
-    for kind in (PutKv, GetKv):
-        host.move(kind, 5 * ROOM + 1)
-    await host.until(lambda: not host.tasks)
-    assert host.written == bytes(range(5 * ROOM + 1))
-    assert host.table.statistics()["leased_bytes"] == 0
+@pytest.fixture
+def real_size(monkeypatch, tmp_path):
+    """The 72B on four cards and four more, with the plan's sizes and a busy decode."""
+    model = replace(read_spec(write_config(tmp_path, "qwen2.5-vl-72b-tp4")), device="npu")
+    conf = Conf(prefill=PrefillConf(tensor_parallel=4), decode=DecodeConf(tensor_parallel=4))
+    kv_bytes, chunk, staged = HandOver.of(conf, model, None)
+    sizes = kv_bytes // model.kv_bytes_per_token, chunk, staged * chunk
+    byte_s = model.kv_head_bytes() / COPY_BYTES_PER_S
+    return lambda prefill_s=0: World(monkeypatch, (4, 4), *sizes, (prefill_s, STEP_S), byte_s)
 
 
-@pytest.mark.parametrize("waiting", [PutKv, GetKv])
+@pytest.mark.parametrize("into_the_step_s", [0.001, 0.015, 0.03, 0.045])
+async def test_a_72b_prompt_that_was_computed_at_once_crosses_in_three_decode_steps(
+    real_size, into_the_step_s
+):
+    world = real_size()
+    sent, received = world.hand_over("1", 4096, computed=0)
+    await world.until(lambda: world.ticks * TICK_S >= 2 * STEP_S + into_the_step_s)
+    sent.sequence.computed, last_token = 4096, world.ticks
+    sent.changed.set()
+    await world.until(received.task.done)
+
+    assert (world.ticks - last_token) * TICK_S <= 3 * STEP_S
+    assert received.task.result() == "first"
+    assert all(rank.writing_jobs <= 3 for rank in world.decode.ranks)
+    await world.settle()
+    assert world.has_all_of("1", 0, 4096)
+
+
+async def test_a_busy_prefill_reads_a_whole_prompt_in_one_job(real_size):
+    world = real_size(prefill_s=0.25)
+    world.hand_over("1", 4096)
+    await world.settle()
+    assert [rank.reading_jobs for rank in world.prefill.ranks] == [1] * 4
+
+
+async def test_many_short_prompts_share_the_staging_memory_and_so_one_step(real_size):
+    world = real_size(prefill_s=0.25)
+    requests = [world.hand_over(str(id), 20)[1] for id in range(64)]
+    await world.until(lambda: all(each.task.done() for each in requests))
+    assert world.ticks * TICK_S < 2 * 0.25
+
+
+@pytest.mark.parametrize("sizes", [(1, 1), (4, 1), (1, 4), (2, 16), (16, 2)])
+async def test_more_kv_than_the_store_and_the_staging_hold_crosses_whole(small, sizes):
+    world = small(sizes)
+    for id in "123":
+        world.hand_over(id, 81, cached=int(id))
+    await world.settle()
+    assert all(world.has_all_of(id, int(id), 81) for id in "123")
+    assert world.table.statistics()["leased_bytes"] == 0
+    assert world.staging_is_free()
+
+
+async def test_kv_crosses_while_prefill_runs_and_a_request_that_waits_holds_no_memory(small):
+    world = small((1, 1))
+    idle = [world.hand_over(id, 40, computed=0)[1] for id in "123"]
+    sent, received = world.hand_over("4", 40, computed=30)
+    await world.until(lambda: received.shipped == 8 and not received.working)
+    assert not received.task.done() and not any(each.shipped for each in idle)
+
+    sent.sequence.computed = 40
+    sent.changed.set()
+    await world.until(received.task.done)
+    for task in world.tasks:
+        task.cancel()
+
+
 @pytest.mark.parametrize("end", ["aborted", "refused", "store died"])
-async def test_a_move_that_is_cut_short_frees_its_copies_at_once(host, waiting, end):
-    sent, received = (4 * ROOM, 0) if waiting is PutKv else (CHUNK, 4 * ROOM)
-    transfer_states = [host.move(PutKv, sent), host.move(GetKv, received)]
-    await host.until(lambda: sum(transfer_state.shipped for transfer_state in transfer_states) == 2)
+async def test_a_hand_over_that_is_cut_short_at_any_moment_leaves_nothing_held(small, end):
+    for moment in range(1, 24):
+        world = small((2, 2), byte_s=TICK_S / 8)
+        requests = world.hand_over("1", 200)
+        await world.until(lambda: world.ticks == moment)  # noqa: B023
+        tasks = [each.task for each in requests]
+        if end == "aborted":
+            for each in requests:
+                each.cancel()
+        for rank in world.ranks.values() if end == "store died" else ():
+            rank.store.down(Down(TRANSFER, "transfer", "crashed", "killed"))
+        world.table.release("1")
+        await world.settle()
 
-    if end == "aborted":
-        transfer_states[0].cancel()
-        transfer_states[1].cancel()
-    if end == "store died":
-        host.store.down(Down(TRANSFER, "transfer", "crashed", "killed"))
-    host.table.release(ID)
-    await host.until(lambda: not host.tasks)
-    transfer_states.clear()
-    assert not list(host.copies)
+        assert all(task.cancelled() or isinstance(task.exception(), StoreError) for task in tasks)
+        assert world.staging_is_free()
+        assert end == "store died" or world.table.statistics()["leased_bytes"] == 0
+
+
+async def test_nothing_is_written_to_the_blocks_of_a_request_after_its_abort(small):
+    world = small((1, 1), steps_s=(0, 0.05))
+    sent, received = world.hand_over("1", 200)
+    await world.until(lambda: received.shipped == 2)
+    sent.cancel()
+    received.cancel()
+    world.table.release("1")
+    await world.settle()
+    assert world.decode.ranks[0].kv == {}
+
+
+async def test_a_damaged_chunk_fails_its_request_and_is_never_written(small):
+    world = small((1, 1), byte_s=TICK_S)
+    sent, received = world.hand_over("1", 4)
+    await world.until(sent.task.done)
+    world.arena.fill(((0, 1),), memoryview(b"\xff"))
+    await world.settle()
+    assert "does not match its checksum" in str(received.task.exception())
+    assert world.decode.ranks[0].kv == {} and world.staging_is_free()
+
+
+async def test_a_write_that_runs_out_of_memory_fails_its_request_alone(small):
+    world = small((1, 1))
+    write_kv = (rank := world.decode.ranks[0]).write_kv
+
+    def refuse_the_first(blocks, *rest):
+        if blocks == ["1"]:
+            raise MemoryError("the card is full")
+        write_kv(blocks, *rest)
+
+    rank.write_kv = refuse_the_first
+    failing, _ = (world.hand_over(id, 40)[1] for id in "12")
+    await world.until(failing.task.done)
+    world.table.release("1")
+    await world.settle()
+    assert isinstance(failing.task.exception(), MemoryError)
+    assert world.has_all_of("2", 0, 40) and world.staging_is_free()

@@ -23,6 +23,7 @@ from actors.messages import (
     Wait,
 )
 from actors.transfer.arena import Arena
+from actors.transfer.copies import copy_in, copy_out
 from actors.transfer.remote.relay import StoreRelay
 from actors.transfer.remote.store_calls import SEGMENT_EXPIRY_S, Delete, Upload, Verify
 from actors.transfer.remote.store_process import run_store_call
@@ -141,13 +142,14 @@ class World:
     def put(self, host, key, data, lease=None):
         if isinstance(reply := (yield from self.call(host, Put, key, len(data), lease)), Granted):
             yield
-            checksum = self.arenas[host].write(reply.handle, memoryview(data))
+            checksum = copy_in(self.arenas[host], reply.handle, memoryview(data))
             yield from self.call(host, Seal, reply.handle, checksum)
 
     def get(self, host, key, id, got):
         if isinstance(reply := (yield from self.call(host, Get, key, id)), Granted):
             yield
-            data = got[id, key] = self.arenas[host].read(reply.handle)
+            copy = memoryview(bytearray(sum(length for _, length in reply.handle.extents)))
+            data = got[id, key] = copy if copy_out(self.arenas[host], reply.handle, copy) else None
             yield from self.call(host, Unpin, reply.handle, data is None)
 
     def image(self, id, source, sink, key, data, got):
