@@ -12,8 +12,8 @@ With no prefill replica, Compute takes the place of the Prefill and Receive line
 may end in Failed instead, and Abort ends it from the API's side. An Abort never overtakes its
 request: the API sends it only after the request has either been written or withdrawn.
 
-With an outside store, tensors cross between two transfer actors, or from one to itself. They never
-talk to each other: the API passes each Parcel on to the one, and each Collected back to the other.
+With an outside store, tensors cross between two transfer actors, or from one to itself. The API
+sends the source a Route. The source then sends the sink each Segment, and gets Collected back.
 
 `id` names one attempt at a request. After a preemption or a fault it sets out under a new one, so
 that what is left of the old attempt concerns nobody.
@@ -324,6 +324,16 @@ class Leased(About, frozen=True):
     missing: list[str]
 
 
+class Route(About, frozen=True):
+    """From now on, the request's segments go to this transfer actor, which has a lease for them."""
+
+    sink: Identity
+
+
+class Routed(About, frozen=True):
+    pass
+
+
 class Ship(About, frozen=True):
     """Send these embeddings through the outside store. KV is sent unasked."""
 
@@ -351,7 +361,7 @@ class Segment(About, frozen=True):
 
 
 class Collected(About, frozen=True):
-    """The parcel is needed no more."""
+    """The segment is needed no more."""
 
     name: str
 
@@ -427,7 +437,7 @@ class Refused(Call, frozen=True):
 
 StoreCall = Has | Put | Seal | Get | Unpin
 FromStore = Granted | Done | Refused
-ToTransfer = Lease | Ship | Segment | Collected | Abort | Audit | StoreCall
+ToTransfer = Lease | Route | Ship | Segment | Collected | Abort | Audit | StoreCall
 
 Reply = (
     Started
@@ -441,9 +451,10 @@ Reply = (
     | Scored
     | GrammarFailed
     | Leased
+    | Routed
     | Delivered
 )
-ToApi = Reply | Tokens | StatusReport | Segment | Collected
+ToApi = Reply | Tokens | StatusReport
 
 
 def kv_key(id: str, start: int, kv_heads: range) -> str:

@@ -13,6 +13,7 @@ from actors.messages import (
     Collected,
     Failed,
     Lease,
+    Route,
     Seal,
     Segment,
     Ship,
@@ -21,6 +22,7 @@ from actors.messages import (
 )
 from actors.transfer.arena import Arena, arena_address
 from actors.transfer.leases import EXPIRY_S, LeaseTable
+from actors.transfer.remote.peers import Peers
 from actors.transfer.remote.relay import Outgoing, StoreRelay
 from actors.transfer.remote.store_clients import StoreClients
 from supervisor.ipc.link import Link, hand_out, listen
@@ -38,6 +40,7 @@ class Transfer(Actor):
     def __init__(self, context: Context, args: TransferArgs) -> None:
         super().__init__(context, args)
         self._links: dict[Identity, Link] = {}
+        self._peers = Peers(context)
         fd = memfd_create("vigil-arena")
         os.ftruncate(fd, args.embedding_bytes + args.kv_bytes)
         self._arena = Arena(fd)
@@ -70,9 +73,9 @@ class Transfer(Actor):
             case Audit(ids):
                 table.renew(ids, self.context.clock.now())
                 link.post(StatusReport(table.statuses()))
-            case Ship() | Segment() | Collected():
+            case Route() | Ship() | Segment() | Collected():
                 assert isinstance(table, StoreRelay)
-                table.hear(message)
+                table.hear(sender, message)
             case _:
                 if isinstance(message, Seal) and faults.take("corrupt"):
                     self._arena.damage(message.handle)
@@ -80,6 +83,7 @@ class Transfer(Actor):
         self._wake()
 
     def notice(self, notice: Notice) -> None:
+        self._peers.notice(notice)
         match notice:
             case Down(who):
                 self._table.down(who)
@@ -106,7 +110,10 @@ class Transfer(Actor):
         if isinstance(message, Failed):
             named = f"{self.context.who.name}: {message.message}"
             message = msgspec.structs.replace(message, message=named)
-        self._links[to].post(message)
+        if isinstance(message, Segment | Collected):
+            self._peers.post(to, message)
+        else:
+            self._links[to].post(message)
 
     async def _expire(self) -> None:
         while True:

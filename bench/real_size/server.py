@@ -4,6 +4,7 @@ The engines, the Ascend back end and the hand-over are the real ones. What needs
 out: the weights, the self-test and the check of the KV cache. So is the encoder.
 """
 
+import dataclasses
 import sys
 from unittest.mock import patch
 
@@ -13,6 +14,7 @@ from supervisor.__main__ import main
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Identity
 from supervisor.runtime.actor import Actor
+from supervisor.tree.spec import Environment
 
 _ENTRIES = {
     "encoder": "bench.real_size.server:NoEncoder",
@@ -30,6 +32,12 @@ class NoEncoder(Actor):
             link.post(StatusReport([]))
 
 
+def _forked(environment: Environment, variables: object) -> Environment:
+    """Unlike a card's libraries, the stand-in survives a fork. So the ranks share their imports."""
+    imports = (*environment.preload, "torch._dynamo")  # meta tensors need it
+    return dataclasses.replace(environment, preload=imports, spawn=False)
+
+
 if __name__ == "__main__":
-    with patch.dict("actors.topology._ENTRIES", _ENTRIES):
+    with patch.dict("actors.topology._ENTRIES", _ENTRIES), patch("actors.topology._with", _forked):
         sys.exit(main())

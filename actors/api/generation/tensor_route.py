@@ -14,7 +14,7 @@ from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted
 from actors.api.lifecycle.prefix_key import PrefixKey
 from actors.api.routing.router import Router
 from actors.args import ApiArgs
-from actors.messages import Delivered, Embed, Embedded, Image, Lease, Leased, Ship
+from actors.messages import Delivered, Embed, Embedded, Image, Lease, Leased, Route, Routed, Ship
 from supervisor.ipc.messages import Identity
 
 # By transfer actor and digest: the encoder at work on the image, and the attempt that asked for it.
@@ -88,7 +88,7 @@ class TensorRoute:
             return source.who, source.who
         sink = await self._store_beside(decode)
         await self._lease(sink, {}, inbound=True)
-        self.attempt.route = source, sink
+        await self._route(source, sink)
         return source.who, sink.who
 
     def release(self) -> None:
@@ -101,12 +101,18 @@ class TensorRoute:
             return origin
         attempt, sink = self.attempt, await self._store_beside(engine)
         if missing := await self._lease(sink, self._sizes, inbound=True):
-            attempt.route = origin, sink
+            await self._route(origin, sink)
             origin.link.post(Ship(attempt.id, missing))
             attempt.wait_on(sink, "its embeddings to cross the store")
             for _ in missing:
                 await expect(attempt, Delivered, self.prompt)
         return sink
+
+    async def _route(self, source: Replica, sink: Replica) -> None:
+        """It waits for the answer, since a worker's first item reaches `source` by another link."""
+        source.link.post(Route(self.attempt.id, sink.who))
+        self.attempt.wait_on(source, "a route through the store")
+        await expect(self.attempt, Routed, self.prompt)
 
     async def _store_beside(self, worker: Replica) -> Replica:
         return await self.router.least_loaded("transfer", self.attempt.request, worker.host)

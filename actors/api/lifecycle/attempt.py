@@ -14,7 +14,6 @@ from actors.api.lifecycle.prefix_key import History
 from actors.api.lifecycle.request_state import RequestState
 from actors.messages import (
     Abort,
-    Collected,
     Embedded,
     Failed,
     GrammarFailed,
@@ -24,7 +23,6 @@ from actors.messages import (
     Preempted,
     Prefilled,
     Reply,
-    Segment,
     Started,
     Token,
     Tokens,
@@ -58,7 +56,7 @@ class Replica:
     def load(self) -> int:
         return len(self.attempts)
 
-    def receive(self, message: Reply | Tokens | Segment | Collected) -> None:
+    def receive(self, message: Reply | Tokens) -> None:
         """Passes a message to its attempt. A message about an attempt that has ended is ignored."""
         if isinstance(message, Tokens):
             for token in message.tokens:
@@ -66,8 +64,6 @@ class Replica:
                     attempt.deliver(self, token)
         elif (attempt := self.attempts.get(message.id)) is None:
             pass
-        elif isinstance(message, Segment | Collected):
-            attempt.relay(message)
         else:
             attempt.deliver(self, message)
             working, timeline = bool(attempt.running_at), attempt.request.timeline
@@ -108,8 +104,6 @@ class Attempt:
         self.running_at: set[Replica] = set()
         self.has_data_in_store = False
         self.sending = False
-        # The transfer actors between which its segments cross now: the source and the sink.
-        self.route: tuple[Replica, Replica] | None = None
         self.error: ApiError | Rerouted | None = None
         self._claimed: Replica | None = None
         self._inbox: deque[Reply | Token] = deque()
@@ -173,11 +167,6 @@ class Attempt:
         if isinstance(message, Failed):
             raise Fault(message)
         return message
-
-    def relay(self, message: Segment | Collected) -> None:
-        assert self.route is not None
-        source, sink = self.route
-        (sink if isinstance(message, Segment) else source).link.post(message)
 
     def deliver(self, replica: Replica, message: Reply | Token) -> None:
         if isinstance(message, Started):

@@ -1,17 +1,18 @@
-"""Puts items together from their parcels, in the room that the inbox grants them. Pure."""
+"""Puts items together from their segments, in the room that the inbox grants them. Pure."""
 
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from itertools import islice
 
 from actors.messages import Collected, Delivered, Handle, Item, Segment
 from actors.transfer.extents import cut
-from actors.transfer.remote.store_calls import HANGING_S, Download, Outcome
+from actors.transfer.remote.store_calls import HANGING_S, Download, Outcome, Parallel, Window
 
 
 @dataclass(eq=False)
 class Assembly:
-    """One item, for one request, until its last parcel is in."""
+    """One item, for one request, until its last segment is in."""
 
     id: str
     item: Item
@@ -34,8 +35,9 @@ class Receiver:
         """`unpin` takes the item if it is whole, and `fail` an id, a key and a cause."""
         self._ask_room, self._tell, self._unpin, self._fail = ask_room, tell, unpin, fail
         self._assemblies: dict[tuple[str, str], Assembly] = {}
-        # For whom the errand is, and when it began.
-        self._running: tuple[Assembly, float] | None = None
+        # For whom the running call is, when it began, and how many segments it gets.
+        self._running: tuple[Assembly, float, int] | None = None
+        self._window = Window()
 
     def add(self, segment: Segment) -> None:
         key = segment.id, segment.item.key
@@ -70,24 +72,26 @@ class Receiver:
         """The requests that wait for a call with a deadline."""
         return {assembly.id for assembly in self._ready()}
 
-    def next(self, now: float) -> Download | None:
-        """Each errand is followed by `done`."""
+    def next(self, now: float) -> Parallel | None:
+        """Each store call is followed by `done`."""
         for assembly in self._ready():
             assert assembly.handle is not None
-            self._running, segment = (assembly, now), assembly.segments[0]
-            return Download(
-                segment.name, cut(assembly.handle.extents, segment.offset, segment.length)
-            )
+            extents = assembly.handle.extents
+            segments = list(islice(assembly.segments, self._window.size))
+            self._running = assembly, now, len(segments)
+            return Parallel([Download(s.name, cut(extents, s.offset, s.length)) for s in segments])
         return None
 
     def done(self, failure: Outcome, now: float) -> None:
         assert self._running is not None
-        (assembly, began), self._running = self._running, None
+        (assembly, began, count), self._running = self._running, None
+        self._window.observe(count, now - began, failure)
         if not self._is_wanted(assembly):
             assert assembly.handle is not None
             self._unpin(assembly.handle, None)
         elif failure is None:
-            self._collect(assembly)
+            for _ in range(count):
+                self._collect(assembly)
         if failure is not None:
             victims = [assembly]
             if now - began > HANGING_S:

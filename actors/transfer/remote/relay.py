@@ -29,6 +29,8 @@ from actors.messages import (
     Put,
     Refused,
     RequestStatus,
+    Route,
+    Routed,
     Seal,
     Segment,
     Ship,
@@ -43,7 +45,7 @@ from actors.transfer.remote.sender import Sender, Shipment
 from actors.transfer.remote.store_calls import Outcome
 from supervisor.ipc.messages import Identity
 
-Outgoing = FromStore | Leased | Failed | Segment | Collected | Delivered
+Outgoing = FromStore | Leased | Failed | Routed | Segment | Collected | Delivered
 
 
 class StoreRelay:
@@ -71,6 +73,10 @@ class StoreRelay:
         self.sender = Sender(prefix, quota_bytes, self._tell, self._unpin_sent, put_failed)
         self.receiver = Receiver(self._ask_room, self._tell, self._unpin_received, get_failed)
         self._owners: dict[str, Identity] = {}
+        # By request: the transfer actor that gets its segments, and the one that sends them here.
+        self._sinks: dict[str, Identity] = {}
+        self._sources: dict[str, Identity] = {}
+        self._to_itself: deque[Segment | Collected] = deque()
         self._segments_moved: Counter[str] = Counter()
         # Its own calls on the boxes, which are answered only after the box has done.
         self._numbers = itertools.count()
@@ -98,17 +104,8 @@ class StoreRelay:
                 self._outbox.call(caller, call)
         self._settle()
 
-    def hear(self, message: Ship | Segment | Collected) -> None:
-        if message.id not in self._owners:
-            return  # its lease has expired, and its owner has been told
-        match message:
-            case Ship(id, digests):
-                for digest in digests:
-                    self._ship(id, digest, None)
-            case Segment():
-                self.receiver.add(message)
-            case Collected(name=name):
-                self.sender.collected(name, self._now())
+    def hear(self, sender: Identity, message: Route | Ship | Segment | Collected) -> None:
+        self._hear(sender, message)
         self._settle()
 
     def done(self, side: Sender | Receiver, failure: Outcome) -> None:
@@ -159,9 +156,27 @@ class StoreRelay:
         sent, received = self._outbox.statistics(), self._inbox.statistics()
         return {name: sent[name] + received[name] for name in sent} | {"leases": len(self._owners)}
 
+    def _hear(self, sender: Identity, message: Route | Ship | Segment | Collected) -> None:
+        if message.id not in self._owners:
+            return  # its lease has ended, and its owner knows
+        match message:
+            case Route(id, sink):
+                self._sinks[id] = sink
+                self._reply(sender, Routed(id))
+            case Ship(id, digests):
+                for digest in digests:
+                    self._ship(id, digest, None)
+            case Segment(id):
+                self._sources[id] = sender
+                self.receiver.add(message)
+            case Collected(name=name):
+                self.sender.collected(name, self._now())
+
     def _drop(self, ids: list[str]) -> None:
         for id in ids:
             self._owners.pop(id, None)
+            self._sinks.pop(id, None)
+            self._sources.pop(id, None)
             del self._segments_moved[id]
             self.sender.drop(id, self._now())
             self.receiver.drop(id)
@@ -217,13 +232,23 @@ class StoreRelay:
             self._answers.append(message)
 
     def _settle(self) -> None:
-        while self._answers:
-            answer = self._answers.popleft()
-            self._calls.pop(answer.call)(answer)
+        while self._answers or self._to_itself:
+            if self._answers:
+                answer = self._answers.popleft()
+                self._calls.pop(answer.call)(answer)
+            else:
+                self._hear(self._who, self._to_itself.popleft())
 
     def _tell(self, message: Segment | Collected | Delivered) -> None:
         self._segments_moved[message.id] += 1
-        self._reply(self._owners[message.id], message)
+        if isinstance(message, Delivered):
+            self._reply(self._owners[message.id], message)
+            return
+        peer = (self._sinks if isinstance(message, Segment) else self._sources)[message.id]
+        if peer == self._who:
+            self._to_itself.append(message)
+        else:
+            self._reply(peer, message)
 
     def _fail(self, verb: str, direction: str, id: str, key: str, cause: str) -> None:
         message = f"could not {verb} {key} {direction} {self._store}: {cause}"

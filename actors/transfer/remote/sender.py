@@ -1,4 +1,4 @@
-"""Cuts items into parcels, and keeps those in the outside store within a quota. Pure."""
+"""Cuts items into segments, and keeps those in the outside store within a quota. Pure."""
 
 import itertools
 from collections import deque
@@ -9,16 +9,20 @@ from actors.messages import Handle, Item, Segment
 from actors.transfer.extents import cut
 from actors.transfer.remote.store_calls import (
     HANGING_S,
+    MOST_IN_FLIGHT,
     SEGMENT_EXPIRY_S,
     Delete,
+    Download,
     Outcome,
+    Parallel,
     Upload,
     Verify,
+    Window,
 )
 
 # A little under a power of two, so that a store's own header does not round it up.
 SEGMENT_BYTES = (1 << 20) - 256
-_SWEEP_SEGMENTS = 4
+_SWEEP_SEGMENTS = 2 * MOST_IN_FLIGHT
 SWEEP_RETRY_S = 1.0
 
 
@@ -35,7 +39,7 @@ class Shipment:
 
 class Sender:
     """Items go one after another. So a receiver that has given room to an item is sure to get the
-    rest of it: the quota that its parcels free goes to no other."""
+    rest of it: the quota that its segments free goes to no other."""
 
     def __init__(
         self,
@@ -47,7 +51,7 @@ class Sender:
     ) -> None:
         """`unpin` takes whether the item is damaged, and `fail` an id, a key and a cause."""
         self.stored_bytes = 0
-        self.put_bytes = 0  # in all its life
+        self.put_bytes = 0  # since this actor started
         self._names = (f"{prefix}-{number}" for number in itertools.count())
         self._quota_bytes = quota_bytes
         self._segment_bytes = max(1, min(SEGMENT_BYTES, quota_bytes // 2))
@@ -56,11 +60,12 @@ class Sender:
         # Since when each item that is not yet sent has been waiting, for room or in the queue.
         self._due: dict[tuple[str, str], float] = {}
         self._uncollected: dict[str, Segment] = {}
-        # The length of each parcel that is to be deleted, and when it will have expired anyway.
+        # The length of each segment that is to be deleted, and when it will have expired anyway.
         self._garbage: dict[str, tuple[int, float]] = {}
         self._sweep_at = 0.0
-        # The errand, when it began, and for whom.
-        self._running: tuple[Verify | Upload | Delete, float, Shipment | None] | None = None
+        self._window = Window()
+        # The store call, when it began, and for whom.
+        self._running: tuple[Verify | Parallel | Delete, float, Shipment | None] | None = None
 
     def expect(self, id: str, key: str, now: float) -> None:
         """Comes before `add`, as soon as the item's writer asks for room."""
@@ -79,18 +84,18 @@ class Sender:
         self._halt(id)
 
     def working(self) -> set[str]:
-        """The requests that wait for a call with a deadline, or behind other requests' parcels."""
+        """The requests that wait for a call with a deadline, or behind other requests' segments."""
         queued = {shipment.id for shipment in self._queue}
         if self._running is not None:
             return queued
         return queued - {segment.id for segment in self._uncollected.values()}
 
-    def next(self, now: float) -> Verify | Upload | Delete | None:
-        """Each errand is followed by `done`."""
+    def next(self, now: float) -> Verify | Parallel | Delete | None:
+        """Each store call is followed by `done`."""
         self._forget([name for name, (_, gone_at) in self._garbage.items() if gone_at <= now])
         head = self._queue[0] if self._queue else None
         length = min(self._segment_bytes, head.item.size - head.sent) if head else 0
-        store_call: Verify | Upload | Delete
+        store_call: Verify | Parallel | Delete
         if now >= self._sweep_at and len(self._garbage) >= (_SWEEP_SEGMENTS if head else 1):
             store_call, head = Delete(list(self._garbage)), None
         elif head is None:
@@ -98,9 +103,7 @@ class Sender:
         elif not head.verified:
             store_call = Verify(head.item.key, head.handle.extents, head.item.checksum)
         elif self.stored_bytes + length <= self._quota_bytes:
-            store_call = Upload(next(self._names), cut(head.handle.extents, head.sent, length))
-            self.stored_bytes += length
-            self.put_bytes += length
+            store_call = self._upload(head)
         elif self._garbage:
             store_call = Delete(list(self._garbage))
         else:
@@ -117,15 +120,17 @@ class Sender:
                 self._forget(names)
             case Delete():
                 self._sweep_at = now + SWEEP_RETRY_S
-            case Upload(name, extents):
-                length = sum(length for _, length in extents)
-                if shipment and wanted and failure is None:
-                    segment = Segment(shipment.id, shipment.item, name, shipment.sent, length)
-                    self._uncollected[name] = segment
-                    shipment.sent += length
-                    self._announce(segment)
-                else:  # even a put that failed may have landed
-                    self._garbage[name] = length, now + SEGMENT_EXPIRY_S
+            case Parallel(uploads):
+                self._window.observe(len(uploads), now - began, failure)
+                for upload in uploads:
+                    name, length = upload.name, sum(length for _, length in upload.extents)
+                    if shipment and wanted and failure is None:
+                        segment = Segment(shipment.id, shipment.item, name, shipment.sent, length)
+                        self._uncollected[name] = segment
+                        shipment.sent += length
+                        self._announce(segment)
+                    else:  # even a put that failed may have landed
+                        self._garbage[name] = length, now + SEGMENT_EXPIRY_S
         if shipment is not None:
             shipment.verified = True
             if not wanted or failure is not None or shipment.sent == shipment.item.size:
@@ -140,8 +145,21 @@ class Sender:
                 victims = dict(due for due, since in self._due.items() if since <= latest) | victims
             for id, key in victims.items():
                 self._fail(id, key, failure)
-                # Its parcels stay until its owner has heard, or the reader would blame the store.
+                # Its segments stay until its owner has heard, or the reader would blame the store.
                 self._halt(id)
+
+    def _upload(self, shipment: Shipment) -> Parallel:
+        """Its next segments, as many as the window and the quota allow."""
+        uploads: list[Upload | Download] = []
+        size = shipment.item.size
+        for offset in range(shipment.sent, size, self._segment_bytes)[: self._window.size]:
+            length = min(self._segment_bytes, size - offset)
+            if self.stored_bytes + length > self._quota_bytes:
+                break
+            uploads.append(Upload(next(self._names), cut(shipment.handle.extents, offset, length)))
+            self.stored_bytes += length
+            self.put_bytes += length
+        return Parallel(uploads)
 
     def _halt(self, id: str) -> None:
         self._due = {due: since for due, since in self._due.items() if due[0] != id}

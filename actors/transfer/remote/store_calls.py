@@ -4,8 +4,7 @@ import msgspec
 
 from actors.transfer.extents import Extents
 
-# For one call, which moves one segment at most. The client is asked to keep to the first, and its
-# process is killed at the second.
+# For one call. The client is asked to keep to the first, and its process is killed at the second.
 CLIENT_TIMEOUT_S = 1.5
 DEADLINE_S = 2.0
 # A call that fails after more than this has found the store hanging. Those who wait behind it fail
@@ -13,6 +12,7 @@ DEADLINE_S = 2.0
 HANGING_S = 0.5
 # Only a backstop, for the segments of a transfer actor that has died.
 SEGMENT_EXPIRY_S = 120
+MOST_IN_FLIGHT = 8
 
 
 class _StoreCall(msgspec.Struct, frozen=True, tag=True):
@@ -40,11 +40,17 @@ class Download(_StoreCall, frozen=True):
     extents: Extents
 
 
+class Parallel(_StoreCall, frozen=True):
+    """Moves several segments at once, and fails if any of them does."""
+
+    calls: list[Upload | Download]
+
+
 class Delete(_StoreCall, frozen=True):
     names: list[str]
 
 
-StoreCall = Connect | Verify | Upload | Download | Delete
+StoreCall = Connect | Verify | Upload | Download | Parallel | Delete
 # Why it failed, if it did.
 Outcome = str | None
 
@@ -53,3 +59,18 @@ class Report(msgspec.Struct, frozen=True, array_like=True):
     failure: Outcome = None
     # The process is of no more use.
     spent: bool = False
+
+
+class Window:
+    """How many segments one call takes. On a slow link it is one, so that no deadline is missed."""
+
+    def __init__(self) -> None:
+        self.size = 1
+
+    def observe(self, segments: int, seconds: float, failure: Outcome) -> None:
+        if failure is not None or seconds > HANGING_S:
+            self.size = 1
+        elif seconds > HANGING_S / 2:
+            self.size = max(segments // 2, 1)
+        elif segments == self.size and seconds < HANGING_S / 4:
+            self.size = min(2 * segments, MOST_IN_FLIGHT)

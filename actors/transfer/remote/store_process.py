@@ -5,16 +5,19 @@ It answers each StoreCall with a Report.
 
 import importlib
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, partial
 
 from actors.transfer.arena import Arena, content_checksum
 from actors.transfer.remote.backends.base import Backend, StoreFault
 from actors.transfer.remote.store_calls import (
     CLIENT_TIMEOUT_S,
+    MOST_IN_FLIGHT,
     Connect,
     Delete,
     Download,
     Outcome,
+    Parallel,
     Report,
     StoreCall,
     Upload,
@@ -22,6 +25,8 @@ from actors.transfer.remote.store_calls import (
 )
 from conf.schema import TransferConf
 from supervisor.process.auxiliary_main import Owner
+
+_threads = ThreadPoolExecutor(MOST_IN_FLIGHT)
 
 
 def serve(actor: Owner) -> None:
@@ -66,6 +71,11 @@ def run_store_call(store_call: StoreCall, arena: Arena, store: Callable[[], Back
             if len(data) != (length := sum(length for _, length in extents)):
                 return f"the key {name} holds {len(data)} bytes, and {length} were put"
             arena.fill(extents, memoryview(data))
+        case Parallel(calls):
+            store()  # so that the threads share one client
+            running = [_threads.submit(run_store_call, call, arena, store) for call in calls]
+            wait(running)  # none may touch the arena after the report
+            return next(filter(None, [each.result() for each in running]), None)
         case Delete(names):
             store().delete(names)
     return None

@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from actors.planning.devices import MB
 from actors.planning.hand_over import HandOver
-from conf.schema import Conf, DecodeConf, PrefillConf
+from conf.schema import Conf, DecodeConf, ModelConf, PrefillConf
 from npu.config.spec import read_spec
 from tests.published import write_config
 
@@ -22,5 +22,5 @@ from tests.published import write_config
 def test_chunks_and_room_follow_the_model_and_the_ranks(tmp_path, name, sizes, room_mb, expected):
     model = replace(read_spec(write_config(tmp_path, name)), device="npu")
     prefill = PrefillConf(replicas=min(sizes[0], 1), tensor_parallel=sizes[0] or 1)
-    conf = Conf(prefill=prefill, decode=DecodeConf(tensor_parallel=sizes[1]))
+    conf = Conf(ModelConf("m"), prefill=prefill, decode=DecodeConf(tensor_parallel=sizes[1]))
     assert HandOver.of(conf, model, room_mb and room_mb * MB) == expected

@@ -19,6 +19,7 @@ class Backend(Protocol):
     """Every method may raise StoreFault, and should within `timeout_s`.
 
     They block, and may hold the GIL or overrun, so they are called only in an auxiliary process.
+    Several of its threads may put or get at once.
     """
 
     def __init__(self, conf: TransferConf, timeout_s: float) -> None:

@@ -11,7 +11,18 @@ from actors.api.generation.tensor_route import TensorRoute
 from actors.api.lifecycle.attempt import Replica, Rerouted, new_attempt
 from actors.api.lifecycle.request_state import RequestState
 from actors.api.routing.router import Router
-from actors.messages import Abort, Delivered, Embed, Embedded, Failed, Lease, Leased, Ship
+from actors.messages import (
+    Abort,
+    Delivered,
+    Embed,
+    Embedded,
+    Failed,
+    Lease,
+    Leased,
+    Route,
+    Routed,
+    Ship,
+)
 from conf.schema import RouterConf
 from supervisor.ipc.messages import Down, Identity
 from supervisor.runtime.clock import AwakeClock
@@ -51,8 +62,11 @@ class Tree:
                     self.state.attempt.deliver(replica, Leased(id, list(embeddings)))
                 case Embed(id):
                     self.state.attempt.deliver(replica, Embedded(id))
+                case Route(id, sink):
+                    self.sink = self.replicas[sink.name]
+                    self.state.attempt.deliver(replica, Routed(id))
                 case Ship(id):
-                    self.state.attempt.deliver(self.state.attempt.route[1], Delivered(id))
+                    self.state.attempt.deliver(self.sink, Delivered(id))
 
         async def send(message):
             post(message)
@@ -83,9 +97,11 @@ async def test_three_stages_on_three_hosts_each_use_the_transfer_actor_beside_th
             ("transfer@a", Lease, False),
             ("encoder@a", Embed, False),
             ("transfer@b", Lease, True),
+            ("transfer@a", Route, False),
             ("transfer@a", Ship, False),
             ("transfer@b", Lease, False),
             ("transfer@c", Lease, True),
+            ("transfer@b", Route, False),
         ]
         tree.tensor_route.release()
         assert not any(replica.attempts for replica in tree.replicas.values())

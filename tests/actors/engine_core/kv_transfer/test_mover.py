@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from actors.planning.hand_over import HandOver
 from actors.transfer.client import StoreError
-from conf.schema import Conf, DecodeConf, PrefillConf
+from conf.schema import Conf, DecodeConf, ModelConf, PrefillConf
 from npu.config.spec import read_spec
 from supervisor.ipc.messages import Down
 from tests.actors.engine_core.kv_transfer.in_memory import TICK_S, TRANSFER, World
@@ -28,7 +28,9 @@ def small(monkeypatch):
 def real_size(monkeypatch, tmp_path):
     """The 72B on four cards and four more, with the plan's sizes and a busy decode."""
     model = replace(read_spec(write_config(tmp_path, "qwen2.5-vl-72b-tp4")), device="npu")
-    conf = Conf(prefill=PrefillConf(tensor_parallel=4), decode=DecodeConf(tensor_parallel=4))
+    conf = Conf(
+        ModelConf("m"), prefill=PrefillConf(tensor_parallel=4), decode=DecodeConf(tensor_parallel=4)
+    )
     kv_bytes, chunk, staged = HandOver.of(conf, model, None)
     sizes = kv_bytes // model.kv_bytes_per_token, chunk, staged * chunk
     byte_s = model.kv_head_bytes() / COPY_BYTES_PER_S

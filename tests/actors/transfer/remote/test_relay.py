@@ -1,4 +1,4 @@
-"""Transfer actors, the API that relays between them, workers and a store, all as plain values."""
+"""Transfer actors, the API, workers and a store, all as plain values."""
 
 import itertools
 from collections import deque
@@ -16,6 +16,8 @@ from actors.messages import (
     Lease,
     Leased,
     Put,
+    Route,
+    Routed,
     Seal,
     Segment,
     Ship,
@@ -25,7 +27,13 @@ from actors.messages import (
 from actors.transfer.arena import Arena
 from actors.transfer.copies import copy_in, copy_out
 from actors.transfer.remote.relay import StoreRelay
-from actors.transfer.remote.store_calls import SEGMENT_EXPIRY_S, Delete, Upload, Verify
+from actors.transfer.remote.store_calls import (
+    MOST_IN_FLIGHT,
+    SEGMENT_EXPIRY_S,
+    Delete,
+    Parallel,
+    Verify,
+)
 from actors.transfer.remote.store_process import run_store_call
 from conf.schema import TransferConf
 from supervisor.ipc.messages import Identity
@@ -57,9 +65,11 @@ class World:
     def __init__(self, hosts=2):
         self.now = 0.0
         self.store = DictStore()
+        self.names = {}
         self.hosts = [self._host(index, hosts) for index in range(hosts)]
         self.arenas = {host: Memory() for host in self.hosts}
         self.mail = {host: deque() for host in self.hosts}
+        self.recipients = {}
         self.store_calls, self.damaged = {}, set()
         self.replies, self.words, self.ways, self.failures = {}, {}, {}, {}
         self._numbers = itertools.count()
@@ -70,18 +80,21 @@ class World:
                 self.replies[message.call] = message
             else:
                 self.mail[host].append(message)
+                self.recipients[id(message)] = to
 
         who, args = Identity(f"transfer-{index}", 0), TransferArgs(2 * ROOM, 2 * ROOM, CONF, peers)
         host = StoreRelay(who, args, who.name, reply, lambda: self.now)
+        self.names[host] = who
         return host
 
     def relay(self, host):
         message = self.mail[host].popleft()
-        if message.id not in self.ways:
-            return
-        source, sink = self.ways[message.id]
+        to = self.recipients.pop(id(message))
         if isinstance(message, Segment | Collected):
-            (sink if isinstance(message, Segment) else source).hear(message)
+            [peer] = [each for each in self.hosts if self.names[each] == to]  # never the API
+            peer.hear(self.names[host], message)
+        elif message.id not in self.ways:
+            pass
         elif isinstance(message, Failed):
             self.failures[message.id] = message.message
             self.end(message.id)
@@ -133,6 +146,10 @@ class World:
         leased = yield from self.word(id, Leased)
         return leased.missing if leased else []
 
+    def route(self, id, source, sink):
+        source.hear(API, Route(id, self.names[sink]))
+        yield from self.word(id, Routed)
+
     def call(self, host, kind, *fields):
         host.call(WORKER, kind(number := next(self._numbers), *fields))
         while number not in self.replies:
@@ -157,7 +174,8 @@ class World:
         if (yield from self.lease(source, id, {key: len(data)})):
             yield from self.put(source, key, data)
         if (yield from self.lease(sink, id, {key: len(data)}, inbound=True)):
-            source.hear(Ship(id, [key]))
+            yield from self.route(id, source, sink)
+            source.hear(API, Ship(id, [key]))
             yield from self.word(id, Delivered)
         yield from self.get(sink, key, id, got)
         self.end(id)
@@ -174,6 +192,7 @@ class World:
         self.begin(id, source, sink)
         yield from self.lease(source, id, {})
         yield from self.lease(sink, id, {}, inbound=True)
+        yield from self.route(id, source, sink)
         for _ in itertools.zip_longest(write(), read() if reads else itertools.count()):
             yield
         self.end(id)
@@ -300,7 +319,7 @@ def queue_up(world, *ids):
     """Each request writes a chunk, which then waits to be sent."""
     for id in ids:
         request = world.kv(id, *world.hosts, {f"kv/{id}": b"kv"}, {})
-        for _ in range(5):
+        for _ in range(6):
             next(request)
             for host in world.hosts:
                 while world.mail[host]:
@@ -312,7 +331,7 @@ def test_a_hanging_store_also_fails_those_who_waited_and_a_refusal_does_not(worl
     host = world.hosts[0]
     queue_up(world, "1", "2")
     world.now += 1
-    assert isinstance(host.sender.next(world.now), Upload)
+    assert isinstance(host.sender.next(world.now), Parallel)
     world.now += seconds
     queue_up(world, "3")
     host.done(host.sender, "no")
@@ -344,7 +363,7 @@ def test_a_sweep_that_hung_does_not_fail_a_request_that_has_only_just_come(world
 def test_what_cannot_be_deleted_counts_until_it_has_expired_and_is_not_retried_in_a_spin(world):
     sender = (host := world.hosts[0]).sender
     queue_up(world, "1")
-    for kind in (Upload, Delete):
+    for kind in (Parallel, Delete):
         assert isinstance(sender.next(world.now), kind)
         host.done(sender, "connection refused")
     assert (sender.next(world.now), sender.stored_bytes) == (None, 2)
@@ -361,3 +380,21 @@ def test_room_that_a_download_is_writing_to_is_kept_until_it_ends(world):
     assert b.statistics()["leased_bytes"] == 2
     world.work(b, b.receiver)
     assert b.statistics()["leased_bytes"] == 0
+
+
+@pytest.mark.parametrize(("round_trip_s", "most"), [(0.01, MOST_IN_FLIGHT), (0.6, 1)])
+def test_several_segments_are_in_flight_unless_the_store_is_slow(monkeypatch, round_trip_s, most):
+    monkeypatch.setattr("actors.transfer.remote.sender.SEGMENT_BYTES", 1)
+    world, got, data = World(), {}, bytes(range(ROOM))
+    request, widest = world.kv("1", *world.hosts, {"kv/0": data, "kv/1": data}, got), {}
+    while next(request, True) is None:
+        for host, side in world.sides():
+            if world.work(host, side):
+                if isinstance(call := world.store_calls[side], Parallel):
+                    widest[type(side)] = max(widest.get(type(side), 0), len(call.calls))
+                world.now += round_trip_s
+                world.work(host, side)
+            while world.mail[host]:
+                world.relay(host)
+    assert list(widest.values()) == [most, most]
+    assert list(got.values()) == [data, data]
