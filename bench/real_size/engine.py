@@ -1,6 +1,7 @@
 """The real engine actors, with a runner that loads no weights and records each step."""
 
 import os
+import sys
 import time
 from collections import deque
 from functools import partial
@@ -92,6 +93,8 @@ def _use_stand_ins(args: EngineArgs) -> None:
         "npu.runner.language.Checkpoint": _NoWeights,
         "npu.distributed.group.open_process_group": Collectives,
         "npu.backends.opening.self_test": lambda *_: (),
+        # It goes by real time, in which the stand-in's own slowness would shrink every step.
+        "actors.engine_core.step_size.StepSize.tokens": lambda *_, **__: sys.maxsize,
         "npu.runner.kv_cache.KVCache.check_round_trip": lambda _: None,
     }
     for name, stand_in in stand_ins.items():

@@ -86,7 +86,7 @@ class TensorRoute:
         await self._lease(source, {})
         if not self.args.uses_store:
             return source.who, source.who
-        sink = await self._store_beside(decode)
+        sink = await self._sink_for(source, decode)
         await self._lease(sink, {}, inbound=True)
         await self._route(source, sink)
         return source.who, sink.who
@@ -99,7 +99,7 @@ class TensorRoute:
     async def _bring_embeddings(self, origin: Replica, engine: Replica) -> Replica:
         if not self.args.uses_store:
             return origin
-        attempt, sink = self.attempt, await self._store_beside(engine)
+        attempt, sink = self.attempt, await self._sink_for(origin, engine)
         if missing := await self._lease(sink, self._sizes, inbound=True):
             await self._route(origin, sink)
             origin.link.post(Ship(attempt.id, missing))
@@ -113,6 +113,10 @@ class TensorRoute:
         source.link.post(Route(self.attempt.id, sink.who))
         self.attempt.wait_on(source, "a route through the store")
         await expect(self.attempt, Routed, self.prompt)
+
+    async def _sink_for(self, source: Replica, worker: Replica) -> Replica:
+        """Never the source's successor in a planned restart: the two cannot reach each other."""
+        return source if source.host == worker.host else await self._store_beside(worker)
 
     async def _store_beside(self, worker: Replica) -> Replica:
         return await self.router.least_loaded("transfer", self.attempt.request, worker.host)

@@ -107,6 +107,17 @@ async def test_three_stages_on_three_hosts_each_use_the_transfer_actor_beside_th
         assert not any(replica.attempts for replica in tree.replicas.values())
 
 
+async def test_a_request_stays_with_its_hosts_transfer_actor_when_a_successor_comes():
+    tree = Tree("transfer@a", "encoder@a", "prefill@a", "decode@a")
+    async with tree.attempt():
+        await tree.tensor_route.embed(IMAGES)
+        old = tree.replicas["transfer@a"]
+        tree.router.add(Replica(Identity("transfer@a", 1), "transfer", None, "a"))
+        tree.router.retire(old.who)
+        engines = tree.replicas["prefill@a"], tree.replicas["decode@a"]
+        assert await tree.tensor_route.open_route(*engines) == (old.who, old.who)
+
+
 async def test_a_host_whose_transfer_actor_is_down_gets_no_work_while_another_can_take_it():
     tree = Tree("decode@a", "decode@b", "transfer@b")
     assert [each.host for each in tree.router.candidates("decode")] == ["b"]
