@@ -98,7 +98,10 @@ class Delivery:
             return http
         finally:
             self._unwatch()
-            if task.cancel() is False and not task.cancelled():
+            if task.cancel():
+                # The choices use the request's memory and its siblings, which end on return.
+                await asyncio.wait([task])
+            if not task.cancelled():
                 task.exception()  # raised or written above, unless the client has left
 
     async def _write_chunks(self, http: web.StreamResponse, *, last: bool) -> None:
