@@ -94,7 +94,7 @@ async def test_downloads_count(server, within_budget, length):
         body = json.dumps({"messages": [{"role": "user", "content": [part]}]}).encode()
         ends, _ = await within_budget(flood.post_all(server, "/v1/chat/completions", [body] * 12))
     assert ends.keys() <= {400, 429}
-    assert ends[400] >= 4 or length is None  # which fit, and are found to be no images
+    assert ends[400] >= (4 if length else 3)  # which fit, and are found to be no images
 
 
 def test_an_answer_in_batches_is_the_same_json_whole_and_streamed(server):

@@ -200,7 +200,7 @@ class Routes:
         """Puts a request under the queue's bounds and deadlines, and under the memory budget."""
         with (
             self._admission.admit(request_id(request), tenant_of(request)) as state,
-            closing(MemoryAccount(self._budget)) as state.memory,
+            closing(MemoryAccount(self._budget, state.tenant)) as state.memory,
         ):
             answered = False
             try:

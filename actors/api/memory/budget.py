@@ -6,7 +6,7 @@ small ones, and what waits in the queue leaves room to decode the next body.
 
 import asyncio
 from bisect import insort
-from collections.abc import Callable
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -17,10 +17,14 @@ MB = 2**20
 # How long a request waits for memory, in all, before it gets 429.
 WAIT_S = 2.0
 SMALL_BYTES = MB
+# An API key that found no room has a claim to its share for this long, which outlasts its retries.
+CLAIM_S = 30.0
 
 # The ceilings, as parts of the budget.
 _LARGE, _LARGE_DECODING, _SMALL, _SMALL_DECODING = 3 / 4, 7 / 8, 15 / 16, 1.0
 _ANSWERS = 7 / 8
+# For an API key that has more than its share, while another needs room.
+_OVER_SHARE = 1 / 2
 # Answers may always hold this part, so that no flood of other requests ends them.
 _ANSWERS_OWN = 1 / 16
 # The connection of a waiting upload buffers up to 256 KB, which is a sixteenth of this.
@@ -29,9 +33,10 @@ _BYTES_PER_WAITER = 4 * MB
 
 @dataclass(eq=False)
 class _Waiter:
+    account: "MemoryAccount"
+    size: int
     # It fits once the budget's use has fallen to this.
     most_used: int
-    grant: Callable[[], None]
     granted: asyncio.Future[None]
 
 
@@ -44,6 +49,11 @@ class MemoryBudget:
         self._unsent = 0
         # The easiest to satisfy is last.
         self._waiters: list[_Waiter] = []
+        # By API key: the bytes that it holds, and when it last found no room.
+        self._held = Counter[str]()
+        self._short_at: dict[str, float] = {}
+        # Those that were refused at once, and are about to return their bytes.
+        self._yielding: set[MemoryAccount] = set()
 
     @property
     def contended(self) -> bool:
@@ -66,14 +76,38 @@ class MemoryBudget:
     def setting(self) -> str:
         return f"api.max_memory_mb is {self.limit / MB:g}"
 
-    async def _wait(self, most_used: int, grant: Callable[[], None], wait_s: float) -> bool:
-        """Calls `grant` as soon as the use is at most `most_used`. False if that takes too long."""
+    def _is_over_share(self, account: "MemoryAccount") -> bool:
+        """Whether its key's other requests hold an equal share, and a key with less needs room."""
+        since = self._clock.now() - CLAIM_S
+        keys = {key for key, at in self._short_at.items() if at > since} | {account.tenant}
+        share = self.limit * _LARGE / len(keys)
+        has_share = self._held[account.tenant] - account.held >= share
+        return has_share and any(self._held[key] < share for key in keys)
+
+    def _must_yield(self, account: "MemoryAccount", most_used: int) -> bool:
+        """Whether it and a waiter each hold memory that the other needs.
+
+        Bodies of unknown length grow a part at a time. If they all waited, they would all fail.
+        """
+        others = (each.account for each in self._waiters if each.account is not account)
+        return (
+            account.held > SMALL_BYTES
+            and any(each.held > SMALL_BYTES for each in others)
+            and self.used - sum(each.held for each in self._yielding) > most_used
+        )
+
+    async def _wait(
+        self, account: "MemoryAccount", size: int, most_used: int, wait_s: float
+    ) -> bool:
+        """Adds `size` to `account` once the use is at most `most_used`. False if it is refused."""
         if self.used <= most_used:
-            grant()
+            account.add(size)
             return True
-        if wait_s <= 0:
+        self._short_at[account.tenant] = self._clock.now()
+        if wait_s <= 0 or self._must_yield(account, most_used):
+            self._yielding.add(account)
             return False
-        waiter = _Waiter(most_used, grant, asyncio.Future())
+        waiter = _Waiter(account, size, most_used, asyncio.Future())
         insort(self._waiters, waiter, key=lambda each: each.most_used)
         try:
             with suppress(TimeoutError):
@@ -84,19 +118,21 @@ class MemoryBudget:
                 self._waiters.remove(waiter)
         return waiter.granted.done()
 
-    def _change(self, size: int) -> None:
+    def _change(self, tenant: str, size: int) -> None:
         self.used += size
+        self._held[tenant] += size
         while size < 0 and self._waiters and self.used <= self._waiters[-1].most_used:
             waiter = self._waiters.pop()
-            waiter.grant()
+            waiter.account.add(waiter.size)
             waiter.granted.set_result(None)
 
 
 class MemoryAccount:
     """What one HTTP request holds of the budget. `close` returns all of it."""
 
-    def __init__(self, budget: MemoryBudget) -> None:
+    def __init__(self, budget: MemoryBudget, tenant: str = "") -> None:
         self.budget = budget
+        self.tenant = tenant
         self.held = 0
         # The part of `held` that is answer.
         self._unsent = 0
@@ -107,11 +143,12 @@ class MemoryAccount:
         self.sent(self._unsent)
         self.add(-self.held)
         self.budget._accounts -= 1
+        self.budget._yielding.discard(self)
 
     def add(self, size: int) -> None:
         """Counts bytes that exist already. A negative size returns them."""
         self.held += size
-        self.budget._change(size)
+        self.budget._change(self.tenant, size)
 
     async def take(self, size: int, what: str, *, spare: int = 0) -> None:
         """Waits until `size` more bytes fit, with `spare` bytes free to decode them.
@@ -123,9 +160,11 @@ class MemoryAccount:
         most_used = int(min(budget.limit * kept, budget.limit * decoding - spare)) - size
         if most_used < self.held:
             raise budget.too_large(self.held + size + spare, what)
+        if budget.used + size > budget.limit * _OVER_SHARE and budget._is_over_share(self):
+            raise budget.refusal(f"{what} within this API key's share")
         may_wait = is_small or len(budget._waiters) < budget.limit // _BYTES_PER_WAITER
         since, left_s = budget._clock.now(), self._wait_left_s
-        if not await budget._wait(most_used, lambda: self.add(size), left_s if may_wait else 0):
+        if not await budget._wait(self, size, most_used, left_s if may_wait else 0):
             raise budget.refusal(what)
         self._wait_left_s = left_s - (budget._clock.now() - since)
 
@@ -147,7 +186,7 @@ class MemoryAccount:
         size = max(least, min(most, int(budget.limit * _LARGE) - owner.held))
         ceiling = _SMALL_DECODING if owner.held <= SMALL_BYTES else _LARGE_DECODING
         most_used = int(budget.limit * ceiling) - size
-        if not await budget._wait(most_used, lambda: self.add(size), WAIT_S):
+        if not await budget._wait(self, size, most_used, WAIT_S):
             raise budget.refusal(what)
 
     def generated(self, size: int) -> None:

@@ -29,7 +29,7 @@ class DecodingPool:
             await self._turns.acquire()
             held.callback(self._turns.release)
             footprint = await measure_body(body, max_tokens)
-            working = held.enter_context(closing(MemoryAccount(account.budget)))
+            working = held.enter_context(closing(MemoryAccount(account.budget, account.tenant)))
             await working.take_for_decoding(footprint.copies, footprint.working, account)
             result = asyncio.get_running_loop().run_in_executor(self.threads, work, body)
             # A thread cannot be cancelled, so it keeps its memory even if its client leaves.

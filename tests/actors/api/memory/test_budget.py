@@ -4,7 +4,7 @@ import random
 import pytest
 
 from actors.api.errors import ApiError
-from actors.api.memory.budget import MB, WAIT_S, MemoryAccount, MemoryBudget
+from actors.api.memory.budget import CLAIM_S, MB, WAIT_S, MemoryAccount, MemoryBudget
 from tests.stepped_clock import SteppedClock
 
 
@@ -18,8 +18,8 @@ def budget(clock):
     return MemoryBudget(512 * MB, clock)
 
 
-async def taking(budget, clock, size, **options):
-    account = MemoryAccount(budget)
+async def taking(budget, clock, size, tenant="", **options):
+    account = MemoryAccount(budget, tenant)
     task = asyncio.create_task(account.take(size, "a body", **options))
     await clock.advance(0)
     return account, task
@@ -74,6 +74,57 @@ async def test_beyond_a_number_of_waiters_the_refusal_is_immediate(budget, clock
     assert sum(not task.done() for task in tasks) == 128
     await clock.advance(WAIT_S)
     assert {task.exception().status for task in tasks} == {429}
+
+
+async def test_of_downloads_that_grow_together_as_many_finish_as_fit(budget, clock):
+    await taking(budget, clock, 10 * MB)
+
+    async def download(account):
+        try:
+            for _ in range(60):
+                await account.take(MB, "a download")
+                await asyncio.sleep(0)
+        except ApiError:
+            for _ in range(3):  # an error takes some turns of the loop to reach the route
+                await asyncio.sleep(0)
+            account.close()
+
+    accounts = [MemoryAccount(budget) for _ in range(12)]
+    tasks = [asyncio.create_task(download(each)) for each in accounts]
+    for _ in range(100):
+        await clock.advance(0)
+    assert all(task.done() for task in tasks)
+    assert sorted(each.held for each in accounts) == [0] * 6 + [60 * MB] * 6
+
+
+async def test_a_key_that_fills_the_budget_makes_room_for_another_and_then_has_it_back(
+    budget, clock
+):
+    async def refill():
+        """The greedy key sends a new request for each that has ended."""
+        while (taken := await taking(budget, clock, MB, "greedy"))[1].done():
+            if taken[1].exception():
+                return
+            held.append(taken[0])
+        taken[1].cancel()
+
+    held = []
+    await refill()
+    assert len(held) == 480
+    _, first_try = await taking(budget, clock, 5 * MB, "modest")
+    await clock.advance(WAIT_S)
+    assert first_try.exception().status == 429
+
+    for _ in range(300):
+        held.pop().close()
+        await refill()
+    modest, retry = await taking(budget, clock, 5 * MB, "modest")
+    assert (len(held), retry.result()) == (256, None)
+
+    modest.close()
+    await clock.advance(CLAIM_S)
+    await refill()
+    assert len(held) == 480
 
 
 async def test_the_answer_that_fills_the_budget_ends_and_a_modest_one_goes_on(budget):
