@@ -11,6 +11,7 @@ from actors.api.inputs.tenancy import scoped_digest
 from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted, new_attempt
 from actors.api.lifecycle.prefix_key import PrefixKey
 from actors.api.lifecycle.request_state import RequestState
+from actors.api.routing.fair_queue import FairQueue
 from actors.api.routing.router import Router
 from actors.args import ApiArgs
 from actors.messages import (
@@ -38,6 +39,7 @@ class Pipeline:
         self._router = router
         self._quarantine = quarantine
         self._encodings: Encodings = {}
+        self._fair_queue = FairQueue()
 
     async def run(self, state: RequestState, answer: ChoiceOutput) -> None:
         """Completes `answer`, or raises ApiError. Either way, or if cancelled, it holds nothing."""
@@ -103,11 +105,14 @@ class Pipeline:
             tenant=state.tenant,
             cache_scope=prompt.cache_scope,
             priority=query.priority,
-            parent=state.siblings[0].arrival if state.siblings else None,
+            parent=state.siblings[0].arrival,
         )
-        tensor_route = TensorRoute(self._args, self._router, self._encodings, attempt, prompt)
-        if images:
-            await tensor_route.embed(images)
+        with self._fair_queue.place(state, prompt.image_tokens) as order:
+            tensor_route = TensorRoute(
+                self._args, self._router, self._encodings, attempt, prompt, order
+            )
+            if images:
+                await tensor_route.embed(images)
 
         prefix_key = PrefixKey()
         if self._router.policy.follows_prefix_keys:

@@ -30,6 +30,8 @@ class TensorRoute:
     encodings: Encodings
     attempt: Attempt
     prompt: Prompt
+    # Its number in the fair queue, which encoders and the store take for its arrival.
+    order: int
     # The bytes of each image's embeddings, and the transfer actor at which they were written.
     _sizes: dict[str, int] = field(default_factory=dict)
     _origin: Replica | None = None
@@ -46,14 +48,14 @@ class TensorRoute:
         attempt.unclaim()
         attempt.has_data_in_store = len(missing) < len(self._sizes)
         indices = {image.digest: index for index, image in enumerate(images)}
-        files, arrival = prompt.image_files, attempt.request.arrival
+        files = prompt.image_files
         try:
             for digest in missing:
                 encoder, index = await self._encoder_for(digest, store), indices[digest]
                 layout = images[index].layout
                 work = Embed(
                     attempt.id,
-                    arrival,
+                    self.order,
                     store.who,
                     index,
                     digest,
@@ -147,6 +149,6 @@ class TensorRoute:
         if (store, inbound) in self._leases:
             return []
         self._leases.add((store, inbound))
-        lease = Lease(self.attempt.id, self.attempt.request.arrival, embeddings, inbound)
+        lease = Lease(self.attempt.id, self.order, embeddings, inbound)
         await self.attempt.give(store, lease, "room in the store")
         return (await expect(self.attempt, Leased, self.prompt)).missing

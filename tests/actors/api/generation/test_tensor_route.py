@@ -50,7 +50,7 @@ class Tree:
     async def attempt(self):
         prompt = SimpleNamespace(image_files=[None])
         async with new_attempt(self.state) as attempt:
-            self.tensor_route = TensorRoute(self.args, self.router, {}, attempt, prompt)
+            self.tensor_route = TensorRoute(self.args, self.router, {}, attempt, prompt, 0)
             yield attempt
 
     def _replica(self, name):
