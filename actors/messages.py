@@ -181,6 +181,8 @@ class StatusReport(Message, frozen=True):
     # Rounds of work finished, and whether one is running.
     steps: int = 0
     busy: bool = False
+    # The progress of its worker threads, which also moves within a round.
+    ticks: int = 0
 
 
 # Between the API and an encoder.

@@ -112,7 +112,8 @@ class Encoder(Actor):
             case Abort(id):
                 self._drop(lambda request, _: request == id)
             case Audit():
-                link.post(StatusReport(self._statuses(), self._counters["steps"], self._is_busy))
+                steps, ticks = self._counters["steps"], self._worker.ticks + self._preparer.ticks
+                link.post(StatusReport(self._statuses(), steps, self._is_busy, ticks))
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)

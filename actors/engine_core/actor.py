@@ -146,7 +146,8 @@ class EngineCore(Actor):
 
     def _status_report(self) -> StatusReport:
         statuses = [request.request_status() for request in self._requests.values()]
-        return StatusReport(statuses, self._executor.steps, self._model_worker.worker.busy)
+        worker = self._model_worker.worker
+        return StatusReport(statuses, self._executor.steps, worker.busy, worker.ticks)
 
     # What happens to a request before it decodes.
 

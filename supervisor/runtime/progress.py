@@ -46,6 +46,10 @@ class ProgressSlot:
         self._memory = memory
         self._words = memory.cast("Q")
 
+    @property
+    def ticks(self) -> int:
+        return self._words[_TICKS]
+
     def tick(self, where: str) -> None:
         _write_text(self._memory, _WHERE, where.encode())
         self._words[_TICKS] += 1

@@ -34,6 +34,11 @@ class WorkThread:
         self._thread = ThreadPoolExecutor(1, thread_name_prefix=name)
         self.busy = False
 
+    @property
+    def ticks(self) -> int:
+        """The progress that the supervisor sees."""
+        return self._slot.ticks
+
     async def run(self, job: Callable[[], T], phase: Phase | None = None, subject: str = "") -> T:
         """If cancelled, a job that has begun runs to its end, still ahead of all later ones.
 

@@ -25,7 +25,7 @@ _SHORTEST_SILENCE_S = 2.0
 
 @dataclass
 class _Progress:
-    mark: object = None
+    ticks: int | None = None
     still_s: float = 0.0
 
 
@@ -54,10 +54,9 @@ class SupervisorWatch:
 
     def heard_status(self, replica: Replica, report: StatusReport) -> None:
         """An idle replica that answers is well. If it forgets a request, the audit finds that."""
-        mark = report.steps, [each.progress for each in report.statuses if each.working]
         progress = self._progress.get(replica)
-        if progress is None or not report.busy or mark != progress.mark:
-            self._progress[replica] = _Progress(mark)
+        if progress is None or not report.busy or report.ticks != progress.ticks:
+            self._progress[replica] = _Progress(report.ticks)
 
     def round(self, replicas: Collection[Replica], elapsed_s: float) -> None:
         self._progress = {
