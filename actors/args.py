@@ -1,5 +1,7 @@
 """What each actor is started with. The supervisor builds these without importing the actors."""
 
+from typing import Any
+
 import msgspec
 
 from conf.schema import ApiConf, EngineConf, RouterConf, SupervisorConf, TransferConf
@@ -19,6 +21,7 @@ class ApiArgs(msgspec.Struct, frozen=True):
     prefill_capacity: int
     decode_capacity: int
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     # Whether tensors cross an outside store, and not shared memory alone.
     uses_store: bool = False
 

@@ -111,6 +111,7 @@ def build_tree(
             prefill_capacity=sizes.kv_blocks.get("prefill", 0) * model.block_size,
             decode_capacity=sizes.kv_blocks["decode"] * model.block_size,
             chat_template=conf.model.chat_template,
+            chat_template_kwargs=conf.model.chat_template_kwargs,
             uses_store=conf.transfer.backend != "shm",
         ),
         kind="api",

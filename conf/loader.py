@@ -26,6 +26,12 @@ log = logging.getLogger(__name__)
 
 _PACKAGE = Path(__file__).parent
 _PROCESSOR = "model.processor"
+_FREE_TABLES = (
+    _PROCESSOR,
+    "model.config_overrides",
+    "model.sampling",
+    "model.chat_template_kwargs",
+)
 _ENVS = ("encoder.env", "prefill.env", "decode.env")
 # Of several variables, the first that is set wins.
 _KEY_VARIABLES = {
@@ -184,7 +190,7 @@ def _parse_override(override: str) -> list[tuple[str, Any]]:
     except UnicodeEncodeError:
         raise ConfError(f"--set {secret or override!r} is not valid UTF-8") from None
     value = _toml_or_string(text)
-    if key.startswith(f"{_PROCESSOR}."):
+    if key.startswith(tuple(f"{table}." for table in _FREE_TABLES)):
         return [(key, value)]
     if key.rpartition(".")[0] in _ENVS:
         return [(key, value if isinstance(value, str) else text)]
@@ -260,7 +266,7 @@ def _check_value(key: str, value: Any) -> None:
         raise ConfError(
             f"{key} must be {KEYS[key].expected()}, not {reprlib.repr(value)}{hint}"
         ) from None
-    if key == _PROCESSOR:
+    if key in _FREE_TABLES:
         _check_option(key, value)
     elif key in _ITEM_CHECKS:
         try:
@@ -301,7 +307,7 @@ _ITEM_CHECKS: dict[str, Callable[[str], object]] = {
 
 
 def _check_option(key: str, value: Any) -> None:
-    """The processor's table is free, but it must reach the actors unchanged."""
+    """Such a table may hold any names, but it must reach the actors unchanged."""
     match value:
         case dict():
             for name, item in value.items():

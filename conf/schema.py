@@ -33,9 +33,13 @@ class ModelConf(Table, frozen=True):
     quantization: Literal["int8"] | None = None
     kernels: Literal["auto", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "reference"] = "auto"
     on_self_test_failure: Literal["fall_back", "refuse"] = "fall_back"
-    max_len: Annotated[int, Meta(ge=2, le=_LARGEST)] | None = None
+    max_len: Annotated[int, Meta(ge=2, le=_LARGEST)] | Literal["auto"] | None = None
     chat_template: Name | None = None
+    chat_template_kwargs: dict[str, Any] = {}
     processor: dict[str, Any] = {}
+    config_overrides: dict[str, Any] = {}
+    generation_config: Name = "auto"
+    sampling: dict[str, Any] = {}
 
     @property
     def served_names(self) -> tuple[str, ...]:

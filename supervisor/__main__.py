@@ -11,7 +11,12 @@ from conf.loader import ConfError, render
 from npu.config.spec import ModelError
 from supervisor import __version__
 from supervisor.commands.flags.secrets import hide_secrets
-from supervisor.commands.flags.settings import add_conf_flags, load_conf, warn_if_unguarded
+from supervisor.commands.flags.settings import (
+    add_conf_flags,
+    load_accepted,
+    log_ignored,
+    warn_if_unguarded,
+)
 from supervisor.commands.flags.vllm import parse_flags
 from supervisor.telemetry import logs
 
@@ -21,7 +26,9 @@ GAVE_UP = 1
 BAD_CONF = 2
 COMMANDS = {
     "status": "prints a running server's tree",
-    "restart": "drains and replaces one actor",
+    "restart": "drains and replaces an actor, or each replica of a stage",
+    "stop": "drains and stops an actor or a stage",
+    "start": "starts an actor or a stage that was stopped or has failed",
     "scale": "sets a stage's number of replicas",
     "doctor": "tests the device, and prints what a bug report needs",
     "verify": "compares the answers of two servers",
@@ -31,36 +38,40 @@ COMMANDS = {
 
 def main() -> int:
     hide_secrets()
+    if sys.argv[1:2] in (["stop"], ["start"]):
+        from supervisor.commands import restart
+
+        return restart.main(sys.argv[2:], sys.argv[1])
     if sys.argv[1:] and sys.argv[1] in COMMANDS:
         command = importlib.import_module(f"supervisor.commands.{sys.argv[1]}")
         return int(command.main(sys.argv[2:]))
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))  # until the tree runs, nothing needs a drain
-    flags = parse_flags(_parser(), sys.argv[1:])
+    takes_model = sys.argv[1:2] == ["serve"]
+    flags = parse_flags(_parser(), sys.argv[1 + takes_model :], takes_model=takes_model)
     logs.configure("supervisor")
     signal.signal(signal.SIGHUP, lambda *_: log.warning("got SIGHUP, which changes nothing"))
 
     # The slow imports, now that a signal is safe.
     import uvloop
 
-    from actors.planning.devices import log_choice, model_for
-    from actors.planning.fit import require_fit, with_api_budget_that_fits
+    from actors.planning.devices import log_choice
+    from actors.planning.fit import require_fit
     from actors.planning.report import describe
     from actors.topology import build_tree
-    from npu.config.hub import locate
     from supervisor.admin.listeners import CannotListen, listen
+    from supervisor.commands.flags.model import choose_model
     from supervisor.commands.serve import serve
     from supervisor.tree.spec import draw
     from supervisor.tree.supervisor import GaveUp, StartRefused
 
     try:
         with logs.held_back():
-            conf = load_conf(flags)
+            conf = load_accepted(flags)
             logs.configure("supervisor", conf.log.format)
+        conf, model = choose_model(conf, flags.problems, for_plan=flags.check)
+        log_ignored(flags)
         warn_if_unguarded(conf)
-        folder = locate(conf.model.name, conf.model.revision, for_plan=flags.check)
-        model = model_for(conf, folder, for_plan=flags.check)
-        conf = with_api_budget_that_fits(conf, model)
         if flags.check:
             from supervisor.commands.model_check import check_files
 
@@ -94,8 +105,12 @@ def main() -> int:
 def _parser() -> argparse.ArgumentParser:
     commands = (f"  {name:10}{meaning}" for name, meaning in COMMANDS.items())
     parser = argparse.ArgumentParser(
-        prog="python -m supervisor",
-        usage="%(prog)s [FLAG ...]      serves\n       %(prog)s COMMAND ...",
+        prog="vigil",
+        usage=(
+            "%(prog)s serve [MODEL] [FLAG ...]   serves, given a `vllm serve` line\n"
+            "       %(prog)s [FLAG ...]                 serves\n"
+            "       %(prog)s COMMAND ..."
+        ),
         description=__doc__,
         epilog="\n".join(["commands, each with its own --help:", *commands]),
         formatter_class=argparse.RawDescriptionHelpFormatter,

@@ -66,6 +66,7 @@ class Api(Actor):
                 model.image_placeholder,
                 model.image_frame,
                 args.chat_template,
+                args.chat_template_kwargs,
             )
             rules = await asyncio.to_thread(ModelRules.of, model, args.api.max_images)
             await asyncio.to_thread(require_descriptions, model)  # still, now that they are read

@@ -12,6 +12,7 @@ from msgspec.structs import replace
 from conf.loader import ConfError
 from conf.schema import Conf, EngineStageConf
 from npu.config.identity import read_descriptions, read_own_template
+from npu.config.overrides import sampling_defaults
 from npu.config.spec import DeviceKind, DType, ModelSpec, read_spec
 from npu.platform.kinds import KINDS
 from npu.platform.survey import Card, choose_device, survey
@@ -33,7 +34,8 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
     It asks the cards, unless the conf describes them and they may be in another machine.
     """
     descriptions = read_descriptions(Path(folder))  # first, so that a later edit cannot pass
-    asked, model = conf.model, read_spec(folder, conf.model.dtype, conf.model.processor)
+    asked = conf.model
+    model = read_spec(folder, asked.dtype, asked.processor, asked.config_overrides)
     _check_environments(conf)
     is_remote = conf.cluster.ray_address is not None and asked.device in KINDS
     if conf.memory.cards_mb and (for_plan or is_remote):
@@ -50,6 +52,7 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
         model,
         descriptions=descriptions,
         own_template=read_own_template(asked.chat_template),
+        sampling=sampling_defaults(Path(folder), asked.generation_config, asked.sampling),
         dtype=dtype,
         device=cast(DeviceKind, kind),
         card_bytes=tuple(card.memory_bytes for card in cards),

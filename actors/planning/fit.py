@@ -35,6 +35,23 @@ def with_api_budget_that_fits(conf: Conf, model: ModelSpec) -> Conf:
     return conf
 
 
+def with_fitting_len(conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> Conf:
+    """Replaces model.max_len = "auto" with the longest context that fits, if any does."""
+    if conf.model.max_len != "auto":
+        return conf
+
+    def with_len(max_len: int) -> Conf:
+        return replace(conf, model=replace(conf.model, max_len=max_len))
+
+    def overflows(max_len: int) -> bool:
+        sizes = Sizes.of(with_len(max_len), model, on_cards=on_cards)
+        return not sizes.fits or min(sizes.kv_blocks.values()) * model.block_size < max_len
+
+    most, step = model.text.max_positions, model.block_size
+    lengths = [*range(step, most, step), most]
+    return with_len(lengths[max(bisect_left(lengths, True, key=overflows) - 1, 0)])
+
+
 def require_fit(conf: Conf, model: ModelSpec, *, on_cards: bool = False) -> None:
     """Raises ConfError with the numbers, and with changes that were tried and do fit."""
     on_cards = on_cards or bool(model.card_bytes)

@@ -52,7 +52,8 @@ class Sizes:
         A cache whose size is left to the plan holds one request, whether or not that `fits`.
         `on_cards` plans for memory.cards_mb, if the model has no cards. Running workers are `kept`.
         """
-        max_len = conf.model.max_len or model.text.max_positions
+        asked = conf.model.max_len
+        max_len = asked if isinstance(asked, int) else model.text.max_positions
         if max_len > model.text.max_positions:
             most = model.text.max_positions
             raise ConfError(f"model.max_len is {max_len}, but the model has {most} positions")

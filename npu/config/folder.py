@@ -28,6 +28,11 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
+MODELSLIM_DESCRIPTION = "quant_model_description.json"
+MODELSLIM_REFUSAL = (
+    "was quantized by ModelSlim, whose format Vigil does not read; name the unquantized model, "
+    "whose weights --quantization ascend makes 8-bit as they load"
+)
 # ModelScope keeps a file in this subfolder until it has all of it.
 _MODELSCOPE_PARTIAL = "._____temp"
 _PARTIAL_SUFFIXES = (".aria2", ".crdownload", ".incomplete", ".part")
@@ -62,6 +67,8 @@ def require_model(folder: Path, *, for_plan: bool = False) -> None:
     """Raises ModelError with the cause and the cure. A plan needs no weights."""
     if not (folder / "config.json").exists() and not (folder / "config.json").is_symlink():
         raise ModelError(f"model.name: {folder} {_instead_of_a_model(folder)}")
+    if (folder / MODELSLIM_DESCRIPTION).exists():
+        raise ModelError(f"model.name: {folder} {MODELSLIM_REFUSAL}")
     weights = weight_files(folder)
     for name in (*DESCRIPTIONS, *WEIGHTS[1::2], *weights):
         file = folder / name

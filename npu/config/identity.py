@@ -5,6 +5,7 @@ and reads a file only if its stamp has changed. So a restart does not slow with 
 """
 
 import hashlib
+import json
 import os
 from collections.abc import Collection, Iterable
 from pathlib import Path
@@ -72,7 +73,9 @@ def fingerprint(model: ModelSpec) -> str | None:
     if not model.weights:
         return None
     template = model.own_template and model.own_template[1].digest
-    facts = sorted(digests(model).items()), template, model.int8_at_load
+    facts: tuple[object, ...] = sorted(digests(model).items()), template, model.int8_at_load
+    if model.config_overrides:
+        facts += (json.dumps(model.config_overrides, sort_keys=True),)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

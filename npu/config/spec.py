@@ -9,6 +9,7 @@ import msgspec
 from npu.config.cache_spec import PagedKv
 from npu.config.config_file import Config, ModelError, convert, read_json, section
 from npu.config.folder import weight_files
+from npu.config.overrides import with_overrides
 from npu.config.text_spec import TextSpec, with_outer_scaling
 from npu.config.tokenizer_files import SavedTokenizer
 from npu.models.family import Family
@@ -39,6 +40,9 @@ class ModelSpec(msgspec.Struct, frozen=True):
     vision: VisionSpec | None
     eos_tokens: tuple[int, ...]
     quantization: Gptq | None = None
+    config_overrides: dict[str, Any] = {}
+    # In place of the sampling defaults in generation_config.json.
+    sampling: dict[str, Any] | None = None
     # How the conf wants it run. `device` is never "auto".
     device: DeviceKind = "cpu"
     # The memory of each visible card of a host.
@@ -102,11 +106,15 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
 
 def read_spec(
-    folder: str | Path, dtype: str = "auto", processor: Mapping[str, Any] = {}
+    folder: str | Path,
+    dtype: str = "auto",
+    processor: Mapping[str, Any] = {},
+    overrides: Mapping[str, Any] = {},
 ) -> ModelSpec:
     """Raises ModelError for whatever we cannot serve, or would silently get wrong."""
     folder = Path(folder).absolute()
-    config = with_outer_scaling(read_json(folder / "config.json"))
+    config = read_json(folder / "config.json")
+    config = with_outer_scaling(with_overrides(config, overrides) if overrides else config)
     architecture = _choose_architecture(config)
     try:
         quantization = read_quantization(section(config, "quantization_config"))
@@ -125,6 +133,7 @@ def read_spec(
         vision=_read_vision(family, folder, config, processor),
         eos_tokens=_read_eos_tokens(folder, config, text.vocab),
         quantization=quantization,
+        config_overrides=dict(overrides),
     )
 
 

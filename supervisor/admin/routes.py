@@ -74,7 +74,10 @@ def make_app(
 
     async def all_actors(request: web.Request) -> web.Response:
         actors = list(describe(supervisor).values())
-        return json({"actors": actors, "auxiliaries": describe_auxiliaries(supervisor)})
+        listeners = (spec.listener for spec in registry.specs.values() if spec.listener)
+        port = next((listener.getsockname()[1] for listener in listeners), None)
+        auxiliaries = describe_auxiliaries(supervisor)
+        return json({"actors": actors, "auxiliaries": auxiliaries, "api_port": port})
 
     async def one_actor(request: web.Request) -> web.Response:
         return json(describe(supervisor)[named(request)])

@@ -12,6 +12,8 @@ from typing import Any
 from conf.loader import ConfError, load
 from conf.schema import AdminConf, ApiConf
 from supervisor.admin.listeners import url
+from supervisor.commands.flags.settings import add_conf_flags, refuse
+from supervisor.commands.flags.vllm import parse_flags
 from supervisor.telemetry.logs import printable
 
 FAILED = 1
@@ -26,7 +28,11 @@ class Failure(Exception):
 class AdminPort:
     def __init__(self, flags: argparse.Namespace) -> None:
         """Raises ConfError."""
-        admin = load(flags.conf, flags.set).admin
+        refuse(flags.problems)
+        conf = load(flags.conf, flags.set)
+        admin = conf.admin
+        names_api = flags.url is None and any(each.startswith("api.port=") for each in flags.set)
+        self._api_port = conf.api.port if names_api else None
         own = url_of(admin)
         self._url, self._key = (flags.url or own).rstrip("/"), admin.key
         if not self._url.startswith(("http://", "https://")):
@@ -45,6 +51,16 @@ class AdminPort:
         self._opener = urllib.request.OpenerDirector()
         self._opener.add_handler(urllib.request.HTTPHandler())
         self._opener.add_handler(urllib.request.HTTPSHandler(context=tls))
+
+    def actors(self) -> dict[str, Any]:
+        """GET /admin/actors. Raises Failure, also if --port shows that another server is meant."""
+        answer: dict[str, Any] = self.call("/admin/actors")
+        if self._api_port not in (None, port := answer.get("api_port", self._api_port)):
+            raise Failure(
+                f"the server at {self._url} has its API on port {port}, not {self._api_port}; "
+                "give the admin port of the one you mean, with --set admin.port=N or --url"
+            )
+        return answer
 
     def call(self, path: str, body: Mapping[str, object] | None = None) -> Any:
         """A POST, if there is a body, lasts as long as its change. Raises Failure."""
@@ -79,15 +95,28 @@ def url_of(port: AdminConf | ApiConf) -> str:
 
 def parser_for(command: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
-        prog=f"python -m supervisor {command}", description=description, allow_abbrev=False
+        prog=f"vigil {command}", description=description, allow_abbrev=False
     )
     parser.add_argument("--url", help="of the admin port (default: where the conf puts it)")
-    # Not vLLM's shorthands, whose --port would be taken for this one.
-    parser.add_argument("--conf", metavar="FILE", help="the server's, for its [admin] table")
-    parser.add_argument(
-        "--set", action="append", default=[], metavar="KEY=VALUE", help="such as admin.port=9001"
-    )
+    add_conf_flags(parser)
     return parser
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str]) -> argparse.Namespace:
+    """Takes the rest of the server's own command line too, with its model."""
+    flags = parse_flags(parser, argv, takes_model=True)
+    if flags.model is not None and not is_model(flags.model):
+        flags.problems.append("there is one argument too many; see --help")
+    return flags
+
+
+def is_model(word: str) -> bool:
+    """No actor or stage has a name like a hub id or a folder."""
+    return "/" in word
+
+
+def replica_of(actor: Mapping[str, Any]) -> str:
+    return str(actor["name"]).partition(".")[0]
 
 
 def run(flags: argparse.Namespace, action: Callable[[AdminPort], str]) -> int:

@@ -44,7 +44,11 @@ def check_files(conf: Conf, model: ModelSpec) -> list[str]:
 
 def _check_chat(conf: Conf, model: ModelSpec) -> str:
     tokenizer = ChatTokenizer(
-        model.folder, model.image_placeholder, model.image_frame, conf.model.chat_template
+        model.folder,
+        model.image_placeholder,
+        model.image_frame,
+        conf.model.chat_template,
+        conf.model.chat_template_kwargs,
     )
     if tokenizer.info["chat_template"] is None:
         return "chat template: none, so only /v1/completions works; model.chat_template gives one"

@@ -3,7 +3,15 @@
 import json
 from typing import Any
 
-from supervisor.commands.admin_port import AdminPort, parser_for, run
+from supervisor.commands.admin_port import (
+    AdminPort,
+    Failure,
+    is_model,
+    parse,
+    parser_for,
+    replica_of,
+    run,
+)
 from supervisor.telemetry.logs import printable
 
 _HEAD = "ACTOR,STATE,HOST,DEVICE,PID,RESTARTS,HEARTBEAT,IN FLIGHT,QUEUED,USE,AT WORK IN"
@@ -12,13 +20,23 @@ _HEAD = "ACTOR,STATE,HOST,DEVICE,PID,RESTARTS,HEARTBEAT,IN FLIGHT,QUEUED,USE,AT 
 def main(argv: list[str]) -> int:
     parser = parser_for("status", __doc__)
     parser.add_argument("--json", action="store_true", help="prints GET /admin/actors instead")
-    flags = parser.parse_args(argv)
+    parser.add_argument("name", metavar="NAME", nargs="?", help="only this actor, replica or stage")
+    flags = parse(parser, argv)
 
     def status(port: AdminPort) -> str:
-        answer = port.call("/admin/actors")
+        answer = port.actors()
+        if flags.name is not None and not is_model(flags.name):
+            answer["actors"] = _named(answer["actors"], flags.name)
         return json.dumps(answer, indent=2) if flags.json else table(answer["actors"])
 
     return run(flags, status)
+
+
+def _named(actors: list[dict[str, Any]], name: str) -> list[dict[str, Any]]:
+    if found := [each for each in actors if name in (each["name"], each["role"], replica_of(each))]:
+        return found
+    known = ", ".join(each["name"] for each in actors)
+    raise Failure(f"no actor or stage is named {name!r}; there are {known}")
 
 
 def table(actors: list[dict[str, Any]]) -> str:

@@ -54,9 +54,9 @@ def server(tiny, folder):
         yield server
 
 
-def command(server, *words, key=KEY):
+def command(server, *words, key=KEY, last=()):
     env = os.environ | ({"VIGIL_ADMIN_KEY": key} if key else {})
-    line = [sys.executable, "-m", "supervisor", *words, *server.flags]
+    line = [sys.executable, "-m", "supervisor", *words, *server.flags, *last]
     done = subprocess.run(line, capture_output=True, text=True, env=env, timeout=120)
     return done.returncode, done.stdout + done.stderr
 
@@ -100,6 +100,15 @@ def test_the_commands_show_restart_and_scale_the_tree(server):
     pid = server.actors()["decode-1"]["pid"]
     assert status == 0 and re.search(rf"^decode-1 +ready +\S+ +cpu +{pid} +1 .* KV 0%", table, re.M)
     assert "decode-1 last ended as requested: the operator restarted it" in table
+    as_served = "org/model", "--trust-remote-code", "-tp", "1"
+    stopped = "decode-0 has been stopped\ndecode-1 has been stopped\n"
+    assert command(server, "stop", "decode", *as_served) == (0, stopped)
+    stage = command(server, "status", "decode", *as_served)[1]
+    assert re.findall(r"^(\S+) +stopped ", stage, re.M) == ["decode-0", "decode-1"]
+    assert "api-0" not in stage
+    assert command(server, "start", "decode") == (0, "decode-0 is ready\ndecode-1 is ready\n")
+    status, error = command(server, "stop", "decode", last=("--port", "7"))
+    assert status == 1 and ", not 7; give the admin port" in error
     server.admin("/admin/scale", {"stage": "decode", "replicas": 1, "wait": True})
     listed = json.loads(command(server, "status", "--json")[1])["actors"]
     assert [each["name"] for each in listed] == list(server.actors())

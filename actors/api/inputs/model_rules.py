@@ -46,7 +46,7 @@ class ModelRules:
     def of(cls, model: ModelSpec, max_images: int | None = None) -> Self:
         """Raises ModelError if generation_config.json cannot be used."""
         resolution = model.vision.resolution if model.vision else None
-        return cls(model.text.vocab, resolution, _read_defaults(Path(model.folder)), max_images)
+        return cls(model.text.vocab, resolution, _read_defaults(model), max_images)
 
 
 def check_tokens(tokens: Sequence[int], rules: ModelRules, param: str) -> None:
@@ -59,6 +59,8 @@ def no_such_token(param: str, what: str, rules: ModelRules) -> Exception:
     return invalid(param, f"has {what}, but the model's token ids are 0 to {rules.vocab - 1}")
 
 
-def _read_defaults(folder: Path) -> Defaults:
-    file = folder / "generation_config.json"
+def _read_defaults(model: ModelSpec) -> Defaults:
+    if model.sampling is not None:
+        return convert(model.sampling, Defaults, "model.generation_config with model.sampling")
+    file = Path(model.folder) / "generation_config.json"
     return convert(read_json(file), Defaults, f"cannot use {file}") if file.exists() else Defaults()

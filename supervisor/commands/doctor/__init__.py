@@ -33,6 +33,7 @@ from supervisor import __version__
 from supervisor.commands.doctor.full import FullCheck
 from supervisor.commands.doctor.report import Report
 from supervisor.commands.flags.settings import add_conf_flags, load_conf
+from supervisor.commands.flags.vllm import parse_flags
 
 # Of the 8 minutes, the rest is for stopping the server and deleting the checkpoint.
 _FULL_S = 450
@@ -58,7 +59,7 @@ def main(argv: list[str]) -> int:
         default=1,
         help="a trial of --full, with two layers that are this many times narrower",
     )
-    flags = parser.parse_args(argv)
+    flags = parse_flags(parser, argv)
     file = flags.report or (Path("vigil-doctor.txt") if flags.full else None)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that the checkpoint is deleted
     try:
@@ -66,7 +67,7 @@ def main(argv: list[str]) -> int:
         report = Report(file, _FULL_S if flags.full else math.inf)
         report.say(*_about_the_host())
         # The default model is not worth a download, least of all on a host with no network.
-        is_default = conf.model.name == load_conf(parser.parse_args([])).model.name
+        is_default = conf.model.name == load_conf(parse_flags(parser, [])).model.name
         _examine(report, conf, None if is_default else _read_model(conf), flags)
     except (ConfError, ModelError, OSError) as error:
         print(f"vigil: {error}", file=sys.stderr)
@@ -102,6 +103,7 @@ def _read_model(conf: Conf) -> ModelSpec:
         locate(conf.model.name, conf.model.revision, for_plan=True),
         conf.model.dtype,
         conf.model.processor,
+        conf.model.config_overrides,
     )
     return msgspec.structs.replace(model, int8_at_load=conf.model.quantization == "int8")
 

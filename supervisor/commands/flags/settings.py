@@ -2,10 +2,11 @@
 
 import argparse
 import logging
+from collections.abc import Sequence
 
 from actors.planning.processor import why_unusable
 from conf.hosts import is_loopback
-from conf.loader import load
+from conf.loader import ConfError, load
 from conf.schema import Conf
 from supervisor.commands.flags.vllm import add_vllm_flags
 
@@ -25,8 +26,35 @@ def add_conf_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def load_conf(flags: argparse.Namespace) -> Conf:
-    """Raises ConfError."""
-    return load(flags.conf, flags.set, why_unusable)
+    """Raises ConfError, with everything that is wrong with the flags that `parse_flags` gave."""
+    conf = load_accepted(flags)
+    refuse(flags.problems)
+    return conf
+
+
+def load_accepted(flags: argparse.Namespace) -> Conf:
+    """As `load_conf`, but the caller must `refuse` the flags' problems if this returns."""
+    try:
+        return load(flags.conf, flags.set, why_unusable)
+    except ConfError as error:
+        raise ConfError(one_message([*flags.problems, str(error)])) from None
+
+
+def refuse(problems: Sequence[str]) -> None:
+    if problems:
+        raise ConfError(one_message(problems))
+
+
+def one_message(problems: Sequence[str]) -> str:
+    if len(problems) == 1:
+        return problems[0]
+    numbered = (f"({number}) {problem}" for number, problem in enumerate(problems, start=1))
+    return f"{len(problems)} things must change: {' '.join(numbered)}"
+
+
+def log_ignored(flags: argparse.Namespace) -> None:
+    if flags.ignored:
+        log.info("these flags of vLLM change nothing in Vigil: %s", ", ".join(flags.ignored))
 
 
 def warn_if_unguarded(conf: Conf) -> None:

@@ -1,120 +1,134 @@
-"""vLLM's common flags, each a shorthand for one `--set`."""
+"""Parses a command's own flags together with those of `vllm serve`."""
 
 import argparse
+import difflib
 import json
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from decimal import Decimal
-from typing import Any
+import textwrap
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 
-_DTYPES = {"half": "float16", "float": "float32"}
-_SCALES = {"": 1, "k": 10**3, "K": 2**10, "m": 10**6, "M": 2**20}
-_ALWAYS = "drop it, since Vigil always does so"
-_FROM_THE_MODEL = "drop it, since Vigil takes that from the model"
-# What to write in place of vLLM's other flags.
-_INSTEAD = {
-    "--enable-chunked-prefill": _ALWAYS,
-    "--enable-auto-tool-choice": _ALWAYS,
-    "--tool-call-parser": _FROM_THE_MODEL,
-    "--trust-remote-code": "drop it, since Vigil runs no code from a model's folder",
-    "--disable-log-requests": "drop it, since Vigil logs no prompts",
-    "--block-size": "drop it, since the device decides",
-    "--data-parallel-size": "use --set decode.replicas=N",
-    "--device": "use --set model.device=npu, cuda or cpu",
-    "--quantization": "a GPTQ checkpoint needs no flag; else use --set model.quantization=int8",
-    "--mm-processor-kwargs": "use --set model.processor.NAME=VALUE",
-    "--allowed-origins": "use --set api.cors_origins=ORIGIN",
-    "--ssl-certfile": "use --set api.tls_cert=FILE",
-    "--ssl-keyfile": "use --set api.tls_key=FILE",
+from conf.schema import AdminConf
+from supervisor.commands.flags.equivalents import EQUIVALENTS, Line
+from supervisor.commands.flags.unsupported import IGNORED, REFUSED
+from supervisor.commands.flags.words import Arity, Given, is_flag, read_config, split
+
+ARITIES: dict[str, Arity] = {
+    "--config": "one",
+    **IGNORED,
+    **{name: refusal.flags[name] for name, refusal in REFUSED.items()},
+    **{name: equivalent.arity for name, equivalent in EQUIVALENTS.items()},
 }
-
-
-def _tokens(text: str) -> int:
-    if (parts := re.fullmatch(r"([0-9]+(?:\.[0-9]+(?=\D))?)([kKmM]?)", text)) is None:
-        raise argparse.ArgumentTypeError(f"{text!r} is not a count such as 20000, 20k or 32K")
-    return int(Decimal(parts[1]) * _SCALES[parts[2]])
-
-
-def _image_limit(text: str) -> int:
-    """Takes {"image": 4} and the older image=4. Other media are refused whatever their limit."""
-    try:
-        braces = text.lstrip().startswith("{")
-        limits = json.loads(text) if braces else dict(re.findall(r"(\w+)\s*=\s*(\w+)", text))
-        limit = limits["image"]
-        return int(str(limit["count"] if isinstance(limit, dict) else limit))
-    except (ValueError, KeyError):
-        message = f'{text!r} gives no count of images, as {{"image": 4}} does'
-        raise argparse.ArgumentTypeError(message) from None
-
-
-@dataclass(frozen=True)
-class _Flag:
-    names: str
-    key: str
-    read: Callable[[str], object] = str
-    many: bool = False
-    # For a flag that takes no value.
-    sets: bool | None = None
-
-
-FLAGS = (
-    _Flag("--model", "model.name"),
-    _Flag("--served-model-name", "model.served_name", many=True),
-    _Flag("--host", "api.host"),
-    _Flag("--port", "api.port", int),
-    _Flag("--api-key", "api.key", many=True),
-    _Flag("--dtype", "model.dtype", lambda name: _DTYPES.get(name, name)),
-    _Flag("--max-model-len", "model.max_len", _tokens),
-    _Flag("--tensor-parallel-size -tp", "prefill.tensor_parallel decode.tensor_parallel", int),
-    _Flag("--gpu-memory-utilization", "memory.fraction", float),
-    _Flag("--max-num-seqs", "engine.max_sequences", int),
-    _Flag("--max-num-batched-tokens", "engine.max_batch_tokens", _tokens),
-    _Flag("--seed", "api.seed", int),
-    _Flag("--enforce-eager", "engine.graphs", sets=False),
-    _Flag("--enable-prefix-caching", "engine.prefix_cache", sets=True),
-    _Flag("--no-enable-prefix-caching", "engine.prefix_cache", sets=False),
-    _Flag("--limit-mm-per-prompt", "api.max_images", _image_limit),
-    _Flag("--revision", "model.revision"),
-    _Flag("--chat-template", "model.chat_template"),
-)
-
-
-class _Shorthand(argparse.Action):
-    """Joins the list of `--set`, so that of the two spellings the later one wins."""
-
-    def __call__(
-        self, parser: object, flags: argparse.Namespace, value: Any, name: str | None = None
-    ) -> None:
-        flag: _Flag = self.const
-        toml = json.dumps(value if flag.sets is None else flag.sets, ensure_ascii=False)
-        flags.set = [*flags.set, *(f"{key}={toml}" for key in flag.key.split())]
+# Where the admin port goes if --port takes its usual place.
+_SPARE_ADMIN_PORT = 9001
 
 
 def add_vllm_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("vLLM's flags")
-    for flag in FLAGS:
-        keys = " and ".join(flag.key.split())
-        group.add_argument(
-            *flag.names.split(),
-            action=_Shorthand,
-            const=flag,
-            type=flag.read,
-            nargs=0 if flag.sets is not None else "+" if flag.many else None,
-            metavar="VALUE",
-            help=f"sets {keys}" + ("" if flag.sets is None else f" to {json.dumps(flag.sets)}"),
-        )
+    """They are only described here, since `parse_flags` turns them into `--set`."""
+    names = textwrap.fill(", ".join(["--config", *EQUIVALENTS]), 76, break_on_hyphens=False)
+    parser.add_argument_group(
+        "vLLM's flags", f"These take effect, and docs/migrating.md tells of the others:\n{names}"
+    )
 
 
-def parse_flags(parser: argparse.ArgumentParser, argv: Sequence[str]) -> argparse.Namespace:
-    """Also reads --max_model_len, as vLLM does, and says what replaces a flag that Vigil lacks."""
-    dashed = [re.sub(r"^--[\w-]+", lambda name: name[0].replace("_", "-"), each) for each in argv]
-    flags, unknown = parser.parse_known_args(dashed)
-    if unknown:
-        name = unknown[0].partition("=")[0]  # its value may be a key
-        if name.startswith("-"):
-            problem = f"unknown flag {name}; {_INSTEAD.get(name, 'see --help')}"
-        else:
-            problem = "an argument follows no flag; see --help for the commands, and --model"
-        parser.exit(2, f"vigil: {problem}\n")
+def parse_flags(
+    parser: argparse.ArgumentParser, argv: Sequence[str], *, takes_model: bool = False
+) -> argparse.Namespace:
+    """With `takes_model`, a word that follows no flag names the model, and becomes `model`.
+
+    The result also has the names of the flags that are `ignored`, and in `problems` a sentence
+    about everything that must change. Neither holds a value that could be a secret.
+    """
+    problems: dict[str, list[str]] = defaultdict(list)  # the flags that each sentence is about
+    words = list(_with_config(argv, parser, problems))
+    # Of two spellings the later one wins, so each of vLLM's flags keeps its place among the --set.
+    places = [
+        each if isinstance(each, str) else f"--set=\0{index}" for index, each in enumerate(words)
+    ]
+    flags, rest = parser.parse_known_args(places)
+    given = [words[int(each[1:])] if each[:1] == "\0" else each for each in flags.set]
+    flags.model = rest.pop(0) if takes_model and rest and not is_flag(rest[0]) else None
+    if flags.model is not None:
+        given.append(Given("--model", (flags.model,)))
+    line = {each.name: each for each in given if isinstance(each, Given)}
+
+    flags.set, ignored = [], []
+    for each in given:
+        if isinstance(each, str):
+            flags.set.append(each)
+            continue
+        try:
+            overrides = _overrides(each, line)
+        except ValueError as error:
+            problems[str(error)].append(each.name)
+            continue
+        flags.set += overrides
+        ignored += [] if overrides else [_spelled(each)]
+    if flags.conf is None and "--port" in line and f"api.port={AdminConf().port}" in flags.set:
+        flags.set.insert(0, f"admin.port={_SPARE_ADMIN_PORT}")
+    flags.ignored = list(dict.fromkeys(ignored))
+    flags.problems = [
+        *(f"{', '.join(dict.fromkeys(names))}: {problem}" for problem, names in problems.items()),
+        *_strays(rest, [*ARITIES, *parser._option_string_actions]),
+    ]
     return flags
+
+
+def _with_config(
+    argv: Sequence[str], parser: argparse.ArgumentParser, problems: dict[str, list[str]]
+) -> Iterator[Given | str]:
+    """The file's flags come first, so that those of the command line win."""
+    own, rest = parser._option_string_actions, []
+    for word in split(argv, ARITIES, own):
+        if isinstance(word, str) or word.name != "--config":
+            rest.append(word)
+            continue
+        try:
+            yield from split(read_config(word.text), ARITIES, own)
+        except ValueError as error:
+            problems[str(error)].append(word.name)
+    yield from rest
+
+
+def _overrides(flag: Given, line: Line) -> list[str]:
+    """What `--set` would say, which is nothing for a flag that is ignored. Raises ValueError."""
+    if flag.name == "--config":
+        raise ValueError("one file cannot name another")
+    if ARITIES[flag.name] == "none" and flag.values:
+        raise ValueError("it takes no value, and --no- before its name turns it off")
+    if (refusal := REFUSED.get(flag.name)) and not refusal.is_harmless(flag, line):
+        raise ValueError(refusal.instead)
+    if (equivalent := EQUIVALENTS.get(flag.name)) is None:
+        return []
+    if (value := equivalent.read(flag, line)) is None:
+        return []
+    entries = _entries(value) if equivalent.by_entry else [("", value)]
+    return [f"{key}{path}={_toml(v)}" for path, v in entries for key in equivalent.keys.split()]
+
+
+def _entries(value: object, path: str = "") -> Iterator[tuple[str, object]]:
+    if isinstance(value, dict) and (value or not path):
+        for name, item in value.items():
+            yield from _entries(item, f"{path}.{name}")
+    else:
+        yield path, value
+
+
+def _toml(value: object) -> str:
+    """TOML has no null. An empty table stands for it."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_toml(k)} = {_toml(v)}" for k, v in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_toml, value)) + "]"
+    return "{}" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _spelled(flag: Given) -> str:
+    return ".".join([flag.name if flag.is_on else f"--no-{flag.name[2:]}", *flag.path])
+
+
+def _strays(words: Sequence[str], known: Iterable[str]) -> Iterator[str]:
+    if words and not is_flag(words[0]):
+        yield "an argument follows no flag; put quotes around a value with spaces, or see --help"
+    for name in dict.fromkeys(word.partition("=")[0] for word in words if is_flag(word)):
+        near = difflib.get_close_matches(name.replace("_", "-"), list(known), n=1, cutoff=0.8)
+        yield f"unknown flag {name}; " + (f"did you mean {near[0]}?" if near else "see --help")

@@ -9,14 +9,20 @@ import pytest
 
 from conf.loader import ConfError, load
 from supervisor.__main__ import _parser
-from supervisor.commands.flags.settings import load_conf
-from supervisor.commands.flags.vllm import FLAGS, parse_flags
+from supervisor.commands.flags.equivalents import EQUIVALENTS
+from supervisor.commands.flags.settings import load_conf, log_ignored
+from supervisor.commands.flags.unsupported import IGNORED, REFUSALS
+from supervisor.commands.flags.vllm import ARITIES, parse_flags
 
 ROOT = Path(__file__).parents[3]
 
 
+def flags_of(line):
+    return parse_flags(_parser(), shlex.split(line), takes_model=True)
+
+
 def conf_of(line):
-    return load_conf(parse_flags(_parser(), shlex.split(line)))
+    return load_conf(flags_of(line))
 
 
 @pytest.mark.parametrize(
@@ -46,6 +52,35 @@ def conf_of(line):
         ("--limit-mm-per-prompt video=0,image=0", ["api.max_images=0"]),
         ("--chat-template my_own.jinja", ["model.chat_template=my_own.jinja"]),
         ("--tensor-parallel-size 2 --set prefill.tensor_parallel=1", ["decode.tensor_parallel=2"]),
+        ("org/name --served-model-name a", ["model.name=org/name", "model.served_name=['a']"]),
+        ("--enforce-eager org/name", ["model.name=org/name", "engine.graphs=false"]),
+        ("--enforce-eager --no-enforce-eager", []),
+        ("--gpu-memory-util .5 -dp=2", ["memory.fraction=0.5", "decode.replicas=2"]),
+        ("--port 8001", ["api.port=8001", "admin.port=9001"]),
+        ("--set admin.port=7 --port 8001", ["api.port=8001", "admin.port=7"]),
+        ("--max-model-len auto", ["model.max_len=auto"]),
+        ("--max-model-len -1", ["model.max_len=auto"]),
+        ("--quantization ascend", ["model.quantization=int8"]),
+        ("--limit-mm-per-prompt.image 2 --limit_mm_per_prompt.video=0", ["api.max_images=2"]),
+        ("--language-model-only", ["api.max_images=0"]),
+        (
+            """--mm-processor-kwargs '{"min_pixels": 1}' --mm-processor-kwargs.max_pixels 9""",
+            ["model.processor={min_pixels = 1, max_pixels = 9}"],
+        ),
+        (
+            """--hf-overrides '{"a": {"b": [1, "x"], "c": null}}' --rope-theta 1e6""",
+            ['model.config_overrides={a = {b = [1, "x"], c = {}}, rope_theta = 1e6}'],
+        ),
+        (
+            "--generation-config vllm --override-generation-config.top_p 0.5",
+            ["model.generation_config=none", "model.sampling.top_p=0.5"],
+        ),
+        ("""--allowed-origins '["*"]'""", ["api.cors_origins=*"]),
+        ("--ssl-certfile a.pem --ssl-keyfile b.pem", ["api.tls_cert=a.pem", "api.tls_key=b.pem"]),
+        (
+            "--kv-cache-memory-bytes 1G -tp 2 --set prefill.tensor_parallel=1",
+            ["engine.kv_cache_mb=2048", "decode.tensor_parallel=2"],
+        ),
     ],
 )
 def test_a_flag_of_vllm_means_its_conf_key(line, overrides):
@@ -56,20 +91,89 @@ def test_a_flag_of_vllm_means_its_conf_key(line, overrides):
     ("line", "words"),
     [
         ("--max-model-len 1.5", "--max-model-len: '1.5' is not a count"),
-        ("--limit-mm-per-prompt '{image: 4}'", "gives no count of images"),
-        ("--limit-mm-per-prompt video=1", "gives no count of images"),
-        ("--port http", "--port"),
-        ("--ssl-certfile a.pem", "use --set api.tls_cert=FILE"),
-        ("--trust_remote_code", "unknown flag --trust-remote-code; drop it"),
-        ("--apikey=sesame", "unknown flag --apikey;"),
-        ("serve org/name", "--model"),
+        ("--limit-mm-per-prompt '{image: 4}'", "takes a JSON object"),
+        ("--port http", "--port: 'http' is not a number"),
+        ("--port --seed 1", "--port: it needs a value"),
+        ("--enforce-eager=false", "takes no value"),
+        ("--apikey=sesame", "unknown flag --apikey; did you mean --api-key?"),
+        ("--apikey sesame", "unknown flag --apikey;"),
+        ("org/name sesame", "an argument follows no flag"),
+        ("--hf-token sesame", "set HF_TOKEN"),
+        ("-q awq", "Vigil has no 'awq'"),
+        ("org/name --tokenizer other/name", "copy those files"),
+        ("--ssl-cert-reqs 2", "reverse proxy"),
+        ("--allowed-media-domains a.example b.example", "api.media_proxy"),
+        ("--kv-transfer-config.kv_role kv_producer", "prefill.replicas"),
+        ("-dp 4 -dpl 2", "decode.hosts"),
+        ("--config absent.yaml", "cannot read absent.yaml"),
     ],
 )
-def test_a_flag_that_cannot_be_honoured_exits_2_and_says_why(line, words, capsys):
-    with pytest.raises(SystemExit) as exit:
+def test_a_flag_that_cannot_be_honoured_is_refused_with_its_cure_and_no_secret(line, words):
+    with pytest.raises(ConfError) as refusal:
         conf_of(line)
-    printed = capsys.readouterr().err
-    assert (exit.value.code, words in printed, "sesame" in printed) == (2, True, False), printed
+    message = str(refusal.value)
+    assert words in message and "sesame" not in message and "things" not in message
+
+
+def test_one_message_has_everything_that_must_change():
+    line = "m --enable-lora -pp 2 --lora-modules a=b c=d --frobnicate 1 --swap-space 4 --seed -5"
+    with pytest.raises(ConfError) as refusal:
+        conf_of(line)
+    assert re.fullmatch(
+        r"4 things must change: \(1\) --enable-lora, --lora-modules: Vigil has no LoRA.* "
+        r"\(2\) --pipeline-parallel-size: .* \(3\) unknown flag --frobnicate; see --help "
+        r"\(4\) api.seed must be .*",
+        str(refusal.value),
+    )
+
+
+def test_flags_that_change_nothing_are_listed_in_one_line(caplog):
+    line = (
+        "--trust_remote_code org/name --tool-call-parser hermes -O3 -cc.mode=3 -pp 1 -q gptq "
+        "--no-enable-lora --tokenizer org/name/ --limit-mm-per-prompt.video 0 --swap-space 4 ' '"
+    )
+    assert conf_of(line) == load(None, ["model.name=org/name"])
+    with caplog.at_level("INFO"):
+        log_ignored(flags_of(line))
+    assert caplog.messages == [
+        "these flags of vLLM change nothing in Vigil: --trust-remote-code, --tool-call-parser, "
+        "--optimization-level, --compilation-config.mode, --pipeline-parallel-size, "
+        "--quantization, --no-enable-lora, --tokenizer, --limit-mm-per-prompt.video, --swap-space"
+    ]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_config_file_gives_flags_that_the_command_line_overrides(tmp_path, encoding):
+    (file := tmp_path / "serve.yaml").write_text(
+        "model: org/模型\r\nport: 9000\nmax_model_len: 4k\nserved-model-name: [a, b]\nseed:\n"
+        "enable-prefix-caching: false\ntrust-remote-code: true\nenable-lora: false\n"
+        "limit-mm-per-prompt: {image: 3}\n",
+        encoding,
+    )
+    same = "--max-model-len 4000 --served-model-name a b --no-enable-prefix-caching"
+    same += " --limit-mm-per-prompt.image 3"
+    assert conf_of(f"--config {file}") == conf_of(f"org/模型 --port 9000 {same}")
+    assert conf_of(f"other --port 7 --config={file}") == conf_of(f"other --port 7 {same}")
+
+
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("port: 1\napi-key: sesame: x", "not valid YAML, at line 2"),
+        ("[api]", "must be YAML"),
+        ("config: other.yaml", "cannot name another"),
+        ("max-model-length: 3", "did you mean --max-model-len?"),
+    ],
+)
+def test_a_bad_config_file_is_refused_without_quoting_it(tmp_path, text, words):
+    (file := tmp_path / "serve.yaml").write_text(text)
+    with pytest.raises(ConfError) as refusal:
+        conf_of(f"--config {file}")
+    assert words in str(refusal.value) and "sesame" not in str(refusal.value)
+
+
+def test_no_flag_is_in_two_tables():
+    assert len(ARITIES) == 1 + len(EQUIVALENTS) + len(IGNORED) + sum(len(r.flags) for r in REFUSALS)
 
 
 def test_a_flags_value_is_checked_like_its_keys():
@@ -80,9 +184,8 @@ def test_a_flags_value_is_checked_like_its_keys():
 def test_the_manual_lists_every_flag_with_its_keys():
     rows = re.findall(r"^\| (`-.*?) \| (.*?) \|", (ROOT / "docs/migrating.md").read_text(), re.M)
     keys = {name: cell for names, cell in rows for name in re.findall(r"`(-[\w-]+)", names)}
-    for flag in FLAGS:
-        for name in flag.names.split():
-            assert all(key in keys[name] for key in flag.key.split())
+    for name, flag in EQUIVALENTS.items():
+        assert all(key in keys[name] for key in flag.keys.split())
 
 
 def test_version_prints_the_installed_one():

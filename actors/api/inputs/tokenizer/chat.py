@@ -1,6 +1,6 @@
 """A request becomes tokens: exactly transformers', except that a user's text stays text."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TypeVar, cast
 
@@ -42,11 +42,13 @@ class ChatTokenizer:
         image_placeholder: str | None,
         image_frame: str = "{}",
         template_file: str | None = None,
+        default_variables: Mapping[str, object] = {},
     ) -> None:
         """`image_placeholder` is what the template writes for an image; None for a text model.
 
         `image_frame` goes around it where the template takes only strings. `template_file` has
-        a chat template to use in place of the model's own.
+        a chat template to use in place of the model's own. A request's own settings win over the
+        template's `default_variables`.
         Raises TokenizerError if the files in `folder` cannot be used.
         """
         files = TokenizerFiles(Path(folder))
@@ -59,6 +61,9 @@ class ChatTokenizer:
             self._template = ChatTemplate.from_file(template_file, named_tokens, image_text)
         elif source:
             self._template = ChatTemplate(source, named_tokens, image_text)
+        if self._template and (taken := sorted(self._template.reserved & default_variables.keys())):
+            raise TokenizerError(f"model.chat_template_kwargs may not set {taken[0]}")
+        self._default_variables = dict(default_variables)
         source = self._template.source if self._template else None
         self._tool_template = self._template
         for_tools = files.tool_template() if template_file is None else None
@@ -152,7 +157,7 @@ class ChatTokenizer:
         if request.tools and (native or request.tools.allowed):
             self._refuse_if_huge("".join(_strings(tools)), max_tokens, "tools")
         self._refuse_if_huge("".join(_written(messages)), max_tokens, request.param)
-        variables = self._reasoning[template].variables(request.reasoning)
+        variables = self._default_variables | self._reasoning[template].variables(request.reasoning)
         prompt = template.render(
             self._escaped(messages),
             tools=self._escaped(tools) if native else None,

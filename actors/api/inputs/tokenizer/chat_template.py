@@ -80,7 +80,7 @@ class ChatTemplate:
         self._probe_tools = [_PROBE_TOOL] if stands_in_for else None
         # Parts are joined as the model is used to, or else one to a line, as vLLM joins them.
         self._part_separator = "" if stands_in_for and stands_in_for._abuts_parts() else "\n"
-        self._reserved = _OWN_VARIABLES | variables.keys()
+        self.reserved = _OWN_VARIABLES | variables.keys()
         self._image_text = image_text
         self._forms: dict[str, set[type]] = {}
         for role in _PROBE_CHATS:
@@ -115,7 +115,7 @@ class ChatTemplate:
         continue_final_message: bool,
     ) -> str:
         """The prompt, up to where the model goes on. Raises ApiError if the template refuses."""
-        if taken := sorted(self._reserved & variables.keys()):
+        if taken := sorted(self.reserved & variables.keys()):
             raise invalid("chat_template_kwargs", f"may not set {taken[0]}")
         given = {**variables, "tools": tools, "add_generation_prompt": add_generation_prompt}
         if not continue_final_message:

@@ -13,7 +13,7 @@ from tokenizers import AddedToken, Tokenizer
 from actors.api.errors import ApiError
 from actors.api.generation.output import ChoiceOutput
 from actors.api.inputs.query import Prompt, plan_queries
-from actors.api.inputs.tokenizer.chat import ChatTokenizer
+from actors.api.inputs.tokenizer.chat import ChatTokenizer, TokenizerError
 from actors.api.memory.budget import MemoryAccount, MemoryBudget
 from actors.api.openai.response.chat import ChatResponse
 from actors.api.outputs.delta import Usage
@@ -198,6 +198,18 @@ def test_reasoning_is_turned_off_with_or_without_a_switch_in_the_template(
     stubborn = make_model(ALWAYS_OPENS)
     assert stubborn.prompt("Go", **fields) == "Go|<think>\n\n</think>\n\n"
     assert stubborn.splits("Yes.", **fields) == (None, "Yes.")
+
+
+def test_a_request_wins_over_the_servers_template_variables(make_model, tmp_path):
+    model = make_model(TEMPLATE)
+    (file := tmp_path / "own.jinja").write_text("{{ enable_thinking }} {{ messages[0].content }}")
+    with_defaults = partial(ChatTokenizer, model.folder, None, "{}", str(file))
+    model.tokenizer = with_defaults({"enable_thinking": False})
+    assert model.prompt("Go") == "False Go"
+    assert model.prompt("Go", reasoning_effort="low") == "True Go"
+    assert model.prompt("Go", chat_template_kwargs={"enable_thinking": 7}) == "7 Go"
+    with pytest.raises(TokenizerError, match="chat_template_kwargs may not set messages"):
+        with_defaults({"messages": []})
 
 
 def test_a_template_gets_the_nearest_effort_that_it_accepts(make_model):
