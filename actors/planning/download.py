@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from actors.args import EncoderArgs, EngineArgs
 from conf.schema import Conf
-from npu.config import hub, identity
+from npu.config import hub, identity, modelscope
 from npu.config.spec import ModelError, ModelSpec, weight_files
 from npu.platform.threads import worker_env
 from npu.weights.digest import PIECE_BYTES, Content, read_weights
@@ -58,7 +58,9 @@ class ModelProvision:
         self._own_variables = worker_env()
         path, timeout_s = Path(conf.model.name).expanduser(), conf.supervisor.download_timeout_s
         if model.revision and not path.is_dir():
-            wanted = _Wanted(conf.model.name, model.revision, {}, timeout_s)
+            # ModelScope's revision is a branch, which may move before a host joins.
+            digests = identity.digests(model) if modelscope.is_chosen() else {}
+            wanted = _Wanted(conf.model.name, model.revision, digests, timeout_s)
         else:
             # Each host follows its own links, so the path goes as the conf has it.
             name = str(path.absolute()) if path.is_dir() else model.folder

@@ -28,11 +28,10 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-MODELSLIM_DESCRIPTION = "quant_model_description.json"
-MODELSLIM_REFUSAL = (
-    "was quantized by ModelSlim, whose format Vigil does not read; name the unquantized model, "
-    "whose weights --quantization ascend makes 8-bit as they load"
-)
+_MODELSLIM = "quant_model_description.json"
+# What is fetched from a hub before the weights.
+SMALL_FILES = (*DESCRIPTIONS, "model.safetensors.index.json", _MODELSLIM)
+_SLOW_TOKENIZER = ["vocab.json", "merges.txt"]
 # ModelScope keeps a file in this subfolder until it has all of it.
 _MODELSCOPE_PARTIAL = "._____temp"
 _PARTIAL_SUFFIXES = (".aria2", ".crdownload", ".incomplete", ".part")
@@ -63,12 +62,31 @@ def missing_weights(folder: Path) -> list[str]:
     return [file for file in weight_files(folder) if not (folder / file).exists()]
 
 
+def is_whole(folder: Path) -> bool:
+    """Another program may have cached only the files that it needed.
+
+    Where this errs, the hub is asked, and the cache still serves if that cannot be reached.
+    """
+    needed = ["generation_config.json", "tokenizer_config.json"]
+    needed += ["tokenizer.json"] if (folder / "tokenizer.json").exists() else _SLOW_TOKENIZER
+    if b'"vision_config"' in (folder / "config.json").read_bytes():
+        needed += ["*processor_config.json", "chat_template.*"]
+    return all(any(folder.glob(pattern)) for pattern in needed) and not missing_weights(folder)
+
+
+def refuse_modelslim(folder: Path, name: str) -> None:
+    if (folder / _MODELSLIM).exists():
+        raise ModelError(
+            f"model.name: {name} was quantized by ModelSlim, whose format Vigil does not read; "
+            "name the unquantized model, whose weights --quantization ascend makes 8-bit at load"
+        )
+
+
 def require_model(folder: Path, *, for_plan: bool = False) -> None:
     """Raises ModelError with the cause and the cure. A plan needs no weights."""
     if not (folder / "config.json").exists() and not (folder / "config.json").is_symlink():
         raise ModelError(f"model.name: {folder} {_instead_of_a_model(folder)}")
-    if (folder / MODELSLIM_DESCRIPTION).exists():
-        raise ModelError(f"model.name: {folder} {MODELSLIM_REFUSAL}")
+    refuse_modelslim(folder, str(folder))
     weights = weight_files(folder)
     for name in (*DESCRIPTIONS, *WEIGHTS[1::2], *weights):
         file = folder / name

@@ -1,4 +1,4 @@
-"""Finds a model's files: in a folder, in the hub's cache, or on the hub. Free of torch."""
+"""Finds a model's files: in a folder, in the hub's cache, or on a hub. Free of torch."""
 
 import inspect
 import os
@@ -16,13 +16,23 @@ from huggingface_hub.utils.tqdm import (
 )
 from tqdm import tqdm
 
+from npu.config import modelscope
 from npu.config.config_file import ModelError
-from npu.config.folder import DESCRIPTIONS, WEIGHTS, missing_weights, require_model
+from npu.config.folder import (
+    SMALL_FILES,
+    WEIGHTS,
+    is_whole,
+    missing_weights,
+    refuse_modelslim,
+    require_model,
+)
 
 __all__ = ["fetch_weights", "locate", "missing_weights"]
 
-_SMALL_FILES = [*DESCRIPTIONS, "model.safetensors.index.json"]
-_SLOW_TOKENIZER = ["vocab.json", "merges.txt"]
+_OTHER_SOURCES = (
+    "; if this host cannot reach Hugging Face, set HF_ENDPOINT to a mirror, "
+    "or VLLM_USE_MODELSCOPE=true"
+)
 
 
 def locate(name: str, revision: str | None = None, *, for_plan: bool = False) -> Path:
@@ -43,9 +53,13 @@ def locate(name: str, revision: str | None = None, *, for_plan: bool = False) ->
             raise ModelError(f"model.name: {name} is a file; name the folder with its config.json")
         if name.startswith(("/", ".", "~")):
             raise ModelError(f"model.name: there is no folder {name}")
-        if os.environ.get("VLLM_USE_MODELSCOPE", "").lower() not in ("1", "true"):
-            return _from_hub(name, revision)
-        folder = _from_modelscope(name)
+        on_modelscope = modelscope.is_chosen()
+        older = modelscope.older_download(name) if on_modelscope and revision is None else None
+        if older is None:
+            folder = (modelscope.locate if on_modelscope else _from_hub)(name, revision)
+            refuse_modelslim(folder, name)
+            return folder
+        folder = older
     folder = folder.resolve()
     if revision not in (None, folder.name):
         raise ModelError(f"model.revision is set, but {folder} is a folder and has no revisions")
@@ -57,23 +71,12 @@ def _from_hub(name: str, revision: str | None) -> Path:
     with _explained(name, revision=revision):
         config = try_to_load_from_cache(name, "config.json", revision=revision)
         cached = Path(config).parent if isinstance(config, str) else None
-        if cached is not None and _is_whole(cached):
+        if cached is not None and is_whole(cached):
             return cached
         with _without_bars():
-            return Path(snapshot_download(name, revision=revision, allow_patterns=_SMALL_FILES))
-
-
-def _from_modelscope(name: str) -> Path:
-    """Its client has used each of these layouts, and writes a name's dots as three underscores."""
-    cache = Path(os.environ.get("MODELSCOPE_CACHE") or "~/.cache/modelscope/hub").expanduser()
-    for parent in (cache / "models", cache, cache / "hub"):
-        for folder in (parent / name, parent / name.replace(".", "___")):
-            if folder.is_dir():
-                return folder
-    raise ModelError(
-        f"model.name: VLLM_USE_MODELSCOPE is set, and {cache} has no {name}; run "
-        f"`modelscope download --model {name} --local_dir FOLDER`, and name that folder"
-    )
+            return Path(
+                snapshot_download(name, revision=revision, allow_patterns=list(SMALL_FILES))
+            )
 
 
 def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None:
@@ -89,6 +92,10 @@ def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None
         def update(self, n: float = 1) -> bool | None:
             progress()
             return super().update(n)
+
+    if modelscope.is_chosen():
+        modelscope.fetch_weights(name, folder, Bar)
+        return
 
     def fetch(file: str) -> None:
         with _drawing_with(Bar) as options:
@@ -142,18 +149,6 @@ def _unless_the_hub_lacks_it() -> Iterator[None]:
             raise
 
 
-def _is_whole(folder: Path) -> bool:
-    """Another program may have cached only the files that it needed.
-
-    Where this errs, the hub is asked, and the cache still serves if that cannot be reached.
-    """
-    needed = ["generation_config.json", "tokenizer_config.json"]
-    needed += ["tokenizer.json"] if (folder / "tokenizer.json").exists() else _SLOW_TOKENIZER
-    if b'"vision_config"' in (folder / "config.json").read_bytes():
-        needed += ["*processor_config.json", "chat_template.*"]
-    return all(any(folder.glob(pattern)) for pattern in needed) and not missing_weights(folder)
-
-
 @contextmanager
 def _explained(
     name: str, file: str = "the config files", revision: str | None = None
@@ -178,4 +173,7 @@ def _explained(
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
         at = f" at model.revision {revision}" if revision else ""
-        raise ModelError(f"model.name: cannot fetch {file} of {name}{at}: {cause}") from None
+        advice = "" if os.environ.get("HF_ENDPOINT") else _OTHER_SOURCES
+        raise ModelError(
+            f"model.name: cannot fetch {file} of {name}{at}: {cause}{advice}"
+        ) from None

@@ -257,15 +257,6 @@ def test_a_link_is_resolved_and_a_dangling_one_is_named(folder, tmp_path):
         locate(str(link))
 
 
-def test_a_modelscope_id_is_found_in_its_cache(folder, tmp_path, monkeypatch):
-    monkeypatch.setenv("VLLM_USE_MODELSCOPE", "True")
-    monkeypatch.setenv("MODELSCOPE_CACHE", str(tmp_path))
-    with pytest.raises(ModelError, match=r"modelscope download --model Qwen/Qwen2\.5"):
-        locate("Qwen/Qwen2.5")
-    cached = shutil.copytree(folder, tmp_path / "models/Qwen/Qwen2___5")
-    assert locate("Qwen/Qwen2.5") == cached
-
-
 @pytest.mark.parametrize(
     ("config", "generation", "expected"),
     [(0, 0, (0,)), (7, None, (7,)), (None, None, ()), (7, [8, 9], (8, 9, 7)), (-1, 10**6, ())],
