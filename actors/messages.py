@@ -63,6 +63,15 @@ class Isolation(msgspec.Struct, frozen=True):
     end: int
 
 
+class TokenRules(msgspec.Struct, frozen=True):
+    """What `allowed_token_ids` and `bad_words` leave. Some token can always be drawn."""
+
+    # A bit for each token that may be drawn, lowest first.
+    allowed: bytes
+    # The output may not end with any of these. Each has two tokens or more.
+    banned_sequences: tuple[tuple[int, ...], ...] = ()
+
+
 class Request(msgspec.Struct, frozen=True):
     """All that an engine needs to go on with a request, wherever it stood before."""
 
@@ -93,6 +102,8 @@ class Request(msgspec.Struct, frozen=True):
     priority: int = 0
     # The arrival of its HTTP request's first choice. The choices have one fair share between them.
     parent: int | None = None
+    # Never together with a grammar.
+    token_rules: TokenRules | None = None
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):

@@ -23,6 +23,7 @@ from actors.engine_core.slots import RequestBatch, Slots
 from actors.engine_core.step import Outcome
 from actors.engine_core.structured.mask_pool import MaskPool
 from actors.engine_core.structured.matcher import GrammarCursor, GrammarError
+from actors.engine_core.structured.token_rules import TokenRulesCursor
 from actors.messages import (
     Abort,
     Audit,
@@ -280,10 +281,15 @@ class EngineCore(Actor):
 
     # Grammars. A sequence enters a step while its mask is still being worked out.
 
-    def _follow(self, request: EngineRequest, grammar: str) -> None:
-        sequence = request.sequence
+    def _follow(self, request: EngineRequest) -> None:
+        sequence, sent = request.sequence, request.sequence.request
         output = sequence.tokens[len(sequence.tokens) - sequence.generated :]
-        request.cursor = GrammarCursor(grammar, output)
+        if sent.grammar is not None:
+            request.cursor = GrammarCursor(sent.grammar, output)
+        elif sent.token_rules is not None:
+            request.cursor = TokenRulesCursor(sent.token_rules, output)
+        else:
+            return
         self._masks.follow(request.cursor, partial(self._mask_settled, request))
 
     def _sit_out(self, request: EngineRequest) -> None:
@@ -317,8 +323,7 @@ class EngineCore(Actor):
         for sequence in admitted:
             request = self._requests[sequence.request.id]
             self._counters["queue_us"] += request.watch.lap_us()
-            if sequence.request.grammar is not None:
-                self._follow(request, sequence.request.grammar)
+            self._follow(request)
             request.wake()
             if self._args.decodes:
                 request.link.post(Reserved(request.id, sequence.cached))

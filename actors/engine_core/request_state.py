@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.sequence import Sequence, State
-from actors.engine_core.structured.matcher import GrammarCursor
+from actors.engine_core.structured.matcher import MaskCursor
 from actors.messages import RequestStatus, Wait, Work
 from actors.stopwatch import Stopwatch
 from npu.batch import Mask, PromptChunk, SampledToken, Scoring, SlotState
@@ -31,8 +31,8 @@ class EngineRequest(TransferState):
     embeddings: dict[str, memoryview] = field(default_factory=dict)
     # The token that follows the prompt, on its way from prefill to decode.
     first: SampledToken | None = None
-    # Its place in its grammar, from the time that it has blocks.
-    cursor: GrammarCursor | None = None
+    # Its place in its grammar or its token rules, from the time that it has blocks.
+    cursor: MaskCursor | None = None
     started: bool = False
     # Runs since its present wait began.
     watch: Stopwatch = field(default_factory=Stopwatch)

@@ -50,7 +50,17 @@ COMMON = {
     "stream": st.booleans(),
     "stream_options": st.just({"include_usage": True, "continuous_usage_stats": True}),
     "structured_outputs": one_of([{"json": SCHEMA}, {"regex": ""}, {"choice": ["", "é"]}, {}]),
+    "return_token_ids": st.just(True),
 }
+# At most one at a time, since each rules out some of the other fields.
+RARE = one_of([{}, {}, {"prompt_logprobs": 20}, {"truncate_prompt_tokens": -1}]) | st.one_of(
+    st.fixed_dictionaries(
+        {"truncate_prompt_tokens": st.just(1), "truncation_side": st.just("right")}
+    ),
+    st.fixed_dictionaries(
+        {"allowed_token_ids": TOKENS}, optional={"bad_words": st.lists(TEXT, max_size=2)}
+    ),
+)
 CHAT = {
     "logprobs": st.just(True),
     "top_logprobs": one_of([0, 0, 20]),
@@ -63,7 +73,86 @@ CHAT = {
 COMPLETION = {"echo": st.booleans(), "logprobs": one_of([0, 20]), "max_tokens": one_of([0, 3])}
 PROMPT = TEXT | TOKENS | st.lists(TEXT | TOKENS, min_size=1, max_size=3)
 SHORT = {"max_completion_tokens": st.just(3)}
+URL = IMAGE["image_url"]["url"]
+FUNCTION = {"type": "function", "name": "f", "parameters": SCHEMA}
+CUSTOM = {
+    "type": "custom",
+    "name": "g",
+    "format": {"type": "grammar", "syntax": "regex", "definition": "a+"},
+}
+INPUT_PARTS = st.lists(
+    st.just({"type": "input_image", "image_url": URL, "detail": "low"})
+    | TEXT.map(lambda text: {"type": "input_text", "text": text}),
+    max_size=2,
+)
+ITEM = st.one_of(
+    st.fixed_dictionaries(
+        {"role": one_of(["user", "developer", "assistant"]), "content": TEXT | INPUT_PARTS}
+    ),
+    st.fixed_dictionaries({"type": st.just("function_call_output"), "output": TEXT | INPUT_PARTS}),
+    one_of(
+        [
+            {"type": "function_call", "call_id": "1", "namespace": "n", **CALL["function"]},
+            {"type": "custom_tool_call", "call_id": "2", "name": "g", "input": "a"},
+            {"type": "reasoning", "content": [{"type": "reasoning_text", "text": "Hm"}]},
+            {"type": "tool_search_output", "tools": [FUNCTION]},
+        ]
+    ),
+)
+RESPONSES = {
+    "instructions": TEXT,
+    "stream": st.booleans(),
+    "tools": one_of(
+        [[FUNCTION, CUSTOM], [{"type": "namespace", "name": "n", "tools": [FUNCTION]}]]
+    ),
+    "tool_choice": one_of(["auto", "none", "required", FUNCTION, CUSTOM]),
+    "text": st.just({"format": {"type": "json_schema", "name": "a", "schema": SCHEMA}}),
+    "reasoning": st.just({"effort": "high"}),
+    "metadata": st.dictionaries(TEXT, TEXT, max_size=1),
+}
+TEXT_BLOCK = TEXT.map(lambda text: {"type": "text", "text": text})
+BLOCKS = st.lists(
+    TEXT_BLOCK
+    | st.just({"type": "image", "source": {"type": "base64", "data": URL.partition(",")[2]}})
+    | st.just({"type": "document", "title": "T", "source": {"type": "text", "data": "D"}}),
+    max_size=2,
+)
+TURN = st.one_of(
+    st.fixed_dictionaries(
+        {"role": one_of(["user", "assistant", "system"]), "content": TEXT | BLOCKS}
+    ),
+    BLOCKS.map(
+        lambda said: {"role": "user", "content": [{"type": "tool_result", "content": said}]}
+    ),
+    st.just(
+        {
+            "role": "assistant",
+            "content": [
+                {"type": "thinking", "thinking": "Hm"},
+                {"type": "tool_use", "id": "1", "name": "f", "input": {"a": 1}},
+            ],
+        }
+    ),
+)
+TURNS = {"messages": st.lists(TURN, min_size=1, max_size=3), "max_tokens": st.just(3)}
+ANTHROPIC = {
+    "system": TEXT | st.lists(TEXT_BLOCK, max_size=2),
+    "stream": st.booleans(),
+    "stop_sequences": st.lists(TEXT, max_size=2),
+    "tools": st.just([{"name": "f", "input_schema": SCHEMA}]),
+    "tool_choice": one_of([{"type": "any"}, {"type": "none"}, {"type": "tool", "name": "f"}]),
+    "thinking": one_of([{"type": "disabled"}, {"type": "enabled", "budget_tokens": 1}]),
+    "output_config": st.just(
+        {"effort": "max", "format": {"type": "json_schema", "schema": SCHEMA}}
+    ),
+}
 SOUND = {
+    "/v1/responses": st.fixed_dictionaries(
+        {"input": TEXT | st.lists(ITEM, min_size=1, max_size=3), "max_output_tokens": st.just(3)},
+        optional=RESPONSES,
+    ),
+    "/v1/messages": st.fixed_dictionaries(TURNS, optional=ANTHROPIC),
+    "/v1/messages/count_tokens": st.fixed_dictionaries(TURNS, optional=ANTHROPIC),
     "/v1/chat/completions": st.fixed_dictionaries(
         {"messages": MESSAGES, **SHORT}, optional=COMMON | CHAT
     ),
@@ -72,6 +161,7 @@ SOUND = {
     | st.fixed_dictionaries({"messages": MESSAGES}, optional=CHAT),
     "/detokenize": st.fixed_dictionaries({"tokens": TOKENS}),
 }
+GENERATING = ["/v1/chat/completions", "/v1/completions", "/v1/responses", "/v1/messages"]
 JUNK = st.recursive(
     one_of([None, True, -1, 0, 1.5, VOCAB, 2**63, 2**64, 10**400, 1e308, float("nan"), "\ud800"])
     | TEXT,
@@ -98,8 +188,8 @@ def replaced(value, path, new):
 @st.composite
 def calls(draw):
     """A sound body, or one with junk in one place."""
-    route = draw(one_of([*SOUND, "/v1/chat/completions", "/v1/completions"]))
-    body = draw(SOUND[route])
+    route = draw(one_of([*SOUND, *GENERATING]))
+    body = draw(SOUND[route]) | (draw(RARE) if route in GENERATING else {})
     if draw(st.booleans()):
         # Without its limit, an answer would run to the end of the context.
         paths = [path for path in places(body) if not any("max_" in str(key) for key in path)]
@@ -113,7 +203,7 @@ async def test_no_body_gets_a_5xx_restarts_an_actor_or_changes_a_later_answer(ti
 
     @seed(0)
     @settings(
-        max_examples=300,
+        max_examples=500,
         deadline=None,
         database=None,
         phases=[Phase.generate],
@@ -122,15 +212,20 @@ async def test_no_body_gets_a_5xx_restarts_an_actor_or_changes_a_later_answer(ti
     @given(calls())
     def send(route_and_body):
         reply = call(tiny_server, *route_and_body)
-        statuses[reply.status] += 1
+        statuses[route_and_body[0], reply.status] += 1
         assert reply.status in (200, 400), reply.data
         if reply.headers["Content-Type"] == "text/event-stream":
-            assert not [event for event in reply.events if "error" in event]
+            assert reply.data.endswith(b"\n\n")
+            lines = reply.data.replace(b"data: [DONE]", b"").split(b"\n")
+            events = [json.loads(line[6:]) for line in lines if line.startswith(b"data: ")]
+            assert events and not any(each.get("response", each).get("error") for each in events)
         else:
-            assert ("error" in reply.json) == (reply.status == 400)
+            assert bool(reply.json.get("error")) == (reply.status == 400)
 
     send()
-    assert min(statuses[200], statuses[400]) > 60, statuses
+    assert min(statuses[route, status] for route in GENERATING for status in (200, 400)) > 8, (
+        statuses
+    )
     await idle(tiny_server)
     assert restarts(tiny_server) == before
     assert fingerprint(tiny_server, probe) == alike(expected)

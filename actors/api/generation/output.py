@@ -107,16 +107,15 @@ class ChoiceOutput:
         """What came since the last call. Only the `last` piece says how the choice ended."""
         text, draws = self._unsent_text.decode(), self._unsent_draws
         self._unsent_text, self._unsent_draws = bytearray(), []
-        size, self._taken = (len(self.tokens) - self._taken) * self._token_bytes, len(self.tokens)
-        reason = self.finish_reason if last else None
-        reasoning = "" if self._text.reasoning is None else self._text.reasoning.take()
+        tokens, self._taken = self.tokens[self._taken :], len(self.tokens)
         return OutputDelta(
             self.index,
             self.query.prompt,
             text,
             draws,
-            reason,
-            reasoning,
-            size,
-            self._text.stop_string,
+            finish_reason=self.finish_reason if last else None,
+            reasoning="" if self._text.reasoning is None else self._text.reasoning.take(),
+            size=len(tokens) * self._token_bytes,
+            stop_string=self._text.stop_string,
+            tokens=tokens,
         )

@@ -101,6 +101,7 @@ class Pipeline:
             generated=len(answer.tokens),
             min_tokens=query.length.min_tokens,
             grammar=prompt.grammar,
+            token_rules=prompt.token_rules,
             score_prompt=prompt.wants_scores and len(prompt.scores) < prompt_tokens - 1,
             tenant=state.tenant,
             cache_scope=prompt.cache_scope,

@@ -11,7 +11,7 @@ from functools import partial
 from typing import TypeVar
 
 from actors.api.dialect import Dialect, Response
-from actors.api.errors import ApiError, invalid
+from actors.api.errors import ApiError, invalid, unsupported
 from actors.api.inputs.grammar.compiler import GrammarCompiler
 from actors.api.inputs.grammar.constraint import Constraint, after_reasoning
 from actors.api.inputs.media import MediaFetcher
@@ -29,6 +29,7 @@ from actors.api.inputs.request import (
 )
 from actors.api.inputs.served_model import ServedModel
 from actors.api.inputs.tenancy import cache_scope
+from actors.api.inputs.token_rules import token_rules
 from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from actors.api.inputs.tools.offer import tool_constraint
 from actors.api.lifecycle.request_state import RequestState
@@ -36,12 +37,14 @@ from actors.api.memory.decoding import DecodingPool
 from actors.api.outputs.answer_check import AnswerCheck
 from actors.api.outputs.tool_calls import CallParser, call_parser
 from actors.args import ApiArgs
+from actors.messages import TokenRules
 from supervisor.process.auxiliary import Auxiliaries
 
 # Either gives way to a context that is longer.
 MAX_BATCH_TOKENS = 1_000_000
 MAX_TOKENIZED_TOKENS = 2**18
 _LARGE_BYTES = 2**18
+_TRUNCATES = b'"truncate_prompt_tokens"'
 
 A = TypeVar("A")
 T = TypeVar("T")
@@ -88,7 +91,9 @@ class Preprocessor:
 
     async def plan(self, state: RequestState, body: bytes, dialect: Dialect) -> Plan:
         seed = self._seeds.getrandbits(64)
-        read = await self._decode(state, partial(self._read, dialect), body)
+        # A prompt is tokenized in full before it is cut, and the memory for that is taken first.
+        most = max(MAX_TOKENIZED_TOKENS if _TRUNCATES in body else 0, self._args.max_len)
+        read = await self._decode(state, partial(self._read, dialect, most), body, most)
         request, prompts = read.request, read.prompts
         scope = cache_scope(state.tenant, request.options.cache_salt)
         for prompt in prompts:
@@ -119,38 +124,72 @@ class Preprocessor:
     ) -> str:
         return await self._decode(state, partial(self._read_detokenize, parse), body)
 
-    def _read(self, dialect: Dialect, body: bytes) -> _Read:
+    def _read(self, dialect: Dialect, max_tokens: int, body: bytes) -> _Read:
         request, response = dialect.read(body, self.model)
+        if request.options.truncation is None:
+            max_tokens = self._args.max_len
         if isinstance(request, CompletionRequest):
-            return _Read(request, response, self._text_prompts(request), request.constraint)
-        prompt = self._chat_prompt(request, self._args.max_len)
-        for run in prompt.runs:  # a tokenizer may know more tokens than its model
-            check_tokens(run, self._rules, request.param)
-            self._shared(run)
-        constraint = tool_constraint(request.tools, self._tokenizer.tool_format, request.constraint)
-        prompt.think_block = self._tokenizer.think_block(request, prompt.runs)
-        return _Read(request, response, [prompt], after_reasoning(constraint, prompt.think_block))
+            prompts, constraint = self._text_prompts(request, max_tokens), request.constraint
+        else:
+            prompts = [prompt := self._chat_prompt(request, max_tokens)]
+            for run in prompt.runs:  # a tokenizer may know more tokens than its model
+                check_tokens(run, self._rules, request.param)
+                self._shared(run)
+            prompt.think_block = self._tokenizer.think_block(request, prompt.runs)
+            calls = tool_constraint(request.tools, self._tokenizer.tool_format, request.constraint)
+            constraint = after_reasoning(calls, prompt.think_block)
+        rules = self._token_rules(request.options, constraint)
+        for prompt in prompts:
+            prompt.token_rules = rules
+        return _Read(request, response, prompts, constraint)
+
+    def _token_rules(self, options: Options, constraint: Constraint | None) -> TokenRules | None:
+        def encode(word: str) -> list[int]:
+            most = self._args.max_len
+            return self._tokenizer.encode_text(word, most, "bad_words", add_special_tokens=False)
+
+        rules = token_rules(options, self._rules.vocab, encode)
+        if rules is not None and constraint is not None:
+            param = "bad_words" if options.bad_words else "allowed_token_ids"
+            raise unsupported(param, f"cannot be used together with {constraint.param}")
+        return rules
+
+    def _truncated(self, tokens: list[int], options: Options) -> list[int]:
+        if options.truncation is None:
+            return tokens
+        return options.truncation.apply(tokens, options.length, self._args.max_len)
 
     def _chat_prompt(self, chat: ChatRequest, max_tokens: int) -> Prompt:
-        runs = self._tokenizer.encode_chat(chat, max_tokens)
+        options = chat.options
+        scored = options.prompt_logprobs is not None
+        if chat.images and (scored or options.truncation):
+            param = "prompt_logprobs" if scored else "truncate_prompt_tokens"
+            raise unsupported(param, "cannot be used together with images")
+        first, *others = self._tokenizer.encode_chat(chat, max_tokens)
         return Prompt(
-            runs, chat.param, resolution=chat.resolution, has_tools=chat.tools is not None
+            [self._truncated(first, options), *others],
+            chat.param,
+            resolution=chat.resolution,
+            has_tools=chat.tools is not None,
+            wants_scores=scored,
         )
 
-    def _text_prompts(self, request: CompletionRequest) -> list[Prompt]:
+    def _text_prompts(self, request: CompletionRequest, max_tokens: int) -> list[Prompt]:
+        options = request.options
         prompts, total, most = [], 0, max(MAX_BATCH_TOKENS, self._args.max_len)
         for index, sent in enumerate(request.prompts):
             param = prompt_param(index, len(request.prompts))
             if isinstance(sent, str):
                 sent = self._tokenizer.encode_text(
-                    sent, self._args.max_len, param, add_special_tokens=request.add_special_tokens
+                    sent, max_tokens, param, add_special_tokens=request.add_special_tokens
                 )
                 check_tokens(sent, self._rules, param)
+            sent = self._truncated(sent, options)
             if not sent:
                 raise invalid(param, "is empty")
             if (total := total + len(sent)) > most:
                 raise invalid("prompt", f"has more than {most:,} tokens in all")
-            scored = request.echo and request.options.logprobs
+            scored = (request.echo and options.logprobs) or options.prompt_logprobs is not None
             prompts.append(Prompt([self._shared(sent)], param, wants_scores=scored))
         return prompts
 

@@ -9,7 +9,7 @@ import msgspec
 from actors.api.inputs.messages import RequestImage
 from actors.api.inputs.reasoning import ThinkBlock
 from actors.api.inputs.request import Length, Options
-from actors.messages import ImageFile
+from actors.messages import ImageFile, TokenRules
 from npu.batch import SampledToken, Sampling
 from npu.models.resolution import Resolution
 from npu.multimodal.layout import ImageLayout
@@ -33,6 +33,7 @@ class Prompt:
     # What its answers must follow, and the field that asked for that.
     grammar: str | None = None
     grammar_param: str | None = None
+    token_rules: TokenRules | None = None
     # Raises ApiError for a finished answer that breaks a keyword which the grammar cannot enforce.
     check_answer: Callable[[str], Awaitable[None]] | None = None
     # It shares cached work only with prompts of the same scope.
@@ -46,6 +47,14 @@ class Prompt:
     @property
     def length(self) -> int:
         return sum(map(len, self.runs)) + sum(len(layout.tokens) for _, layout in self.layouts)
+
+    @property
+    def tokens(self) -> list[int]:
+        """With its images in their places, once they are measured."""
+        tokens = list(self.runs[0])
+        for (_, layout), run in zip(self.layouts, self.runs[1:], strict=True):
+            tokens += [*layout.tokens, *run]
+        return tokens
 
     @property
     def size(self) -> int:
@@ -89,7 +98,7 @@ def plan_queries(
     for prompt in prompts:
         images = [(hashlib.sha256(each.data).digest(), each.low_detail) for each in prompt.images]
         asked = prompt.resolution, prompt.wants_scores, prompt.grammar, prompt.cache_scope
-        content_hash = _hash((common, prompt.runs, images, asked))
+        content_hash = _hash((common, prompt.runs, images, asked, prompt.token_rules))
         first_seed = (
             spare_seed + len(queries) * _SEED_STRIDE if options.seed is None else options.seed
         )

@@ -24,6 +24,19 @@ class Length:
 
 
 @dataclass(frozen=True, slots=True)
+class Truncation:
+    """Cuts a prompt that is too long, at its start unless `keeps_start`."""
+
+    # None keeps as many as leave room for the answer.
+    tokens: int | None
+    keeps_start: bool = False
+
+    def apply(self, prompt: list[int], length: Length, max_len: int) -> list[int]:
+        most = self.tokens or max(1, max_len - (length.max_tokens or length.min_tokens or 1))
+        return prompt[:most] if self.keeps_start else prompt[-most:]
+
+
+@dataclass(frozen=True, slots=True)
 class Options:
     model: str | None
     n: int
@@ -41,6 +54,14 @@ class Options:
     continuous_usage: bool
     priority: int = 0  # a lower number is served earlier, as in vLLM
     cache_salt: str | None = None
+    # How many rivals to list for each token of the answer, and of the prompt. The engine lists
+    # `sampling.top_logprobs` for both, which is the larger.
+    top_logprobs: int = 0
+    prompt_logprobs: int | None = None
+    return_token_ids: bool = False
+    truncation: Truncation | None = None
+    allowed_tokens: tuple[int, ...] | None = None
+    bad_words: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

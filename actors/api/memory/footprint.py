@@ -84,6 +84,8 @@ def request_bytes(queries: Sequence[Query], body_size: int, decoded: int) -> int
     size = max(body_size, files) + len(queries[0].prompt.grammar or "")
     if queries[0].prompt.has_tools:
         size += decoded
+    if (rules := queries[0].prompt.token_rules) is not None:
+        size += len(rules.allowed) + sum(map(len, rules.banned_sequences)) * _JSON_VALUE_BYTES
     lengths = [prompt.length for prompt in prompts]
     size += sum(lengths) * _POINTER_BYTES
     if queries[0].prompt.wants_scores:

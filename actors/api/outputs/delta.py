@@ -1,5 +1,6 @@
 """What generation hands to a dialect: the parts of each choice, and the count of tokens."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import msgspec
@@ -21,6 +22,8 @@ class OutputDelta(msgspec.Struct, frozen=True):
     size: int = 0
     # The stop string that ended the choice, if one did.
     stop_string: str | None = None
+    # The ids of the tokens that it covers.
+    tokens: Sequence[int] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -87,51 +87,54 @@ class Metrics:
         yield self._gauge("cache_config_info", "Decode's KV cache, in the labels", 1, shape)
         yield self._gauge("num_requests_swapped", "Always 0: preemption recomputes", 0)
         yield self._gauge("cpu_cache_usage_perc", "Always 0: there is no swap space", 0)
-        preemptions = sum(stage.get("preemptions", 0) for stage in self.census.totals.values())
-        yield self._counter("num_preemptions", "Requests that lost their KV blocks", preemptions)
+        yield self._gauge("engine_sleep_state", "Always awake", 1, {"sleep_state": "awake"})
+        for name, meaning, key in (
+            ("num_preemptions", "Requests that lost their KV blocks", "preemptions"),
+            ("mm_cache_queries", "Images looked up in the embedding cache", "embedding_queries"),
+            ("mm_cache_hits", "Images found there", "embedding_hits"),
+        ):
+            total = sum(stage.get(key, 0) for stage in self.census.totals.values())
+            yield self._counter(name, meaning, total)
         yield from SupervisionCollector(lambda: self.census, SERIES).collect()
 
     def _total_series(self) -> Iterator[Metric]:
-        request_stats = self._request_stats
-        hit_rate = request_stats.cached_tokens / (request_stats.prompt_tokens or 1)
+        stats = self._request_stats
+        hit_rate = stats.cached_tokens / (stats.prompt_tokens or 1)
         yield self._gauge("gpu_prefix_cache_hit_rate", "Hits over queries, so far", hit_rate)
 
-        yield self._counter("prompt_tokens", "Tokens of prompts", request_stats.prompt_tokens)
-        yield self._counter("generation_tokens", "Tokens generated", request_stats.generated_tokens)
+        yield self._counter("prompt_tokens", "Tokens of prompts", stats.prompt_tokens)
+        yield self._counter("generation_tokens", "Tokens generated", stats.generated_tokens)
+        yield self._counter("prompt_tokens_cached", "Those found cached", stats.cached_tokens)
         for cache in ("prefix_cache", "gpu_prefix_cache"):
-            yield self._counter(f"{cache}_queries", "Tokens looked up", request_stats.prompt_tokens)
-            yield self._counter(f"{cache}_hits", "Tokens found cached", request_stats.cached_tokens)
+            yield self._counter(f"{cache}_queries", "Tokens looked up", stats.prompt_tokens)
+            yield self._counter(f"{cache}_hits", "Tokens found cached", stats.cached_tokens)
         finishes = CounterMetricFamily(
             "vllm:request_success", "Choices that ended", labels=[*self._labels, "finished_reason"]
         )
-        for reason, count in request_stats.finishes.items():
+        for reason, count in stats.finishes.items():
             finishes.add_metric([*self._labels.values(), reason], count)
         yield finishes
 
         for name, meaning, histogram in (
-            ("e2e_request_latency_seconds", "Arrival to the last token", request_stats.total_s),
+            ("e2e_request_latency_seconds", "Arrival to the last token", stats.total_s),
+            ("time_to_first_token_seconds", "Arrival to the first token", stats.first_token_s),
+            ("inter_token_latency_seconds", "One token to the next", stats.token_gap_s),
+            ("time_per_output_token_seconds", "One token to the next", stats.token_gap_s),
+            ("request_time_per_output_token_seconds", "Mean gap", stats.mean_token_gap_s),
+            ("request_queue_time_seconds", "Waits for a turn or for memory", stats.queue_s),
+            ("request_prefill_time_seconds", "Encoding, prefill and hand-over", stats.prefill_s),
+            ("request_decode_time_seconds", "The first token to the last", stats.decode_s),
+            ("request_inference_time_seconds", "Prefill and decode", stats.inference_s),
+            ("request_prompt_tokens", "Tokens of a choice's prompt", stats.prompt_length),
             (
-                "time_to_first_token_seconds",
-                "Arrival to the first token",
-                request_stats.first_token_s,
+                "request_prefill_kv_computed_tokens",
+                "Those not cached",
+                stats.computed_prompt_length,
             ),
-            ("inter_token_latency_seconds", "One token to the next", request_stats.token_gap_s),
-            ("time_per_output_token_seconds", "One token to the next", request_stats.token_gap_s),
-            ("request_time_per_output_token_seconds", "Mean gap", request_stats.mean_token_gap_s),
-            ("request_queue_time_seconds", "Waits for a turn or for room", request_stats.queue_s),
-            (
-                "request_prefill_time_seconds",
-                "Encoding, prefill and hand-over",
-                request_stats.prefill_s,
-            ),
-            ("request_decode_time_seconds", "The first token to the last", request_stats.decode_s),
-            ("request_prompt_tokens", "Tokens of a choice's prompt", request_stats.prompt_length),
-            ("request_generation_tokens", "Tokens of a choice", request_stats.answer_length),
-            (
-                "request_max_num_generation_tokens",
-                "Of the longest choice",
-                request_stats.longest_answer,
-            ),
+            ("request_generation_tokens", "Tokens of a choice", stats.answer_length),
+            ("request_max_num_generation_tokens", "Of the longest choice", stats.longest_answer),
+            ("request_params_max_tokens", "The limit of a choice's tokens", stats.asked_length),
+            ("request_params_n", "Choices for each prompt", stats.choices),
         ):
             yield self._histogram(name, meaning, histogram)
         yield from self._own_series()

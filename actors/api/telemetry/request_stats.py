@@ -72,7 +72,9 @@ class RequestStats:
         self.phase_s = {phase: Histogram(_PHASE_S) for phase in PHASES}
         lengths = [n for e in range(10) for m in (1, 2, 5) if (n := m * 10**e) <= max_len]
         self.prompt_length, self.answer_length = Histogram(lengths), Histogram(lengths)
-        self.longest_answer = Histogram(lengths)
+        self.longest_answer, self.asked_length = Histogram(lengths), Histogram(lengths)
+        self.computed_prompt_length = Histogram(lengths)
+        self.inference_s, self.choices = Histogram(_REQUEST_S), Histogram((1, 2, 5, 10, 20))
 
     def counters(self) -> dict[str, int]:
         return {
@@ -135,17 +137,24 @@ class RequestStats:
         for state, answer in zip(entry.requests, answers, strict=True):
             spent_s, tokens = state.timeline.spent_s, len(answer.tokens)
             self.finishes[answer.finish_reason] += 1
-            self.prompt_length.observe(answer.query.prompt.length)
+            length, asked = answer.query.prompt.length, answer.query.length
+            self.prompt_length.observe(length)
+            self.computed_prompt_length.observe(max(0, length - state.cached_tokens))
+            if most := asked.max_tokens or asked.default_tokens:
+                self.asked_length.observe(most)
             self.answer_length.observe(tokens)
             self.total_s.observe((state.timeline.last_token_at or now) - entry.arrived_at)
             self.queue_s.observe(spent_s["queue"])
-            self.prefill_s.observe(spent_s["encode"] + spent_s["prefill"] + spent_s["transfer"])
+            prefill_s = spent_s["encode"] + spent_s["prefill"] + spent_s["transfer"]
+            self.prefill_s.observe(prefill_s)
+            self.inference_s.observe(prefill_s + spent_s["decode"])
             self.decode_s.observe(spent_s["decode"])
             if tokens > 1:
                 self.mean_token_gap_s.observe(spent_s["decode"] / (tokens - 1))
             for phase, seconds in spent_s.items():
                 if seconds:
                     self.phase_s[phase].observe(seconds)
+        self.choices.observe(len(answers) // sum(answer.leads for answer in answers))
         self.longest_answer.observe(max(len(answer.tokens) for answer in answers))
 
 

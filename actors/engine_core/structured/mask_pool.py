@@ -12,7 +12,7 @@ from functools import partial
 
 from llguidance import LLMatcher
 
-from actors.engine_core.structured.matcher import GrammarCursor, GrammarError, Matchers
+from actors.engine_core.structured.matcher import GrammarCursor, GrammarError, MaskCursor, Matchers
 from actors.grammar_tokens import grammar_tokenizer
 from npu.config.spec import ModelSpec
 from supervisor.runtime.context import Context
@@ -34,10 +34,10 @@ class _Line:
 
     def __init__(self, worker: WorkThread) -> None:
         self.worker = worker
-        self.due: dict[GrammarCursor, float] = {}
+        self.due: dict[MaskCursor, float] = {}
         self._joined = asyncio.Event()
 
-    def join(self, cursor: GrammarCursor) -> None:
+    def join(self, cursor: MaskCursor) -> None:
         self.due[cursor] = time.monotonic() + _PATIENCE * (cursor.cost_s or 0)
         self._joined.set()
 
@@ -58,29 +58,29 @@ class MaskPool:
         self._quick = _Line(context.worker("masks"))
         self._slow = _Line(context.worker("grammars"))
         self._matchers: Matchers | None = None
-        self._settled: dict[GrammarCursor, Settled] = {}
+        self._settled: dict[MaskCursor, Settled] = {}
         # Those in a line or on a thread.
-        self._pending: set[GrammarCursor] = set()
+        self._pending: set[MaskCursor] = set()
         context.spawn(self._run_quick())
         context.spawn(self._run_slow())
 
-    def follow(self, cursor: GrammarCursor, settled: Settled) -> None:
+    def follow(self, cursor: MaskCursor, settled: Settled) -> None:
         """Until `drop`, `settled` is called whenever a mask is ready, or once with an error."""
         self._settled[cursor] = settled
         self._enqueue(cursor)
 
-    def advance(self, cursor: GrammarCursor, token: int) -> None:
+    def advance(self, cursor: MaskCursor, token: int) -> None:
         cursor.output.append(token)
         if cursor not in self._pending:
             self._enqueue(cursor)
 
-    def drop(self, cursor: GrammarCursor) -> None:
+    def drop(self, cursor: MaskCursor) -> None:
         self._settled.pop(cursor, None)
         self._pending.discard(cursor)
         self._quick.due.pop(cursor, None)
         self._slow.due.pop(cursor, None)
 
-    def _enqueue(self, cursor: GrammarCursor) -> None:
+    def _enqueue(self, cursor: MaskCursor) -> None:
         is_quick = cursor.cost_s is not None and cursor.cost_s <= QUICK_MASK_CPU_S
         self._pending.add(cursor)
         (self._quick if is_quick else self._slow).join(cursor)
@@ -100,6 +100,7 @@ class MaskPool:
             await line.wait()
             cursor = min(line.due, key=line.due.__getitem__)
             del line.due[cursor]
+            assert isinstance(cursor, GrammarCursor)  # no other is costly
             phase = self._masking if cursor.is_built else self._compiling
             try:
                 await line.worker.run(partial(self._slow_turn, cursor), phase)
@@ -108,7 +109,7 @@ class MaskPool:
             else:
                 self._settle(cursor, None)
 
-    def _settle(self, cursor: GrammarCursor, error: GrammarError | None) -> None:
+    def _settle(self, cursor: MaskCursor, error: GrammarError | None) -> None:
         if (settled := self._settled.get(cursor)) is None:
             return  # it was dropped during its turn
         if error is not None:
@@ -122,7 +123,7 @@ class MaskPool:
 
     # On the threads.
 
-    def _quick_turns(self, cursors: list[GrammarCursor]) -> dict[GrammarCursor, GrammarError]:
+    def _quick_turns(self, cursors: list[MaskCursor]) -> dict[MaskCursor, GrammarError]:
         errors = {}
         for cursor in cursors:
             self._quick.worker.tick("a grammar's mask")

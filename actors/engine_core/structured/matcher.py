@@ -4,6 +4,7 @@ What is marked as blocking runs on a grammar thread, inside llguidance, without 
 """
 
 import time
+from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
 
@@ -53,38 +54,45 @@ class Matchers:
         self._executor.consume_token_par([(matcher, token), (self._spent, token)])
 
 
-class GrammarCursor:
-    """One request's place in its grammar: a function of the grammar and the output so far.
+class MaskCursor(ABC):
+    """Says which tokens may follow a request's output so far.
 
     The event loop appends, one grammar thread at a time works, and the model's thread reads the
     mask. Each field has one writer, so none of them takes a lock.
     """
 
-    def __init__(self, grammar: str, output: Iterable[int]) -> None:
+    def __init__(self, output: Iterable[int]) -> None:
         self.output = list(output)
         # The CPU time of its latest mask. None until it has had one.
         self.cost_s: float | None = None
-        self._grammar = grammar
-        self._matcher: LLMatcher | None = None
-        self._consumed = 0
         # A mask, and the length of the output that it follows.
         self._latest = (b"", -1)
 
-    @property
-    def is_built(self) -> bool:
-        return self._matcher is not None
-
     def mask(self) -> bytes | None:
-        """One bit for each token that may follow the output, or None if that is not known yet.
-
-        Some bit is set, and that of an EOS token only if the grammar may end there.
-        """
+        """A bit for each token that may follow, of which some is set. None if not yet known."""
         return self.mask_after(len(self.output))
 
     def mask_after(self, tokens: int) -> bytes | None:
         """Likewise for an output of so many tokens, the last of which may not have come yet."""
         mask, length = self._latest
         return mask if length == tokens else None
+
+    @abstractmethod
+    def catch_up(self, consume: Callable[[LLMatcher, int], object], until: float) -> None: ...
+
+
+class GrammarCursor(MaskCursor):
+    """One request's place in its grammar. An EOS token is allowed only where it may end."""
+
+    def __init__(self, grammar: str, output: Iterable[int]) -> None:
+        super().__init__(output)
+        self._grammar = grammar
+        self._matcher: LLMatcher | None = None
+        self._consumed = 0
+
+    @property
+    def is_built(self) -> bool:
+        return self._matcher is not None
 
     def build(self, matchers: Matchers) -> None:
         """Blocks. Raises GrammarError."""

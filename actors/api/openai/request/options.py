@@ -2,7 +2,7 @@
 
 import re
 import reprlib
-from typing import Annotated, TypeVar
+from typing import Annotated, Literal, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -15,7 +15,7 @@ from actors.api.inputs.model_rules import (
     check_tokens,
     no_such_token,
 )
-from actors.api.inputs.request import Length, Options
+from actors.api.inputs.request import Length, Options, Truncation
 from actors.api.parsing.body import whole
 from npu.batch import Sampling
 
@@ -28,6 +28,8 @@ MAX_LOGIT_BIASES = 4096
 MAX_MODEL_NAME_LENGTH = 4096
 MAX_OUTPUT_TOKENS = 2**31 - 1
 MAX_CACHE_SALT_LENGTH = 4096
+MAX_BAD_WORDS = 1024
+MAX_BAD_WORD_LENGTH = 128
 
 # Dividing logits by less than this could overflow, and the draw is greedy in all but name.
 _COLDEST_TEMPERATURE = 1e-5
@@ -37,6 +39,7 @@ Number = int | float
 ModelName = Annotated[str, Meta(max_length=MAX_MODEL_NAME_LENGTH)]
 _Stop = Annotated[str, Meta(max_length=MAX_STOP_LENGTH)]
 StopStrings = Annotated[list[_Stop], Meta(max_length=MAX_STOP_STRINGS)]
+_BadWord = Annotated[str, Meta(max_length=MAX_BAD_WORD_LENGTH, pattern=r"\S")]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _Biases = Annotated[
     dict[str, Annotated[float, Meta(ge=-100, le=100)] | None], Meta(max_length=MAX_LOGIT_BIASES)
@@ -77,6 +80,12 @@ class SentOptions(Struct, kw_only=True):
     stream: bool | None = None
     stream_options: _StreamOptions | None = None
     priority: Number | None = None
+    prompt_logprobs: Number | None = None
+    return_token_ids: bool | None = None
+    truncate_prompt_tokens: Number | None = None
+    truncation_side: Literal["left", "right"] | None = None
+    allowed_token_ids: Annotated[list[int], Meta(min_length=1)] | None = None
+    bad_words: Annotated[list[_BadWord], Meta(max_length=MAX_BAD_WORDS)] | None = None
     cache_salt: Annotated[str, Meta(min_length=1, max_length=MAX_CACHE_SALT_LENGTH)] | None = None
 
 
@@ -96,11 +105,13 @@ def read_options(
         raise invalid("seed", "must be a whole number")
     stop = [sent.stop] if isinstance(sent.stop, str) else sent.stop or []
     check_tokens(sent.stop_token_ids or (), rules, "stop_token_ids")
+    check_tokens(sent.allowed_token_ids or (), rules, "allowed_token_ids")
+    prompt_logprobs = _prompt_logprobs(sent)
     streaming = sent.stream_options or _StreamOptions()
     return Options(
         model=sent.model,
         n=n,
-        sampling=_sampling(sent, rules, top_logprobs or 0),
+        sampling=_sampling(sent, rules, max(top_logprobs or 0, prompt_logprobs or 0)),
         seed=None if sent.seed is None else int(sent.seed) % 2**64,
         length=_length(sent, fewest_tokens, rules.defaults.max_new_tokens or default_tokens),
         stop=tuple(filter(None, stop)),
@@ -114,7 +125,28 @@ def read_options(
         continuous_usage=bool(streaming.include_usage and streaming.continuous_usage_stats),
         priority=whole(sent.priority or 0, "priority", -(2**63), 2**63 - 1),
         cache_salt=sent.cache_salt,
+        top_logprobs=top_logprobs or 0,
+        prompt_logprobs=prompt_logprobs,
+        return_token_ids=bool(sent.return_token_ids),
+        truncation=_truncation(sent),
+        allowed_tokens=tuple(set(sent.allowed_token_ids or ())) or None,
+        bad_words=tuple(sent.bad_words or ()),
     )
+
+
+def _prompt_logprobs(sent: SentOptions) -> int | None:
+    if sent.prompt_logprobs is None:
+        return None
+    if sent.stream:
+        raise invalid("prompt_logprobs", "cannot be streamed; set stream to false")
+    return whole(sent.prompt_logprobs, "prompt_logprobs", 0, MAX_TOP_LOGPROBS)
+
+
+def _truncation(sent: SentOptions) -> Truncation | None:
+    if (asked := sent.truncate_prompt_tokens) is None:
+        return None
+    tokens = None if asked == -1 else whole(asked, "truncate_prompt_tokens", 1, MAX_OUTPUT_TOKENS)
+    return Truncation(tokens, keeps_start=sent.truncation_side == "right")
 
 
 def _sampling(sent: SentOptions, rules: ModelRules, top_logprobs: int) -> Sampling:

@@ -61,8 +61,12 @@ def _choice(sent: str | dict[str, Any] | None) -> tuple[ToolChoice, dict[str, st
         return {f"{param}.function.name": _function(reference, param).name}
 
     match sent:
-        case None | "auto" | "none" | "required":
-            return sent or "auto", None
+        case None | "auto":
+            return "auto", None
+        case "none":
+            return "none", None
+        case "required":
+            return "required", None
         case dict() if sent.get("type") == "allowed_tools":
             param = "tool_choice.allowed_tools"
             subset = convert(sent.get("allowed_tools"), _AllowedTools, param)

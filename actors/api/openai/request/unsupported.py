@@ -34,10 +34,7 @@ class Unsupported:
 _ANYWHERE: Neutral = {
     "use_beam_search": (False,),
     "length_penalty": (1,),
-    "allowed_token_ids": (),
-    "bad_words": ([],),
     "logits_processors": ([],),
-    "prompt_logprobs": (),
     "logprob_token_ids": ([],),
     "repetition_detection": ({},),
     "watermarking": (False,),
@@ -45,9 +42,7 @@ _ANYWHERE: Neutral = {
     "ec_transfer_params": ({},),
     "vllm_xargs": ({},),
     "routed_experts_prompt_start": (0,),
-    "return_token_ids": (False,),
     "return_tokens_as_token_ids": (False,),
-    "truncate_prompt_tokens": (),
     "functions": ([],),
     "function_call": ("none", "auto"),
 }
@@ -77,7 +72,12 @@ NOT_IN_COMPLETIONS = Unsupported(
     }
 )
 # vLLM's fields that only chat and completions have a place for.
-_CHOICES_ONLY: Neutral = {"structured_outputs": ({},), "response_format": ()}
+_CHOICES_ONLY: Neutral = {
+    "structured_outputs": ({},),
+    "response_format": (),
+    "prompt_logprobs": (),
+    "return_token_ids": (False,),
+}
 NOT_IN_RESPONSES = Unsupported(
     _ANYWHERE
     | _CHOICES_ONLY

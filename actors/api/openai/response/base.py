@@ -10,9 +10,12 @@ import msgspec
 
 from actors.api.dialect import Json, Response
 from actors.api.errors import ApiError
+from actors.api.inputs.query import Prompt
 from actors.api.inputs.request import Options
+from actors.api.inputs.tokenizer.vocabulary import Vocabulary
 from actors.api.openai.errors import error_body
 from actors.api.outputs.delta import OutputDelta, Usage
+from npu.batch import SampledToken
 
 LOWEST_LOGPROB = -9999.0  # OpenAI's stand-in for minus infinity, which JSON lacks
 
@@ -26,21 +29,28 @@ class ChoicesResponse(Response):
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
 
-    def __init__(self, model: str, options: Options) -> None:
+    def __init__(self, model: str, options: Options, vocabulary: Vocabulary) -> None:
         super().__init__(f"{self.id_prefix}-{uuid.uuid4().hex}", options)
+        self._vocabulary = vocabulary
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        # All that stands before a chunk's choice.
-        self._opening = self._encode(self.chunk_object, choices=[]).removesuffix(b"]}")
+        # All that stands before a chunk's choice, once the first chunk is written.
+        self._opening: bytes | None = None
 
     @property
     def needs_usage(self) -> bool:
         return self.options.continuous_usage
 
+    def cost(self, piece: OutputDelta) -> int:
+        options = self.options
+        if options.prompt_logprobs is not None:
+            return super().cost(piece) + piece.prompt.length * (1 + options.prompt_logprobs)
+        return super().cost(piece)
+
     def whole(
         self, pieces: Sequence[OutputDelta], usage: Usage, *, first: bool = True, last: bool = True
     ) -> bytes:
         parts = [msgspec.json.encode(self._whole_choice(piece)) for piece in pieces]
-        opening = self._encode(self.whole_object, choices=[]).removesuffix(b"]}") if first else b","
+        opening = self._before_choices(self.whole_object, pieces[0]) if first else b","
         closing = b'],"usage":%b}' % msgspec.json.encode(_usage(usage)) if last else b""
         return b"".join([opening, b",".join(parts), closing])
 
@@ -68,7 +78,9 @@ class ChoicesResponse(Response):
         chunks = []
         for piece in pieces:
             if (choice := self._chunk_choice(piece)) is not None:
-                chunks.append(self._opening + msgspec.json.encode(choice) + closing)
+                opening = self._opening or self._before_choices(self.chunk_object, piece)
+                self._opening = self._opening or self._before_choices(self.chunk_object, None)
+                chunks.append(opening + msgspec.json.encode(choice) + closing)
         return chunks
 
     def usage_chunk(self, usage: Usage) -> bytes:
@@ -80,6 +92,40 @@ class ChoicesResponse(Response):
     @abstractmethod
     def _chunk_choice(self, piece: OutputDelta) -> Json | None:
         """None if there is nothing to say yet."""
+
+    def _beside_choices(self, prompt: Prompt) -> Json:
+        """Further fields of the whole answer, or of its first chunk."""
+        return {}
+
+    def _about_prompt(self, prompt: Prompt) -> Json:
+        """What vLLM's return_token_ids and prompt_logprobs ask for."""
+        about: Json = {}
+        if self.options.return_token_ids:
+            about["prompt_token_ids"] = prompt.tokens
+        if (rivals := self.options.prompt_logprobs) is not None:
+            # Nothing comes before the first token, so it has no probability.
+            scores = (frozen(self._ranked(score, rivals)) for score in prompt.scores)
+            about["prompt_logprobs"] = [None, *scores]
+        return about
+
+    def _token_ids(self, tokens: Sequence[int]) -> Json:
+        return {"token_ids": list(tokens)} if self.options.return_token_ids else {}
+
+    def _ranked(self, score: SampledToken, rivals: int) -> dict[int, Json]:
+        """The prompt's own token comes first. Its rank is known only if it is among the rivals."""
+        ranks = {token: rank for rank, (token, _) in enumerate(score.top, 1)}
+        return {
+            token: {
+                "logprob": max(LOWEST_LOGPROB, logprob),
+                "rank": ranks.get(token),
+                "decoded_token": self._vocabulary.bytes_of(token).decode(errors="replace"),
+            }
+            for token, logprob in ((score.token, score.logprob), *score.top[:rivals])
+        }
+
+    def _before_choices(self, kind: str, first: OutputDelta | None) -> bytes:
+        fields = {} if first is None else self._beside_choices(first.prompt)
+        return self._encode(kind, **fields, choices=[]).removesuffix(b"]}")
 
     def _encode(self, kind: str, **fields: object) -> bytes:
         return msgspec.json.encode({**self._head, "object": kind, **fields})

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 from actors.api.dialect import Json
+from actors.api.inputs.query import Prompt
 from actors.api.inputs.request import Options
 from actors.api.inputs.tokenizer.vocabulary import Vocabulary
 from actors.api.openai.response.base import LOWEST_LOGPROB, ChoicesResponse, frozen
@@ -19,6 +20,7 @@ class _Choice:
     role_sent: bool = False
     # Their text is held back as the start of a tool call, perhaps.
     unsent_draws: list[Token] = field(default_factory=list)
+    unsent_tokens: list[int] = field(default_factory=list)
 
 
 class ChatResponse(ChoicesResponse):
@@ -35,9 +37,8 @@ class ChatResponse(ChoicesResponse):
         *,
         include_reasoning: bool = True,
     ) -> None:
-        super().__init__(model, options)
-        self._vocabulary = vocabulary
-        self._only_text = tool_calls is None and not options.logprobs
+        super().__init__(model, options, vocabulary)
+        self._only_text = tool_calls is None and not (options.logprobs or options.return_token_ids)
         self._choices = [
             _Choice(MessageStream(tool_calls and tool_calls(), include_reasoning=include_reasoning))
             for _ in range(options.n)
@@ -51,7 +52,8 @@ class ChatResponse(ChoicesResponse):
         if calls := said.calls:
             message["content"] = said.content or None
             message["tool_calls"] = list(_joined(calls).values())
-        return self._choice(piece.index, {"message": message}, piece.draws, said.end)
+        fields = {"message": message, **self._token_ids(piece.tokens)}
+        return self._choice(piece.index, fields, piece.draws, said.end)
 
     def _chunk_choice(self, piece: OutputDelta) -> Json | None:
         choice = self._choices[piece.index]
@@ -61,6 +63,7 @@ class ChatResponse(ChoicesResponse):
             return {"index": piece.index, "delta": delta, "logprobs": None, "finish_reason": None}
         said = choice.message.push(piece)
         choice.unsent_draws += piece.draws
+        choice.unsent_tokens += piece.tokens
         if not (said.reasoning or said.answer or said.end):
             return None
         # The role comes with the first text, since benchmarks time the first chunk as a token.
@@ -72,7 +75,12 @@ class ChatResponse(ChoicesResponse):
         if calls := said.calls:
             delta["tool_calls"] = [{"index": i, **call} for i, call in _joined(calls).items()]
         draws, choice.unsent_draws, choice.role_sent = choice.unsent_draws, [], True
-        return self._choice(piece.index, {"delta": delta}, draws, said.end)
+        fields = {"delta": delta, **self._token_ids(choice.unsent_tokens)}
+        choice.unsent_tokens.clear()
+        return self._choice(piece.index, fields, draws, said.end)
+
+    def _beside_choices(self, prompt: Prompt) -> Json:
+        return self._about_prompt(prompt)
 
     def _choice(
         self, index: int, said: Json, draws: Sequence[Token], finish_reason: str | None
@@ -83,7 +91,7 @@ class ChatResponse(ChoicesResponse):
         return {"index": index, **said, "logprobs": logprobs, "finish_reason": finish_reason}
 
     def _draw(self, draw: Token) -> Json:
-        likeliest = [self._logprob(*each) for each in draw.top]
+        likeliest = [self._logprob(*each) for each in draw.top[: self.options.top_logprobs]]
         return {**self._logprob(draw.token, draw.logprob), "top_logprobs": likeliest}
 
     def _logprob(self, token: int, logprob: float) -> Json:

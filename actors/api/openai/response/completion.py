@@ -44,22 +44,22 @@ class CompletionResponse(ChoicesResponse):
     whole_object = chunk_object = "text_completion"
 
     def __init__(self, model: str, request: CompletionRequest, vocabulary: Vocabulary) -> None:
-        super().__init__(model, request.options)
+        super().__init__(model, request.options, vocabulary)
         self._request = request
-        self._vocabulary = vocabulary
         self._cursors: dict[int, _Cursor] = {}  # of the choices that have begun
         # The index of the prompt that was echoed last, and its echo, which its choices share.
         self._echoed: tuple[int, str, _Logprobs | None] = (-1, "", None)
 
     def cost(self, piece: OutputDelta) -> int:
-        echoes = self._request.echo and piece.index not in self._cursors
-        tokens = len(piece.draws) + (piece.prompt.length if echoes else 0)
-        return tokens * (1 + self.options.sampling.top_logprobs)
+        repeats_prompt = self._request.echo or self.options.return_token_ids
+        tokens = piece.prompt.length if repeats_prompt and piece.index not in self._cursors else 0
+        return super().cost(piece) + tokens * (1 + self.options.top_logprobs)
 
     def _whole_choice(self, piece: OutputDelta) -> Json:
         logprobs = _Logprobs() if self.options.logprobs else None
-        echo = ""
+        echo, fields = "", self._token_ids(piece.tokens)
         if piece.index not in self._cursors:
+            fields |= self._about_prompt(piece.prompt)
             if self._request.echo:
                 if self._echoed[0] != (prompt := piece.index // self.options.n):
                     self._echoed = prompt, self._echo(piece, logprobs), logprobs
@@ -75,6 +75,7 @@ class CompletionResponse(ChoicesResponse):
             "text": echo + piece.text,
             "logprobs": logprobs,
             "finish_reason": piece.finish_reason,
+            **fields,
         }
 
     _chunk_choice = _whole_choice
@@ -82,7 +83,8 @@ class CompletionResponse(ChoicesResponse):
     def _echo(self, piece: OutputDelta, logprobs: _Logprobs | None) -> str:
         sent = self._request.prompts[piece.index // self.options.n]
         [tokens] = piece.prompt.runs
-        text = sent if isinstance(sent, str) else self._vocabulary.decode(sent)
+        is_as_sent = isinstance(sent, str) and self.options.truncation is None
+        text = str(sent) if is_as_sent else self._vocabulary.decode(tokens)
         if logprobs is not None:
             cursor = _Cursor(TextStream(self._vocabulary, skip_special_tokens=False))
             first = self._spelling(tokens[0])
@@ -102,7 +104,10 @@ class CompletionResponse(ChoicesResponse):
     ) -> None:
         for draw in draws:
             likeliest: dict[str, float] = {}
-            for token, logprob in (*draw.top, (draw.token, draw.logprob)):
+            for token, logprob in (
+                *draw.top[: self.options.top_logprobs],
+                (draw.token, draw.logprob),
+            ):
                 likeliest.setdefault(self._spelling(token), max(LOWEST_LOGPROB, logprob))
             logprobs.tokens.append(self._spelling(draw.token))
             logprobs.token_logprobs.append(max(LOWEST_LOGPROB, draw.logprob))

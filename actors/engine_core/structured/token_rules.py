@@ -1,0 +1,26 @@
+"""The masks of `allowed_token_ids` and `bad_words`."""
+
+from collections.abc import Callable, Iterable
+
+from llguidance import LLMatcher
+
+from actors.engine_core.structured.matcher import MaskCursor
+from actors.messages import TokenRules
+
+
+class TokenRulesCursor(MaskCursor):
+    def __init__(self, rules: TokenRules, output: Iterable[int]) -> None:
+        super().__init__(output)
+        self.cost_s = 0.0  # it has nothing to build, so it never needs the slow thread
+        self._allowed = rules.allowed
+        # The sequences by their last token but one, which few of them share with the output's end.
+        self._banned: dict[int, list[tuple[int, ...]]] = {}
+        for sequence in rules.banned_sequences:
+            self._banned.setdefault(sequence[-2], []).append(sequence)
+
+    def catch_up(self, consume: Callable[[LLMatcher, int], object], until: float) -> None:
+        length, mask = len(self.output), bytearray(self._allowed)
+        for *start, last in self._banned.get(self.output[length - 1], ()) if length else ():
+            if self.output[max(0, length - len(start)) : length] == start:
+                mask[last // 8] &= ~(1 << last % 8)
+        self._latest = (bytes(mask), length)
