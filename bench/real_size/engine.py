@@ -92,6 +92,7 @@ def _use_stand_ins(args: EngineArgs) -> None:
         "actors.engine_core.model_worker.LanguageRunner": partial(TimedRunner, args),
         "npu.runner.language.Checkpoint": _NoWeights,
         "npu.distributed.group.open_process_group": Collectives,
+        "npu.distributed.group.Group.all_agree": lambda _, assents: assents,
         "npu.backends.opening.self_test": lambda *_: (),
         # It goes by real time, in which the stand-in's own slowness would shrink every step.
         "actors.engine_core.step_size.StepSize.tokens": lambda *_, **__: sys.maxsize,

@@ -31,14 +31,14 @@ def install() -> None:
     def host_empty(*shape: Any, pin_memory: bool = False, **options: Any) -> torch.Tensor:
         return plain_empty(*shape, **options)
 
-    _setup_privateuseone_for_python_backend("npu", sys.modules[__name__])  # type: ignore[no-untyped-call]
+    _setup_privateuseone_for_python_backend("npu", sys.modules[__name__])
     for name in ("empty.memory_format", "empty_strided"):
         _library.impl(name, empty)  # type: ignore[no-untyped-call]
     for name in ("arange", "arange.start", "arange.start_step"):
         _library.impl(name, arange)  # type: ignore[no-untyped-call]
     for name, operator in OPERATORS.items():
         setattr(torch.ops.npu, name, operator)
-    plain_empty, torch.empty = torch.empty, host_empty
+    plain_empty, torch.empty = torch.empty, host_empty  # type: ignore[assignment]
     torch.Tensor.pin_memory = torch.Tensor.clone  # type: ignore[method-assign, assignment]
 
 

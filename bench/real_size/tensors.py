@@ -11,8 +11,8 @@ from bench.real_size.card import LINK_BYTES_PER_S, Card, seconds_for
 from bench.real_size.host_clock import HostClock
 
 aten = torch.ops.aten
-# A larger download is KV, which a card would write with no work for the host.
-_LARGEST_RESULT_BYTES = 1 << 20
+# Larger host memory is the staging of KV, which a card would fill with no work for the host.
+_STAGING_BYTES = 64 << 20
 _PRODUCTS = {aten.mm, aten.addmm, aten.addmm_, aten.bmm}
 _ALLOCATIONS = {aten.empty_like, aten.new_empty, aten._unsafe_view}
 # These touch only the indexed part of their first argument.
@@ -100,7 +100,7 @@ def _cross(now: float, target: Tensor, source: Tensor) -> Tensor:
     """Weights come from the meta device, for free."""
     if not source.is_meta:
         Rank.launch(now, target.nbytes / LINK_BYTES_PER_S)
-    if type(target) is not OnCard and target.nbytes < _LARGEST_RESULT_BYTES:
+    if type(target) is not OnCard and target.untyped_storage().nbytes() < _STAGING_BYTES:
         target.zero_()
     return target
 
