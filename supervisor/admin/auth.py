@@ -1,4 +1,4 @@
-"""Who may use the admin port: the key, and no web page but our own."""
+"""Decides who may use the admin port: clients with the key, and no web page but the status page."""
 
 import hashlib
 import hmac
@@ -19,12 +19,12 @@ _HOST = re.compile(r"(?:\[(?P<v6>[^]]+)\]|(?P<name>[^:]+))(?::\d+)?")
 @dataclass(frozen=True)
 class AdminAuth:
     key: str | None = None
-    # A page can reach loopback under a name of its own, whose address it then changes.
+    # Guards against DNS rebinding, by which a web page reaches loopback under its own name.
     is_our_name: Callable[[str], bool] = lambda name: name in ("localhost", "127.0.0.1", "::1")
 
     @web.middleware
     async def check(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        # Only a client that is no browser can leave out the Host.
+        # Browsers always send a Host header, so a request without one is not from a page.
         host = request.headers.get(hdrs.HOST, "localhost").lower()
         parts = _HOST.fullmatch(host)
         if parts is None or not self.is_our_name(parts["v6"] or parts["name"]):

@@ -11,11 +11,11 @@ from supervisor.admin.json_io import Refusal, json, read
 from supervisor.tree.reconfigure import Changes, Outcome
 from supervisor.tree.registry import Registry
 
-# Most changes are over by then, and no client's time-out is.
+# Most changes finish within this time, which is shorter than any client's time-out.
 _PATIENCE_S = 5.0
 
 
-# A misspelt "force" must not pass for a choice.
+# A misspelt "force" is refused, so that it is not silently read as false.
 class _Options(msgspec.Struct, forbid_unknown_fields=True, kw_only=True):
     force: bool = False
     wait: bool = False

@@ -27,7 +27,7 @@ class ActorEntry(msgspec.Struct):
     restarts: int = 0
     last_exit: LastExit | None = None
     heartbeat_age_s: float | None = None
-    # Where its slowest thread is at work, if any is, and since when it has not moved on.
+    # Where its slowest busy thread is, and for how long that thread has made no progress.
     activity: str | None = None
     progress_age_s: float | None = None
     symptom: Symptom | None = None
@@ -54,7 +54,7 @@ def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
         )
         if (last := supervisor.last_exits.get(name)) is not None:
             entry.last_exit = LastExit(last.reason, last.detail, last.stack)
-        # During a planned restart, the predecessor until it has gone.
+        # During a planned restart, the entry describes the predecessor until that has exited.
         incarnation = next(
             (each for each in supervisor.registry.incarnations_of(name) if each.running), None
         )
@@ -77,7 +77,7 @@ def describe_auxiliaries(supervisor: Supervisor) -> list[dict[str, object]]:
 
 
 def symptom(incarnation: Incarnation) -> Symptom | None:
-    """What looks wrong with a serving actor ahead of any verdict, by the conf's time-outs."""
+    """The early sign of trouble in a serving actor, if a gap is nearing one of its time-outs."""
     if not incarnation.serving:
         return None
     timeouts = incarnation.spec.timeouts

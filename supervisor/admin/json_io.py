@@ -20,7 +20,7 @@ class Refusal(Exception):
 
 
 async def read(request: web.Request, kind: type[T]) -> T:
-    """No body is the same as an empty object."""
+    """Decodes the request's body. An empty body counts as an empty object."""
     try:
         return msgspec.json.decode(await request.read() or b"{}", type=kind)
     except (msgspec.DecodeError, UnicodeError, RecursionError, web.RequestPayloadError) as error:

@@ -6,7 +6,8 @@ from typing import NoReturn
 
 # Connections made while the API restarts wait here, instead of being refused.
 BACKLOG = 4096
-# The second is for a key of another algorithm.
+# OpenSSL's errors for a key that does not match the certificate. It gives the second if their
+# algorithms differ.
 _MISMATCHES = ("KEY_VALUES_MISMATCH", "NO_CERTIFICATE_ASSIGNED")
 
 
@@ -17,7 +18,8 @@ class CannotListen(Exception):
 def listen(table: str, host: str, port: int) -> socket.socket:
     """`table` names the conf keys in the error."""
     try:
-        # Of a name with both kinds of address, such as localhost, clients expect IPv4 to work.
+        # Prefer IPv4 for a name that has both kinds of address, such as localhost: clients expect
+        # it.
         family, *_, address = min(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM))
         return socket.create_server(
             address, family=family, backlog=BACKLOG, dualstack_ipv6=host == "::"
@@ -47,7 +49,7 @@ def tls_context(table: str, cert: str | None, key: str | None) -> ssl.SSLContext
     except ssl.SSLError:
         raise CannotListen(f"{cert_file} holds no PEM certificate") from None
 
-    def ask_passphrase() -> NoReturn:  # or OpenSSL would wait for one at the terminal
+    def ask_passphrase() -> NoReturn:  # without this callback, OpenSSL would prompt at the terminal
         raise CannotListen(f"the key in {key_file} is encrypted; give one with no passphrase")
 
     context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)

@@ -33,7 +33,7 @@ _ANSWER_S = 2.0
 class Question:
     """A route that the actors of a role answer, through their `answer(topic)`.
 
-    The answers of several are added up, field by field.
+    The answers of several actors are added up, field by field.
     """
 
     method: str

@@ -21,7 +21,7 @@ _RETRY_AFTER_S = 5
 
 
 async def stand_in(supervisor: Supervisor, name: str, tls: ssl.SSLContext | None = None) -> None:
-    """Runs until it is cancelled. The spec of the actor `name` has a listener."""
+    """Serves 503s on the listener of the actor `name` whenever it has failed, until cancelled."""
     spec = supervisor.registry.specs[name]
     assert spec.listener is not None
 

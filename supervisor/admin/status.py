@@ -1,4 +1,4 @@
-"""The status page, and the numbers that it polls. Their shape is the page's own business."""
+"""The status page, and the numbers that it polls. Their format is private to the page."""
 
 import asyncio
 import base64
@@ -52,7 +52,7 @@ class Status:
         ]
 
     def announce_stop(self, reason: str) -> None:
-        """Tells the open pages why the server is about to exit. The first reason stands."""
+        """Tells the open pages why the server is about to exit. Only the first reason is kept."""
         if not self._stop_reason.done():
             self._stop_reason.set_result(reason)
 

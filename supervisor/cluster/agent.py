@@ -1,7 +1,7 @@
-"""The agent of another host: launches, observes and kills there, on the supervisor's word.
+"""The agent on another host: launches, observes and kills processes for the supervisor.
 
-`python -m` runs it, with an invitation on its standard input. It judges only one thing itself: when
-its link to the supervisor is down, it kills its actors. Then it calls again.
+`python -m` runs it, with an Invitation on its standard input. The agent makes one decision itself:
+when its link to the supervisor is down, it kills its actors and reconnects.
 """
 
 import asyncio
@@ -35,8 +35,9 @@ _CALL_AGAIN_S = 0.5
 # After this long with no supervisor the agent exits, which gives its cards back to Ray.
 _PATIENCE_S = 120.0
 _REAP_S = 10.0
-# When a whole node is killed an actor may go just before its agent, and is not the cause.
-_LAST_RITES_S = 0.05
+# When a whole node is killed, an actor may die just before its agent. This delay keeps the actor
+# from being reported as the cause.
+_EXIT_REPORT_DELAY_S = 0.05
 _LONGEST_LINE_BYTES = 1 << 20
 _CARD_VARIABLES = ("CUDA_VISIBLE_DEVICES", "ASCEND_RT_VISIBLE_DEVICES")
 
@@ -51,7 +52,7 @@ class Agent:
         self._providing: asyncio.Task[bytes] | None = None
 
     async def run(self) -> str:
-        """Returns, with the reason, when there is no supervisor to go back to."""
+        """Keeps reconnecting to the supervisor. Returns the reason when it gives up."""
         heard_at = self.clock.now()
         try:
             while self.clock.now() - heard_at < _PATIENCE_S:
@@ -77,7 +78,7 @@ class Agent:
             await self.host.close()
 
     async def provide(self, welcome: m.Welcome) -> bytes:
-        """A download goes on while the link is down."""
+        """Prepares this host. The work, such as a download, continues while the link is down."""
 
         async def provide() -> bytes:
             function = await asyncio.to_thread(pkgutil.resolve_name, welcome.entry)
@@ -98,7 +99,7 @@ class Agent:
 
 
 class _Session:
-    """One link to the supervisor. No process outlives it."""
+    """One connection to the supervisor. The processes that it launched are killed when it ends."""
 
     def __init__(self, agent: Agent) -> None:
         self._agent = agent
@@ -108,12 +109,12 @@ class _Session:
         self._joining: asyncio.Task[None] | None = None
         self._processes: dict[int, LocalProcess] = {}
         self._relays: dict[int, Relay] = {}
-        # Launched or being launched, and not told to die.
+        # The processes that are launched or launching, and that have had no Kill.
         self._wanted: set[int] = set()
 
     async def serve(self) -> None:
         """Returns once the link is down and the processes are gone."""
-        with suppress(TimeoutError):  # a process that cannot be killed must not keep the host out
+        with suppress(TimeoutError):  # an unkillable process must not block reconnecting
             async with asyncio.timeout(None) as reaping, self._tasks:
                 self.link.post(m.Hello(self._agent.site.host, m.version()))
                 await self._report()
@@ -152,7 +153,7 @@ class _Session:
                 host.forget(recipe.spec())
             case m.Launch(number, recipe):
                 self._wanted.add(number)
-                spawn(self._live(number, recipe))
+                spawn(self._run_process(number, recipe))
             case m.Relayed(number, data) if number in self._relays:
                 self._relays[number].deliver(data)
             case m.Measure(number) if number in self._processes:
@@ -173,7 +174,7 @@ class _Session:
             cards = {name: os.environ[name] for name in _CARD_VARIABLES if name in os.environ}
             self.link.post(m.Joined(facts, cards))
 
-    async def _live(self, number: int, recipe: m.Recipe) -> None:
+    async def _run_process(self, number: int, recipe: m.Recipe) -> None:
         try:
             process = await self._agent.host.launch(recipe.spec())
         except LaunchError as error:
@@ -189,7 +190,7 @@ class _Session:
                 process.kill()
             ending = await process.wait()
             if number in self._wanted and ending.detail.endswith(signal.SIGKILL.name):
-                await asyncio.sleep(_LAST_RITES_S)
+                await asyncio.sleep(_EXIT_REPORT_DELAY_S)
             self.link.post(m.Exited(number, ending, process.vitals()))
         finally:
             process.kill()
@@ -202,7 +203,10 @@ class _Session:
 
 
 def _capture_output(forward: Callable[[bytes], bool]) -> None:
-    """Takes what this process and its children write. What `forward` declines goes the old way."""
+    """Sends the output of this process and its children to `forward`.
+
+    A line that `forward` declines goes to the original standard error.
+    """
     loop, (reader, writer), old = asyncio.get_running_loop(), os.pipe(), os.dup(2)
     for fd in (1, 2):
         os.dup2(writer, fd)
@@ -217,8 +221,8 @@ def _capture_output(forward: Callable[[bytes], bool]) -> None:
 
 
 async def _main(invitation: m.Invitation) -> None:
-    """Its last line says why it has ended."""
-    last_words, agent = os.dup(2), Agent(invitation)
+    """Runs the agent. The last line of output says why it ended."""
+    stderr, agent = os.dup(2), Agent(invitation)
     _capture_output(agent.forward)
     logs.configure(f"agent-{invitation.site.host}", invitation.log_format)
     try:
@@ -227,7 +231,7 @@ async def _main(invitation: m.Invitation) -> None:
         while isinstance(error, BaseExceptionGroup):
             error = error.exceptions[0]
         why = f"its agent crashed: {type(error).__name__}: {error}"
-    os.write(last_words, f"{why}\n".encode(errors="replace"))
+    os.write(stderr, f"{why}\n".encode(errors="replace"))
     os._exit(1)  # a download's thread may still be running
 
 
@@ -238,5 +242,5 @@ if __name__ == "__main__":
     invited = msgspec.json.decode(sys.stdin.buffer.readline(), type=m.Invitation)
     set_title(f"agent {invited.site.host}")
     raise_file_limit()
-    m.version()  # of the code that it has loaded, not of a later upgrade
+    m.version()  # cache the loaded code's version before an upgrade changes the files
     uvloop.run(_main(invited))

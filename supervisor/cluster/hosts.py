@@ -1,4 +1,4 @@
-"""All the hosts of a tree, behind the interface of one: which are there, and who runs where."""
+"""Presents all the hosts of a tree as one: tracks which are connected, and places the actors."""
 
 import asyncio
 from collections.abc import Collection
@@ -18,9 +18,9 @@ from supervisor.telemetry.events import Events
 from supervisor.tree.spec import ActorSpec
 from supervisor.tree.supervisor import StartRefused
 
-# For an agent that is importing or checking files, and has no actors yet.
+# How long an agent may be silent while it imports or checks files, before it has actors.
 _JOINING_SILENCE_S = 60.0
-# For a host that has never called, before the next one on an actor's list is tried.
+# How long to wait for a host's first connection, before trying the next host on an actor's list.
 _FIRST_CALL_S = 60.0
 
 
@@ -38,10 +38,10 @@ class Provision(Protocol):
 
 
 class Hosts:
-    """A HostAgent. `agents` names the hosts from which one will call.
+    """A HostAgent for several hosts. `agents` names the hosts from which an agent will connect.
 
-    The supervisor's own may be among them. That agent launches nothing: it holds the cards that
-    were reserved for the actors here.
+    The supervisor's host may be among them. Its agent launches nothing, and only holds the cards
+    that were reserved for the local actors.
     """
 
     def __init__(
@@ -57,7 +57,7 @@ class Hosts:
         self._agents = agents
         self._remotes: dict[str, RemoteHost] = {}
         self._links: set[TcpLink] = set()
-        # Not waited for, if an actor has another host.
+        # An actor does not wait for one of these hosts if it has another.
         self._lost: set[str] = set()
         self._has_joined: set[str] = set()
         self._prepared: dict[str, ActorSpec] = {}
@@ -73,7 +73,7 @@ class Hosts:
         self.local.report_auxiliaries(report)
 
     async def run(self, events: Events) -> None:
-        """Takes the agents' calls and watches them. Raises ClusterError."""
+        """Accepts the agents' connections and watches them. Raises ClusterError."""
         self._events = events
         loop, began = asyncio.get_running_loop(), self._clock.now()
         self._server = await loop.create_server(self._answer, sock=self._listener)
@@ -95,7 +95,10 @@ class Hosts:
             self._changed.set()
 
     def refuse(self, name: str, why: str) -> None:
-        """Stops a tree that is starting. One that has served goes on without the host."""
+        """Rejects a host.
+
+        That stops a starting tree, and a tree that has served goes on without it.
+        """
         if name not in self._has_joined and name not in self._lost:
             self._refusal = f"the host {name} cannot join: {why}"
         elif self._troubles.get(name) != why:
@@ -130,7 +133,7 @@ class Hosts:
         return await self._remotes[name].launch(self._adapt(spec, name))
 
     async def close(self) -> None:
-        """An agent that finds the port closed exits."""
+        """Closes the port for agents. An agent that finds it closed exits."""
         if self._server is not None:
             self._server.close()
         self._listener.close()
@@ -143,7 +146,10 @@ class Hosts:
         return spec.hosts or (self.name,)
 
     def _choose(self, spec: ActorSpec) -> str | None:
-        """The first that is not lost. Ranks that start in one turn of the loop so get one host."""
+        """The spec's first host that is not lost.
+
+        Ranks that start in the same iteration of the event loop therefore get the same host.
+        """
         for name in self._choices(spec):
             if self._is_there(name, spec):
                 return name
@@ -166,7 +172,7 @@ class Hosts:
         def greeted(hello: m.Hello) -> None:
             nonlocal remote
             if hello.host not in self._agents or hello.host in self._remotes:
-                link.close()  # it calls again, and by then a dead predecessor has been found out
+                link.close()  # the agent retries, and by then its dead predecessor is detected
             elif hello.version != self._version:
                 why = f"it runs Vigil {hello.version}, and the supervisor runs {self._version}"
                 self._dismiss(hello.host, link, why)

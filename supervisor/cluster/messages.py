@@ -42,7 +42,7 @@ class Message(msgspec.Struct, frozen=True, tag=True):
 
 
 class Relayed(Message, frozen=True):
-    """Bytes of a process's control link, in either direction. None at all mean its end."""
+    """Bytes of a process's control link, in either direction. Empty bytes mean that it closed."""
 
     process: int
     data: bytes
@@ -52,9 +52,9 @@ class Relayed(Message, frozen=True):
 
 
 class Welcome(Message, frozen=True):
-    """Asks the agent to get its host ready, if `entry` is set.
+    """Asks the agent to prepare its host, if `entry` is set.
 
-    That names `async def (args: bytes, clock) -> bytes`, which may raise CannotStart.
+    `entry` names `async def (args: bytes, clock) -> bytes`, which may raise CannotStart.
     """
 
     entry: str = ""
@@ -62,7 +62,7 @@ class Welcome(Message, frozen=True):
 
 
 class Dismiss(Message, frozen=True):
-    """The agent exits. Its successor sees whatever has been mended on the host by then."""
+    """Tells the agent to exit. Its successor sees whatever has been fixed on the host by then."""
 
     why: str
 

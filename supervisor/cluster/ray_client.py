@@ -1,4 +1,4 @@
-"""The supervisor's side of Ray: what it asks of the cluster, through a client that it can lose."""
+"""The supervisor's side of Ray. It talks to the cluster through a replaceable client process."""
 
 import asyncio
 import os
@@ -38,7 +38,7 @@ class Node(msgspec.Struct, frozen=True):
 
 class Survey(msgspec.Struct, frozen=True, tag=True):
     own: Node
-    # The dead among them too.
+    # The nodes that have a label, dead ones included.
     labelled: list[Node]
 
 
@@ -178,11 +178,11 @@ class RayClient:
             await self._process.send(orders)
             while True:
                 trouble = await self._process.receive(Trouble)
-                if not trouble.node_lost:  # our own link has told us of that long ago
+                if not trouble.node_lost:  # the agent's own link reported a lost node long ago
                     hosts.refuse(trouble.host, trouble.why)
 
     async def _await_survey(self) -> Survey:
-        """Asks the present process to connect. One that cannot is replaced."""
+        """Asks the current client process to connect, and replaces the process if it cannot."""
         try:
             self._process = self._client.process()
             await self._process.send(None)

@@ -1,6 +1,6 @@
-"""Ray's client, in a process of its own: it blocks, and it exits when it loses the cluster's head.
+"""Ray's client. It has its own process because it blocks, and exits if it loses Ray's head node.
 
-It keeps one agent on each host. They are detached, so its death costs none.
+The client keeps one agent on each host. The agents are detached, so they survive its death.
 """
 
 import contextlib
@@ -25,7 +25,7 @@ _CONNECT_S = 5.0
 _LOOK_S = 0.5
 # An AgentHolder outlives its agent by this much, so that `wait` can answer.
 _LINGER_S = 1.0
-# An agent that is dismissed at once is not replaced at once.
+# The least time between two starts of an agent, in case it is dismissed at once.
 _SHORTEST_UPTIME_S = 5.0
 # Ray would run the agent, and so every actor, at a low priority.
 _RUNTIME = {"env_vars": {"RAY_worker_niceness": "0"}}
@@ -42,7 +42,7 @@ class AgentHolder:
 
         invitation["site"]["ip"] = ray.util.get_node_ip_address()  # type: ignore[no-untyped-call]
         variables = dict(os.environ)
-        if variables.get("OMP_NUM_THREADS") == "1":  # Ray's doing, since we reserve no CPU
+        if variables.get("OMP_NUM_THREADS") == "1":  # Ray set this because we reserve no CPU
             del variables["OMP_NUM_THREADS"]
         agent = subprocess.Popen(
             [sys.executable, "-P", "-m", "supervisor.cluster.agent", str(os.getpid())],
@@ -50,30 +50,31 @@ class AgentHolder:
             stderr=subprocess.PIPE,
             env=variables,
         )
-        self._last_words = ""
+        self._last_line = ""
         self._ended = threading.Event()
         line = json.dumps(invitation).encode() + b"\n"
         threading.Thread(target=self._keep, args=(agent, line), daemon=True).start()
 
     def wait(self) -> str:
         self._ended.wait()
-        return self._last_words
+        return self._last_line
 
     def _keep(self, agent: "subprocess.Popen[bytes]", invitation: bytes) -> None:
         assert agent.stdin is not None and agent.stderr is not None
-        with contextlib.suppress(BrokenPipeError), agent.stdin:  # its last words say why
+        # the agent's last line of output says why it exited
+        with contextlib.suppress(BrokenPipeError), agent.stdin:
             agent.stdin.write(invitation)
         for line in agent.stderr:
-            self._last_words = line.decode(errors="replace").strip() or self._last_words
+            self._last_line = line.decode(errors="replace").strip() or self._last_line
             os.write(2, line)
         if (status := agent.wait()) < 0:
-            self._last_words = f"its agent was killed by signal {-status}"
+            self._last_line = f"its agent was killed by signal {-status}"
         self._ended.set()
         time.sleep(_LINGER_S)
         os._exit(0)
 
 
-class _Placer:
+class _AgentKeeper:
     def __init__(self, supervisor: Owner) -> None:
         self._supervisor = supervisor
         self._sending = threading.Lock()
@@ -94,7 +95,7 @@ class _Placer:
         orders = self._supervisor.receive(Orders)
         self._ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
         self._holders = self._ray.remote(AgentHolder)
-        # By node and not by label: a host may be back long before Ray gives up its former node.
+        # Keyed by node, not by label: a host may return long before Ray gives up its former node.
         keeping: dict[str, threading.Thread] = {}
         while True:
             keeping = {node: thread for node, thread in keeping.items() if thread.is_alive()}
@@ -143,7 +144,7 @@ def _node(node: dict[str, Any]) -> Node:
 
 def serve(supervisor: Owner) -> None:
     """Connects when the first message comes, answers with a Survey, and then follows Orders."""
-    os.setsid()  # Ray acts on SIGTERM, which is the supervisor's business
+    os.setsid()  # Ray acts on SIGTERM, which only the supervisor may handle
     with open(os.devnull, "w") as nowhere:
         for fd in (1, 2):
             os.dup2(nowhere.fileno(), fd)
@@ -156,4 +157,4 @@ def serve(supervisor: Owner) -> None:
     threading.Thread(target=beat, daemon=True).start()
     supervisor.ready()
     supervisor.receive(None)
-    _Placer(supervisor).run(supervisor.args(str))
+    _AgentKeeper(supervisor).run(supervisor.args(str))

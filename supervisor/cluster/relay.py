@@ -9,7 +9,7 @@ from supervisor.ipc.link import Link
 
 
 class Relay(asyncio.Protocol):
-    """One end: what a local socket brings goes to the other host, unread."""
+    """One end of a relay: forwards the bytes of a local socket to the other host, unparsed."""
 
     def __init__(self, process: int, link: Link) -> None:
         self._process = process

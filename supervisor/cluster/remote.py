@@ -18,21 +18,21 @@ from supervisor.telemetry import logs
 from supervisor.tree.spec import ActorSpec
 
 _STACKS_S = 1.0
-# In report intervals: the age at which news of a process is no longer held against it.
+# Vitals that are older than this many report intervals are not held against a process.
 _STALE = 2.5
 
 
 class RemoteHost:
-    """One link to a host's agent, which kills the processes that it launched when that ends."""
+    """One link to a host's agent. When the link ends, the agent kills the processes it launched."""
 
     def __init__(self, name: str, link: TcpLink, clock: AwakeClock, interval_s: float) -> None:
         self.name = name
         self.link = link
         self.clock = clock
         self.stale_s = _STALE * interval_s
-        # What the agent found when it got its host ready. None until then.
+        # What the agent reported after preparing its host. None until then.
         self.facts: bytes | None = None
-        # The tree has gone on without this host, so nothing that is wrong there may end it.
+        # The tree has served without this host, so a problem there must not end the tree.
         self.was_lost = False
         self.heard_at = clock.now()
         self.auxiliaries: dict[str, AuxiliaryStatus] = {}
@@ -92,7 +92,7 @@ class RemoteProcess:
         self.control = control
         self.relay = Relay(number, host.link)
         self.latest = Vitals(0, (SlotState(0, None),) * SLOTS)
-        # It has been launched, or never will be.
+        # Set when the process has been launched, or when its launch has failed.
         self.settled = asyncio.Event()
         self._host = host
         self._number = number
@@ -106,7 +106,8 @@ class RemoteProcess:
     def usage(self) -> Usage:
         host = self._host
         if host.silent_s > host.stale_s:
-            # Its vitals stand still because no report comes. That is a case against its host.
+            # The vitals are stale because no report comes, which is the host's fault and not the
+            # process's.
             return Usage(cpu_share=0.0)
         host.link.post(m.Measure(self._number))
         return self._usage if host.clock.now() - self._measured_at < 1.0 else Usage()

@@ -1,1 +1,1 @@
-"""Starts a tree of its own, puts it under load, strikes it, and judges what the clients saw."""
+"""Starts its own tree, puts it under load, injects faults, and checks what the clients saw."""

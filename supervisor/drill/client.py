@@ -18,7 +18,7 @@ class LoadError(Exception):
 
 @dataclass(frozen=True)
 class Rival:
-    """A token that might have stood at `start` of a text, in place of `chosen`."""
+    """A runner-up to the token `chosen`, which is at offset `start` of a text."""
 
     start: int
     chosen: str
@@ -36,7 +36,7 @@ class Outcome:
     prompt_tokens: int | None = None  # These two are the server's own, from `usage`.
     output_tokens: int | None = None
     chunk_times_s: list[float] = field(default_factory=list)  # of the chunks that had content
-    rivals: list[Rival] = field(default_factory=list)  # if it asked for top_logprobs
+    rivals: list[Rival] = field(default_factory=list)  # if the request asked for top_logprobs
     end_s: float = 0.0
     # The server's error code, or http_STATUS or stream_error if it gave none; or else timeout,
     # connection_error, bad_stream or incomplete_stream. None means success.
@@ -98,7 +98,7 @@ def api_root(url: str) -> str:
 
 
 def open_session(api_key: str | None = None) -> aiohttp.ClientSession:
-    """A session without aiohttp's own limits, which would queue or cut requests unseen."""
+    """A session without aiohttp's own limits, which would silently queue or cut requests."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(limit=0),
         timeout=aiohttp.ClientTimeout(total=None),
@@ -174,7 +174,7 @@ async def _read_stream(stream: aiohttp.StreamReader, outcome: Outcome, sent: flo
 
 
 async def _expect_end(events: AsyncIterator[bytes]) -> None:
-    """A request has one outcome. Once it has that, the connection may break."""
+    """Fails if another event follows the request's outcome. A broken connection is fine by then."""
     with suppress(aiohttp.ClientError):
         async for data in events:
             if data != b"[DONE]":

@@ -1,4 +1,4 @@
-"""The ways to strike an actor, and what each must lead to."""
+"""The faults that the drill injects into an actor, and what each must lead to."""
 
 import os
 import signal
@@ -19,7 +19,7 @@ _ALL = ("api", "transfer", *_WORKERS)
 class Fault:
     kind: str
     code: str
-    # What finds it. None where no time is promised.
+    # The detector that finds the fault. None if no detection time is promised.
     detector: Literal["exit", "heartbeat", "progress"] | None
     roles: tuple[str, ...] = _ALL
     kills: bool = True
@@ -32,7 +32,7 @@ class Fault:
         if self.is_signal:  # a process id means nothing on another host
             return bool(actor["host"] == actors["api-0"]["host"])
         if actor["role"] == "transfer" and not roles_of(actors) & {"encoder", "prefill"}:
-            return False  # an injected fault waits for work, and this one gets none
+            return False  # an injected fault needs work to act on, and this actor gets none
         return actor["role"] in self.roles and (self.kills or leads(actor["name"]))
 
     def inflict(self, server: Server, actor: Entry) -> None:
@@ -64,7 +64,7 @@ def replica_of(name: str) -> str:
 
 
 def leads(name: str) -> bool:
-    """Whether requests are sent to it, as against a rank that only follows."""
+    """Whether the actor is a leader, which is sent requests, and not a follower rank."""
     return name.partition(".")[2] in ("", "rank-0")
 
 

@@ -1,4 +1,4 @@
-"""Strikes one actor in one way, under load, and times what the clients see."""
+"""Injects one fault into one actor under load, and times what the clients see."""
 
 import asyncio
 import time
@@ -10,32 +10,32 @@ from supervisor.drill.faults import Entry, Fault, replica_of
 from supervisor.drill.targets import occupy, stage_behind
 from supervisor.drill.traffic import Call, Traffic
 
-# A victim may finish between being seen at work and the strike.
+# The target request may finish between being seen running and the injection.
 _TRIES = 3
 _AFTER_DEATH = ("restarting", "starting", "ready")
 
 
 @dataclass(frozen=True)
 class Injection:
-    # From the strike to the last client's error, or to the verdict if it hurt nobody.
+    # From the injection to the last client's error, or to the verdict if no request failed.
     error_s: float
-    # From there until the actor is ready, and until a new request that needs it has its answer.
+    # From that moment until the actor is ready, and until a new request that needs it is answered.
     ready_s: float
     answer_s: float
     problems: list[str]
     hurt: bool = True
 
 
-async def strike(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Injection:
-    """Raises LoadError if the tree does not heal."""
+async def inject(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Injection:
+    """Injects `fault` into the actor `name`. Raises LoadError if the tree does not recover."""
     for _ in range(_TRIES):
-        result = await _strike_once(traffic, name, fault, max_len)
+        result = await _inject_once(traffic, name, fault, max_len)
         if result.hurt or result.problems:
             break
     return result
 
 
-async def _strike_once(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Injection:
+async def _inject_once(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Injection:
     before, first_call = await traffic.actors(), len(traffic.ended)
     actor, image = before[name], stage_behind(before[name], before) == "encoder"
     doomed = [each for each in before if replica_of(each) == replica_of(name) and fault.kills]
@@ -55,7 +55,7 @@ async def _strike_once(traffic: Traffic, name: str, fault: Fault, max_len: int) 
         return call
 
     async def answer() -> Call:
-        """One that loads for long makes its stage unavailable."""
+        """Retries a new request, since a stage is unavailable while its actor loads for long."""
         deadline = time.monotonic() + traffic.patience_s
         while (call := await probe()).outcome.error == "stage_unavailable":
             if time.monotonic() > deadline:
@@ -64,17 +64,17 @@ async def _strike_once(traffic: Traffic, name: str, fault: Fault, max_len: int) 
 
     if fault.kills:
         await occupy(traffic, actor, before, max_len)
-    struck_at, exposed = time.perf_counter(), list(traffic.in_flight)
+    injected_at, exposed = time.perf_counter(), list(traffic.in_flight)
     await asyncio.to_thread(fault.inflict, traffic.server, actor)
     if fault.kills:
         await traffic.until(f"a verdict on {name}", lambda: failures() or restarted(*_AFTER_DEATH))
-    else:  # It strikes the next piece of work, so here that comes.
+    else:  # The fault acts on the actor's next piece of work, so send it some.
         while not failures():
             await probe()
-            if time.perf_counter() - struck_at > traffic.patience_s:
+            if time.perf_counter() - injected_at > traffic.patience_s:
                 raise LoadError(f"{fault.kind} of {name} was never noticed")
     noticed_at = time.perf_counter()
-    # A connection that a dying API has accepted is closed, so this one waits for its successor.
+    # A dying API closes the connections that it has accepted, so wait for its successor.
     newcomer = None if actor["role"] == "api" else asyncio.create_task(answer())
     await traffic.until(f"{name} to be ready again", lambda: restarted("ready"))
     ready_at = time.perf_counter()
@@ -93,9 +93,9 @@ async def _strike_once(traffic: Traffic, name: str, fault: Fault, max_len: int) 
         problems.append(f"the next request failed: {answered.outcome.error_message}")
     erred_at = max((call.ended_at for call in hurt), default=noticed_at)
     if hurt and not fault.kills:
-        struck_at = max(struck_at, hurt[0].sent_at)
+        injected_at = max(injected_at, hurt[0].sent_at)
     return Injection(
-        erred_at - struck_at,
+        erred_at - injected_at,
         max(0.0, ready_at - erred_at) if fault.kills else 0.0,
         max(0.0, answered.ended_at - erred_at),
         problems,

@@ -1,6 +1,6 @@
-"""Ways to make a working tree slow. None may cost a restart or a request.
+"""Load tests, which make a healthy tree slow. None may cause a restart or fail a request.
 
-Each returns its name for the table.
+Each test returns its name for the table.
 """
 
 import asyncio
@@ -50,7 +50,7 @@ async def _busy_loops(traffic: Traffic, max_len: int) -> str:
 
 async def _full_context(traffic: Traffic, max_len: int) -> str:
     async def ask(words: int) -> Outcome:
-        # One word over and over has the same length each time, in any vocabulary.
+        # A repeated word adds the same number of tokens each time, in any vocabulary.
         chat = [{"role": "user", "content": " ".join(["time"] * words)}]
         return await traffic.ask(Question(chat, 4)).end()
 

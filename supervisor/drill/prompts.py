@@ -26,7 +26,7 @@ WORDS = _COMMON_NOUNS.split()
 
 
 class Prompts:
-    """Unseeded, so that a second run against the same server is as cold as the first."""
+    """Makes random prompts. It is unseeded, so a second run on one server also misses the cache."""
 
     def __init__(self, images: Sequence[Path | bytes] = ()) -> None:
         self._random = random.Random()

@@ -1,4 +1,4 @@
-"""Questions whose answers are known from a server at rest, and the check of a later answer."""
+"""Questions whose answers were recorded on an idle server, and the check of a later answer."""
 
 import random
 from collections.abc import Mapping
@@ -9,11 +9,11 @@ from typing import Any, Literal
 from supervisor.drill.client import Outcome, Rival
 from supervisor.drill.prompts import Chat, with_image
 
-# `tied`: it left the known answer at a token that rounding decides.
+# `tied` means that the answer diverged from the known one at a token that rounding decides.
 Grade = Literal["right", "tied", "wrong"]
 
-# The lead, in nats, that another order of additions can overturn. In bfloat16 a logit of 16 to 32
-# moves in steps of 0.125.
+# The largest lead, in nats, that a different order of additions can reverse. In bfloat16 a logit of
+# 16 to 32 moves in steps of 0.125.
 TIE_16_BIT, TIE_FLOAT32 = 0.25, 0.001
 
 
@@ -35,13 +35,13 @@ class Question:
             "ignore_eos": True,
             "skip_special_tokens": False,
             "temperature": 0,
-            # It changes no answer, but the quarantine must not take this for a client's retry.
+            # The seed changes no answer. It keeps the quarantine from seeing a client's retry.
             "seed": random.getrandbits(62),
             **self.options,
         }
 
     def grade(self, outcome: Outcome, tokens: int, tie: float) -> Grade:
-        """Of all that has come, be it a whole answer to `body(tokens)` or one that was cut."""
+        """Grades the text received so far, which may be all or part of an answer to `body(tokens)`."""
         if (known := self.known) is None:
             return "right"
         text = outcome.text.rstrip("\ufffd")  # it may end inside a character
@@ -59,7 +59,7 @@ class Question:
 
 
 def _took(rival: Rival, text: str, at: int) -> bool:
-    """Whether `text` parted from the known answer at `at` because it took that token."""
+    """Whether `text` diverged from the known answer at `at` by taking the runner-up's token."""
     if not rival.start <= at < rival.start + max(len(rival.chosen), len(rival.token), 1):
         return False
     # Part of a character has no spelling to compare.

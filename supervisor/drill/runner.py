@@ -1,4 +1,4 @@
-"""The drill from end to end: load tests, injected faults and sustained trouble, in tables."""
+"""The drill from end to end: load tests, injected faults and sustained faults, as tables."""
 
 import asyncio
 import time
@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from supervisor.drill.client import open_session
 from supervisor.drill.faults import FAULTS, Entry, Fault, roles_of
-from supervisor.drill.injection import Injection, strike
+from supervisor.drill.injection import Injection, inject
 from supervisor.drill.load_tests import LOAD_TESTS
 from supervisor.drill.questions import Question
 from supervisor.drill.server import Server
@@ -18,11 +18,11 @@ from supervisor.drill.traffic import Call, Traffic, complaints
 PARTS = (*LOAD_TESTS, *(fault.kind for fault in FAULTS), *SUSTAINED)
 RECOVERY_S = 3.0
 _EXIT_S = 0.5
-# From a detector's time-out to the client's error.
+# The time allowed from a detector's time-out to the client's error.
 _SLACK_S = 1.0
-# A third lost request within a minute restarts the actor, and rightly.
+# A third lost request within a minute would restart the actor, as it should.
 _MOST_DROPS = 2
-_STRIKE_PATIENCE_S, LOAD_TEST_PATIENCE_S = 120.0, 3600.0
+_FAULT_PATIENCE_S, LOAD_TEST_PATIENCE_S = 120.0, 3600.0
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class Plan:
 
     def error_bound_s(self, fault: Fault, role: str) -> float | None:
         heartbeat_s, stall_s = self.timeouts_s[role]
-        if not fault.kills:  # the API waits for the most patient stage
+        if not fault.kills:  # the API waits for the longest time-out of any stage
             stall_s = max(each for _, each in self.timeouts_s.values())
         bounds = {"heartbeat": heartbeat_s + _SLACK_S, "progress": stall_s + _SLACK_S}
         return (bounds | {"exit": _EXIT_S})[fault.detector] if fault.detector else None
@@ -51,7 +51,7 @@ class Plan:
 
 
 class DrillRunner:
-    """Prints as it goes, and keeps in `problems` what went wrong."""
+    """Runs the drill, prints results as they come, and collects failures in `problems`."""
 
     def __init__(self, server: Server, plan: Plan) -> None:
         self.problems: list[str] = []
@@ -61,7 +61,7 @@ class DrillRunner:
         self._actors = server.actors()
 
     async def run(self) -> None:
-        """Raises LoadError where it cannot go on."""
+        """Raises LoadError if the drill cannot continue."""
         has_images = "encoder" in roles_of(self._actors)
         load_tests = [name for name in LOAD_TESTS if name in self._plan.parts]
         load_tests = [name for name in load_tests if has_images or name != "image"]
@@ -75,10 +75,10 @@ class DrillRunner:
             clients = [texts, texts, texts, images or texts]
             if load_tests:
                 await self._endure(traffic, clients, load_tests)
-            traffic.patience_s = _STRIKE_PATIENCE_S + 2 * self._plan.load_s
+            traffic.patience_s = _FAULT_PATIENCE_S + 2 * self._plan.load_s
             traffic.patience_s += max(map(max, self._plan.timeouts_s.values()))
             if faults:
-                await self._strike(traffic, clients, faults)
+                await self._inject(traffic, clients, faults)
             if sustained := [name for name in SUSTAINED if name in self._plan.parts]:
                 await self._sustain(traffic, clients, sustained)
 
@@ -107,7 +107,7 @@ class DrillRunner:
     async def _endure(
         self, traffic: Traffic, clients: list[list[Question]], names: Sequence[str]
     ) -> None:
-        head("hardship", "seconds", "requests", "failed", "restarts", "silent", "wrong")
+        head("load test", "seconds", "requests", "failed", "restarts", "silent", "wrong")
         after = self._actors
         for name in names:
             began, first, before = time.perf_counter(), len(traffic.ended), after
@@ -131,7 +131,7 @@ class DrillRunner:
         print(f"\nThe longest gaps: {heartbeat_s:.1f} s in heartbeats,", end=" ")
         print(f"and {progress_s:.1f} s in progress.\n")
 
-    async def _strike(
+    async def _inject(
         self, traffic: Traffic, clients: list[list[Question]], faults: Sequence[Fault]
     ) -> None:
         print("Seconds to the last error + from there to ready (and to a new answer):\n")
@@ -149,19 +149,19 @@ class DrillRunner:
         if not fault.applies(actor, self._actors):
             return ""
         rounds = min(self._plan.rounds, _MOST_DROPS) if fault.kind == "drop" else self._plan.rounds
-        strikes = []
+        injections = []
         for _ in range(rounds):
-            strikes.append(result := await strike(traffic, actor["name"], fault, self._max_len))
+            injections.append(result := await inject(traffic, actor["name"], fault, self._max_len))
             misses = self._plan.misses(fault, actor["role"], result)
             self._note(f"{fault.kind} of {actor['name']}", [*result.problems, *misses])
-        cell = f"{max(each.error_s for each in strikes):.2f}"
+        cell = f"{max(each.error_s for each in injections):.2f}"
         if fault.kills:
-            ready_s = max(each.ready_s for each in strikes)
-            cell += f" + {ready_s:.1f} ({max(each.answer_s for each in strikes):.1f})"
-        return cell if any(each.hurt for each in strikes) else f"{cell}, nobody hurt"
+            ready_s = max(each.ready_s for each in injections)
+            cell += f" + {ready_s:.1f} ({max(each.answer_s for each in injections):.1f})"
+        return cell if any(each.hurt for each in injections) else f"{cell}, nobody hurt"
 
     def _bounds(self, fault: Fault) -> str:
-        """Stages may have time-outs of their own."""
+        """The fault's time bounds as text. They may differ between stages."""
         bounds_s = {self._plan.error_bound_s(fault, role) for role in roles_of(self._actors)}
         text = " or ".join(f"{each:g}" for each in sorted(filter(None, bounds_s)))
         return f"{text} + {RECOVERY_S + self._plan.load_s:g}" if fault.kills else text

@@ -17,7 +17,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 from supervisor.process.linux import die_with_parent
 
-# The default tree with cheap images, for whatever does not depend on what is in them.
+# The default tree with cheap images, for runs that do not depend on the images' content.
 ONE_TILE = "conf/epd-one-tile.toml"
 
 _CHECKOUT = Path(__file__).parents[2]
@@ -35,7 +35,7 @@ class Server:
     """`with Server("decode.replicas=2") as server:` gives a server that is ready.
 
     Leaving the block sends SIGTERM, and SIGKILL after `stop_timeout_s`, to the supervisor alone:
-    taking its children along is its own job, and a harness that did it would hide a leak.
+    ending its children is the supervisor's job, and a harness that did it would hide a leak.
     """
 
     process: subprocess.Popen[bytes]
@@ -77,7 +77,7 @@ class Server:
                 cwd=self._cwd,
                 env=self._env,
                 start_new_session=True,
-                # It has a session of its own, so nothing else would end it if we were killed.
+                # The server has its own session, so nothing else would end it if we were killed.
                 preexec_fn=partial(die_with_parent, os.getpid()),
             )
         try:
@@ -116,14 +116,14 @@ class Server:
         families = {each.name: each for each in text_string_to_metric_families(metrics)}
         cache = families["vllm:cache_config_info"].samples[0].labels
         decodes = {n.partition(".")[0] for n, a in self.actors().items() if a["role"] == "decode"}
-        room = int(cache["block_size"]) * int(cache["num_gpu_blocks"]) // len(decodes)
-        return min(int(model["max_model_len"]), room)
+        capacity = int(cache["block_size"]) * int(cache["num_gpu_blocks"]) // len(decodes)
+        return min(int(model["max_model_len"]), capacity)
 
     def actors(self) -> dict[str, dict[str, Any]]:
         return {actor["name"]: actor for actor in self.admin("/admin/actors")["actors"]}
 
     def auxiliaries(self) -> dict[str, dict[str, Any]]:
-        """Those on the supervisor's host, where a process id means something."""
+        """The auxiliary processes on the supervisor's host, whose process ids are valid here."""
         listed = self.admin("/admin/actors")
         host = next(actor["host"] for actor in listed["actors"] if actor["name"] == "api-0")
         return {each["name"]: each for each in listed["auxiliaries"] if each["host"] == host}

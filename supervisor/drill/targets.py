@@ -1,4 +1,4 @@
-"""Brings a request to an actor, so that a strike there has somebody to hurt."""
+"""Gets a request running on an actor, so that a fault injected there affects a client."""
 
 from collections.abc import Mapping
 
@@ -25,13 +25,13 @@ def stage_behind(actor: Entry, actors: Mapping[str, Entry]) -> str:
 
 
 async def occupy(traffic: Traffic, actor: Entry, actors: Mapping[str, Entry], max_len: int) -> None:
-    """Returns once a request that will take a while is at work there. Raises LoadError."""
-    # A prompt that is too long for prefill's cache would pass that stage by.
+    """Returns once a long request is running on `actor`. Raises LoadError."""
+    # A prompt that is too long for prefill's cache would skip that stage.
     blocks = (each["counters"].get("kv_blocks") for each in actors.values())
-    room = min([max_len, *(_LEAST_BLOCK * count for count in blocks if count)])
-    stage, long = stage_behind(actor, actors), min(_LONG, room // 2)
+    capacity = min([max_len, *(_LEAST_BLOCK * count for count in blocks if count)])
+    stage, long = stage_behind(actor, actors), min(_LONG, capacity // 2)
     length, tokens = {"encoder": (8, 1), "prefill": (long, 1), "decode": (8, long)}[stage]
-    # Those that went to a sibling stay for now, so that the router prefers this one.
+    # Requests that went to another replica keep running, so that the router prefers this one.
     strays: list[Call] = []
     try:
         for _ in range(_TRIES):
@@ -40,7 +40,9 @@ async def occupy(traffic: Traffic, actor: Entry, actors: Mapping[str, Entry], ma
             if place and (actor["role"] != stage or place == replica_of(actor["name"])):
                 return
             if call.outcome.error is not None:
-                raise LoadError(f"a request failed before its strike: {call.outcome.error_message}")
+                raise LoadError(
+                    f"a request failed before its fault was injected: {call.outcome.error_message}"
+                )
             strays.append(call)
     finally:
         for stray in strays:
@@ -49,7 +51,7 @@ async def occupy(traffic: Traffic, actor: Entry, actors: Mapping[str, Entry], ma
 
 
 async def _place_of(traffic: Traffic, call: Call, stage: str) -> str | None:
-    """The replica of `stage` that works on it, or None if it was not seen there."""
+    """The replica of `stage` that is running `call`, or None if it was not seen there."""
     server = traffic.server
 
     def entry() -> Entry | None:
@@ -64,7 +66,7 @@ async def _place_of(traffic: Traffic, call: Call, stage: str) -> str | None:
     name = await traffic.until(f"a request to reach {stage}", lambda: call.task.done() or place())
     if not isinstance(name, str):
         return None
-    if stage == "prefill":  # Its KV is crossing only once it has had a step.
+    if stage == "prefill":  # a request's KV transfer starts only after its first step
 
         def steps() -> int:
             return int(server.actors()[name]["counters"]["steps"])

@@ -1,4 +1,4 @@
-"""Requests against a Vigil of our own, each kept with what became of it."""
+"""Sends requests to a Vigil of our own, and records the outcome of each."""
 
 import asyncio
 import itertools
@@ -52,7 +52,7 @@ class Call:
 
 
 class Traffic:
-    """A request that has no outcome after `patience_s` has waited in silence."""
+    """The drill's clients. A request with no outcome after `patience_s` has waited in silence."""
 
     def __init__(
         self,
@@ -75,13 +75,16 @@ class Traffic:
         self._photo = made_up_photo()
 
     async def weigh_words(self) -> None:
-        """A word is one token only in the usual vocabularies. Raises LoadError."""
+        """Measures the tokens per word, which is 1 only in the usual vocabularies.
+
+        Raises LoadError.
+        """
         await self.learn(pair := [self.question(length, 1) for length in (2, 52)])
         short, long = (each.known.prompt_tokens or 0 for each in pair if each.known)
         self._tokens_per_word = max(1, (long - short) / 50)
 
     def question(self, length: int, tokens: int, *, image: bool = False) -> Question:
-        """One of about `length` tokens that no cache has seen, for an answer of `tokens`."""
+        """A question of about `length` tokens that no cache has seen, for an answer of `tokens`."""
         words = max(2, round(length / self._tokens_per_word))
         return Question(self._prompts.messages(words), tokens, self._photo if image else None)
 
@@ -108,7 +111,7 @@ class Traffic:
         return call
 
     async def learn(self, questions: Iterable[Question]) -> None:
-        """Asks each alone, and takes the answer for right. Raises LoadError."""
+        """Asks each question alone, and records its answer as the right one. Raises LoadError."""
         for question in questions:
             outcome = await self.ask(question, logprobs=True, top_logprobs=5).end()
             if outcome.error is not None:
@@ -168,7 +171,7 @@ class Traffic:
 
 
 def complaints(calls: Iterable[Call]) -> list[str]:
-    """What no fault excuses."""
+    """The problems among `calls` that no injected fault excuses."""
     found = []
     for call in calls:
         if call.silent:

@@ -1,4 +1,4 @@
-"""Finds who holds up a group whose members wait for each other. Pure: no clock and no I/O."""
+"""Finds the member that holds up a group's collectives. Pure: no clock and no I/O."""
 
 from collections.abc import Mapping
 
@@ -9,8 +9,8 @@ from supervisor.tree.spec import GroupSpec, actors
 class CollectiveWatchdog:
     """Watches one `one_for_all` group.
 
-    A member that hangs in its own work is its own watchdog's case. This is for the rest: one that
-    hangs inside a collective, or never sets out for it.
+    A member that hangs in its own work is found by its own watchdog. This class finds a member that
+    hangs inside a collective, or never enters it.
     """
 
     def __init__(self, group: GroupSpec) -> None:
@@ -21,7 +21,10 @@ class CollectiveWatchdog:
     def observe(
         self, progress_by_rank: Mapping[str, RankProgress], verdicts: Mapping[str, Verdict | None]
     ) -> dict[str, Verdict]:
-        """Takes the running actors' strides and own verdicts, by name. Adds one verdict at most."""
+        """Takes each running actor's progress and own verdict, by name.
+
+        Adds one verdict at most.
+        """
         members = {name: progress_by_rank.get(name, RankProgress()) for name in self._members}
         waits = [
             rank_progress.collective for rank_progress in members.values() if rank_progress.waiting

@@ -6,10 +6,10 @@ from supervisor.ipc.messages import Reason
 from supervisor.runtime.progress import SLOTS, SlotState, Vitals
 from supervisor.tree.spec import Timeouts
 
-# A runnable actor with this much of a core has had its chance: a busy loop on a loaded host is
-# still found on time, while an actor that gets less is charged in proportion.
+# A runnable actor that gets this share of a core is charged for all of the time, so a busy loop on
+# a loaded host is found on time. An actor that gets less is charged in proportion.
 _FAIR_SHARE = 1 / 3
-# The slot that attends a group's collectives: the first worker's.
+# The slot of the first work thread, which is the one that enters a group's collectives.
 _IN_STEP = 1
 
 
@@ -17,9 +17,9 @@ _IN_STEP = 1
 class Verdict:
     reason: Reason
     detail: str
-    # No one member is to blame, so it is on the actor's whole group.
+    # No single member is to blame, so the verdict is on the actor's whole group.
     on_group: bool = False
-    # Since the sign of life whose absence gave it away, if that is not its heartbeat.
+    # The time since the last sign of progress, if the verdict is not about the heartbeat.
     after_s: float | None = field(default=None, compare=False)
 
 
@@ -43,7 +43,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class RankProgress:
-    """Where an actor stands in its group's collectives, and how it fared since the last look."""
+    """An actor's position in its group's collectives, and its progress since the last check."""
 
     collective: int = 0
     waiting: bool = False
@@ -73,7 +73,7 @@ class Watchdog:
         return longest > 1.5 * self._timeouts.heartbeat_interval_s
 
     def slowest_slot(self) -> tuple[SlotState, float] | None:
-        """Of those that have work: the one longest without progress, and that time."""
+        """The busy slot that has been longest without progress, and that time."""
         slots = zip(self._last.slots, self._slot_gaps_s, strict=True)
         working = [(slot, gap_s) for slot, gap_s in slots if slot.allowance_s is not None]
         # The event loop always has work, and ticks only as often as the heartbeat.
@@ -120,7 +120,7 @@ class Watchdog:
 
     @property
     def _beating(self) -> bool:
-        """A frozen process is the heartbeat's case, and that time-out alone bounds it."""
+        """Whether heartbeats arrive. If they do not, only the heartbeat time-out applies."""
         return self.heartbeat_gap_s <= 2 * self._timeouts.heartbeat_interval_s
 
     def _rank_progress(
@@ -143,6 +143,6 @@ class Watchdog:
             elif slot.allowance_s is None:
                 self._slot_gaps_s[index] = 0.0
             elif self._beating:
-                # All threads share the GIL, so each has a phase's allowance while that lasts.
+                # All threads share the GIL, so during a phase each of them gets its allowance.
                 stretch = max(1.0, announced_s / slot.allowance_s)
                 self._slot_gaps_s[index] += charge_s / stretch

@@ -19,9 +19,10 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class Link(asyncio.Protocol):
-    """Messages arrive in order, at a handler that does not wait, so a reader never falls behind.
+    """A link to a peer. Messages arrive in order, at a handler that does not wait.
 
-    As in Erlang, sending to the dead is no error: the message is dropped, and a `Down` follows.
+    A reader therefore never falls behind. As in Erlang, sending to a dead peer is no error: the
+    message is dropped, and a `Down` follows.
     """
 
     _limit_bytes = MAX_FRAME_BYTES
@@ -50,11 +51,11 @@ class Link(asyncio.Protocol):
         await asyncio.get_running_loop().connect_accepted_socket(lambda: self, sock)
 
     def post(self, message: msgspec.Struct) -> None:
-        """Writes a small message now, ahead of all that wait in `send`."""
+        """Writes a small message now, ahead of the messages that wait in `send`."""
         self._write(_encode(message))
 
     async def send(self, message: msgspec.Struct) -> None:
-        """Waits in turn for room, or for the link to close. If cancelled, it has sent nothing."""
+        """Waits in FIFO order for buffer space or a closed link. If cancelled, it sends nothing."""
         async with self._senders:
             await self.room()
             self.post(message)
@@ -166,7 +167,7 @@ def dial(address: str) -> socket.socket:
 
 
 async def hand_out(listener: socket.socket, fd: int) -> None:
-    """Gives each caller a copy of `fd`. asyncio's transports cannot carry a descriptor."""
+    """Sends each caller a copy of `fd`. asyncio's transports cannot carry a descriptor."""
     while True:
         with await accept(listener) as sock:
             try:
@@ -176,7 +177,7 @@ async def hand_out(listener: socket.socket, fd: int) -> None:
 
 
 async def fetch_fd(address: str) -> int:
-    """From `hand_out`. Raises ConnectionError if its actor has died."""
+    """Fetches the descriptor that `hand_out` serves. Raises ConnectionError if its actor died."""
     with dial(address) as sock:
         _, fds = await receive_fds(sock, 1)
     if not fds:

@@ -1,4 +1,4 @@
-"""The messages between the supervisor and an actor. They have a link of their own, with no data."""
+"""The messages between the supervisor and an actor. Their link carries no request data."""
 
 from typing import Any, Literal
 
@@ -44,13 +44,13 @@ class Up(Control, frozen=True):
 
 
 class Down(Control, frozen=True):
-    """It has been declared dead. Its process may still run, and still write to shared memory."""
+    """An actor was declared dead. Its process may still run, and still write to shared memory."""
 
     who: Identity
     role: str
     reason: Reason
     detail: str
-    # What it had said that it was working on, if anything.
+    # What the actor last reported that it was working on, if anything.
     subject: str = ""
     # If it went down with its group: the verdict on the guilty member, or on the group itself.
     cause: "Down | None" = None
@@ -61,13 +61,13 @@ class Down(Control, frozen=True):
 
 
 class Reaped(Control, frozen=True):
-    """Its process is gone."""
+    """A dead actor's process is gone."""
 
     who: Identity
 
 
 class Leaving(Control, frozen=True):
-    """To a dispatcher: give `who`, which may be yourself, no new work, and answer `Released`."""
+    """Tells a dispatcher to give `who`, which may be itself, no new work and answer `Released`."""
 
     who: Identity
 
@@ -78,11 +78,11 @@ class Row(msgspec.Struct, frozen=True):
     name: str
     role: str
     state: str
-    # False for every member of a group but its first, whose work the others only share.
+    # True for a group's leader, which is its first member, and for an actor outside a group.
     leads: bool
     in_flight: int
     mailbox_depth: int
-    # Its Load's counters: as they stand, and summed over all of its incarnations.
+    # The counters of its Load: their current values, and their sums over all its incarnations.
     counters: dict[str, int]
     totals: dict[str, int]
     restarts: dict[str, int]  # by reason
@@ -102,7 +102,7 @@ class Census(Control, frozen=True):
     starting: list[str] = []
     # By role: why one of its replicas is down or cannot start, as a sentence that names it.
     why_down: dict[str, str] = {}
-    # By role: for how long a start that is making progress has run, and how long the last one took.
+    # By role: the age of a start that is making progress, and how long the last start took.
     loading_s: dict[str, float] = {}
     last_load_s: dict[str, float] = {}
 
@@ -183,7 +183,7 @@ class Cost(Control, frozen=True):
 
 
 class Resumed(Control, frozen=True):
-    """From a dispatcher: those of a `Cost`'s requests that have gone on elsewhere."""
+    """From a dispatcher: the requests of a `Cost` that were resumed on another replica."""
 
     who: Identity
     names: list[str]
@@ -198,7 +198,7 @@ class Failures(Control, frozen=True):
     detail: str
     names: list[str]
     count: int
-    # A verdict or another event tells of the cause already.
+    # A verdict or another event has already reported the cause.
     has_own_event: bool
 
 
@@ -216,7 +216,7 @@ class Accuse(Control, frozen=True):
 
 
 class Stranded(Control, frozen=True):
-    """A collective of its group has broken. The actor waits for the verdict."""
+    """A collective of the sender's group has broken. The sender waits for the verdict."""
 
     detail: str
 

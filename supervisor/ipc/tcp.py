@@ -33,9 +33,10 @@ class Site(msgspec.Struct, frozen=True):
 
 
 class TcpLink(Link):
-    """Closes when the other host's kernel stops acknowledging, which a slow peer never causes.
+    """A link that closes when the other host's kernel stops acknowledging.
 
-    An empty frame, sent now and then, gives that kernel something to acknowledge.
+    A slow peer never causes that. An empty frame is sent now and then, to give that kernel
+    something to acknowledge.
     """
 
     def __init__(
@@ -51,7 +52,7 @@ class TcpLink(Link):
         self._clock = clock
         self._limit_bytes = 2 * _NONCE_BYTES
         self._nonce = secrets.token_bytes(_NONCE_BYTES)
-        # Takes the next frame of the handshake. None once that is over.
+        # Handles the next frame of the handshake. None once the handshake is over.
         self._shake: Callable[[bytes], None] | None = self._check_caller
         self._calling = False
         self._settled = asyncio.Event()
@@ -60,7 +61,7 @@ class TcpLink(Link):
         self.timed_out = False
 
     async def dial(self, endpoint: str) -> None:
-        """Returns with the link proven, or closed. Raises OSError if there is no connection."""
+        """Returns with the link authenticated or closed. Raises OSError if it cannot connect."""
         self._calling, self._shake = True, self._answer
         loop, timeout_s = asyncio.get_running_loop(), self._site.timeout_s
         ip, port = split(endpoint)
@@ -112,7 +113,7 @@ class TcpLink(Link):
         else:
             self._shake(bytes(body))
 
-    # The called end challenges. It signs nothing until the caller has.
+    # The accepting end sends the challenge, and signs nothing until the caller has signed.
 
     def _answer(self, challenge: bytes) -> None:
         self._write(self._nonce + self._sign(b"caller", challenge, self._nonce))

@@ -22,7 +22,7 @@ _REAP_S = 5.0
 
 
 class Auxiliaries:
-    """Those of one owner. Use it on the main thread: a child dies with the thread that made it."""
+    """One owner's auxiliaries. Use it on the main thread: a child dies with its parent thread."""
 
     def __init__(self, owner: str, clock: AwakeClock, report: Report = lambda status: None) -> None:
         self.owner = owner
@@ -67,7 +67,7 @@ class Auxiliary:
         self._stopped = False
 
     def process(self) -> AuxiliaryProcess:
-        """The present process. A caller does not wait for the back-off. Raises OSError."""
+        """The current process, started at once even during a back-off. Raises OSError."""
         if self._process is None:
             if self._stopped:
                 raise ChildProcessError(f"{self._name} has been stopped")

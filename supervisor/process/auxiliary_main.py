@@ -71,7 +71,7 @@ class Owner:
         self._socket.sendall(frame(message))
 
     def close(self) -> None:
-        """For a process that goes on as something else, such as an actor."""
+        """Closes the link, for a process that goes on as something else, such as an actor."""
         self._socket.close()
         self._page.close()
 

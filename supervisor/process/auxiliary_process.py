@@ -1,4 +1,4 @@
-"""One process of an auxiliary, as its owner sees it: the launch, the messages and the verdict."""
+"""One process of an auxiliary, as its owner sees it: its launch, messages and verdict."""
 
 import asyncio
 import mmap
@@ -23,7 +23,7 @@ from supervisor.process.pid import Pid, describe_exit
 from supervisor.runtime.clock import AwakeClock
 from supervisor.telemetry import logs
 
-# A process that wants a CPU or reads from disk is never frozen, so no host is too slow for this.
+# A process that wants a CPU or reads from disk never counts as frozen, so this suits slow hosts.
 FROZEN_S = 2.0
 
 
@@ -54,7 +54,7 @@ class AuxiliaryLost(Exception):
 
 
 class AuxiliaryProcess:
-    """The methods that wait raise AuxiliaryLost. Their callers bound a process that stays busy."""
+    """Methods that wait raise AuxiliaryLost. Callers must time out a process that stays busy."""
 
     def __init__(
         self, spec: AuxiliarySpec, name: str, clock: AwakeClock, changed: Callable[[], None]
@@ -85,7 +85,7 @@ class AuxiliaryProcess:
         await self._until(lambda: self.was_ready)
 
     async def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        """If it is cancelled, part of the message may have gone, so kill the process then."""
+        """If this is cancelled, part of the message may have been sent, so kill the process then."""
         data = memoryview(frame(message))
         while data and self._lost is None:
             try:

@@ -37,7 +37,10 @@ class ForkClient:
         self._server = auxiliaries.start(spec)
 
     async def fork(self, boot_args: BootArgs, fds: list[int], import_timeout_s: float) -> Pid:
-        """One call at a time. Raises LaunchError, or OSError if no server can be started."""
+        """Forks an actor. Make one call at a time.
+
+        Raises LaunchError, or OSError if no server can be started.
+        """
         server, timeout_s = self._server.process(), import_timeout_s
         try:
             async with self._clock.timeout(timeout_s):

@@ -1,9 +1,11 @@
 """A process that has done its imports, and forks actors on request.
 
-It may only import. After a single threaded matmul here, its children would hang in OpenMP.
-It forks twice and the supervisor adopts the actor, so that losing this process costs no actor.
+The fork server may only import. After a single threaded matmul here, its children would hang in
+OpenMP. It forks twice and the supervisor adopts the actor, so that losing this process costs no
+actor.
 
-A spare never forks, since an accelerator's libraries do not survive that. It becomes the actor.
+A spare is a fork server that never forks, since an accelerator's libraries do not survive that. It
+becomes the actor itself.
 """
 
 import gc

@@ -21,7 +21,7 @@ class LaunchError(Exception):
 
 
 class HostLost(LaunchError):
-    """It says nothing about the actor."""
+    """The host became unreachable during the launch, which is not the actor's fault."""
 
 
 @dataclass(frozen=True)
@@ -30,14 +30,14 @@ class Ending:
     stack: str
     # The actor said that it can never start, so trying again is pointless.
     refused: bool = False
-    # Its host is out of reach. If the process still runs, its agent is about to kill it.
+    # The host is unreachable. If the process still runs, its agent is about to kill it.
     lost: bool = False
 
 
 class Process(Protocol):
     pid: int
     host: str
-    # The spec's, as they apply on that host.
+    # The spec's arguments, adapted to the process's host.
     args: msgspec.Struct | None
     control: socket.socket
 

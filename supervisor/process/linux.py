@@ -19,7 +19,7 @@ GROUP_SIGNALS = (*STOP_SIGNALS, signal.SIGHUP)
 
 _PR_SET_PDEATHSIG = 1
 _PR_SET_CHILD_SUBREAPER = 36
-_POLICY = 38  # of scheduling, among the fields of `_stat`
+_POLICY = 38  # the index of the scheduling policy in the result of `_stat`
 _CLOCK_TICKS_PER_S = os.sysconf("SC_CLK_TCK")
 
 
@@ -28,7 +28,7 @@ def adopt_orphans() -> None:
 
 
 def reap_orphans(known: Container[int]) -> None:
-    """Reaps dead children, up to the first whose status somebody is waiting for."""
+    """Reaps dead children, and stops at the first one that is in `known`."""
     with suppress(ChildProcessError):  # there are no children at all
         peek = os.WEXITED | os.WNOHANG | os.WNOWAIT
         while (dead := os.waitid(os.P_ALL, 0, peek)) and dead.si_pid not in known:
@@ -43,14 +43,14 @@ def raise_file_limit() -> None:
 
 
 def die_with_parent(parent: int) -> None:
-    """The kernel sends SIGKILL, which also ends a process that is stopped or hung."""
+    """Has the kernel send SIGKILL when `parent` dies, which also ends a stopped or hung process."""
     _prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
     if os.getppid() != parent:
         os._exit(1)
 
 
 def set_title(title: str) -> None:
-    """What `ps` and `top` show."""
+    """Sets the process title that `ps` and `top` show."""
     os.environ["SPT_NOENV"] = "1"  # or else the title overwrites /proc/PID/environ
     setproctitle.setproctitle(f"vigil {title}")
 
@@ -62,7 +62,7 @@ def _prctl(option: int, value: int) -> None:
 
 
 class UsageMeter:
-    """Reads /proc. A thread that is runnable and gets no CPU is queued or throttled."""
+    """Measures a process from /proc. A runnable thread with no CPU is queued or throttled."""
 
     def __init__(self, pid: int) -> None:
         self._folder = Path(f"/proc/{pid}")
@@ -79,8 +79,9 @@ class UsageMeter:
     def _measure(self) -> Usage:
         if not (fields := _stat(self._folder)):
             return Usage()
-        # A helper that was put behind the others, such as Gloo's poller, is often found queued in
-        # a process that is hung. That is no sign of work that is kept from a CPU.
+        # Ignore threads of another scheduling policy, such as Gloo's low-priority poller. Such a
+        # thread is often queued in a hung process, which does not mean that work is waiting for a
+        # CPU.
         threads = filter(None, map(_stat, self._folder.glob("task/*")))
         states = {thread[0] for thread in threads if thread[_POLICY] == fields[_POLICY]}
         at = time.monotonic()
@@ -97,7 +98,7 @@ class UsageMeter:
 
 
 def _stat(folder: Path) -> list[str]:
-    """The fields after the name; none if the thread has just ended."""
+    """The fields of `stat` after the name, or none if the thread has just ended."""
     try:
         return (folder / "stat").read_bytes().rpartition(b")")[2].decode().split()
     except (FileNotFoundError, ProcessLookupError):

@@ -36,20 +36,20 @@ def _key(spec: ActorSpec) -> _Key:
 
 
 class LocalHost:
-    """Make it on the main thread: children die with the thread that started them."""
+    """Create it on the main thread, because children die with the thread that started them."""
 
     def __init__(
         self, clock: AwakeClock, site: Site | None = None, owner: str = "supervisor"
     ) -> None:
         adopt_orphans()
         self.name = site.host if site else socket.gethostname()
-        # For every process that is started from now on, under its spec's own.
+        # Environment variables for every process started from now on. A spec's own override them.
         self.variables: dict[str, str] = {}
         self._site = site
         self._auxiliaries = Auxiliaries(owner, clock)
         self._numbers = itertools.count()
         self._servers: dict[_Key, ForkClient] = {}
-        self._turns: defaultdict[_Key, asyncio.Lock] = defaultdict(asyncio.Lock)
+        self._launch_locks: defaultdict[_Key, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def report_auxiliaries(self, report: AuxiliaryReport) -> None:
         self._auxiliaries.report_to(partial(report, self.name))
@@ -59,17 +59,17 @@ class LocalHost:
 
     def forget(self, spec: ActorSpec) -> None:
         key = _key(spec)
-        if spec.environment.spawn and key in self._servers and not self._turns[key].locked():
+        if spec.environment.spawn and key in self._servers and not self._launch_locks[key].locked():
             self._servers.pop(key).close()
 
     async def reachable(self, spec: ActorSpec) -> None:
         pass
 
     async def launch(self, spec: ActorSpec) -> LocalProcess:
-        # A dead actor's own children fall to us. During a launch, a stranger may be the new actor.
-        if not any(turn.locked() for turn in self._turns.values()):
+        # We adopt a dead actor's children. During a launch, an unknown child may be the new actor.
+        if not any(lock.locked() for lock in self._launch_locks.values()):
             reap_orphans(Pid.watched)
-        async with self._turns[_key(spec)]:
+        async with self._launch_locks[_key(spec)]:
             try:
                 process = await self._launch(spec)
             except ServerLost as error:
@@ -88,11 +88,11 @@ class LocalHost:
                 control, theirs = socket.socketpair()
                 on_failure.enter_context(control)
                 always.enter_context(theirs)
-                on_failure.callback(os.close, last_words := memfd_create("vigil-stacks"))
+                on_failure.callback(os.close, stacks_fd := memfd_create("vigil-stacks"))
                 always.callback(os.close, page_fd := memfd_create("vigil-page"))
                 always.callback(os.close, output := logs.relay(spec.name))
                 page = ProgressPage(page_fd)
-                fds = [theirs.fileno(), page_fd, last_words, _STDERR, output]
+                fds = [theirs.fileno(), page_fd, stacks_fd, _STDERR, output]
                 if spec.listener is not None:
                     fds.append(spec.listener.fileno())
                 server, boot_args = self._server(_key(spec)), BootArgs(spec.name, self._site)
@@ -101,7 +101,7 @@ class LocalHost:
         except OSError as error:  # the host is out of descriptors, processes or memory
             raise LaunchError(str(error)) from None
         self._auxiliaries.await_at_close(pid.status)
-        return LocalProcess(pid, control, page, last_words)
+        return LocalProcess(pid, control, page, stacks_fd)
 
     def _server(self, key: _Key) -> ForkClient:
         if key not in self._servers:

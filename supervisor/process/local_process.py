@@ -23,7 +23,7 @@ class LocalProcess:
     args: msgspec.Struct | None
 
     def __init__(
-        self, process: Pid, control: socket.socket, page: ProgressPage, last_words: int
+        self, process: Pid, control: socket.socket, page: ProgressPage, stacks_fd: int
     ) -> None:
         self.pid = process.pid
         self.control = control
@@ -31,7 +31,7 @@ class LocalProcess:
         self._page: ProgressPage | Vitals = page
         self._meter = UsageMeter(self.pid)
         # Where the process writes its stacks, or the traceback that ended it.
-        self._last_words = os.fdopen(last_words, "rb", buffering=0)
+        self._stacks_file = os.fdopen(stacks_fd, "rb", buffering=0)
         self._read_bytes = 0
         self._ending: Ending | None = None
 
@@ -62,22 +62,22 @@ class LocalProcess:
         status = await asyncio.shield(self._process.status)
         if self._ending is None:
             self._ending = _explain(status, self._read())
-            self._last_words.close()
+            self._stacks_file.close()
             self._page = self.vitals()  # the mapping holds a descriptor
         return self._ending
 
     def _read(self) -> str:
-        if self._last_words.closed:
+        if self._stacks_file.closed:
             return ""
-        data = os.pread(self._last_words.fileno(), _MAX_STACK_BYTES, self._read_bytes)
+        data = os.pread(self._stacks_file.fileno(), _MAX_STACK_BYTES, self._read_bytes)
         self._read_bytes += len(data)
         return data.decode(errors="replace")
 
 
-def _explain(status: int, words: str) -> Ending:
+def _explain(status: int, output: str) -> Ending:
     if status < 0:
-        return Ending(describe_exit(status), words)
-    if CAUSE_MARK not in words:
+        return Ending(describe_exit(status), output)
+    if CAUSE_MARK not in output:
         return Ending(describe_exit(status), "")
-    cause, _, stack = words.partition(CAUSE_MARK)[2].partition("\n")
+    cause, _, stack = output.partition(CAUSE_MARK)[2].partition("\n")
     return Ending(cause, stack, refused=status == REFUSED)

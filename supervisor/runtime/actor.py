@@ -12,7 +12,7 @@ class CannotStart(Exception):
 
 
 class Actor:
-    """An exception that leaves any of these methods, or a spawned task, ends the process."""
+    """The base of every actor. An exception in a method or a spawned task ends the process."""
 
     # The type of the spec's `args`, and the union of the messages that the mailbox accepts.
     args_type: ClassVar[Any] = None
@@ -27,10 +27,10 @@ class Actor:
         """The actor is ready when this returns."""
 
     def receive(self, message: Any, sender: Identity, link: Link) -> None:
-        """A message from another actor. None comes from an incarnation after its `Down`."""
+        """Handles a message from another actor. An incarnation delivers none after its `Down`."""
 
     def notice(self, notice: Notice) -> None:
-        """News of a monitored actor. It may come while `start` is still running."""
+        """Handles a notice about a monitored actor. One may come while `start` is running."""
 
     def load(self) -> Load:
         return Load()
@@ -40,7 +40,10 @@ class Actor:
         raise NotImplementedError(topic)
 
     async def drain(self) -> None:
-        """The tree is about to stop. Its actors are still supervised until this returns."""
+        """Finishes pending work before the tree stops. Supervision continues until this returns."""
 
     async def stop(self, why: str) -> None:
-        """Its last words, drained or not. The process exits on return, or is killed in seconds."""
+        """Runs last, drained or not.
+
+        The process exits when this returns, or is killed in seconds.
+        """

@@ -37,7 +37,7 @@ from supervisor.telemetry import logs
 
 CRASHED = 1
 REFUSED = 2
-# Sets the cause of a crash apart from stacks that were dumped earlier and never read.
+# Separates the cause of a crash from stacks that were dumped earlier and never read.
 CAUSE_MARK = "\0"
 
 
@@ -52,15 +52,15 @@ def main(
     boot_args: BootArgs,
     control: int,
     page: int,
-    last_words: int,
+    stacks_fd: int,
     log: int,
     output: int,
     listener: int = -1,
 ) -> NoReturn:
-    child, name = _Child(last_words, boot_args.site), boot_args.name
+    child, name = _Child(stacks_fd, boot_args.site), boot_args.name
     try:
-        faulthandler.enable(last_words)
-        faulthandler.register(signal.SIGUSR1, last_words)
+        faulthandler.enable(stacks_fd)
+        faulthandler.register(signal.SIGUSR1, stacks_fd)
         logs.redirect(output)
         logs.configure(name, fd=log)
         lent = socket.socket(fileno=listener) if listener >= 0 else None
@@ -71,18 +71,18 @@ def main(
 
 
 class _Child:
-    def __init__(self, last_words: int, site: Site | None) -> None:
-        self._last_words = last_words
+    def __init__(self, stacks_fd: int, site: Site | None) -> None:
+        self._stacks_fd = stacks_fd
         self._site = site
 
     def crash(self, error: BaseException) -> NoReturn:
-        """Leaves one line of cause and the traceback. No clean-up: the device may be hung."""
+        """Writes the cause and the traceback, and exits with no clean-up: the device may hang."""
         refused = isinstance(error, CannotStart)
         cause = str(error) if refused else f"{type(error).__name__}: {error}"
-        words = CAUSE_MARK + " ".join(cause.split())[:1000] + "\n"
+        report = CAUSE_MARK + " ".join(cause.split())[:1000] + "\n"
         if not refused:
-            words += "".join(traceback.format_exception(error))
-        os.write(self._last_words, words.encode(errors="replace"))
+            report += "".join(traceback.format_exception(error))
+        os.write(self._stacks_fd, report.encode(errors="replace"))
         logs.flush()
         os._exit(REFUSED if refused else CRASHED)
 
@@ -111,7 +111,7 @@ class _Child:
 
 
 def _beat(page: ProgressPage, interval_s: float) -> None:
-    """On a thread of its own, so that no backlog on the event loop can delay a heartbeat."""
+    """Sends heartbeats from its own thread, so that a backlog on the event loop cannot delay them."""
     while True:
         page.beat()
         time.sleep(interval_s)

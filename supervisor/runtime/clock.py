@@ -10,9 +10,10 @@ _LONGEST_GAP_S = 0.4
 
 
 class AwakeClock:
-    """Nobody is blamed for time in which their judge was stopped or had no CPU.
+    """A clock that skips time in which this process was stopped or had no CPU.
 
-    A timer on the running loop takes the pulse, and a longer gap counts as `_LONGEST_GAP_S`.
+    Peers are therefore not blamed for that time. A timer on the running loop samples the clock, and
+    a longer gap between samples counts as `_LONGEST_GAP_S`.
     """
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""What the runtime offers an actor: tasks, workers, links to its peers, and the supervisor."""
+"""What the runtime offers an actor: tasks, work threads, and links to peers and the supervisor."""
 
 import asyncio
 import socket
@@ -16,9 +16,9 @@ from supervisor.runtime.progress import ProgressPage
 from supervisor.runtime.ticking import Ticking
 from supervisor.runtime.work_thread import Phase, WorkThread
 
-# How long a broken link may go without the supervisor's word on why.
+# How long after a link breaks the actor waits for the supervisor's `Down` for that peer.
 _DOWN_GRACE_S = 1.0
-# After a link's time-out, during which the supervisor's own on that host has been running too.
+# The shorter wait after a link timed out, since the supervisor's own time-out ran meanwhile.
 _LOST_GRACE_S = 0.5
 
 
@@ -65,8 +65,9 @@ class Context:
         self._last_down: dict[str, int] = {}
         # A successor may run beside its predecessor, and go down first.
         self._alive: set[Identity] = set()
-        # In a burst, one turn of the event loop can outlast the stall time-out, and no timer fires.
-        # So each message and each step of a task is progress. Other callbacks may call this too.
+        # In a burst, one iteration of the event loop can outlast the stall time-out, and no timer
+        # fires. So each message and each step of a task is progress. Other callbacks may call this
+        # too.
         self.tick = page.slot(0).renew
         asyncio.get_running_loop().set_task_factory(self._make_task)
         self.spawn(self._accept())
@@ -83,7 +84,7 @@ class Context:
         return task
 
     def worker(self, name: str) -> WorkThread:
-        """Injected faults affect the first worker, or the event loop of an actor that has none."""
+        """A new work thread. Injected faults affect the first one, or else the event loop."""
         self._workers += 1
         faults = self.faults if self._workers == 1 else Faults()
         return WorkThread(
@@ -97,7 +98,7 @@ class Context:
         return who not in self._alive and who.incarnation <= self._last_down.get(who.name, -1)
 
     def is_local(self, peer: Up) -> bool:
-        """Whether it runs on this host, and so can share memory with this actor."""
+        """Whether `peer` runs on this host, and so can share memory with this actor."""
         return self._site is None or peer.host == self._site.host
 
     async def connect(self, peer: Up, inbox: Any, handler: Callable[[Any], None]) -> Link | None:
@@ -160,7 +161,7 @@ class Context:
     async def _expect_down(self, peer: Up, cause: str, grace_s: float) -> None:
         await self.clock.sleep(grace_s)
         if not self.is_down(peer.who):
-            # A restart is the one way back to a state that both ends agree on.
+            # Only a restart brings both ends back to a state that they agree on.
             detail = f"its link with {self.who.name} broke: {cause}"
             self.tell_supervisor(Accuse(peer.who, "unreachable", detail))
             self.notify(Down(peer.who, peer.role, "unreachable", detail))
@@ -207,7 +208,7 @@ class Context:
             else:
                 self.faults.begin_work()
                 handler(*args)
-                self.faults.strike()
+                self.faults.trigger()
         except BaseException as error:
             self._crash(error)
 

@@ -1,6 +1,6 @@
 """Notices that this process is running out of file descriptors.
 
-It has to look, since libuv silently closes the connections that it cannot accept.
+The watch has to poll, since libuv silently closes the connections that it cannot accept.
 """
 
 import math
@@ -17,7 +17,7 @@ class DescriptorWatch:
         self._short_at = -math.inf
 
     def new_shortage(self, now: float) -> str | None:
-        """Call it several times a second. It describes each shortage once."""
+        """Describes each shortage once. Call it several times a second."""
         limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
         try:
             os.close(in_use := os.dup(2))  # the kernel gives out the lowest free number

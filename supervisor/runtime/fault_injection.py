@@ -1,15 +1,15 @@
-"""Injected faults. Each imitates a cause, and leaves it to the ordinary detectors to find."""
+"""Injected faults. Each imitates a cause, which the ordinary detectors must then find."""
 
 import ctypes
 import resource
 import threading
 import time
 
-# Any actor can suffer these. Others are an actor's own to imitate, through `Faults.take`.
+# Any actor can be given these faults. An actor imitates any others itself, through `Faults.take`.
 COMMON = ("crash", "hang", "spin", "slow")
 SLOWDOWN = 10
 SLOW_S = 30.0
-# Work is cut into pieces of half this. One that waited for longer was stopped, or had no CPU.
+# Work is cut into pieces of half this length. A longer wait means a stop or a lack of CPU.
 _LONGEST_DEVICE_WAIT_S = 0.1
 
 
@@ -31,15 +31,17 @@ class Faults:
 
     def begin_work(self) -> None:
         self.end_wait()
-        self.strike()
+        self.trigger()
 
     def end_wait(self) -> None:
-        """Only work is slowed. Two slow actors that wait for each other would never finish."""
+        """Leaves a wait out of the slowdown, or two slow actors waiting on each other would never
+        end.
+        """
         if self._slow_until is not None:
             self._begin_piece()
 
-    def strike(self) -> None:
-        """Called between pieces of work, on the thread that does them."""
+    def trigger(self) -> None:
+        """Acts out an armed fault. The working thread calls this between pieces of work."""
         if self._armed:
             if self.take("crash"):
                 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -62,6 +64,6 @@ class Faults:
         self._piece_began, self._piece_began_cpu_s = time.monotonic(), time.thread_time()
 
     def _piece_s(self) -> float:
-        """Ten times a pause that the watchdog excuses would be a sleep that it does not."""
+        """The piece's time, less any pause: the watchdog excuses a pause, but not a long sleep."""
         cpu_s = time.thread_time() - self._piece_began_cpu_s
         return min(time.monotonic() - self._piece_began, max(cpu_s, _LONGEST_DEVICE_WAIT_S))

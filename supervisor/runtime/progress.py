@@ -11,9 +11,9 @@ from dataclasses import dataclass
 # Each thread of work has a slot. Slot 0 is the event loop.
 SLOTS = 4
 _TEXT = 48
-# where, phase, subject, twice the last collective reached (plus one while in it), allowance in ms
-# (0 while idle), ticks. The ticks are written first and read last, so that a shorter allowance, or
-# the end of a phase or of a wait, never meets an old gap.
+# The fields are: where, phase, subject, twice the last collective reached (plus one while in it),
+# allowance in ms (0 while idle), and ticks. The ticks are written first and read last, so a reader
+# never compares an old gap with a shorter allowance, or with a phase or wait that ended.
 _SLOT = struct.Struct(f"{_TEXT}s{_TEXT}s{_TEXT}sQQQ")
 _WHERE, _PHASE, _SUBJECT = (index * _TEXT for index in range(3))
 _COLLECTIVE, _ALLOWANCE, _TICKS = -3, -2, -1
@@ -28,7 +28,7 @@ class SlotState:
     where: str = ""
     phase: str = ""
     subject: str = ""
-    # The number of the last collective that it reached, and whether it is still in it.
+    # The number of the last collective that the thread reached, and whether it is still in it.
     collective: int = 0
     waiting: bool = False
 
@@ -55,7 +55,7 @@ class ProgressSlot:
         self._words[_TICKS] += 1
 
     def renew(self) -> None:
-        """A tick in the same place, which counts only while ticks are promised."""
+        """Ticks without changing `where`. It counts only while ticks are promised."""
         if self._words[_ALLOWANCE]:
             self._words[_TICKS] += 1
 
@@ -70,7 +70,10 @@ class ProgressSlot:
         _write_text(self._memory, _SUBJECT, subject.encode())
 
     def reach(self, collective: int) -> None:
-        """Until `leave`, its progress is up to the other members of its group."""
+        """Marks entry to a collective.
+
+        Until `leave`, progress depends on the group's other members.
+        """
         self._words[_TICKS] += 1
         self._words[_COLLECTIVE] = 2 * collective + 1
 

@@ -40,20 +40,21 @@ class WorkThread:
         return self._slot.ticks
 
     async def run(self, job: Callable[[], T], phase: Phase | None = None, subject: str = "") -> T:
-        """If cancelled, a job that has begun runs to its end, still ahead of all later ones.
+        """Runs `job`. If cancelled, a job that has begun still finishes before any later one
+        starts.
 
-        Should the actor die during the job, its `Down` carries `subject`.
+        If the actor dies during the job, its `Down` carries `subject`.
         """
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._thread, self._run, job, phase, subject)
 
     def tick(self, where: str) -> None:
-        """A job calls this about every 50 ms."""
+        """Reports progress. A job calls this about every 50 ms."""
         self._slot.tick(where)
-        self._faults.strike()
+        self._faults.trigger()
 
     def witness(self, stranded: Callable[[str], None]) -> "Witness":
-        """For the first worker of a group's member. `stranded` is called on the event loop."""
+        """For a group member's first work thread. `stranded` is called on the event loop."""
         return Witness(self._slot, self._faults, stranded)
 
     def _run(self, job: Callable[[], T], phase: Phase | None, subject: str) -> T:
@@ -73,7 +74,7 @@ class WorkThread:
 
 
 class Witness:
-    """How a worker's jobs show the supervisor that they wait for the rest of their group."""
+    """Shows the supervisor that a work thread is waiting for the rest of its group."""
 
     def __init__(self, slot: ProgressSlot, faults: Faults, stranded: Callable[[str], None]) -> None:
         self._slot = slot
@@ -82,7 +83,7 @@ class Witness:
         self._loop = asyncio.get_running_loop()
 
     def reach(self, collective: int) -> None:
-        self._faults.strike()
+        self._faults.trigger()
         self._slot.reach(collective)
 
     def leave(self) -> None:
@@ -90,7 +91,10 @@ class Witness:
         self._faults.end_wait()
 
     def strand(self, cause: str) -> NoReturn:
-        """Waits to be killed. An exit could be seen ahead of the one that caused it."""
+        """Reports a broken collective and waits to be killed.
+
+        If this process exited, the supervisor might see that before the exit that caused it.
+        """
         self._loop.call_soon_threadsafe(self._stranded, cause)
         while True:
             threading.Event().wait()

@@ -21,7 +21,7 @@ class AuxiliaryTable:
             self._events.record("auxiliary_lost", status.name, last_exit.detail, last_exit.reason)
 
     def forget(self, owner: str, incarnation: int) -> None:
-        """Auxiliaries die with their owner."""
+        """Drops the entries of a dead owner, since auxiliaries die with their owner."""
         self._statuses = {
             key: status
             for key, status in self._statuses.items()

@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def in_background(name: str, work: Callable[[], T]) -> asyncio.Future[T]:
-    """Not an executor, whose threads the interpreter would wait for at exit."""
+    """Runs `work` on a daemon thread. Python would wait at exit for an executor's threads."""
     outcome: Future[T] = Future()
 
     def run() -> None:

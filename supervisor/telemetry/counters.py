@@ -28,7 +28,7 @@ class _Detections:
 class Counters:
     def __init__(self) -> None:
         self._accounts: defaultdict[str, _Account] = defaultdict(_Account)
-        # By role, of the actors that the tree no longer has.
+        # By role: the totals of the actors that the tree no longer has.
         self._departed: defaultdict[str, Counter[str]] = defaultdict(Counter)
         self._detections: defaultdict[tuple[str, str], _Detections] = defaultdict(_Detections)
 
@@ -52,7 +52,7 @@ class Counters:
             self._departed[spec.role].update(account.past)
 
     def row(self, spec: ActorSpec, state: str, loads: Iterable[Load], *, leads: bool) -> Row:
-        """`loads` are those of its running incarnations, of which a planned restart makes two."""
+        """`loads` has one entry for each running incarnation: two during a planned restart."""
         account, counters, in_flight, depth = self._accounts[spec.name], Counter[str](), 0, 0
         for load in loads:
             counters.update(load.counters)

@@ -13,7 +13,7 @@ from supervisor.telemetry.logs import about
 log = logging.getLogger(__name__)
 
 _KEPT = 1000
-# Like failures share one event for this long, so that a flood cannot push the verdicts out.
+# Similar failures share one event for this long, so that a flood cannot push the verdicts out.
 _MERGE_S = 60.0
 _ROUTINE = ("start", "restart", "ready", "stop", "change", "incident", "host_joined")
 
@@ -28,7 +28,7 @@ class Event(msgspec.Struct):
     # The requests that a verdict's actor held, or that failed: the first names, and the count.
     requests: list[str] = []
     request_count: int = 0
-    # Those of a verdict's requests that went on elsewhere.
+    # The requests of a verdict that were resumed on another replica.
     resumed: list[str] = []
     resumed_count: int = 0
 

@@ -1,4 +1,4 @@
-"""A folder on disk for each verdict, which outlives the server. All of it blocks."""
+"""Writes a folder for each verdict, which outlives the server. Every method blocks."""
 
 import re
 import shutil
@@ -8,7 +8,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 
 MAX_FILE_BYTES = 1 << 20
-# Nothing else in the folder is ever removed.
+# Only folders with such a name are ever removed.
 _OURS = re.compile(r"\d{8}T\d{6}\.\d{6}Z-.+")
 _CUT = b"\n[cut]\n"
 
@@ -23,7 +23,10 @@ class Incidents:
         tempfile.TemporaryFile(dir=self._folder).close()
 
     def write(self, time: float, actor: str, files: Mapping[str, str]) -> Path:
-        """Raises OSError. The oldest go first, so that they make room on a full disk."""
+        """Writes an incident, or raises OSError.
+
+        The oldest go first, to free space on a full disk.
+        """
         self._folder.mkdir(parents=True, exist_ok=True)
         ours = sorted(path for path in self._folder.iterdir() if _OURS.fullmatch(path.name))
         for old in ours[: max(0, len(ours) + 1 - self.most)]:

@@ -11,12 +11,13 @@ _FLUSH_S = 0.5
 
 
 class Sink:
-    """A line is written at once where there is room, so a crash cannot lose it. Otherwise a thread
-    writes it later: a log collector that stalls must not stall an event loop.
+    """Writes a line at once if the descriptor can take it, so that a crash cannot lose it.
+
+    Otherwise a thread writes it later: a stalled log collector must not stall an event loop.
     """
 
     def __init__(self, fd: int, loss: Callable[[int], str]) -> None:
-        """`loss` words the line that stands for those which the backlog had no room for."""
+        """`loss` makes the line that reports how many lines a full backlog dropped."""
         self._fd = fd
         self._loss = loss
         self._room = select.poll()
@@ -65,7 +66,7 @@ class Sink:
         while data:
             try:
                 data = data[os.write(self._fd, data) :]
-            except BlockingIOError:  # whoever shares the descriptor has made it so
+            except BlockingIOError:  # another process made the descriptor non-blocking
                 waiter = select.poll()
                 waiter.register(self._fd, select.POLLOUT)
                 waiter.poll()

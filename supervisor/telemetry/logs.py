@@ -114,7 +114,7 @@ def held_back() -> Iterator[None]:
 
 
 def last_line(message: str) -> None:
-    """Why the command ends."""
+    """Logs why the command ends."""
     if os.environ.get(FORMAT_VARIABLE) == "json":
         log.error("%s", message)
     else:
@@ -123,13 +123,13 @@ def last_line(message: str) -> None:
 
 
 def flush() -> None:
-    """For a process that exits without clean-up. It waits only a moment for a slow reader."""
+    """Flushes before an exit without clean-up. It waits only a moment for a slow reader."""
     for handler in logging.root.handlers:
         handler.flush()
 
 
 def pass_on(line: str) -> None:
-    """Writes a line that a process of another host has finished."""
+    """Writes a line that a process on another host has already formatted."""
     for handler in logging.root.handlers:
         if isinstance(handler, _Handler):
             handler.sink.write(line)
@@ -138,8 +138,8 @@ def pass_on(line: str) -> None:
 def relay(actor: str) -> int:
     """A descriptor to be a process's standard output and error. The caller closes its own copy.
 
-    Libraries write there past `logging`, native ones too. Each line is logged from this process,
-    so the words before an abort are not lost with their writer.
+    Libraries write there past `logging`, native ones too. Each line is logged from this process, so
+    output just before an abort is not lost with its writer.
     """
     reader, writer = os.pipe()
 
@@ -153,7 +153,7 @@ def relay(actor: str) -> int:
 
 
 def redirect(output: int) -> None:
-    """In the process that `relay` made the descriptor for."""
+    """Sends this process's standard output and error to the descriptor that `relay` made."""
     os.dup2(output, 1)
     os.dup2(output, 2)
     os.close(output)

@@ -13,7 +13,7 @@ from supervisor.tree.spec import ActorSpec
 
 
 class Unavailable(Exception):
-    """The actor is not there to answer."""
+    """The actor is not running, so it cannot answer."""
 
 
 class Incarnation:
@@ -31,11 +31,11 @@ class Incarnation:
         self.up: Up | None = None
         self.down: Down | None = None
         self.verdict: asyncio.Future[Event] = asyncio.get_running_loop().create_future()
-        # It went with its host.
+        # It died because its host was lost.
         self.blameless = False
-        # The one whose verdict took this one along.
+        # The group member whose verdict also ended this incarnation.
         self.fell_with: Incarnation | None = None
-        # Set once its stacks are in its verdict, as far as they could be had.
+        # Set once the attempt to add its stacks to its verdict has finished.
         self.examined = asyncio.Event()
         # Its process is reaped, or has been given up on.
         self.gone = False
@@ -45,7 +45,7 @@ class Incarnation:
         self.cost: dict[str, str] = {}
         # Set when it has drained, and also when it dies, since nothing is left to wait for.
         self.drained = asyncio.Event()
-        # Whether its present hang is on record already, when hangs are only reported.
+        # Whether its current hang has been reported, when hangs are reported and not restarted.
         self.reported = False
         self._tickets = itertools.count()
         self._answers: dict[int, asyncio.Future[bytes]] = {}
@@ -86,7 +86,10 @@ class Incarnation:
         return self.watchdog.observe(self.process.vitals(), elapsed_s, usage, ready=self.serving)
 
     def subject(self) -> str:
-        """What it is working on; nothing if that is several things, since any may be innocent."""
+        """What the actor is working on.
+
+        Empty if that is several things, since any may be innocent.
+        """
         workers = self.process.vitals().slots[1:] if self.process is not None else ()
         subjects = {slot.subject for slot in workers if slot.allowance_s is not None}
         return subjects.pop() if len(subjects) == 1 else ""

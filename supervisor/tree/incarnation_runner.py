@@ -1,4 +1,4 @@
-"""Sees one incarnation through: its launch, its messages, its last stacks and its end."""
+"""Runs one incarnation: launches it, handles its messages, takes its last stacks and reaps it."""
 
 import asyncio
 from collections.abc import Awaitable, Callable
@@ -41,14 +41,14 @@ from supervisor.tree.registry import Registry
 from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.tasks import Job
 
-# For an actor that was told to stop, and for the news of an exit that has happened.
+# How long to wait for the exit of an actor that was told to stop, or whose link has closed.
 EXIT_S = 2.0
 # A process in a driver's uninterruptible call outlives SIGKILL, perhaps until the next reboot.
 KILL_S = 10.0
 
 
 class Parent(Protocol):
-    """What a runner needs of the supervisor: its records, and the decisions that it alone makes."""
+    """What a runner needs from the supervisor: its records, and the decisions that only it makes."""
 
     host: HostAgent
     clock: AwakeClock
@@ -91,7 +91,7 @@ class IncarnationRunner:
         incarnation.process, incarnation.host = process, process.host
         try:
             await self._boot(process)
-            await self._last_words(process)
+            await self._take_last_stacks(process)
         finally:
             process.kill()
             incarnation.examined.set()
@@ -135,13 +135,14 @@ class IncarnationRunner:
         supervisor.monitors.catch_up(self._replica_set, incarnation)
         supervisor.spawn(self._await_exit(process))
 
-    async def _last_words(self, process: Process) -> None:
-        """The monitors have their Down first, so no client waits for this."""
+    async def _take_last_stacks(self, process: Process) -> None:
+        """Takes the last stacks. The monitors got their Down first, so no client waits for this."""
         verdict = await self._incarnation.verdict
         if verdict.reason in ("silent", "stalled"):
             self._events.add_stack(verdict, await process.stacks(wake=True))
         elif verdict.reason == "sibling":
-            verdict.stack = await process.stacks(wake=True)  # not logged: it is no suspect
+            # not logged, since this actor is not the cause
+            verdict.stack = await process.stacks(wake=True)
         elif verdict.reason == "requested":
             self._incarnation.tell(Stop(verdict.detail))
             with suppress(TimeoutError):
@@ -164,7 +165,7 @@ class IncarnationRunner:
             if explain and process.host == self._supervisor.host.name:
                 try:
                     detail = await explain(detail)
-                except Exception as error:  # it only informs, so it must not end the tree
+                except Exception as error:  # this only informs, so it must not end the tree
                     detail += f" (no more could be learnt: {error!r})"
             self._supervisor.condemn(incarnation, "crashed", detail)
             self._events.add_stack(incarnation.verdict.result(), ending.stack)
@@ -220,7 +221,7 @@ class IncarnationRunner:
                 supervisor.spawn(self._await_cause(detail))
 
     async def _await_cause(self, detail: str) -> None:
-        """Nearly always a member has died, and its exit is about to take this one along."""
+        """Waits for the cause of a broken collective, which is nearly always a member's exit."""
         await self._clock.sleep(EXIT_S)
         detail = f"{self._incarnation.who.name}: {detail}"
         self._supervisor.judge(self._incarnation, Verdict("unreachable", detail, on_group=True))

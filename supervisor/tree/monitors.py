@@ -1,4 +1,4 @@
-"""Who hears of whom."""
+"""Sends each actor the notices about the actors that it monitors."""
 
 from collections.abc import Callable, Iterable
 
@@ -11,7 +11,8 @@ from supervisor.tree.spec import GroupSpec, actors, walk
 class Monitors:
     def __init__(self, root: GroupSpec, replica_sets: Callable[[], Iterable[ReplicaSet]]) -> None:
         self._replica_sets = replica_sets
-        # The last of each name to have gone down after it was up, for monitors that start later.
+        # By name: the last incarnation that went down after being up, for monitors that start
+        # later.
         self._last_dead: dict[str, tuple[ReplicaSet, Incarnation]] = {}
         self.reshape(root)
 
@@ -24,7 +25,7 @@ class Monitors:
         self._last_dead = {name: last for name, last in self._last_dead.items() if name in members}
 
     def broadcast(self, replica_set: ReplicaSet, about: Incarnation, notice: Notice) -> None:
-        if about.up is None:  # nobody has heard of it
+        if about.up is None:  # it was never announced
             return
         if notice is about.down:
             self._last_dead[about.who.name] = replica_set, about
@@ -32,7 +33,7 @@ class Monitors:
             monitor.tell(notice)
 
     def catch_up(self, replica_set: ReplicaSet, monitor: Incarnation) -> None:
-        """Tells a new incarnation who is up, and of the last death of those that are not."""
+        """Tells a new incarnation which actors are up, and the last death of each that is not."""
         up = [(each, incarnation) for each, incarnation in self._everyone() if incarnation.serving]
         names = {incarnation.who.name for _, incarnation in up}
         for theirs, incarnation in (
@@ -55,7 +56,10 @@ class Monitors:
             dispatcher.tell(Leaving(incarnation.who))
 
     def has_work(self, replica_set: ReplicaSet, incarnation: Incarnation) -> bool:
-        """Of one that is leaving. A dispatcher that has died has none left anywhere."""
+        """Whether a dispatcher still has work on a leaving incarnation.
+
+        Dead dispatchers have none.
+        """
         released_by = incarnation.released_by or ()
         return any(
             each.who not in released_by for each in self._dispatchers(replica_set, incarnation)

@@ -1,4 +1,4 @@
-"""What follows a verdict beside the restart: the evidence, and the question of a faulty card."""
+"""What follows a verdict besides the restart: saving the evidence, and checking the card."""
 
 import asyncio
 from collections import Counter
@@ -16,20 +16,20 @@ from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.tasks import Tasks
 
 _MEMORY_FAULTS = 2
-# For the dispatchers to say which requests the death cost.
+# How long the dispatchers get to report which requests the death cost.
 _COST_S = 0.3
 _FINISH_S = 5.0
 _EVENTS_BEFORE = 100
 
 
 class Devices:
-    """What can be learnt of an actor's device. This one knows nothing, which suits a CPU."""
+    """Diagnoses an actor's device. This base class knows nothing, which suits a CPU."""
 
     def is_memory_fault(self, cause: str) -> bool:
         return False
 
     def health(self, host: str, device: str) -> str:
-        """The card's physical id and its driver's verdict. It blocks, but not for ever."""
+        """The card's physical id and its driver's verdict. It blocks, for a bounded time."""
         return device
 
     def log_tail(self, host: str, device: str, pid: int) -> str:
@@ -52,7 +52,7 @@ class PostMortem:
         self._memory_faults = Counter[tuple[str, str]]()
         self._pending: set[asyncio.Task[None]] = set()
         self._disk = asyncio.Lock()
-        # From a lost incident until one is written again, so that a full disk is reported once.
+        # True from a failed write until the next good one, so that a full disk is reported once.
         self._losing = False
 
     def condemned(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
@@ -68,7 +68,7 @@ class PostMortem:
         self._keep(incarnation.verdict.result(), fallen, stacks)
 
     def reported(self, event: Event, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
-        """Keeps the evidence of a hang that is left alone."""
+        """Saves the evidence of a hang that is reported but not restarted."""
         others = (each for each in replica_set.incarnations.values() if each is not incarnation)
         incarnations = [incarnation, *others]
 
@@ -80,7 +80,7 @@ class PostMortem:
         self._tasks.temporary("the stacks of a hang", take_stacks())
 
     async def unfit(self, incarnation: Incarnation) -> str | None:
-        """Why its replica should not be started again, if its card is to blame."""
+        """Why the incarnation's replica should not be started again, if its card is to blame."""
         down, devices = incarnation.down, incarnation.spec.devices
         if down is None or down.reason != "crashed" or not devices:
             return None
@@ -97,7 +97,7 @@ class PostMortem:
         return f"is on a card that has had {count} memory faults: {health}"
 
     async def finish(self) -> None:
-        """The verdict that ends the tree is the one most worth keeping."""
+        """Waits for pending incidents, since the verdict that ends the tree matters most."""
         if self._pending:
             await asyncio.wait(self._pending, timeout=_FINISH_S)
 

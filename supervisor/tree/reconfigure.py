@@ -8,16 +8,16 @@ from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.spec import GroupSpec, replicas
 from supervisor.tree.supervisor import Supervisor
 
-# Resolves when the change is complete: to None, or to why it did not come about.
+# Resolves when the change is over: to None, or to the reason why it failed.
 Outcome = asyncio.Future[str | None]
 
 
 class Impossible(Exception):
-    """No state of the tree would allow it."""
+    """The change is not allowed in any state of the tree."""
 
 
 class Conflict(Exception):
-    """The tree's present state does not allow it."""
+    """The change is not allowed in the tree's current state."""
 
     def __init__(self, code: str, message: str) -> None:
         super().__init__(message)
@@ -29,19 +29,20 @@ class Blueprint(Protocol):
     counts: Mapping[str, int]
 
     def tree(self, counts: Mapping[str, int]) -> GroupSpec:
-        """Raises Impossible."""
+        """The tree with these numbers of replicas. Raises Impossible."""
 
     def adopt(self, counts: Mapping[str, int]) -> None:
-        """That tree now runs. One that was only considered has no claim on any card."""
+        """Records that this tree now runs. A tree that was only considered claims no card."""
 
     def has_room(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
         """Whether memory holds that tree, with a second copy of the replicas in `doubled`."""
 
 
 class Changes:
-    """Each method raises Impossible or Conflict having changed nothing, or else has begun.
+    """Carries out planned changes, one at a time for each replica.
 
-    `replica` is a key of `Registry.replicas`. One replica undergoes one change at a time.
+    Each method either begins its change, or changes nothing and raises Impossible or Conflict.
+    `replica` is a key of `Registry.replicas`.
     """
 
     def __init__(self, supervisor: Supervisor, blueprint: Blueprint, drain_s: float) -> None:
@@ -128,7 +129,7 @@ class Changes:
             )
             new.on_trial = False
             if (death := new.last_down) is not None and registry.is_serving(old):
-                # It has not been told to leave yet, so it simply stays.
+                # The predecessor has not been told to leave yet, so it simply stays.
                 policy.hold(registry.members[replica][0])
                 policy.release(registry.members[replica][0])
                 for name in registry.members[replica]:
@@ -161,9 +162,9 @@ class Changes:
         self._supervisor.reshape(self._blueprint.tree(self._counts))
 
     async def _retire(self, replica_set: ReplicaSet, why: str, force: bool) -> None:
-        """Stops it once its requests have ended. Each has detectors and limits that end it.
+        """Stops a replica set once its requests have ended, which their own limits guarantee.
 
-        After `drain_s` they are moved instead, if they can be: a dispatcher's own cannot.
+        After `drain_s` the requests are moved instead. A dispatcher's own requests cannot be moved.
         """
         supervisor, clock = self._supervisor, self._supervisor.clock
         serving = [
@@ -185,7 +186,7 @@ class Changes:
             )
 
         await supervisor.until(may_stop)
-        if serving:  # for its last Load, whose counts would be lost
+        if serving:  # wait for its last Load, or those counts would be lost
             await clock.sleep(1.2 * serving[0].spec.timeouts.heartbeat_interval_s)
         for incarnation in replica_set.incarnations.values():
             supervisor.condemn(incarnation, "requested", why)
@@ -213,7 +214,7 @@ class Changes:
         return None
 
     def _begin(self, subject: str, change: Coroutine[Any, Any, str | None]) -> Outcome:
-        """The change is the supervisor's task, so it goes on if whoever asked for it leaves."""
+        """Runs the change as the supervisor's task, so it continues if its client disconnects."""
         outcome = Outcome()
 
         async def run() -> None:
@@ -246,10 +247,10 @@ class Changes:
             raise Conflict("change_under_way", f"{busy[0]} is still draining")
 
     def _has_stand_in(self, replica: str, *, itself: bool = False) -> bool:
-        """Whether another replica of its stage serves; or, with `itself`, its own successor."""
+        """Whether another replica of the stage serves. With `itself`, a successor counts too."""
         stage = self._registry.role(replica)
         serving = self._serving(stage)
-        if stage not in self._counts:  # each of these serves its own host
+        if stage not in self._counts:  # each replica of such a stage serves only its own host
             serving &= {replica}
         return bool(serving if itself else serving - {replica})
 
@@ -258,7 +259,7 @@ class Changes:
         return bool(serving) and serving.issubset(replicas)
 
     def _serving(self, stage: str) -> set[str]:
-        """The replicas that take new work, as one does while its successor is on trial."""
+        """The replicas that take new work. That includes one whose successor is on trial."""
         registry = self._registry
         staying = (each for each in registry.relieved if registry.replica_sets[each.name].on_trial)
         replica_sets = (

@@ -8,7 +8,7 @@ from supervisor.tree.incarnation import Incarnation
 from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.spec import GroupSpec, actors, replicas
 
-# A dispatcher's word about the dead may come after their successors have started.
+# A dispatcher may report on a dead incarnation after its successor has started.
 _REMEMBERED = 64
 
 
@@ -16,11 +16,12 @@ class Registry:
     def __init__(self, root: GroupSpec) -> None:
         # By replica. The policy restarts these.
         self.replica_sets: dict[str, ReplicaSet] = {}
-        # On their way out. They are still watched, and never restarted.
+        # The replica sets that are being replaced or stopped. They are watched, but never
+        # restarted.
         self.relieved: list[ReplicaSet] = []
         # The replicas that are being scaled away.
         self.dismissed: set[str] = set()
-        # A name that comes back after scaling goes on counting, since monitors remember its Down.
+        # A name that returns after scaling keeps its count, since monitors remember its Down.
         self._incarnations: defaultdict[str, itertools.count[int]] = defaultdict(itertools.count)
         # What each actor has saved for its successors, by name.
         self.saved_states: dict[str, bytes] = {}
@@ -52,7 +53,7 @@ class Registry:
         return [incarnation for incarnation in self.everyone() if incarnation.serving]
 
     def incarnations_of(self, name: str) -> list[Incarnation]:
-        """A predecessor that is still there comes first."""
+        """The incarnations of `name`, with a predecessor that is still there first."""
         replica_sets = *self.relieved, self.replica_sets[self.replica_of[name]]
         return [
             replica_set.incarnations[name]
@@ -71,7 +72,7 @@ class Registry:
         )
 
     def replica_set_of(self, incarnation: Incarnation) -> ReplicaSet:
-        """Of one that is not gone."""
+        """The set that holds `incarnation`, which must not be gone."""
         return next(
             each
             for each in self.all_replica_sets()
@@ -85,12 +86,12 @@ class Registry:
         return self.specs[self.members[replica][0]].role
 
     def wanted(self) -> Counter[str]:
-        """The number of replicas, by role, that the dispatchers ought to have at their call."""
+        """The number of replicas, by role, that should be available to the dispatchers."""
         firsts = (self.specs[v[0]] for k, v in self.members.items() if k not in self.dismissed)
         return Counter(spec.role for spec in firsts if not spec.dispatches)
 
     def why_down(self) -> dict[str, str]:
-        """By role: the last verdict on a replica that does not serve, in the actor's own words."""
+        """By role: the last verdict on a replica that does not serve, with the actor's message."""
         causes = {}
         for name, replica_set in self.replica_sets.items():
             down = replica_set.last_down
@@ -127,7 +128,7 @@ class Registry:
         return replica_set, replica_set.incarnations[name]
 
     def relieve(self, replica: str, by: ReplicaSet | None = None) -> ReplicaSet:
-        """Returns the replica's set, whose place goes to a new one, or back to `by`."""
+        """Returns the replica's current set, and replaces it with `by` or with a new set."""
         self.relieved.append(replica_set := self.replica_sets[replica])
         self.replica_sets[replica] = by or ReplicaSet(self.replicas[replica])
         if by is not None:

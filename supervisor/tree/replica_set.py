@@ -16,7 +16,7 @@ class ReplicaSet:
         # The latest verdict on any of its incarnations, and whether that one had been ready.
         self.last_down: Down | None = None
         self.died_serving = False
-        # A successor is not restarted while it is open whether its predecessor stays instead.
+        # A successor is not restarted until it is decided whether it replaces its predecessor.
         self.on_trial = False
         in_step = isinstance(node, GroupSpec) and node.strategy == "one_for_all"
         self._collective_watchdog = (

@@ -28,7 +28,7 @@ class Start:
 
 @dataclass(frozen=True)
 class Kill:
-    """`name` goes down with its sibling `cause`."""
+    """`name` must be killed because its sibling `cause` went down."""
 
     name: str
     cause: str
@@ -89,7 +89,7 @@ class RestartPolicy:
         self._provided: set[str | None] = {None}
         # By the name of each member.
         self._replicas: dict[str, _Replica] = {}
-        # The vital nodes that have had a replica ready, and since when each has had none.
+        # The vital nodes that have had a ready replica, and since when each has had none.
         self._proven: set[str] = set()
         self._down_since: dict[str, float] = {}
         self.reshape(root)
@@ -126,7 +126,7 @@ class RestartPolicy:
         return "restarting" if name in self._has_died else "starting"
 
     def hold(self, name: str) -> None:
-        """The replica of `name` is out of the policy's hands, and its record is wiped clean."""
+        """Stops managing the replica of `name`, and clears its restart history."""
         old = self._replicas[name]
         self._replicas |= dict.fromkeys(old.members, _Replica(old.name, old.members, held=True))
         self._stages |= dict.fromkeys(old.members, _Stage.WAITING)
@@ -135,7 +135,7 @@ class RestartPolicy:
             self._down_since.pop(node, None)
 
     def release(self, name: str) -> None:
-        """Ends `hold`. Its members are due, unless they are now reported ready."""
+        """Ends `hold`. The replica's members become due, unless they are reported ready now."""
         self._replicas[name].held = False
 
     def retire(self, name: str, why: str, now: float) -> list[Action]:
@@ -158,10 +158,11 @@ class RestartPolicy:
                 self._down_since.pop(node, None)
 
     def down(self, name: str, now: float, *, blameless: bool = False) -> list[Action]:
-        """There is a verdict on `name`. Those that it takes along are not reported again."""
+        """Records a verdict on `name`. The siblings that die with it are not reported again."""
         replica = self._replicas[name]
         was_ready = self._stages[name] is _Stage.READY
-        if self._parents[name].strategy == "one_for_all":  # it has started only once all have
+        # the group has started only once all its members have
+        if self._parents[name].strategy == "one_for_all":
             was_ready = replica.ready_since is not None
         taken = [
             other
@@ -193,7 +194,7 @@ class RestartPolicy:
         return [*actions, self.give_up(now) or Failed(replica.name, why, wait_s)]
 
     def give_up(self, now: float) -> GiveUp | None:
-        """Whether the tree should end. Ask as time passes.
+        """Whether the tree should end. Call it periodically.
 
         A tree that has served ends only when every replica of a vital node has failed once more
         after the deadline. So a successor that loads for longer than the deadline is not cut off.
@@ -213,7 +214,7 @@ class RestartPolicy:
         self._stages[name] = _Stage.WAITING
 
     def due(self, now: float) -> list[Start]:
-        """The actors to start now. Ask after each event, and as time passes."""
+        """The actors to start now. Call it after each event, and periodically."""
         starts = [
             Start(name)
             for name, stage in self._stages.items()
@@ -237,7 +238,7 @@ class RestartPolicy:
         return [node for node, members in self._vital.items() if replica.members[0] in members]
 
     def _count_death(self, replica: _Replica, was_ready: bool) -> str | None:
-        """Says why the replica has now failed, if it has."""
+        """Counts a death. Returns the reason if the replica has now failed."""
         if not was_ready:
             replica.failed_starts += 1
             if replica.failed or replica.failed_starts >= MAX_FAILED_STARTS:

@@ -21,7 +21,7 @@ async def drain(registry: Registry) -> None:
 async def stop_in_order(
     registry: Registry, events: Events, condemn: Callable[[Incarnation], None]
 ) -> None:
-    """In the reverse of the order of the specs, as in OTP."""
+    """Stops the actors in the reverse order of their specs, as in OTP."""
     order = [each for name in reversed(registry.specs) for each in registry.incarnations_of(name)]
     for incarnation in order:
         condemn(incarnation)

@@ -49,13 +49,13 @@ class ActorSpec:
     kind: str = "actor"
     role: str = "actor"
     devices: tuple[str, ...] = ()
-    # The hosts that it may run on, the preferred one first. None but the supervisor's, if empty.
+    # The hosts that the actor may run on, in order of preference. Empty means the supervisor's.
     hosts: tuple[str, ...] = ()
     timeouts: Timeouts = field(default_factory=Timeouts)
     environment: Environment = field(default_factory=Environment)
     # The actors, or whole groups, whose Up, Down and Reaped this one receives.
     monitors: tuple[str, ...] = ()
-    # It hands out work to those that it monitors, so it also receives Leaving and the Census.
+    # The actor sends work to those that it monitors, so it also receives Leaving and the Census.
     dispatches: bool = False
     # Not started until `Supervisor.provide` is called with this name.
     needs: str | None = None
@@ -67,8 +67,11 @@ class ActorSpec:
 
 @dataclass(frozen=True)
 class GroupSpec:
-    """When a child dies: `one_for_one` restarts it, `one_for_all` restarts every child, and
-    `rest_for_one` restarts it and those after it, which also start only once it is ready."""
+    """A group of children with a restart strategy, as in OTP.
+
+    When a child dies, `one_for_one` restarts it and `one_for_all` restarts every child.
+    `rest_for_one` restarts it and the children after it, which start only once it is ready.
+    """
 
     name: str
     strategy: Strategy

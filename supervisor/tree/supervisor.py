@@ -36,7 +36,7 @@ class GaveUp(Exception):
 
 
 class StartRefused(GaveUp):
-    """An actor can never start with what it was given."""
+    """An actor can never start with its configuration."""
 
 
 class Supervisor:
@@ -54,7 +54,7 @@ class Supervisor:
     ) -> None:
         self.host = host
         self.clock = clock
-        # Adds to the cause of a crash on this host what only the application can know.
+        # Adds what only the application knows to the cause of a crash on this host.
         self.explain_crash = explain_crash
         self.registry = Registry(root)
         self.policy = restart_policy.RestartPolicy(root, intensity)
@@ -70,7 +70,7 @@ class Supervisor:
         self._restart_hung = restart_hung
         self._descriptors = DescriptorWatch()
         self._post_mortem = PostMortem(self.events, self.tasks, devices or Devices(), incidents)
-        # Of the tree as it began, those that have never been ready.
+        # The actors of the initial tree that have never been ready.
         self._unproven = set(self.registry.specs)
         self._last_load_s: dict[str, float] = {}  # by role
         self._ended: asyncio.Future[BaseException | None] = asyncio.Future()
@@ -100,7 +100,7 @@ class Supervisor:
         return self.tasks.vital(coroutine)
 
     async def until(self, condition: Callable[[], object]) -> None:
-        """Looks again after each start and end, and ten times a second."""
+        """Waits for `condition`, checking after each start and end, and ten times a second."""
         while not condition():
             await self._moved.wait()
 
@@ -123,7 +123,7 @@ class Supervisor:
         self.start_due()
 
     async def drain(self, timeout_s: float) -> None:
-        """A successor that comes up meanwhile takes requests too, so it is drained as well."""
+        """Drains every actor, including a successor that starts meanwhile and takes requests."""
         self.draining = True
         try:
             async with self.clock.timeout(timeout_s):
@@ -174,14 +174,14 @@ class Supervisor:
             return
         for start in self.policy.due(self.clock.now()):
             name = start.name
-            # The first incarnation of a replica set follows a stop that was asked for, or nothing.
+            # A replica set's first incarnation follows a requested stop, or has no predecessor.
             last = self.registry.replica_sets[self.registry.replica_of[name]].incarnations.get(name)
             if self.registry.incarnations_of(name) or name in self.last_exits:
                 self.counters.restarted(
                     name, last.down.reason if last and last.down else "requested"
                 )
             replica_set, incarnation = self.registry.enrol(name, self.clock.now())
-            self.spawn(self._live(replica_set, incarnation))
+            self.spawn(self._run_incarnation(replica_set, incarnation))
 
     def ready(self, incarnation: Incarnation, address: str) -> None:
         now, name, replica_set = (
@@ -203,7 +203,10 @@ class Supervisor:
             self.all_ready.set()
 
     def refused(self, incarnation: Incarnation, ending: Ending) -> bool:
-        """It has said that it can never start. True if that ends the tree, as at a first start."""
+        """Handles an actor that can never start.
+
+        True if that ends the tree, as at a first start.
+        """
         name = incarnation.who.name
         went_on_without_it = self.policy.has_served and self.policy.state(name) == "failed"
         if name not in self._unproven or went_on_without_it:
@@ -213,7 +216,7 @@ class Supervisor:
         return True
 
     def lost_host(self, incarnation: Incarnation, detail: str) -> None:
-        """It is not held against the replica, or a flapping link would end the tree."""
+        """Handles a lost host. The replica is not blamed, or a flapping link would end the tree."""
         incarnation.blameless = True
         self.condemn(incarnation, "unreachable", detail)
 
@@ -246,7 +249,7 @@ class Supervisor:
         cause: Down | None = None,
         after_s: float | None = None,
     ) -> None:
-        """The verdict on `incarnation`, unless it has one. `after_s` is as in `Verdict`."""
+        """Passes a verdict on `incarnation`, unless it has one. `after_s` is as in `Verdict`."""
         if incarnation.down is not None:
             return
         replica_set = self.registry.replica_set_of(incarnation)
@@ -272,7 +275,7 @@ class Supervisor:
             self._act(replica_set, incarnation, actions)
         self._post_mortem.condemned(replica_set, incarnation)
 
-    async def _live(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
+    async def _run_incarnation(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
         await IncarnationRunner(self, replica_set, incarnation).run()
         why = await self._post_mortem.unfit(incarnation)
         incarnation.gone = True
@@ -337,7 +340,7 @@ class Supervisor:
         for action in actions:
             match action:
                 case restart_policy.Kill(name):
-                    # A verdict on the group is on each member alike.
+                    # A verdict on the group applies to each member alike.
                     incarnation, reason = (
                         replica_set.incarnations[name],
                         down.reason if down.cause else "sibling",

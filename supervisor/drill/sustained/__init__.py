@@ -1,1 +1,1 @@
-"""Trouble that goes on: repeated faults, frozen auxiliary processes and floods."""
+"""Sustained faults: repeated kills, frozen auxiliary processes and floods."""

@@ -28,7 +28,7 @@ _PATH = "/v1/completions"
 
 
 async def unfinished_uploads(server: Server, count: int, sent_bytes: int, hold_s: float) -> Ends:
-    """Each announces more than BODY_BYTES, sends `sent_bytes`, and hangs up after `hold_s`."""
+    """Each upload announces more than BODY_BYTES, sends `sent_bytes`, and ends after `hold_s`."""
     url = urlsplit(server.url)
     head = f"POST {_PATH} HTTP/1.1\r\nHost: {url.netloc}\r\nContent-Length: {BODY_BYTES + 1}\r\n"
     head += f"Authorization: Bearer {server.api_key}\r\n\r\n"
@@ -58,13 +58,13 @@ async def unfinished_uploads(server: Server, count: int, sent_bytes: int, hold_s
 
 
 async def compressed_bodies(server: Server, count: int) -> Ends:
-    """Each is 64 KB of gzip, and BODY_BYTES of prompt."""
+    """Each body is 64 KB of gzip that expands to a prompt of BODY_BYTES."""
     body = await asyncio.to_thread(_compressed_body)
     return await post_all(server, _PATH, [body] * count, {"Content-Encoding": "gzip"})
 
 
 async def wide_answers(server: Server, count: int, prompt_tokens: int, choices: int = 128) -> Ends:
-    """Each asks for its prompt back in every choice, with 20 alternatives for each token."""
+    """Each request asks for its prompt echoed in every choice, with 20 alternatives a token."""
     prompt = [10 + place % 200 for place in range(prompt_tokens)]
     fields = {"prompt": prompt, "n": choices, "echo": True, "logprobs": 20, "max_tokens": 1}
     return await post_all(server, _PATH, [msgspec.json.encode(fields)] * count)

@@ -57,7 +57,7 @@ async def kill_repeatedly(traffic: Traffic, max_len: int) -> Trial:
 
 
 async def freeze_auxiliaries(traffic: Traffic, max_len: int) -> Trial:
-    """Stops each auxiliary process in turn. Each must be found in FOUND_S, named and replaced."""
+    """Stops the auxiliaries one by one. Each must be detected in FOUND_S, named and replaced."""
     # Grammar workers start when they are first needed.
     choice = {"structured_outputs": {"choice": ["yes", f"no {time.time()}"]}, "ignore_eos": False}
     await traffic.ask(replace(traffic.question(8, 8), options=choice)).end()
@@ -84,7 +84,7 @@ async def flood(traffic: Traffic, max_len: int) -> Trial:
     raise_file_limit()
     idle = asyncio.create_task(floods.unfinished_uploads(server, _IDLE_UPLOADS, 1, _HOLD_S))
     large = await floods.unfinished_uploads(server, _LARGE_BODIES, floods.BODY_BYTES, _HOLD_S)
-    # Each with how it may end. 413 is for a budget that is too small for one such body.
+    # Each flood's results and allowed ends. 413 comes if the budget is too small for one body.
     results: dict[str, tuple[floods.Ends, set[int | str]]] = {
         "idle uploads": (await idle, {"held", 413}),
         "large uploads": (large, {"held", 413, 429}),
@@ -105,7 +105,7 @@ async def flood(traffic: Traffic, max_len: int) -> Trial:
 
 
 async def _freeze(traffic: Traffic, name: str) -> float:
-    """Returns the seconds until the server had found it, once its successor is ready."""
+    """Freezes an auxiliary and waits for its successor. Returns the seconds until detection."""
 
     def entry_if(condition: Callable[[Entry], object]) -> Callable[[], Entry | None]:
         def look() -> Entry | None:

@@ -28,7 +28,7 @@ async def test_it_keeps_time_while_the_process_runs_and_skips_a_pause(wall):
     assert clock.now() == pytest.approx(after_pause + 0.25)
 
 
-async def test_a_timeout_strikes_on_this_clock_and_not_on_the_loops(wall):
+async def test_a_timeout_fires_on_this_clock_and_not_on_the_loops(wall):
     clock = AwakeClock()
 
     async def wait():
@@ -42,7 +42,7 @@ async def test_a_timeout_strikes_on_this_clock_and_not_on_the_loops(wall):
     assert isinstance(waiting.exception(), TimeoutError)
 
 
-async def test_a_timeout_that_was_left_in_time_never_strikes(caplog):
+async def test_a_timeout_that_was_left_in_time_never_fires(caplog):
     async with AwakeClock().timeout(0.001):
         pass
     await asyncio.sleep(0.02)  # timers fire in order, so its own has had its turn

@@ -28,7 +28,7 @@ class Slowed:
         self.cpu_s += cpu_s
         self.wait(cpu_s + waiting_s)
         ended_s = self.now_s
-        self.faults.strike()
+        self.faults.trigger()
         return self.now_s - ended_s
 
 
