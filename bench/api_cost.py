@@ -1,9 +1,9 @@
 """What the API actor costs, and what a gateway's scrape of /metrics every 50 ms takes from it.
 
-    python -m bench.api_cost
+python -m bench.api_cost
 
 The model is the stand-in that does no work, so the API is as large a part of the whole as it can
-be. The ratio of throughputs also bears the scraper's own CPU time, and the machine's noise. The
+be. The ratio of throughputs also includes the scraper's own CPU time, and the machine's noise. The
 API's CPU time for a second of scrapes has neither.
 """
 
@@ -39,7 +39,7 @@ def main(argv: Sequence[str] | None = None) -> None:
         def cost_s(work: Callable[[], object]) -> float:
             before_s = cpu_s(api)
             work()
-            time.sleep(0.002)  # its time is counted when it sleeps again
+            time.sleep(0.002)  # the API's CPU time is counted when it next sleeps
             return cpu_s(api) - before_s
 
         def asking(count: int, tokens_in: int, tokens_out: int) -> Callable[[], object]:

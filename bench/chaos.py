@@ -1,15 +1,15 @@
 """A soak of mixed traffic with cancellations, and a seeded random fault every 10 to 20 s.
 
-    python -m bench.chaos --on-failure resume
+python -m bench.chaos --on-failure resume
 
 It serves the default model in float32, with two replicas of each stage and random routing. One
-fault in five has a second beside it, and one in five is followed by a kill during the restart.
-The restart settings are the defaults, and clients retry. The legs begin in turn with a flood, with
-frozen auxiliary processes, and with more kills of one decode replica than max_restarts allows.
-Each error and each restart must have a strike behind it, each answer must be the one that the tree
-gave at rest, and nothing may grow. With `resume`, a request may fail only by a fault of the API, a
-third strike or a back-off; so `nan` and `oom`, which are not resumed, are left out.
-It exits 1 on a problem.
+fault in five has a second at the same time, and one in five is followed by a kill during the
+restart. The restart settings are the defaults, and clients retry. The legs begin by rotation with a
+flood, with frozen auxiliary processes, and with more kills of one decode replica than max_restarts
+allows. Each error and each restart must have an injected fault behind it, each answer must be the
+one that the tree gave when idle, and nothing may grow. With `resume`, a request may fail only by a
+fault of the API, a third fault that hits it, or a back-off; so `nan` and `oom`, which are not
+resumed, are left out. It exits 1 on a problem.
 """
 
 import argparse
@@ -51,7 +51,7 @@ _SETTINGS = (
     "model.dtype=float32",
     "router.policy=random",
     "admin.faults=true",
-    # Small enough to be full after the first minutes, so that they evict and preempt.
+    # The caches are full after the first minutes, so they evict and preempt.
     "engine.kv_cache_mb=48",
     "transfer.capacity_mb=32",
 )
@@ -82,7 +82,7 @@ class Chaos:
                 await next(self._openings)(traffic)
                 while (now := time.monotonic()) < end:
                     gap_s = self._flags.gap_s * self._random.uniform(1, 2)
-                    await self._strike(traffic)
+                    await self._inject(traffic)
                     await asyncio.sleep(now + gap_s - time.monotonic())
             finally:
                 canceller.cancel()
@@ -126,7 +126,7 @@ class Chaos:
                 call.task.cancel()
             await asyncio.sleep(1)
 
-    async def _strike(self, traffic: Traffic) -> None:
+    async def _inject(self, traffic: Traffic) -> None:
         actors, kind = await traffic.actors(), self._random.random()
         # The choice does not depend on the tree's state, so a seed always gives the same faults.
         names = self._random.sample(sorted(actors), 2 if kind < 0.2 else 1)
@@ -141,7 +141,7 @@ class Chaos:
     async def _inflict(
         self, traffic: Traffic, name: str, fault: Fault, when: Callable[[Entry], bool]
     ) -> int:
-        """Returns the process that it struck."""
+        """Injects the fault, and returns the id of the process that got it."""
 
         def attempt() -> int | None:
             if not when(actor := traffic.server.actors()[name]):
@@ -149,7 +149,7 @@ class Chaos:
             injected = InjectedFault(time.time(), name, fault)
             try:
                 fault.inflict(traffic.server, actor)
-            except (ProcessLookupError, HTTPError):  # an earlier fault has just caught up with it
+            except (ProcessLookupError, HTTPError):  # an earlier fault just killed the actor
                 return None
             self.injected_faults.append(injected)
             return int(actor["pid"])
@@ -157,7 +157,7 @@ class Chaos:
         return await traffic.until(f"a moment for {fault.kind} of {name}", attempt)
 
     async def _note_verdicts(self, traffic: Traffic) -> None:
-        """After each leg, since the server keeps only its latest events."""
+        """Collects the verdicts after each leg, since the server keeps only its latest events."""
         since = self.verdicts[-1].at if self.verdicts else 0
         self.verdicts += (
             Verdict(
@@ -196,9 +196,9 @@ async def soak(server: Server, flags: argparse.Namespace) -> list[str]:
         missed_injected_faults(injected_faults, verdicts, chaos.end),
     )
     errors = unexplained(injected_faults, verdicts, failures, resume=flags.on_failure == "resume")
-    print(f"{len(injected_faults)} strikes: {kinds}.")
+    print(f"{len(injected_faults)} injected faults: {kinds}.")
     print(f"{sum(verdict.is_death for verdict in verdicts)} restarts.", end=" ")
-    print(f"False verdicts: {len(false)}. Strikes missed: {len(missed)}.", end=" ")
+    print(f"False verdicts: {len(false)}. Faults missed: {len(missed)}.", end=" ")
     print(f"Errors with no excuse: {len(errors)}.")
     return [*problems, *chaos.problems, *false, *missed, *errors]
 

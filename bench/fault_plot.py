@@ -27,8 +27,8 @@ _PATIENCE_S = 60
 @dataclass(frozen=True)
 class Run:
     calls: list[Call]
-    struck_at: float
-    # Seconds after the strike, by event.
+    injected_at: float
+    # Seconds after the fault was injected, by event.
     events_s: dict[str, float]
 
 
@@ -44,13 +44,13 @@ async def measure(server: Server) -> Run:
                 calls.append(traffic.ask(traffic.question(_WORDS, _TOKENS)))
 
         await send_for(_BEFORE_S)
-        struck_at, wall = time.perf_counter(), time.time()
+        injected_at, wall = time.perf_counter(), time.time()
         await traffic.admin("/admin/actors/decode-0/fault", {"kind": "hang"})
         await send_for(_AFTER_S)
         for call in calls:
             await call.end()
         events = (await traffic.admin("/admin/events"))["events"]
-    return Run(calls, struck_at, {each["event"]: each["time"] - wall for each in events})
+    return Run(calls, injected_at, {each["event"]: each["time"] - wall for each in events})
 
 
 def plot(runs: Mapping[str, Run], file: Path) -> None:
@@ -66,7 +66,7 @@ def plot(runs: Mapping[str, Run], file: Path) -> None:
         for error in dict.fromkeys(call.outcome.error for call in run.calls):
             calls = [call for call in run.calls if call.outcome.error == error]
             axes.plot(
-                [call.sent_at - run.struck_at for call in calls],
+                [call.sent_at - run.injected_at for call in calls],
                 [call.outcome.end_s for call in calls],
                 "x" if error else ".",
                 color="tab:red" if error else "tab:blue",

@@ -1,4 +1,4 @@
-"""Loses the second host of conf/epd-two-hosts.toml in each way, in the middle of a stream.
+"""Takes down the second host of conf/epd-two-hosts.toml in each way, in the middle of a stream.
 
 The hosts are network namespaces, so it needs root, Ray and valkey-server.
 """
@@ -23,18 +23,18 @@ _TIMEOUT_S = 120
 _QUESTION = {"messages": [{"role": "user", "content": "Tell me a story."}], "temperature": 0}
 
 
-async def lose(server: Server, strike: Callable[[], None], mend: Callable[[], None]) -> str:
-    """The cells of one row."""
+async def lose(server: Server, take_down: Callable[[], None], mend: Callable[[], None]) -> str:
+    """Takes the host down, brings it back, and returns the cells of one row."""
     async with open_session() as session:
         short = _QUESTION | {"max_tokens": 8}
         before = await stream_chat(session, server.url, short, _TIMEOUT_S)
         endless = _QUESTION | {"ignore_eos": True}
         request = asyncio.create_task(stream_chat(session, server.url, endless, _TIMEOUT_S))
         await asyncio.sleep(1)
-        struck_at = time.monotonic()
-        strike()
+        injected_at = time.monotonic()
+        take_down()
         error = (await request).error
-        error_s = time.monotonic() - struck_at
+        error_s = time.monotonic() - injected_at
         mend()
         mended_at = time.monotonic()
         server.wait_ready()
@@ -73,8 +73,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         }
         print("| fault | error | after, s | ready after its return, s | same answer |")
         print("|---|---|---|---|---|")
-        for name, (strike, mend) in [*ways.items()] * flags.rounds:
-            print(f"| {name} | {asyncio.run(lose(server, strike, mend))} |", flush=True)
+        for name, (take_down, mend) in [*ways.items()] * flags.rounds:
+            print(f"| {name} | {asyncio.run(lose(server, take_down, mend))} |", flush=True)
     print(describe_cpu())
     return 0
 

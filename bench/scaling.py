@@ -40,7 +40,7 @@ T = TypeVar("T")
 @dataclass(frozen=True)
 class Size:
     requests: int = 1
-    # A request has either so many tokens of text, or so many images and a few words.
+    # A request has either `tokens_in` tokens of text, or `images` images and a few words.
     tokens_in: int = 0
     images: int = 0
     tokens_out: int = 1
@@ -51,7 +51,7 @@ class Size:
         return [_with_all_images(Stage.images(self.images)()) for _ in range(self.requests)]
 
     def flops(self, spec: ModelSpec, prompt_tokens: int) -> float:
-        """`prompt_tokens` are those of one request, with its images'."""
+        """`prompt_tokens` counts one request's prompt, including its images."""
         counter = _ONE_FLOP_A_SECOND
         text = counter.batch_s(spec.text, self.requests, prompt_tokens, self.tokens_out)
         return text + self.requests * self.images * counter.tile_s(spec)
@@ -134,7 +134,7 @@ def measure(stage: Stage, size: Size, rounds: int) -> Cost:
 
 
 async def with_peak_mb(pids: Sequence[int], work: Awaitable[T]) -> tuple[T, float]:
-    """Its result, and the most memory that the processes added while it ran."""
+    """The result of `work`, and the most memory that the processes added while it ran."""
     before_mb = peak_mb = _held_mb(pids)
     task = asyncio.ensure_future(work)
     while not task.done():
@@ -152,7 +152,7 @@ async def _round(spec: ModelSpec, side: Side, pids: Sequence[int], size: Size) -
 
 
 def _held_mb(pids: Sequence[int]) -> float:
-    """Not the weights, which are pages of a file. All share one arena, so it counts once."""
+    """The memory held. Weights are file pages and do not count, and the arena counts once."""
     files = (Path(f"/proc/{pid}/status").read_text() for pid in pids)
     tables = [dict(line.split(":", 1) for line in file.splitlines()) for file in files]
 
@@ -163,7 +163,7 @@ def _held_mb(pids: Sequence[int]) -> float:
 
 
 def _with_all_images(chats: list[Chat]) -> Chat:
-    """The first of chats that have an image each, with the images of the others too."""
+    """The first chat, with the images of all the chats, which have one each."""
     chats[0][-1]["content"][:1] = [chat[-1]["content"][0] for chat in chats]
     return chats[0]
 

@@ -49,7 +49,7 @@ class _NoProvision:
 
 
 async def measure(count: int, agents: int, seconds: float) -> Reading:
-    """With `agents`, the actors are dealt out to that many, which call over the loopback."""
+    """With `agents`, the actors are spread over that many agents, which connect over loopback."""
     raise_file_limit()
     clock, names = AwakeClock(), [f"host-{index}" for index in range(agents)]
     site = Site("own", "127.0.0.1", secrets.token_bytes(32), Timeouts().heartbeat_timeout_s)

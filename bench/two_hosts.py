@@ -20,7 +20,7 @@ from supervisor.drill.machine import describe_cpu
 from supervisor.drill.prompts import Prompts, made_up_photo
 from supervisor.drill.server import ONE_TILE, Server
 
-# Words in the prompt, whether it has an image, and its turns in a round: a short time is noisier.
+# Words in the prompt, whether it has an image, and repeats in a round: a short time is noisier.
 WORKLOADS = {"32 words": (32, False, 3), "512 words": (512, False, 1), "an image": (32, True, 1)}
 
 

@@ -7,7 +7,7 @@ from conf.schema import Conf, EngineStageConf
 
 
 def conflicts(conf: Conf) -> Iterator[str]:
-    """One line for the operator about each."""
+    """Yields one line for the operator about each conflict."""
     for check in (_heartbeats, _listeners, _cards, _hosts, _store_access):
         yield from check(conf)
 
@@ -79,7 +79,7 @@ def _store_access(conf: Conf) -> Iterator[str]:
         yield "transfer.tls_key is set, but transfer.tls_cert is not"
     if transfer.username and not transfer.password:
         yield "transfer.username is set, so set transfer.password or VIGIL_TRANSFER_PASSWORD"
-    # With shared memory they are harmless, and a shell may have the variable for another tree.
+    # These keys are harmless with shared memory, and a shell may set the variable for another tree.
     if transfer.backend == "datasystem" and (transfer.password or transfer.tls):
         yield (
             "the data system is used with no password and no TLS; unset transfer.password, "

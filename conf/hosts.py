@@ -52,7 +52,7 @@ def split_address(address: str) -> tuple[str, int]:
 
 
 def is_loopback(host: str) -> bool:
-    """By its spelling alone: what another name resolves to can change."""
+    """Judges `host` by its spelling alone, since what a name resolves to can change."""
     try:
         address = literal_address(host)
     except ValueError:
@@ -72,7 +72,7 @@ def is_public(address: Address) -> bool:
 
 
 def literal_address(host: str) -> Address | None:
-    """The address that `host` spells, as in 127.1 or 0x7f000001 too. None for a name.
+    """The address that `host` spells, even as 127.1 or 0x7f000001. None for a name.
 
     Raises ValueError for what is neither, such as 256.0.0.1.
     """

@@ -1,4 +1,4 @@
-"""The schema as a flat list of dotted keys, and the words for what each key accepts."""
+"""The schema as a flat list of dotted keys, with a description of what each key accepts."""
 
 import difflib
 from collections.abc import Iterable
@@ -41,7 +41,7 @@ KEYS = {
     for table in structs.fields(Conf)
     for field in structs.fields(table.type)
 }
-# Their values are never shown.
+# The values of these keys are never shown.
 SECRET_KEYS = ("api.key", "admin.key", "api.media_proxy", "transfer.password")
 _NICKNAMES = {
     "fp32": "float32",

@@ -41,7 +41,7 @@ _KEY_VARIABLES = {
 }
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|(API)?KEY|SECRET|PASS(WORD|WD)?)(_|$)", re.IGNORECASE)
 _URL_WITH_USER = re.compile(r"[^/\s]:[^/\s]*@")  # as in HTTPS_PROXY
-# No valid key, so a printed conf that is loaded again is refused, and not served unguarded.
+# This is not a valid key, so a printed conf that is loaded again is refused, not served unguarded.
 _HIDDEN = "(set, not shown)"
 _ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[^\s/*]+", re.IGNORECASE)
 
@@ -167,7 +167,7 @@ def _flatten(table: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any
 
 
 def _key_from_environment(variable: str) -> str:
-    """An empty one is refused: as a rule it is a secret that failed to arrive."""
+    """Reads a key. An empty key is refused, since it is usually a secret that failed to arrive."""
     key = os.environ[variable].strip()  # an env file from Windows leaves a CR
     try:
         return msgspec.convert(key, Secret)

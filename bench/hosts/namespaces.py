@@ -36,7 +36,7 @@ class Namespace:
 
     @contextmanager
     def entered(self) -> Iterator[None]:
-        """Moves this thread in. The sockets, threads and processes that it makes there stay."""
+        """Moves this thread into the namespace. What it creates there stays in the namespace."""
         with _returning():
             _check(_libc.setns(self._fd, _CLONE_NEWNET))
             yield
@@ -59,7 +59,7 @@ class Namespace:
             return subprocess.check_output(["ip", "-s", "-j", "-b", "-"], input=script, text=True)
 
     def pids(self) -> list[int]:
-        """The live processes in it, all of which descend from this one."""
+        """The namespace's live processes, all of which descend from this process."""
         found, own = [], os.fstat(self._fd)
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
@@ -68,7 +68,7 @@ class Namespace:
         return [pid for pid in found if pid != os.getpid()]
 
     def kill(self) -> None:
-        """Ends every process in it. Its network stays up."""
+        """Ends every process in the namespace. Its network stays up."""
         deadline = time.monotonic() + _KILL_S
         while pids := self.pids():
             if time.monotonic() > deadline:
@@ -96,7 +96,7 @@ class Host(Namespace):
         return f"[{self.address}]:{port}" if ":" in self.address else f"{self.address}:{port}"
 
     def traffic(self) -> tuple[int, int]:
-        """The bytes that it has received and sent on its link."""
+        """The bytes that the host has received and sent on its link."""
         counters = json.loads(self.ip("link show eth0"))[0]["stats64"]
         return counters["rx"]["bytes"], counters["tx"]["bytes"]
 
@@ -114,7 +114,7 @@ class Network:
 
     @staticmethod
     def obstacle() -> str | None:
-        """Why there can be no network here, if so."""
+        """Why this machine cannot make such a network, or None if it can."""
         if shutil.which("ip") is None:
             return "network namespaces need the ip command, from iproute2"
         try:

@@ -1,4 +1,4 @@
-"""A Ray cluster in network namespaces. Ray reaches outward by itself, so it runs only there."""
+"""A Ray cluster in network namespaces. It runs only there, since Ray calls out by itself."""
 
 import os
 import secrets
@@ -40,11 +40,11 @@ class RayCluster:
 
     @staticmethod
     def obstacle() -> str | None:
-        """Why there can be no cluster here, if so."""
+        """Why this machine cannot run a cluster, or None if it can."""
         return Network.obstacle() or (None if find_spec("ray") else "Ray is not installed")
 
     def __enter__(self) -> Self:
-        # Not under a longer path: Ray's Unix sockets lie deep in it.
+        # The path must be short, because Ray's Unix sockets lie deep inside it.
         self._folder = tempfile.TemporaryDirectory(prefix="ray-", dir="/tmp")
         self._home = Path(self._folder.name)
         # Without this file the head asks the clouds' metadata services where it runs.
@@ -74,7 +74,7 @@ class RayCluster:
         self._folder.cleanup()
 
     def start_node(self, name: str) -> None:
-        """Brings back one whose host was killed."""
+        """Restarts the node of a host that was killed."""
         self._launch(name)
         self._await_start(name)
 
@@ -112,7 +112,10 @@ class RayCluster:
 
 
 def _another_clock() -> list[str]:
-    """A command's prefix. Namespaces share a clock, which would hide a comparison of two."""
+    """A command prefix that gives a host its own clock.
+
+    Namespaces share a clock, which would hide code that compares two hosts' clocks.
+    """
     prefix = ["unshare", "--time", "--monotonic=1000000"]
     with suppress(OSError, subprocess.CalledProcessError):  # Linux has this since 5.6
         subprocess.run([*prefix, "true"], check=True, capture_output=True)

@@ -26,10 +26,10 @@ _START_S = 120
 
 
 class Store:
-    """`with Store("valkey", host) as store:` gives one that is ready, for `Server(*store.keys)`.
+    """`with Store("valkey", host) as store:` gives a ready store, for `Server(*store.keys)`.
 
-    With no host, it listens on the loopback address of the calling thread's namespace. A Valkey
-    has a password. With `tls`, a certificate and its key, it demands the same of its clients.
+    With no host, it listens on the loopback address of the calling thread's namespace. A Valkey has
+    a password. With `tls`, a certificate and its key, it demands the same of its clients.
     """
 
     process: subprocess.Popen[bytes]
@@ -60,7 +60,7 @@ class Store:
 
     @staticmethod
     def obstacle(backend: str) -> str | None:
-        """Why it cannot run here, if so."""
+        """Why this machine cannot run the store, or None if it can."""
         if backend == "datasystem":
             return None if _datasystem_folder() else "openyuanrong-datasystem is not installed"
         if importlib.util.find_spec("valkey") is None:
@@ -75,7 +75,7 @@ class Store:
         self.kill()
 
     def start(self) -> None:
-        """An empty store, at the same address each time."""
+        """Starts an empty store, at the same address each time."""
         self._folder = Path(tempfile.mkdtemp(prefix="store-"))
         command, env = self._valkey() if self.backend == "valkey" else self._datasystem()
         with self._inside(), (self._folder / "log").open("wb") as log:
@@ -135,14 +135,15 @@ class Store:
             "metastore_address": self._endpoint(self._metastore_port),
             "start_metastore_service": "true",
             "shared_memory_size_mb": self._memory_mb,
-            # Namespaces share a file system, so a client would get round the network.
+            # Namespaces share a file system, so shared memory would let a client bypass the
+            # network.
             "ipc_through_shared_memory": "false",
             "ready_check_path": self._folder / "ready",
             "io_thread_nice": 0,
         }
         words = [f"--{name}={value}" for name, value in options.items()]
         command = [str(package / "datasystem_worker"), *words]
-        # It keeps its database and its logs under HOME.
+        # The data system keeps its database and its logs under HOME.
         return command, {"LD_LIBRARY_PATH": str(package / "lib"), "HOME": str(self._folder)}
 
     def _is_ready(self) -> bool:
@@ -164,7 +165,7 @@ def _valkey_server() -> str | None:
 
 
 def _datasystem_folder() -> Path | None:
-    """Found without an import, which would load its libraries into this process."""
+    """The data system's folder, found without an import, which would load its libraries."""
     spec = importlib.util.find_spec("yr")
     roots = spec.submodule_search_locations if spec else None
     folders = (Path(root, "datasystem") for root in roots or ())

@@ -32,7 +32,7 @@ def restarts(server: Server, expected: Sequence[str] = ()) -> list[str]:
 
 
 async def counted(server: Server, role: str, counter: str, expected: int) -> int:
-    """A stage's total, once it has reached `expected` or has had its time. Reports lag."""
+    """A stage's total, once it reaches `expected` or the wait ends. The actors' reports lag."""
     deadline = time.monotonic() + _IDLE_S
     while True:
         actors = (await asyncio.to_thread(server.actors)).values()

@@ -50,7 +50,7 @@ def run(flags: argparse.Namespace) -> list[str]:
             f"model.name={model}",
             "api.allowed_media_hosts=127.0.0.1",
             "admin.faults=true",
-            "engine.prefix_cache=false",  # so that the struck request has its prompt to compute
+            "engine.prefix_cache=false",  # so that the faulted request computes its prompt
             *flags.set,
         ]
         problems = _overcommit(settings)
@@ -100,13 +100,13 @@ async def _hang_a_rank(server: Server, *, short: bool) -> list[str]:
         if chunks < 2 or not before.text:
             problems.append(f"{chunks} chunks and the answer {before.text!r} prove nothing")
 
-        # With no cap on its answer, it cannot end before the fault has struck.
+        # With no cap on its answer, the request cannot end before the fault takes effect.
         request = asyncio.create_task(ask(None))
         while not request.done() and await _steps(server) < steps + chunks // 2:
             await asyncio.wait([request], timeout=0.05)
         if request.done():
             raise LoadError(f"the request ended before the fault: {request.result()}")
-        problems += await _strike(server, request, bound_s=_DEADLINE_S if short else _BOUND_S)
+        problems += await _inject(server, request, bound_s=_DEADLINE_S if short else _BOUND_S)
         after = await ask(_OUTPUT_TOKENS)
     print(f"The answer afterwards is {'the same' if after.text == before.text else 'another'}.")
     print(f"/health: {health.summary()}.")
@@ -116,19 +116,19 @@ async def _hang_a_rank(server: Server, *, short: bool) -> list[str]:
     return problems + await checks.leaks(server) + checks.restarts(server, _GROUP)
 
 
-async def _strike(server: Server, request: asyncio.Task[Outcome], bound_s: float) -> list[str]:
-    """Returns when the tree has healed."""
-    struck = time.monotonic()
+async def _inject(server: Server, request: asyncio.Task[Outcome], bound_s: float) -> list[str]:
+    """Hangs a rank, and returns the problems once the tree has recovered."""
+    injected_at = time.monotonic()
     await asyncio.to_thread(server.admin, f"/admin/actors/{_GUILTY}/fault", {"kind": "hang"})
     outcome = await request
-    told_s = time.monotonic() - struck
+    told_s = time.monotonic() - injected_at
     print(
         f"{_GUILTY} hung in the {'answer' if outcome.text else 'prompt'}. After {told_s:.2f} s "
         f"the client had {outcome.error}: {outcome.error_message}"
     )
     await asyncio.to_thread(server.wait_ready)
     restarted = [name for name, actor in server.actors().items() if actor["restarts"]]
-    print(f"Ready {time.monotonic() - struck - told_s:.1f} s later.", end=" ")
+    print(f"Ready {time.monotonic() - injected_at - told_s:.1f} s later.", end=" ")
     print(f"Restarted: {', '.join(restarted) or 'nothing'}.")
     problems = []
     if outcome.error != "actor_hung" or not outcome.error_message.startswith(_GUILTY):
@@ -150,7 +150,7 @@ def _chat(image_url: str, notes: str) -> Chat:
 
 @asynccontextmanager
 async def _served(png: bytes) -> AsyncIterator[str]:
-    """Its URL, on a spare loopback port."""
+    """Serves `png` on a spare loopback port, and yields its URL."""
 
     async def answer(_: web.BaseRequest) -> web.Response:
         return web.Response(body=png, content_type="image/png")

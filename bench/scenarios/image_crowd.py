@@ -27,7 +27,7 @@ from supervisor.drill.server import Server
 _CONF = "conf/epd-two-hosts.toml"
 _OUTPUT_TOKENS = 24
 _SHORT_OUTPUT_TOKENS = 6
-# A CPU takes seconds for an image, so the last of the crowd waits far beyond the queue's default.
+# A CPU takes seconds for an image, so the last request waits far longer than the default allows.
 _WAIT_S = 1800
 
 
@@ -75,7 +75,7 @@ def run(flags: argparse.Namespace) -> list[str]:
 
 
 def judge(questions: Sequence[Question], crowd: Report, alone: Report, *, reads: bool) -> list[str]:
-    """`reads` is false of a model with random weights, which scores nothing."""
+    """`reads` is false for a model with random weights, which scores nothing."""
     problems = checks.failures(crowd.outcomes, "questions at once")
     problems += checks.failures(alone.outcomes, "lone questions")
     scores = []

@@ -25,14 +25,14 @@ class Question:
     truth: str
 
     def messages(self) -> Chat:
-        """No cache has seen them: decoders ignore bytes after an image, and its digest does not."""
+        """The question as messages that miss every cache, thanks to extra bytes after the image."""
         encoded = base64.b64encode(self.image + random.randbytes(16)).decode()
         url = f"data:{self.media_type};base64,{encoded}"
         parts = [{"type": "image_url", "image_url": {"url": url}}]
         return [{"role": "user", "content": [*parts, {"type": "text", "text": self.text}]}]
 
     def is_answered_by(self, answer: str) -> bool:
-        """The truth is in it as whole words, whatever the case and the punctuation."""
+        """Whether `answer` contains the truth as whole words, ignoring case and punctuation."""
         return _plain(self.truth) in _plain(answer)
 
 
@@ -45,7 +45,7 @@ def sign(words: str, paper: str = "white") -> bytes:
 
 
 def about_signs(count: int) -> list[Question]:
-    """The same in every run. No two have the same answer."""
+    """Questions that are the same in every run. No two have the same answer."""
     draw = random.Random(0)
     truths = [f"{draw.choice(WORDS).upper()} {100 + number}" for number in range(count)]
     text = "What is written in the image? Answer with the text only."
@@ -55,7 +55,7 @@ def about_signs(count: int) -> list[Question]:
 
 
 def about_photos(folder: Path) -> list[Question]:
-    """From its questions.csv, which has the columns file, question and answer."""
+    """Reads the folder's questions.csv, which has the columns file, question and answer."""
     try:
         with (folder / "questions.csv").open(newline="", encoding="utf-8-sig") as file:
             return [

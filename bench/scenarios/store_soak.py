@@ -2,8 +2,8 @@
 
 The prefix cache is on, and routing is random. It first finds the rate that the tree sustains, and
 then sends 80% of that, whatever the server's state. No request may fail, each answer must be the
-one that the tree gave at rest, no actor may restart, and nothing may grow. With `--hosts 2` decode
-runs in a second network namespace, over IPv4, which needs root and Ray.
+one that the tree gave when idle, no actor may restart, and nothing may grow. With `--hosts 2`
+decode runs in a second network namespace, over IPv4, which needs root and Ray.
 """
 
 import argparse
@@ -51,22 +51,23 @@ def run(flags: argparse.Namespace) -> list[str]:
         raise LoadError(obstacle)
     # The caches are small enough to be full after the first minutes.
     settings = ["router.policy=random", "engine.kv_cache_mb=48", "transfer.capacity_mb=16"]
-    seconds, legs, questions, room_mb = 60 * flags.minutes, LEGS, make_questions(32), _STORE_MB
+    seconds, legs, questions, capacity_mb = 60 * flags.minutes, LEGS, make_questions(32), _STORE_MB
     with tempfile.TemporaryDirectory(prefix="s1-") as folder:
-        if flags.short:  # It cannot fill the store, so it fills the tree's share of that.
+        # A short run cannot fill the store, so it fills the tree's share of the store.
+        if flags.short:
             from bench.checkpoints.builders import qwen2_5_vl  # which loads torch
 
-            seconds, legs, questions, room_mb = 0, 3, make_questions(20), 1
+            seconds, legs, questions, capacity_mb = 0, 3, make_questions(20), 1
             settings += [f"model.name={qwen2_5_vl(Path(folder))}", "model.dtype=float32"]
             settings += ["model.processor.max_pixels=50176", "engine.kv_cache_mb=2"]
-            settings += [f"transfer.capacity_mb={room_mb}"]
+            settings += [f"transfer.capacity_mb={capacity_mb}"]
         with _serve(flags.hosts, [*settings, *flags.set]) as server:
             problems = asyncio.run(_soak(server, seconds, legs, questions))
             problems += checks.restarts(server)
             actors = server.actors()
     put_mb = sum(actor["counters"].get("put_bytes", 0) for actor in actors.values()) / 2**20
-    print(f"{put_mb:,.0f} MB went through {room_mb} MB of the store. On {describe_cpu()}.")
-    if put_mb < _LEAST_FILLS * room_mb:
+    print(f"{put_mb:,.0f} MB went through {capacity_mb} MB of the store. On {describe_cpu()}.")
+    if put_mb < _LEAST_FILLS * capacity_mb:
         problems.append(f"the traffic would not have filled the store {_LEAST_FILLS} times")
     return problems
 
@@ -106,7 +107,7 @@ async def _soak(server: Server, seconds: float, legs: int, questions: list[Quest
         while due < end or len(calls) < len(questions):
             await asyncio.sleep(due - time.monotonic())
             calls.append(traffic.ask(next(turns)))
-            if len(calls) % _CANCEL_EVERY == 0:  # One more, which leaves at a random moment.
+            if len(calls) % _CANCEL_EVERY == 0:  # an extra request, cancelled at a random moment
                 leaver = traffic.ask(traffic.question(64, 64)).task
                 asyncio.get_running_loop().call_later(random.expovariate(4 * rate), leaver.cancel)
             due += random.uniform(0.5, 1.5) / rate

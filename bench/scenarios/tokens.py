@@ -26,10 +26,10 @@ async def tokenize(session: aiohttp.ClientSession, url: str, **body: Any) -> lis
 async def chat_of_length(
     session: aiohttp.ClientSession, url: str, around: Callable[[str], Chat], tokens: int
 ) -> Chat:
-    """The chat `around` a text of random words, with exactly so many tokens in all."""
+    """The chat that `around` makes of random words, with exactly the given number of tokens."""
     draw, text = random.Random(0), "Notes:"
     while (missing := tokens - len(await tokenize(session, url, messages=around(text)))) > 0:
-        # A word has no more tokens than bytes, so these cannot be too many.
+        # A word has no more tokens than bytes, so these words cannot overshoot.
         words = draw.choices(WORDS, k=missing // (1 + max(map(len, WORDS))))
         text += "".join(f" {word}" for word in words) or _ONE_TOKEN * missing
     if missing:

@@ -1,4 +1,4 @@
-"""Holds the strikes, the verdicts and the errors of a chaos soak to each other. Pure."""
+"""Matches the injected faults, the verdicts and the errors of a chaos soak to each other. Pure."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,7 +11,7 @@ LOST, BACKING_OFF = "lost", "backing off"
 _SIGNAL_FOUND_S = 10.0
 # An injected fault waits for work, and a spin that gets little CPU is charged slowly.
 _INJECTION_FOUND_S = 60.0
-# Between a verdict and its clients' errors. A hung API closes its connections only when killed.
+# The time from a verdict to its clients' errors. A hung API closes connections only when killed.
 _NEAR_S = 5.0
 _RESTART_S = 30.0
 _BACK_OFF_S = LONGEST_BACKOFF_S + _RESTART_S
@@ -31,19 +31,19 @@ class InjectedFault:
 
     @property
     def reason(self) -> str | None:
-        """Of the verdict that it should lead to."""
+        """The reason of the verdict that this fault should lead to."""
         return LOST if self.fault.kind == "drop" else _REASONS.get(self.fault.detector or "")
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """That an actor is dead; or that it has LOST a request, or is BACKING_OFF after many deaths."""
+    """A verdict that an actor is dead, has LOST a request, or is BACKING_OFF after many deaths."""
 
     at: float
     actor: str
     reason: str
     detail: str
-    # Those that a dead actor held.
+    # The requests that a dead actor held.
     requests: Sequence[str] = ()
 
     @property
@@ -63,7 +63,10 @@ class Failure:
 def false_verdicts(
     injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict]
 ) -> list[str]:
-    """A blow explains one verdict: on its actor, soon after, as its detector would give it."""
+    """The verdicts that no injected fault explains.
+
+    A fault explains one verdict: on its own actor, soon after, and from the right detector.
+    """
     unspent, problems = list(injected_faults), []
     for verdict in verdicts:
         causes = [
@@ -77,14 +80,16 @@ def false_verdicts(
         elif verdict.reason not in ("sibling", BACKING_OFF) and not _lost_too_many(
             verdict, verdicts
         ):
-            problems.append(f"no strike explains the verdict on {verdict.actor}: {verdict.detail}")
+            problems.append(
+                f"no injected fault explains the verdict on {verdict.actor}: {verdict.detail}"
+            )
     return problems
 
 
 def missed_injected_faults(
     injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict], end: float
 ) -> list[str]:
-    """Its actor must die in time, be it of another blow. Traffic stopped at `end`."""
+    """The faults whose actor did not die in time, of any fault. Traffic stopped at `end`."""
     deaths = [verdict for verdict in verdicts if verdict.is_death]
     return [
         f"{injected.fault.kind} of {injected.actor} was not found "
@@ -150,7 +155,7 @@ def _has_cause(
 
 
 def _stage_of(failure: Failure) -> str:
-    """Of a `stage_unavailable`. The supervisor gives one in place of an API that has failed."""
+    """The stage named by a `stage_unavailable`. The supervisor sends one for a failed API."""
     return failure.message.split()[1] if failure.message.startswith("no ") else "api"
 
 
@@ -166,14 +171,14 @@ def _backing_off(failure: Failure, verdicts: Sequence[Verdict]) -> set[str]:
 def _could_not_resume(
     failure: Failure, injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict]
 ) -> bool:
-    """It met a fault of the API or a back-off, or was struck more often than it can move."""
+    """Whether the request met an API fault, a back-off, or more faults than it has moves."""
     if failure.code == "connection_error" or failure.message.startswith("api-0"):
         return True
     if failure.code == "stage_unavailable" and _backing_off(failure, verdicts):
         return True
-    struck = sum(failure.id in verdict.requests for verdict in verdicts)
-    # Whom these have hit is not recorded.
-    struck += sum(
+    hits = sum(failure.id in verdict.requests for verdict in verdicts)
+    # Nothing records which requests the non-fatal faults hit, so count them all.
+    hits += sum(
         not b.fault.kills and failure.sent_at <= b.at <= failure.at for b in injected_faults
     )
-    return struck > MAX_MOVES
+    return hits > MAX_MOVES

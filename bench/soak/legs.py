@@ -21,7 +21,7 @@ async def run_legs(
     calls: list[Call] = []
     readings: list[Reading] = []
     for number in range(1, legs + 1):
-        # A session for each, so that no idle connection counts as a file descriptor.
+        # Each leg has its own session, so that no idle connection counts as a file descriptor.
         async with open_session() as session:
             await leg(traffic := Traffic(server, session, tie, PATIENCE_S, f"leg{number}"))
         calls += traffic.ended

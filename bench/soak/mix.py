@@ -13,7 +13,7 @@ _CITY = {
     "required": ["city", "large"],
     "additionalProperties": False,
 }
-# Only float32 promises that these come out the same under load.
+# These options give the same answer under load only in float32.
 _VARIED: tuple[dict[str, object], ...] = (
     {},
     {"temperature": 0.8, "seed": 7},
@@ -24,7 +24,7 @@ _VARIED: tuple[dict[str, object], ...] = (
 
 
 def make_questions(count: int, *, varied: bool = False) -> list[Question]:
-    """Every fourth has an image. With `varied` some are sampled, penalised or constrained."""
+    """Every fourth question has an image. With `varied`, some are sampled, penalised or guided."""
     prompts, questions = Prompts(), []
     shared = prompts.messages(128)[0]
     for number in range(count):

@@ -15,7 +15,7 @@ from supervisor.drill.server import Server
 LEGS = 12
 _SETTLE_S = 30
 _COUNTERS = ("leases", "expired_leases", "leased_bytes", "kv_blocks_used", "stored_bytes")
-# An allocator's high-water mark, and links that are made on first use.
+# The growth allowed for an allocator's high-water mark, and for links made on first use.
 _MEMORY_SHARE, _MEMORY_MB, _DESCRIPTORS = 0.05, 4, 4
 
 
@@ -36,7 +36,7 @@ class Reading:
 
 
 def held_at_rest(server: Server) -> dict[str, int]:
-    """Waits a while for it to be nothing."""
+    """What the idle tree still holds, after waiting a while for that to reach zero."""
     deadline = time.monotonic() + _SETTLE_S
     while (held := _held(server)) and time.monotonic() < deadline:
         time.sleep(0.2)
@@ -45,7 +45,7 @@ def held_at_rest(server: Server) -> dict[str, int]:
 
 def read_at_rest(server: Server) -> Reading:
     held = held_at_rest(server)
-    # On another host they descend from Ray, which this process has started too.
+    # Processes on another host descend from Ray, which this process has started too.
     usages = {pid: _usage(pid) for pid in family(os.getpid())}
     own = family(server.process.pid)
     return Reading(
@@ -54,7 +54,10 @@ def read_at_rest(server: Server) -> Reading:
 
 
 def growth(readings: Sequence[Reading]) -> list[str]:
-    """The first third is warm-up. The last is held to the second, in all and for each process."""
+    """Finds growth between the second and last thirds, in total and for each process.
+
+    The first third of the readings is warm-up.
+    """
     problems = [
         f"after leg {leg}, at rest, it still held {reading.held}"
         for leg, reading in enumerate(readings, 1)
@@ -62,7 +65,7 @@ def growth(readings: Sequence[Reading]) -> list[str]:
     ]
     settled = readings[len(readings) // 3 :]
     series = {"the tree": [_total(reading) for reading in settled]}
-    # A process that began after the warm-up has had none, and its first reading is of a cold one.
+    # Skip processes that started after the warm-up, since their first reading is cold.
     since_warm_up = readings[max(0, len(readings) // 3 - 1) :]
     for pid in set.intersection(*(set(reading.processes) for reading in since_warm_up)):
         usages = [reading.processes[pid] for reading in settled]

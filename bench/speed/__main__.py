@@ -70,7 +70,7 @@ async def _greet(stage: Stage) -> None:
 
 
 def _run(stage: Stage, rows: Sequence[str], plot: Path | None) -> None:
-    """Whatever ends the run, the rows that it has are printed."""
+    """Runs the rows, and prints those that are finished however the run ends."""
     first: list[beside_peers.Row] = []
     second: list[beside_itself.Row] = []
     try:

@@ -30,7 +30,7 @@ _IDLE_S = 5.0
 class Row:
     what: str
     figures: Sequence[float]
-    # The least that it should be, or else the most.
+    # The least acceptable value if `more_is_better`, or else the most.
     target: float
     more_is_better: bool
     unit: str = ""
@@ -61,7 +61,7 @@ def hand_over(stage: Stage) -> Iterator[Row]:
 
 
 def beside_a_stream(stage: Stage) -> Iterator[Row]:
-    """Both turns are on one server, so each takes new images."""
+    """Both measurements are on one server, so each takes new images."""
     (_, side), chats = stage.vision, stage.images(2)
     turns: dict[str, Turn] = {
         "beside a stream": lambda _: side.first_token_beside_a_stream_s(chats()),
@@ -86,9 +86,9 @@ def caches(stage: Stage) -> Iterator[Row]:
 
 
 def supervision(stage: Stage) -> Iterator[Row]:
-    """Added up, since a difference between two runs would be lost in their noise.
+    """The cost of supervision, summed from its parts: noise would hide a difference of two runs.
 
-    All of it is set against the run's duration, as if no other core could have taken any.
+    The sum is compared with the run's duration, as if all of it ran on the critical path.
     """
     (server, side), spec = stage.text, stage.spec(TEXT_MODEL)
     count, tokens_in, tokens_out = 16, 128, 64
@@ -98,7 +98,7 @@ def supervision(stage: Stage) -> Iterator[Row]:
     wall_s = asyncio.run(side.run(stage.texts(side, count, tokens_in)(), tokens_out)).wall_s
     judging = (cpu_s([supervisor]) - judging_s) / wall_s
     time.sleep(1)  # for the last counters
-    # By layer, by draw, and within long operations on both engines.
+    # Ticks come for each layer, for each sampled token, and within both engines' long operations.
     ticks = (_total(server, "steps") - steps) * (spec.text.layers + 4) + count * tokens_out
     ticking = (ticks / wall_s + 4 / TICK_INTERVAL_S) * _tick_s()
     checksum = partial(xxhash.xxh3_64_intdigest, b"\1" * tokens_in * spec.kv_bytes_per_token)
@@ -128,7 +128,7 @@ def footprint(stage: Stage) -> Iterator[Row]:
 def _ratios(
     stage: Stage, turns: Mapping[str, Turn], new_chats: Callable[[], Sequence[Chat]]
 ) -> list[float]:
-    """The first's figure over the second's."""
+    """By round, the first side's figure divided by the second's."""
     return asyncio.run(take_turns(turns, new_chats, stage.rounds, more_is_better=True)).ratios
 
 
@@ -152,7 +152,7 @@ def _tick_s() -> float:
 
 
 def _cold_s(work: Callable[[], object]) -> float:
-    """As after a layer, whose weights have pushed all else out of the core's caches."""
+    """The time of `work` with cold CPU caches, as after a layer has read its weights."""
     read_a_layer = partial((b"\1" * (7 << 20)).find, 0)
     return statistics.median(timeit.repeat(work, read_a_layer, repeat=25, number=1))
 

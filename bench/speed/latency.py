@@ -21,7 +21,7 @@ Curve = dict[float, list[float]]
 
 
 def arrival_times_s(rate: float) -> list[float]:
-    """A Poisson process, given that its window has just the expected number. The same every run."""
+    """Poisson arrivals, with exactly the expected number in the window. The same in every run."""
     count, generator = max(_FEWEST, round(rate * _WINDOW_S)), random.Random(0)
     times = sorted(generator.uniform(0, count / rate) for _ in range(count))
     return [at - times[0] for at in times]
@@ -44,7 +44,7 @@ async def _measure(stage: Stage) -> dict[str, Curve]:
 
 
 def measure(stage: Stage) -> dict[str, Curve]:
-    _ = stage.text  # it is started outside the event loop
+    _ = stage.text  # start the server outside the event loop
     return asyncio.run(_measure(stage))
 
 

@@ -41,7 +41,7 @@ class Limits:
         return count * self.prefill_s(text, tokens_in) + steps_s
 
     def tile_s(self, spec: ModelSpec) -> float:
-        """Of a tower whose every patch sees all the others."""
+        """The least time for one tile, in a tower where every patch attends to all the others."""
         vision = spec.vision
         assert vision is not None
         patches, hidden = vision.max_patches, vision.hidden
@@ -50,7 +50,7 @@ class Limits:
 
 
 def measure_limits() -> Limits:
-    """In a child process, whose threads and memory are gone before any server is timed."""
+    """Measures in a child process, whose threads and memory are gone before any server is timed."""
     with ProcessPoolExecutor(1, mp_context=multiprocessing.get_context("spawn")) as child:
         return child.submit(_measure).result()
 

@@ -17,15 +17,16 @@ def family(pid: int) -> list[int]:
 
 
 def cpu_s(pids: Iterable[int]) -> float:
-    """Of their living threads. The scheduler counts nanoseconds, where `stat` counts ticks."""
+    """The CPU time of the processes' live threads, from the scheduler's nanosecond counts."""
     files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
     return sum(int(ns) for file in files for ns in _read(file).split()[:1]) / 1e9
 
 
 def summed_pss_bytes(pids: Iterable[int]) -> int:
-    """PSS would bill part of a library or of the weights to any other server that maps them too.
+    """The processes' summed PSS, corrected for files that other servers map too.
 
-    So a file counts for at least what the one process holds that holds most of it.
+    PSS would bill part of a library or of the weights to those servers. So a file counts for at
+    least the most that any one of these processes holds of it.
     """
     shares: defaultdict[str, int] = defaultdict(int)
     resident: defaultdict[tuple[str, int], int] = defaultdict(int)

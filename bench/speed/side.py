@@ -32,7 +32,7 @@ class Side:
     template_tokens: int = 0
 
     async def greet(self) -> None:
-        """Finds out how to ask it for a number of tokens, and warms it up."""
+        """Finds out how to ask the server for an exact number of tokens, and warms it up."""
         words = 40
         async with open_session() as session:
             probe = await stream_chat(session, self.url, self.body(Prompts().messages(2), 2))
@@ -48,7 +48,7 @@ class Side:
         return body | {"generation_config": json.dumps({"eos_token_id": -1})}
 
     async def run(self, chats: Sequence[Chat], tokens: int) -> Report:
-        """All at once, on new connections: a peer may have closed those of the last turn."""
+        """Sends all chats at once, on new connections: a peer may have closed the earlier ones."""
         async with open_session() as session:
             bodies = [self.body(chat, tokens) for chat in chats]
             report = await run_load(session, self.url, bodies, len(bodies))
@@ -70,7 +70,10 @@ class Side:
         return _reading(len(chats) / report.wall_s, report)
 
     async def first_token_s(self, chats: Sequence[Chat]) -> Reading:
-        """Of the last to get one. A token that has no text counts when its answer ends."""
+        """The longest time to a first token.
+
+        A token that has no text counts when its answer ends.
+        """
         report = await self.run(chats, 1)
         return _reading(max(each.first_token_s or each.end_s for each in report.outcomes), report)
 
@@ -79,7 +82,7 @@ class Side:
             return await self.first_token_s(chats)
 
     async def longest_gap_s(self, chats: Sequence[Chat]) -> Reading:
-        """In a stream that is running while `chats` arrive and get their first tokens."""
+        """The longest gap in a running stream, while `chats` arrive and get their first tokens."""
         async with self._stream() as times_s:
             before = len(times_s) - 1
             report = await self.run(chats, 1)

@@ -1,5 +1,6 @@
-"""Has servers take turns on the same work. A shared machine's speed drifts, so the figure that
-counts is the ratio within a round.
+"""Runs the same work on each server, one after another, in rounds.
+
+A shared machine's speed drifts, so the figure that counts is the ratio within a round.
 """
 
 import asyncio
@@ -18,7 +19,7 @@ SETTLE_S = 0.3
 PATIENCE_S = 20.0
 # A peer whose first figure is this far from the best peer's runs no further rounds.
 _CONTENDS = 1.3
-# Where a turn takes this long, only the best peer does.
+# If one measurement takes this long, only the best peer runs further rounds.
 _LONG_TURN_S = 30.0
 # Templates differ by a token or two around an image. A second tile would be far more.
 _TOKENS_DIFFER = 0.05
@@ -63,7 +64,7 @@ async def take_turns(
     *,
     more_is_better: bool,
 ) -> Comparison:
-    """In a round all get the same chats, which none has seen. Raises LoadError if work differs."""
+    """Gives all sides the same new chats in each round. Raises LoadError if their work differs."""
     result = Comparison({name: [] for name in sides}, more_is_better)
     ours, *peers = sides
     for number in range(rounds):
@@ -77,7 +78,8 @@ async def take_turns(
                     readings[name] = await sides[name](chats)
             except TimeoutError:
                 progress(f"  {name} is too slow to be the better peer")
-                await asyncio.sleep(10 * SETTLE_S)  # it ends its step, and drops its requests
+                # let the peer finish its step and drop its requests
+                await asyncio.sleep(10 * SETTLE_S)
                 continue
             if number == 0 and name != ours:
                 quickest_s = min(time.perf_counter() - began, quickest_s or float("inf"))

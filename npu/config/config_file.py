@@ -33,7 +33,7 @@ def unreadable(path: Path, error: OSError) -> ModelError:
 
 
 def refuse_placeholder(path: Path, start: bytes) -> None:
-    """Raises ModelError if a file that begins with `start` only stands in for the real one."""
+    """Raises ModelError if a file that begins with `start` is only a placeholder for the real one."""
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(
             f"{path} is a Git LFS pointer, and not the file itself; "
@@ -44,7 +44,7 @@ def refuse_placeholder(path: Path, start: bytes) -> None:
 
 
 def read_json(path: Path) -> Config:
-    """A key whose value is null is left out, since to transformers it means the default."""
+    """Reads a JSON file, leaving out null values, which mean the default to transformers."""
     try:
         return section({path.name: json.loads(read_file(path))}, path.name)
     except ValueError as error:

@@ -41,7 +41,8 @@ def description_files(folder: Path) -> list[str]:
     # The last * makes glob list a dangling link too.
     found = (f for each in DESCRIPTIONS for f in folder.glob(f"{each}*") if f.match(each))
     names = {str(file.relative_to(folder)) for file in found}
-    if "tokenizer.json" in names:  # These are then never read, and a copy may lack them.
+    # The other tokenizer files are then never read, and a copy may lack them.
+    if "tokenizer.json" in names:
         names -= {"merges.txt", "tokenizer.model", "vocab.json"}
     return sorted(names)
 
@@ -103,7 +104,10 @@ def require_model(folder: Path, *, for_plan: bool = False) -> None:
 
 
 def _partial_download(folder: Path, name: str) -> Path | None:
-    """aria2 writes under the final name. Other tools' leftovers count only if that is missing."""
+    """The file that shows `name` to be partly downloaded, if there is one.
+
+    aria2 writes under the final name. Other tools' leftovers count only if `name` is missing.
+    """
     marks = [folder / f"{name}{suffix}" for suffix in _PARTIAL_SUFFIXES]
     marks.append(folder / _MODELSCOPE_PARTIAL / name)
     if (folder / name).exists():

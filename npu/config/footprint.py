@@ -20,7 +20,7 @@ _SAMPLING_ROWS = 8
 
 class Weights(NamedTuple):
     total: int
-    # Of those, what is a view of the checkpoint's files, and so shared with other processes.
+    # The bytes that are a view of the checkpoint's files, and so shared with other processes.
     mapped: int
 
 
@@ -29,7 +29,7 @@ def language_weights(spec: ModelSpec, shard: Shard, widened: bool = False) -> We
 
 
 def mapped_by_ranks(spec: ModelSpec, size: int, widened: bool = False) -> int:
-    """What `size` ranks map between them. Two may map the same KV head."""
+    """The bytes that `size` ranks map together. Two ranks may map the same KV head."""
     return _sum(_language_parts(spec, Shard.of(spec), size > 1, widened)).mapped
 
 
@@ -62,7 +62,7 @@ def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: 
 
 
 def vision_activations(spec: ModelSpec) -> int:
-    """At the peak of the largest image that the processor's options allow."""
+    """The peak bytes for the largest image that the processor's options allow."""
     vision = spec.vision
     assert vision is not None
     hidden, stored = vision.hidden, DTYPE_BYTES[spec.dtype]
@@ -112,13 +112,16 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
 
 
 def _is_converted_on_card(spec: ModelSpec) -> bool:
-    """As bfloat16 is for a V100. The embedding table stays as stored, so a tied head is a copy."""
+    """Whether a card converts the weights, as a V100 does bfloat16.
+
+    The embedding table stays as stored, so a tied head is then a copy.
+    """
     stored, dtype = spec.stored_dtype, spec.dtype
     return spec.device != "cpu" and stored != dtype and DTYPE_BYTES[stored] <= DTYPE_BYTES[dtype]
 
 
 def _int8(outputs: int, inputs: int) -> Weights:
-    """Quantized at load, and mapped from the weight cache."""
+    """A projection that is quantized at load, and mapped from the weight cache."""
     mapped = outputs * (inputs + _FLOAT)
     return Weights(mapped + outputs + inputs * _INDEX, mapped)
 

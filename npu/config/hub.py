@@ -80,7 +80,7 @@ def _from_hub(name: str, revision: str | None) -> Path:
 
 
 def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None:
-    """Blocks until they are in `folder`, as `locate` gave it. Raises ModelError."""
+    """Blocks until the weights are in `folder`, which `locate` gave. Raises ModelError."""
 
     class Bar(tqdm):  # type: ignore[type-arg]
         def __init__(self, *args: Any, **options: Any) -> None:

@@ -1,7 +1,7 @@
-"""Fixes which model a tree serves, and lets each process prove that it has that one.
+"""Pins which model a tree serves, and lets each process prove that it has that one.
 
 The supervisor reads every file once and pins its digest and stamp. A later check compares stamps,
-and reads a file only if its stamp has changed. So a restart does not slow with the model's size.
+and reads a file only if its stamp has changed. So a restart takes no longer for a larger model.
 """
 
 import hashlib
@@ -43,14 +43,14 @@ def require_descriptions(model: ModelSpec, only: Collection[str] | None = None) 
 
 
 def read_own_template(name: str | None) -> tuple[str, Content] | None:
-    """A file that is missing is left for the API to refuse, in its own words."""
+    """Reads the operator's template. A missing file is left for the API to report."""
     if name is None or not os.path.isfile(path := os.path.expanduser(name)):
         return None
     return path, read_description(Path(path))
 
 
 def require_own_template(model: ModelSpec) -> None:
-    """Only the API reads that file, and other hosts need not have it. Raises ModelError."""
+    """Raises ModelError if the operator's template has changed. Only the API's host needs it."""
     if model.own_template is not None:
         path, pinned = model.own_template
         if read_description(Path(path)).digest != pinned.digest:
@@ -69,7 +69,7 @@ def digests(model: ModelSpec) -> dict[str, str]:
 
 
 def fingerprint(model: ModelSpec) -> str | None:
-    """The same for every copy of a model, wherever it lies. None until the weights are pinned."""
+    """A digest that is the same for every copy of a model. None until the weights are pinned."""
     if not model.weights:
         return None
     template = model.own_template and model.own_template[1].digest

@@ -47,7 +47,10 @@ class SentencePieceModel:
         return tokenizer
 
     def _merges(self) -> list[tuple[str, str]]:
-        """The file lists none. Any two pieces that make a third merge, in the order of its id."""
+        """Derives the merges.
+
+        Any two pieces that make a third merge, in the order of the third's id.
+        """
         vocab = self.vocab
         halves = ((piece[:cut], piece[cut:]) for piece in vocab for cut in range(1, len(piece)))
         return [(left, right) for left, right in halves if left in vocab and right in vocab]

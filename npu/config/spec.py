@@ -33,7 +33,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     architecture: str
     # Never "auto". KV and image embeddings are stored in it; arithmetic may be wider.
     dtype: DType
-    # Of the float weights in the files, if config.json is to be believed. Only the plan uses it.
+    # The dtype of the float weights in the files, according to config.json. Only the plan uses it.
     stored_dtype: DType
     processor: dict[str, Any]
     text: TextSpec
@@ -59,7 +59,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     @property
     def revision(self) -> str | None:
-        """The commit of a model in the hub's cache, which names a folder after each."""
+        """The commit of a model in the hub's cache, which names the model's folder after it."""
         folder = Path(self.folder)
         return folder.name if folder.parent.name == "snapshots" else None
 
@@ -77,7 +77,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     @property
     def vision_tensors(self) -> tuple[str, ...]:
-        """How their names begin."""
+        """The prefixes of the vision tensors' names."""
         return self.family.vision.tensors if self.family.vision else ()
 
     @property
@@ -170,7 +170,7 @@ def _choose_dtype(asked: str) -> DType:
 
 
 def _read_eos_tokens(folder: Path, config: Config, vocab: int) -> tuple[int, ...]:
-    """Those of both configs and of the tokenizer: a fine-tune often updates only one of them."""
+    """The end tokens of both configs and the tokenizer: a fine-tune often updates only one."""
     path, tokenizer = folder / "generation_config.json", SavedTokenizer(folder)
     tokens = _eos_ids(read_json(path), path.name) if path.exists() else []
     tokens += _eos_ids(config, "config.json")

@@ -12,7 +12,7 @@ Positive = Annotated[float, msgspec.Meta(gt=0)]
 
 
 class _Scaling(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="rope_type"):
-    """A setting that we do not know would change the answers, so it is refused."""
+    """A rope scaling. An unknown setting would change the answers, so it is refused."""
 
 
 class Unscaled(_Scaling, frozen=True, tag="default"):
@@ -57,7 +57,7 @@ class TextSpec(msgspec.Struct, frozen=True):
     tied_embeddings: bool = msgspec.field(name="tie_word_embeddings", default=False)
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     rope_scaling: Unscaled | Llama3Scaling | Yarn = Unscaled()
-    # M-RoPE: how many of a head's pairs turn with a token's time, its row and its column.
+    # M-RoPE: how many of a head's pairs are rotated by a token's time, its row and its column.
     mrope_section: tuple[Count, Count, Count] | None = None
     qkv_bias: bool = False
     output_bias: bool = False
@@ -80,7 +80,7 @@ def read_text(
     qk_norm: bool = False,
     mrope_section: tuple[int, int, int] | None = None,
 ) -> TextSpec:
-    """The keywords are the family's to decide. Its `mrope_section` is only a default."""
+    """Reads the shape. The family passes the keywords, and `mrope_section` is only a default."""
     require(config, "hidden_act", "silu")
     require(config, "rope_interleaved", False)
     require(config, "partial_rotary_factor", 1.0)

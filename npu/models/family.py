@@ -1,4 +1,4 @@
-"""What a family says about itself."""
+"""The description that each model family gives of itself."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -14,18 +14,19 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, slots=True)
 class VisionHalf:
-    # From the folder, config.json and the operator's processor options.
+    # Reads the vision spec from the folder, config.json and the operator's processor options.
     read: Callable[[Path, Config, Mapping[str, Any]], "VisionSpec"]
     # Raises OptionError for processor options that its published models would refuse.
     check_options: Callable[[Mapping[str, Any]], object]
     # What the chat template writes for an image.
     placeholder: str
-    # How the names of its tensors begin. All the others are the language model's.
+    # The prefixes of the vision tensors' names. All other tensors are the language model's.
     tensors: tuple[str, ...]
     # The classes that run it, as "module:name", so that only a tree that needs them imports them.
     images: str
     tower: str
-    # What its own template writes around the placeholder, for a checkpoint that has a text model's.
+    # What the family's template writes around the placeholder, for a checkpoint with a text
+    # template.
     frame: str = "{}"
 
 

@@ -3,5 +3,5 @@
 from npu.models.idefics3.tiling import Tiling
 from npu.models.qwen2_5_vl.bounds import PixelBounds
 
-# How finely a family looks at an image. A request may narrow its model's.
+# The resolution at which a family sees an image. A request may narrow the model's.
 Resolution = Tiling | PixelBounds

@@ -4,5 +4,6 @@
 # interrupted, and keeps the encoder's other images waiting.
 MAX_PIXELS = 51_000_000
 MAX_SIDE = 65_535
-# To decode and scale one image. It holds MAX_PIXELS of any format that cameras or scanners write.
+# The memory for decoding and scaling one image: enough for MAX_PIXELS in any camera or scanner
+# format.
 DECODE_BYTES = 640 * 2**20

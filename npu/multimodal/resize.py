@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 from PIL import Image
 
-# The most pixels read and written in one call: about a tenth of a second, which leaves a much
-# slower machine room to tick in time.
+# The most pixels read and written in one call. That takes about a tenth of a second, so even a much
+# slower machine ticks in time.
 _CALL_PIXELS = 1 << 24
 
 _Tick = Callable[[str], None]

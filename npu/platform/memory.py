@@ -11,7 +11,7 @@ _LIMIT_FILES = ("memory.max", "memory.high", "memory.limit_in_bytes")
 
 
 def host_memory_bytes(root: Path = Path("/")) -> int:
-    """The physical memory, within every cgroup's limit and a Slurm job's allocation."""
+    """The physical memory, capped by every cgroup's limit and by a Slurm job's allocation."""
     physical = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([physical, *_cgroup_limits(root), *_slurm_limits()])
 

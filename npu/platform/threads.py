@@ -21,7 +21,7 @@ def cpu_budget(root: Path = Path("/")) -> int:
 
 
 def worker_env() -> dict[str, str]:
-    """What to add to the environment before torch is imported. The operator's settings stand."""
+    """What to add to the environment before torch is imported. The operator's settings win."""
     threads = os.environ.get("OMP_NUM_THREADS", str(cpu_budget()))
     defaults = {
         "OMP_NUM_THREADS": threads,
@@ -36,7 +36,7 @@ def worker_env() -> dict[str, str]:
 
 
 def _quotas(root: Path) -> Iterator[float]:
-    """In cores."""
+    """Yields each CPU quota, in cores."""
     for folder in cgroup_folders("cpu", root):
         for files in _QUOTA_FILES:
             match " ".join(read(folder / name) for name in files).split():

@@ -36,7 +36,7 @@ _ZERO_OFFSETS = {"gptq": 1, "gptq_v2": 0}
 
 
 def read_quantization(section: dict[str, Any]) -> Gptq | None:
-    """From config.json's `quantization_config`. Raises ValueError for what we cannot serve."""
+    """Reads config.json's `quantization_config`. Raises ValueError for what we cannot serve."""
     if not section:
         return None
     if (method := section.get("quant_method")) != "gptq":

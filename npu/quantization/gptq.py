@@ -24,7 +24,7 @@ class Groups:
 
 
 def unpack_zeros(words: Tensor, offset: int) -> Tensor:
-    """The offset goes to each byte, not to the word, so that a stored 255 carries into no other."""
+    """Unpacks the zeros. The offset is added to each byte, so that a stored 255 cannot carry."""
     return words.view(torch.uint8) + offset
 
 

@@ -56,7 +56,7 @@ class Int8Form:
         return data
 
     def unpack(self, data: Tensor) -> tuple[Tensor, Groups]:
-        """Without a copy."""
+        """Views `data` as words and groups, without a copy."""
         words, scales = self._split(data)
         of_input = data.new_zeros(len(self.columns), dtype=torch.int32)
         return words, Groups(of_input, data.new_full((1, self.outputs), _ZERO), scales[None])

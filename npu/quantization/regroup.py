@@ -34,9 +34,10 @@ class Int8Matrix:
 def regroup(
     projections: Sequence[Projection], group_sizes: Sequence[int], device: torch.device
 ) -> list[Int8Matrix]:
-    """Their outputs lie side by side. Neighbours that group their inputs alike become one matrix.
+    """Regroups projections whose outputs lie side by side.
 
-    Each takes that of `group_sizes` which makes it smallest.
+    Neighbours that group their inputs alike become one matrix. Each matrix takes the size from
+    `group_sizes` that makes it smallest.
     """
     runs = groupby(projections, lambda each: each.groups and each.groups.of_input.tolist())
     return [_matrix(list(run), group_sizes, device) for _, run in runs]

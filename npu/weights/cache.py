@@ -1,6 +1,6 @@
-"""Weights that were worked out at load, kept on disk so that they can be mapped like a checkpoint.
+"""Weights that were computed at load, kept on disk so that they can be mapped like a checkpoint.
 
-Workers then share one copy, and a restart does not work them out again. Each file ends with a
+Workers then share one copy, and a restart does not compute them again. Each file ends with a
 checksum. It is verified whenever the file's stamp is new, and a damaged file is made again.
 """
 
@@ -25,7 +25,7 @@ from npu.weights.watch import CacheFiles, Watch
 
 log = logging.getLogger(__name__)
 
-_FORMAT = 2  # of what is kept; a new one makes every older folder stale
+_FORMAT = 2  # the version of the cached files; raising it makes every older folder stale
 _SOURCE = "source"  # the file in which a folder names its checkpoint
 _VERIFIED = "verified"  # the subfolder with each file's stamp at its last verification
 _CHECKSUM_BYTES = 8
@@ -39,7 +39,7 @@ class WeightCache:
         """`stamps` are those of the checkpoint's files, as the caller has them open."""
         self._checkpoint, self._watch = checkpoint, watch
         self._folder = cache_home() / "weights" / _folder_name(stamps)
-        self._writable: bool | None = None  # not known until something is missing
+        self._writable: bool | None = None  # not known until the first miss
 
     def get(
         self, key: str, size: int, make: Callable[[], Tensor], tick: Callable[[], None]
@@ -54,7 +54,7 @@ class WeightCache:
         return kept
 
     def _map(self, path: Path, size: int, tick: Callable[[], None]) -> Tensor | None:
-        """None unless it is there, whole and undamaged."""
+        """Maps a cached file. None if it is missing, cut short or damaged."""
         try:
             stamp = Stamp.of(path)
             if self._watch.cache is None:
@@ -67,7 +67,7 @@ class WeightCache:
             log.warning("%s, in the weight cache, is damaged, and is made again", path)
             path.unlink()
         except (OSError, RuntimeError):
-            pass  # the caller makes it, and warns if it cannot be kept
+            pass  # the caller makes the tensor, and warns if it cannot be cached
         return None
 
     def _write(self, path: Path, data: Tensor, tick: Callable[[], None]) -> bool:
@@ -125,7 +125,7 @@ def _is_sound(path: Path, stamp: Stamp, kept: Tensor, tick: Callable[[], None]) 
 
 
 def _checksum(path: Path, data: Tensor, tick: Callable[[], None]) -> bytes:
-    """It covers the file's name too, so that one tensor cannot pass for another."""
+    """A checksum that covers the file's name too, so that one tensor cannot pass for another."""
     checksum = xxhash.xxh3_64(f"{path.parent.name}/{path.name}".encode())
     for piece in torch.split(data, _PIECE_BYTES):
         checksum.update(piece.numpy().data)
@@ -134,7 +134,7 @@ def _checksum(path: Path, data: Tensor, tick: Callable[[], None]) -> bytes:
 
 
 def _publish(path: Path, data: Tensor, tick: Callable[[], None]) -> None:
-    """A file appears whole or not at all. Two workers that race both get the first one's."""
+    """Writes a file atomically. Two workers that race both get the first one's file."""
     checksum = torch.frombuffer(bytearray(_checksum(path, data, tick)), dtype=torch.uint8)
     with tempfile.NamedTemporaryFile(dir=path.parent) as file:
         *pieces, last = torch.split(data, _PIECE_BYTES)

@@ -24,7 +24,7 @@ _CLOCK_TICK_S = 0.02
 
 
 class Stamp(NamedTuple):
-    """Any write changes it: `cp -p` can restore the time of modification, but not of change."""
+    """File metadata that any write changes. `cp -p` can restore mtime, but not ctime."""
 
     inode: int
     size: int
@@ -49,7 +49,7 @@ def cache_home() -> Path:
 
 
 def read_description(path: Path) -> Content:
-    """Of a config or tokenizer file. Raises ModelError."""
+    """The digest and stamp of a config or tokenizer file. Raises ModelError."""
     try:
         stamp = _settled_stamp(path)
         return Content(xxhash.xxh3_128_hexdigest(path.read_bytes()), stamp)
@@ -125,11 +125,11 @@ def _widened(fd: int, run: range) -> range:
 
 
 def _damaged_tensor(fd: int, zeros: range, entries: Mapping[str, Entry]) -> str | None:
-    """The first tensor in a run of zeros that no training leaves.
+    """The first tensor with a run of zeros that training cannot have produced.
 
     A model may have whole rows and columns of zeros: spare embeddings, padding, pruned neurons, or
     one matrix of a layer that was added. The gap that a download leaves cuts through a row, or
-    takes a whole weight and runs on into the next.
+    covers a whole weight and runs on into the next.
     """
     # By offset, since tied weights are one tensor under two names.
     weights: dict[int, str] = {}

@@ -106,7 +106,7 @@ class _View(NamedTuple):
 
 
 class _Descriptions(pickle.Unpickler):
-    """Imports nothing. It has stand-ins for the few names that a dict of tensors needs."""
+    """An unpickler that imports nothing. It has stand-ins for what a dict of tensors needs."""
 
     def find_class(self, module: str, name: str) -> Any:
         match module, name:

@@ -65,7 +65,7 @@ class Checkpoint:
         return name in self._files
 
     def prefix(self, *candidates: str) -> str:
-        """The first under which there are tensors, or else the last. Put the longer first."""
+        """The first candidate that has tensors, or else the last. List longer prefixes first."""
         used = (c for c in candidates if any(name.startswith(f"{c}.") for name in self._files))
         return next(used, candidates[-1])
 
@@ -154,7 +154,10 @@ class Checkpoint:
         return words, Groups((of_input - used.start).to(words.device), zeros.contiguous(), scales)
 
     def _quantizes_at_load(self, name: str, columns: range) -> bool:
-        """A vision tower does not: it sees a thousand rows at once, and would gain no time."""
+        """Whether to quantize at load.
+
+        A vision tower would gain no time: it runs 1,000 rows at once.
+        """
         is_language = not name.startswith(self._spec.vision_tensors)
         return self._spec.int8_at_load and is_language and len(columns) % PACKED == 0
 
@@ -280,7 +283,7 @@ class Checkpoint:
 
 
 def _words(values: range) -> range:
-    """The packed words that hold them."""
+    """The packed words that hold `values`."""
     return range(values.start // PACKED, -(-values.stop // PACKED))
 
 

@@ -1,4 +1,4 @@
-"""One weight file, from which any block of a tensor can be had without touching the rest."""
+"""One weight file, from which any block of a tensor can be read without touching the rest."""
 
 import math
 import mmap
@@ -13,14 +13,14 @@ from npu.weights.header import read_header
 from npu.weights.watch import OpenFile, Watch
 
 DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "I32": torch.int32}
-# Reading goes in pieces of this size, which bounds both its scratch memory and its silences.
+# Files are read in pieces of this size, which bounds scratch memory and the time between ticks.
 _PIECE_BYTES = 4 << 20
 # Fewer bytes than this, between the rows of a block, cost less to read than a call for each row.
 _GAP_BYTES = 16 << 10
 
 
 def page_in(data: Tensor, tick: Callable[[], None]) -> None:
-    """Has the disk read mapped bytes now, and not in a request."""
+    """Reads mapped bytes from disk now, so that no request has to wait for them."""
     for piece in torch.split(data, _PIECE_BYTES):
         piece.numpy()[:: mmap.PAGESIZE].max()
         tick()

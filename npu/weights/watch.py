@@ -47,7 +47,7 @@ class OpenFile:
 
 
 class CacheFiles:
-    """The mapped files of the weight cache. They are hundreds, so inotify says when to look."""
+    """The mapped files of the weight cache. There are hundreds, so inotify says when to check."""
 
     def __init__(self, folder: Path) -> None:
         self._stamps: dict[Path, Stamp] = {}
@@ -61,7 +61,7 @@ class CacheFiles:
         self._stamps[path] = stamp
 
     def check(self) -> None:
-        if self._is_told:  # not so if the user has run out of inotify instances
+        if self._is_told:  # false if the user has run out of inotify instances
             try:
                 os.read(self._events, 1 << 20)
             except BlockingIOError:
@@ -92,7 +92,7 @@ class Watch:
         self._files.append((weakref.ref(mapping), file))
 
     def is_touched(self) -> bool:
-        """Whether `check` has anything to look into. Any thread may ask."""
+        """Whether `check` has anything to examine. Any thread may call this."""
         files = (file for mapping, file in self._files if mapping() is not None)
         try:
             touched = any(Stamp.of(file.fd) != file.stamp for file in files)
@@ -101,7 +101,10 @@ class Watch:
         return touched or bool(self._failure or (self.cache and self.cache.changed()))
 
     def check(self, *, was_read: bool = True) -> None:
-        """Call it after computing a result and before using it. Once it raises, it always does."""
+        """Call this after computing a result and before using it.
+
+        Once it raises, it always does.
+        """
         if self._failure is not None:
             raise ModelError(str(self._failure))
         self._files = [each for each in self._files if each[0]() is not None]

@@ -41,7 +41,7 @@ class Question:
         }
 
     def grade(self, outcome: Outcome, tokens: int, tie: float) -> Grade:
-        """Grades the text received so far, which may be all or part of an answer to `body(tokens)`."""
+        """Grades the text so far, which is all or part of an answer to `body(tokens)`."""
         if (known := self.known) is None:
             return "right"
         text = outcome.text.rstrip("\ufffd")  # it may end inside a character

@@ -85,7 +85,7 @@ class AuxiliaryProcess:
         await self._until(lambda: self.was_ready)
 
     async def send(self, message: object, fds: Sequence[int] = ()) -> None:
-        """If this is cancelled, part of the message may have been sent, so kill the process then."""
+        """If this is cancelled, kill the process: part of the message may have been sent."""
         data = memoryview(frame(message))
         while data and self._lost is None:
             try:

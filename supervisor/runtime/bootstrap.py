@@ -111,7 +111,7 @@ class _Child:
 
 
 def _beat(page: ProgressPage, interval_s: float) -> None:
-    """Sends heartbeats from its own thread, so that a backlog on the event loop cannot delay them."""
+    """Beats on its own thread, so that a backlog on the event loop cannot delay a heartbeat."""
     while True:
         page.beat()
         time.sleep(interval_s)

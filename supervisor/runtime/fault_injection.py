@@ -34,9 +34,7 @@ class Faults:
         self.trigger()
 
     def end_wait(self) -> None:
-        """Leaves a wait out of the slowdown, or two slow actors waiting on each other would never
-        end.
-        """
+        """Leaves a wait out of the slowdown, or two slow actors could wait for ever."""
         if self._slow_until is not None:
             self._begin_piece()
 

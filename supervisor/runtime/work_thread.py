@@ -40,8 +40,7 @@ class WorkThread:
         return self._slot.ticks
 
     async def run(self, job: Callable[[], T], phase: Phase | None = None, subject: str = "") -> T:
-        """Runs `job`. If cancelled, a job that has begun still finishes before any later one
-        starts.
+        """Runs `job`. If cancelled, a job that has begun still ends before any later one starts.
 
         If the actor dies during the job, its `Down` carries `subject`.
         """

@@ -48,7 +48,7 @@ KILL_S = 10.0
 
 
 class Parent(Protocol):
-    """What a runner needs from the supervisor: its records, and the decisions that only it makes."""
+    """What a runner needs from the supervisor: its records and its decisions."""
 
     host: HostAgent
     clock: AwakeClock

@@ -73,14 +73,14 @@ def test_a_blow_explains_one_death_of_its_own_kind(deaths, false):
         (103, "request_quarantined", "decode-0 died while it ran this request", False),
     ],
 )
-def test_an_error_needs_a_strike_behind_it(at, code, message, excused):
+def test_an_error_needs_an_injected_fault_behind_it(at, code, message, excused):
     found = unexplained([HANG], [STALL], [Failure("r", 99, at, code, message)], resume=False)
     assert len(found) == (not excused)
 
 
-@pytest.mark.parametrize(("strikes", "excused"), [(1, False), (2, False), (3, True)])
-def test_with_resume_only_a_third_strike_excuses_an_error(strikes, excused):
-    deaths = [*[STALL] * strikes, Verdict(102, "encoder-0", "crashed", "", ["another"])]
+@pytest.mark.parametrize(("faults", "excused"), [(1, False), (2, False), (3, True)])
+def test_with_resume_only_a_third_fault_excuses_an_error(faults, excused):
+    deaths = [*[STALL] * faults, Verdict(102, "encoder-0", "crashed", "", ["another"])]
     failure = Failure("r", 99, 103, "actor_hung", "decode-0 is hung")
     assert len(unexplained([HANG], deaths, [failure], resume=True)) == (not excused)
 

@@ -39,7 +39,7 @@ class Idefics3VisionSpec(msgspec.Struct, frozen=True, tag=True):
 
     @property
     def max_patches(self) -> int:
-        """The most that go through the tower at once."""
+        """The most patches that go through the tower at once."""
         return (self.image_size // self.patch_size) ** 2
 
     def parameters(self, text_hidden: int) -> int:

@@ -43,7 +43,7 @@ class Idefics3Images:
         """Normalised [3, edge, edge] pixels, in the order of the layout's spans."""
         edge = tiling.tile
         rows, columns = tiling.grid(*image.size)
-        # Each resize rounds, so all of the processor's are repeated.
+        # Each resize rounds, so repeat every one of the processor's resizes.
         image = self._resize(image, *tiling.scaled(*image.size))
         tiles = []
         if rows:

@@ -36,12 +36,12 @@ class Tiling(msgspec.Struct, frozen=True, tag=True):
         return rows * columns + 1
 
     def low_detail(self) -> "Tiling":
-        """One tile."""
+        """The tiling that gives one tile."""
         edge = self.longest_edge and min(self.longest_edge, self.tile)
         return Tiling(self.tile, edge, self.split)
 
     def narrowed(self, options: Mapping[str, Any]) -> "Tiling":
-        """With one request's options, which may ask for fewer tiles and never for more.
+        """The tiling with one request's options, which may ask for fewer tiles and never for more.
 
         Raises OptionError, whose message begins with the option's name.
         """
@@ -76,7 +76,7 @@ class Tiling(msgspec.Struct, frozen=True, tag=True):
         return width, height
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
-        """Rows and columns of the tiles that precede the overview; (0, 0) if it is alone."""
+        """Rows and columns of the tiles that precede the overview; (0, 0) if there are none."""
         if not self.split:
             return 0, 0
         width, height = self.scaled(width, height)

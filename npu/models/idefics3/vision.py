@@ -40,13 +40,13 @@ class Idefics3Vision:
         )
         self._connector = Dense(backend, Linear((connector,)))
 
-        # No layer's KV outlives it, so all use the same pages.
+        # A layer's KV is not needed after that layer, so all layers use the same pages.
         self._head_dim = hidden // vision.heads
         whole = backend.bidirectional([patches], self._head_dim)
         self._pages = backend.scratch_pages(whole, vision.heads, self._head_dim, spec.dtype)
 
     def __call__(self, *tiles: Tensor) -> Tensor:
-        """One tile is work enough for a card, so they go through one by one."""
+        """Embeds the tiles one by one, since a single tile keeps a card busy."""
         rows = [self._embed(tile) for tile in tiles]
         return rows[0] if len(rows) == 1 else torch.cat(rows)
 

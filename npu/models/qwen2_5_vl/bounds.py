@@ -37,7 +37,7 @@ class PixelBounds(msgspec.Struct, frozen=True, tag=True):
 
     @property
     def max_rows(self) -> int:
-        """Whole squares take some images over `max_pixels`: those that are thin or scaled up."""
+        """The most embedding rows. Thin or scaled-up images round up to more than `max_pixels`."""
         least, most = (pixels / self.square**2 for pixels in (self.min_pixels, self.max_pixels))
         one_square_high = math.sqrt(most * MAX_ASPECT)
         rounded_up = least + math.sqrt(least / MAX_ASPECT) * (MAX_ASPECT + 1) + 1
@@ -48,7 +48,7 @@ class PixelBounds(msgspec.Struct, frozen=True, tag=True):
         return PixelBounds(self.square, min(self.min_pixels, most), most)
 
     def narrowed(self, options: Mapping[str, Any]) -> "PixelBounds":
-        """With one request's options, which never give an image more rows than the model's can.
+        """The bounds with one request's options, which cannot raise the model's limit on rows.
 
         Raises OptionError, whose message begins with the option's name.
         """

@@ -57,7 +57,7 @@ class QwenVisionSpec(_Tower, frozen=True, kw_only=True, tag=True):
 
     @property
     def max_patches(self) -> int:
-        """The most that go through the tower at once."""
+        """The most patches that go through the tower at once."""
         return self.max_rows * self.merge**2
 
     def parameters(self, text_hidden: int) -> int:
@@ -83,7 +83,7 @@ def _read_vision(folder: Path, config: Config, options: Mapping[str, Any]) -> Qw
     require(settings, "rope_type", "axial")
     require({"out_hidden_size": 3584} | settings, "out_hidden_size", _read_text(config).hidden)
     tower = convert(settings, _Tower, "config.json: vision_config")
-    # A head's pairs turn half with the patch's row, and half with its column.
+    # Half of a head's pairs are rotated by the patch's row, and half by its column.
     if tower.hidden % (4 * tower.heads) or tower.window_size < tower.patch_size * tower.merge:
         raise ModelError("config.json: the sizes in vision_config do not divide one another")
     _, saved = read_processor(folder)

@@ -19,7 +19,7 @@ from npu.models.rotary import frequencies
 from npu.weights.loader import Checkpoint
 
 _NORM_EPS = 1e-6
-# What is not paced by its arithmetic is done for this many squares at a time.
+# Work that reports no progress by itself is done for this many squares at a time.
 _BAND = 256
 
 
@@ -76,7 +76,7 @@ class QwenVision:
 
         whole = backend.bidirectional([size * vision.merge**2 for size in sizes], head_dim)
         windows = backend.bidirectional(lengths, head_dim)
-        # No layer's KV outlives it, so all use the same pages.
+        # A layer's KV is not needed after that layer, so all layers use the same pages.
         pages = backend.scratch_pages(windows, vision.heads, head_dim, self._stored)
         for transformer, full in self._runs:
             transformer(x, repeat(pages), whole if full else windows, rotary)
@@ -104,7 +104,7 @@ class QwenVision:
         (first, second), hidden = self._merger, self._vision.hidden
         out = x.new_empty(len(order), second.outputs, dtype=self._dtype)
         order = self._backend.upload(order)
-        if x.dtype == torch.float16:  # which the published towers' last layer can overflow
+        if x.dtype == torch.float16:  # the published towers' last layer can overflow float16
             x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
         squares = x.view(len(order), -1, hidden)
         for start in range(0, len(order), _BAND):

@@ -58,14 +58,14 @@ async def test_an_actor_runs_on_its_host_and_its_mailbox_is_reached_across_the_l
 async def test_the_detectors_find_a_crash_a_freeze_and_a_hang_on_another_host(cluster):
     tree, quick = cluster.tree, Timeouts(0.05, 1.0, 1.0)
     await cluster.start(tree.toy("far", hosts=("b",), timeouts=quick), timeout_s=30)
-    strikes = [
+    faults = [
         (lambda: tree.cast("far", "raise_error"), "crashed", "a toy broke", "raise_error"),
         (lambda: tree.signal("far", SIGKILL), "crashed", "killed by SIGKILL", ""),
         (lambda: tree.signal("far", SIGSTOP), "silent", "the process is stopped", "_beat"),
         (lambda: tree.cast("far", "work", "hang_in_layer"), "stalled", "layer 17", "hang_in_layer"),
     ]
-    for incarnation, (strike, reason, detail, frame) in enumerate(strikes, 1):
-        strike()
+    for incarnation, (inject, reason, detail, frame) in enumerate(faults, 1):
+        inject()
         await tree.ready("far", incarnation)
         verdict = tree.events("verdict")[-1]
         assert (verdict.reason, detail in verdict.detail) == (reason, True), verdict

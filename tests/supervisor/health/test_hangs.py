@@ -94,7 +94,7 @@ async def test_messages_that_keep_coming_hide_no_hang(tree, kind, where):
     await tree.start(tree.toy("a", timeouts=timeouts), tree.toy("sender", monitors=("a",)))
     await tree.noted("sender#0 Up a#0")
     if where == "toil":
-        tree.cast("a", "work", "sleep")  # from now on, faults strike its worker
+        tree.cast("a", "work", "sleep")  # from now on, faults affect its work thread
         await tree.noted("a#0 finished sleep")
     tree.cast("sender", "pester", "a")
     await tree.noted("sender#0 echoed again")
@@ -149,7 +149,7 @@ async def test_injected_faults_are_found_by_the_ordinary_detectors(tree):
     for kind, reason in reasons.items():
         verdict = await verdict_on(tree, kind)
         assert verdict.reason == reason
-        assert "in strike" in verdict.stack
+        assert "in trigger" in verdict.stack
     assert tree.supervisor.last_exits["crash"].detail == "killed by SIGSEGV"
     await tree.noted("slow#0 finished sleep")
 
