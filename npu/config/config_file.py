@@ -33,7 +33,7 @@ def unreadable(path: Path, error: OSError) -> ModelError:
 
 
 def refuse_placeholder(path: Path, start: bytes) -> None:
-    """Raises ModelError if a file that begins with `start` is only a placeholder for the real one."""
+    """Raises ModelError if a file that begins with `start` is only a placeholder."""
     if start.startswith(b"version https://git-lfs"):
         raise ModelError(
             f"{path} is a Git LFS pointer, and not the file itself; "

@@ -140,7 +140,7 @@ class SavedTokenizer:
 
     @cached_property
     def _pieces(self) -> "SentencePieceModel | None":
-        """The SentencePiece model, or None unless tokenizer.model is the folder's only tokenizer."""
+        """The SentencePiece model, or None if the folder has another tokenizer or none."""
         file = self._folder / "tokenizer.model"
         if not file.exists() or any((self._folder / name).exists() for name in _JSON_VOCABULARIES):
             return None
