@@ -30,13 +30,13 @@ class TransferArgs(msgspec.Struct, frozen=True):
     embedding_bytes: int
     kv_bytes: int
     conf: TransferConf
-    # How many transfer actors share the store's room, this one included.
+    # How many transfer actors share the store's capacity, this one included.
     peers: int = 1
 
 
 class EncoderArgs(msgspec.Struct, frozen=True):
     model: ModelSpec
-    # Among the visible cards. None on the CPU.
+    # The index among the visible cards. None on the CPU.
     card: int | None = None
 
 
@@ -51,7 +51,7 @@ class EngineArgs(msgspec.Struct, frozen=True):
     rank: int = 0
     # The tensor-parallel size of the stage at the other end of a hand-over.
     other_size: int = 1
-    # Among the visible cards. None on the CPU.
+    # The index among the visible cards. None on the CPU.
     card: int | None = None
     # How many chunks of KV this rank's staging memory holds.
     staging_chunks: int = 2

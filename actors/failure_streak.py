@@ -1,14 +1,14 @@
-"""When a worker's failures call for a test of the worker itself."""
+"""Decides when a worker's failures call for a self-test."""
 
 _FAILURES_IN_A_ROW = 3
 
 
 class Unsound(Exception):
-    """A worker has failed at work that cannot be at fault, so it ends, and is started afresh."""
+    """A worker has failed on input that is known to be good, so it exits and is restarted."""
 
 
 class FailureStreak:
-    """Requests can be to blame for any number of failures, so a streak alone restarts nothing."""
+    """Counts consecutive failures. Requests may cause them all, so a streak restarts nothing."""
 
     def __init__(self) -> None:
         self._failures = 0
@@ -17,6 +17,6 @@ class FailureStreak:
         self._failures = 0
 
     def failed(self) -> bool:
-        """Whether it is time for that test."""
+        """Counts a failure, and returns whether the self-test is due."""
         self._failures = (self._failures + 1) % _FAILURES_IN_A_ROW
         return not self._failures

@@ -1,7 +1,7 @@
 """The protocol between actors. The API owns each request, and takes it through the stages:
 
     api -> encoder   Measure                 Measured     the layouts, from the images' headers
-    api -> transfer  Lease                   Leased       room for all of its embeddings at once
+    api -> transfer  Lease                   Leased       space for all of its embeddings at once
     api -> encoder   Embed, unless cached    Embedded     the embeddings are in the store
     api -> decode    Reserve                 Reserved     blocks for the prompt
     api -> prefill   Prefill                 Prefilled    meanwhile KV flows through the store,
@@ -15,10 +15,10 @@ request: the API sends it only after the request has either been written or with
 With an outside store, tensors cross between two transfer actors, or from one to itself. The API
 sends the source a Route. The source then sends the sink each Segment, and gets Collected back.
 
-`id` names one attempt at a request. After a preemption or a fault it sets out under a new one, so
-that what is left of the old attempt concerns nobody.
+`id` names one attempt at a request. After a preemption or a fault it restarts under a new id, so
+that what is left of the old attempt is ignored.
 
-Of a tensor-parallel replica the API knows rank 0 alone. The rest is in engine_core/orders.py.
+The API talks only to rank 0 of a tensor-parallel replica, and engine_core/parallel/ does the rest.
 """
 
 from enum import StrEnum
@@ -55,9 +55,9 @@ class Image(msgspec.Struct, frozen=True):
 
 
 class Isolation(msgspec.Struct, frozen=True):
-    """Keeps a suspect of the quarantine apart while its output has from `start` to `end` tokens."""
+    """Isolates a quarantined suspect while its output has from `start` to `end` tokens."""
 
-    # It shares steps only with this group. The name is the subject of a death in such a step.
+    # The request shares steps only with this group. A crash in such a step names it as its subject.
     group: str
     start: int
     end: int
@@ -73,7 +73,7 @@ class TokenRules(msgspec.Struct, frozen=True):
 
 
 class Request(msgspec.Struct, frozen=True):
-    """All that an engine needs to go on with a request, wherever it stood before."""
+    """All that an engine needs to run or resume a request."""
 
     id: str
     # Every queue serves in this order, except for fair shares and `priority` in an engine.
@@ -82,7 +82,7 @@ class Request(msgspec.Struct, frozen=True):
     tokens: list[int]
     images: tuple[Image, ...]
     sampling: Sampling
-    # It ends at this many tokens in all, or after a stop token.
+    # The request ends at this many tokens in all, or after a stop token.
     max_len: int
     stop_tokens: tuple[int, ...]
     isolation: Isolation | None = None
@@ -122,7 +122,7 @@ class Abort(About, frozen=True):
 
 
 class Started(About, frozen=True):
-    """The model has begun to work on it."""
+    """The model has begun to work on the request."""
 
     cached_tokens: int = 0
 
@@ -132,14 +132,14 @@ class Failed(About, frozen=True):
     message: str
     # The cause is the death of the transfer actor.
     store_down: bool = False
-    # The actor in which it arose. Left empty, that is the sender.
+    # The actor in which the failure arose. Empty means the sender.
     actor: str = ""
 
     @classmethod
     def by(cls, down: Down, id: str) -> "Failed":
         down = down.origin
         code, verb = _DOWN[down.reason]
-        # A lost host takes the request's workers along, so it is more than the store.
+        # A lost host also takes the request's workers down, so that is not only a store failure.
         store_down = down.role == "transfer" and down.reason != "unreachable"
         return cls(id, code, f"{down.who.name} {verb}: {down.detail}", store_down, down.who.name)
 
@@ -159,9 +159,10 @@ _DOWN: dict[str, tuple[FaultCode, str]] = {
 
 
 class Audit(Message, frozen=True):
-    """Asks for a Roster, and renews the leases named.
+    """Asks for a StatusReport, and renews the named leases.
 
-    Links keep their order, so a request sent before the Audit and missing from the Roster is lost.
+    Links keep their order, so a request that was sent before the Audit and is missing from the
+    report is lost.
     """
 
     ids: list[str]
@@ -182,7 +183,7 @@ class RequestStatus(msgspec.Struct, frozen=True, array_like=True):
     wait: Wait
     # Any number that changes when the request moves on.
     progress: int = 0
-    # A worker thread has it now. If that stands still, it is the supervisor's case.
+    # A work thread has the request now. If that thread hangs, the supervisor detects it.
     working: bool = False
     holds_room: bool = False
 
@@ -224,10 +225,10 @@ class Embed(About, frozen=True):
     index: int
     digest: str
     image: ImageFile
-    # Of its layout.
+    # The number of embedding rows in the image's layout.
     rows: int
     grid: tuple[int, int, int]
-    # The request is a suspect of the quarantine, so the encoder works on nothing else meanwhile.
+    # The request is a quarantined suspect, so the encoder works on nothing else meanwhile.
     alone: bool = False
 
 
@@ -258,7 +259,7 @@ class Reserved(About, frozen=True):
 class Prefill(Message, frozen=True):
     request: Request
     store: Identity
-    # The KV before this position need not cross.
+    # The KV before this position need not be transferred.
     skip: int
 
 
@@ -313,7 +314,7 @@ class GrammarFailed(About, frozen=True):
 
 
 class Preempted(About, frozen=True):
-    """Its blocks went to other requests. The API takes it through the stages again."""
+    """The request lost its blocks to other requests. The API takes it through the stages again."""
 
 
 ToEngine = Reserve | Prefill | Receive | FirstToken | Compute | Abort | Audit
@@ -328,7 +329,7 @@ class Lease(About, frozen=True):
     arrival: int
     # Bytes, by digest.
     embeddings: dict[str, int]
-    # With an outside store: for what workers read here, as against what they write.
+    # With an outside store: the lease is for what this host's workers read, not what they write.
     inbound: bool = False
 
 
@@ -380,14 +381,14 @@ class Collected(About, frozen=True):
 
 
 class Delivered(About, frozen=True):
-    """One image's embeddings have crossed."""
+    """One image's embeddings have reached the destination."""
 
 
 # Between a worker and the transfer actor. Each call gets one Granted, Done or Refused.
 
 
 class Handle(msgspec.Struct, frozen=True):
-    """A pinned item. Its room is not reused until the pin is returned, or its holder reaped."""
+    """A pinned item. Its memory is not reused until the pin is returned or its holder is reaped."""
 
     key: str
     incarnation: int
@@ -402,13 +403,13 @@ class Call(Message, frozen=True):
 
 
 class Has(Call, frozen=True):
-    """Done if the embeddings are there."""
+    """Is answered with Done if the embeddings are in the store."""
 
     key: str
 
 
 class Put(Call, frozen=True):
-    """Waits for room for a lease's KV. Embeddings have theirs, so they name no lease."""
+    """Waits for memory for a lease's KV. Embeddings have reserved theirs, so they name no lease."""
 
     key: str
     size: int
@@ -471,7 +472,10 @@ ToApi = Reply | Tokens | StatusReport
 
 
 def kv_key(id: str, start: int, kv_heads: range) -> str:
-    """A chunk's name. Its size gives its end, so neither side knows the other's block size."""
+    """A chunk's key.
+
+    The chunk's size gives its end, so neither side needs the other's block size.
+    """
     return f"kv/{id}/tokens-{start}/heads-{kv_heads.start}-{kv_heads.stop}"
 
 

@@ -6,8 +6,8 @@ _GAUGES = {
     "kv_blocks": ("kv_blocks", "Blocks in the KV cache"),
     "kv_blocks_used": ("kv_blocks_used", "Blocks of the KV cache that requests hold"),
     "capacity_bytes": ("store_capacity_bytes", "Size of the tensor store"),
-    "leased_bytes": ("store_leased_bytes", "Room in the store that requests hold"),
-    "cached_bytes": ("store_cached_bytes", "Room in the store that only caches embeddings"),
+    "leased_bytes": ("store_leased_bytes", "Space in the store that requests hold"),
+    "cached_bytes": ("store_cached_bytes", "Space in the store that only caches embeddings"),
     "leases": ("store_leases", "Requests that hold a lease"),
     "memory_bytes": ("api_memory_bytes", "The part of api.max_memory_mb that requests hold"),
 }

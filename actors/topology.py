@@ -8,7 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
-from actors.planning.devices import Seat, replica_counts, worker_names
+from actors.planning.devices import Placement, replica_counts, worker_names
 from actors.planning.memory_plan import Sizes
 from conf.schema import Conf
 from npu.config.spec import ModelSpec
@@ -90,11 +90,11 @@ def build_tree(
 
     stages = [stage("encoder", "encoder", EncoderArgs(model))] if "encoder" in counts else []
     stages += [engines(role) for role in ("prefill", "decode") if role in counts]
-    if sizes.seats:
-        stages = [_seated(group, model.device, sizes.seats) for group in stages]
+    if sizes.placements:
+        stages = [_placed(group, model.device, sizes.placements) for group in stages]
     # A replica is up, and down, to the API when its rank 0 is.
     leaders = (actors(replica)[0].name for group in stages for replica in group.children)
-    # A request spans the stages, so it is starved only by the most patient one's measure.
+    # A request spans the stages, so starvation is judged by the longest stall time-out.
     roles = {*counts, *sizes.kv_blocks}
     longest_stall_s = max(conf.supervisor_for(role).stall_timeout_s for role in roles)
     api = ActorSpec(
@@ -148,7 +148,7 @@ def _transfer_hosts(conf: Conf, own_host: str | None) -> dict[str, tuple[str, ..
 
 
 def _rotated(hosts: list[str], index: int) -> tuple[str, ...]:
-    """Replicas are dealt out to the hosts in turn, and each may fall back on the others."""
+    """Replicas are assigned to the hosts round-robin, and each may fall back on the others."""
     turn = index % len(hosts) if hosts else 0
     return (*hosts[turn:], *hosts[:turn])
 
@@ -173,16 +173,16 @@ def _ranks(replica: ActorSpec, size: int) -> Node:
     return GroupSpec(replica.name, "one_for_all", ranks)
 
 
-def _seated(group: GroupSpec, kind: str, seats: Mapping[str, Seat]) -> GroupSpec:
-    def seat(node: Node) -> Node:
+def _placed(group: GroupSpec, kind: str, placements: Mapping[str, Placement]) -> GroupSpec:
+    def place(node: Node) -> Node:
         if isinstance(node, GroupSpec):
-            return _seated(node, kind, seats)
+            return _placed(node, kind, placements)
         assert node.args is not None
-        card = seats[node.name].card
+        card = placements[node.name].card
         args = replace(node.args, card=card)
         return dataclasses.replace(node, args=args, devices=(f"{kind}:{card}",))
 
-    return dataclasses.replace(group, children=tuple(map(seat, group.children)))
+    return dataclasses.replace(group, children=tuple(map(place, group.children)))
 
 
 def _with(environment: Environment, variables: Mapping[str, str]) -> Environment:

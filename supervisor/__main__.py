@@ -32,7 +32,7 @@ COMMANDS = {
     "scale": "sets a stage's number of replicas",
     "doctor": "tests the device, and prints what a bug report needs",
     "verify": "compares the answers of two servers",
-    "drill": "strikes each actor of a tree of its own, and times the recovery",
+    "drill": "injects faults into a tree of its own, and times the recovery",
 }
 
 

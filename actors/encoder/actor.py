@@ -13,7 +13,7 @@ import msgspec
 
 from actors.args import EncoderArgs
 from actors.encoder.images import BadImage, decode_image, image_size
-from actors.encoder.queue import Encoding, EncodingQueue, Order, Stage
+from actors.encoder.queue import Encoding, EncodingQueue, Stage, Waiter
 from actors.failure_streak import FailureStreak, Unsound
 from actors.messages import (
     Abort,
@@ -49,7 +49,7 @@ from supervisor.runtime.work_thread import Phase
 
 log = logging.getLogger(__name__)
 
-# Pillow reports no progress while it decodes, so each this many pixels earn one more time-out.
+# Pillow reports no progress while it decodes, so allow one more time-out for this many pixels.
 _PIXELS_PER_STALL_TIMEOUT = 4e6
 
 _Encoding = Encoding[Views]
@@ -94,8 +94,8 @@ class Encoder(Actor):
             raise CannotStart(str(error)) from None
         await self._worker.run(self._runner.warm_up, self.context.warming_up)
         log.info("%s", self._runner.description)
-        self.context.spawn(self._prepare_in_turn())
-        self.context.spawn(self._run_in_turn())
+        self.context.spawn(self._prepare_loop())
+        self.context.spawn(self._tower_loop())
         self.context.spawn(watch_weights(self._runner.watch, self._worker))
 
     def receive(self, message: ToEncoder, sender: Identity, link: Link) -> None:
@@ -106,7 +106,7 @@ class Encoder(Actor):
                 self._measuring.append(measuring := _Measuring(message, sender))
                 measuring.task = self.context.spawn(self._measure(measuring, link))
             case Embed():
-                if self._queue.add(Order(message, sender, link)).stage in _UNDER_WAY:
+                if self._queue.add(Waiter(message, sender, link)).stage in _UNDER_WAY:
                     link.post(Started(message.id))
                 self._may_prepare.set()
             case Abort(id):
@@ -149,7 +149,7 @@ class Encoder(Actor):
         resolution = file.resolution or self._model.vision.resolution
         return resolution.low_detail() if file.low_detail else resolution
 
-    async def _prepare_in_turn(self) -> None:
+    async def _prepare_loop(self) -> None:
         while True:
             self._may_prepare.clear()
             if self._queue.start_preparing():
@@ -162,23 +162,23 @@ class Encoder(Actor):
         assert encoding is not None
         self._counters.update(started=1, queue_us=encoding.watch.lap_us())
         self._report_work()
-        # The store's word holds only for those who asked before it was spoken to. Whoever joins
-        # later stays in the queue, and as a rule finds the embeddings there.
-        orders = list(encoding.orders)
-        for order in orders:
-            order.link.post(Started(order.embed.id))
+        # The store's answer is valid only for requests that were waiting before the call. A request
+        # that joins later stays in the queue, and usually finds the embeddings in the store.
+        waiters = list(encoding.waiters)
+        for waiter in waiters:
+            waiter.link.post(Started(waiter.embed.id))
         try:
             if await self._stores[encoding.embed.store].has(encoding.embed.digest):
-                self._answer(encoding, orders, None)
+                self._answer(encoding, waiters, None)
             else:
                 pixels = await self._pixels(encoding)
         except Abandoned:
             pass
         except (BadImage, StoreError) as error:
-            self._answer(encoding, orders, error)
+            self._answer(encoding, waiters, error)
         except Exception as error:
             log.exception("an image could not be prepared")
-            self._answer(encoding, orders, error)
+            self._answer(encoding, waiters, error)
         self._queue.finish_preparing(pixels)
         self._counters["steps"] += pixels is None
         self._report_work()
@@ -187,14 +187,14 @@ class Encoder(Actor):
     async def _pixels(self, encoding: _Encoding) -> Views:
         file, run = encoding.embed.image, partial(self._preparer.run, subject=_subject([encoding]))
         width, height = await run(partial(image_size, file.data))
-        if not encoding.orders:
+        if not encoding.waiters:
             raise Abandoned
         timeouts = 1 + width * height / _PIXELS_PER_STALL_TIMEOUT
         decoding = Phase("image decoding", timeouts * self.context.timeouts.stall_timeout_s)
         image = await run(partial(decode_image, file.data), decoding)
         return await run(partial(self._runner.pixels, image, self._resolution(file)))
 
-    async def _run_in_turn(self) -> None:
+    async def _tower_loop(self) -> None:
         while True:
             self._may_run.clear()
             if not (batch := self._queue.start_batch()):
@@ -232,8 +232,9 @@ class Encoder(Actor):
             return
         for (
             encoding
-        ) in batch:  # Out here, the error's traceback no longer holds the batch's memory.
-            if encoding.orders:
+            # Outside the handler, the error's traceback no longer holds the batch's memory.
+        ) in batch:
+            if encoding.waiters:
                 await self._encode([encoding])
 
     def _embed(self, images: list[Views]) -> list[memoryview | Exception]:
@@ -244,32 +245,32 @@ class Encoder(Actor):
             return MemoryError("out of memory (injected)")
         if self.context.faults.take("nan"):
             rows = memoryview(bytearray(b"\xff") * rows.nbytes)
-        # In the cache, they would spoil every later request for this image.
+        # Cached NaN embeddings would spoil every later request for this image.
         if not self._runner.is_finite(rows):
             return FloatingPointError("the embeddings were NaN")
         return rows
 
     async def _put(self, encoding: _Encoding, rows: memoryview) -> None:
         self._streak.succeeded()
-        if not (orders := list(encoding.orders)):
+        if not (waiters := list(encoding.waiters)):
             return
         self._counters["images_encoded"] += 1
         try:
             await self._stores[encoding.embed.store].put(encoding.embed.digest, rows)
         except StoreError as error:
-            self._answer(encoding, orders, error)
+            self._answer(encoding, waiters, error)
         else:
-            self._answer(encoding, orders, None)
+            self._answer(encoding, waiters, None)
 
     def _fail(self, encoding: _Encoding, error: Exception) -> None:
         log.error("an image could not be encoded", exc_info=error)
-        self._answer(encoding, encoding.orders, error)
+        self._answer(encoding, encoding.waiters, error)
         self._needs_test |= self._streak.failed()
 
-    def _answer(self, encoding: _Encoding, orders: list[Order], error: Exception | None) -> None:
-        for order in [order for order in orders if order in encoding.orders]:
-            self._queue.remove(order)
-            order.link.post(self._reply(order.embed, error))
+    def _answer(self, encoding: _Encoding, waiters: list[Waiter], error: Exception | None) -> None:
+        for waiter in [waiter for waiter in waiters if waiter in encoding.waiters]:
+            self._queue.remove(waiter)
+            waiter.link.post(self._reply(waiter.embed, error))
 
     def _report_work(self) -> None:
         """Called whenever a stage takes up work or ends it."""
@@ -277,7 +278,7 @@ class Encoder(Actor):
         under_way = [*self._queue.running, *preparing]
         self._counters["busy_us"] += self._busy_watch.lap_us() * self._was_busy
         self._was_busy = bool(under_way)
-        embeds = (order.embed for encoding in under_way for order in encoding.orders)
+        embeds = (waiter.embed for encoding in under_way for waiter in encoding.waiters)
         batch = [Work(each.id, each.rows, 0, each.rows, (each.grid,)) for each in embeds]
         self.context.tell_supervisor(Working(batch))
 
@@ -289,12 +290,12 @@ class Encoder(Actor):
     def _tick(self, where: str) -> None:
         self._worker.tick(where)
         running = self._queue.running
-        if running and not any(each.orders for each in running):
+        if running and not any(each.waiters for each in running):
             raise Abandoned
 
     def _image_tick(self, where: str) -> None:
         self._preparer.tick(where)
-        if (preparing := self._queue.preparing) is not None and not preparing.orders:
+        if (preparing := self._queue.preparing) is not None and not preparing.waiters:
             raise Abandoned
 
     def _reply(self, embed: Embed, error: Exception | None) -> Reply:
@@ -311,31 +312,32 @@ class Encoder(Actor):
     def _is_busy(self) -> bool:
         return self._worker.busy or self._preparer.busy
 
-    def _orders(self) -> list[Order]:
-        return [order for encoding in self._queue.at(*Stage) for order in encoding.orders]
+    def _waiters(self) -> list[Waiter]:
+        return [waiter for encoding in self._queue.at(*Stage) for waiter in encoding.waiters]
 
     def _work(self) -> list[Measure | Embed]:
-        return [*(each.measure for each in self._measuring), *(o.embed for o in self._orders())]
+        return [*(each.measure for each in self._measuring), *(w.embed for w in self._waiters())]
 
     def _drop(self, is_gone: Callable[[str, Identity], bool]) -> None:
         for measuring in [each for each in self._measuring if is_gone(each.measure.id, each.owner)]:
             measuring.task.cancel()
             self._measuring.remove(measuring)
-        for order in self._orders():
-            if is_gone(order.embed.id, order.owner):
-                self._queue.remove(order)
+        for waiter in self._waiters():
+            if is_gone(waiter.embed.id, waiter.owner):
+                self._queue.remove(waiter)
         self._may_prepare.set()
 
     def _statuses(self) -> list[RequestStatus]:
         at_work = {each.measure.id for each in self._measuring}
         if self._is_busy:
-            # A suspect that is next waits for what is under way, even if that came later.
+            # A quarantined suspect that is next waits for the running work, even for later
+            # arrivals.
             first = self._queue.next_to_prepare()
             encodings = [
                 *self._queue.at(*_UNDER_WAY),
                 *([first] if first and first.is_alone else []),
             ]
-            at_work.update(order.embed.id for each in encodings for order in each.orders)
+            at_work.update(waiter.embed.id for each in encodings for waiter in each.waiters)
         left = Counter(work.id for work in self._work())
         arrivals = {work.id: work.arrival for work in self._work()}
         return [
@@ -346,5 +348,5 @@ class Encoder(Actor):
 
 def _subject(encodings: list[_Encoding]) -> str:
     """The request to blame for a death during this work, if there is just one."""
-    ids = {encoding.orders[0].embed.id for encoding in encodings if encoding.orders}
+    ids = {encoding.waiters[0].embed.id for encoding in encodings if encoding.waiters}
     return ids.pop() if len(ids) == 1 else ""

@@ -30,7 +30,7 @@ _TO_SRGB = {
 
 
 def conversions(image: Image.Image, data: bytes, strips: Iterable[Image.Image]) -> list[Conversion]:
-    """The steps that take any part of a loaded image to sRGB. None are needed for most."""
+    """The steps that convert any part of a loaded image to sRGB. Most images need none."""
     steps: list[Conversion] = []
     if image.mode == "F" or image.mode.startswith("I"):
         steps.append(_to_eight_bits(image, strips))
@@ -79,7 +79,7 @@ def _on_white(part: Image.Image) -> Image.Image:
 
 
 def _by_profile(image: Image.Image) -> Conversion | None:
-    """None for sRGB, and for a profile that cannot describe these pixels, as in any viewer."""
+    """The conversion by the ICC profile. None for sRGB, or for a profile that does not apply."""
     try:
         profile = ImageCms.ImageCmsProfile(io.BytesIO(image.info["icc_profile"]))
         mode = {"GRAY": "L", "RGB ": "RGB", "CMYK": "CMYK"}.get(profile.profile.xcolor_space)
@@ -97,7 +97,7 @@ def _by_profile(image: Image.Image) -> Conversion | None:
 
 
 def _changes_nothing(convert: Conversion) -> bool:
-    """Most profiles are some spelling of sRGB, and their images are to keep their exact pixels."""
+    """Whether a profile is equivalent to sRGB, as most are. Such images keep their pixels."""
     steps = np.arange(0, 256, 17, dtype=np.uint8)
     colours = np.stack(np.meshgrid(steps, steps, steps), axis=-1).reshape(1, -1, 3)
     converted = np.asarray(convert(Image.fromarray(colours)), np.int16)
@@ -125,7 +125,7 @@ def _by_codes(image: Image.Image, data: bytes) -> Conversion | None:
 def _codes(image: Image.Image, data: bytes) -> tuple[int, int]:
     if stated := image.info.get("nclx_profile"):
         return stated["color_primaries"], stated["transfer_characteristics"]
-    if image.format in _CODES:  # Pillow does not pass these on.
+    if image.format in _CODES:  # Pillow does not expose these codes
         header_end = data.find(_PIXELS_BEGIN[image.format])
         if found := _CODES[image.format].search(data, 0, header_end):
             return ord(found[1]), ord(found[2])

@@ -1,4 +1,4 @@
-"""An image file as people save it becomes the upright sRGB picture that a viewer would show."""
+"""Decodes an image file to the upright sRGB picture that a viewer would show."""
 
 import io
 import re
@@ -31,7 +31,7 @@ _UPRIGHT = {
     8: Image.Transpose.ROTATE_90,
 }
 _SIDEWAYS = (5, 6, 7, 8)
-# Of the turns that reverse the order of the stored rows.
+# The EXIF orientations that reverse the order of the stored rows.
 _LAST_ROW_FIRST = (3, 4, 6, 7)
 _STRIP_PIXELS = 2**19
 _PNG_BIT_DEPTH_OFFSET = 24
@@ -58,13 +58,14 @@ def decode_image(data: bytes) -> Image.Image:
         image = _open(data)
         size, orientation = _upright_size(image), _orientation(image)
         if isinstance(image, TiffImageFile):
-            orientation = 1  # Pillow turns a TIFF as it loads it.
+            orientation = 1  # Pillow rotates a TIFF as it loads it
         if image.format == "PNG":
             _open(data).verify()  # Loading does not check the pixels' checksums.
             _rescale_colour_key(image, bits=data[_PNG_BIT_DEPTH_OFFSET])
         image.load()
         steps = conversions(image, data, (strip for _, strip in _strips(image)))
-        # These two keep their codec's buffers for as long as the image lives, and a copy does not.
+        # WebP and AVIF images keep their codec's buffers for as long as they live, and a copy does
+        # not.
         if steps or orientation in _UPRIGHT or image.format in ("WEBP", "AVIF"):
             image = _redrawn(image, steps, orientation)
         if image.size != size:
@@ -104,7 +105,7 @@ def _open(data: bytes) -> Image.Image:
 
 
 def _bytes_per_pixel(image: Image.Image, data: bytes) -> float:
-    """At the peak of decoding, as measured: the codec's buffers, and Pillow's 4 bytes a pixel."""
+    """The measured peak while decoding: the codec's buffers, and Pillow's 4 bytes a pixel."""
     match image.format:
         case "WEBP":
             return 16.5
@@ -128,7 +129,7 @@ def _strips(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
 
 
 def _redrawn(image: Image.Image, steps: list[Conversion], orientation: int) -> Image.Image:
-    """Converts and turns strip by strip, so that all steps together cost one copy."""
+    """Converts and rotates strip by strip, so that all steps together cost one copy."""
     is_sideways = orientation in _SIDEWAYS
     result = Image.new("RGB", (image.height, image.width) if is_sideways else image.size, None)
     for top, strip in _strips(image):
@@ -143,7 +144,7 @@ def _redrawn(image: Image.Image, steps: list[Conversion], orientation: int) -> I
 
 def _orientation(image: Image.Image) -> int:
     try:
-        # The base class's method, since a PNG's own would decode the pixels to look behind them.
+        # Use the base class's method, since PNG's own decodes the pixels to find EXIF after them.
         orientation = Image.Image.getexif(image).get(_Tag.Orientation)
     except (SyntaxError, ValueError, struct.error):
         return 1  # Viewers, too, show a sound picture with damaged EXIF as it is stored.
@@ -152,7 +153,7 @@ def _orientation(image: Image.Image) -> int:
 
 def _upright_size(image: Image.Image) -> tuple[int, int]:
     width, height = image.size
-    if isinstance(image, TiffImageFile):  # Its size allows for some ways to turn it, not for all.
+    if isinstance(image, TiffImageFile):  # a TIFF's size reflects only some orientations
         width, height = image.tag_v2[_Tag.ImageWidth], image.tag_v2[_Tag.ImageLength]
     return (height, width) if _orientation(image) in _SIDEWAYS else (width, height)
 

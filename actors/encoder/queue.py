@@ -28,8 +28,8 @@ class Stage(Enum):
 
 
 @dataclass(eq=False)
-class Order:
-    """One Embed, until it is answered."""
+class Waiter:
+    """An Embed message that has not been answered yet."""
 
     embed: Embed
     owner: Identity
@@ -38,41 +38,41 @@ class Order:
 
 @dataclass(eq=False)
 class Encoding(Generic[Pixels]):
-    """One image, and all who wait for it. Those who ask while it is under way join it."""
+    """One image, and the requests that wait for it. More can join while it is under way."""
 
     embed: Embed
-    orders: list[Order] = field(default_factory=list)
+    waiters: list[Waiter] = field(default_factory=list)
     stage: Stage = Stage.QUEUED
     pixels: Pixels | None = None
     watch: Stopwatch = field(default_factory=Stopwatch)
 
     @property
     def arrival(self) -> int:
-        return min(order.embed.arrival for order in self.orders)
+        return min(waiter.embed.arrival for waiter in self.waiters)
 
     @property
     def is_alone(self) -> bool:
-        return any(order.embed.alone for order in self.orders)
+        return any(waiter.embed.alone for waiter in self.waiters)
 
 
 class EncodingQueue(Generic[Pixels]):
     def __init__(self, batch_rows: int) -> None:
         self._batch_rows = batch_rows
         self._encodings: dict[tuple[Identity, str], Encoding[Pixels]] = {}
-        # These stay until their thread is done with them, even if all who asked have left.
+        # These stay until their thread is done with them, even if all their requests have ended.
         self.preparing: Encoding[Pixels] | None = None
         self.running: list[Encoding[Pixels]] = []
 
-    def add(self, order: Order) -> Encoding[Pixels]:
-        key = order.embed.store, order.embed.digest
-        encoding = self._encodings.setdefault(key, Encoding(order.embed))
-        encoding.orders.append(order)
+    def add(self, waiter: Waiter) -> Encoding[Pixels]:
+        key = waiter.embed.store, waiter.embed.digest
+        encoding = self._encodings.setdefault(key, Encoding(waiter.embed))
+        encoding.waiters.append(waiter)
         return encoding
 
-    def remove(self, order: Order) -> None:
-        key = order.embed.store, order.embed.digest
-        self._encodings[key].orders.remove(order)
-        if not self._encodings[key].orders:
+    def remove(self, waiter: Waiter) -> None:
+        key = waiter.embed.store, waiter.embed.digest
+        self._encodings[key].waiters.remove(waiter)
+        if not self._encodings[key].waiters:
             del self._encodings[key]
 
     def at(self, *stages: Stage) -> list[Encoding[Pixels]]:
@@ -91,27 +91,27 @@ class EncodingQueue(Generic[Pixels]):
         rows = sum(each.embed.rows for each in batch)
         if prepared and (rows > self._batch_rows or len(batch) > MAX_BATCH_IMAGES):
             return None
-        # A death proves a suspect of the quarantine guilty only if nothing else was under way.
+        # A crash proves a quarantined suspect guilty only if nothing else was running.
         if ahead and any(each.is_alone for each in (*ahead, encoding)):
             return None
         encoding.stage, self.preparing = Stage.PREPARING, encoding
         return encoding
 
     def finish_preparing(self, pixels: Pixels | None) -> None:
-        """Without pixels, whoever still waits for the image is queued again."""
+        """Ends the preparation. Without pixels, the image is queued again if a request waits."""
         assert self.preparing is not None
         self.preparing.stage = Stage.QUEUED if pixels is None else Stage.PREPARED
         self.preparing.pixels, self.preparing = pixels, None
 
     def start_batch(self) -> list[Encoding[Pixels]]:
-        """All that is prepared. An idle tower never waits for a batch to fill."""
+        """Takes every prepared image. An idle tower never waits for a batch to fill."""
         self.running = self.at(Stage.PREPARED)
         for encoding in self.running:
             encoding.stage = Stage.RUNNING
         return self.running
 
     def finish_batch(self) -> None:
-        """Whoever joined too late to be answered is queued again."""
+        """Ends the batch. Requests that joined too late to be answered are queued again."""
         for encoding in self.running:
             encoding.stage, encoding.pixels = Stage.QUEUED, None
         self.running = []

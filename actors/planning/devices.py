@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 MB = 1 << 20
 
 
-class Seat(NamedTuple):
+class Placement(NamedTuple):
     # The host that its replica prefers, or "" for the supervisor's.
     host: str
     card: int
@@ -33,7 +33,7 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
 
     It asks the cards, unless the conf describes them and they may be in another machine.
     """
-    descriptions = read_descriptions(Path(folder))  # first, so that a later edit cannot pass
+    descriptions = read_descriptions(Path(folder))  # read first, so that a later edit is detected
     asked = conf.model
     model = read_spec(folder, asked.dtype, asked.processor, asked.config_overrides)
     _check_environments(conf)
@@ -82,14 +82,15 @@ def dtype_on(kind: str, cards: tuple[Card, ...], asked: str, dtype: DType) -> DT
     return dtype
 
 
-def deal_cards(
-    conf: Conf, model: ModelSpec, count: int, source: str, kept: Mapping[str, Seat] = {}
-) -> dict[str, Seat]:
-    """Each worker's card, of `count` on every host, as `source` says. Raises ConfError.
+def assign_cards(
+    conf: Conf, model: ModelSpec, count: int, source: str, kept: Mapping[str, Placement] = {}
+) -> dict[str, Placement]:
+    """Assigns each worker one of its host's `count` cards, as `source` says.
 
-    Those that are `kept`, or in the conf, stay. The others take the cards with the fewest workers.
+    Workers that are `kept`, or that the conf places, stay where they are. The others take the cards
+    with the fewest workers. Raises ConfError.
     """
-    seats: dict[str, Seat] = {}
+    placements: dict[str, Placement] = {}
     unseated: list[tuple[str, tuple[str, ...]]] = []
     for role, index, names in _replicas(conf, model):
         stage = conf.stages[role]
@@ -102,16 +103,18 @@ def deal_cards(
         if index < len(stage.devices):
             if (last := max(stage.devices[index])) >= count:
                 raise ConfError(f"{role}.devices names card {last}, but {source} {count}, from 0")
-            seats |= {n: Seat(host, c) for n, c in zip(names, stage.devices[index], strict=True)}
+            placements |= {
+                n: Placement(host, c) for n, c in zip(names, stage.devices[index], strict=True)
+            }
         elif names[0] in kept:
-            seats |= {name: kept[name] for name in names}
+            placements |= {name: kept[name] for name in names}
         else:
             unseated.append((host, names))
     for host, names in unseated:
-        taken = Counter(seats.values())
-        emptiest = sorted((Seat(host, card) for card in range(count)), key=taken.__getitem__)
-        seats |= dict(zip(names, emptiest, strict=False))
-    return seats
+        taken = Counter(placements.values())
+        emptiest = sorted((Placement(host, card) for card in range(count)), key=taken.__getitem__)
+        placements |= dict(zip(names, emptiest, strict=False))
+    return placements
 
 
 def replica_counts(conf: Conf, model: ModelSpec) -> dict[str, int]:
@@ -126,7 +129,7 @@ def worker_names(replica: str, size: int) -> tuple[str, ...]:
 
 
 def _replicas(conf: Conf, model: ModelSpec) -> Iterator[tuple[str, int, tuple[str, ...]]]:
-    """Each one's role, index and workers, in the order of the tree."""
+    """Each replica's role, index and workers, in the order of the tree."""
     for role, count in replica_counts(conf, model).items():
         stage = conf.stages[role]
         size = stage.tensor_parallel if isinstance(stage, EngineStageConf) else 1

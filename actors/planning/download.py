@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 _READERS = 8
 _REPORT_INTERVAL_S = 5.0
-# Requests wait for the news of a crash, so a slow disk must not hold it up.
+# Requests wait to be told of a crash, so a slow disk must not delay its explanation.
 _EXPLAIN_S = 0.25
 
 
@@ -51,7 +51,7 @@ class _Facts(msgspec.Struct):
 
 
 class ModelProvision:
-    """The supervisor's side. `provide` is the agent's."""
+    """The supervisor's side of providing the model. `provide` is the agent's side."""
 
     def __init__(self, conf: Conf, model: ModelSpec) -> None:
         self._conf = conf
@@ -62,7 +62,7 @@ class ModelProvision:
             digests = identity.digests(model) if modelscope.is_chosen() else {}
             wanted = _Wanted(conf.model.name, model.revision, digests, timeout_s)
         else:
-            # Each host follows its own links, so the path goes as the conf has it.
+            # Each host resolves its own symlinks, so send the path as the conf has it.
             name = str(path.absolute()) if path.is_dir() else model.folder
             wanted = _Wanted(name, None, identity.digests(model), timeout_s)
         self.welcome = Welcome(f"{__name__}:{provide.__name__}", msgspec.msgpack.encode(wanted))
@@ -131,7 +131,7 @@ async def pin_weights(model: ModelSpec, clock: AwakeClock, allowance_s: float) -
 
 
 async def explain_crash(model: ModelSpec, cause: str) -> str:
-    """A process gets SIGBUS, and no word of why, when a file that it has mapped is cut short."""
+    """Explains a SIGBUS, which a process gets when a file that it has mapped is truncated."""
     if "SIGBUS" not in cause:
         return cause
     looking = in_background("stat", partial(identity.touched_weights, model))
@@ -166,7 +166,7 @@ async def _read_all(folder: Path, clock: AwakeClock, allowance_s: float) -> dict
             found[name] = await _while_moving(partial(scan, name), clock, allowance_s, stalled)
 
     async def report() -> None:
-        """By the clock, since on a slow disk the first file of several takes minutes."""
+        """Logs progress on a timer, since on a slow disk a single file takes minutes."""
         while True:
             await asyncio.sleep(_REPORT_INTERVAL_S)
             log.info(

@@ -17,12 +17,12 @@ from npu.distributed.shard import workable_sizes
 log = logging.getLogger(__name__)
 
 _Change = Mapping[str, float]
-# The smallest still takes a body of 28 MB.
+# The smallest of these budgets still accepts a body of 28 MB.
 _SMALLER_API_BUDGETS_MB = (384.0, 256.0, 128.0)
 
 
 def with_api_budget_that_fits(conf: Conf, model: ModelSpec) -> Conf:
-    """The default api.max_memory_mb is for floods, and must not keep a small host from serving."""
+    """Lowers the default api.max_memory_mb if it would keep a small host from serving."""
     if conf.api.max_memory_mb != ApiConf().max_memory_mb or conf.memory.cards_mb:
         return conf
     if Sizes.of(conf, model).fits:

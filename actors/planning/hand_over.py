@@ -8,13 +8,13 @@ from npu.config.spec import ModelSpec
 
 # What one rank copies at once. A chunk's messages cost little beside a copy of this size.
 _RANK_CHUNK_BYTES = 16 * MB
-# With the default room, every rank can have this many chunks in the store.
+# At the default capacity, every rank can have this many chunks in the store.
 _CHUNKS_IN_STORE = 8
 _LARGEST_STAGING_BYTES = 1024 * MB
 
 
 class HandOver(NamedTuple):
-    # The store's room for KV.
+    # The store's capacity for KV.
     kv_bytes: int
     chunk_tokens: int
     # The size of each rank's staging memory. 0 in a tree without prefill.
@@ -25,18 +25,18 @@ class HandOver(NamedTuple):
         """`kv_bytes` is the conf's, if it sets one."""
         has_prefill, token_bytes = conf.prefill.replicas > 0, model.kv_bytes_per_token
         sizes = (conf.prefill.tensor_parallel, conf.decode.tensor_parallel)
-        # The side with more ranks cuts the heads into the pieces that cross.
+        # The side with more ranks decides into how many slices the heads are cut.
         pieces = min(max(sizes), model.text.kv_heads) if has_prefill else 1
         kv_bytes = kv_bytes or _CHUNKS_IN_STORE * pieces * _RANK_CHUNK_BYTES
         # Several chunks fit at once, so that one is written while another is read.
         chunk_tokens = max(1, min(kv_bytes // 4, pieces * _RANK_CHUNK_BYTES) // token_bytes)
         if not has_prefill:
             return cls(kv_bytes, chunk_tokens, 0)
-        # One of prefill's steps crosses in one job, while the step before it is still on its way.
+        # Staging holds two prefill steps: one is sent in one job while the previous is in transit.
         tokens = 2 * conf.engine_for("prefill").batch_tokens_on(model.device)
         tokens = min(tokens, _LARGEST_STAGING_BYTES * min(*sizes, pieces) // token_bytes)
         return cls(kv_bytes, chunk_tokens, max(2, -(-tokens // chunk_tokens)))
 
     def staging_bytes(self, model: ModelSpec, heads: range) -> int:
-        """Of a rank that holds these KV heads."""
+        """The staging memory of a rank that holds these KV heads."""
         return self.staging_chunks * self.chunk_tokens * len(heads) * model.kv_head_bytes()

@@ -4,9 +4,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-from actors.planning.devices import MB, Seat, deal_cards, worker_names
+from actors.planning.devices import MB, Placement, assign_cards, worker_names
 from actors.planning.hand_over import HandOver
-from actors.planning.needs import Device, Need, deal_blocks
+from actors.planning.needs import Device, Need, assign_blocks
 from conf.loader import ConfError
 from conf.schema import Conf
 from npu.backends.cpu.builds import is_built, supported_instruction_sets
@@ -16,9 +16,9 @@ from npu.distributed.shard import Shard
 from npu.multimodal.limits import DECODE_BYTES
 from npu.platform.memory import host_memory_bytes
 
-# Of the host's memory, for all KV caches together, unless memory.fraction says how much is ours.
+# The share of the host's memory for all KV caches together, unless memory.fraction is set.
 _KV_SHARE = 0.25
-_DEFAULT_ROOM_BYTES = 128 * MB
+_DEFAULT_STORE_BYTES = 128 * MB
 
 # Head-room on the host: for the supervisor, the API, the transfer actor and the fork servers, for
 # each worker's own interpreter, and for the largest image while it is decoded.
@@ -31,7 +31,7 @@ _CARD_ACTOR_BYTES = 2048 * MB
 @dataclass(frozen=True)
 class Sizes:
     max_len: int
-    # For each engine of a role that the tree has. Each of its ranks has that many.
+    # By role: the number of KV blocks in each of its engines, and so in each of their ranks.
     kv_blocks: dict[str, int]
     # The store's two budgets.
     embedding_bytes: int
@@ -41,11 +41,16 @@ class Sizes:
     # The cards, if the plan is for cards, and last the host.
     devices: tuple[Device, ...]
     # Each worker's card, by its name. Empty on the CPU.
-    seats: Mapping[str, Seat]
+    placements: Mapping[str, Placement]
 
     @classmethod
     def of(
-        cls, conf: Conf, model: ModelSpec, *, on_cards: bool = False, kept: Mapping[str, Seat] = {}
+        cls,
+        conf: Conf,
+        model: ModelSpec,
+        *,
+        on_cards: bool = False,
+        kept: Mapping[str, Placement] = {},
     ) -> Self:
         """Raises ConfError for sizes with which nothing could be served, in any memory.
 
@@ -64,13 +69,13 @@ class Sizes:
         tensor_bytes = embedding_bytes + hand_over.kv_bytes + _staging_bytes(conf, model, hand_over)
         rest_bytes = _SERVER_BYTES + int(conf.api.max_memory_mb * MB) + tensor_bytes
         rest = Need("supervisor, API and store", "", head_room=rest_bytes)
-        seats: dict[str, Seat] = {}
+        placements: dict[str, Placement] = {}
         if model.card_bytes or on_cards:
             stated = tuple(int(size_mb * MB) for size_mb in conf.memory.cards_mb)
             memories = model.card_bytes or stated
             source = "memory.cards_mb lists" if memories == stated else "the visible cards are"
-            seats = deal_cards(conf, model, len(memories), source, kept)
-            devices = _cards(conf, model, rest, memories, seats)
+            placements = assign_cards(conf, model, len(memories), source, kept)
+            devices = _cards(conf, model, rest, memories, placements)
         else:
             devices = _host(conf, model, rest)
         return cls(
@@ -79,7 +84,7 @@ class Sizes:
             embedding_bytes,
             *hand_over,
             devices,
-            seats,
+            placements,
         )
 
     @property
@@ -110,7 +115,11 @@ def _host(conf: Conf, model: ModelSpec, rest: Need) -> tuple[Device, ...]:
 
 
 def _cards(
-    conf: Conf, model: ModelSpec, rest: Need, memories: Sequence[int], seats: Mapping[str, Seat]
+    conf: Conf,
+    model: ModelSpec,
+    rest: Need,
+    memories: Sequence[int],
+    placements: Mapping[str, Placement],
 ) -> tuple[Device, ...]:
     workers = [need for need, _ in _workers(conf, model, widened=False)]
     needs = [replace(need, head_room=_CARD_ACTOR_BYTES) for need in workers]
@@ -118,10 +127,10 @@ def _cards(
         Device(
             f"card {card}" + (f" of {host}" if host else ""),
             memory,
-            tuple(need for need in needs if seats[need.name] == (host, card)),
+            tuple(need for need in needs if placements[need.name] == (host, card)),
             conf.memory.fraction,
         )
-        for host in sorted({seat.host for seat in seats.values()})
+        for host in sorted({placement.host for placement in placements.values()})
         for card, memory in enumerate(memories)
     )
     processes = Need("the workers", "", head_room=sum(need.head_room for need in workers))
@@ -131,7 +140,7 @@ def _cards(
 
 
 def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need, int]]:
-    """What each needs on the host, and how much of that is mapped weights."""
+    """What each worker needs on the host, and how much of that is mapped weights."""
     for index in range(conf.encoder.replicas if model.vision else 0):
         total, mapped = footprint.vision_weights(model, widened)
         # The encoders' queues hold a copy of each image file that the API holds.
@@ -177,7 +186,7 @@ def _kv_blocks(
         most[role] = engine.max_sequences * one_request
         if modest:
             most[role] = min(most[role], max(int(share // block_bytes), one_request))
-    dealt = deal_blocks(devices, fixed, most)
+    dealt = assign_blocks(devices, fixed, most)
     return {role: fixed.get(role) or max(dealt[role], one_request) for role in engine_sizes(conf)}
 
 
@@ -185,7 +194,7 @@ def _store_bytes(conf: Conf, model: ModelSpec, max_len: int) -> tuple[int, int |
     parts = 1 if model.vision is None else 2
     if (capacity_mb := conf.transfer.capacity_mb) is None:
         full_of_images = max_len * model.embedding_bytes_per_token
-        return (parts - 1) * max(_DEFAULT_ROOM_BYTES, 2 * full_of_images), None
+        return (parts - 1) * max(_DEFAULT_STORE_BYTES, 2 * full_of_images), None
     _check_size(
         "transfer.capacity_mb", capacity_mb, parts * model.kv_bytes_per_token, "one token's KV"
     )
@@ -194,7 +203,7 @@ def _store_bytes(conf: Conf, model: ModelSpec, max_len: int) -> tuple[int, int |
 
 
 def _staging_bytes(conf: Conf, model: ModelSpec, hand_over: HandOver) -> int:
-    """Of all the engines' ranks."""
+    """The staging memory of all the engines' ranks."""
     return sum(
         conf.stages[role].replicas * hand_over.staging_bytes(model, shard.kv_heads)
         for role in engine_sizes(conf)

@@ -12,14 +12,14 @@ DEFAULT_FRACTION = 0.9
 
 @dataclass(frozen=True)
 class Need:
-    """One actor's bytes, but for the size of its KV cache."""
+    """One actor's bytes, apart from its KV cache."""
 
     name: str
     role: str
     weights: int = 0
     activations: int = 0
     head_room: int = 0
-    # Of one block of KV. Every actor of a role has the same number of blocks.
+    # The size of one KV block. Every actor of a role has the same number of blocks.
     block_bytes: int = 0
 
     def kv(self, blocks: Mapping[str, int]) -> int:
@@ -58,7 +58,7 @@ class Device:
         return sum(need.kv(blocks) for need in self.needs)
 
     def used(self, blocks: Mapping[str, int]) -> int:
-        """Of the budget."""
+        """The bytes of the budget that are in use."""
         return self.weights + self.activations + self.kv(blocks)
 
     def fits(self, blocks: Mapping[str, int]) -> bool:
@@ -70,12 +70,12 @@ class Device:
         return max(self.budget - self.used(given), 0) // cost if cost else None
 
 
-def deal_blocks(
+def assign_blocks(
     devices: Sequence[Device], fixed: Mapping[str, int], most: Mapping[str, int]
 ) -> dict[str, int]:
     """The KV blocks of each role: those in `fixed` as they are, and the others up to their `most`.
 
-    The others' caches grow alike, and each stops when a device that it is on is full.
+    The other caches grow equally, and each stops when a device that it is on is full.
     """
     blocks, growing = dict(fixed), list(most)
 

@@ -11,11 +11,11 @@ from npu.multimodal.options import OptionError
 
 
 def why_unusable(model: ModelConf) -> str | None:
-    """None if the options suit the model, as they do wherever only its path has changed.
+    """Why the processor options do not suit the model. None if they do.
 
-    Also None if they suit no other kind of model either: the start then refuses the mistake.
-    The options decide, since the model that the file names may be on a hub that this host cannot
-    reach. No two families accept the same bound on an image's size.
+    Also None if they suit no other kind of model either: the start then refuses the mistake. Only
+    the options are examined, since the model that the conf file names may be on an unreachable hub.
+    That works because no two families accept the same bound on an image's size.
     """
     # A slow import, which must wait until the command has its signal handlers.
     from npu.config.hub import locate

@@ -20,7 +20,7 @@ from supervisor.tree.reconfigure import Impossible
 from supervisor.tree.spec import GroupSpec
 
 
-class Growth:
+class Scaling:
     """The supervisor's `Blueprint`. Every engine of a role has the KV cache that the first had."""
 
     def __init__(
@@ -32,7 +32,7 @@ class Growth:
     ) -> None:
         self._own_host = own_host
         if any(own_host in stage.hosts for stage in conf.stages.values()):
-            # Under two names, the cards of that host would be dealt out twice.
+            # If that host had two names, its cards would be assigned twice.
             here = {r: replace(s, hosts=[own_host]) for r, s in conf.stages.items() if not s.hosts}
             conf = replace(conf, **here)
         self._conf, self._model, self._listener = conf, model, listener
@@ -45,19 +45,21 @@ class Growth:
 
     def tree(self, counts: Mapping[str, int]) -> GroupSpec:
         try:
-            conf, sizes = self._scaled(counts), self._seated(counts)
+            conf, sizes = self._scaled(counts), self._placed(counts)
             return build_tree(conf, self._model, self._listener, sizes, self._own_host)
         except ConfError as error:
             raise Impossible(str(error)) from None
 
     def adopt(self, counts: Mapping[str, int]) -> None:
-        self._sizes = self._seated(counts)
+        self._sizes = self._placed(counts)
 
     def has_room(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
-        *cards, host = Sizes.of(self._scaled(counts), self._model, kept=self._sizes.seats).devices
+        *cards, host = Sizes.of(
+            self._scaled(counts), self._model, kept=self._sizes.placements
+        ).devices
         if cards:  # a successor goes onto its predecessor's cards
             return all(_with_twins(card, doubled).fits(self._sizes.kv_blocks) for card in cards)
-        # On the host it is one more replica, which maps the same weights as the others.
+        # On the host, a successor is one more replica, which maps the same weights as the others.
         twins = Counter(name.rpartition("-")[0] for name in doubled)
         more = {role: count + twins[role] for role, count in counts.items()}
         [host] = Sizes.of(self._scaled(more, checked=False), self._model).devices
@@ -65,9 +67,11 @@ class Growth:
         needs = *host.needs, Need("a second store", "", head_room=arenas)
         return dataclasses.replace(host, needs=needs).fits(self._sizes.kv_blocks)
 
-    def _seated(self, counts: Mapping[str, int]) -> Sizes:
-        seats = Sizes.of(self._scaled(counts), self._model, kept=self._sizes.seats).seats
-        return dataclasses.replace(self._sizes, seats=seats)
+    def _placed(self, counts: Mapping[str, int]) -> Sizes:
+        placements = Sizes.of(
+            self._scaled(counts), self._model, kept=self._sizes.placements
+        ).placements
+        return dataclasses.replace(self._sizes, placements=placements)
 
     def _scaled(self, counts: Mapping[str, int], *, checked: bool = True) -> Conf:
         stages = {}

@@ -19,7 +19,7 @@ ANSWER = ("The tool", " has spoken.")
 SEEN = "That is a picture."
 GREETING = "Hello there."
 
-# It answers a tool's result only if that has the id of the call before it.
+# The model answers a tool's result only if that has the id of the call before it.
 _TEMPLATE = (
     "{% if tools %}<|im_start|>system\nUse <tool_call> for: {{ tools | tojson }}<|im_end|>\n"
     "{% endif %}{% set seen = namespace(call=none, cue='<|greet|>') %}"
@@ -42,7 +42,7 @@ _TEMPLATE = (
 
 
 def agent(folder: str | Path, tool: str, arguments: dict[str, object]) -> Path:
-    """It calls `tool` if it has tools, and counts without end if the user says "Count"."""
+    """Writes a model that calls `tool` if it has tools, and counts for ever if told to "Count"."""
     folder = builders.qwen2_5_vl(folder, max_position_embeddings=2**17)
     written, end = json.dumps(arguments), "<|im_end|>"
     call = [f'\n{{"name": "{tool}", "arguments": {written[:5]}', f"{written[5:]}}}\n"]

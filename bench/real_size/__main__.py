@@ -15,7 +15,7 @@ from bench.real_size import card, measures
 from bench.real_size.models import MODELS
 
 _SHORT, _LONG, _CROWD = 4096, 32000, 256
-# That decode during a hand-over. The 72B's step then takes about 60 ms.
+# The sequences that decode during a hand-over. The 72B's step then takes about 60 ms.
 _BESIDE = 64
 _HAND_OVER = "hand-over"
 

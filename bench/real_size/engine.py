@@ -87,14 +87,14 @@ class TimedRunner(LanguageRunner):
 
 
 def _use_stand_ins(args: EngineArgs) -> None:
-    """For the life of this worker's process."""
+    """Installs the stand-ins for the lifetime of this worker's process."""
     stand_ins = {
         "actors.engine_core.model_worker.LanguageRunner": partial(TimedRunner, args),
         "npu.runner.language.Checkpoint": _NoWeights,
         "npu.distributed.group.open_process_group": Collectives,
         "npu.distributed.group.Group.all_agree": lambda _, assents: assents,
         "npu.backends.opening.self_test": lambda *_: (),
-        # It goes by real time, in which the stand-in's own slowness would shrink every step.
+        # StepSize uses real time, in which the stand-in's own slowness would shrink every step.
         "actors.engine_core.step_size.StepSize.tokens": lambda *_, **__: sys.maxsize,
         "npu.runner.kv_cache.KVCache.check_round_trip": lambda _: None,
     }

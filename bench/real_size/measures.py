@@ -143,14 +143,14 @@ async def _streams(tree: Tree, count: int, tokens: int) -> AsyncIterator[aiohttp
 
 
 def _body(tokens: int, max_tokens: int) -> dict[str, object]:
-    """Its prompt shares no block with an earlier one."""
+    """A request whose prompt shares no block with an earlier one."""
     prompt = [next(_prompt_numbers), *(i % 256 for i in range(1, tokens))]
     sampling = {"temperature": 0.7, "repetition_penalty": 1.05}
     return {"prompt": prompt, "max_tokens": max_tokens, "stream": True} | sampling
 
 
 async def _complete(session: aiohttp.ClientSession, body: dict[str, object] | bytes) -> float:
-    """Returns when the first token came."""
+    """Returns the time at which the first token came."""
     data = body if isinstance(body, bytes) else json.dumps(body).encode()
     headers, first_at = {"Content-Type": "application/json"}, 0.0
     async with session.post("/v1/completions", data=data, headers=headers) as response:

@@ -62,7 +62,7 @@ MODELS = {"7B": Model(28, 3584, 18944, 28, 4, 1), "72B": Model(80, 8192, 29568, 
 
 
 def _write_tokenizer(folder: Path) -> dict[str, int]:
-    """It has the bytes alone, since the stand-in card always draws token 0."""
+    """Writes a tokenizer of bytes alone, since the stand-in card always samples token 0."""
     letters = sorted(pre_tokenizers.ByteLevel.alphabet())
     tokenizer = Tokenizer(models.BPE({letter: i for i, letter in enumerate(letters)}, []))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)

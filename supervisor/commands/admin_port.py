@@ -39,7 +39,8 @@ class AdminPort:
             raise ConfError(f"--url must begin with http:// or https://, not {flags.url!r}")
         tls = ssl.create_default_context()
         if flags.url is None and admin.tls_cert is not None:
-            # The very certificate that the server was given, whichever names it was issued for.
+            # Trust exactly the certificate that the server was given, whatever names it was issued
+            # for.
             tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
             tls.check_hostname = False
             tls.verify_flags |= ssl.VERIFY_X509_PARTIAL_CHAIN
@@ -63,7 +64,7 @@ class AdminPort:
         return answer
 
     def call(self, path: str, body: Mapping[str, object] | None = None) -> Any:
-        """A POST, if there is a body, lasts as long as its change. Raises Failure."""
+        """A GET, or with a body a POST that lasts as long as its change. Raises Failure."""
         headers = {"Authorization": f"Bearer {self._key}"} if self._key else {}
         data = None if body is None else json.dumps(body).encode()
         try:
@@ -88,7 +89,7 @@ class AdminPort:
 
 
 def url_of(port: AdminConf | ApiConf) -> str:
-    """Where a client on the server's host finds it."""
+    """The URL at which a client on the server's host reaches the port."""
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(port.host, port.host)
     return url(host, port.port, tls=port.tls_cert is not None)
 

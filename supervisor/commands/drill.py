@@ -1,9 +1,8 @@
-"""Starts the conf's tree on spare ports, makes it slow, and strikes each actor in each way.
+"""Starts the conf's tree on spare ports, makes it slow, and injects each fault into each actor.
 
 It then starts the tree again with the default restart settings, for repeated faults, frozen
-auxiliary processes and a flood. All of that happens under load.
- The exit status is 1 if a bound is missed, a request is lost in
-silence, an answer is wrong or a working actor is restarted.
+auxiliary processes and a flood. All of that happens under load. The exit status is 1 if a bound is
+missed, a request is lost in silence, an answer is wrong or a working actor is restarted.
 """
 
 import argparse
@@ -35,8 +34,8 @@ from supervisor.telemetry.logs import printable
 
 # The supervisor bounds each phase of a start. This ends the wait for a replica that has failed.
 _START_S = 4 * 3600
-# What would hide a fault, refuse the drill's own requests, or touch the real server's things.
-# None takes a key out.
+# Overrides for settings that would hide a fault, refuse the drill's requests, or touch the real
+# server's resources. None removes a key.
 _CHANGES: dict[str, dict[str, object]] = {
     "api": {
         **dict.fromkeys(("key", "tls_cert", "tls_key")),
@@ -49,7 +48,7 @@ _CHANGES: dict[str, dict[str, object]] = {
     "supervisor": {"max_restarts": 1_000_000, "on_hang": "restart", "drain_delay_s": 0.0},
     "router": {"on_failure": "fail"},
 }
-# Sustained trouble meets a second tree, whose limits on restarts and on the queue are the defaults.
+# Sustained faults run on a second tree, with the default limits on restarts and on the queue.
 _SUSTAINED_CHANGES = _CHANGES | {
     "api": _CHANGES["api"] | {"max_queue": None},
     "supervisor": _CHANGES["supervisor"]
@@ -91,7 +90,7 @@ def _drill(conf: Conf, flags: argparse.Namespace) -> list[str]:
 
 
 def _run(conf_text: str, plan: Plan) -> list[str]:
-    # Faults can be injected, so other users of this host stay out.
+    # Fault injection is on, so random keys keep other users of this host out.
     keys = {name: secrets.token_hex() for name in ("VIGIL_API_KEY", "VIGIL_ADMIN_KEY")}
     with tempfile.TemporaryDirectory(prefix="vigil-drill-") as folder:
         (file := Path(folder, "drill.toml")).write_text(conf_text, encoding="utf-8")
@@ -126,7 +125,10 @@ def _parser() -> argparse.ArgumentParser:
         help=f"some of: {', '.join(PARTS)}",
     )
     parser.add_argument(
-        "--rounds", type=_count, default=1, help="strikes for each cell, of which the worst counts"
+        "--rounds",
+        type=_count,
+        default=1,
+        help="injections for each cell, of which the worst counts",
     )
     parser.add_argument(
         "--load-s",

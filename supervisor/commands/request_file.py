@@ -15,7 +15,7 @@ class BadFile(Exception):
 
 
 def read_requests(file: Path) -> list[tuple[str, Body]]:
-    """Each request, after the words for its place in the file.
+    """Each request, with a description of its place in the file.
 
     The file is one JSON value after another. Each is a body, an OpenAI batch entry, or a list.
     """

@@ -12,7 +12,7 @@ from pathlib import Path
 from aiohttp import web
 
 from actors.planning.download import ModelProvision, download, explain_crash, pin_weights
-from actors.planning.scaling import Growth
+from actors.planning.scaling import Scaling
 from actors.series import SERIES
 from actors.topology import API, QUESTIONS, WEIGHTS
 from conf.hosts import is_loopback
@@ -54,18 +54,18 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
     placement = RayClient(conf.cluster.ray_address) if conf.cluster.ray_address else None
     listed = [host for stage in conf.stages.values() for host in stage.hosts]
     own_host = await placement.connect(listed) if placement else None
-    growth = Growth(conf, model, api, own_host)
+    scaling = Scaling(conf, model, api, own_host)
     folder = Path(model.folder)
     raise_file_limit()
     api_tls = tls_context("api", conf.api.tls_cert, conf.api.tls_key)
     admin_tls = tls_context("admin", conf.admin.tls_cert, conf.admin.tls_key)
     incidents = _incidents(conf)
     clock, settings, name = AwakeClock(), conf.supervisor, conf.model.served_names[0]
-    root = growth.tree(growth.counts)
+    root = scaling.tree(scaling.counts)
     if placement is None:
         host: HostAgent = LocalHost(clock)
     else:
-        if not hub.missing_weights(folder):  # a host that joins is compared with them
+        if not hub.missing_weights(folder):  # a host that joins is compared with these weights
             await pin_weights(model, clock, settings.load_timeout_s)
         provision = ModelProvision(conf, model)
         host = placement.hosts(clock, actors(root), provision, settings.heartbeat_timeout_s)
@@ -79,8 +79,8 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
         incidents=incidents,
         explain_crash=partial(explain_crash, model),
     )
-    changes = Changes(supervisor, growth, settings.drain_s)
-    # Beyond loopback it has names that we cannot know, and always a key.
+    changes = Changes(supervisor, scaling, settings.drain_s)
+    # Beyond loopback the admin port has names that we cannot know, but it always has a key.
     guard = AdminAuth(
         conf.admin.key, is_loopback if is_loopback(conf.admin.host) else lambda _: True
     )
@@ -145,7 +145,7 @@ async def serve(conf: Conf, model: ModelSpec, api: socket.socket, admin: socket.
 
 
 class _Cards(Devices):
-    """The driver's tools and logs speak only of the host that they are on."""
+    """Diagnoses this host's cards. The driver's tools and logs know nothing of other hosts."""
 
     def __init__(self, own_host: str) -> None:
         self._own_host = own_host

@@ -62,7 +62,7 @@ def _sampling(defaults: Defaults) -> str:
 
 
 async def show_progress(supervisor: Supervisor) -> None:
-    """Until every actor is ready."""
+    """Logs the start's progress until every actor is ready."""
     while True:
         try:
             await asyncio.wait_for(supervisor.all_ready.wait(), _PROGRESS_S)

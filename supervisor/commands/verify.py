@@ -23,7 +23,7 @@ T = TypeVar("T")
 _DEFAULT_TOKENS = 64
 _CONTEXT_CHARS = 30
 _THINK_TAG = re.compile(r"\n*</?think>\n*")
-# What would make an answer random, or another shape.
+# The fields that would make an answer random, or change its shape.
 _DROPPED = ("stream_options", "best_of", "top_k", "top_p", "min_p", "logprobs", "top_logprobs")
 
 

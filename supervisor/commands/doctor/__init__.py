@@ -38,7 +38,7 @@ from supervisor.commands.flags.vllm import parse_flags
 # Of the 8 minutes, the rest is for stopping the server and deleting the checkpoint.
 _FULL_S = 450
 _PACKAGES = ("torch", "torch_npu", "triton", "transformers", "numpy")
-# Named one by one, since a report is made to be published.
+# Only these variables are listed, since a report is meant to be published.
 _VARIABLES = ("ASCEND_HOME_PATH", "TASK_QUEUE_ENABLE", *(kind.visible for kind in KINDS.values()))
 
 
@@ -130,7 +130,7 @@ def _examine(
 def _self_tests(
     report: Report, conf: Conf, model: ModelSpec | None, kind: str, found: Survey, dtype: DType
 ) -> None:
-    """Each card in a process of its own, so that one that hangs or crashes is reported too."""
+    """Tests each card in its own process, so that a card that hangs or crashes is reported too."""
     given = [msgspec.json.encode(model).decode()] if model else []
     timeout_s = min(conf.supervisor.compile_timeout_s, report.limit_s / 4)
 

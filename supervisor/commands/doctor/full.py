@@ -109,7 +109,7 @@ class FullCheck:
     def _server(self, folder: Path) -> Server:
         memory = sum(card.memory_bytes for card in self.cards)
         has_room = self.shrink > 1 or memory >= _ROOM_FOR_PREFILL
-        # Faults can be injected, so other users of this host stay out.
+        # Fault injection is on, so random keys keep other users of this host out.
         keys = {name: secrets.token_hex() for name in ("VIGIL_API_KEY", "VIGIL_ADMIN_KEY")}
         return Server(
             f"prefill.replicas={int(has_room)}",

@@ -26,7 +26,7 @@ class Report:
         return time.monotonic() - self._started
 
     def time_left(self, most_s: float) -> float:
-        """For one wait. Raises Failure if there is none."""
+        """The time-out for one wait. Raises Failure if no time is left."""
         if (left := self.limit_s - self.elapsed_s) <= 0:
             raise Failure(f"the time limit of {self.limit_s:g} s is spent")
         return min(left, most_s)
@@ -44,7 +44,7 @@ class Report:
 
     @contextmanager
     def section(self, title: str) -> Iterator[None]:
-        """A failure in it is reported, and ends this section alone."""
+        """A failure in the block is reported, and ends only this section."""
         self.say("", f"{title} (at {self.elapsed_s:.0f} s)")
         try:
             yield

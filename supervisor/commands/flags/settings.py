@@ -58,7 +58,7 @@ def log_ignored(flags: argparse.Namespace) -> None:
 
 
 def warn_if_unguarded(conf: Conf) -> None:
-    """It is no refusal, since a gateway in front may check the keys."""
+    """Warns about an open port. It does not refuse, since a gateway may check the keys."""
     if not conf.api.keys and not is_loopback(conf.api.host):
         log.warning(
             "api.host is %s and the API has no key, so anyone who reaches port %d can use it; "

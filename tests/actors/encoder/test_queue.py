@@ -1,4 +1,4 @@
-from actors.encoder.queue import MAX_BATCH_IMAGES, EncodingQueue, Order, Stage
+from actors.encoder.queue import MAX_BATCH_IMAGES, EncodingQueue, Stage, Waiter
 from actors.messages import Embed, ImageFile
 from supervisor.ipc.messages import Identity
 
@@ -6,14 +6,14 @@ WHO = Identity("any", 0)
 BATCH_ROWS = 100
 
 
-def order(name, arrival=0, rows=10, alone=False):
+def waiter(name, arrival=0, rows=10, alone=False):
     embed = Embed(name, arrival, WHO, 0, name, ImageFile(b""), rows, (1, 1, rows), alone)
-    return Order(embed, WHO, link=None)
+    return Waiter(embed, WHO, link=None)
 
 
-def queue_of(*orders):
+def queue_of(*waiters):
     queue = EncodingQueue(BATCH_ROWS)
-    for each in orders:
+    for each in waiters:
         queue.add(each)
     return queue
 
@@ -34,13 +34,13 @@ def batches(queue):
         found.append("".join(each.embed.id for each in batch))
         prepare_all(queue)
         for encoding in batch:
-            queue.remove(*encoding.orders)
+            queue.remove(*encoding.waiters)
         queue.finish_batch()
     return found
 
 
 def test_one_large_image_is_prepared_while_the_tower_runs_and_no_more():
-    queue = queue_of(*(order(name, rows=5000) for name in "abc"))
+    queue = queue_of(*(waiter(name, rows=5000) for name in "abc"))
     assert prepare_all(queue) == "a"
     queue.start_batch()
     assert prepare_all(queue) == "b"
@@ -48,8 +48,8 @@ def test_one_large_image_is_prepared_while_the_tower_runs_and_no_more():
 
 def test_small_images_share_a_batch_in_order_of_arrival_and_none_overtakes_a_large_one():
     sizes = {"a": 60, "b": 40, "c": 1, "d": 500, "e": 1, "f": 1}
-    orders = [order(name, arrival, rows) for arrival, (name, rows) in enumerate(sizes.items())]
-    assert list(map(sorted, batches(queue_of(*reversed(orders))))) == [
+    waiters = [waiter(name, arrival, rows) for arrival, (name, rows) in enumerate(sizes.items())]
+    assert list(map(sorted, batches(queue_of(*reversed(waiters))))) == [
         ["a", "b"],
         ["c"],
         ["d"],
@@ -58,12 +58,12 @@ def test_small_images_share_a_batch_in_order_of_arrival_and_none_overtakes_a_lar
 
 
 def test_a_batch_of_tiny_images_is_bounded_by_their_number():
-    queue = queue_of(*(order(chr(65 + index), rows=1) for index in range(MAX_BATCH_IMAGES + 2)))
+    queue = queue_of(*(waiter(chr(65 + index), rows=1) for index in range(MAX_BATCH_IMAGES + 2)))
     assert list(map(len, batches(queue))) == [MAX_BATCH_IMAGES, 2]
 
 
 def test_an_idle_tower_takes_the_first_image_at_once():
-    queue = queue_of(order("a"), order("b"))
+    queue = queue_of(waiter("a"), waiter("b"))
     queue.start_preparing()
     queue.finish_preparing("pixels")
     queue.start_preparing()
@@ -71,11 +71,11 @@ def test_an_idle_tower_takes_the_first_image_at_once():
 
 
 def test_a_suspect_shares_the_encoder_with_nothing():
-    queue = queue_of(order("a", 0), suspect := order("b", 1, alone=True), order("c", 2))
+    queue = queue_of(waiter("a", 0), suspect := waiter("b", 1, alone=True), waiter("c", 2))
     assert prepare_all(queue) == "a"
     [first] = queue.start_batch()
     assert prepare_all(queue) == ""
-    queue.remove(*first.orders)
+    queue.remove(*first.waiters)
     queue.finish_batch()
     assert prepare_all(queue) == "b"
     queue.start_batch()
@@ -86,17 +86,17 @@ def test_a_suspect_shares_the_encoder_with_nothing():
 
 
 def test_an_image_whose_request_left_gives_up_its_place():
-    queue = queue_of(gone := order("a", 0, rows=5000), order("b", 1, rows=5000))
+    queue = queue_of(gone := waiter("a", 0, rows=5000), waiter("b", 1, rows=5000))
     assert prepare_all(queue) == "a"
     queue.remove(gone)
     assert batches(queue) == ["b"]
 
 
 def test_whoever_joins_too_late_for_an_answer_is_queued_again():
-    queue = queue_of(first := order("a"))
+    queue = queue_of(first := waiter("a"))
     prepare_all(queue)
     [running] = queue.start_batch()
-    assert queue.add(order("a", 1)) is running
+    assert queue.add(waiter("a", 1)) is running
     queue.remove(first)
     queue.finish_batch()
     assert running.pixels is None

@@ -3,7 +3,7 @@ import pytest
 from actors.planning import devices as placement
 from actors.planning.devices import model_for
 from actors.planning.fit import require_fit
-from actors.planning.scaling import Growth
+from actors.planning.scaling import Scaling
 from actors.topology import build_tree
 from conf.loader import ConfError, load
 from npu.platform.survey import Card, Survey
@@ -39,7 +39,7 @@ def test_cards_are_dealt_in_turn_around_those_that_the_conf_names(host):
 
 
 def test_scaling_moves_no_running_worker(host):
-    growth = Growth(*host(cards=5))
+    growth = Scaling(*host(cards=5))
     first = cards_of(growth.tree({**growth.counts, "decode": 2}))
     growth.adopt({**growth.counts, "decode": 2})
     second = cards_of(growth.tree({**growth.counts, "decode": 2, "encoder": 2}))

@@ -9,7 +9,7 @@ from actors.planning import memory_plan
 from actors.planning.devices import MB
 from actors.planning.fit import require_fit
 from actors.planning.memory_plan import Sizes
-from actors.planning.needs import Device, Need, deal_blocks
+from actors.planning.needs import Device, Need, assign_blocks
 from actors.planning.report import describe
 from actors.topology import build_tree
 from conf.loader import ConfError, load
@@ -64,10 +64,10 @@ def test_the_card_that_the_encoder_shares_bounds_the_kv_of_every_rank(scenario):
 def test_what_one_role_cannot_use_goes_to_the_other():
     big = Device("big", 1000, (Need("a", "a", block_bytes=1), Need("b", "b", 100, 0, 0, 2)), 1.0)
     small = Device("small", 50, (Need("a", "a", block_bytes=1),), 1.0)
-    assert deal_blocks([big], {}, {"a": 999, "b": 999}) == {"a": 300, "b": 300}
-    assert deal_blocks([big], {}, {"a": 999, "b": 10}) == {"a": 880, "b": 10}
-    assert deal_blocks([big], {"a": 700}, {"b": 999}) == {"a": 700, "b": 100}
-    assert deal_blocks([big, small], {}, {"a": 999, "b": 999}) == {"a": 50, "b": 425}
+    assert assign_blocks([big], {}, {"a": 999, "b": 999}) == {"a": 300, "b": 300}
+    assert assign_blocks([big], {}, {"a": 999, "b": 10}) == {"a": 880, "b": 10}
+    assert assign_blocks([big], {"a": 700}, {"b": 999}) == {"a": 700, "b": 100}
+    assert assign_blocks([big, small], {}, {"a": 999, "b": 999}) == {"a": 50, "b": 425}
 
 
 @pytest.mark.parametrize(
