@@ -22,6 +22,7 @@ class ApiArgs(msgspec.Struct, frozen=True):
     decode_capacity: int
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
+    otlp_endpoint: str | None = None
     # Whether tensors cross an outside store, and not shared memory alone.
     uses_store: bool = False
 

@@ -112,6 +112,7 @@ def build_tree(
             decode_capacity=sizes.kv_blocks["decode"] * model.block_size,
             chat_template=conf.model.chat_template,
             chat_template_kwargs=conf.model.chat_template_kwargs,
+            otlp_endpoint=conf.tracing.otlp_endpoint,
             uses_store=conf.transfer.backend != "shm",
         ),
         kind="api",

@@ -291,6 +291,15 @@ def _check_proxy(url: str) -> None:
     split_address(parts[1] if re.search(r":[0-9]+$", parts[1]) else f"{parts[1]}:80")
 
 
+def _check_collector(url: str) -> None:
+    if not (parts := re.fullmatch(r"https?://([^\s/@]+)(/\S*)?", url)):
+        raise ValueError(
+            "write the URL for OTLP over HTTP, not gRPC, as in http://collector:4318; "
+            "credentials go in OTEL_EXPORTER_OTLP_HEADERS"
+        )
+    split_address(parts[1] if re.search(r":[0-9]+$", parts[1]) else f"{parts[1]}:80")
+
+
 def _check_variable(name: str) -> None:
     if not (name.isascii() and name.isidentifier()):
         raise ValueError(f"{name!r} is not the name of an environment variable")
@@ -299,6 +308,7 @@ def _check_variable(name: str) -> None:
 _ITEM_CHECKS: dict[str, Callable[[str], object]] = {
     "api.allowed_media_hosts": check_host_pattern,
     "api.media_proxy": _check_proxy,
+    "tracing.otlp_endpoint": _check_collector,
     "api.cors_origins": _check_origin,
     "transfer.address": split_address,
     "cluster.ray_address": split_address,

@@ -85,6 +85,10 @@ class LogConf(Table, frozen=True):
     max_incidents: PositiveCount = 50
 
 
+class TracingConf(Table, frozen=True):
+    otlp_endpoint: Name | None = None
+
+
 class SupervisorConf(Table, frozen=True):
     heartbeat_interval_s: Seconds = 0.25
     heartbeat_timeout_s: Seconds = 2.0
@@ -182,6 +186,7 @@ class Conf(Table, frozen=True):
     api: ApiConf = ApiConf()
     admin: AdminConf = AdminConf()
     log: LogConf = LogConf()
+    tracing: TracingConf = TracingConf()
     supervisor: SupervisorConf = SupervisorConf()
     encoder: EncoderConf = EncoderConf()
     prefill: PrefillConf = PrefillConf()

@@ -15,6 +15,7 @@ from supervisor.commands.flags.settings import (
     add_conf_flags,
     load_accepted,
     log_ignored,
+    missing_extras,
     warn_if_unguarded,
 )
 from supervisor.commands.flags.vllm import parse_flags
@@ -69,7 +70,8 @@ def main() -> int:
         with logs.held_back():
             conf = load_accepted(flags)
             logs.configure("supervisor", conf.log.format)
-        conf, model = choose_model(conf, flags.problems, for_plan=flags.check)
+        problems = [*flags.problems, *missing_extras(conf)]
+        conf, model = choose_model(conf, problems, for_plan=flags.check)
         log_ignored(flags)
         warn_if_unguarded(conf)
         if flags.check:

@@ -1,6 +1,7 @@
 """The API actor: serves HTTP, monitors the other actors, and passes on their replies."""
 
 import asyncio
+from typing import TYPE_CHECKING
 
 from actors.api.generation.pipeline import Pipeline
 from actors.api.generation.preprocess import Preprocessor
@@ -34,7 +35,16 @@ from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.actor import Actor, CannotStart
 from supervisor.runtime.context import Context
 
+if TYPE_CHECKING:
+    from actors.api.telemetry.tracing import Tracing
+
 _ROUND_S = 0.25
+
+
+def _tracing(endpoint: str, model: str) -> "Tracing":
+    from actors.api.telemetry.tracing import Tracing  # its libraries are an extra
+
+    return Tracing(endpoint, model)
 
 
 class Api(Actor):
@@ -54,6 +64,7 @@ class Api(Actor):
         self._reports = Reports(context)
         self._request_stats = RequestStats(args.max_len, self._reports.failed)
         self._metrics = Metrics(args, self._admission, self._request_stats)
+        self._tracing: Tracing | None = None
 
     async def start(self) -> None:
         context, args, model = self.context, self._args, self._args.model
@@ -73,6 +84,9 @@ class Api(Actor):
             tls = await asyncio.to_thread(tls_context, "api", args.api.tls_cert, args.api.tls_key)
         except (TokenizerError, ModelError, CannotListen) as error:
             raise CannotStart(str(error)) from None
+        if args.otlp_endpoint is not None:
+            self._tracing = await asyncio.to_thread(_tracing, args.otlp_endpoint, args.names[0])
+            self._request_stats.trace = self._tracing.record
         pipeline = Pipeline(args, self._router, self._blame.quarantine)
         auxiliaries = Auxiliaries(context.who.name, context.clock, context.tell_supervisor)
         preprocessor = Preprocessor(args, tokenizer, rules, auxiliaries)
@@ -140,6 +154,8 @@ class Api(Actor):
 
     async def stop(self, why: str) -> None:
         await self._admission.shut(f"The request could not finish: {why}")
+        if self._tracing is not None:
+            await self._tracing.close()
 
     async def _connect(self, up: Up) -> None:
         link = await self.context.connect(up, ToApi, lambda got: self._hear(replica, got))

@@ -8,7 +8,7 @@ from actors.api.health.quarantine import Quarantine
 from actors.api.inputs.query import Prompt
 from actors.api.inputs.request import Length
 from actors.api.inputs.tenancy import scoped_digest
-from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted, new_attempt
+from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted, new_attempt, recorded
 from actors.api.lifecycle.prefix_key import PrefixKey
 from actors.api.lifecycle.request_state import RequestState
 from actors.api.routing.fair_queue import FairQueue
@@ -49,8 +49,9 @@ class Pipeline:
             state.isolation = self._quarantine.check(state.content_hash)
             state.generated = len(answer.tokens)
             try:
-                async with new_attempt(state) as attempt:
-                    await self._generate(attempt, answer)
+                with recorded(state.timeline):
+                    async with new_attempt(state) as attempt:
+                        await self._generate(attempt, answer)
             except Rerouted:
                 continue
             except Fault as fault:

@@ -5,7 +5,7 @@ from aiohttp.typedefs import Handler, Middleware
 
 from actors.api.http.app import error_of, request_id
 from actors.api.http.dialects import DIALECTS
-from actors.api.telemetry.request_stats import Entry, RequestStats
+from actors.api.telemetry.request_stats import TRACE_HEADERS, Entry, RequestStats
 
 ENTRY = web.RequestKey("entry", Entry)
 
@@ -17,7 +17,8 @@ def recording(stats: RequestStats) -> Middleware:
     async def record(request: web.Request, handler: Handler) -> web.StreamResponse:
         if request.method != "POST" or request.path not in DIALECTS:
             return await handler(request)
-        request[ENTRY] = Entry(request_id(request), request.path)
+        headers = {name: request.headers[name] for name in TRACE_HEADERS if name in request.headers}
+        request[ENTRY] = Entry(request_id(request), request.path, trace_headers=headers)
         try:
             return await handler(request)
         finally:

@@ -110,6 +110,7 @@ class Routes:
                 if self._context.faults.take("drop"):
                     await attempt.next()  # nothing will come
             response, options = plan.response, plan.response.options
+            entry.response_id = response.id
             entry.requests = self._admission.widen(first, len(plan.queries))
             for state in entry.requests:
                 state.memory = first.memory

@@ -3,8 +3,8 @@
 import asyncio
 import time
 from collections import Counter, deque
-from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 
 import msgspec
@@ -12,6 +12,7 @@ import msgspec
 from actors.api.errors import ApiError, Fault
 from actors.api.lifecycle.prefix_key import History
 from actors.api.lifecycle.request_state import RequestState
+from actors.api.lifecycle.timeline import Timeline
 from actors.messages import (
     Abort,
     Embedded,
@@ -72,6 +73,25 @@ class Replica:
     def fail_attempts(self, down: Down) -> None:
         for attempt in self.attempts.values():
             attempt.fail(Fault(Failed.by(down, attempt.id)))
+
+
+@contextmanager
+def recorded(timeline: Timeline) -> Iterator[None]:
+    """Goes around `new_attempt`, and notes for the request's trace how that ended."""
+    record = timeline.begin_attempt(time.monotonic())
+    try:
+        yield
+        record.outcome = "finished"
+    except Rerouted:
+        record.outcome = "rerouted"
+        raise
+    except ApiError as error:
+        record.outcome, record.code = "failed", error.code
+        if isinstance(error, Fault):  # another error's message may quote the request
+            record.actor, record.verdict = error.actor, error.message
+        raise
+    finally:
+        record.ended_at = time.monotonic()
 
 
 @asynccontextmanager

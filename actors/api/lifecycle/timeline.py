@@ -1,6 +1,7 @@
 """Where the time of one choice went, as told by the actors' words about it. Pure."""
 
-from typing import Literal, get_args
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, get_args
 
 from actors.messages import (
     About,
@@ -16,14 +17,46 @@ from actors.messages import (
 Phase = Literal["intake", "queue", "encode", "prefill", "transfer", "decode"]
 PHASES: tuple[Phase, ...] = get_args(Phase)
 
+Outcome = Literal["finished", "failed", "rerouted", "cancelled"]
+
+# A request that is preempted again and again keeps the records of its latest attempts.
+MOST_ATTEMPTS = 8
+
+
+class Stage(NamedTuple):
+    began_at: float
+    phase: Phase
+    # The actor that worked on it, if one did.
+    actor: str = ""
+
+
+@dataclass(slots=True)
+class AttemptRecord:
+    """What a trace shows of one attempt. Each stage lasts until the next one begins."""
+
+    number: int
+    stages: list[Stage]
+    ended_at: float | None = None
+    outcome: Outcome = "cancelled"
+    code: str | None = None
+    # If a fault ended it: where that arose, and what was found.
+    actor: str = ""
+    verdict: str = ""
+
+    @property
+    def began_at(self) -> float:
+        return self.stages[0].began_at
+
 
 class Timeline:
     """It is in one phase at a time, so the phases add up to its age, over all of its attempts."""
 
     __slots__ = (
         "_since",
+        "_worker_by_phase",
         "actors",
         "arrived_at",
+        "attempts",
         "first_token_at",
         "last_token_at",
         "phase",
@@ -38,18 +71,35 @@ class Timeline:
         self.last_token_at: float | None = None
         # Those that have worked on it, in order.
         self.actors: list[str] = []
+        self._worker_by_phase: dict[Phase, str] = {}
+        self.attempts: list[AttemptRecord] = []
+
+    def begin_attempt(self, now: float) -> AttemptRecord:
+        number = self.attempts[-1].number + 1 if self.attempts else 1
+        record = AttemptRecord(number, [Stage(now, "queue")])
+        self.attempts = [*self.attempts[1 - MOST_ATTEMPTS :], record]
+        return record
 
     def enter(self, phase: Phase, now: float) -> None:
-        self.spent_s[self.phase] += now - self._since
-        self.phase, self._since = phase, now
+        self._account(now)
+        self.phase = phase
+        if self.attempts and (stages := self.attempts[-1].stages)[-1].phase != phase:
+            stages.append(Stage(now, phase, self._worker_by_phase.get(phase, "")))
 
     def end(self, now: float) -> None:
-        self.enter(self.phase, max(now, self._since))
+        self._account(max(now, self._since))
+
+    def _account(self, now: float) -> None:
+        self.spent_s[self.phase] += now - self._since
+        self._since = now
 
     def heard(self, actor: str, role: str, reply: About, now: float, *, working: bool) -> None:
         """`working` is whether any model is still at work on it, after these words."""
+        if isinstance(reply, Reserved):  # decode's first token may come before its Started
+            self._worker_by_phase["decode"] = actor
         match reply:
             case Started():
+                self._worker_by_phase["encode" if role == "encoder" else "prefill"] = actor
                 if actor not in self.actors:
                     self.actors.append(actor)
                 if role == "encoder":

@@ -1,9 +1,10 @@
 """The account of each request that generates: the totals behind /metrics, and a log line."""
 
 import logging
+import re
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, get_args
 
@@ -41,6 +42,9 @@ _REQUEST_S = (
 )
 _PHASE_S = (0.001, 0.003, 0.01, 0.03, 0.1, 0.3, 1, 3, 10, 30, 100, 300)
 
+TRACE_HEADERS = ("traceparent", "tracestate")
+_TRACEPARENT = re.compile(r"[0-9a-f]{2}-(?!0{32})([0-9a-f]{32})-[0-9a-f]{16}-[0-9a-f]{2}")
+
 
 @dataclass(slots=True)
 class Entry:
@@ -51,6 +55,14 @@ class Entry:
     arrived_at: float = field(default_factory=time.monotonic)
     requests: list[RequestState] = field(default_factory=list)
     choices: Choices | None = None
+    response_id: str | None = None
+    # Those of TRACE_HEADERS that the client sent.
+    trace_headers: dict[str, str] = field(default_factory=dict)
+
+
+def _callers_trace_id(entry: Entry, fields: Mapping[str, object], now: float) -> str | None:
+    parent = _TRACEPARENT.match(entry.trace_headers.get("traceparent", ""))
+    return parent[1] if parent else None
 
 
 class RequestStats:
@@ -59,6 +71,8 @@ class RequestStats:
     def __init__(self, max_len: int, on_failure: Callable[[str, ApiError], None]) -> None:
         """`on_failure` gets the name and error of each request that fails by the server's fault."""
         self._on_failure = on_failure
+        # Gets each request that has ended, with its log line's fields, and returns its trace id.
+        self.trace: Callable[[Entry, Mapping[str, object], float], str | None] = _callers_trace_id
         self.requests = 0
         self.failures = Counter(dict.fromkeys(_SERVER_CODES, 0))
         self.finishes = Counter(dict.fromkeys((*get_args(FinishReason), "abort"), 0))
@@ -130,7 +144,9 @@ class RequestStats:
             **outcome,
             **_sizes(entry.choices),
             **_timings(entry, now),
+            "response_id": entry.response_id,
         }
+        fields["trace_id"] = self.trace(entry, fields, now)
         log.log(level, "request %s", what, extra=about(request=entry.id, **fields))
 
     def _completed(self, entry: Entry, answers: list[ChoiceOutput], now: float) -> None:

@@ -117,6 +117,7 @@ EQUIVALENTS = {
     "--ssl-keyfile": Equivalent("api.tls_key"),
     "--seed": Equivalent("api.seed", _number),
     "--max-num-queued-reqs": Equivalent("api.max_queue", _count),
+    "--otlp-traces-endpoint": Equivalent("tracing.otlp_endpoint"),
     "--shutdown-timeout": Equivalent("supervisor.drain_s", _number),
     "--tensor-parallel-size": Equivalent("prefill.tensor_parallel decode.tensor_parallel", _number),
     "--data-parallel-size": Equivalent("decode.replicas", _number),

@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Sequence
+from importlib.metadata import distributions
 
 from actors.planning.processor import why_unusable
 from conf.hosts import is_loopback
@@ -11,6 +12,8 @@ from conf.schema import Conf
 from supervisor.commands.flags.vllm import add_vllm_flags
 
 log = logging.getLogger(__name__)
+
+_TRACING = ("opentelemetry-sdk", "opentelemetry-exporter-otlp-proto-http")
 
 
 def add_conf_flags(parser: argparse.ArgumentParser) -> None:
@@ -50,6 +53,12 @@ def one_message(problems: Sequence[str]) -> str:
         return problems[0]
     numbered = (f"({number}) {problem}" for number, problem in enumerate(problems, start=1))
     return f"{len(problems)} things must change: {' '.join(numbered)}"
+
+
+def missing_extras(conf: Conf) -> list[str]:
+    if conf.tracing.otlp_endpoint and not all(any(distributions(name=n)) for n in _TRACING):
+        return ["tracing.otlp_endpoint is set, so run `pip install 'vigil-serve[tracing]'`"]
+    return []
 
 
 def log_ignored(flags: argparse.Namespace) -> None:

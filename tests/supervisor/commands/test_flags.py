@@ -10,7 +10,7 @@ import pytest
 from conf.loader import ConfError, load
 from supervisor.__main__ import _parser
 from supervisor.commands.flags.equivalents import EQUIVALENTS
-from supervisor.commands.flags.settings import load_conf, log_ignored
+from supervisor.commands.flags.settings import load_conf, log_ignored, missing_extras
 from supervisor.commands.flags.unsupported import IGNORED, REFUSALS
 from supervisor.commands.flags.vllm import ARITIES, parse_flags
 
@@ -104,6 +104,8 @@ def test_a_flag_of_vllm_means_its_conf_key(line, overrides):
         ("--ssl-cert-reqs 2", "reverse proxy"),
         ("--allowed-media-domains a.example b.example", "api.media_proxy"),
         ("--kv-transfer-config.kv_role kv_producer", "prefill.replicas"),
+        ("--otlp-traces-endpoint grpc://collector:4317", "over HTTP, not gRPC"),
+        ("--otlp-traces-endpoint http://me:sesame@collector", "OTEL_EXPORTER_OTLP_HEADERS"),
         ("-dp 4 -dpl 2", "decode.hosts"),
         ("--config absent.yaml", "cannot read absent.yaml"),
     ],
@@ -170,6 +172,13 @@ def test_a_bad_config_file_is_refused_without_quoting_it(tmp_path, text, words):
     with pytest.raises(ConfError) as refusal:
         conf_of(f"--config {file}")
     assert words in str(refusal.value) and "sesame" not in str(refusal.value)
+
+
+def test_tracing_without_its_extra_says_what_to_install(monkeypatch):
+    monkeypatch.setattr("supervisor.commands.flags.settings.distributions", lambda name: [])
+    assert missing_extras(conf_of("")) == []
+    [problem] = missing_extras(conf_of("--otlp-traces-endpoint http://127.0.0.1:4318"))
+    assert "pip install 'vigil-serve[tracing]'" in problem
 
 
 def test_no_flag_is_in_two_tables():
