@@ -52,8 +52,8 @@ async def test_a_worker_that_stops_working_is_found_and_its_stack_is_kept(
     await healed(server, before, actor)
     last_exit = server.actors()[actor]["last_exit"]
     assert last_exit["reason"] == reason
-    assert "in strike" in last_exit["stack"]
-    assert any(actor in line and "in strike" in line for line in server.log().splitlines())
+    assert "in trigger" in last_exit["stack"]
+    assert any(actor in line and "in trigger" in line for line in server.log().splitlines())
     events = [(e["event"], e["actor"]) for e in server.admin("/admin/events")["events"][-3:]]
     assert events == [("verdict", actor), ("restart", actor), ("ready", actor)]
     await succeeds(session, server, chat(None, picture()))

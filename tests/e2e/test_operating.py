@@ -142,7 +142,7 @@ async def test_a_hang_is_counted_and_leaves_a_folder_with_its_batch_and_no_secre
         True,
     )
     assert (verdict["reason"], verdict["requests"]) == ("stalled", ["the-victim"])
-    assert "in strike" in files["stacks.txt"]
+    assert "in trigger" in files["stacks.txt"]
     assert "torch " in files["versions.txt"] and "stall_timeout_s = 1.5" in files["conf.toml"]
     assert not re.search(f"{KEY}|private|base64", "".join(files.values()))
 

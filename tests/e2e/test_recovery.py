@@ -116,7 +116,7 @@ async def test_on_hang_report_records_the_verdict_and_does_nothing_else(tiny, se
         request = send(session, server, chat())
         [report] = await until(reports)
         assert (report["actor"], report["reason"]) == ("prefill-0", "stalled")
-        assert "in strike" in report["stack"]
+        assert "in trigger" in report["stack"]
         await until(lambda: server.actors()["prefill-0"]["longest_progress_gap_s"] > 2)
         assert restarts(server) == before
         assert len(reports()) == 1
