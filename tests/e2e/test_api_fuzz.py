@@ -81,7 +81,8 @@ CUSTOM = {
     "format": {"type": "grammar", "syntax": "regex", "definition": "a+"},
 }
 INPUT_PARTS = st.lists(
-    st.just({"type": "input_image", "image_url": URL, "detail": "low"})
+    st.just({"type": "input_file", "filename": "a", "file_data": "data:;base64,SGk="})
+    | st.just({"type": "input_image", "image_url": URL, "detail": "low"})
     | TEXT.map(lambda text: {"type": "input_text", "text": text}),
     max_size=2,
 )

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from actors.api.errors import invalid, unsupported
+from actors.api.errors import ApiError, invalid, unsupported
 from actors.api.inputs.messages import MAX_MESSAGES, MAX_PARTS_PER_MESSAGE
 from actors.api.inputs.turns import Part, Turns
 
@@ -105,8 +105,7 @@ class BlockConversation(Turns):
             case _Block(type="tool_reference", tool_name=str(name)):
                 return [name]  # deferred tools are offered from the start
             case _Block(type="image", source=_Source() as source):
-                url, field = _url(source, f"{param}.source")
-                return [self.image(url, param, field)]
+                return [self._image(source, param)]
             case _Block(type="document", source=_Source() as source):
                 return [block.title or "", block.context or "", *self._document(source, param)]
             case _Block(type="search_result", source=str(origin)):
@@ -123,20 +122,26 @@ class BlockConversation(Turns):
                 return [text]
             case _Source(type="content"):
                 return self._parts(source.content, f"{param}.source.content")
-        raise unsupported(f"{param}.source", "is a PDF document; send its pages as images")
+            case _Source(type="base64", data=str(data)):
+                return [self.file(data, f"{param}.source.data")]
+            case _Source(type="url", url=str(url)):
+                return [self.file(url, f"{param}.source.url")]
+        raise _unreadable(source, f"{param}.source")
+
+    def _image(self, source: _Source, param: str) -> Part:
+        match source:
+            case _Source(type="base64", data=str(data)):
+                return self.base64_image(data, param, f"{param}.source.data")
+            case _Source(type="url", url=str(url)):
+                return self.image(url, param, f"{param}.source.url")
+        raise _unreadable(source, f"{param}.source")
 
 
-def _url(source: _Source, param: str) -> tuple[str, str]:
-    """A data URL or an http(s) URL, and the field that it comes from."""
-    match source:
-        case _Source(type="base64", data=str(data)):
-            return f"data:;base64,{data}", f"{param}.data"
-        case _Source(type="url", url=str(url)):
-            return url, f"{param}.url"
-        case _Source(type="file"):
-            words = "is file, but this server stores no files; send base64 or a URL"
-            raise unsupported(f"{param}.type", words)
-    raise invalid(param, "must have the type base64 with data, or the type url with url")
+def _unreadable(source: _Source, param: str) -> ApiError:
+    if source.type == "file":
+        words = "is file, but this server stores no files; send base64 or a URL"
+        return unsupported(f"{param}.type", words)
+    return invalid(param, "must have the type base64 with data, or the type url with url")
 
 
 def _without_billing_header(part: Part) -> Part:

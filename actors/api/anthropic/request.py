@@ -99,10 +99,7 @@ def parse_messages(body: bytes, rules: ModelRules, *, counting: bool = False) ->
 
 
 def parse_count_tokens(body: bytes, rules: ModelRules) -> TokenizeRequest:
-    chat = parse_messages(body, rules, counting=True)
-    return TokenizeRequest(
-        chat.options.model, chat, add_special_tokens=True, return_token_strs=False
-    )
+    return TokenizeRequest.of_chat(parse_messages(body, rules, counting=True))
 
 
 def _tools(sent: _Body) -> Tools | None:

@@ -199,7 +199,7 @@ class Preprocessor:
         request = parse(body, self._rules)
         self.model.name(request.model)
         content, most = request.content, max(MAX_TOKENIZED_TOKENS, self._args.max_len)
-        param = "prompt" if isinstance(content, str) else "messages"
+        param = "prompt" if isinstance(content, str) else content.param
         too_long = invalid(param, f"has more than the {most:,} tokens that this route counts")
         try:
             if isinstance(content, str):

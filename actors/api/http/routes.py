@@ -8,6 +8,7 @@ from functools import partial
 
 import msgspec
 from aiohttp import web
+from aiohttp.typedefs import Handler
 
 from actors.api.anthropic.request import parse_count_tokens
 from actors.api.dialect import Dialect, Json
@@ -32,6 +33,7 @@ from actors.api.memory.budget import MemoryAccount, MemoryBudget
 from actors.api.memory.footprint import request_bytes
 from actors.api.openai.errors import error_body
 from actors.api.openai.request.tokenize import parse_detokenize, parse_tokenize
+from actors.api.responses.request import parse_input_tokens
 from actors.api.routing.router import Router
 from actors.api.telemetry.metrics import CONTENT_TYPE, Metrics
 from actors.api.telemetry.request_stats import RequestStats
@@ -72,14 +74,16 @@ class Routes:
         self._created = int(time.time())
 
     def table(self) -> list[web.RouteDef]:
+        def count(parse: Parser[TokenizeRequest], write: _TokensAnswer) -> Handler:
+            return partial(self._tokenize, parse, write)
+
         return [
             *(web.post(path, partial(self._generate, each)) for path, each in DIALECTS.items()),
-            web.post(
-                "/v1/messages/count_tokens", partial(self._tokenize, parse_count_tokens, _count)
-            ),
+            web.post("/v1/messages/count_tokens", count(parse_count_tokens, _count)),
+            web.post("/v1/responses/input_tokens", count(parse_input_tokens, _input_tokens)),
             web.get("/v1/models", self._models),
             web.get("/v1/models/{id:.+}", self._model_card),  # a hub id has a slash
-            web.post("/tokenize", partial(self._tokenize, parse_tokenize, self._tokens)),
+            web.post("/tokenize", count(parse_tokenize, self._tokens)),
             web.post("/detokenize", self._detokenize),
             web.get("/tokenizer_info", self._tokenizer_info),
             web.get("/health", self._health),
@@ -223,3 +227,7 @@ class Routes:
 
 def _count(tokens: list[int], spellings: list[str] | None) -> Json:
     return {"input_tokens": len(tokens)}
+
+
+def _input_tokens(tokens: list[int], spellings: list[str] | None) -> Json:
+    return {"object": "response.input_tokens", "input_tokens": len(tokens)}

@@ -1,16 +1,18 @@
 """A conversation in the form that chat templates read, and the limits that all dialects share."""
 
+import json
 import re
 import reprlib
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
 
 import msgspec
 
-from actors.api.errors import ApiError, invalid
+from actors.api.errors import ApiError, invalid, unsupported
 from actors.api.parsing.body import json_excess
-from actors.api.parsing.data_url import decode_data_url
+from actors.api.parsing.data_url import decode_base64, decode_data_url
 
 MAX_MESSAGES = 16_384
 MAX_PARTS_PER_MESSAGE = 16_384
@@ -82,14 +84,28 @@ class Conversation:
 
     def image(self, url: str, part: str, param: str, *, low_detail: bool = False) -> ImagePart:
         """`part` names the content part in an error, and `param` the field that holds the URL."""
-        if len(self.images) == self._max_images:
-            most = f"a request may have {self._max_images} (api.max_images)"
-            raise invalid(part, f"is one image too many: {most}")
         if _HTTP.match(url):
-            self.images.append(RemoteImage(url, param, low_detail))
-        else:
-            self.images.append(RequestImage(_image_bytes(url, param), param, low_detail))
-        return ImagePart(type="image")
+            return self._add_image(RemoteImage(url, param, low_detail), part)
+        data = _image_bytes(decode_data_url, url, param)
+        return self._add_image(RequestImage(data, param, low_detail), part)
+
+    def base64_image(self, text: str, part: str, param: str) -> ImagePart:
+        return self._add_image(RequestImage(_image_bytes(decode_base64, text, param), param), part)
+
+    def file(self, data: str, param: str) -> str:
+        """The text of a file, which comes as base64, as a data URL or as an http(s) URL."""
+        if _HTTP.match(data):
+            raise unsupported(param, "is the URL of a file; send a PDF's pages as images")
+        try:
+            content = decode_base64(data)
+        except ValueError as error:
+            raise invalid(param, str(error)) from None
+        if content.startswith(b"%PDF-"):
+            raise unsupported(param, "is a PDF, which is not read; send its pages as images")
+        with suppress(UnicodeError):
+            if "\0" not in (text := content.decode(json.detect_encoding(content))):
+                return text
+        raise unsupported(param, "is a file that is not text in UTF-8 or UTF-16")
 
     def tool_call(
         self, id: str | None, name: str, arguments: str | dict[str, Any] | None, param: str
@@ -99,6 +115,13 @@ class Conversation:
             arguments = self._parse(arguments, param)
         function = FunctionCall(name=name, arguments=arguments or {})
         return ToolCall(id=id or "", type="function", function=function)
+
+    def _add_image(self, image: RequestImage | RemoteImage, part: str) -> ImagePart:
+        if len(self.images) == self._max_images:
+            most = f"a request may have {self._max_images} (api.max_images)"
+            raise invalid(part, f"is one image too many: {most}")
+        self.images.append(image)
+        return ImagePart(type="image")
 
     def _parse(self, text: str, param: str) -> dict[str, Any]:
         self._argument_bytes += len(text.encode())
@@ -125,8 +148,8 @@ def is_low_detail(detail: str | None, param: str) -> bool:
     return detail == "low"
 
 
-def _image_bytes(url: str, param: str) -> bytes:
+def _image_bytes(decode: Callable[[str], bytes], text: str, param: str) -> bytes:
     try:
-        return decode_data_url(url)
+        return decode(text)
     except ValueError as error:
         raise ApiError(400, f"{param} {error}", code="invalid_image_url", param=param) from None

@@ -1,7 +1,7 @@
 """A request once its dialect has read and checked it. Nothing here depends on a dialect."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from actors.api.inputs.grammar.constraint import Constraint
 from actors.api.inputs.messages import Message, RemoteImage, RequestImage
@@ -95,6 +95,10 @@ class TokenizeRequest:
     content: str | ChatRequest
     add_special_tokens: bool
     return_token_strs: bool
+
+    @classmethod
+    def of_chat(cls, chat: ChatRequest) -> Self:
+        return cls(chat.options.model, chat, add_special_tokens=False, return_token_strs=False)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,6 +1,7 @@
 """Estimates of the bytes that a request's Python objects take. Tests compare them with the heap."""
 
 import asyncio
+import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -17,6 +18,10 @@ _TOKENIZER_BYTES_PER_BYTE = 128
 _MOST_TEXT_BYTES_PER_TOKEN = 8
 _MOST_DATA_URLS = 4096
 _SLICE_BYTES = 2**20
+# The start of a data URL, or of Anthropic's base64 for a JPEG, PNG, GIF or WebP. A file's base64
+# counts as text, which it may hold.
+_IMAGE_DATA = re.compile(rb'"data(?::|": ?"(?:/9j/|iVBOR|R0lGO|UklGR))')
+_FILE_DATA = re.compile(rb'"file_data"\s*:\s*$')
 
 # A choice's state, task and text stream.
 _CHOICE_BYTES = 8 * 2**10
@@ -59,16 +64,22 @@ async def measure_body(body: bytes, max_tokens: int) -> BodyFootprint:
 
 
 def _slices(body: bytes) -> Iterator[tuple[bytes, bool]]:
-    """Each with whether it is part of a data URL."""
+    """Each with whether it is part of an image's base64."""
 
     def cut(start: int, end: int, in_data_url: bool) -> Iterator[tuple[bytes, bool]]:
         for at in range(start, end, _SLICE_BYTES):
             yield body[at : min(at + _SLICE_BYTES, end)], in_data_url
 
-    done = 0
+    done = searched = 0
     for _ in range(_MOST_DATA_URLS):
-        if (start := body.find(b'"data:', done)) < 0 or (end := body.find(b'"', start + 1)) < 0:
+        if (start := body.find(b'"data', searched)) < 0:
             break
+        searched, opening = start + 1, _IMAGE_DATA.match(body, start)
+        if opening is None or _FILE_DATA.search(body, max(0, start - 32), start):
+            continue
+        if (end := body.find(b'"', opening.end())) < 0:
+            break
+        searched = end + 1
         yield from cut(done, start, False)
         yield from cut(start, done := end + 1, True)
     yield from cut(done, len(body), False)

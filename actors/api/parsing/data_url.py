@@ -17,17 +17,24 @@ _FORM = "data:image/jpeg;base64,..."
 
 
 def decode_data_url(url: str) -> bytes:
-    """Takes wrapped lines, either alphabet, percent escapes and missing padding.
-
-    Raises ValueError with words that follow the name of the field.
-    """
+    """Raises ValueError with words that follow the name of the field."""
     header = _HEADER.match(url)
     if header is None:
         raise ValueError(f"must be an http(s) URL or a base64 data URL, as in {_FORM}")
+    return _decode(url[header.end() :])
+
+
+def decode_base64(text: str) -> bytes:
+    """For a field in which the header of a data URL is optional. Raises ValueError likewise."""
+    return decode_data_url(text) if _HEADER.match(text) else _decode(text)
+
+
+def _decode(text: str) -> bytes:
+    """Takes wrapped lines, either alphabet, percent escapes and missing padding."""
     with suppress(ValueError):  # the usual spelling, which needs no more passes
-        if data := binascii.a2b_base64(url[header.end() :], strict_mode=True):
+        if data := binascii.a2b_base64(text, strict_mode=True):
             return data
-    payload = url[header.end() :].encode()
+    payload = text.encode()
     if b"%" in payload:
         for escape, byte in _PERCENT_ESCAPES.items():
             payload = payload.replace(escape, byte)

@@ -31,6 +31,7 @@ class _Part(Struct, gc=False):
     file_id: str | None = None
     file_data: str | None = None
     file_url: str | None = None
+    filename: str | None = None
 
 
 _Content = str | Annotated[list[_Part], Meta(max_length=MAX_PARTS_PER_MESSAGE)] | None
@@ -140,8 +141,11 @@ class ItemConversation(Turns):
                 return self.image(url, param, f"{param}.image_url", low_detail=low)
             case _Part(type="input_image" | "input_file", file_id=str()):
                 raise stateless(f"{param}.file_id", "send the file itself, or its URL")
+            case _Part(type="input_file", file_url=str(url)):
+                return self.file(url, f"{param}.file_url")
             case _Part(type="input_file"):
-                raise unsupported(f"{param}.type", "is input_file; send its pages as images")
+                text = self.file(sent.file_data or "", f"{param}.file_data")
+                return f"{sent.filename}\n{text}" if sent.filename else text
             case _Part(type="input_text" | "output_text" | "text"):
                 raise invalid(f"{param}.text", "is required")
             case _Part(type="input_image"):

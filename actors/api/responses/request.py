@@ -11,7 +11,7 @@ from actors.api.errors import invalid, unsupported
 from actors.api.inputs.grammar.constraint import Constraint
 from actors.api.inputs.model_rules import ModelRules
 from actors.api.inputs.reasoning import Effort, ReasoningOptions
-from actors.api.inputs.request import ChatRequest
+from actors.api.inputs.request import ChatRequest, TokenizeRequest
 from actors.api.inputs.tools.offer import MAX_TOOLS_BYTES
 from actors.api.openai.request.chat_options import MAX_KWARGS_BYTES, SentChatOptions
 from actors.api.openai.request.constraint import MAX_CONSTRAINT_BYTES, json_constraint
@@ -135,3 +135,8 @@ def _constraint(format: _Format | None) -> Constraint | None:
                 raise invalid("text.format.schema", "is required")
             return json_constraint("text.format.schema", schema)
     return None
+
+
+def parse_input_tokens(body: bytes, rules: ModelRules) -> TokenizeRequest:
+    """The body of POST /v1/responses/input_tokens."""
+    return TokenizeRequest.of_chat(parse_responses(body, rules).chat)

@@ -55,6 +55,18 @@ async def test_parsing_takes_no_more_than_was_estimated(name):
     assert len(body) < peak <= footprint.working
 
 
+async def test_an_image_costs_the_same_in_every_dialect_and_a_file_costs_what_text_does():
+    async def working(part):
+        body = json.dumps(chat([part, {"type": "text", "text": "🦩"}])).encode()
+        return (await measure_body(body, max_tokens=2**17)).working
+
+    png = base64.b64encode(b"\x89PNG" + bytes(2**21)).decode()
+    as_url, as_text = await working({"url": f"data:;base64,{png}"}), await working({"text": png})
+    assert as_url < as_text / 10
+    assert await working({"source": {"data": png}}) == pytest.approx(as_url, rel=0.01)
+    assert await working({"file_data": f"data:;base64,{png}"}) == pytest.approx(as_text, rel=0.01)
+
+
 @pytest.mark.parametrize("top", [0, 20])
 def test_a_token_with_its_alternatives_takes_no_more_than_was_estimated(top):
     token = Token("1099511627776.1", 40_000, -1.5, None, ((40_001, -2.5),) * top)

@@ -1,3 +1,4 @@
+import base64
 import functools
 import re
 
@@ -97,6 +98,18 @@ def test_a_history_of_items_is_the_chat_that_says_the_same():
     ]
 
 
+def with_file(content, header="data:text/plain;base64,"):
+    data = header + base64.b64encode(content).decode()
+    part = {"type": "input_file", "filename": "a.txt", "file_data": data}
+    return {"input": [{"role": "user", "content": [part]}]}
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_text_file_is_read_however_it_was_saved(encoding):
+    for body in (with_file("Café".encode(encoding)), with_file("Café".encode(encoding), "")):
+        assert read(RESPONSES, body)[0].messages[0]["content"] == "a.txt\nCafé"
+
+
 def test_each_kind_of_tool_gets_its_own_kind_of_call():
     calls = [("f", '{"a": 1}'), ("patch", r'{"input": "+a\n"}'), ("mcp__git__f", "{}")]
     text = "Sure." + "".join(tool_call(*each) for each in [*calls, ("tool_search", '{"q": 1}')])
@@ -172,6 +185,8 @@ def test_a_web_search_beside_the_clients_own_tools_is_left_out_and_the_response_
         ({"background": True}, "background", "stores nothing"),
         ({"conversation": {"id": "c"}}, "conversation", "stores nothing"),
         ({"input": [{"id": "msg_1"}]}, "input[0]", "stores nothing"),
+        (with_file(b"%PDF-1.7"), "input[0].content[0].file_data", "PDF"),
+        (with_file(b"PK\3\4\0\0"), "input[0].content[0].file_data", "not text"),
         ({"input": []}, "input", "empty"),
         ({"truncation": "auto"}, "truncation", "disabled"),
         ({"n": 2}, "n", "one answer"),
