@@ -33,10 +33,11 @@ _REASONS = {
 
 def unserved_routes() -> list[web.RouteDef]:
     return [
-        web.route("*", path + below, partial(_refuse, path, reason))
+        web.route(method, path + below, partial(_refuse, path, reason))
         for reason, paths in _REASONS.items()
         for path in paths
         for below in ("", "/{below:.*}")
+        for method in ("GET", "POST", "DELETE")
     ]
 
 
