@@ -48,6 +48,8 @@ class _Step:
     handle: StepHandle | None = None
     outcomes: list[Outcome] | Exception | None = None
     is_delivered: bool = False
+    # Whether it failed a request that had not ended already, as by a NaN in the step before.
+    has_new_failure: bool = False
 
     @property
     def subject(self) -> str:
@@ -211,6 +213,10 @@ class Executor:
     def _deliver_once(self, step: _Step) -> None:
         if isinstance(step.outcomes, list) and not step.is_delivered:
             step.is_delivered = True
+            step.has_new_failure = any(
+                isinstance(outcome, Exception) and sequence.state is not State.GONE
+                for sequence, outcome in zip(step.sequences, step.outcomes, strict=True)
+            )
             self._scheduler.landed(step.sequences)
             self._deliver(step.requests, step.batch, step.outcomes)
 
@@ -220,7 +226,7 @@ class Executor:
         self._deliver_once(step)
         if any(outcome and isinstance(outcome, list) for outcome in step.outcomes):
             self._streak.succeeded()
-        elif any(step.outcomes) and self._streak.failed():
+        elif step.has_new_failure and self._streak.failed():
             await self._discard_running()
             self._slots.invalidate()  # the trial takes one of them
             spare_block = self._scheduler.pool.size

@@ -228,6 +228,19 @@ async def test_a_nan_ends_its_request_and_the_token_behind_it_is_never_sent(engi
     assert isinstance(engine.heard[spoiled][-1], Failed)
 
 
+async def test_a_nan_in_both_steps_in_flight_counts_as_one_failure(engine, monkeypatch):
+    def spoil(step, drawn):
+        if step.ids:
+            drawn[0][0].logprob = float("nan")
+
+    failures, engine.model.collected = [], spoil
+    monkeypatch.setattr(engine.core._executor._streak, "failed", lambda: failures.append(1))
+    id = engine.submit()
+    await engine.until(lambda: engine.of(id, Failed))
+    await engine.generate(max_tokens=1)
+    assert (len(engine.model.launches), len(failures)) == (4, 1)
+
+
 async def test_an_aborted_requests_slot_and_blocks_serve_the_next_at_once(engine, expected):
     ids, loop, later = submit(engine), asyncio.get_running_loop(), {}
     aborted = ids.pop("penalties")
