@@ -48,16 +48,16 @@ class Trouble(msgspec.Struct, frozen=True, tag=True):
     node_lost: bool = False
 
 
-class Order(msgspec.Struct, frozen=True):
+class AgentSpec(msgspec.Struct, frozen=True):
     invitation: Invitation
     # None for the node of the supervisor.
     label: str | None
     cards: dict[str, int]
 
 
-class Orders(msgspec.Struct, frozen=True):
+class AgentSpecs(msgspec.Struct, frozen=True):
     tree: str
-    orders: list[Order]
+    agents: list[AgentSpec]
 
 
 def one_line(error: Exception) -> str:
@@ -149,8 +149,10 @@ class RayClient:
         tree = secrets.token_hex(8)
         try:
             while True:
-                orders = [self._order(hosts, name, counts) for name, counts in self._needs.items()]
-                await self._follow(hosts, Orders(tree, orders))
+                agents = [
+                    self._agent_spec(hosts, name, counts) for name, counts in self._needs.items()
+                ]
+                await self._follow(hosts, AgentSpecs(tree, agents))
                 await self._reconnect(events)
         finally:
             self._client.stop()
@@ -167,15 +169,15 @@ class RayClient:
                 why, said = str(error), why
             await asyncio.sleep(_RETRY_S)
 
-    def _order(self, hosts: Hosts, name: str, counts: dict[str, int]) -> Order:
+    def _agent_spec(self, hosts: Hosts, name: str, counts: dict[str, int]) -> AgentSpec:
         label = None if name == hosts.name else name
         site, log_format = replace(hosts.site, host=name), os.environ.get(logs.FORMAT_VARIABLE)
-        return Order(Invitation(site, hosts.endpoint, log_format), label, counts)
+        return AgentSpec(Invitation(site, hosts.endpoint, log_format), label, counts)
 
-    async def _follow(self, hosts: Hosts, orders: Orders) -> None:
+    async def _follow(self, hosts: Hosts, agents: AgentSpecs) -> None:
         """Returns when the client has died."""
         with suppress(AuxiliaryLost):
-            await self._process.send(orders)
+            await self._process.send(agents)
             while True:
                 trouble = await self._process.receive(Trouble)
                 if not trouble.node_lost:  # the agent's own link reported a lost node long ago

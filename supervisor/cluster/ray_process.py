@@ -17,7 +17,15 @@ from typing import Any
 
 import msgspec
 
-from supervisor.cluster.ray_client import LABEL, Node, Order, Orders, Survey, Trouble, one_line
+from supervisor.cluster.ray_client import (
+    LABEL,
+    AgentSpec,
+    AgentSpecs,
+    Node,
+    Survey,
+    Trouble,
+    one_line,
+)
 from supervisor.ipc.tcp import split
 from supervisor.process.auxiliary_main import BEAT_S, Owner
 
@@ -92,24 +100,26 @@ class _AgentKeeper:
             return
         labelled = [node for node in nodes if node.label is not None]
         self._tell(Survey(next(node for node in nodes if node.id == own), labelled))
-        orders = self._supervisor.receive(Orders)
+        wanted = self._supervisor.receive(AgentSpecs)
         self._ray.cloudpickle.register_pickle_by_value(sys.modules[__name__])
         self._holders = self._ray.remote(AgentHolder)
         # Keyed by node, not by label: a host may return long before Ray gives up its former node.
         keeping: dict[str, threading.Thread] = {}
         while True:
             keeping = {node: thread for node, thread in keeping.items() if thread.is_alive()}
-            for node, order in itertools.product(self._nodes(), orders.orders):
-                fits = node.id == own if order.label is None else node.label == order.label
+            for node, agent_spec in itertools.product(self._nodes(), wanted.agents):
+                fits = (
+                    node.id == own if agent_spec.label is None else node.label == agent_spec.label
+                )
                 if fits and node.alive and node.id not in keeping:
-                    args = f"{orders.tree}-{node.id}", node, order
+                    args = f"{wanted.tree}-{node.id}", node, agent_spec
                     keeping[node.id] = threading.Thread(target=self._keep, args=args, daemon=True)
                     keeping[node.id].start()
             time.sleep(_LOOK_S)
 
-    def _keep(self, name: str, node: Node, order: Order) -> None:
+    def _keep(self, name: str, node: Node, agent_spec: AgentSpec) -> None:
         """Starts an agent, and returns some time after it has ended."""
-        ray, host, began = self._ray, order.invitation.site.host, time.monotonic()
+        ray, host, began = self._ray, agent_spec.invitation.site.host, time.monotonic()
         try:
             holder = self._holders.options(
                 name=name,
@@ -117,10 +127,12 @@ class _AgentKeeper:
                 lifetime="detached",
                 label_selector={"ray.io/node-id": node.id},
                 num_cpus=0,
-                num_gpus=order.cards.get("GPU", 0),
-                resources={kind: count for kind, count in order.cards.items() if kind != "GPU"},
+                num_gpus=agent_spec.cards.get("GPU", 0),
+                resources={
+                    kind: count for kind, count in agent_spec.cards.items() if kind != "GPU"
+                },
                 runtime_env=_RUNTIME,
-            ).remote(msgspec.to_builtins(order.invitation))
+            ).remote(msgspec.to_builtins(agent_spec.invitation))
             self._tell(Trouble(host, ray.get(holder.wait.remote())))
         except Exception as error:
             lost = ray.exceptions.RayActorError, ray.exceptions.ActorUnschedulableError
@@ -143,7 +155,7 @@ def _node(node: dict[str, Any]) -> Node:
 
 
 def serve(supervisor: Owner) -> None:
-    """Connects when the first message comes, answers with a Survey, and then follows Orders."""
+    """Connects when the first message comes, answers with a Survey, and then follows AgentSpecs."""
     os.setsid()  # Ray acts on SIGTERM, which only the supervisor may handle
     with open(os.devnull, "w") as nowhere:
         for fd in (1, 2):

@@ -20,8 +20,8 @@ class Sink:
         """`loss` makes the line that reports how many lines a full backlog dropped."""
         self._fd = fd
         self._loss = loss
-        self._room = select.poll()
-        self._room.register(fd, select.POLLOUT)
+        self._writable = select.poll()
+        self._writable.register(fd, select.POLLOUT)
         self._is_file = os.path.isfile(fd)
         self._changed = threading.Condition()
         self._backlog: deque[bytes] = deque()
@@ -33,7 +33,7 @@ class Sink:
         with self._changed:
             if self._backlog:
                 self._keep(data)
-            elif self._is_file or (len(data) <= select.PIPE_BUF and self._room.poll(0)):
+            elif self._is_file or (len(data) <= select.PIPE_BUF and self._writable.poll(0)):
                 self._write(data)
             else:
                 self._keep(data)

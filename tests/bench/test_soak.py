@@ -56,7 +56,7 @@ def test_descriptors_that_grow_and_whatever_is_held_at_rest_are_problems():
         ([Verdict(300, "decode-0", "stalled", "")], 1),
     ],
 )
-def test_a_blow_explains_one_death_of_its_own_kind(deaths, false):
+def test_an_injected_fault_explains_one_death_of_its_own_kind(deaths, false):
     assert len(false_verdicts([HANG], deaths)) == false
 
 
@@ -85,7 +85,7 @@ def test_with_resume_only_a_third_fault_excuses_an_error(faults, excused):
     assert len(unexplained([HANG], deaths, [failure], resume=True)) == (not excused)
 
 
-def test_a_blow_that_is_found_late_or_never_is_missed():
+def test_an_injected_fault_that_is_found_late_or_never_is_missed():
     stop = InjectedFault(100, "decode-0", FAULT["SIGSTOP"])
     assert missed_injected_faults([HANG, stop], [STALL], end=999) == []
     assert missed_injected_faults([HANG], [], end=110) == []

@@ -23,17 +23,17 @@ def server(tiny, tmp_path_factory):
         yield server
 
 
-async def test_with_a_seed_each_life_of_the_api_gives_the_same_answers_in_turn(server):
-    async def answers_of_a_new_life():
+async def test_with_a_seed_each_incarnation_of_the_api_gives_the_same_answers_in_turn(server):
+    async def answers_of_a_new_incarnation():
         before = restarts(server)
         os.kill(server.actors()["api-0"]["pid"], signal.SIGKILL)
         await healed(server, before, "api-0")
         body = chat("Go on.", tokens=8, temperature=2, n=2)
         return [text for _ in range(2) for text in said(ask(server, body))]
 
-    answers = await answers_of_a_new_life()
+    answers = await answers_of_a_new_incarnation()
     assert len(set(answers)) == 4
-    assert await answers_of_a_new_life() == answers
+    assert await answers_of_a_new_incarnation() == answers
 
 
 def test_an_image_over_the_limit_is_refused_by_its_place(server):

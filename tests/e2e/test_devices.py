@@ -98,7 +98,7 @@ async def test_ascend_2_7_1_serves_gptq_over_hccl_without_the_operators_that_fai
         assert machine.has_replayed(pid(server, "decode-0.rank-1"))
 
         before = restarts(server)
-        machine.strike(pid(server, "decode-0.rank-1"), "NPU out of memory. Tried to allocate 2 GiB")
+        machine.inject(pid(server, "decode-0.rank-1"), "NPU out of memory. Tried to allocate 2 GiB")
         await served.ask(session, STORY)
         assert "RankOutOfMemory" in server.log()
         assert restarts(server) == before
@@ -135,7 +135,7 @@ async def test_ascend_names_the_one_rank_of_four_whose_kernel_hangs(tmp_path, se
         machine.has_replayed(leader := pid(server, "decode-0.rank-0"))
         stream = send(session, server, chat(tokens=400))
         await until(lambda: machine.has_replayed(leader))
-        machine.strike(pid(server, "decode-0.rank-2"), "hang a kernel")
+        machine.inject(pid(server, "decode-0.rank-2"), "hang a kernel")
         outcome = await stream
         assert outcome.error == "actor_hung" and "decode-0.rank-2" in outcome.error_message
         assert "equally far" not in outcome.error_message
@@ -144,7 +144,7 @@ async def test_ascend_names_the_one_rank_of_four_whose_kernel_hangs(tmp_path, se
 @pytest.mark.parametrize("actor", ["encoder-0", "prefill-0", "decode-0"])
 async def test_ascend_survives_a_refused_allocation(ascend, machine, session, actor):
     server, before = ascend.server, restarts(ascend.server)
-    machine.strike(pid(server, actor), "NPU out of memory. Tried to allocate 2.00 GiB")
+    machine.inject(pid(server, actor), "NPU out of memory. Tried to allocate 2.00 GiB")
     outcome = await send(session, server, chat(None, picture()))
     # A prompt is tried again in smaller steps. An image and a copy of KV are not.
     assert outcome.error == (None if actor == "prefill-0" else "device_error")
@@ -164,7 +164,7 @@ async def test_ascend_restarts_a_worker_after_any_other_fault(
     ascend, machine, session, actor, fault, reason, detail
 ):
     server, before = ascend.server, restarts(ascend.server)
-    machine.strike(pid(server, actor), fault)
+    machine.inject(pid(server, actor), fault)
     assert (await send(session, server, chat(None, picture()))).error is not None
     await healed(server, before, actor)
     last_exit = server.actors()[actor]["last_exit"]
@@ -175,7 +175,7 @@ async def test_ascend_restarts_a_worker_after_any_other_fault(
 @pytest.mark.parametrize("actor", ["encoder-0", "decode-0"])
 async def test_ascend_restarts_a_worker_that_fails_everything(ascend, machine, session, actor):
     server, before = ascend.server, restarts(ascend.server)
-    machine.strike(pid(server, actor), "nan")
+    machine.inject(pid(server, actor), "nan")
     for _ in range(3):
         assert restarts(server) == before
         assert (await send(session, server, chat(None, picture()))).error == "device_error"
@@ -189,14 +189,14 @@ async def test_ascend_waits_for_a_dead_workers_memory_and_gives_up_a_card_at_its
     server, before = ascend.server, restarts(ascend.server)
     fault = "NPU function error: HBM MULTI BIT ECC ERROR, error code is 507054"
     machine.taken(0).touch()
-    machine.strike(pid(server, "prefill-0"), fault)
+    machine.inject(pid(server, "prefill-0"), fault)
     assert (await send(session, server, chat())).error is not None
     await until(lambda: "npu:0 has 0 MB free" in server.log())
     assert server.actors()["prefill-0"]["state"] != "ready"
     machine.taken(0).unlink()
     await healed(server, before, "prefill-0")
 
-    machine.strike(pid(server, "prefill-0"), fault)
+    machine.inject(pid(server, "prefill-0"), fault)
     assert (await send(session, server, chat())).error is not None
     await until(lambda: server.actors()["prefill-0"]["state"] == "failed")
     await until(lambda: "physical id 4; Health : Alarm on 4" in str(server.admin("/admin/events")))

@@ -26,9 +26,11 @@ def rows(output):
     return {cells[0].strip(): [cell.strip() for cell in cells[1:]] for cells in lines}
 
 
-def test_it_strikes_every_actor_of_a_conf_whatever_that_says_of_ports_keys_and_restarts(tmp_path):
+def test_it_injects_faults_into_every_actor_of_a_conf_whatever_that_says_of_ports_keys_and_restarts(
+    tmp_path,
+):
     (tmp_path / "model").mkdir()
-    # Large enough that a long prompt is still being prefilled when the strike comes.
+    # Large enough that a long prompt is still being prefilled when the fault comes.
     llama3(tmp_path / "model", num_hidden_layers=8, intermediate_size=4096)
     (tmp_path / "mine.toml").write_text(
         """

@@ -105,13 +105,13 @@ def test_vllms_series_are_there_with_the_types_and_labels_that_their_readers_nee
 
 async def test_the_counts_match_the_requests_across_a_workers_restart(server, session):
     await idle(server)
-    before, lives = Scrape(server), restarts(server)
+    before, counts = Scrape(server), restarts(server)
     again = chat("A prompt that comes twice, and is long enough to fill blocks. " * 5, tokens=3)
     bodies = [again, again, chat(None, picture(), tokens=7), chat(tokens=5, n=2)]
     usages = [post(server, body, "counted").json["usage"] for body in bodies]
     inject(server, "decode-0", "crash")
     assert (await send(session, server, chat())).error == "actor_crashed"
-    await healed(server, lives, "decode-0")
+    await healed(server, counts, "decode-0")
     streamed = await succeeds(session, server, chat(tokens=6))
     assert post(server, {}, "counted").status == 400
     assert post(server, again, "counted", key="wrong").status == 401
@@ -174,14 +174,14 @@ async def test_the_gauges_follow_a_stream_until_its_client_leaves(server, sessio
 
 
 async def test_a_scrape_asks_no_actor_and_a_failure_within_a_stream_counts(server, session):
-    before, lives = Scrape(server), restarts(server)
+    before, counts = Scrape(server), restarts(server)
     stream = send(session, server, endless())
     await until(lambda: since(before, server)("vllm:inter_token_latency_seconds_count") > 5)
     os.kill(server.actors()["decode-0"]["pid"], signal.SIGSTOP)
     assert Scrape(server)("vllm:num_requests_running") == 1
     outcome = await stream
     assert (outcome.status, outcome.error) == (200, "actor_hung")
-    await healed(server, lives, "decode-0")
+    await healed(server, counts, "decode-0")
     assert since(before, server)("vigil_requests_failed_total", code="actor_hung") == 1
     [line] = [each for each in events(server) if each.get("code") == "actor_hung"]
     assert (line["level"], line["error"]) == ("warning", outcome.error_message)

@@ -56,7 +56,7 @@ async def server(ranked_server):
     await idle(ranked_server)
 
 
-def strike(server, actor, kind):
+def inject_fault(server, actor, kind):
     if kind.startswith("SIG"):
         os.kill(server.actors()[actor]["pid"], signal.Signals[kind])
     else:
@@ -117,12 +117,12 @@ def test_ranks_bind_loopback_only_and_meet_in_no_file(ranked_server):
         (DECODE[2], "drop", "actor_hung", "stalled"),
     ],
 )
-async def test_a_rank_that_is_struck_in_a_step_is_named(
+async def test_a_rank_that_gets_a_fault_in_a_step_is_named(
     server, session, guilty, kind, code, reason
 ):
     before, stream = restarts(server), send(session, server, endless())
     await waiting_for(server, "its next token")
-    strike(server, guilty, kind)
+    inject_fault(server, guilty, kind)
     outcome = await stream
     assert (outcome.error, outcome.error_message.split()[0]) == (code, guilty)
     await assert_blamed(server, before, guilty, reason)
@@ -133,12 +133,12 @@ async def test_a_rank_that_is_struck_in_a_step_is_named(
     ("guilty", "kind", "reason"),
     [(PREFILL[1], "SIGSTOP", "silent"), (DECODE[3], "hang", "stalled")],
 )
-async def test_a_rank_that_is_struck_while_idle_fails_the_next_request_by_name(
+async def test_a_rank_that_gets_a_fault_while_idle_fails_the_next_request_by_name(
     server, session, guilty, kind, reason
 ):
     """Decode's next piece of work is a copy of KV, which no rank waits for in a collective."""
     before = restarts(server)
-    strike(server, guilty, kind)
+    inject_fault(server, guilty, kind)
     outcome = await send(session, server, chat())
     assert (outcome.error, outcome.error_message.split()[0]) == ("actor_hung", guilty)
     await assert_blamed(server, before, guilty, reason)
@@ -163,7 +163,7 @@ async def test_a_replica_is_not_used_while_a_rank_is_starting_and_survives_its_l
     before[PREFILL[0]] = before[PREFILL[1]]
     request = send(session, server, chat())
     if kind == "SIGKILL":
-        strike(server, PREFILL[1], kind)
+        inject_fault(server, PREFILL[1], kind)
     assert (await request).error is None
     await assert_blamed(server, before, PREFILL[1], reason)
 
@@ -232,7 +232,7 @@ async def test_answers_stay_the_same_among_cancellations_in_a_store_smaller_than
     *_, texts = await asyncio.gather(*(cancel_some() for _ in range(4)), ask(bodies))
     # With empty caches, or the same blocks would give the same answers whatever they hold.
     for group in (PREFILL, DECODE):
-        strike(server, group[0], "SIGKILL")
+        inject_fault(server, group[0], "SIGKILL")
     await healed(server, before, *PREFILL, *DECODE)
     assert await ask(bodies) == texts
 

@@ -70,7 +70,7 @@ async def test_a_request_is_moved_twice_at_most(resuming, session):
 
 
 async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny, session):
-    def strike(name):
+    def inject_fault(name):
         os.kill(server.actors()[name]["pid"], signal.SIGKILL)
 
     async def readiness():
@@ -82,8 +82,8 @@ async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny
         assert await readiness() == (200, [])
         for _ in range(4):  # until the back-off is 8 s
             await asyncio.to_thread(server.wait_ready)
-            strike("encoder-0")
-            strike("prefill-0")
+            inject_fault("encoder-0")
+            inject_fault("prefill-0")
             await until(lambda: server.actors()["encoder-0"]["state"] == "failed")
             await until(lambda: server.actors()["prefill-0"]["state"] == "failed")
 
@@ -96,7 +96,7 @@ async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny
 
         stream = send(session, server, endless())
         await waiting_for(server, "its next token")
-        strike("decode-0")
+        inject_fault("decode-0")
         # It would have been resumed, so it was waiting in the API when the tree gave up.
         outcome = await stream
         assert outcome.error == "shutting_down"

@@ -72,7 +72,7 @@ def test_seed_top_p_stop_and_max_tokens_do_what_they_say(text_server):
     ids=["SIGKILL", "SIGSTOP"],
 )
 @pytest.mark.parametrize("actor", ["encoder-0", "prefill-0", "decode-0"])
-async def test_a_struck_worker_fails_its_request_and_restarts_alone(
+async def test_a_faulted_worker_fails_its_request_and_restarts_alone(
     vision_server, session, actor, number, code, reason
 ):
     body, wait = {

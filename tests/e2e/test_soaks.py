@@ -16,7 +16,7 @@ def test_traffic_that_would_fill_the_store_many_times_is_answered_and_leaves_not
     assert scenario(["s1", "--short"]) == 0
 
 
-def test_under_random_faults_each_request_resumes_and_each_restart_has_its_strike(tiny_model):
+def test_under_random_faults_each_request_resumes_and_each_restart_has_its_fault(tiny_model):
     settings = [
         f"model.name={tiny_model}",
         "model.processor.size.longest_edge=512",

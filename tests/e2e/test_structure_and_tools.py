@@ -201,7 +201,7 @@ def test_a_keyword_that_no_grammar_enforces_is_checked_on_the_finished_answer(cl
 
 
 def slow_compilers(server):
-    """The compile processes that are at work with a lowered priority, as in the slow lane."""
+    """The compile processes that are at work with a lowered priority, as in the slow pool."""
     found = []
     for each in server.admin("/admin/actors")["auxiliaries"]:
         try:

@@ -104,11 +104,11 @@ async def equal_answers_cross_the_link(session, server, one_host, model):
     assert server.network["b"].traffic()[0] - before > kv_bytes > 1 << 20
 
 
-async def ends_a_stream_in_time(session, server, strike):
+async def ends_a_stream_in_time(session, server, inject_fault):
     request = send(session, server, endless())
     await waiting_for(server, "its next token")
     began = time.monotonic()
-    strike()
+    inject_fault()
     outcome = await request
     assert time.monotonic() - began < BOUND_S
     assert outcome.error == "actor_unreachable", outcome.error_message

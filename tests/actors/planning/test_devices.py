@@ -57,7 +57,7 @@ def test_workers_on_cards_are_spawned_with_their_stages_environment(host):
     assert environments["prefill-0"] == environments["encoder-0"] != environments["decode-0"]
 
 
-def test_the_plan_takes_the_cards_word_over_the_confs(host):
+def test_the_plan_trusts_the_cards_over_the_conf(host):
     with pytest.raises(ConfError, match=r"does not fit card 1: .* of its 16,384 MB"):
         host(gb=16)
 

@@ -33,7 +33,7 @@ class Machine:
             "OMP_NUM_THREADS": "1",
         }
 
-    def strike(self, pid, fault):
+    def inject(self, pid, fault):
         """At its next wait: "hang", "nan" for ever, "read back", or an error with this text.
 
         Or, in its next layer, "hang a kernel".

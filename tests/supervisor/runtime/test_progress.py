@@ -25,7 +25,7 @@ def fd():
     os.close(fd)
 
 
-def test_another_mapping_shows_the_heartbeats_and_each_lane_apart(fd):
+def test_another_mapping_shows_the_heartbeats_and_each_slot_apart(fd):
     writer, reader = ProgressPage(fd), ProgressPage(fd)
     writer.beat()
     slot = writer.slot(SLOTS - 1)
@@ -58,7 +58,7 @@ def test_a_long_text_is_cut_and_spoils_no_neighbour(fd):
     assert (slot.ticks, slot.allowance_s, slot.phase) == (2, 1, "load")
 
 
-def test_there_is_no_lane_past_the_last(fd):
+def test_there_is_no_slot_past_the_last(fd):
     with pytest.raises(ValueError, match="at most"):
         ProgressPage(fd).slot(SLOTS)
 
@@ -76,7 +76,7 @@ def test_a_new_allowance_is_never_read_without_the_tick_that_came_with_it(fd):
             writer.kill()
 
 
-def test_a_lane_shows_its_last_collective_and_both_ends_of_the_wait_are_progress(fd):
+def test_a_slot_shows_its_last_collective_and_both_ends_of_the_wait_are_progress(fd):
     page = ProgressPage(fd)
     page.slot(1).reach(7)
     assert page.read().slots[1] == SlotState(1, None, collective=7, waiting=True)

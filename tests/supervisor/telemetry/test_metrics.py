@@ -16,7 +16,7 @@ def scrape(counters, *rows):
     return {(s.name, *s.labels.values()): s.value for family in families for s in family.samples}
 
 
-def test_totals_go_on_across_lives_while_gauges_are_those_of_the_living():
+def test_totals_go_on_across_incarnations_while_gauges_are_those_of_the_living():
     counters = Counters()
     counters.ended("leader", Load(9, 9, {"busy_us": 1_500_000, "kv_blocks_used": 90}))
     counters.restarted("leader", "stalled")

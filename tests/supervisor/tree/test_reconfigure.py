@@ -100,7 +100,9 @@ async def test_if_the_successor_cannot_start_its_predecessor_stays_and_is_still_
     await tree.ready(name, 2)
 
 
-async def test_a_group_restarts_as_one_and_its_two_shifts_never_hear_of_each_other(tree, staffed):
+async def test_a_group_restarts_as_one_and_its_two_replica_sets_never_hear_of_each_other(
+    tree, staffed
+):
     changes = await staffed(ranks=True)
     await tree.noted("work-0.a#0 Up work-0.b#0")
     tree.touch("released")

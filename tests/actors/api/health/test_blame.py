@@ -1,4 +1,4 @@
-"""Deaths, from the supervisor's word to the real scheduler's steps, under clients that retry."""
+"""Deaths, from the supervisor's verdict to the real scheduler's steps, under clients that retry."""
 
 import signal
 from collections import Counter

@@ -84,7 +84,7 @@ async def test_successors_that_keep_failing_end_the_wait_with_their_reason():
     assert resumed.exception().message.endswith("SIGKILL; decode-0 cannot start: no card")
 
 
-async def test_the_last_word_of_a_silent_supervisor_keeps_no_request_waiting():
+async def test_the_last_census_of_a_silent_supervisor_keeps_no_request_waiting():
     restart = Restart()
     resumed = await restart.wait(resumed=True)
     await restart.run(10, loading=True)

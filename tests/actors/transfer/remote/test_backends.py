@@ -76,20 +76,20 @@ async def works(store_client, fd):
     return os.pread(fd, SEGMENT_BYTES, SEGMENT_BYTES) == DATA
 
 
-async def test_a_parcel_comes_back_as_it_was_put_and_is_gone_once_deleted(store_client, fd):
+async def test_a_segment_comes_back_as_it_was_put_and_is_gone_once_deleted(store_client, fd):
     assert await works(store_client, fd)
     assert "is gone" in await store_client.run(Download("key", TARGET))
     assert await store_client.run(Delete(["key", "never-put"])) is None
 
 
-async def test_a_parcel_may_lie_in_pieces_at_either_end_but_must_have_its_length(store_client, fd):
+async def test_a_segment_may_lie_in_pieces_at_either_end_but_must_have_its_length(store_client, fd):
     assert await store_client.run(Upload("pieces", ((10, 3), (0, 2)))) is None
     assert await store_client.run(Download("pieces", ((104, 1), (100, 4)))) is None
     assert os.pread(fd, 5, 100) == DATA[11:13] + DATA[:2] + DATA[10:11]
     assert "holds 5 bytes" in await store_client.run(Download("pieces", ((0, 6),)))
 
 
-async def test_a_parcel_that_nobody_deletes_expires(store_client):
+async def test_a_segment_that_nobody_deletes_expires(store_client):
     assert await store_client.run(Upload("brief", ((0, 1),), expiry_s=1)) is None
     async with asyncio.timeout(30):
         while (failure := await store_client.run(Download("brief", ((0, 1),)))) is None:  # noqa: ASYNC110

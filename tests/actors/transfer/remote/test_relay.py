@@ -102,7 +102,7 @@ class World:
             self.words[message.id].append(message)
 
     def work(self, host, side, failure=None):
-        """Begins an errand, or finishes the one begun. Whether there was any."""
+        """Begins a store call, or finishes the one begun. Whether there was any."""
         if (store_call := self.store_calls.pop(side, None)) is None:
             self.store_calls[side] = side.next(self.now)
             return self.store_calls[side] is not None
@@ -223,7 +223,7 @@ def test_in_any_order_of_events_all_arrives_whole_within_the_quota_and_nothing_i
             }
             requests[id] = world.kv(id, *way, items, got)
         sent |= {(id, key): data for key, data in items.items()}
-    aborted, hardship = set(), random.choice([0, 0.02])
+    aborted, fault_rate = set(), random.choice([0, 0.02])
 
     for _ in range(30_000):
         if not requests:
@@ -231,10 +231,10 @@ def test_in_any_order_of_events_all_arrives_whole_within_the_quota_and_nothing_i
         id, (host, side) = random.choice(list(requests)), random.choice(world.sides())
         if next(requests[id], True):
             del requests[id]
-        elif random.random() < hardship / 4 and id in world.ways:
+        elif random.random() < fault_rate / 4 and id in world.ways:
             aborted.add(id)
             world.end(id)
-        world.work(host, side, "refused" if random.random() < hardship else None)
+        world.work(host, side, "refused" if random.random() < fault_rate else None)
         if world.mail[host := random.choice(world.hosts)]:
             world.relay(host)
         assert sum(map(len, world.store.values())) <= 2 * ROOM

@@ -20,7 +20,7 @@ from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.clock import AwakeClock
 from tests.costly_schema import costly_schema
 
-# Far beyond any test's life, so that only the behaviour under test can end a costly compile.
+# Far beyond any test's duration, so that only the behaviour under test can end a costly compile.
 UNHURRIED = 3600
 
 
@@ -134,7 +134,7 @@ async def test_a_compile_that_overruns_is_killed_refused_and_not_tried_again(mak
     assert compiler.losses() == [LastExit("requested", "killed by SIGPROF")] * 2
 
 
-async def test_a_compile_too_long_for_the_quick_lane_finishes_in_the_slow_one(make):
+async def test_a_compile_too_long_for_the_quick_pool_finishes_in_the_slow_one(make):
     compiler = make(quick_cpu_s=0.001)
     schema = {"properties": {f"p{i}": {"maxLength": i} for i in range(500)}}
     assert "p499" in await compiler.compile(Json("guided_json", json.dumps(schema)))
