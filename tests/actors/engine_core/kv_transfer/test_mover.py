@@ -14,7 +14,7 @@ from tests.actors.engine_core.kv_transfer.in_memory import TICK_S, TRANSFER, Wor
 from tests.published import write_config
 
 STEP_S = 0.06
-# One core's copy and checksum, at less than two thirds of what an Ice Lake Xeon was measured at.
+# One core's copy and checksum together. An AMD EPYC was measured at 6.8 GB/s.
 COPY_BYTES_PER_S = 4e9
 
 

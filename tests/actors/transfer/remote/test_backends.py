@@ -10,7 +10,14 @@ import pytest
 
 from actors.transfer.arena import Arena
 from actors.transfer.remote.sender import SEGMENT_BYTES
-from actors.transfer.remote.store_calls import Connect, Delete, Download, Upload
+from actors.transfer.remote.store_calls import (
+    MOST_IN_FLIGHT,
+    Connect,
+    Delete,
+    Download,
+    Parallel,
+    Upload,
+)
 from actors.transfer.remote.store_client import StoreClient
 from bench.hosts.namespaces import Network
 from bench.hosts.stores import BACKENDS, Store
@@ -69,17 +76,24 @@ async def fails_in_time(store_client, store_call):
     return failure
 
 
+def at_once(kind, start):
+    """DATA's bytes from `start` on, in as many segments as one call may have."""
+    size = SEGMENT_BYTES // MOST_IN_FLIGHT
+    return Parallel([kind(f"key-{i}", ((start + i * size, size),)) for i in range(MOST_IN_FLIGHT)])
+
+
 async def works(store_client, fd):
     os.pwrite(fd, bytes(SEGMENT_BYTES), SEGMENT_BYTES)
-    for store_call in (Upload("key", SOURCE), Download("key", TARGET), Delete(["key"])):
+    uploads, downloads = at_once(Upload, 0), at_once(Download, SEGMENT_BYTES)
+    for store_call in (uploads, downloads, Delete([each.name for each in uploads.calls])):
         assert await store_client.run(store_call) is None
     return os.pread(fd, SEGMENT_BYTES, SEGMENT_BYTES) == DATA
 
 
 async def test_a_segment_comes_back_as_it_was_put_and_is_gone_once_deleted(store_client, fd):
     assert await works(store_client, fd)
-    assert "is gone" in await store_client.run(Download("key", TARGET))
-    assert await store_client.run(Delete(["key", "never-put"])) is None
+    assert "is gone" in await store_client.run(at_once(Download, SEGMENT_BYTES))
+    assert await store_client.run(Delete(["key-0", "never-put"])) is None
 
 
 async def test_a_segment_may_lie_in_pieces_at_either_end_but_must_have_its_length(store_client, fd):
@@ -114,7 +128,7 @@ async def test_a_frozen_store_fails_a_call_in_time_and_the_next_works(store, sto
         # Its other threads answer until the one that gets the signal has had a CPU.
         stopped = os.WSTOPPED | os.WEXITED | os.WNOWAIT
         await asyncio.to_thread(os.waitid, os.P_PID, store.process.pid, stopped)
-        assert FROZEN[store.backend] in await fails_in_time(store_client, Download("key", TARGET))
+        assert FROZEN[store.backend] in await fails_in_time(store_client, at_once(Upload, 0))
     finally:
         store.thaw()
     assert await works(store_client, fd)
