@@ -21,6 +21,8 @@ class Verdict:
     on_group: bool = False
     # The time since the last sign of progress, if the verdict is not about the heartbeat.
     after_s: float | None = field(default=None, compare=False)
+    # As in `Down`.
+    external: bool = False
 
 
 @dataclass(frozen=True)
@@ -101,7 +103,8 @@ class Watchdog:
         silent_s = min(self.heartbeat_gap_s, self._quiet_s)
         if silent_s >= max(timeouts.heartbeat_timeout_s, 0 if usage.stopped else announced_s):
             state = "; the process is stopped" if usage.stopped else ""
-            return Verdict("silent", f"no heartbeat for {silent_s:.1f} s{state}")
+            detail = f"no heartbeat for {silent_s:.1f} s{state}"
+            return Verdict("silent", detail, external=usage.stopped)
 
         for slot, gap_s in zip(vitals.slots, self._slot_gaps_s, strict=True):
             if slot.allowance_s is None or slot.waiting:

@@ -54,6 +54,8 @@ class Down(Control, frozen=True):
     subject: str = ""
     # If it went down with its group: the verdict on the guilty member, or on the group itself.
     cause: "Down | None" = None
+    # The cause lay outside the work that it was doing, as with a signal that was sent to it.
+    external: bool = False
 
     @property
     def origin(self) -> "Down":

@@ -32,6 +32,8 @@ class Ending:
     refused: bool = False
     # The host is unreachable. If the process still runs, its agent is about to kill it.
     lost: bool = False
+    # Somebody sent it the signal that ended it.
+    external: bool = False
 
 
 class Process(Protocol):

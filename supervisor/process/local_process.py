@@ -16,6 +16,11 @@ from supervisor.runtime.progress import ProgressPage, Vitals
 
 _STACKS_S = 0.5
 _MAX_STACK_BYTES = 64 << 10
+# A process brings these on itself. Any other signal was sent to it.
+_OWN_SIGNALS = (
+    *(signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE),
+    *(signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS),
+)
 
 
 class LocalProcess:
@@ -76,7 +81,7 @@ class LocalProcess:
 
 def _explain(status: int, output: str) -> Ending:
     if status < 0:
-        return Ending(describe_exit(status), output)
+        return Ending(describe_exit(status), output, external=-status not in _OWN_SIGNALS)
     if CAUSE_MARK not in output:
         return Ending(describe_exit(status), "")
     cause, _, stack = output.partition(CAUSE_MARK)[2].partition("\n")

@@ -69,7 +69,9 @@ class Parent(Protocol):
 
     def judge(self, incarnation: Incarnation, verdict: Verdict) -> None: ...
 
-    def condemn(self, incarnation: Incarnation, reason: Reason, detail: str) -> None: ...
+    def condemn(
+        self, incarnation: Incarnation, reason: Reason, detail: str, *, external: bool = False
+    ) -> None: ...
 
 
 class IncarnationRunner:
@@ -167,7 +169,7 @@ class IncarnationRunner:
                     detail = await explain(detail)
                 except Exception as error:  # this only informs, so it must not end the tree
                     detail += f" (no more could be learnt: {error!r})"
-            self._supervisor.condemn(incarnation, "crashed", detail)
+            self._supervisor.condemn(incarnation, "crashed", detail, external=ending.external)
             self._events.add_stack(incarnation.verdict.result(), ending.stack)
 
     async def _lost_link(self, process: Process, cause: str) -> None:
@@ -216,7 +218,7 @@ class IncarnationRunner:
                 self._events.record(event, actor, detail)
             case Accuse(who, reason, detail):
                 if (accused := supervisor.registry.find(who)) is not None:
-                    supervisor.judge(accused, Verdict(reason, detail))
+                    supervisor.judge(accused, Verdict(reason, detail, external=True))
             case Stranded(detail):
                 supervisor.spawn(self._await_cause(detail))
 

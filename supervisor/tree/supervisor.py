@@ -234,7 +234,14 @@ class Supervisor:
                 who, incarnation.spec.role, verdict.reason, verdict.detail, incarnation.subject()
             )
             cause = down if verdict.on_group else None
-            self.condemn(incarnation, verdict.reason, verdict.detail, cause, verdict.after_s)
+            self.condemn(
+                incarnation,
+                verdict.reason,
+                verdict.detail,
+                cause,
+                verdict.after_s,
+                external=verdict.external,
+            )
         elif not incarnation.reported:
             incarnation.reported = True
             event = self.events.record("report", name, verdict.detail, verdict.reason)
@@ -248,12 +255,16 @@ class Supervisor:
         detail: str,
         cause: Down | None = None,
         after_s: float | None = None,
+        *,
+        external: bool = False,
     ) -> None:
-        """Passes a verdict on `incarnation`, unless it has one. `after_s` is as in `Verdict`."""
+        """Passes a verdict on `incarnation`, unless it has one. `Verdict` explains the rest."""
         if incarnation.down is not None:
             return
         replica_set = self.registry.replica_set_of(incarnation)
-        replica_set.last_down = self._declare(replica_set, incarnation, reason, detail, cause)
+        replica_set.last_down = self._declare(
+            replica_set, incarnation, reason, detail, cause, external
+        )
         replica_set.died_serving = incarnation.up is not None
         if self._ended.done() or reason == "requested":
             return
@@ -312,13 +323,13 @@ class Supervisor:
         reason: Reason,
         detail: str,
         cause: Down | None,
+        external: bool = False,
     ) -> Down:
         name = incarnation.who.name
         if cause is not None:
             detail = f"{cause.who.name}: {detail}"
-        incarnation.down = Down(
-            incarnation.who, incarnation.spec.role, reason, detail, incarnation.subject(), cause
-        )
+        who, role, subject = incarnation.who, incarnation.spec.role, incarnation.subject()
+        incarnation.down = Down(who, role, reason, detail, subject, cause, external)
         self.monitors.broadcast(replica_set, incarnation, incarnation.down)
         self.counters.ended(name, incarnation.load)
         self.auxiliaries.forget(name, incarnation.who.incarnation)

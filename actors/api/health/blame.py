@@ -1,6 +1,5 @@
 """Decides which requests a death counts against, and keeps the quarantine's records current."""
 
-import re
 import time
 from collections.abc import Iterable
 
@@ -12,11 +11,6 @@ from actors.messages import Failed
 from npu.platform.errors import is_memory_fault
 from supervisor.ipc.messages import Down, Note, SaveState
 from supervisor.runtime.context import Context
-
-# A process brings these on itself. Any other signal was sent to it.
-_OWN_SIGNAL = re.compile(r"killed by SIG(SEGV|BUS|ILL|FPE|ABRT|TRAP|SYS)\b")
-# The verdicts on a process that got SIGSTOP, and on one that the audit has accused.
-_NO_HANG = re.compile(r"the process is stopped|^lost \d+ requests")
 
 
 class Blame:
@@ -49,12 +43,10 @@ class Blame:
 
 
 def could_be_a_requests_fault(down: Down) -> bool:
-    detail = down.detail
-    if down.reason == "crashed":
-        if detail.startswith("killed by"):
-            return _OWN_SIGNAL.match(detail) is not None
-        return not (is_memory_fault(detail) or detail.startswith(f"{Unsound.__name__}:"))
-    return down.reason in ("silent", "stalled") and not _NO_HANG.search(detail)
+    if down.external or down.reason not in ("crashed", "silent", "stalled"):
+        return False
+    # The detail of a crash by an exception is that exception's type and message.
+    return not (is_memory_fault(down.detail) or down.detail.startswith(f"{Unsound.__name__}:"))
 
 
 def _witnesses(replica: Replica, subject: str) -> list[Witness]:

@@ -88,7 +88,8 @@ def test_a_hung_event_loop_is_found_even_while_a_phase_goes_on_ticking():
 def test_no_phase_excuses_a_stopped_process():
     actor = Watched()
     actor.expect(WORKER, 600, "compile")
-    assert actor.freeze(2.5, Usage(stopped=True)).detail.endswith("the process is stopped")
+    verdict = actor.freeze(2.5, Usage(stopped=True))
+    assert verdict.detail.endswith("the process is stopped") and verdict.external
 
 
 @pytest.mark.parametrize("beats", [True, False])

@@ -18,8 +18,15 @@ from tests.actors.engine_core.simulation import request
 from tests.seeded import seeded
 
 DECODE = Identity("decode-0", 0)
-SEGFAULT = ("crashed", _explain(-signal.SIGSEGV, "").detail)
 MEMORY_FAULT = classify(RuntimeError("CUDA error: uncorrectable ECC error"), "cuda:0")
+
+
+def killed_by(number):
+    ending = _explain(-number, "")
+    return "crashed", ending.detail, ending.external
+
+
+SEGFAULT = killed_by(signal.SIGSEGV)
 
 
 class Server:
@@ -47,7 +54,9 @@ class Server:
         ]
         if any(kills(client, max(0, generated)) for client, generated in reached):
             subject = attempts[0].id if len(attempts) == 1 else step.group
-            self.blame.died(self._replica, Down(DECODE, "decode", *death, subject))
+            reason, detail, external = death
+            down = Down(DECODE, "decode", reason, detail, subject, external=external)
+            self.blame.died(self._replica, down)
             self.deaths += 1
             self._restart()
             return
@@ -95,12 +104,12 @@ class Server:
 @pytest.mark.parametrize(
     "death",
     [
-        *[("crashed", _explain(-each, "").detail) for each in (signal.SIGKILL, signal.SIGQUIT, 40)],
-        ("silent", "no heartbeat for 2.0 s; the process is stopped"),
-        ("stalled", "lost 3 requests within 60 s"),
-        ("unreachable", "its host is lost"),
-        ("crashed", f"DeviceFault: {MEMORY_FAULT}"),
-        ("crashed", "Unsound: its steps keep failing, and so did a trial: RuntimeError()"),
+        *map(killed_by, (signal.SIGKILL, signal.SIGQUIT, 40)),
+        ("silent", "no heartbeat for 2.0 s; the process is stopped", True),
+        ("stalled", "lost 3 requests within 60 s", True),
+        ("unreachable", "its host is lost", False),
+        ("crashed", f"DeviceFault: {MEMORY_FAULT}", False),
+        ("crashed", "Unsound: its steps keep failing, and so did a trial: RuntimeError()", False),
     ],
     ids=lambda death: death[1][:20],
 )
@@ -124,7 +133,7 @@ def test_two_crashes_cost_innocent_streams_less_than_a_fifth_of_their_throughput
         server.finish()
         return server.steps
 
-    assert 0.8 * steps_to_finish(SEGFAULT) <= steps_to_finish(("unreachable", "no suspects"))
+    assert 0.8 * steps_to_finish(SEGFAULT) <= steps_to_finish(("unreachable", "no suspects", False))
 
 
 @pytest.mark.parametrize(("clients", "most_deaths"), [(1, 3), (2, 3), (9, 4), (256, 5)])
