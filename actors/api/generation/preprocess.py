@@ -228,8 +228,10 @@ class Preprocessor:
     ) -> None:
         if constraint is not None:
             with state.waiting_here("its grammar to compile"):
-                grammar = await self._grammars.compile(constraint, prompts[0].cache_scope)
-            check = AnswerCheck.of(constraint, self._grammars.validate, tool_calls)
+                scope = prompts[0].cache_scope
+                grammar = await self._grammars.compile(constraint, scope, state.tenant)
+            validate = partial(self._grammars.validate, tenant=state.tenant)
+            check = AnswerCheck.of(constraint, validate, tool_calls)
             for prompt in prompts:
                 prompt.grammar, prompt.grammar_param = grammar, constraint.param
                 prompt.check_answer = check
@@ -251,7 +253,7 @@ class Preprocessor:
         urls = [(each.url, each.param) for each in chat.images if isinstance(each, RemoteImage)]
         take = partial(state.memory.take, what="the request's downloads")
         with state.waiting_here("its images to download"):
-            downloads = iter(await self._media.fetch(urls, take) if urls else ())
+            downloads = iter(await self._media.fetch(urls, take, state.tenant) if urls else ())
         return [
             RequestImage(next(downloads), each.param, each.low_detail)
             if isinstance(each, RemoteImage)

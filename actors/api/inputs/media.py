@@ -21,6 +21,7 @@ from aiohttp.abc import AbstractResolver, ResolveResult
 from yarl import URL
 
 from actors.api.errors import ApiError
+from actors.api.inputs.tenancy import FairSemaphore
 from conf.hosts import Address, AllowedHosts, literal_address
 
 DEADLINE_S = 10.0
@@ -70,6 +71,7 @@ class _Allowance:
     connections: asyncio.Semaphore
     max_bytes: int
     take_memory: TakeMemory | None
+    tenant: str
     used_bytes: int = 0
 
     def check(self, size: int) -> None:
@@ -104,10 +106,13 @@ class MediaFetcher:
         self._resolve = resolver
         self._deadline_s = deadline_s
         self._max_bytes = max_bytes
-        self._connections = asyncio.Semaphore(CONNECTIONS)
+        self._connections = FairSemaphore(CONNECTIONS)
 
     async def fetch(
-        self, urls: Sequence[tuple[str, str]], take_memory: TakeMemory | None = None
+        self,
+        urls: Sequence[tuple[str, str]],
+        take_memory: TakeMemory | None = None,
+        tenant: str = "",
     ) -> list[bytes]:
         """The body of each (url, param), in order.
 
@@ -119,6 +124,7 @@ class MediaFetcher:
             asyncio.Semaphore(CONNECTIONS_PER_REQUEST),
             self._max_bytes,
             take_memory,
+            tenant,
         )
         try:
             async with asyncio.TaskGroup() as group:
@@ -133,7 +139,7 @@ class MediaFetcher:
             async with (
                 asyncio.timeout_at(allowance.deadline),
                 allowance.connections,
-                self._connections,
+                self._connections.hold(allowance.tenant),
             ):
                 return await self._follow(url, allowance)
         except _Refusal as refusal:

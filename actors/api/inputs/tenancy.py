@@ -1,13 +1,45 @@
-"""Keeps callers apart in the caches. Pure.
+"""Keeps callers apart, in the caches and in the waits for the API's own workers.
 
 A cache hit shows in `cached_tokens` and in an answer's speed, so a shared cache would let one
 caller test guesses at another's prompt. A tenant is everyone who sends one API key. A cache scope
 is a tenant together with a `cache_salt`, and it is part of the name of whatever is cached.
 """
 
+import asyncio
 import hashlib
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
 
 import msgspec
+
+
+class FairSemaphore:
+    """A tenant may hold every place, but its waiters go behind those of other tenants."""
+
+    def __init__(self, places: int) -> None:
+        self._shared = asyncio.Semaphore(places)
+        self._own = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(places))
+
+    async def acquire(self, tenant: str) -> None:
+        await self._own[tenant].acquire()
+        try:
+            await self._shared.acquire()
+        except asyncio.CancelledError:
+            self._own[tenant].release()
+            raise
+
+    def release(self, tenant: str) -> None:
+        self._shared.release()
+        self._own[tenant].release()
+
+    @asynccontextmanager
+    async def hold(self, tenant: str) -> AsyncIterator[None]:
+        await self.acquire(tenant)
+        try:
+            yield
+        finally:
+            self.release(tenant)
 
 
 def tenant_of_key(key: str) -> str:

@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
 from typing import TypeVar
 
+from actors.api.inputs.tenancy import FairSemaphore
 from actors.api.memory.budget import MemoryAccount
 from actors.api.memory.footprint import measure_body
 
@@ -19,15 +20,15 @@ class DecodingPool:
     def __init__(self) -> None:
         self.threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="preprocess")
         # A body that waits for a thread holds no working memory yet.
-        self._turns = asyncio.Semaphore(_THREADS)
+        self._turns = FairSemaphore(_THREADS)
 
     async def decode(
         self, account: MemoryAccount, work: Callable[[bytes], T], body: bytes, max_tokens: int
     ) -> T:
         """Returns `work(body)`, which `account` then pays for. Raises ApiError."""
         with ExitStack() as held:
-            await self._turns.acquire()
-            held.callback(self._turns.release)
+            await self._turns.acquire(account.tenant)
+            held.callback(self._turns.release, account.tenant)
             footprint = await measure_body(body, max_tokens)
             working = held.enter_context(closing(MemoryAccount(account.budget, account.tenant)))
             await working.take_for_decoding(footprint.copies, footprint.working, account)

@@ -54,7 +54,7 @@ class GrammarCompiler:
         self._cache: OrderedDict[bytes, Compiled | Refused] = OrderedDict()
         self._cached_chars = 0
 
-    async def compile(self, constraint: Constraint, cache_scope: str = "") -> str:
+    async def compile(self, constraint: Constraint, cache_scope: str = "", tenant: str = "") -> str:
         """The grammar for Request.grammar. Raises ApiError.
 
         Identical constraints of one cache scope share one compile, which is killed once all who
@@ -65,21 +65,23 @@ class GrammarCompiler:
         if (outcome := self._cache.get(key)) is not None:
             self._cache.move_to_end(key)
         else:
-            outcome = await self._share(key, source, constraint.param)
+            outcome = await self._share(key, source, constraint.param, tenant)
         if isinstance(outcome, Refused):
             param = outcome.param or constraint.param
             raise ApiError(400, outcome.message, code=outcome.code, param=param)
         return outcome.grammar
 
-    async def validate(self, answer: FinishedAnswer) -> None:
+    async def validate(self, answer: FinishedAnswer, tenant: str = "") -> None:
         """Raises ApiError unless it is valid. A check has the same limits as a compile."""
-        outcome = await self._within_deadline(msgspec.json.encode(answer), answer.param)
+        outcome = await self._within_deadline(msgspec.json.encode(answer), answer.param, tenant)
         if isinstance(outcome, Refused):
             raise ApiError(400, outcome.message, code=outcome.code, param=answer.param)
 
-    async def _share(self, key: bytes, source: bytes, param: str) -> Compiled | Refused:
+    async def _share(
+        self, key: bytes, source: bytes, param: str, tenant: str
+    ) -> Compiled | Refused:
         if (shared := self._running.get(key)) is None:
-            task = asyncio.create_task(self._compile(key, source, param))
+            task = asyncio.create_task(self._compile(key, source, param, tenant))
             shared = self._running[key] = _Shared(task)
         shared.waiters += 1
         try:
@@ -90,15 +92,17 @@ class GrammarCompiler:
                 shared.task.cancel()
                 del self._running[key]
 
-    async def _compile(self, key: bytes, source: bytes, param: str) -> Compiled | Refused:
-        self._remember(key, outcome := await self._within_deadline(source, param))
+    async def _compile(
+        self, key: bytes, source: bytes, param: str, tenant: str
+    ) -> Compiled | Refused:
+        self._remember(key, outcome := await self._within_deadline(source, param, tenant))
         return outcome
 
-    async def _within_deadline(self, source: bytes, param: str) -> Compiled | Refused:
+    async def _within_deadline(self, source: bytes, param: str, tenant: str) -> Compiled | Refused:
         deadline_s = self._limits.deadline_s
         try:
             async with self._clock.timeout(deadline_s):
-                return await self._through_the_pools(source, param)
+                return await self._through_the_pools(source, param, tenant)
         except TimeoutError:
             message = f"The server is too busy to compile {param} within {deadline_s:g} s"
             raise ApiError(429, message, code="overloaded") from None
@@ -106,10 +110,12 @@ class GrammarCompiler:
             message = f"The API's grammar compiler failed: {error}"
             raise ApiError(503, message, code="actor_crashed") from None
 
-    async def _through_the_pools(self, source: bytes, param: str) -> Compiled | Refused:
+    async def _through_the_pools(
+        self, source: bytes, param: str, tenant: str
+    ) -> Compiled | Refused:
         for pool in (self._quick, self._slow):
             try:
-                return await pool.compile(source)
+                return await pool.compile(source, tenant)
             except OverLimit as limit:
                 if not limit.of_cpu:
                     memory = f"{MAX_COMPILE_MEMORY_BYTES >> 30} GiB of memory"

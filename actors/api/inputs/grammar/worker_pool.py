@@ -4,6 +4,7 @@ import asyncio
 import signal
 
 from actors.api.inputs.grammar.worker import Compiled, Refused, Setup, serve
+from actors.api.inputs.tenancy import FairSemaphore
 from supervisor.process.auxiliary import Auxiliaries, Auxiliary
 from supervisor.process.auxiliary_process import AuxiliaryLost, AuxiliarySpec
 
@@ -26,7 +27,7 @@ class WorkerPool:
 
     def __init__(self, auxiliaries: Auxiliaries, name: str, setup: Setup, width: int) -> None:
         self._auxiliaries = auxiliaries
-        self._turns = asyncio.Semaphore(width)
+        self._turns = FairSemaphore(width)
         self._idle: list[Auxiliary] = []
         entry = f"{serve.__module__}:{serve.__name__}"
         self._unstarted = (
@@ -36,9 +37,9 @@ class WorkerPool:
             for index in range(width)
         )
 
-    async def compile(self, constraint: bytes) -> Compiled | Refused:
+    async def compile(self, constraint: bytes, tenant: str) -> Compiled | Refused:
         """Waits its turn. Raises OverLimit, AuxiliaryLost, or OSError if no worker can start."""
-        async with self._turns:
+        async with self._turns.hold(tenant):
             if not self._idle:
                 self._idle.append(self._auxiliaries.start(next(self._unstarted)))
             worker = self._idle.pop()
