@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path, PurePosixPath
 from typing import TYPE_CHECKING
 from urllib.parse import quote, unquote
@@ -63,11 +64,13 @@ def fetch_weights(name: str, folder: Path, bar: Callable[..., "tqdm[None]"]) -> 
     # A branch is not a commit, so it may have moved since the small files were fetched.
     if not all(map(repository.has_intact, repository.small_files())):
         raise ModelError(f"model.name: {name} changed on ModelScope just now; start again")
-    for path in [each for each in WEIGHTS if each in repository.files][:1]:
+    first = [each for each in WEIGHTS if each in repository.files][:1]
+    for path in first:
         repository.fetch(path, bar)
     # Also those that are here, since an interrupted download may have been of an older commit.
     for path in weight_files(folder):
-        repository.fetch(path, bar)
+        if path not in first:
+            repository.fetch(path, bar)
 
 
 class _Repository:
@@ -78,12 +81,14 @@ class _Repository:
         # The client would otherwise ask the cloud's metadata service where this host is.
         os.environ.setdefault("MODELSCOPE_DOWNLOAD_INTRA_CLOUD", "false")
         try:
-            from modelscope_hub import HubApi
+            from modelscope_hub import HubApi, _download
         except ImportError:
             raise ModelError(
                 f"model.name: VLLM_USE_MODELSCOPE is set, and {_cache()} has no {name}; run "
                 "`pip install 'vigil-serve[modelscope]'` to have Vigil fetch it"
             ) from None
+        # The client's own bar has no switch, and would write ten lines a second to the log.
+        vars(_download)["tqdm"] = partial(tqdm, disable=True)
         with self._explained("the list of files"):
             self._api = HubApi()
             listed = self._api.list_repo_files(name, "model", revision=self._revision)

@@ -181,6 +181,6 @@ async def test_a_download_that_stands_still_names_the_limit(hub):
 )
 async def test_a_missing_model_is_one_line(hub, name, words):
     result = await asyncio.to_thread(run, "--set", f"model.name={name}", env=hub.env)
-    _, line = result.stderr.splitlines()  # the first says that the processor's table is dropped
+    [line] = result.stderr.splitlines()
     assert result.returncode == 2
     assert words in line

@@ -69,9 +69,9 @@ def contents(folder):
 
 
 @pytest.mark.parametrize("revision", [None, "v/1"])
-async def test_small_files_come_first_then_the_weights_and_then_nothing(site, revision):
+async def test_small_files_come_first_then_the_weights_and_then_nothing(site, revision, capsys):
     folder = await locate(revision=revision)
-    assert contents(folder) == SMALL
+    assert (contents(folder), capsys.readouterr().err) == (SMALL, "")
 
     ticks = []
     await fetch_weights(folder, lambda: ticks.append(hub.missing_weights(folder)))
