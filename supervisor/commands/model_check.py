@@ -74,7 +74,7 @@ def _check_chat(conf: Conf, model: ModelSpec) -> str:
 def _check_tensors(model: ModelSpec, timeout_s: float) -> None:
     try:
         result = subprocess.run(
-            [sys.executable, "-P", "-m", "npu.weights.dry_run"],
+            [sys.executable, "-P", "-m", "npu.runner.dry_run"],
             input=msgspec.msgpack.encode(model),
             capture_output=True,
             timeout=timeout_s,

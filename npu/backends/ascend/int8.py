@@ -8,7 +8,7 @@ from torch import Tensor
 
 from npu.backends.accelerator import Accelerator, Product
 from npu.backends.base import Projection
-from npu.quantization.regroup import Int8Matrix, regroup
+from npu.backends.regroup import Int8Matrix, regroup
 
 _MAX_SIDE = 65535  # of a weight
 _INT8_OUTPUTS = 65280  # the most that are also aligned

@@ -15,7 +15,7 @@ from npu.backends.base import Linear, Norm
 from npu.backends.cuda import products
 from npu.backends.cuda.card import Card
 from npu.backends.cuda.rows import normalize
-from npu.quantization.regroup import Int8Matrix, regroup
+from npu.backends.regroup import Int8Matrix, regroup
 
 FEW_ROWS = 64
 _FEW_ROWS_BEFORE_AMPERE = 8

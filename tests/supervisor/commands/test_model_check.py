@@ -7,7 +7,7 @@ from bench.checkpoints import builders, gptq
 from bench.checkpoints.builders import edit_json
 from conf.schema import Conf, ModelConf
 from npu.config.spec import ModelError, read_spec
-from npu.weights.dry_run import check_tensors
+from npu.runner.dry_run import check_tensors
 from supervisor.commands.model_check import check_files
 from supervisor.commands.startup_log import describe_model
 
