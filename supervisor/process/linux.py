@@ -49,6 +49,17 @@ def die_with_parent(parent: int) -> None:
         os._exit(1)
 
 
+def limit_memory(more_bytes: int) -> None:
+    """For a process that works on clients' input: it may grow by this much, and dumps no core."""
+    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
+    limit = in_use + more_bytes
+    if ceiling == resource.RLIM_INFINITY or limit < ceiling:
+        resource.setrlimit(resource.RLIMIT_AS, (limit, ceiling))
+    # A client can make such a process crash, and must not fill the disk that way.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+
+
 def set_title(title: str) -> None:
     """Sets the process title that `ps` and `top` show."""
     os.environ["SPT_NOENV"] = "1"  # or else the title overwrites /proc/PID/environ

@@ -1,15 +1,19 @@
 """Documents as people really send them."""
 
+import base64
 import io
 import re
 from pathlib import Path
 
+import openai
+import pytest
 from PIL import Image, ImageDraw
 
 from actors.planning.memory_plan import Sizes
 from conf.loader import load
 from npu.config.spec import read_spec
 from supervisor.drill.server import Server
+from tests.actors.api.inputs.decoder.files import pdf, text_page
 from tests.e2e.harness import (
     chat,
     client_of,
@@ -101,6 +105,42 @@ def test_a_tiffs_pages_are_answered_as_if_each_had_been_sent(tiny_server):
     assert whole.usage.prompt_tokens == apart.usage.prompt_tokens
     scores = [each.choices[0].logprobs.content[0].logprob for each in (whole, apart, swapped)]
     assert abs(scores[0] - scores[1]) < 1e-4 < abs(scores[0] - scores[2])
+
+
+def data_url(data, kind):
+    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
+
+
+def ask_about(server, part, question, **fields):
+    message = {"role": "user", "content": [part, {"type": "text", "text": question}]}
+    fields = {"max_tokens": 1, "temperature": 0, "logprobs": True, **fields}
+    with client_of(server) as client:
+        return client.chat.completions.create(model="", messages=[message], **fields)
+
+
+def pdf_part(data):
+    file = {"filename": "report.pdf", "file_data": data_url(data, "application/pdf")}
+    return {"type": "file", "file": file}
+
+
+def test_a_pdfs_pages_are_answered_in_order_in_each_dialect(tiny_server):
+    pages = text_page("one"), text_page("two")
+    whole, swapped = (
+        ask_about(tiny_server, pdf_part(pdf(*each)), "Read.") for each in (pages, pages[::-1])
+    )
+    assert image_tokens(whole) == 2 * 64
+    scores = [each.choices[0].logprobs.content[0].logprob for each in (whole, swapped)]
+    assert abs(scores[0] - scores[1]) > 1e-4
+    with client_of(tiny_server) as client:
+        file = {"type": "input_file", **pdf_part(pdf(*pages))["file"]}
+        content = [file, {"type": "input_text", "text": "Read."}]
+        turn = {"role": "user", "content": content}
+        response = client.responses.create(model="", input=[turn], max_output_tokens=16)
+    assert response.usage.input_tokens == whole.usage.prompt_tokens
+    for data, words in [(pdf(*pages)[:-200], "cut short"), (pdf(*pages * 129), "too many pages")]:
+        with pytest.raises(openai.BadRequestError, match=words) as refusal:
+            ask_about(tiny_server, pdf_part(data), "Read.")
+        assert refusal.value.param == "messages[0].content[0].file.file_data"
 
 
 async def test_the_encoder_stays_within_its_plan_on_the_largest_images(

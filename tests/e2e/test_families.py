@@ -199,7 +199,9 @@ async def test_what_the_model_cannot_see_is_a_400_that_says_why(seeing, session)
     refused = {
         "too thin at 1x5000": seeing.body("?", [noise(1, 5000)], stream=True),
         "maximum context length is 1024": seeing.body("?", [noise(1000, 1000)]),
-        "video_url; only text and image_url": {"messages": [{"role": "user", "content": [video]}]},
+        "video_url; only text, image_url and file": {
+            "messages": [{"role": "user", "content": [video]}]
+        },
         "max_pixels must be": seeing.body("?", mm_processor_kwargs={"max_pixels": 10**9}),
     }
     for why, body in refused.items():

@@ -12,6 +12,7 @@ from typing import TypeVar
 
 from actors.api.dialect import Dialect, Response
 from actors.api.errors import ApiError, invalid, unsupported
+from actors.api.generation.media_files import MediaFiles
 from actors.api.inputs.grammar.compiler import GrammarCompiler
 from actors.api.inputs.grammar.constraint import Constraint, after_reasoning
 from actors.api.inputs.media import MediaFetcher
@@ -85,6 +86,7 @@ class Preprocessor:
         self._seeds = random.Random(args.api.seed)
         self._grammars = GrammarCompiler(args.model, auxiliaries)
         self._media = MediaFetcher(args.api.allowed_media_hosts, proxy=args.api.media_proxy)
+        self._files = MediaFiles(rules, auxiliaries)
         # Large bodies queue among themselves, so that they delay no ordinary request.
         self._pools = {large: DecodingPool() for large in (False, True)}
         self._ids = list(range(rules.vocab))
@@ -239,15 +241,16 @@ class Preprocessor:
     async def _add_images(
         self, state: RequestState, prompt: Prompt, chat: ChatRequest, max_tokens: int
     ) -> None:
-        def add_pages(files: list[RequestImage]) -> None:
-            messages, prompt.images = expand_pages(chat.messages, files, self._rules.max_images)
-            if len(prompt.images) > len(files):
-                paged = replace(chat, messages=messages, images=[*prompt.images])
-                prompt.runs = self._chat_prompt(paged, max_tokens).runs
-
-        prompt.images = await self._download(state, chat)
+        messages, prompt.images = chat.messages, await self._download(state, chat)
         if may_have_pages(prompt.images):
-            await self._off_loop(state, prompt.size, add_pages, prompt.images)
+            split = partial(expand_pages, messages, max_images=self._rules.max_images)
+            messages, prompt.images = await self._off_loop(state, prompt.size, split, prompt.images)
+        if any(each.kind != "image" for each in prompt.images):
+            messages, prompt.images = await self._files.expand(state, messages, prompt.images)
+        if messages is not chat.messages:
+            expanded = replace(chat, messages=messages, images=[*prompt.images])
+            encode = partial(self._chat_prompt, max_tokens=max_tokens)
+            prompt.runs = (await self._off_loop(state, prompt.size, encode, expanded)).runs
 
     async def _download(self, state: RequestState, chat: ChatRequest) -> list[RequestImage]:
         urls = [(each.url, each.param) for each in chat.images if isinstance(each, RemoteImage)]
@@ -255,7 +258,7 @@ class Preprocessor:
         with state.waiting_here("its images to download"):
             downloads = iter(await self._media.fetch(urls, take, state.tenant) if urls else ())
         return [
-            RequestImage(next(downloads), each.param, each.low_detail)
+            RequestImage(next(downloads), each.param, each.low_detail, each.kind)
             if isinstance(each, RemoteImage)
             else each
             for each in chat.images

@@ -36,6 +36,11 @@ class ImagePart(TypedDict):
     type: Literal["image"]
 
 
+Part = TextPart | ImagePart
+# What an image part holds. Once a PDF has been decoded, images take its place.
+MediaKind = Literal["image", "pdf"]
+
+
 class FunctionCall(TypedDict):
     name: str
     arguments: dict[str, Any]
@@ -63,6 +68,7 @@ class RequestImage:
     data: bytes = field(repr=False)  # still compressed, and not yet known to be an image
     param: str  # the field to name in an error about it
     low_detail: bool = False
+    kind: MediaKind = "image"
 
 
 @dataclass(frozen=True, slots=True)
@@ -70,6 +76,7 @@ class RemoteImage:
     url: str
     param: str
     low_detail: bool = False
+    kind: MediaKind = "image"
 
 
 class Conversation:
@@ -92,20 +99,20 @@ class Conversation:
     def base64_image(self, text: str, part: str, param: str) -> ImagePart:
         return self._add_image(RequestImage(_image_bytes(decode_base64, text, param), param), part)
 
-    def file(self, data: str, param: str) -> str:
-        """The text of a file, which comes as base64, as a data URL or as an http(s) URL."""
+    def file(self, data: str, param: str, *, low_detail: bool = False) -> str | ImagePart:
+        """A file's text, or the part for a PDF. `data` is base64, a data URL or a PDF's URL."""
         if _HTTP.match(data):
-            raise unsupported(param, "is the URL of a file; send a PDF's pages as images")
+            return self._add_image(RemoteImage(data, param, low_detail, "pdf"), param)
         try:
             content = decode_base64(data)
         except ValueError as error:
             raise invalid(param, str(error)) from None
-        if content.startswith(b"%PDF-"):
-            raise unsupported(param, "is a PDF, which is not read; send its pages as images")
+        if is_pdf(content):
+            return self._add_image(RequestImage(content, param, low_detail, "pdf"), param)
         with suppress(UnicodeError):
             if "\0" not in (text := content.decode(json.detect_encoding(content))):
                 return text
-        raise unsupported(param, "is a file that is not text in UTF-8 or UTF-16")
+        raise unsupported(param, "is not a PDF, and not text in UTF-8 or UTF-16")
 
     def tool_call(
         self, id: str | None, name: str, arguments: str | dict[str, Any] | None, param: str
@@ -139,6 +146,11 @@ def parse_arguments(text: str) -> dict[str, Any]:
         with suppress(msgspec.DecodeError):
             return _ARGUMENTS.decode(arguments.strip() or b"null") or {}
     return {"invalid_json": text}
+
+
+def is_pdf(data: bytes) -> bool:
+    """Viewers allow some bytes before the header, but a text may also mention it."""
+    return data.startswith(b"%PDF-") or (b"%PDF-" in data[:1024] and b"%%EOF" in data[-1024:])
 
 
 def is_low_detail(detail: str | None, param: str) -> bool:

@@ -1,15 +1,15 @@
 """A file of several pages becomes several images, as if the client had sent each as a part."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from actors.api.errors import ApiError, invalid
-from actors.api.inputs.messages import MAX_IMAGES, Message, RequestImage
+from actors.api.inputs.messages import MAX_IMAGES, ImagePart, Message, Part, RequestImage
 from actors.api.inputs.tiff import DamagedTiff, is_tiff, split_pages
 
 
 def may_have_pages(images: Sequence[RequestImage]) -> bool:
-    return any(is_tiff(image.data) for image in images)
+    return any(map(_is_tiff, images))
 
 
 def expand_pages(
@@ -23,16 +23,32 @@ def expand_pages(
         room = limit - len(pages) - (len(images) - index - 1)
         own = _pages_of(image, room + 1)
         if len(own) > room:
-            most = f"each is an image, and a request may have {limit} (api.max_images)"
-            raise invalid(image.param, f"has too many pages: {most}")
+            raise too_many_pages(image.param, limit)
         pages += own
         counts.append(len(own))
-    remaining = iter(counts)
-    return [_with_parts_repeated(message, remaining) for message in messages], pages
+    parts = ([ImagePart(type="image")] * count for count in counts)
+    return replace_image_parts(messages, parts), pages
+
+
+def too_many_pages(param: str, limit: int) -> ApiError:
+    most = f"each is an image, and a request may have {limit} (api.max_images)"
+    return invalid(param, f"has too many pages: {most}")
+
+
+def replace_image_parts(
+    messages: Sequence[Message], replacements: Iterable[Sequence[Part]]
+) -> list[Message]:
+    """`replacements` has the new parts for each image part, in order."""
+    remaining = iter(replacements)
+    return [_with_parts_replaced(message, remaining) for message in messages]
+
+
+def _is_tiff(image: RequestImage) -> bool:
+    return image.kind == "image" and is_tiff(image.data)
 
 
 def _pages_of(image: RequestImage, most: int) -> list[RequestImage]:
-    if not is_tiff(image.data):
+    if not _is_tiff(image):
         return [image]
     try:
         return [replace(image, data=page) for page in split_pages(image.data, most)]
@@ -41,11 +57,11 @@ def _pages_of(image: RequestImage, most: int) -> list[RequestImage]:
         raise ApiError(400, message, code="invalid_image", param=image.param) from None
 
 
-def _with_parts_repeated(message: Message, counts: Iterator[int]) -> Message:
+def _with_parts_replaced(message: Message, replacements: Iterator[Sequence[Part]]) -> Message:
     if isinstance(parts := message["content"], str):
         return message
-    repeated = message.copy()
-    repeated["content"] = [
-        part for part in parts for _ in range(next(counts) if part["type"] == "image" else 1)
+    replaced = message.copy()
+    replaced["content"] = [
+        new for part in parts for new in (next(replacements) if part["type"] == "image" else [part])
     ]
-    return repeated
+    return replaced

@@ -144,8 +144,10 @@ class ItemConversation(Turns):
             case _Part(type="input_file", file_url=str(url)):
                 return self.file(url, f"{param}.file_url")
             case _Part(type="input_file"):
-                text = self.file(sent.file_data or "", f"{param}.file_data")
-                return f"{sent.filename}\n{text}" if sent.filename else text
+                file = self.file(sent.file_data or "", f"{param}.file_data")
+                return (
+                    f"{sent.filename}\n{file}" if sent.filename and isinstance(file, str) else file
+                )
             case _Part(type="input_text" | "output_text" | "text"):
                 raise invalid(f"{param}.text", "is required")
             case _Part(type="input_image"):

@@ -5,9 +5,7 @@ FinishedAnswer with Refused, or with an empty Compiled if the answer is valid.
 """
 
 import os
-import resource
 import signal
-from pathlib import Path
 
 import msgspec
 
@@ -17,6 +15,7 @@ from actors.api.inputs.grammar.constraint import Constraint, FinishedAnswer
 from actors.grammar_tokens import grammar_tokenizer
 from npu.config.spec import ModelSpec
 from supervisor.process.auxiliary_main import Owner
+from supervisor.process.linux import limit_memory
 
 MAX_COMPILE_MEMORY_BYTES = 2 * 2**30
 
@@ -50,7 +49,7 @@ def serve(api: Owner) -> None:
         reason = f"This model's tokenizer does not support structured output: {error}"
         builder = Refused(reason, "unsupported_parameter", None)
     os.nice(setup.niceness)
-    _limit_memory()
+    limit_memory(MAX_COMPILE_MEMORY_BYTES)
     api.ready()
     decoder: msgspec.json.Decoder[_Job] = msgspec.json.Decoder(_Job)
     while True:
@@ -75,13 +74,3 @@ def _compile(builder: GrammarBuilder, constraint: _Job) -> Compiled | Refused:
     except (RecursionError, MemoryError):
         reason = f"{constraint.param} is too deep or too large to compile"
         return Refused(reason, None, constraint.param)
-
-
-def _limit_memory() -> None:
-    in_use = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
-    _, ceiling = resource.getrlimit(resource.RLIMIT_AS)
-    limit = in_use + MAX_COMPILE_MEMORY_BYTES
-    if ceiling == resource.RLIM_INFINITY or limit < ceiling:
-        resource.setrlimit(resource.RLIMIT_AS, (limit, ceiling))
-    # A client can make this process crash, and must not fill the disk that way.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -97,7 +97,9 @@ class ChatTokenizer:
         Raises ApiError for a request that the model cannot take.
         """
         if request.images and not self._vision:
-            raise invalid(request.images[0].param, "is an image, but the model takes only text")
+            first = request.images[0]
+            what = {"image": "an image", "pdf": "a PDF"}[first.kind]
+            raise invalid(first.param, f"is {what}, but the model takes only text")
         runs: list[list[int]] = [[]]
         prompt = self._controls.disguise(self._render(request, max_tokens))
         for token in self._controls.resolve(self._encode(prompt)):

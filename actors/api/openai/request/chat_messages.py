@@ -24,11 +24,17 @@ _ROLES = {
     "assistant": "assistant",
     "tool": "tool",
 }
-_UNSUPPORTED_PARTS = ("input_audio", "audio_url", "video_url", "video", "file", "image_embeds")
+_UNSUPPORTED_PARTS = ("input_audio", "audio_url", "video_url", "video", "image_embeds")
 
 
 class _ImageUrl(Struct, gc=False):
     url: str
+    detail: str | None = None
+
+
+class _File(Struct, gc=False):
+    file_data: str | None = None
+    file_id: str | None = None
     detail: str | None = None
 
 
@@ -38,6 +44,7 @@ class _Part(Struct, gc=False):
     refusal: str | None = None
     thinking: str | None = None
     image_url: _ImageUrl | str | None = None
+    file: _File | None = None
 
 
 class _Opaque(Struct, gc=False):
@@ -127,12 +134,21 @@ class ChatConversation(Conversation):
                 url = _ImageUrl(image) if isinstance(image, str) else image
                 low = is_low_detail(url.detail, f"{param}.image_url.detail")
                 return self.image(url.url, param, f"{param}.image_url.url", low_detail=low)
+            case _Part(type="file", file=_File(file_data=str(data), detail=detail)):
+                low = is_low_detail(detail, f"{param}.file.detail")
+                file = self.file(data, f"{param}.file.file_data", low_detail=low)
+                return TextPart(type="text", text=file) if isinstance(file, str) else file
+            case _Part(type="file", file=_File(file_id=str())):
+                words = "names a stored file, but this server stores none; send file_data"
+                raise unsupported(f"{param}.file.file_id", words)
+            case _Part(type="file"):
+                raise invalid(f"{param}.file.file_data", "is required")
             case _Part(type="text" | "refusal" | "image_url"):
                 raise invalid(f"{param}.{sent.type}", "is required")
         param = f"{param}.type"
         if sent.type in _UNSUPPORTED_PARTS:
-            raise unsupported(param, f"is {sent.type}; only text and image_url are supported")
-        raise invalid(param, f"must be text or image_url, not {reprlib.repr(sent.type)}")
+            raise unsupported(param, f"is {sent.type}; only text, image_url and file are supported")
+        raise invalid(param, f"must be text, image_url or file, not {reprlib.repr(sent.type)}")
 
     def _tool_call(self, sent: _ToolCall, param: str) -> ToolCall:
         if sent.type not in (None, "function"):

@@ -185,7 +185,6 @@ def test_a_web_search_beside_the_clients_own_tools_is_left_out_and_the_response_
         ({"background": True}, "background", "stores nothing"),
         ({"conversation": {"id": "c"}}, "conversation", "stores nothing"),
         ({"input": [{"id": "msg_1"}]}, "input[0]", "stores nothing"),
-        (with_file(b"%PDF-1.7"), "input[0].content[0].file_data", "PDF"),
         (with_file(b"PK\3\4\0\0"), "input[0].content[0].file_data", "not text"),
         ({"input": []}, "input", "empty"),
         ({"truncation": "auto"}, "truncation", "disabled"),

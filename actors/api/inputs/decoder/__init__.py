@@ -1,0 +1,1 @@
+"""Turns PDFs into images, in processes that a file may crash or hang."""

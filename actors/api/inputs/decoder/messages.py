@@ -1,0 +1,46 @@
+"""What the API and a decoder process say to each other.
+
+The API sends a job, with the file in a memfd. The decoder answers with Opened, and then with a
+Picture for each Next, so it never runs ahead of the request's memory. Refused ends a job.
+"""
+
+import msgspec
+
+
+class Setup(msgspec.Struct, frozen=True):
+    """CPU time, so that a busy host refuses no file that an idle one accepts."""
+
+    # For one page. Past it the kernel ends the process with SIGPROF.
+    step_cpu_s: float = 10.0
+    # For one file. Past it the kernel ends the process with SIGVTALRM.
+    file_cpu_s: float = 120.0
+    memory_bytes: int = 2 * 2**30
+
+
+class PdfJob(msgspec.Struct, frozen=True, tag=True):
+    pass
+
+
+class Next(msgspec.Struct, frozen=True, tag=True):
+    """False ends the job early."""
+
+    wanted: bool = True
+
+
+class Opened(msgspec.Struct, frozen=True, tag=True):
+    pictures: int
+
+
+class Picture(msgspec.Struct, frozen=True, tag=True):
+    png: bytes
+
+
+class Refused(msgspec.Struct, frozen=True, tag=True):
+    words: str
+
+
+class BadFile(Exception):
+    """The file cannot be used. The words are for the client, and follow the name of the field."""
+
+
+Job = PdfJob
