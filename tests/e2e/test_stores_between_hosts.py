@@ -124,7 +124,7 @@ async def test_a_store_that_others_have_filled_says_so(server, session, one_host
     try:
         for number in itertools.count():
             names.append(f"stranger-{number}")
-            if await stranger.run(Upload(names[-1], ((0, size),))) is not None:
+            if await stranger.run(Upload({names[-1]: ((0, size),)})) is not None:
                 break
         assert FULL[server.store.backend] in await fails_in_time(session, server, LONG)
     finally:

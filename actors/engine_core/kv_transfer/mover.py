@@ -145,7 +145,10 @@ class Mover:
     async def _release(
         self, staged: Sequence[tuple[_Chunk, Buffer]], has_landed: Callable[[], bool] | None
     ) -> None:
-        """It polls, since a wait on the model's thread would hold back the next step's launch."""
+        """It polls, since a wait on the model's thread would hold back the next step's launch.
+
+        An error here ends the worker: its request may be decoding on KV that was never written.
+        """
         while has_landed and not await self.worker.run(has_landed):  # noqa: ASYNC110
             await asyncio.sleep(_POLL_S)
         for _, buffer in staged:

@@ -7,7 +7,7 @@ from itertools import islice
 
 from actors.messages import Collected, Delivered, Handle, Item, Segment
 from actors.transfer.extents import cut
-from actors.transfer.remote.store_calls import HANGING_S, Download, Outcome, Parallel, Window
+from actors.transfer.remote.store_calls import HANGING_S, Download, Outcome, Window
 
 
 @dataclass(eq=False)
@@ -72,14 +72,14 @@ class Receiver:
         """The requests that wait for a call with a deadline."""
         return {assembly.id for assembly in self._ready()}
 
-    def next(self, now: float) -> Parallel | None:
+    def next(self, now: float) -> Download | None:
         """Each store call is followed by `done`."""
         for assembly in self._ready():
             assert assembly.handle is not None
             extents = assembly.handle.extents
             segments = list(islice(assembly.segments, self._window.size))
             self._running = assembly, now, len(segments)
-            return Parallel([Download(s.name, cut(extents, s.offset, s.length)) for s in segments])
+            return Download({s.name: cut(extents, s.offset, s.length) for s in segments})
         return None
 
     def done(self, failure: Outcome, now: float) -> None:

@@ -12,9 +12,7 @@ from actors.transfer.remote.store_calls import (
     MOST_IN_FLIGHT,
     SEGMENT_EXPIRY_S,
     Delete,
-    Download,
     Outcome,
-    Parallel,
     Upload,
     Verify,
     Window,
@@ -65,7 +63,7 @@ class Sender:
         self._sweep_at = 0.0
         self._window = Window()
         # The store call, when it began, and for whom.
-        self._running: tuple[Verify | Parallel | Delete, float, Shipment | None] | None = None
+        self._running: tuple[Verify | Upload | Delete, float, Shipment | None] | None = None
 
     def expect(self, id: str, key: str, now: float) -> None:
         """Comes before `add`, as soon as the item's writer asks for room."""
@@ -90,12 +88,12 @@ class Sender:
             return queued
         return queued - {segment.id for segment in self._uncollected.values()}
 
-    def next(self, now: float) -> Verify | Parallel | Delete | None:
+    def next(self, now: float) -> Verify | Upload | Delete | None:
         """Each store call is followed by `done`."""
         self._forget([name for name, (_, gone_at) in self._garbage.items() if gone_at <= now])
         head = self._queue[0] if self._queue else None
         length = min(self._segment_bytes, head.item.size - head.sent) if head else 0
-        store_call: Verify | Parallel | Delete
+        store_call: Verify | Upload | Delete
         if now >= self._sweep_at and len(self._garbage) >= (_SWEEP_SEGMENTS if head else 1):
             store_call, head = Delete(list(self._garbage)), None
         elif head is None:
@@ -120,10 +118,10 @@ class Sender:
                 self._forget(names)
             case Delete():
                 self._sweep_at = now + SWEEP_RETRY_S
-            case Parallel(uploads):
+            case Upload(uploads):
                 self._window.observe(len(uploads), now - began, failure)
-                for upload in uploads:
-                    name, length = upload.name, sum(length for _, length in upload.extents)
+                for name, extents in uploads.items():
+                    length = sum(length for _, length in extents)
                     if shipment and wanted and failure is None:
                         segment = Segment(shipment.id, shipment.item, name, shipment.sent, length)
                         self._uncollected[name] = segment
@@ -148,18 +146,18 @@ class Sender:
                 # Its segments stay until its owner has heard, or the reader would blame the store.
                 self._halt(id)
 
-    def _upload(self, shipment: Shipment) -> Parallel:
+    def _upload(self, shipment: Shipment) -> Upload:
         """Its next segments, as many as the window and the quota allow."""
-        uploads: list[Upload | Download] = []
+        uploads = {}
         size = shipment.item.size
         for offset in range(shipment.sent, size, self._segment_bytes)[: self._window.size]:
             length = min(self._segment_bytes, size - offset)
             if self.stored_bytes + length > self._quota_bytes:
                 break
-            uploads.append(Upload(next(self._names), cut(shipment.handle.extents, offset, length)))
+            uploads[next(self._names)] = cut(shipment.handle.extents, offset, length)
             self.stored_bytes += length
             self.put_bytes += length
-        return Parallel(uploads)
+        return Upload(uploads)
 
     def _halt(self, id: str) -> None:
         self._due = {due: since for due, since in self._due.items() if due[0] != id}

@@ -30,27 +30,20 @@ class Verify(_StoreCall, frozen=True):
 
 
 class Upload(_StoreCall, frozen=True):
-    name: str
-    extents: Extents
+    # Where each segment lies in the arena, by its name in the store. All are in flight at once.
+    segments: dict[str, Extents]
     expiry_s: int = SEGMENT_EXPIRY_S
 
 
 class Download(_StoreCall, frozen=True):
-    name: str
-    extents: Extents
-
-
-class Parallel(_StoreCall, frozen=True):
-    """Moves several segments at once, and fails if any of them does."""
-
-    calls: list[Upload | Download]
+    segments: dict[str, Extents]
 
 
 class Delete(_StoreCall, frozen=True):
     names: list[str]
 
 
-StoreCall = Connect | Verify | Upload | Download | Parallel | Delete
+StoreCall = Connect | Verify | Upload | Download | Delete
 # Why it failed, if it did.
 Outcome = str | None
 

@@ -5,19 +5,17 @@ It answers each StoreCall with a Report.
 
 import importlib
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor, wait
 from functools import cache, partial
 
 from actors.transfer.arena import Arena, content_checksum
+from actors.transfer.extents import Extents
 from actors.transfer.remote.backends.base import Backend, StoreFault
 from actors.transfer.remote.store_calls import (
     CLIENT_TIMEOUT_S,
-    MOST_IN_FLIGHT,
     Connect,
     Delete,
     Download,
     Outcome,
-    Parallel,
     Report,
     StoreCall,
     Upload,
@@ -25,8 +23,6 @@ from actors.transfer.remote.store_calls import (
 )
 from conf.schema import TransferConf
 from supervisor.process.auxiliary_main import Owner
-
-_threads = ThreadPoolExecutor(MOST_IN_FLIGHT)
 
 
 def serve(actor: Owner) -> None:
@@ -61,21 +57,21 @@ def run_store_call(store_call: StoreCall, arena: Arena, store: Callable[[], Back
         case Verify(key, extents, checksum):
             if content_checksum(key, arena.pieces(extents)) != checksum:
                 return "the data does not match its checksum"
-        case Upload(name, extents, expiry_s):
-            pieces = arena.pieces(extents)
-            whole = pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))
-            store().put(name, whole, expiry_s)
-        case Download(name, extents):
-            if (data := store().get(name)) is None:
-                return f"the key {name} is gone: it was evicted, or expired, or lost in a restart"
-            if len(data) != (length := sum(length for _, length in extents)):
-                return f"the key {name} holds {len(data)} bytes, and {length} were put"
-            arena.fill(extents, memoryview(data))
-        case Parallel(calls):
-            store()  # so that the threads share one client
-            running = [_threads.submit(run_store_call, call, arena, store) for call in calls]
-            wait(running)  # none may touch the arena after the report
-            return next(filter(None, [each.result() for each in running]), None)
+        case Upload(segments, expiry_s):
+            store().put({name: _joined(arena, each) for name, each in segments.items()}, expiry_s)
+        case Download(segments):
+            found = store().get(list(segments))
+            for (name, extents), data in zip(segments.items(), found, strict=True):
+                if data is None:
+                    return f"the key {name} is gone: it was evicted, expired or lost in a restart"
+                if len(data) != (length := sum(length for _, length in extents)):
+                    return f"the key {name} holds {len(data)} bytes, and {length} were put"
+                arena.fill(extents, memoryview(data))
         case Delete(names):
             store().delete(names)
     return None
+
+
+def _joined(arena: Arena, extents: Extents) -> memoryview:
+    pieces = arena.pieces(extents)
+    return pieces[0] if len(pieces) == 1 else memoryview(b"".join(pieces))

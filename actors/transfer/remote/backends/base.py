@@ -1,6 +1,6 @@
 """What Vigil asks of an outside store."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Protocol
 
 from conf.schema import TransferConf
@@ -19,16 +19,16 @@ class Backend(Protocol):
     """Every method may raise StoreFault, and should within `timeout_s`.
 
     They block, and may hold the GIL or overrun, so they are called only in an auxiliary process.
-    Several of its threads may put or get at once.
     """
 
     def __init__(self, conf: TransferConf, timeout_s: float) -> None:
         """Connects."""
 
-    def put(self, name: str, data: memoryview, expiry_s: int) -> None: ...
+    def put(self, segments: Mapping[str, memoryview], expiry_s: int) -> None:
+        """It should not wait for the answer to one segment before it sends the next."""
 
-    def get(self, name: str) -> bytes | None:
-        """None if the store does not have it."""
+    def get(self, names: Sequence[str]) -> list[bytes | None]:
+        """None for each that the store does not have."""
 
     def delete(self, names: Sequence[str]) -> None:
         """A name that is not there is no error."""

@@ -6,7 +6,8 @@ Its client holds the GIL in every call, and takes a minute to close if its worke
 import os
 import re
 import socket
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, TypeVar
 
 from yr.datasystem import KVClient  # type: ignore[import-untyped,import-not-found,unused-ignore]
@@ -39,22 +40,24 @@ class Client:
         try_ms = round(timeout_s * 1000 / _TRIES)
         self._worker = _call(lambda: _connect(ip, port, try_ms))
 
-    def put(self, name: str, data: memoryview, expiry_s: int) -> None:
-        _call(lambda: self._worker.set(name, data, ttl_second=expiry_s))
+    def put(self, segments: Mapping[str, memoryview], expiry_s: int) -> None:
+        """One at a time, since the client's batch call takes only values under 500 KB."""
+        for name, data in segments.items():
+            _call(partial(self._worker.set, name, data, ttl_second=expiry_s))
 
-    def get(self, name: str) -> bytes | None:
-        return _call(lambda: self._find(name))
+    def get(self, names: Sequence[str]) -> list[bytes | None]:
+        return _call(lambda: self._find(names))
 
     def delete(self, names: Sequence[str]) -> None:
         if kept := _call(lambda: self._worker.delete(list(names))):
             raise StoreFault(f"{len(kept)} of {len(names)} keys could not be deleted")
 
-    def _find(self, name: str) -> bytes | None:
+    def _find(self, names: Sequence[str]) -> list[bytes | None]:
         try:
-            data: bytes | None = self._worker.get([name])[0]
+            data: list[bytes | None] = self._worker.get(list(names))
         except RuntimeError as error:
             if str(error).startswith("code: [Key not found]"):
-                return None
+                return [None] * len(names)
             raise
         return data
 

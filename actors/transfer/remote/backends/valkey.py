@@ -1,9 +1,9 @@
 """Valkey, or any server that speaks its protocol, such as Redis."""
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, cast
+from typing import Any
 
 import valkey
 
@@ -35,17 +35,30 @@ class Client:
         except StoreFault as fault:
             raise StoreFault(_with_cure(str(fault), conf)) from None
 
-    def put(self, name: str, data: memoryview, expiry_s: int) -> None:
-        with _faults():
-            self._server.set(name, data, ex=expiry_s)
+    def put(self, segments: Mapping[str, memoryview], expiry_s: int) -> None:
+        with _faults(), self._server.pipeline(transaction=False) as pipeline:
+            for name, data in segments.items():
+                pipeline.set(name, data, ex=expiry_s)
+            _answers(pipeline)
 
-    def get(self, name: str) -> bytes | None:
-        with _faults():
-            return cast(bytes | None, self._server.get(name))
+    def get(self, names: Sequence[str]) -> list[bytes | None]:
+        with _faults(), self._server.pipeline(transaction=False) as pipeline:
+            for name in names:
+                pipeline.get(name)
+            return _answers(pipeline)
 
     def delete(self, names: Sequence[str]) -> None:
         with _faults():
             self._server.delete(*names)
+
+
+def _answers(pipeline: Any) -> list[Any]:
+    """Left to raise by itself, a pipeline would quote the failed command with its data."""
+    answers: list[Any] = pipeline.execute(raise_on_error=False)
+    for answer in answers:
+        if isinstance(answer, Exception):
+            raise answer
+    return answers
 
 
 def _tls_options(conf: TransferConf) -> dict[str, Any]:

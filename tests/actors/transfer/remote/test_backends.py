@@ -15,7 +15,6 @@ from actors.transfer.remote.store_calls import (
     Connect,
     Delete,
     Download,
-    Parallel,
     Upload,
 )
 from actors.transfer.remote.store_client import StoreClient
@@ -79,13 +78,13 @@ async def fails_in_time(store_client, store_call):
 def at_once(kind, start):
     """DATA's bytes from `start` on, in as many segments as one call may have."""
     size = SEGMENT_BYTES // MOST_IN_FLIGHT
-    return Parallel([kind(f"key-{i}", ((start + i * size, size),)) for i in range(MOST_IN_FLIGHT)])
+    return kind({f"key-{i}": ((start + i * size, size),) for i in range(MOST_IN_FLIGHT)})
 
 
 async def works(store_client, fd):
     os.pwrite(fd, bytes(SEGMENT_BYTES), SEGMENT_BYTES)
     uploads, downloads = at_once(Upload, 0), at_once(Download, SEGMENT_BYTES)
-    for store_call in (uploads, downloads, Delete([each.name for each in uploads.calls])):
+    for store_call in (uploads, downloads, Delete(list(uploads.segments))):
         assert await store_client.run(store_call) is None
     return os.pread(fd, SEGMENT_BYTES, SEGMENT_BYTES) == DATA
 
@@ -97,16 +96,18 @@ async def test_a_segment_comes_back_as_it_was_put_and_is_gone_once_deleted(store
 
 
 async def test_a_segment_may_lie_in_pieces_at_either_end_but_must_have_its_length(store_client, fd):
-    assert await store_client.run(Upload("pieces", ((10, 3), (0, 2)))) is None
-    assert await store_client.run(Download("pieces", ((104, 1), (100, 4)))) is None
+    assert await store_client.run(Upload({"pieces": ((10, 3), (0, 2))})) is None
+    assert await store_client.run(Download({"pieces": ((104, 1), (100, 4))})) is None
     assert os.pread(fd, 5, 100) == DATA[11:13] + DATA[:2] + DATA[10:11]
-    assert "holds 5 bytes" in await store_client.run(Download("pieces", ((0, 6),)))
+    partly = Download({"pieces": ((0, 5),), "absent": ((5, 1),)})
+    assert "absent is gone" in await store_client.run(partly)
+    assert "holds 5 bytes" in await store_client.run(Download({"pieces": ((0, 6),)}))
 
 
 async def test_a_segment_that_nobody_deletes_expires(store_client):
-    assert await store_client.run(Upload("brief", ((0, 1),), expiry_s=1)) is None
+    assert await store_client.run(Upload({"brief": ((0, 1),)}, expiry_s=1)) is None
     async with asyncio.timeout(30):
-        while (failure := await store_client.run(Download("brief", ((0, 1),)))) is None:  # noqa: ASYNC110
+        while (failure := await store_client.run(Download({"brief": ((0, 1),)}))) is None:  # noqa: ASYNC110
             await asyncio.sleep(0.1)
     assert "is gone" in failure
 
@@ -114,10 +115,10 @@ async def test_a_segment_that_nobody_deletes_expires(store_client):
 async def test_a_full_store_says_so_and_evicts_nothing(store, store_client, fd):
     names = [f"filler-{index}" for index in range(2 * MEMORY_MB)]
     for name in names:
-        if (failure := await store_client.run(Upload(name, SOURCE))) is not None:
+        if (failure := await store_client.run(Upload({name: SOURCE}))) is not None:
             break
     assert FULL[store.backend] in failure
-    assert await store_client.run(Download(names[0], TARGET)) is None
+    assert await store_client.run(Download({names[0]: TARGET})) is None
     assert await store_client.run(Delete(names)) is None
     assert await works(store_client, fd)
 
@@ -141,7 +142,7 @@ async def test_a_dead_store_fails_a_call_in_time_and_its_successor_serves_at_onc
     assert await works(idle, fd)
     store.kill()
     try:
-        assert DEAD[store.backend] in await fails_in_time(store_client, Upload("key", SOURCE))
+        assert DEAD[store.backend] in await fails_in_time(store_client, Upload({"key": SOURCE}))
     finally:
         store.start()
     assert await works(store_client, fd)
@@ -153,7 +154,7 @@ async def test_a_client_that_keeps_failing_is_replaced(store_client, monkeypatch
     monkeypatch.setattr("actors.transfer.remote.store_client._FAILING_S", 0)
     first = store_client.auxiliary.process()
     for replaced in (False, True):
-        assert await store_client.run(Download("absent", TARGET)) is not None
+        assert await store_client.run(Download({"absent": TARGET})) is not None
         assert (store_client.auxiliary.process() is not first) == replaced
 
 
@@ -161,7 +162,7 @@ async def test_a_client_that_keeps_failing_is_replaced(store_client, monkeypatch
 async def test_a_client_that_hangs_is_gone_before_its_call_fails(store_client, fd):
     hung = store_client.auxiliary.process().child
     hung.signal(signal.SIGSTOP)
-    assert "no answer" in await fails_in_time(store_client, Download("key", TARGET))
+    assert "no answer" in await fails_in_time(store_client, Download({"key": TARGET}))
     assert hung.status.result() == -signal.SIGKILL
     assert await works(store_client, fd)
     (process := store_client.auxiliary.process()).child.signal(signal.SIGKILL)

@@ -31,7 +31,8 @@ from actors.transfer.remote.store_calls import (
     MOST_IN_FLIGHT,
     SEGMENT_EXPIRY_S,
     Delete,
-    Parallel,
+    Download,
+    Upload,
     Verify,
 )
 from actors.transfer.remote.store_process import run_store_call
@@ -51,8 +52,11 @@ class Memory(Arena):
 
 
 class DictStore(dict):
-    def put(self, name, data, expiry_s):
-        self[name] = bytes(data)
+    def put(self, segments, expiry_s):
+        self.update({name: bytes(data) for name, data in segments.items()})
+
+    def get(self, names):
+        return [dict.get(self, name) for name in names]
 
     def delete(self, names):
         for name in names:
@@ -299,7 +303,7 @@ def test_embeddings_that_a_host_has_do_not_cross_again(world):
 def test_damage_in_the_store_is_found_by_the_reader_and_is_not_cached(world, monkeypatch):
     got = {}
     with monkeypatch.context() as patch:
-        patch.setattr(DictStore, "get", lambda store, name: store[name].upper())
+        patch.setattr(DictStore, "get", lambda store, names: [store[n].upper() for n in names])
         world.settle(world.image("1", *world.hosts, "image", b"rows", got))
     world.settle(world.image("2", *world.hosts, "image", b"rows", got))
     assert got == {("1", "image"): None, ("2", "image"): b"rows"}
@@ -331,7 +335,7 @@ def test_a_hanging_store_also_fails_those_who_waited_and_a_refusal_does_not(worl
     host = world.hosts[0]
     queue_up(world, "1", "2")
     world.now += 1
-    assert isinstance(host.sender.next(world.now), Parallel)
+    assert isinstance(host.sender.next(world.now), Upload)
     world.now += seconds
     queue_up(world, "3")
     host.done(host.sender, "no")
@@ -363,7 +367,7 @@ def test_a_sweep_that_hung_does_not_fail_a_request_that_has_only_just_come(world
 def test_what_cannot_be_deleted_counts_until_it_has_expired_and_is_not_retried_in_a_spin(world):
     sender = (host := world.hosts[0]).sender
     queue_up(world, "1")
-    for kind in (Parallel, Delete):
+    for kind in (Upload, Delete):
         assert isinstance(sender.next(world.now), kind)
         host.done(sender, "connection refused")
     assert (sender.next(world.now), sender.stored_bytes) == (None, 2)
@@ -390,8 +394,8 @@ def test_several_segments_are_in_flight_unless_the_store_is_slow(monkeypatch, ro
     while next(request, True) is None:
         for host, side in world.sides():
             if world.work(host, side):
-                if isinstance(call := world.store_calls[side], Parallel):
-                    widest[type(side)] = max(widest.get(type(side), 0), len(call.calls))
+                if isinstance(call := world.store_calls[side], Upload | Download):
+                    widest[type(side)] = max(widest.get(type(side), 0), len(call.segments))
                 world.now += round_trip_s
                 world.work(host, side)
             while world.mail[host]:

@@ -43,8 +43,8 @@ def connect(store, **changes):
 
 def works(client):
     data = bytes(range(256)) * 4096
-    client.put("vigil-test", memoryview(data), 60)
-    found = client.get("vigil-test")
+    client.put({"vigil-test": memoryview(data)}, 60)
+    [found] = client.get(["vigil-test"])
     client.delete(["vigil-test"])
     return found == data
 
