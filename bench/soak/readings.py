@@ -14,7 +14,14 @@ from supervisor.drill.server import Server
 
 LEGS = 12
 _SETTLE_S = 30
-_COUNTERS = ("leases", "expired_leases", "leased_bytes", "kv_blocks_used", "stored_bytes")
+_COUNTERS = (
+    "leases",
+    "expired_leases",
+    "leased_bytes",
+    "kv_blocks_used",
+    "stored_bytes",
+    "memory_bytes",
+)
 # The growth allowed for an allocator's high-water mark, and for links made on first use.
 _MEMORY_SHARE, _MEMORY_MB, _DESCRIPTORS = 0.05, 4, 4
 
@@ -29,8 +36,8 @@ class Usage:
 
 @dataclass(frozen=True)
 class Reading:
-    # Requests, leases, KV blocks and bytes in the store that are still held, and the leases that
-    # only their expiry took back.
+    # Requests, leases, KV blocks and bytes in the store or the API that are still held, and the
+    # leases that only their expiry took back.
     held: dict[str, int]
     processes: dict[int, Usage]
 
@@ -99,13 +106,7 @@ def _held(server: Server) -> dict[str, int]:
         "in_flight": sum(actor["in_flight"] for actor in actors),
         **{
             counter: sum(actor["counters"].get(counter, 0) for actor in actors)
-            for counter in (
-                "leases",
-                "expired_leases",
-                "leased_bytes",
-                "kv_blocks_used",
-                "stored_bytes",
-            )
+            for counter in _COUNTERS
         },
     }
     return {name: count for name, count in held.items() if count}
