@@ -53,8 +53,18 @@ class ItemsResponse(Response):
         return b"".join(events)
 
     def keep_alive(self) -> bytes:
-        """An event, since a comment does not reset Codex's idle timer."""
-        return self._begin() or self._event("in_progress", response=self._snapshot("in_progress"))
+        """An event, since a comment does not reset Codex's idle timer.
+
+        It holds the output so far, since OpenAI's JavaScript client replaces its copy with it.
+        """
+        if not self._begun:
+            return self._begin()
+        output = self._output()
+        if self._blocks.open is not None:
+            output[-1]["status"] = "in_progress"
+            if "input" in output[-1]:
+                output[-1]["input"] = ""  # a custom tool's is sent only when it is complete
+        return self._event("in_progress", response=self._snapshot("in_progress", output=output))
 
     def closing(self, usage: Usage) -> bytes:
         response = self._finished(usage)
