@@ -15,6 +15,8 @@ from actors.api.inputs.served_model import ServedModel
 from actors.api.outputs.delta import OutputDelta, Usage
 
 Json = dict[str, object]
+# The search for tool calls reads this many characters in the time that one object takes to write.
+_CHARS_PER_OBJECT = 4
 
 
 class Response(ABC):
@@ -35,7 +37,8 @@ class Response(ABC):
 
     def cost(self, piece: OutputDelta) -> int:
         """About how many JSON objects it takes to write."""
-        return len(piece.draws) * (1 + self.options.sampling.top_logprobs)
+        draws = len(piece.draws) * (1 + self.options.sampling.top_logprobs)
+        return draws + len(piece.text) // _CHARS_PER_OBJECT
 
     @abstractmethod
     def whole(

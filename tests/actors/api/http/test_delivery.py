@@ -1,9 +1,12 @@
 import asyncio
+import threading
 from contextlib import closing
 from types import SimpleNamespace
 
+from actors.api.anthropic.dialect import MESSAGES
 from actors.api.http.delivery import Delivery
 from actors.api.memory.budget import MB, MemoryAccount, MemoryBudget
+from tests.actors.api.dialect_harness import piece, read
 from tests.stepped_clock import SteppedClock
 
 
@@ -32,3 +35,14 @@ async def test_a_token_that_comes_as_its_client_leaves_is_not_left_in_the_budget
     await clock.advance(0)
     await clock.advance(0)
     assert (handler.cancelled(), budget.used) == (True, 0)
+
+
+async def test_a_long_answer_is_searched_for_calls_off_the_event_loop():
+    _, response = read(MESSAGES, {"messages": [{"role": "user", "content": "Hi"}], "max_tokens": 9})
+    choices = SimpleNamespace(requests=[SimpleNamespace(memory=None)])
+    delivery = Delivery(None, choices, response, SteppedClock())
+    short, long = [
+        await delivery._render(lambda _: threading.current_thread(), [piece("word " * tokens)])
+        for tokens in (100, 32_000)
+    ]
+    assert short is threading.current_thread() is not long
