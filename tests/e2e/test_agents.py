@@ -251,3 +251,14 @@ async def test_a_known_route_that_is_not_served_says_so_and_is_logged(server):
         assert (reply.status, error["code"]) == (404, "unsupported_route")
     await until(lambda: "/v1/embeddings" in server.log())
     assert call(server, "/version").json == {"version": __version__}
+
+
+async def test_a_request_for_no_tokens_warms_the_prefix_cache(server):
+    body = {"model": "agent", "messages": [user("Keep this warm. " * 20)]}
+    async with opened(Client, server) as client:
+        warmed = await client.anthropic.messages.create(max_tokens=0, **body)
+        async with client.anthropic.messages.stream(max_tokens=0, **body) as events:
+            again = await events.get_final_message()
+    for each in (warmed, again):
+        assert (each.stop_reason, each.usage.output_tokens) == ("max_tokens", 0)
+    assert warmed.usage.cache_read_input_tokens < 32 < again.usage.cache_read_input_tokens

@@ -7,6 +7,7 @@ from msgspec import Meta, Struct
 
 from actors.api.errors import ApiError, invalid, unsupported
 from actors.api.inputs.messages import MAX_MESSAGES, MAX_PARTS_PER_MESSAGE
+from actors.api.inputs.reasoning import Effort
 from actors.api.inputs.turns import Part, Turns
 
 # Claude Code opens its system prompt with this line, and changes it with each request. Left in, it
@@ -36,14 +37,22 @@ class _Block(Struct, gc=False):
     tool_name: str | None = None
     content: "Content | None" = None
     is_error: bool | None = None
+    status: str | None = None
 
 
 Content = str | Annotated[list[_Block], Meta(max_length=MAX_PARTS_PER_MESSAGE)]
 
 
+class _TurnConfig(Struct, gc=False):
+    effort: Effort | None = None
+
+
 class _Message(Struct, gc=False):
     role: Literal["user", "assistant", "system"]
-    content: Content
+    content: Content | None = None
+    # Only a system message has these.
+    clear_at: Literal["next_user_message", "never"] | None = None
+    output_config: _TurnConfig | None = None
 
 
 SentMessages = Annotated[list[_Message], Meta(min_length=1, max_length=MAX_MESSAGES)]
@@ -54,11 +63,19 @@ class BlockConversation(Turns):
 
     def __init__(self, system: Content | None, sent: SentMessages, max_images: int | None) -> None:
         super().__init__(max_images)
+        # The latest that a system message has asked for.
+        self.effort: Effort | None = None
         self._system(system, "system")
+        last_user = max((i for i, each in enumerate(sent) if each.role == "user"), default=0)
         for index, message in enumerate(sent):
             param = f"messages[{index}].content"
             if message.role == "system":
-                self._system(message.content, param)
+                if message.output_config is not None:
+                    self.effort = message.output_config.effort or self.effort
+                if message.clear_at != "next_user_message" or index >= last_user:
+                    self._system(message.content, param)
+            elif message.content is None:
+                raise invalid(param, "is required")
             elif isinstance(message.content, str) or not message.content:
                 self.say(message.role, self._parts(message.content, param))
             else:
@@ -85,9 +102,8 @@ class BlockConversation(Turns):
                 self.call(self.tool_call(block.id, block.name, block.input, f"{param}.input"))
             case "tool_result":
                 parts = self._parts(block.content, f"{param}.content")
-                self.result(
-                    block.tool_use_id or "", ["Error:", *parts] if block.is_error else parts
-                )
+                failed = block.is_error or block.status == "failed"
+                self.result(block.tool_use_id or "", ["Error:", *parts] if failed else parts)
             case _:
                 self.say(role, self._read(block, param))
 

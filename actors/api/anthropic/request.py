@@ -27,6 +27,7 @@ class _Tool(Struct):
     type: str | None = None
     description: str | None = None
     input_schema: dict[str, Any] | None = None
+    input_examples: list[dict[str, Any]] | None = None
     strict: bool | None = None
 
 
@@ -37,7 +38,7 @@ class _ToolChoice(Struct):
 
 
 class _Thinking(Struct):
-    type: Literal["enabled", "disabled", "adaptive"]
+    type: Literal["enabled", "disabled", "adaptive", "between_tools"]
     budget_tokens: Number | None = None
     display: str | None = None
 
@@ -52,6 +53,10 @@ class _OutputConfig(Struct):
     format: Raw = NULL
 
 
+class _Thread(Struct):
+    type: str
+
+
 class _Body(SentChatOptions):
     messages: SentMessages
     system: Content | None = None
@@ -60,6 +65,7 @@ class _Body(SentChatOptions):
     tool_choice: _ToolChoice | None = None
     thinking: _Thinking | None = None
     output_config: _OutputConfig | None = None
+    thread: _Thread | None = None
     output_format: Raw = NULL  # the older place of output_config.format
 
 
@@ -72,9 +78,13 @@ def parse_messages(body: bytes, rules: ModelRules, *, counting: bool = False) ->
     body = clean_body(body)
     sent = decode(body, _DECODER)
     NOT_IN_MESSAGES.refuse(body)
+    if sent.thread is not None and sent.thread.type != "create":
+        words = "needs stored state, and this server stores nothing; send the whole history"
+        raise unsupported("thread", words)
     if sent.max_tokens is None and not counting:
         raise invalid("max_tokens", "is required")
-    options = sent.one_answer(rules, sent.max_tokens, "max_tokens")
+    # A limit of 0 only warms the prefix cache.
+    options = sent.one_answer(rules, sent.max_tokens, "max_tokens", fewest_tokens=0)
     conversation = BlockConversation(sent.system, sent.messages, rules.max_images)
     config = sent.output_config or _OutputConfig()
     variables = sent.template_variables()
@@ -91,7 +101,7 @@ def parse_messages(body: bytes, rules: ModelRules, *, counting: bool = False) ->
         tools=_tools(sent),
         constraint=_constraint(config.format, "output_config.format")
         or _constraint(sent.output_format, "output_format"),
-        reasoning=_reasoning(sent.thinking, config.effort),
+        reasoning=_reasoning(sent.thinking, conversation.effort or config.effort),
         template_variables=variables,
         add_generation_prompt=not continues,
         continue_final_message=continues,
@@ -111,7 +121,7 @@ def _tools(sent: _Body) -> Tools | None:
             raise unsupported(f"{param}.type", f"is {reprlib.repr(tool.type)}, but {words}")
         if tool.name is None:
             raise invalid(f"{param}.name", "is required")
-        function = {"name": tool.name, "description": tool.description}
+        function = {"name": tool.name, "description": _description(tool)}
         arguments = {"parameters": tool.input_schema, "strict": tool.strict}
         offer.add(function | arguments, f"{param}.name", f"{param}.input_schema")
     choice = sent.tool_choice or _ToolChoice("auto")
@@ -121,6 +131,14 @@ def _tools(sent: _Body) -> Tools | None:
             raise invalid("tool_choice.name", "is required")
         return offer.choose("named", {"tool_choice.name": choice.name}, parallel=False)
     return offer.choose("required" if choice.type == "any" else choice.type, parallel=parallel)
+
+
+def _description(tool: _Tool) -> str | None:
+    """A chat template has no other place for examples."""
+    examples = (
+        f"Example input: {msgspec.json.encode(each).decode()}" for each in tool.input_examples or ()
+    )
+    return "\n".join(filter(None, [tool.description, *examples])) or tool.description
 
 
 def _constraint(sent: Raw, param: str) -> Constraint | None:

@@ -118,4 +118,5 @@ def _usage(usage: Usage) -> Json:
         "cache_read_input_tokens": usage.cached_tokens,
         "cache_creation_input_tokens": 0,
         "output_tokens": usage.completion_tokens,
+        "output_tokens_details": {"thinking_tokens": usage.reasoning_tokens or 0},
     }

@@ -1,6 +1,6 @@
 """Builds a conversation from an API whose history is finer than a chat template's messages."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 
@@ -19,8 +19,8 @@ class _Turn:
 
 
 class Turns(Conversation):
-    """Neighbours with one role make one message. Nothing is moved, so a history that grows keeps
-    its prefix, and with it its place in the prefix cache.
+    """Neighbours with one role make one message. Nothing moves to an earlier turn's place, so a
+    history that grows keeps its prefix, and with it its place in the prefix cache.
     """
 
     def __init__(self, max_images: int | None) -> None:
@@ -47,7 +47,10 @@ class Turns(Conversation):
         self._turns.append(_Turn("tool", [part for part in parts if part], call_id=call_id))
 
     def finish(self) -> None:
-        self.messages = list(map(_message, self._turns))
+        image_of = dict(zip(map(id, _image_parts(self._turns)), self.images, strict=True))
+        turns = list(_results_in_call_order(self._turns))
+        self.images = [image_of[id(part)] for part in _image_parts(turns)]
+        self.messages = list(map(_message, turns))
 
     def _turn(self, role: str) -> _Turn:
         if not self._turns or self._turns[-1].role != role:
@@ -55,8 +58,26 @@ class Turns(Conversation):
         return self._turns[-1]
 
 
+def _results_in_call_order(turns: list[_Turn]) -> Iterator[_Turn]:
+    """Agents send results as their tools finish. Most templates show no ids, so only its place
+    ties a result to its call.
+    """
+    places: dict[str, int] = {}
+    for are_results, group in groupby(turns, lambda turn: turn.role == "tool"):
+        run = list(group)
+        if are_results:
+            run.sort(key=lambda turn: places.get(turn.call_id, len(places)))
+        elif calls := [call for turn in run for call in turn.calls]:
+            places = {call["id"]: index for index, call in enumerate(calls)}
+        yield from run
+
+
+def _image_parts(turns: list[_Turn]) -> Iterator[ImagePart]:
+    return (part for turn in turns for part in turn.parts if not isinstance(part, str))
+
+
 def _message(turn: _Turn) -> Message:
-    message = Message(role=turn.role, content=_content(turn.parts))
+    message = Message(role=turn.role, content=content_of(turn.parts))
     if turn.reasoning:
         message["reasoning"] = message["reasoning_content"] = "\n".join(turn.reasoning)
     if turn.calls:
@@ -66,7 +87,7 @@ def _message(turn: _Turn) -> Message:
     return message
 
 
-def _content(parts: list[Part]) -> str | list[TextPart | ImagePart]:
+def content_of(parts: list[Part]) -> str | list[TextPart | ImagePart]:
     """Agents send the same text as a string in one turn and as a block in the next."""
     content: list[TextPart | ImagePart] = []
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):

@@ -27,18 +27,22 @@ class SentChatOptions(SentOptions, kw_only=True):
     def resolution(self, rules: ModelRules) -> Resolution | None:
         return _resolution(_kwargs(self.mm_processor_kwargs, "mm_processor_kwargs"), rules)
 
-    def one_answer(self, rules: ModelRules, ceiling: Number | None, param: str) -> Options:
+    def one_answer(
+        self, rules: ModelRules, ceiling: Number | None, param: str, *, fewest_tokens: int = 1
+    ) -> Options:
         """The options for an API without choices, where the field `param` holds `ceiling`.
 
         Agents send the same large ceiling in every turn, so it need not fit in the context.
         """
         if self.n not in (None, 1):
             raise invalid("n", "must be 1, since this API has one answer")
-        options = read_options(self, rules, top_logprobs=None)
+        options = read_options(self, rules, top_logprobs=None, fewest_tokens=fewest_tokens)
         if ceiling is None:
             return options
         fewest = options.length.min_tokens
-        most = whole(ceiling, param, max(1, fewest), MAX_OUTPUT_TOKENS)
+        most = whole(ceiling, param, max(fewest_tokens, fewest), MAX_OUTPUT_TOKENS)
+        if most == 0:
+            return replace(options, length=Length(max_tokens=0, param=param))
         return replace(options, length=Length(fewest, default_tokens=most, param=param))
 
 

@@ -77,18 +77,31 @@ _CHOICES_ONLY: Neutral = {
     "response_format": (),
     "prompt_logprobs": (),
     "return_token_ids": (False,),
+    "logprobs": (False,),
+    "top_logprobs": (0,),
+    "guided_json": (),
+    "guided_regex": (),
+    "guided_choice": (),
+    "guided_grammar": (),
+    "reasoning_effort": (),
+    "thinking_token_budget": (-1,),
+    "add_generation_prompt": (True,),
+    "continue_final_message": (False,),
+    "chat_template": (),
+    "media_io_kwargs": ({},),
 }
 NOT_IN_RESPONSES = Unsupported(
     _ANYWHERE
     | _CHOICES_ONLY
     | {
         "truncation": ("disabled",),
-        "top_logprobs": (0,),
         "context_management": ([],),
         "moderation": (),
     }
 )
-NOT_IN_MESSAGES = Unsupported(_ANYWHERE | _CHOICES_ONLY | {"mcp_servers": ([],), "container": ()})
+NOT_IN_MESSAGES = Unsupported(
+    _ANYWHERE | _CHOICES_ONLY | {"mcp_servers": ([],), "container": (), "compaction": ()}
+)
 
 
 def _is_neutral(raw: msgspec.Raw, neutral: tuple[object, ...]) -> bool:

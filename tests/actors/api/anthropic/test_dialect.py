@@ -103,6 +103,7 @@ def test_the_model_goes_on_with_a_last_message_of_its_own():
             ReasoningOptions(include=False),
             True,
         ),
+        ({"thinking": {"type": "between_tools"}}, ReasoningOptions(), True),
         ({"output_config": {"effort": "max"}}, ReasoningOptions("max"), None),
         (
             {"thinking": {"type": "disabled"}, "output_config": {"effort": "max"}},
@@ -165,6 +166,10 @@ def test_a_fault_ends_the_stream_with_an_error_and_no_stop_reason():
         ({"max_tokens": None}, "max_tokens"),
         ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, "tools[0].type"),
         ({"tool_choice": {"type": "tool", "name": "g"}}, "tool_choice.name"),
+        ({"thread": {"type": "continue", "previous_message_id": "msg_1"}}, "thread"),
+        ({"compaction": {"type": "summarize"}}, "compaction"),
+        ({"guided_choice": ["a"]}, "guided_choice"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
         ({"mcp_servers": [{"name": "a"}]}, "mcp_servers"),
         ({"messages": [HI | {"content": [{"type": "tool_use"}]}]}, "messages[0].content[0].type"),
         (
@@ -175,3 +180,40 @@ def test_a_fault_ends_the_stream_with_an_error_and_no_stop_reason():
 )
 def test_a_refusal_names_the_field(fields, param):
     assert refusal(MESSAGES, BODY | fields).param == param
+
+
+def test_a_thread_that_only_begins_is_an_ordinary_request():
+    assert request(thread={"type": "create"}).messages == [HI]
+
+
+def test_a_limit_of_no_tokens_warms_the_cache():
+    assert request(max_tokens=0).options.length.max_tokens == 0
+
+
+def test_a_tools_examples_reach_the_model():
+    tool = {"name": "f", "description": "Adds.", "input_schema": {}, "input_examples": [{"a": 1}]}
+    [definition] = request(tools=[tool]).tools.definitions
+    assert definition["function"]["description"] == 'Adds.\nExample input: {"a":1}'
+
+
+def test_a_system_message_may_be_for_one_turn_or_only_set_the_effort():
+    once = {"role": "system", "content": "Hurry.", "clear_at": "next_user_message"}
+    said = {"role": "assistant", "content": "Ok"}
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    chat = request(messages=[HI, once, said, HI, once, effort], output_config={"effort": "max"})
+    assert [each["content"] for each in chat.messages] == ["Hi", "Ok", "Hi\nHurry."]
+    assert chat.reasoning.effort == "low"
+
+
+def test_results_and_their_images_follow_the_order_of_the_calls():
+    other = IMAGE | {"source": IMAGE["source"] | {"data": "AQEB"}}
+    uses = [{"type": "tool_use", "id": id, "name": "f", "input": {}} for id in "abc"]
+    results = [
+        {"type": "tool_result", "tool_use_id": "c", "content": [other]},
+        {"type": "tool_result", "tool_use_id": "b", "content": "No file", "status": "failed"},
+        {"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]},
+    ]
+    chat = request(messages=[HI, {"role": "assistant", "content": uses}, HI | {"content": results}])
+    assert [each["tool_call_id"] for each in chat.messages[2:]] == ["a", "b", "c"]
+    assert chat.messages[3]["content"] == "Error:\nNo file"
+    assert [image.data for image in chat.images] == [b"\0\0\0", b"\1\1\1"]
