@@ -17,6 +17,7 @@ from actors.api.errors import ApiError, invalid
 from actors.api.inputs.messages import ImagePart, Message, TextPart
 from actors.api.inputs.tokenizer.files import TokenizerError
 from actors.api.inputs.tools.format import ToolFormat
+from actors.api.inputs.turns import content_of
 
 _PROBE = "vigilprobe"
 # For each role, the shortest conversation in which a strict template allows it.
@@ -85,6 +86,8 @@ class ChatTemplate:
         self._forms: dict[str, set[type]] = {}
         for role in _PROBE_CHATS:
             self._forms[role] = {form for form in (str, list) if self._reads(role, form)}
+        late = [Message(role="user", content="Hello"), Message(role="system", content=_PROBE)]
+        self._reads_late_system = _PROBE in self._probe(late)
 
     @classmethod
     def from_file(cls, file: str, variables: Mapping[str, str], image_text: str) -> Self:
@@ -118,6 +121,8 @@ class ChatTemplate:
         if taken := sorted(self.reserved & variables.keys()):
             raise invalid("chat_template_kwargs", f"may not set {taken[0]}")
         given = {**variables, "tools": tools, "add_generation_prompt": add_generation_prompt}
+        if not self._reads_late_system:
+            messages = _with_late_system_folded(messages)
         if not continue_final_message:
             return self._render(list(map(self._adapt, messages)), given)
         # The prompt is cut at a mark, since only the template knows how it closes a message.
@@ -181,6 +186,40 @@ class ChatTemplate:
             return False
         printed = repr(_PROBE) in prompt or f'"text": "{_PROBE}"' in prompt  # the list itself
         return _PROBE in prompt and not printed
+
+
+def _with_late_system_folded(messages: Sequence[Message]) -> list[Message]:
+    """For a template that refuses a system message after the first, or leaves it out.
+
+    Each joins the message before it, or after the assistant's becomes the user's. At the top it
+    would cost every earlier turn its place in the prefix cache.
+    """
+    runs: list[list[Message]] = []
+    for message in messages:
+        before = runs[-1][0]["role"] if runs else None
+        if message["role"] == "system" and before not in (None, "assistant"):
+            runs[-1].append(message)
+        elif message["role"] == "user" and before == "system" and len(runs) > 1:
+            runs[-1].append(message)  # some templates insist that turns alternate
+        else:
+            runs.append([message])
+    folded = [run[0] | {"content": _joined(run)} if len(run) > 1 else run[0] for run in runs]
+    return [
+        message | {"role": "user"} if index and message["role"] == "system" else message
+        for index, message in enumerate(folded)
+    ]
+
+
+def _joined(messages: list[Message]) -> str | list[TextPart | ImagePart]:
+    parts: list[str | ImagePart] = []
+    for message in messages:
+        content = message["content"]
+        parts += [content] if isinstance(content, str) else map(_text_or_image, content)
+    return content_of(parts)
+
+
+def _text_or_image(part: TextPart | ImagePart) -> str | ImagePart:
+    return part["text"] if part["type"] == "text" else part
 
 
 def _followed_by(message: Message, mark: str) -> Message:

@@ -245,6 +245,20 @@ def test_each_role_gets_its_content_in_the_form_that_the_template_reads(render):
     assert render(template, {"role": "system", "content": [text("a")]}, "b") == "a[b]"
 
 
+@pytest.mark.parametrize("late", ["", "{{ raise_exception('The system message must be first') }}"])
+def test_a_late_system_message_that_the_template_drops_or_refuses_joins_its_neighbour(render, late):
+    template = (
+        "{% for m in messages %}{% if m.role == 'system' and not loop.first %}"
+        + late
+        + "{% else %}"
+        "[{{ m.role[0] }}:{{ m.content }}]{% endif %}{% endfor %}"
+    )
+    roles = ["system", "developer", "user", "system", "assistant", "system", "user"]
+    messages = [{"role": role, "content": str(index)} for index, role in enumerate(roles)]
+    messages[2]["content"] = [IMAGE]
+    assert render(template, *messages, placeholder="<i>") == "[s:0\n1][u:|\n3][a:4][u:5\n6]"
+
+
 def test_a_template_that_would_write_a_list_of_parts_as_json_gets_their_text(render):
     assert render("{{ messages[-1].content | tojson }}", [text("a")]) == '"a"'
 
