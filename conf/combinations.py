@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from conf.hosts import is_loopback
+from conf.hosts import is_loopback, overlap
 from conf.schema import Conf, EngineStageConf
 
 
@@ -26,8 +26,7 @@ def _heartbeats(conf: Conf) -> Iterator[str]:
 
 def _listeners(conf: Conf) -> Iterator[str]:
     api, admin = conf.api, conf.admin
-    hosts = {host.replace("localhost", "127.0.0.1") for host in (api.host, admin.host)}
-    if api.port == admin.port and (len(hosts) == 1 or hosts & {"0.0.0.0", "::"}):
+    if api.port == admin.port and overlap(api.host, admin.host):
         yield f"api.port and admin.port are both {api.port}; they must differ"
     if admin.key is None and not is_loopback(admin.host):
         yield (

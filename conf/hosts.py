@@ -112,3 +112,9 @@ def _parse_name(pattern: str) -> str:
             "write it with no scheme, port or path, as in images.internal or 10.0.0.0/8"
         )
     return name
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether listeners on these two hosts need different ports."""
+    hosts = {host.replace("localhost", "127.0.0.1") for host in (one, other)}
+    return len(hosts) == 1 or not hosts.isdisjoint({"0.0.0.0", "::"})

@@ -87,6 +87,16 @@ def _generation_config(flag: Given, _: Line) -> str:
     return "none" if flag.text == "vllm" else flag.text
 
 
+def _collector(flag: Given, _: Line) -> str:
+    """vLLM speaks gRPC by default, also to a URL that begins with http://."""
+    if re.fullmatch(r"https?://[^/]*:4317/?", flag.text):
+        raise ValueError(
+            "4317 is the port for gRPC, and Vigil sends OTLP over HTTP, so name the collector's "
+            "port 4318; if 4317 does take HTTP, end the URL with /v1/traces"
+        )
+    return flag.text
+
+
 EQUIVALENTS = {
     "--model": Equivalent("model.name"),
     "--revision": Equivalent("model.revision"),
@@ -117,7 +127,7 @@ EQUIVALENTS = {
     "--ssl-keyfile": Equivalent("api.tls_key"),
     "--seed": Equivalent("api.seed", _number),
     "--max-num-queued-reqs": Equivalent("api.max_queue", _count),
-    "--otlp-traces-endpoint": Equivalent("tracing.otlp_endpoint"),
+    "--otlp-traces-endpoint": Equivalent("tracing.otlp_endpoint", _collector),
     "--shutdown-timeout": Equivalent("supervisor.drain_s", _number),
     "--tensor-parallel-size": Equivalent("prefill.tensor_parallel decode.tensor_parallel", _number),
     "--data-parallel-size": Equivalent("decode.replicas", _number),

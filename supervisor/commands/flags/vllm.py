@@ -7,7 +7,8 @@ import textwrap
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
-from conf.schema import AdminConf
+from conf.hosts import overlap
+from conf.schema import AdminConf, ApiConf
 from supervisor.commands.flags.equivalents import EQUIVALENTS, Line
 from supervisor.commands.flags.unsupported import IGNORED, REFUSED
 from supervisor.commands.flags.words import Arity, Given, is_flag, read_config, split
@@ -63,7 +64,7 @@ def parse_flags(
             continue
         flags.set += overrides
         ignored += [] if overrides else [_spelled(each)]
-    if flags.conf is None and "--port" in line and f"api.port={AdminConf().port}" in flags.set:
+    if flags.conf is None and "--port" in line and _takes_admin_port(flags.set):
         flags.set.insert(0, f"admin.port={_SPARE_ADMIN_PORT}")
     flags.ignored = list(dict.fromkeys(ignored))
     flags.problems = [
@@ -71,6 +72,14 @@ def parse_flags(
         *_strays(rest, [*ARITIES, *parser._option_string_actions]),
     ]
     return flags
+
+
+def _takes_admin_port(overrides: Sequence[str]) -> bool:
+    """Whether the API would listen where the admin port does by default."""
+    last = {key: value.strip("\"'") for key, _, value in (o.partition("=") for o in overrides)}
+    admin = AdminConf()
+    hosts = last.get("api.host", ApiConf().host), last.get("admin.host", admin.host)
+    return last.get("api.port") == str(admin.port) and overlap(*hosts)
 
 
 def _with_config(
@@ -102,7 +111,10 @@ def _overrides(flag: Given, line: Line) -> list[str]:
     if (value := equivalent.read(flag, line)) is None:
         return []
     entries = _entries(value) if equivalent.by_entry else [("", value)]
-    return [f"{key}{path}={_toml(v)}" for path, v in entries for key in equivalent.keys.split()]
+    sets = [f"{key}{path}={_toml(v)}" for path, v in entries for key in equivalent.keys.split()]
+    if flag.name == "--override-generation-config" and (most := flag.table().get("max_new_tokens")):
+        sets.append(f"api.max_output_tokens={_toml(most)}")  # in vLLM no request may exceed it
+    return sets
 
 
 def _entries(value: object, path: str = "") -> Iterator[tuple[str, object]]:
