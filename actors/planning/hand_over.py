@@ -11,13 +11,14 @@ _RANK_CHUNK_BYTES = 16 * MB
 # At the default capacity, every rank can have this many chunks in the store.
 _CHUNKS_IN_STORE = 8
 _LARGEST_STAGING_BYTES = 1024 * MB
+_FEWEST_STAGING_CHUNKS = 2
 
 
 class HandOver(NamedTuple):
     # The store's capacity for KV.
     kv_bytes: int
     chunk_tokens: int
-    # The size of each rank's staging memory. 0 in a tree without prefill.
+    # The size of each rank's staging memory.
     staging_chunks: int
 
     @classmethod
@@ -30,12 +31,12 @@ class HandOver(NamedTuple):
         kv_bytes = kv_bytes or _CHUNKS_IN_STORE * pieces * _RANK_CHUNK_BYTES
         # Several chunks fit at once, so that one is written while another is read.
         chunk_tokens = max(1, min(kv_bytes // 4, pieces * _RANK_CHUNK_BYTES) // token_bytes)
-        if not has_prefill:
-            return cls(kv_bytes, chunk_tokens, 0)
+        if not has_prefill:  # scaling may still add it
+            return cls(kv_bytes, chunk_tokens, _FEWEST_STAGING_CHUNKS)
         # Staging holds two prefill steps: one is sent in one job while the previous is in transit.
         tokens = 2 * conf.engine_for("prefill").batch_tokens_on(model.device)
         tokens = min(tokens, _LARGEST_STAGING_BYTES * min(*sizes, pieces) // token_bytes)
-        return cls(kv_bytes, chunk_tokens, max(2, -(-tokens // chunk_tokens)))
+        return cls(kv_bytes, chunk_tokens, max(_FEWEST_STAGING_CHUNKS, -(-tokens // chunk_tokens)))
 
     def staging_bytes(self, model: ModelSpec, heads: range) -> int:
         """The staging memory of a rank that holds these KV heads."""

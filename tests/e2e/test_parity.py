@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageCms
 from transformers import AutoProcessor, Idefics3ForConditionalGeneration
 
 from supervisor.drill.server import ONE_TILE, Server
@@ -41,6 +41,14 @@ CASES = {
 }
 
 
+def in_srgb(data):
+    """transformers ignores a colour profile, so it is given what a viewer would show."""
+    image = Image.open(io.BytesIO(data))
+    if not (embedded := image.info.get("icc_profile")):
+        return image
+    return ImageCms.profileToProfile(image, io.BytesIO(embedded), ImageCms.createProfile("sRGB"))
+
+
 @functools.cache
 def oracle(name, cases):
     """For each case: the prompt's length, the greedy answer, and its log-probabilities."""
@@ -53,7 +61,7 @@ def oracle(name, cases):
         chat = [{"role": "user", "content": content}]
         return processor.apply_chat_template(chat, add_generation_prompt=True)
 
-    images = [[Image.open(io.BytesIO(data)) for data in case.images] for case in cases]
+    images = [[in_srgb(data) for data in case.images] for case in cases]
     inputs = processor(
         text=list(map(prompt, cases)),
         images=images if any(images) else None,
