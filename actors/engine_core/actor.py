@@ -142,7 +142,8 @@ class EngineCore(Actor):
         pool = self._scheduler.pool
         counters = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
         counters |= {"busy_us": self._executor.busy_us, "step_retries": self._executor.retries}
-        counters |= {"steps": self._executor.steps, **self._counters}
+        counters |= {"steps": self._executor.steps, "step_tokens": self._executor.step_tokens}
+        counters |= self._counters
         return Load(len(self._requests), len(self._scheduler.waiting), counters)
 
     def _status_report(self) -> StatusReport:

@@ -86,7 +86,7 @@ class Executor:
         # From the start of the latest step, or from the end of the one that it overlapped.
         self._step_us = 0
         self.step_size = StepSize()
-        self.busy_us = self.steps = self.retries = 0
+        self.busy_us = self.steps = self.step_tokens = self.retries = 0
 
     @property
     def is_running(self) -> bool:
@@ -167,6 +167,7 @@ class Executor:
             await self._deliver_and_review(step)
             self.step_size.fitted()
         self.steps += 1
+        self.step_tokens += sum(tokens for _, tokens in step.requests)
 
     async def _retry(self, failed: _Step) -> None:
         """Runs ever smaller parts, until each has succeeded or is one request that fails."""

@@ -39,7 +39,7 @@ EXPECTED = {
         inter_token_latency_seconds time_per_output_token_seconds request_prompt_tokens
         request_time_per_output_token_seconds request_generation_tokens request_queue_time_seconds
         request_prefill_time_seconds request_decode_time_seconds
-        request_max_num_generation_tokens""",
+        request_max_num_generation_tokens iteration_tokens_total""",
 }
 
 
@@ -126,6 +126,7 @@ async def test_the_counts_match_the_requests_across_a_workers_restart(server, se
     assert grew("vllm:request_max_num_generation_tokens_sum") == 3 + 3 + 7 + 5 + 6
     assert grew("vllm:request_prompt_tokens_sum") == prompt + usages[3]["prompt_tokens"]
     assert grew("vllm:inter_token_latency_seconds_count") == 29 - 6
+    assert grew("vllm:iteration_tokens_total_sum") > grew("vllm:iteration_tokens_total_count") > 0
     assert grew("vllm:time_per_output_token_seconds_count") == 29 - 6
     # The request that met the crash had its first token from prefill, or else it had none.
     firsts = grew("vllm:time_to_first_token_seconds_count") - 6

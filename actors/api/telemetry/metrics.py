@@ -95,7 +95,18 @@ class Metrics:
         ):
             total = sum(stage.get(key, 0) for stage in self.census.totals.values())
             yield self._counter(name, meaning, total)
+        yield self._iteration_tokens()
         yield from SupervisionCollector(lambda: self.census, SERIES).collect()
+
+    def _iteration_tokens(self) -> Metric:
+        """Engines report only sums, so it has one bucket."""
+        engines = [self.census.totals.get(role, {}) for role in ("prefill", "decode")]
+        steps, tokens = (sum(e.get(key, 0) for e in engines) for key in ("steps", "step_tokens"))
+        family = HistogramMetricFamily(
+            "vllm:iteration_tokens_total", "Tokens of an engine's step", labels=list(self._labels)
+        )
+        family.add_metric(list(self._labels.values()), [("+Inf", steps)], tokens)
+        return family
 
     def _total_series(self) -> Iterator[Metric]:
         stats = self._request_stats

@@ -48,3 +48,12 @@ def test_the_kv_cache_is_that_of_all_decode_replicas_and_follows_their_number(ap
     api.metrics.census = Census([*rows, row("decode-1.rank-1", 0, False)], {"decode": 2})
     assert value(api, "vllm:kv_cache_usage_perc") == value(api, "vllm:gpu_cache_usage_perc") == 0.25
     assert b'num_gpu_blocks="200"' in api.metrics.page()
+
+
+def test_iteration_tokens_are_those_of_the_engines_steps_and_not_the_encoders(api):
+    engine = {"steps": 2, "step_tokens": 50}
+    api.metrics.census = Census(
+        totals={"encoder": {"steps": 9}, "prefill": engine, "decode": engine}
+    )
+    assert value(api, "vllm:iteration_tokens_total_count") == 4
+    assert value(api, "vllm:iteration_tokens_total_sum") == 100
