@@ -173,7 +173,7 @@ class Wait(StrEnum):
     TURN = "its turn"
     GRAMMAR = "its grammar"
     KV_BLOCKS = "free KV blocks"
-    STORE_ROOM = "room in the store"
+    STORE_SPACE = "space in the store"
     PEER = "another actor"
 
 
@@ -185,7 +185,7 @@ class RequestStatus(msgspec.Struct, frozen=True, array_like=True):
     progress: int = 0
     # A work thread has the request now. If that thread hangs, the supervisor detects it.
     working: bool = False
-    holds_room: bool = False
+    holds_memory: bool = False
 
 
 class StatusReport(Message, frozen=True):

@@ -12,7 +12,7 @@ import msgspec
 
 # An image in a sequence: the index of its first embedding row, and its layout's rows and columns.
 Grid = tuple[int, int, int]
-# A bit for each token that may be drawn, lowest first and not all zero. None if it is not ready.
+# A bit for each token that may be sampled, lowest first and not all zero. None if it is not ready.
 Mask = bytes | None
 # (offset in a chunk's tokens, whole rows of image embeddings that take those tokens' place)
 Embeddings = Sequence[tuple[int, memoryview]]
@@ -29,14 +29,14 @@ class Steps:
 
 
 class Sampling(msgspec.Struct, frozen=True):
-    """A draw depends on the logits, the seed and the position alone, so any replica repeats it."""
+    """Sampling depends only on the logits, the seed and the position, so any replica repeats it."""
 
     temperature: float = 0.0
     top_p: float = 1.0
     seed: int = 0  # 0 <= seed < 2**64
     top_k: int = 0  # 0 keeps all
     min_p: float = 0.0
-    # The first two count the output alone, and the third the prompt as well.
+    # The first two penalties count only the output, and the third counts the prompt as well.
     presence_penalty: float = 0.0
     frequency_penalty: float = 0.0
     repetition_penalty: float = 1.0
@@ -56,7 +56,7 @@ class Sampling(msgspec.Struct, frozen=True):
 @dataclass(slots=True)
 class SampledToken:
     token: int
-    # Of the model's own distribution, before all that Sampling does. NaN if the logits were.
+    # From the model's own distribution, before Sampling changes it. NaN if the logits were NaN.
     logprob: float
     # (token, log-probability), the likeliest first
     top: tuple[tuple[int, float], ...] = ()
@@ -78,13 +78,14 @@ class SlotState:
 
     slot: int
     blocks: Sequence[int]
-    # All of the sequence's images, in order. Only M-RoPE heeds them.
+    # All of the sequence's images, in order. Only M-RoPE uses them.
     grids: Sequence[Grid] = ()
     sampling: Sampling = field(default_factory=Sampling)
-    # The sequence, whose last `generated` tokens are output. Without penalties, its last will do.
+    # The sequence, whose last `generated` tokens are output. Without penalties, its last token is
+    # enough.
     tokens: Sequence[int] = ()
     generated: int = 0
-    # At positions below `banned_until` these are not drawn, unless nothing else can be.
+    # At positions below `banned_until`, these tokens are sampled only if nothing else can be.
     banned: Sequence[int] = ()
     banned_until: int = 0
 
@@ -135,7 +136,7 @@ class Batch:
 
     @classmethod
     def of(cls, chunks: Sequence["Chunk"]) -> Self:
-        """The chunks take the first slots."""
+        """A batch of `chunks`, which take the first slots."""
         batch, masks = cls(), {}
         for slot, chunk in enumerate(chunks):
             rules, sampling = chunk.rules or LogitsConstraints(()), chunk.sampling or Sampling()
@@ -154,7 +155,7 @@ class Batch:
 
 @dataclass(slots=True)
 class LogitsConstraints:
-    """What a Chunk's draw must heed. The fields are as in SlotState and Batch."""
+    """The constraints on a Chunk's sampling. The fields are as in SlotState and Batch."""
 
     tokens: Sequence[int]
     generated: int = 0
@@ -182,6 +183,6 @@ class Chunk:
 
 
 def require_in_vocabulary(tokens: Sequence[int], vocab: int) -> None:
-    """Checked on the host, since on a card an index out of range ends the process."""
+    """Checks token ids on the host, since on a card an index out of range ends the process."""
     if tokens and not 0 <= min(tokens) <= max(tokens) < vocab:
         raise IndexError(f"a token is outside the vocabulary of {vocab}")

@@ -56,11 +56,11 @@ from supervisor.runtime.context import Context
 
 _COUNTERS = (
     *("preemptions", "late_masks"),
-    # Requests that have had their first step, and their waits for blocks and for that step.
+    # Requests that have had their first step, and their time waiting for blocks and for it.
     *("started", "queue_us"),
-    # The tokens of the prompts that it has begun to compute, and those that the cache gave.
+    # The prompt tokens that the engine has begun to compute, and those that the cache served.
     *("prefix_queries", "prefix_hits"),
-    # Hand-overs, and this side's share of what they took once the prompt was computed.
+    # Hand-overs, and this side's share of their time after the prompt was computed.
     *("transfers", "transfer_us"),
 )
 
@@ -88,7 +88,7 @@ class EngineCore(Actor):
         self._executor = Executor(
             context, self._model_worker, self._leader, self._scheduler, self._slots, self._deliver
         )
-        # Those that have been sent tokens since the last wait for room on them.
+        # The links that have been sent tokens since the last wait for their buffers to drain.
         self._links_used: set[Link] = set()
         self._masks = MaskPool(context, args.model)
         self._stores = Stores(context)
@@ -97,7 +97,7 @@ class EngineCore(Actor):
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
 
     async def start(self) -> None:
-        """The ranks warm up together, so this one's being ready says that all are."""
+        """The ranks warm up together, so when rank 0 is ready, all are."""
         worker = self._model_worker
         await worker.load(worker.worker.tick)
         if self._leader:
@@ -118,7 +118,7 @@ class EngineCore(Actor):
             case Audit():
                 self._leader.audit(self._status_report, link.post)
             case _ if message.id not in self._requests:
-                pass  # it ended here while the message was on its way
+                pass  # the request ended here while the message was on its way
             case Compute(id, store):
                 request = self._requests[id]
                 self._move_tensors(request, partial(self._compute, request, store))
@@ -205,12 +205,12 @@ class EngineCore(Actor):
                 executor.rest()
                 await self._has_work.wait()
             while self._links_used:
-                await self._links_used.pop().room()
-            # The hand-overs that this step woke get their copies in ahead of the next step.
+                await self._links_used.pop().writable()
+            # Let the hand-overs that this step woke queue their copies ahead of the next step.
             await asyncio.sleep(0)
 
     def _requests_of(self, step: Step) -> RequestBatch:
-        """Without those that have been preempted since the plan."""
+        """The step's requests, without those that have been preempted since it was planned."""
         batch = []
         for sequence, count in step.batch:
             if (request := self._requests.get(sequence.request.id)) is not None:
@@ -241,7 +241,7 @@ class EngineCore(Actor):
                     tokens[request.link].append(token := self._append(request, draw))
                     if token.finish:
                         break
-        # Posted at once, so that no status report misses a request ahead of its last token.
+        # Post at once, so that no status report omits a request before its last token is sent.
         for link, drawn in tokens.items():
             link.post(Tokens(drawn))
         self._links_used.update(tokens)
@@ -280,7 +280,7 @@ class EngineCore(Actor):
             self._masks.advance(request.cursor, draw.token)
         return Token(request.id, draw.token, draw.logprob, finish, draw.top)
 
-    # Grammars. A sequence enters a step while its mask is still being worked out.
+    # Grammars. A sequence enters a step while its mask is still being computed.
 
     def _follow(self, request: EngineRequest) -> None:
         sequence, sent = request.sequence, request.sequence.request
@@ -294,7 +294,7 @@ class EngineCore(Actor):
         self._masks.follow(request.cursor, partial(self._mask_settled, request))
 
     def _sit_out(self, request: EngineRequest) -> None:
-        """The mask missed the draw, so the last token is computed again once it is there."""
+        """Handles a mask that was late for sampling: the last token is recomputed when it comes."""
         assert request.cursor is not None
         self._counters["late_masks"] += 1
         self._scheduler.missed_draw(request.sequence, pause=request.cursor.mask() is None)
@@ -306,18 +306,18 @@ class EngineCore(Actor):
             self._scheduler.resume(request.sequence)
             self._has_work.set()
 
-    # A request's coming and going.
+    # Accepting and ending requests.
 
     def _accept(self, sent: Request, owner: Identity, link: Link) -> EngineRequest:
         if sent.grammar is not None:
-            # Its masks allow these only where it is complete, and no other token may end it.
+            # A grammar allows EOS tokens only where it is complete, and no other token may end it.
             sent = replace(sent, stop_tokens=self._args.model.eos_tokens)
         request = self._requests[sent.id] = EngineRequest(self._scheduler.add(sent), owner, link)
         return request
 
     def _admit(self) -> None:
         admitted = self._scheduler.admit()
-        # First, so that the followers drop these before any order reuses their blocks.
+        # Do this first, so that the followers drop these requests before their blocks are reused.
         for sequence in self._scheduler.take_preempted():
             self._counters["preemptions"] += 1
             self._end(self._requests[sequence.request.id], Preempted(sequence.request.id))

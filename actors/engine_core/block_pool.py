@@ -30,8 +30,8 @@ class BlockPool:
         self.size = size
         # A stack, so that the same few pages of a large cache stay resident.
         self._empty = list(reversed(range(size)))
-        # Cached blocks that nobody uses, least recently used first. A plain dict would look for
-        # its first key past all those that were evicted before.
+        # Cached blocks that nobody uses, least recently used first. A plain dict would scan past
+        # every evicted entry to find its first key.
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._users = [0] * size
         self._by_hash: dict[bytes, int] = {}

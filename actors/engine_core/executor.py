@@ -146,7 +146,7 @@ class Executor:
         return step
 
     async def _work(self, launch: _Step | None, collect: _Step | None) -> None:
-        """A death has a subject only if both steps have the same."""
+        """Launches one step and collects another. A death has a subject only if both share it."""
         subjects = {step.subject for step in (launch, collect) if step is not None}
         subject = subjects.pop() if len(subjects) == 1 else ""
         job = partial(self._launch_and_collect, launch, collect, subject)
@@ -197,7 +197,7 @@ class Executor:
             request.working -= 1
         if not refused:
             self.step_size.fitted()
-        elif not has_failed:  # or else that request was the cause, and not the step's size
+        elif not has_failed:  # otherwise that request was the cause, not the step's size
             self.step_size.refused(refused)
 
     async def _next_part(self, pending: list[RequestBatch], group: str) -> _Step | None:
@@ -229,12 +229,12 @@ class Executor:
             self._streak.succeeded()
         elif step.has_new_failure and self._streak.failed():
             await self._discard_running()
-            self._slots.invalidate()  # the trial takes one of them
+            self._slots.invalidate()  # the trial step overwrites one of the slots
             spare_block = self._scheduler.pool.size
             await self._model_worker.worker.run(partial(require_sound, self._trial, spare_block))
 
     def _report(self, requests: RequestBatch) -> None:
-        """Ahead of the step, since an actor that hangs in it can no longer say what it held."""
+        """Reports the requests before the step, since an actor that hangs cannot report them."""
         if requests != self._reported or any(count > 1 for _, count in requests):
             self._reported = requests
             self._context.tell_supervisor(Working([each.work(count) for each, count in requests]))
@@ -276,8 +276,11 @@ class Executor:
     def _masks(
         self, masks: Mapping[int, Callable[[], Mask]], previous: list[_Step]
     ) -> dict[int, Mask]:
-        """A mask follows from the previous step's token. So that step is delivered now, and the
-        masks are worked out while the card runs this step's forward pass."""
+        """The step's grammar masks, each of which depends on the previous step's token.
+
+        The previous step is therefore delivered now, and the masks are computed while the card runs
+        this step's forward pass.
+        """
 
         async def deliver(step: _Step) -> None:
             self._deliver_once(step)
@@ -289,7 +292,7 @@ class Executor:
 
 
 def _log_and_strip(error: Exception, requests: RequestBatch, *, is_final: bool) -> None:
-    """The error loses its frames, which would keep the step's activations through the retry."""
+    """Logs the error and drops its frames, which would hold activations through the retry."""
     if is_final:
         log.error("a step failed, and its request with it", exc_info=error)
     else:

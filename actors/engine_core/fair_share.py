@@ -1,4 +1,4 @@
-"""How much of an engine each API key and each HTTP request holds, and who therefore goes first.
+"""How much of an engine each API key and each HTTP request holds, and so which goes first.
 
 A client is an API key, or an HTTP request with its choices. Its share is the larger of its
 fractions of the batch and of the KV cache, as in Dominant Resource Fairness. Shares only put
@@ -41,7 +41,7 @@ class FairShare:
             usage.blocks += blocks
 
     def release(self, sequence: Sequence) -> int:
-        """Returns the blocks that it was charged."""
+        """Returns the number of blocks that the sequence was charged."""
         blocks = self._charged.pop(sequence)
         for client in _clients(sequence):
             usage = self._usage[client]
@@ -52,7 +52,7 @@ class FairShare:
         return blocks
 
     def order(self, sequence: Sequence) -> tuple[float, float, int, int]:
-        """The lowest is served first, and the highest is preempted first.
+        """A sort key: the lowest is served first, and the highest is preempted first.
 
         Shares come before `priority`, so that no client can shut others out by asking for it.
         """
@@ -69,8 +69,8 @@ class FairShare:
     ) -> Generator[Sequence, None, None]:
         """The holders that `waiter` may preempt for its `blocks`, in the order to take them.
 
-        Each leaves its client with at least the share that the waiter's client will have, so
-        the two cannot go on preempting each other. Close the generator before any other call.
+        Each victim's client keeps at least the share that the waiter's client will have, so the two
+        cannot go on preempting each other. Close the generator before any other call.
         """
         ours = _clients(waiter)
         wanted = [self._share(client, 1, blocks) for client in ours]

@@ -7,7 +7,7 @@ from actors.engine_core.sequence import Sequence, State
 SHARED = ""
 # While other requests have work, suspects get one step in so many in the long run.
 STEPS_PER_ISOLATED_STEP = 8
-# At first they get every other step, so many times. That takes two groups through their windows.
+# At first, suspects get every other step for this many steps: enough for two groups' windows.
 BURST_STEPS = 32
 
 
@@ -17,7 +17,7 @@ def is_in_window(sequence: Sequence) -> bool:
 
 
 def is_near_window(sequence: Sequence) -> bool:
-    """Whether a death could now count against it alone: in its next step, or in a hand-over."""
+    """Whether a death in its next step, or in a hand-over, could count against it alone."""
     isolation = sequence.request.isolation
     if isolation is None or sequence.generated >= isolation.end:
         return False
@@ -26,7 +26,7 @@ def is_near_window(sequence: Sequence) -> bool:
 
 
 def group_of(sequence: Sequence) -> str:
-    """The group in whose steps it runs now, or SHARED."""
+    """The group in whose steps the sequence runs now, or SHARED."""
     isolation = sequence.request.isolation
     if isolation is None or not is_in_window(sequence):
         return SHARED
@@ -38,13 +38,14 @@ class GroupRotation:
     _COST = STEPS_PER_ISOLATED_STEP - 1
 
     def __init__(self) -> None:
-        # Each shared step earns one, and an isolated step that delays other requests has a cost.
+        # Each shared step earns one credit. An isolated step that delays other requests spends
+        # some.
         self._credit = self._most_credit = BURST_STEPS * self._COST
         self._was_shared = True
         self._last_group = SHARED
 
     def choose(self, groups: Collection[str]) -> str:
-        """Of the groups that have work, the one whose step it is."""
+        """The group that gets the next step, of the groups that have work."""
         suspects = sorted(filter(None, groups))
         may_delay_others = self._was_shared and self._credit >= self._COST
         self._was_shared = not suspects or (SHARED in groups and not may_delay_others)

@@ -40,8 +40,10 @@ class ModelWorker:
             self._has_graphs = False
         self.ranks: Ranks = ALONE
         if args.size > 1:
-            witness = self.worker.witness(lambda cause: context.tell_supervisor(Stranded(cause)))
-            self.ranks = Group(args.rank, args.size, witness)
+            reporter = self.worker.collective_reporter(
+                lambda cause: context.tell_supervisor(Stranded(cause))
+            )
+            self.ranks = Group(args.rank, args.size, reporter)
 
     async def load(self, tick: Callable[[str], None]) -> None:
         args = self._args
@@ -64,13 +66,17 @@ class ModelWorker:
         except ModelError as error:
             raise CannotStart(str(error)) from None
         self._context.spawn(watch_weights(self.runner.watch, self.worker))
-        pieces, head_bytes = _head_slices(args), args.model.kv_head_bytes()
-        chunk_bytes = args.chunk_tokens * head_bytes * sum(len(piece.heads) for piece in pieces)
+        head_slices, head_bytes = _head_slices(args), args.model.kv_head_bytes()
+        chunk_bytes = (
+            args.chunk_tokens
+            * head_bytes
+            * sum(len(head_slice.heads) for head_slice in head_slices)
+        )
         allocate = partial(self.runner.new_kv_staging, args.staging_chunks * chunk_bytes)
         staging = Staging(await self.worker.run(allocate, self._context.loading))
         spawn = self._context.spawn
         self.mover = Mover(
-            self.runner, self.worker, spawn, staging, pieces, head_bytes, args.chunk_tokens
+            self.runner, self.worker, spawn, staging, head_slices, head_bytes, args.chunk_tokens
         )
 
     async def join(self, rendezvous: int) -> None:
@@ -79,7 +85,7 @@ class ModelWorker:
         await self.worker.run(partial(self.ranks.connect, rendezvous), self._context.loading)
 
     async def warm_up(self) -> None:
-        """All ranks do so together."""
+        """Warms up the model. All ranks do so together."""
         try:
             await self.worker.run(self.runner.warm_up, self._context.warming_up)
             self._save_if_capturing(_CAPTURING)
@@ -88,7 +94,7 @@ class ModelWorker:
         except ModelError as error:
             raise CannotStart(str(error)) from None
         except RankError:
-            await asyncio.Future()  # that rank crashes with its own error, and takes this along
+            await asyncio.Future()  # that rank crashes with its own error, which ends this one
         tokens = self._args.num_blocks * self._args.model.block_size
         log.info("%s; KV for %d tokens", self.runner.description, tokens)
 

@@ -34,7 +34,7 @@ class EngineRequest(TransferState):
     # Its place in its grammar or its token rules, from the time that it has blocks.
     cursor: MaskCursor | None = None
     started: bool = False
-    # Runs since its present wait began.
+    # Times the request's current wait.
     watch: Stopwatch = field(default_factory=Stopwatch)
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
@@ -45,13 +45,13 @@ class EngineRequest(TransferState):
         self._changed.set()
 
     def drew_first(self, first: SampledToken) -> None:
-        """From here on, the request waits for the hand-over alone."""
+        """Records the first token. From here on, the request waits only for the hand-over."""
         self.first = first
         self.watch.lap_us()
         self.wake()
 
     async def until(self, condition: Callable[[], bool]) -> None:
-        """Ends when the condition holds, or by the cancellation that comes with its end."""
+        """Waits until the condition holds, or until the request ends and cancels the wait."""
         while not condition():
             self._changed.clear()
             await self._changed.wait()
@@ -64,7 +64,7 @@ class EngineRequest(TransferState):
             Wait.GRAMMAR if sequence.paused else _WAITS[sequence.state],
             progress=sequence.computed + sequence.deferred + self.shipped + len(self.embeddings),
             working=self.working > 0 or sequence.in_flight > 0 or sequence.paused,
-            holds_room=bool(sequence.blocks),
+            holds_memory=bool(sequence.blocks),
         )
 
     def work(self, count: int) -> Work:
@@ -105,7 +105,7 @@ class EngineRequest(TransferState):
         )
 
     def next_mask(self) -> Callable[[], Mask]:
-        """For the draw that follows those in flight. The model's thread calls it."""
+        """The mask for the token after those in flight. The model's thread calls the result."""
         sequence, cursor = self.sequence, self.cursor
         assert cursor is not None
         output = sequence.generated + sequence.in_flight

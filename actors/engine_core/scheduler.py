@@ -18,8 +18,8 @@ from actors.engine_core.sequence import Batch, Sequence, State
 from actors.engine_core.step_size import StepSize
 from actors.messages import FinishReason, Request
 
-# Kernels may take a few rows by another path than many. A prompt's last chunk has at least this
-# many, so that its answer does not depend on where the clock had it cut.
+# Kernels may take a different path for a few rows than for many. A prompt's last chunk has at least
+# this many, so that its answer does not depend on where timing happened to cut it.
 SHORTEST_TAIL = 24
 
 
@@ -48,8 +48,9 @@ class Scheduler:
         # Both in order of arrival.
         self.waiting: list[Sequence] = []
         self.holders: list[Sequence] = []
-        # The next to be admitted. It stays so while holders leave, or a client that always has
-        # an earlier request waiting would take each place that it has just given up.
+        # The next sequence to be admitted. It stays next while holders leave. Otherwise a client
+        # that always has an earlier request waiting would retake each place that it has just given
+        # up.
         self._next: Sequence | None = None
         # Whether `_next` has been refused, and nothing has happened since that could let it in.
         self._is_blocked = False
@@ -68,7 +69,7 @@ class Scheduler:
         return sequence
 
     def admit(self) -> list[Sequence]:
-        """Grants blocks for whole prompts, in fair order. None passes one that does not fit."""
+        """Grants blocks for whole prompts, in fair order. None overtakes one that does not fit."""
         admitted = []
         while self.waiting and not self._is_blocked:
             sequence = self._next = self._next or min(self.waiting, key=self._shares.order)
@@ -85,8 +86,9 @@ class Scheduler:
     def can_plan_ahead(self) -> bool:
         """Whether the next step may be launched before the results of the one in flight are known.
 
-        Not a prompt's step, whose long launch would hold those results back. Not a suspect's,
-        whose death must have one cause. Nor one that preempts, since the results may free blocks.
+        A prompt's step may not, since its long launch would delay those results. Nor may a
+        suspect's step, since a death must have one cause, or a step that preempts, since the
+        results may free blocks.
         """
         prompt = State.PROMPT
         for each in self.holders:
@@ -118,7 +120,7 @@ class Scheduler:
         return Step(list(counts.items()), group)
 
     def take_preempted(self) -> list[Sequence]:
-        """Those that `admit` and `plan` have removed since the last call, to make room."""
+        """The sequences that `admit` and `plan` have preempted since the last call."""
         preempted, self._preempted = self._preempted, []
         return preempted
 
@@ -130,17 +132,17 @@ class Scheduler:
             sequence.in_flight += 1
 
     def landed(self, sequences: list[Sequence]) -> None:
-        """Their oldest step in flight has ended, whether or not its results will be applied."""
+        """Records that each sequence's oldest step in flight has ended, used or not."""
         for sequence in sequences:
             sequence.in_flight -= 1
             sequence.is_rewound = False
 
     def advance(self, sequence: Sequence, tokens: int) -> None:
-        """The KV of so many more tokens is in its blocks, computed or received."""
+        """Records that `tokens` more tokens have their KV in the blocks, computed or received."""
         sequence.computed += tokens
 
     def missed_draw(self, sequence: Sequence, *, pause: bool) -> None:
-        """Its last token will be computed again, after `resume` if it is paused."""
+        """Rewinds, so that the last token is computed again, after `resume` if `pause` is set."""
         sequence.computed -= 1
         sequence.paused, sequence.is_rewound = pause, sequence.in_flight > 0
 
@@ -148,7 +150,7 @@ class Scheduler:
         sequence.paused = False
 
     def drew(self, sequence: Sequence, token: int) -> FinishReason | None:
-        """All of its KV is computed or received, and gave finite logits, so it may be cached."""
+        """Appends a sampled token. The KV before it gave finite logits, so it may be cached."""
         if sequence.computed // self._limits.block_size > sequence.remembered_blocks:
             self._remember(sequence)
         if sequence.state is not State.DECODING:
@@ -173,7 +175,7 @@ class Scheduler:
         if sequence is self._next:
             self._next = None
         self._is_blocked = False
-        # The tail goes first, since a prefix is of use without it but not the other way round.
+        # Release the tail first, since a prefix is useful without its tail, but not the reverse.
         for block in reversed(sequence.blocks):
             if spoiled:
                 self.pool.forget(block)
@@ -186,7 +188,7 @@ class Scheduler:
         while (block := self._cached_block(sequence, len(hits))) is not None:
             hits.append(block)
         fresh = self._blocks_for(len(sequence.tokens) + self._decodes) - len(hits)
-        victims = self._room_for(sequence, fresh, hits)
+        victims = self._victims_for(sequence, fresh, hits)
         if victims is None:
             return False
         for victim in victims:
@@ -198,8 +200,10 @@ class Scheduler:
         sequence.computed = sequence.cached = len(hits) * self._limits.block_size
         return True
 
-    def _room_for(self, sequence: Sequence, fresh: int, hits: list[int]) -> list[Sequence] | None:
-        """The holders to preempt so that it fits, as a rule none. None if it has to wait."""
+    def _victims_for(
+        self, sequence: Sequence, fresh: int, hits: list[int]
+    ) -> list[Sequence] | None:
+        """The holders to preempt so that `sequence` fits, usually none. None if it has to wait."""
         needed = fresh + sum(not self.pool.users(block) for block in hits)
         # A spare block for each holder keeps a newcomer from being preempted at once.
         short = needed + len(self.holders) * self._decodes - self.pool.free
@@ -236,7 +240,7 @@ class Scheduler:
         return group, active
 
     def _adopt_cached(self, sequence: Sequence) -> None:
-        """Takes what others have computed since it was admitted."""
+        """Shares the blocks that others have computed since `sequence` was admitted."""
         size = self._limits.block_size
         while sequence.computed == sequence.cached:
             index = sequence.computed // size
@@ -272,7 +276,7 @@ class Scheduler:
         return hashes[index]
 
     def _grow(self) -> None:
-        """Gives each decoding sequence room for one more token, at the cost of the last holder."""
+        """Gives each decoding sequence space for one more token, preempting the last holder."""
         for sequence in self._short():
             while sequence.state is State.DECODING and not self.pool.free:
                 self._preempt(max(self.holders, key=self._shares.order))
@@ -306,21 +310,22 @@ class Scheduler:
 
 
 def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
-    """In the order given, but far shorter prompts may pass one that needs more than this step.
+    """Divides the token budget in order, but lets much shorter prompts pass a long one.
 
-    It then gets as much as they do, so it is slowed by half at most, and their step is short.
+    A long prompt is one that needs more than this step. It gets as many tokens as the short ones
+    do, so it is slowed by half at most, and their step is short.
     """
     if not prompts:
         return {}
     first, *later = prompts
     shorter = [each for each in later if 2 * each.left <= first.left]
-    if first.left > budget and (passing := _in_turn(shorter, budget // 2)):
+    if first.left > budget and (passing := _fill_in_order(shorter, budget // 2)):
         share = max(sum(passing.values()), min(SHORTEST_TAIL, budget // 2))
         return {first: _cut(first, share), **passing}
-    return _in_turn(prompts, budget)
+    return _fill_in_order(prompts, budget)
 
 
-def _in_turn(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
+def _fill_in_order(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
     counts: dict[Sequence, int] = {}
     for sequence in prompts:
         if not budget:

@@ -8,7 +8,7 @@ from actors.messages import Request
 
 class State(Enum):
     WAITING = auto()  # for blocks
-    HELD = auto()  # it has them, and the next move is another actor's
+    HELD = auto()  # has blocks, and waits for another actor
     PROMPT = auto()
     DECODING = auto()
     GONE = auto()
@@ -20,18 +20,19 @@ class Sequence:
     tokens: list[int]
     state: State = State.WAITING
     blocks: list[int] = field(default_factory=list)
-    # The leading tokens whose KV is in the blocks, and how many of them the cache gave.
+    # The leading tokens whose KV is in the blocks, and how many of them came from the cache.
     computed: int = 0
     cached: int = 0
-    # The steps that it is in which have been launched, and whose results have not been applied.
+    # The number of its steps that have been launched, and whose results have not been applied.
     in_flight: int = 0
-    # It missed a draw, so its step in flight has the wrong token, and it joins no other meanwhile.
+    # Its mask was late, so its step in flight has the wrong token. It joins no other step
+    # meanwhile.
     is_rewound: bool = False
     hashes: list[bytes] = field(default_factory=list)
     remembered_blocks: int = 0
     # It keeps its blocks and its place, but is in no step, until its grammar's mask is ready.
     paused: bool = False
-    # How often the scheduler let a later arrival go first. The audit takes that for no starvation.
+    # How often the scheduler let a later arrival go first, which the audit counts as progress.
     deferred: int = 0
 
     @property

@@ -19,7 +19,7 @@ class Slots:
         self._blocks_sent: dict[EngineRequest, int] = {}
 
     def batch(self, requests: RequestBatch) -> Batch:
-        """The step that follows those in flight. It must be launched, or `invalidate` be called."""
+        """The batch that follows those in flight. Launch it, or else call `invalidate`."""
         batch, slots, sent, decoding = Batch(), self.of, self._blocks_sent, State.DECODING
         for request, count in requests:
             sequence = request.sequence
@@ -33,13 +33,16 @@ class Slots:
         return batch
 
     def release(self, request: EngineRequest) -> None:
-        """A step in flight may still write to the slot, but ahead of the next assignment."""
+        """Frees the slot.
+
+        A step in flight may still write to it, but before its next assignment.
+        """
         self._blocks_sent.pop(request, None)
         if request in self.of:
             self._free.append(self.of.pop(request))
 
     def invalidate(self) -> None:
-        """After a step whose results were not used. No step may be in flight."""
+        """Forgets what the slots hold, after a step was discarded. No step may be in flight."""
         self._blocks_sent.clear()
 
     def _update(self, request: EngineRequest, batch: Batch) -> None:

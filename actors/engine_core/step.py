@@ -1,4 +1,4 @@
-"""What became of a model step, and the smaller steps to try if it failed."""
+"""The outcome of a model step, and the smaller steps to try if it failed."""
 
 import math
 from collections.abc import Callable
@@ -27,7 +27,7 @@ def attempt(work: Callable[[*Arguments], T], *arguments: *Arguments) -> T | Exce
 
 
 def checked(batch: Batch, drawn: list[list[SampledToken]], faults: Faults) -> list[Outcome]:
-    """A NaN among a sequence's tokens or scores is an error."""
+    """Each sequence's outcome. A NaN among its tokens or scores is an error."""
     if any(drawn) and faults.take("nan"):
         drawn = [[SampledToken(each.token, math.nan) for each in tokens] for tokens in drawn]
     spoiled = [at for at, tokens in enumerate(drawn) for each in tokens if math.isnan(each.logprob)]
@@ -41,7 +41,7 @@ def checked(batch: Batch, drawn: list[list[SampledToken]], faults: Faults) -> li
 
 
 def smaller_steps(batch: list[tuple[T, int]], error: Exception) -> list[list[tuple[T, int]]]:
-    """What to run, in order, in place of a failed step. If nothing, its one request has failed.
+    """The steps to run in place of a failed one. With none, its only request has failed.
 
     A failed step has changed no Sequence, and its parts write the same KV again.
     """

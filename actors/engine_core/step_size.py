@@ -5,10 +5,10 @@ import sys
 
 from npu.runner.progress import SLICE_ROWS
 
-# A step is the gap in every stream that shares it, and the wait of a prompt that comes during it.
+# A step's time is the gap in every stream that shares it, and the wait of a prompt that arrives.
 BESIDE_STREAMS_S = 0.15
 PROMPTS_ALONE_S = 0.5
-# Where even the smallest step is slow, shorter chunks would only pay that price more often.
+# Where even the smallest step is slow, shorter chunks would only pay that fixed cost more often.
 _QUICKEST_STEPS = 4
 # Preemption loses work, so it waits until the streams have not fitted in so many steps in a row.
 _REFUSALS_BEFORE_PREEMPTION = 3
@@ -21,20 +21,20 @@ class StepSize:
     def __init__(self) -> None:
         self._token_s: float | None = None
         self._quickest_s = math.inf
-        # What the device's memory has room for.
+        # The limits that the device's memory has imposed.
         self.most_sequences = _UNLIMITED
         self._most_prompt_tokens = _UNLIMITED
         self._refusals = self._clean_steps = 0
 
     def observe(self, tokens: int, prompt_tokens: int, seconds: float) -> None:
-        """A step of so many tokens, of which so many were of prompts."""
+        """Records a step of `tokens` tokens, of which `prompt_tokens` were from prompts."""
         self._quickest_s = min(self._quickest_s, seconds)
         if prompt_tokens >= SLICE_ROWS:
             token_s = seconds / tokens
             self._token_s = (token_s + (self._token_s or token_s)) / 2
 
     def refused(self, attempts: list[list[int]]) -> None:
-        """A step went through only in parts. Takes the token counts of each attempt refused."""
+        """Records a step that succeeded only in parts, with each refused try's token counts."""
         self._clean_steps, streams = 0, 0
         for counts in attempts:
             if prompt_tokens := sum(counts) - counts.count(1):
@@ -46,7 +46,7 @@ class StepSize:
             self.most_sequences = max(1, streams * 7 // 8)
 
     def fitted(self) -> None:
-        """A step went through whole."""
+        """Records a step that succeeded whole."""
         self._refusals = 0
         self._clean_steps += 1
         if self._clean_steps % RECOVERY_STEPS == 0:

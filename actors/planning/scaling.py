@@ -53,7 +53,7 @@ class Scaling:
     def adopt(self, counts: Mapping[str, int]) -> None:
         self._sizes = self._placed(counts)
 
-    def has_room(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
+    def fits(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
         *cards, host = Sizes.of(
             self._scaled(counts), self._model, kept=self._sizes.placements
         ).devices

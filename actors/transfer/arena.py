@@ -15,7 +15,7 @@ if TYPE_CHECKING:  # a store client starts sooner without the messages
 
 
 class Arena:
-    """A memfd: it needs no room in /dev/shm, and it ends with the last process that maps it."""
+    """A memfd: it needs no space in /dev/shm, and it ends with the last process that maps it."""
 
     def __init__(self, fd: int) -> None:
         self._memory = memoryview(mmap.mmap(fd, 0))
@@ -35,7 +35,7 @@ class Arena:
 
 
 def content_checksum(key: str, pieces: Iterable[memoryview]) -> int:
-    """Covers the key too, so that another item's sound bytes do not pass."""
+    """A checksum that covers the key too, so that another item's valid bytes do not pass."""
     checksum = xxhash.xxh3_64(seed=xxhash.xxh3_64_intdigest(key.encode()))
     for piece in pieces:
         checksum.update(piece)
@@ -43,12 +43,12 @@ def content_checksum(key: str, pieces: Iterable[memoryview]) -> int:
 
 
 def bind(checksum: int, handle: "Handle") -> int:
-    """Ties a content checksum to one use of the arena's room. A second time, it unties it."""
+    """Ties a content checksum to one allocation in the arena. Applying it again undoes that."""
     return checksum ^ xxhash.xxh3_64_intdigest(f"{handle.incarnation}/{handle.generation}".encode())
 
 
 def arena_address(mailbox: str) -> str:
-    """asyncio's transports cannot carry a descriptor, so the arena has a socket of its own."""
+    """The arena's own socket, which it needs since asyncio cannot carry a descriptor."""
     return f"{mailbox}-arena"
 
 

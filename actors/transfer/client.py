@@ -64,11 +64,11 @@ class Store:
         return isinstance(await self._call(link, lambda call: Has(call, key)), Done)
 
     async def put(self, key: str, data: memoryview) -> None:
-        """Of embeddings, for which a lease holds room."""
+        """Stores embeddings, for which a lease has reserved space."""
         await self._to_the_end(self._put(key, Buffer(data), None, 1))
 
     async def put_kv(self, key: str, buffer: Buffer, lease: str, readers: int) -> None:
-        """Waits for room, or until the lease ends. However it ends, it releases the buffer."""
+        """Stores KV, waiting for space or for the lease's end. It always releases the buffer."""
         await self._to_the_end(self._put(key, buffer, lease, readers))
 
     async def get(self, key: str, lease: str) -> memoryview:
@@ -150,7 +150,7 @@ class Store:
             return await outcome
         except asyncio.CancelledError:
             if not outcome.cancelled() and not outcome.exception() and (late := outcome.result()):
-                late.release()  # it came in the same turn as the cancellation
+                late.release()  # it came in the same loop iteration as the cancellation
             raise
         finally:
             del outcome  # or its error would hold the caller's frames, and tensors, in a cycle too
@@ -179,7 +179,8 @@ class Store:
 
     async def _connect(self, up: Up) -> None:
         if (link := await self._context.connect(up, FromStore, self._receive)) is not None:
-            with suppress(ConnectionError):  # it has died, and its Down is on the way
+            # the transfer actor has died, and its Down is on the way
+            with suppress(ConnectionError):
                 self._connection = link, await fetch(up.address)
                 self._settled.set()
 

@@ -12,14 +12,14 @@ Bytes = NDArray[np.uint8]
 
 
 def copy_in(arena: Arena, handle: Handle, data: memoryview) -> int:
-    """Returns the checksum."""
+    """Copies `data` into the arena, and returns the checksum."""
     for shared, own in _pairs(arena, handle, data):
         np.copyto(shared, own)
     return _checksum(handle, data)
 
 
 def copy_out(arena: Arena, handle: Handle, into: memoryview) -> bool:
-    """Returns whether it verifies. The copy is what is checked, since the arena may change."""
+    """Returns whether the checksum matches. The copy is checked, since the arena may change."""
     for shared, own in _pairs(arena, handle, into):
         np.copyto(own, shared)
     return _checksum(handle, into) == handle.checksum

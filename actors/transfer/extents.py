@@ -1,4 +1,4 @@
-"""Hands out room in one part of the arena."""
+"""Allocates space in one part of the arena."""
 
 from bisect import bisect_left
 
@@ -17,7 +17,7 @@ def cut(extents: Extents, start: int, size: int) -> Extents:
 
 
 class ExtentPool:
-    """An item may lie in several pieces, so whatever is free can be used: nothing fragments."""
+    """An allocator without fragmentation: an item may lie in several extents."""
 
     def __init__(self, start: int, size: int) -> None:
         self.size = size

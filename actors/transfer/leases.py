@@ -1,4 +1,7 @@
-"""Who holds which room in the store. Pure: messages and the time come in, and replies go out."""
+"""Tracks who holds which space in the store.
+
+Pure: messages and the time come in, replies go out.
+"""
 
 import itertools
 from bisect import insort
@@ -43,7 +46,7 @@ class _Item:
     leases: set[str] = field(default_factory=set)
     pins: Counter[Identity] = field(default_factory=Counter)
     checksum: int | None = None  # set once it is written
-    readers: int = 1  # of KV: those that have yet to take it
+    readers: int = 1  # for KV, the readers that have yet to take it
 
 
 @dataclass(eq=False)
@@ -59,7 +62,7 @@ class _Lease:
 
 
 class LeaseTable:
-    """Embeddings and KV have separate room, so that neither can keep the other from moving."""
+    """Embeddings and KV have separate pools, so that neither can block the other."""
 
     def __init__(
         self,
@@ -115,7 +118,7 @@ class LeaseTable:
         self._release(expired)
 
     def down(self, who: Identity) -> None:
-        """Its leases end. Its pins stay, since a frozen writer may wake up."""
+        """Ends a dead actor's leases. Its pins stay, since a frozen writer may wake up."""
         self._waiting_puts = [entry for entry in self._waiting_puts if entry[0] != who]
         for lease in self._leases.values():
             lease.gets = [entry for entry in lease.gets if entry[0] != who]
@@ -146,16 +149,16 @@ class LeaseTable:
 
     def statuses(self) -> list[RequestStatus]:
         putting = {put.lease for _, put in self._waiting_puts}
-        # Room that only the pins of a process that will not die are holding is not coming back.
+        # Space that is held only by the pins of an unkillable process is not coming back.
         held = {item.pool for item in self._items.values() if item.leases}
 
         def wait(lease: _Lease) -> Wait:
             if not lease.granted:
-                return Wait.STORE_ROOM if self._embeddings in held else Wait.PEER
-            # One that has chunks in the store waits for its own reader.
+                return Wait.STORE_SPACE if self._embeddings in held else Wait.PEER
+            # A lease that has chunks in the store waits for its own reader.
             has_chunks = any(item.pool is self._kv for item in lease.items)
-            needs_room = lease.asked.id in putting and not has_chunks and self._kv in held
-            return Wait.STORE_ROOM if needs_room else Wait.PEER
+            needs_space = lease.asked.id in putting and not has_chunks and self._kv in held
+            return Wait.STORE_SPACE if needs_space else Wait.PEER
 
         return [
             RequestStatus(
@@ -192,7 +195,7 @@ class LeaseTable:
         self._settle()
 
     def _settle(self) -> None:
-        """Grants all the room that can be granted now, and none ahead of an earlier request."""
+        """Grants all the space that can be granted now, and none ahead of an earlier request."""
         while self._waiting_leases and self._fits(self._waiting_leases[0]):
             self._grant(self._waiting_leases.pop(0))
         waiting, self._waiting_puts = self._waiting_puts, []
@@ -212,7 +215,7 @@ class LeaseTable:
                 self._reply(caller, reply)
 
     def _fits(self, lease: _Lease) -> bool:
-        # What it finds in the cache can no longer be evicted to make room for the rest.
+        # The embeddings that the lease finds cached can no longer be evicted for the rest of it.
         needed = sum(
             size
             for key, size in lease.asked.embeddings.items()

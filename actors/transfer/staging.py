@@ -25,7 +25,7 @@ class Staging:
         self._released = asyncio.Event()
 
     async def take(self, size: int) -> Buffer:
-        """Waits for room, in order of arrival. Every holder's own waits have an end."""
+        """Waits for space, in order of arrival. Every holder's own waits are bounded."""
         assert size <= self._memory.nbytes
         async with self._queue:
             while (buffer := self.take_if_free(size)) is None:

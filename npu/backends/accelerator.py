@@ -1,9 +1,9 @@
-"""An accelerator's back end in plain torch. A device's own overrides what it can fuse.
+"""An accelerator's back end in plain torch. Each device overrides what it can fuse.
 
 Activations are in the model's dtype. No operator reads a value back from the device, and none is
-given zero rows. Heads are [rows, heads, head_dim]: strided views of a row of `qkv`, unless they
-are `out`. `pages` is contiguous [2, blocks, block_size, kv_heads, page_width], keys first. It
-starts as zeros, but what lies beyond a sequence's last key may be anything, even NaN.
+given zero rows. Heads are [rows, heads, head_dim]: strided views of a row of `qkv`, unless they are
+`out`. `pages` is contiguous [2, blocks, block_size, kv_heads, page_width], keys first. It starts as
+zeros, but what lies beyond a sequence's last key may be anything, even NaN.
 """
 
 import logging
@@ -28,7 +28,7 @@ from npu.sampling.sampler import Sampler
 
 log = logging.getLogger(__name__)
 
-# What the self-test checks where it is overridden, and replaces with this class's if it fails.
+# The operators that the self-test checks if overridden, and replaces with this class's on failure.
 OPERATORS = (
     "rms_norm",
     "add_rms_norm",
@@ -68,14 +68,17 @@ class Accelerator(Backend):
         self.runtime: Any = torch.get_device_module(device)
         self.pace = EventPace(tick, self.runtime.Event)
         self.description = f"plain torch on {device}, {dtype}"
-        # Pinned memory for downloads: all of it, and by size what is not in use.
+        # Pinned memory for downloads: all of it, and the unused buffers by size.
         self._landings: list[Tensor] = []
         self._free_landings = defaultdict[int, list[Tensor]](list)
 
     # The operators.
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        """Of contiguous [rows, width]. `weight` is [width], and the result has its dtype."""
+        """Normalizes contiguous [rows, width].
+
+        `weight` is [width], and the result has its dtype.
+        """
         wide = x.float()
         unit = wide * (wide.square().mean(-1, keepdim=True) + eps).rsqrt()
         return unit.to(weight.dtype) * weight
@@ -107,7 +110,10 @@ class Accelerator(Backend):
         return product
 
     def rotate(self, heads: Tensor, rotary: Tensor) -> None:
-        """In place. A row of `rotary` is float32: head_dim / 2 cosines, then as many sines."""
+        """Rotates in place.
+
+        A row of `rotary` is float32: head_dim / 2 cosines, then as many sines.
+        """
         cos, sin = rotary[:, None].chunk(2, dim=2)
         low, high = heads.float().chunk(2, dim=2)
         heads.copy_(torch.cat([low * cos - high * sin, high * cos + low * sin], dim=2))
@@ -131,7 +137,7 @@ class Accelerator(Backend):
     def decode_attention(
         self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
     ) -> Tensor:
-        """The same for a step in which every sequence has one row."""
+        """Paged attention for a step in which every sequence has one row."""
         return self.paged_attention(queries, pages, metadata, out)
 
     def segment_attention(
@@ -237,7 +243,7 @@ class Accelerator(Backend):
 
     def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
         if self.device.type != "cpu":
-            self.runtime.empty_cache()  # of what loading has left behind
+            self.runtime.empty_cache()  # free what loading left behind
             self.runtime.reset_peak_memory_stats()
         largest()
 
@@ -267,7 +273,7 @@ class Accelerator(Backend):
         return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
 
     def start_download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """No pinned memory is let go: freed on another thread, it makes torch_npu open card 0."""
+        """Never frees pinned memory: freeing it on another thread makes torch_npu open card 0."""
         size, is_card = tensor.nbytes, self.device.type != "cpu"
         free = self._free_landings[room := 1 << (size - 1).bit_length()]
         if not free:
@@ -286,7 +292,7 @@ class Accelerator(Backend):
         return finish
 
     def bias_of(self, parts: Sequence[Projection]) -> Tensor | None:
-        """On the device and in its dtype, unless none of `parts` has one."""
+        """The joined biases on the device and in its dtype. None if no part has one."""
         if all(part.bias is None for part in parts):
             return None
         biases = [torch.zeros(part.outputs) if part.bias is None else part.bias for part in parts]

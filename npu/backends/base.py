@@ -81,17 +81,20 @@ class Linear:
         return 2 * sum(projection.outputs * projection.inputs for projection in self.projections)
 
 
-# (x, out) to the result. That is `out`, unless an operator has put it in a tensor of its own.
+# Maps (x, out) to the result, which is `out` unless an operator allocated its own tensor.
 Kernel = Callable[[Tensor, Tensor], Tensor]
-# (x, what is yet to be added to it) to the norm of their sum, and that sum.
+# Maps (x, what is yet to be added to it) to the norm of their sum, and that sum.
 AddNorm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 # Repeats a captured step. It is given that step's metadata, loaded with new values.
 Replay = Callable[[AttentionMetadata], object]
 
 
 class Backend(ABC):
-    """In attention, a row of `qkv` is its query heads, then its key heads, then its value heads,
-    and `pages` is one layer of a KVCache."""
+    """The operations of one device.
+
+    In attention, a row of `qkv` is its query heads, then its key heads, then its value heads, and
+    `pages` is one layer of a KVCache.
+    """
 
     description: str
     device = torch.device("cpu")
@@ -112,7 +115,7 @@ class Backend(ABC):
 
     @property
     def residual_dtype(self) -> torch.dtype:
-        """Of a language model's residual stream, which the projections read through their norms.
+        """The dtype of the residual stream, which the projections read through their norms.
 
         Models that were trained in bfloat16, such as Qwen2, have sums there beyond float16's range.
         """
@@ -156,15 +159,18 @@ class Backend(ABC):
     def scratch_pages(
         self, metadata: AttentionMetadata, heads: int, head_dim: int, dtype: DType
     ) -> Tensor:
-        """For sequences that are `bidirectional`, whose KV does not outlive its layer."""
+        """Pages for `bidirectional` sequences, whose KV is not needed after its layer."""
 
     @abstractmethod
     def sampler(self, slots: int, vocab: int) -> Sampler[Any]: ...
 
     @abstractmethod
     def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
-        """Runs what this device needs before it serves: a measure of its speed, by which it cuts
-        its work, or the largest inputs, for which it compiles kernels and allocates memory."""
+        """Runs what this device needs before it serves.
+
+        That is a measure of its speed, by which it cuts its work, or else the largest inputs, for
+        which it compiles kernels and allocates memory.
+        """
 
     def prepare_add_norm(self, norm: Norm) -> AddNorm | None:
         """For a device that fuses a residual add with the next norm, not with its projection."""
@@ -177,43 +183,43 @@ class Backend(ABC):
     def check_peak(self, planned_bytes: int) -> None:  # noqa: B027 - the CPU's is not measured
         """Compares the most memory that was in use since the warm-up began with the plan's."""
 
-    def turn(self, turn: TimeSlice) -> AbstractContextManager[None]:
-        """Around a step, for a device whose workers do best one at a time. A tick may then wait."""
+    def time_slice(self, kind: TimeSlice) -> AbstractContextManager[None]:
+        """Surrounds a step, where workers do best one at a time. A tick may then wait."""
         return nullcontext()
 
     def capture(self, work: Callable[[], object]) -> Replay:
-        """A cheaper way to call `work` again and again. Capturing it may or may not do it.
+        """A cheaper way to call `work` again and again. Capturing may or may not run it.
 
-        It must consist of this back end's operations alone, on the same tensors each time.
+        `work` must consist of this back end's operations alone, on the same tensors each time.
         """
         return lambda metadata: work()
 
     def fall_back(self, operator: str, plain: type["Backend"]) -> None:
-        """From now on the operator is `plain`'s."""
+        """Replaces the operator with `plain`'s from now on."""
         self.replaced += (operator,)
         setattr(self, operator, MethodType(getattr(plain, operator), self))
 
     def bidirectional(self, lengths: Sequence[int], head_dim: int) -> AttentionMetadata:
-        """Sequences, end to end, whose every token sees all of its own."""
+        """Metadata for sequences, end to end, in which every token sees its whole sequence."""
         return AttentionMetadata.bidirectional(lengths, self.block_size, head_dim, self.upload)
 
     def empty(self, *shape: int) -> Tensor:
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def place(self, tensor: Tensor) -> Tensor:
-        """A weight, on the device. This is for loading: it may wait."""
+        """Moves a weight to the device. This is for loading: it may wait."""
         return tensor
 
     def upload(self, tensor: Tensor) -> Tensor:
-        """A step's input, on the device. It never waits."""
+        """Moves a step's input to the device. It never waits."""
         return tensor
 
     def download(self, tensor: Tensor) -> Tensor:
-        """A result, on the host. It waits for all that was launched."""
+        """Moves a result to the host. It waits for all that was launched."""
         return self.start_download(tensor)()
 
     def start_download(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """What it returns is called once. It waits for this copy, but not for later launches."""
+        """Starts a copy. Call the result once: it waits for the copy, not for later launches."""
         return lambda: tensor
 
 

@@ -27,7 +27,7 @@ _CHECKS: dict[str, type[HostChecks | DeviceChecks]] = {"host": HostChecks, "devi
 def open_tested(
     spec: ModelSpec, kernels: str | None, card: int, shapes: Shapes, need_bytes: int, tick: Tick
 ) -> Backend:
-    """Raises ModelError if it cannot run here, or if a failed self-test is to refuse the start."""
+    """Raises ModelError if the back end cannot run here, or if its self-test refuses the start."""
     backend = open_backend(spec.device, card, kernels or spec.kernels, spec.dtype, tick, need_bytes)
     for finding in self_test(backend, shapes, spec.dtype):
         act_on(finding, backend.device, spec.on_self_test_failure)
@@ -57,7 +57,7 @@ def self_test(backend: Backend, shapes: Shapes, dtype: DType) -> Iterator[Findin
 
 
 def guard(spec: ModelSpec, card: int) -> AbstractContextManager[None]:
-    """Surrounds all work on a card. What it raises, if not a DeviceFault, can be survived."""
+    """Surrounds all work on a card. The process survives any error but a DeviceFault."""
     if spec.device == "cpu":
         return nullcontext()
     return ErrorGuard(f"{spec.device}:{card}", Abandoned, ModelError, RankError)

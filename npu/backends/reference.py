@@ -14,7 +14,7 @@ from npu.config.spec import BLOCK_SIZE
 from npu.quantization.gptq import dequantize
 from npu.runner.attention_metadata import AttentionMetadata
 
-_WIDENED_INPUTS = 128  # of a quantized weight at a time
+_WIDENED_INPUTS = 128  # inputs of a quantized weight that are widened at a time
 
 
 class ReferenceBackend(HostBackend):

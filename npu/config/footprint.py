@@ -43,7 +43,7 @@ def kv_block_bytes(spec: ModelSpec, shard: Shard) -> int:
 
 
 def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: int) -> int:
-    """At the peak of a step of up to `tokens` tokens, from up to `sequences` sequences."""
+    """The peak bytes of a step of up to `tokens` tokens, from up to `sequences` sequences."""
     text = spec.text
     attended, inner = len(shard.heads) * text.head_dim, len(shard.intermediate)
     qkv = attended + 2 * len(shard.kv_heads) * text.head_dim

@@ -1,4 +1,4 @@
-"""How far a card has really come among its group's collectives, which the host only launches.
+"""Tracks which collective a card has really reached, since the host only launches them.
 
 When one rank's kernel hangs, every host has launched equally far. But that rank's card never
 arrives at the next collective, and the others' cards do.
@@ -57,7 +57,7 @@ class Arrivals:
 
     def _record(self, number: int, *, is_graph: bool) -> None:
         if len(self._events) > _MOST_EVENTS:
-            self.latest()  # a card that is never waited for would pile them up
+            self.latest()  # or events pile up on a card that is never waited for
         (event := self._runtime.Event()).record()
         self._events.append((event, number, is_graph))
 

@@ -22,12 +22,12 @@ _ONE_HOP_BYTES = 256 << 10
 # A wait for a card polls, to show how far the card has come. Once the card has stood still for a
 # while the wait blocks, since only that is sure to raise the card's own error.
 _STILL_S = 1.0
-# Between polls it sleeps for this share of the wait so far, and at least and at most so long.
+# Between polls, the wait sleeps for this share of its time so far, within these bounds.
 _POLL_SHARE, _SHORTEST_POLL_S, _LONGEST_POLL_S = 0.02, 50e-6, 2e-3
 
 
-class Witness(Protocol):
-    """Shows a judge outside the process who is waiting for whom."""
+class CollectiveReporter(Protocol):
+    """Shows the supervisor, outside this process, which collective a rank waits in."""
 
     def reach(self, collective: int) -> None:
         """This rank is about to wait in the group's collective of that number."""
@@ -35,17 +35,17 @@ class Witness(Protocol):
     def leave(self) -> None: ...
 
     def strand(self, cause: str) -> NoReturn:
-        """The collective broke, most likely since a peer has died. The group cannot be mended."""
+        """The collective broke, most likely since a peer has died. The group cannot recover."""
 
 
 class Group(Ranks):
     """One rank of several. To be called from one thread, and `connect` first."""
 
-    def __init__(self, rank: int, size: int, witness: Witness) -> None:
+    def __init__(self, rank: int, size: int, reporter: CollectiveReporter) -> None:
         self.rank, self.size = rank, size
         # For fault injection: the next share that is gathered from this rank is NaN.
         self.spoil = False
-        self._witness = witness
+        self._reporter = reporter
         # The back end, if its collectives are only launched.
         self._card: Backend | None = None
         self._device = torch.device("cpu")
@@ -93,7 +93,8 @@ class Group(Ranks):
     def gather(self, tensor: Tensor) -> list[Tensor]:
         if self.spoil:
             tensor, self.spoil = torch.full_like(tensor, torch.nan), False
-        parts = self._room_for(tensor)  # while a failure still leaves this collective in the plan
+        # allocate first, while a failure still leaves this collective in the plan
+        parts = self._buffers_for(tensor)
         self._mark_arrival()
         self._take(Collective("gather", *tensor.shape))
         self._gather(tensor, parts)
@@ -155,7 +156,7 @@ class Group(Ranks):
         self._plan.popleft()
 
     def _finish(self, error: Exception | None) -> Callable[[], RankError | None]:
-        """Attends what is left of the plan, and tells rank 0 how the step went here."""
+        """Runs the plan's remaining collectives, and tells rank 0 how the step went here."""
         try:
             while self._plan:
                 kind, rows, width = self._plan[0]
@@ -175,15 +176,15 @@ class Group(Ranks):
         return lambda: next(filter(None, map(_decode, range(self.size), reports())), None)
 
     def _exchange(self, report: Tensor) -> Callable[[], list[Tensor]]:
-        """What it returns waits for every rank's report, and gives them on rank 0's host."""
+        """Starts gathering the ranks' reports. The result waits for them, on rank 0's host."""
         card = self._card
         report = card.upload(report) if card else report
         self._mark_arrival()
-        self._gather(report, reports := self._room_for(report))
+        self._gather(report, reports := self._buffers_for(report))
         landed = card.start_download(torch.stack(reports)) if card else lambda: reports
         return lambda: list(landed())[: 0 if self.rank else None]
 
-    def _room_for(self, tensor: Tensor) -> list[Tensor]:
+    def _buffers_for(self, tensor: Tensor) -> list[Tensor]:
         is_needed = self._card is not None or not self.rank
         return list(tensor.new_empty(self.size, *tensor.shape)) if is_needed else []
 
@@ -198,23 +199,23 @@ class Group(Ranks):
     def _waiting(self) -> Iterator[None]:
         self._reached += 1
         # A host that is stuck in a launch is behind the cards that have arrived at that collective.
-        self._witness.reach(self._reached - (self._card is not None))
+        self._reporter.reach(self._reached - (self._card is not None))
         try:
             yield
         except Exception as error:
             self._raise_memory_fault(error)
-            self._witness.strand(f"collective {self._reached} broke: {error}")
-        self._witness.leave()
+            self._reporter.strand(f"collective {self._reached} broke: {error}")
+        self._reporter.leave()
 
     def _mark_arrival(self) -> None:
-        """It may raise, so it comes while the collective is still in the plan."""
+        """Marks the arrival. It may raise, so it runs while the collective is still in the plan."""
         if self._arrivals and self._is_capturing:
             self._arrivals.before_captured_collective()
         elif self._arrivals:
             self._arrivals.before_collective(self._reached + 1)
 
     def _wait_for_card(self, event: Any) -> None:
-        """A card's collectives are only launched. It is here that a rank waits for the others."""
+        """Waits for the card. Its collectives are only launched, so a rank waits for peers here."""
         if not self._in_step or self._arrivals is None:
             event.synchronize()
             return
@@ -223,7 +224,7 @@ class Group(Ranks):
         try:
             while not event.query():
                 if (latest := self._arrivals.latest()) != shown:
-                    self._witness.reach(shown := latest)
+                    self._reporter.reach(shown := latest)
                     since = time.monotonic()
                 elif time.monotonic() - since > _STILL_S:
                     event.synchronize()
@@ -231,10 +232,10 @@ class Group(Ranks):
                 pause = (time.monotonic() - began) * _POLL_SHARE
                 time.sleep(min(max(pause, _SHORTEST_POLL_S), _LONGEST_POLL_S))
         finally:
-            self._witness.leave()
+            self._reporter.leave()
 
     def _raise_memory_fault(self, error: Exception) -> None:
-        """Wherever it comes to light, it is this card's own, and must count against it."""
+        """Raises a memory fault as this card's own wherever it shows, so it counts against it."""
         if self._card is not None and names_memory_fault(str(error)):
             raise classify(error, str(self._device)) from error
 

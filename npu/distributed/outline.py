@@ -9,7 +9,7 @@ from npu.batch import Batch, Grid, PromptChunk, Scoring, SlotState
 
 
 class Outline(msgspec.Struct, frozen=True, array_like=True):
-    """A Batch without what rank 0 alone needs: image embeddings, and all that concerns a draw.
+    """A Batch without what rank 0 alone needs: image embeddings, and all that concerns sampling.
 
     It has no tokens either, since rank 0 broadcasts them from its device.
     """
@@ -32,7 +32,7 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
         return cls(list(assigned), batch.grown, batch.slots, batch.positions, prompts)
 
     def batch(self) -> Batch:
-        """One with which a step does the same collectives as rank 0's."""
+        """A Batch with which a step does the same collectives as rank 0's."""
         assigned = [SlotState(*each) for each in self.assigned]
         prompts = [
             PromptChunk(slot, [0] * count, start, draws, (), Scoring([0] * n) if n else None)

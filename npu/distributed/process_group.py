@@ -10,7 +10,7 @@ import torch.distributed as dist
 
 from npu.platform.kinds import KINDS
 
-# Whether a wait has lasted too long is for the supervisor to say, which sees every rank.
+# Collectives never time out. The supervisor, which sees every rank, judges a long wait.
 _NEVER = timedelta(days=20)
 
 
@@ -51,7 +51,7 @@ def _threads_that_yield() -> Iterator[None]:
     """
     policy, no_priority = os.sched_getscheduler(0), os.sched_param(0)
     if policy != os.SCHED_OTHER:
-        yield  # the operator's choice stands
+        yield  # the operator's setting wins
         return
     with suppress(OSError):  # a sandbox may forbid it, which costs only speed
         os.sched_setscheduler(0, os.SCHED_BATCH, no_priority)

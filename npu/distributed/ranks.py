@@ -31,7 +31,7 @@ class RankOutOfMemory(RankError, MemoryError):
 
 
 class OutOfStep(BaseException):
-    """No handler of a step's errors may catch it: the next step would meet the wrong collective."""
+    """The ranks lost sync. No handler may catch this: the next collective would mismatch."""
 
 
 @dataclass(slots=True)
@@ -42,13 +42,13 @@ class Report:
 
 
 class Ranks:
-    """As it stands, the group of one. `npu.distributed.group` has that of several."""
+    """A group of one rank. `npu.distributed.group` has the group of several."""
 
     rank = 0
     size = 1
 
     def run_on(self, backend: Backend) -> None:
-        """Says that the tensors will be this back end's. It comes before all else."""
+        """Says that the tensors will be this back end's. Call it before anything else."""
 
     def all_reduce(self, tensor: Tensor) -> None:
         """Replaces `tensor`, on every rank, with the sum of all the ranks' tensors."""
@@ -64,8 +64,8 @@ class Ranks:
     def step(self, plan: Iterable[Collective]) -> Iterator[Report]:
         """The block in which every rank does the collectives of `plan`, in that order.
 
-        A rank that raises in it still attends the rest of them, with NaN for its share, so the
-        group stays in step. It then raises its error, and rank 0 a RankError. On a card rank 0
+        A rank that raises in it still takes part in the rest of them, with NaN for its share, so
+        the group stays in step. It then raises its error, and rank 0 a RankError. On a card rank 0
         does not wait for the others, and finds that error in the report.
         """
         yield Report()
@@ -79,12 +79,12 @@ class Ranks:
     def unplanned(self, instead_of: int = 0, *, launches: bool = True) -> Iterator[None]:
         """A block whose all-reduces are in no plan, or stand for the plan's next few, as a graph's.
 
-        Nobody knows how many it had launched when it raised, so that is OutOfStep.
+        If the block raises, nobody knows how many it had launched, so the error is OutOfStep.
         """
         yield
 
     def all_agree(self, assents: bool) -> bool:
-        """Between steps, on a card. Every rank gets the same answer."""
+        """Whether all ranks assent. Call it between steps, on a card. All get the same answer."""
         return assents
 
 

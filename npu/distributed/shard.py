@@ -12,9 +12,10 @@ class Shard:
     rank: int
     size: int
     heads: range
-    # Where there are fewer than ranks, several ranks hold the same one.
+    # With fewer KV heads than ranks, several ranks hold the same one.
     kv_heads: range
-    # Of the MLP's width: whole quantization groups, so the ranks' shares may differ.
+    # This rank's part of the MLP's width: whole quantization groups, so the ranks' shares may
+    # differ.
     intermediate: range
     # No rank has more than rank 0, so the others pad their logits to its length to gather them.
     vocab: range
@@ -64,7 +65,7 @@ def _mlp_unit(spec: ModelSpec) -> int:
 
 
 def _share(total: int, rank: int, size: int, unit: int = 1) -> range:
-    """Whole units, dealt as evenly as they go, with the spare ones to the first ranks."""
+    """A rank's share in whole units, split evenly, with the spare ones on the first ranks."""
     each, spare = divmod(-(-total // unit), size)
     start, stop = (unit * (r * each + min(r, spare)) for r in (rank, rank + 1))
     return range(start, min(stop, total))

@@ -21,7 +21,7 @@ def open_device(kind: str) -> torch.device:
 
 
 def copy_bytes_per_s(device: torch.device, shrink: int) -> float:
-    """Of a large copy, which reads every byte and writes it."""
+    """The bandwidth of a large copy, which reads every byte and writes it."""
     source, target = torch.rand(2, _COPY_BYTES // 4 // shrink**2, device=device)
     return 2 * int(source.nbytes) / _best_seconds(lambda: target.copy_(source)[0])
 

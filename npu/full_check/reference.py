@@ -29,7 +29,7 @@ class Reference:
 
     @torch.no_grad()
     def logprobs(self, answer: Answer) -> list[float]:
-        """Of the answer's tokens, from one pass over the prompt and the answer."""
+        """The logprobs of the answer's tokens, from one pass over the prompt and the answer."""
         parts = [{"type": "image"}] if answer.image else []
         chat = [{"role": "user", "content": [*parts, {"type": "text", "text": answer.text}]}]
         prompt = self._tokenizer.apply_chat_template(

@@ -20,7 +20,7 @@ class Decoder:
     ) -> None:
         text, prefix = spec.text, weights.prefix(*spec.family.text_prefixes)
         self.text, self.kv_heads = text, len(shard.kv_heads)
-        # Of KV and of images' embeddings.
+        # The dtype of KV and of image embeddings.
         self.dtype: torch.dtype = getattr(torch, spec.dtype)
         self._shard, self._backend = shard, backend
         table = f"{prefix}.embed_tokens.weight"

@@ -47,7 +47,7 @@ class Block:
     output: Dense
     up: Dense
     down: Dense
-    # Of each query and key head, before they are rotated.
+    # The norm of each query and key head, applied before they are rotated.
     head_norm: Norm | None = None
     # If the back end fuses adds with norms: those before `qkv` and `up`. The projections then
     # neither normalize nor add.
@@ -62,7 +62,7 @@ class Block:
         head_norm: Norm | None = None,
         in_place: bool = True,
     ) -> "Block":
-        """Unless the blocks are `in_place`, only the Transformer's result has their output."""
+        """Builds a block. Unless it is `in_place`, only the Transformer's result has its output."""
         if head_norm is not None:
             head_norm = Norm(backend.place(head_norm.weight), None, head_norm.eps)
         norms = (None, None) if in_place else (linears[0].norm, linears[2].norm)
@@ -96,7 +96,7 @@ class _Residual:
             share = self._delta = projection.compute(inputs, self._scratch)
         else:
             if self._ranks.rank:
-                self._x.zero_()  # rank 0 alone brings the stream to the sum
+                self._x.zero_()  # only rank 0 contributes the stream to the sum
             share = projection(inputs, self._x)
         if len(share):
             self._ranks.all_reduce(share)
@@ -147,18 +147,21 @@ class Transformer:
         return residual.total()
 
     def collectives(self, rows: int, wanted: int) -> Iterator[Collective]:
-        """Those of a call with so many rows, of which so many are wanted."""
+        """The collectives of a call with `rows` rows, of which `wanted` are wanted."""
         for block in self._blocks:
             if count := wanted if block is self._blocks[-1] else rows:
                 yield from [Collective("all_reduce", count, block.down.outputs)] * 2
 
     @property
     def collective_count(self) -> int:
-        """Of a call in which every row is wanted."""
+        """The number of collectives in a call in which every row is wanted."""
         return 2 * len(self._blocks)
 
     def cuts_attention(self, metadata: AttentionMetadata) -> bool:
-        """If it does not, the operations of a call depend on the number of rows alone."""
+        """Whether attention is cut.
+
+        If not, a call's operations depend only on its number of rows.
+        """
         uncut = self._backend.pace.slice_rows(self._flops(metadata), _ATTENTION_ROWS)
         return len(metadata.rows) > uncut
 

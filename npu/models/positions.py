@@ -11,7 +11,7 @@ from npu.batch import Grid
 
 
 def positions(start: int, end: int, grids: Sequence[Grid]) -> Iterator[tuple[int, int, int]]:
-    """Of a sequence's tokens [start, end). `grids` are all of its images, in order."""
+    """The positions of a sequence's tokens [start, end). `grids` are all its images, in order."""
     behind = 0  # how far positions have fallen behind indexes
     for first, rows, columns in grids:
         if first >= end:

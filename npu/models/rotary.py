@@ -19,7 +19,7 @@ class Rotary:
             case Yarn():
                 self._slow_down(scaling.factor, _kept_by_yarn(text, scaling))
                 self._gain = scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
-        # Under M-RoPE: which of time, row and column each pair turns with.
+        # Under M-RoPE: which of time, row and column rotates each pair.
         self._axes = np.repeat(range(3), text.mrope_section) if text.mrope_section else None
 
     def __call__(self, places: Tensor) -> Tensor:
@@ -46,14 +46,14 @@ def frequencies(theta: float, width: int) -> Tensor:
 
 
 def _kept_by_llama3(frequencies: Tensor, scaling: Llama3Scaling) -> Tensor:
-    """By how many turns a pair makes in the trained context."""
+    """How much of each frequency is kept, by the turns its pair makes in the trained context."""
     turns: Tensor = scaling.trained_positions / (2 * math.pi / frequencies)
     low, high = scaling.low_freq_factor, scaling.high_freq_factor
     return ((turns - low) / (high - low)).clamp(0, 1)
 
 
 def _kept_by_yarn(text: TextSpec, scaling: Yarn) -> Tensor:
-    """Likewise, but the blend is linear in the pair's index."""
+    """As `_kept_by_llama3`, but the blend is linear in the pair's index."""
 
     def pair_making(turns: float) -> float:
         wavelength = scaling.trained_positions / (turns * 2 * math.pi)

@@ -16,7 +16,7 @@ class Rendering(msgspec.Struct, frozen=True):
 
 
 def read_rendering(options: Mapping[str, Any], default: Rendering) -> Rendering:
-    """From an image processor's checked options. `default` has that processor's defaults."""
+    """Reads an image processor's checked options. `default` has that processor's defaults."""
     mean = options.get("image_mean", default.mean)
     std = options.get("image_std", default.std)
     if not options.get("do_normalize", True):

@@ -32,7 +32,7 @@ def physical_id(device: str, root: Path = Path("/")) -> str:
 
 
 def health_line(device: str) -> str:
-    """Blocks for up to 10 s. If the tool cannot say, this says why."""
+    """The card's health, or why the vendor's tool cannot say. Blocks for up to 10 s."""
     kind = device.partition(":")[0]
     try:
         lines = _ask(KINDS[kind].health, device).splitlines()
@@ -59,7 +59,7 @@ def log_tail(device: str, pid: int) -> str:
 
 
 def nearby_cpus(device: str, root: Path = Path("/")) -> set[int]:
-    """Those of the card's NUMA node. Raises OSError if that cannot be told."""
+    """The CPUs of the card's NUMA node. Raises OSError if they cannot be determined."""
     answer = _ask(KINDS[device.partition(":")[0]].board, device)
     if (address := _PCI_ADDRESS.search(answer)) is None:
         raise OSError(f"no PCI address in {answer[:200]!r}")
@@ -76,7 +76,7 @@ def _ask(command: str, device: str) -> str:
     try:
         output = process.communicate(timeout=_COMMAND_TIMEOUT_S)[0].decode(errors="replace")
     except subprocess.TimeoutExpired:
-        process.kill()  # and no wait: stuck in the driver, it may not even die of this
+        process.kill()  # do not wait: a process stuck in the driver may survive this
         raise OSError(f"{words[0]} gave no answer in {_COMMAND_TIMEOUT_S} s") from None
     if process.returncode:
         raise OSError(f"{words[0]} exited with {process.returncode}: {' '.join(output.split())}")

@@ -14,7 +14,7 @@ from npu.platform.kinds import KINDS, Kind
 
 log = logging.getLogger(__name__)
 
-# A driver frees a dead process's memory in its own time, which can be most of a minute.
+# A driver may take most of a minute to free a dead process's memory.
 MEMORY_WAIT_S = 60.0
 _POLL_S = 0.1
 # The host's share of a step is small, and waking a hundred threads for it would take longer.
@@ -23,7 +23,7 @@ _MB = 1 << 20
 
 
 def claim(kind: str, card: int, need_bytes: int, tick: Callable[[str], None]) -> torch.device:
-    """For the calling thread. Raises MemoryError if the memory does not come free."""
+    """Claims a card for the calling thread. Raises MemoryError if its memory is not freed."""
     name = f"{kind}:{card}"
     tick(f"opening {name}")
     _stay_near(name)  # first, so that the runtime's threads and pinned memory begin there
@@ -65,7 +65,7 @@ def _set_environment(kind: Kind) -> None:
 
 
 def _stay_near(name: str) -> None:
-    """Keeps every thread to those of its CPUs that are on the card's NUMA node, if any are."""
+    """Pins every thread to its CPUs on the card's NUMA node, if it has any there."""
     try:
         cpus = nearby_cpus(name) & os.sched_getaffinity(0)
     except OSError as error:

@@ -24,7 +24,7 @@ class DeviceFault(BaseException):
 
 
 def is_memory_fault(cause: str) -> bool:
-    """Of the one line with which a worker ended. A card that has had two is not to be trusted."""
+    """Whether a worker's last line names a memory fault. A card with two is not trusted."""
     return cause.startswith(f"{DeviceFault.__name__}: {_MEMORY_MARK}")
 
 
@@ -33,7 +33,7 @@ def names_memory_fault(text: str) -> bool:
 
 
 def is_lasting(error: Exception) -> bool:
-    """Whether it is more than an operator that is missing, or that refuses its arguments."""
+    """Whether the error is worse than an operator that is missing or refuses its arguments."""
     return bool(_LASTING.search(str(error)) or _MEMORY.search(str(error)))
 
 
@@ -46,7 +46,7 @@ def classify(error: Exception, device: str) -> BaseException:
     if memory := _MEMORY.search(text):
         # First, since the cause of a crash is cut short, and the runtime's reports are long.
         return DeviceFault(f"{_MEMORY_MARK}{memory[0]} on {device}: {text}")
-    # By its words, since torch_npu 2.7.1 has no OutOfMemoryError.
+    # Match the message, since torch_npu 2.7.1 has no OutOfMemoryError.
     if is_torchs and _REFUSED_ALLOCATION.match(text) and not _RUNTIME.search(text):
         return MemoryError(text)
     return DeviceFault(f"{type(error).__name__} on {device}: {text}")
@@ -61,7 +61,7 @@ class ErrorGuard:
 
     def __enter__(self) -> None:
         if self._fault is not None:
-            raise self._fault  # whoever waited for the work that failed had been cancelled
+            raise self._fault  # the caller that waited for the failed work had been cancelled
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         if not isinstance(error, Exception) or isinstance(error, self._passed):

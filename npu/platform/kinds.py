@@ -54,7 +54,8 @@ KINDS = {
         backend="npu.backends.ascend:AscendBackend",
         block_size=128,
         collectives="hccl",
-        # Its fixed ports would clash where two groups share a card, or a dead rank still has them.
+        # HCCL's fixed ports would clash where two groups share a card, or a dead rank still has
+        # them.
         collectives_env={
             "HCCL_HOST_SOCKET_PORT_RANGE": "auto",
             "HCCL_NPU_SOCKET_PORT_RANGE": "auto",
@@ -69,7 +70,7 @@ KINDS = {
         health="npu-smi info -i {} -t health",
         board="npu-smi info -i {} -t board",
         logs=("ASCEND_PROCESS_LOG_PATH", "~/ascend/log", "debug/plog/plog-{pid}_*.log"),
-        # The documents list 128 and 192. CANN also takes 64, which is not worth padding to.
+        # Ascend's documents list 128 and 192. CANN also takes 64, which is not worth padding to.
         head_dims=(64, 128, 192),
         env=(("PYTORCH_NPU_ALLOC_CONF", "expandable_segments:True"),),
         unsafe_env=(

@@ -15,7 +15,7 @@ from npu.platform.kinds import KINDS
 
 log = logging.getLogger(__name__)
 
-# Without CANN, an installed torch_npu would break `import torch`. Who needs it imports it.
+# Without CANN, an installed torch_npu would break `import torch`. Code that needs it imports it.
 NO_AUTOLOAD = {"TORCH_DEVICE_BACKEND_AUTOLOAD": "0"}
 
 
@@ -54,14 +54,14 @@ def choose_device(
 
 def survey(kind: str, timeout_s: float) -> Survey:
     output, problem = run_module("npu.platform.probe", [kind], timeout_s)
-    for line in reversed(output.splitlines()):  # a runtime prints what it likes around it
+    for line in reversed(output.splitlines()):  # a runtime may print other lines around the JSON
         if line.startswith('{"cards"'):
             return msgspec.json.decode(line, type=Survey)
     return Survey(problem=f"the process that looks for cards {problem or 'said nothing'}")
 
 
 def run_module(module: str, arguments: list[str], timeout_s: float) -> tuple[str, str]:
-    """What it printed, and how it failed, if it did."""
+    """Runs a module. Returns what it printed, and how it failed, if it did."""
     path = [str(Path(__file__).parents[2]), *filter(None, [os.environ.get("PYTHONPATH")])]
     process = subprocess.Popen(
         [sys.executable, "-P", "-m", module, *arguments],
@@ -75,7 +75,7 @@ def run_module(module: str, arguments: list[str], timeout_s: float) -> tuple[str
     except subprocess.TimeoutExpired as expired:
         return (expired.stdout or b"").decode(errors="replace"), f"hung for {timeout_s:g} s"
     finally:
-        process.kill()  # and no wait: stuck in the driver, it may not even die of this
-    last_words = errors.decode(errors="replace").strip().rpartition("\n")[2]
-    problem = f"exited with {process.returncode}: {last_words}" if process.returncode else ""
+        process.kill()  # do not wait: a process stuck in the driver may survive this
+    last_line = errors.decode(errors="replace").strip().rpartition("\n")[2]
+    problem = f"exited with {process.returncode}: {last_line}" if process.returncode else ""
     return output.decode(errors="replace"), problem

@@ -58,7 +58,7 @@ class AttentionMetadata:
     def __init__(
         self, rows: int, table: tuple[int, int], block_size: int, head_dim: int, upload: Upload
     ) -> None:
-        """Room for so many rows, and for a block table of this shape. `load` fills it."""
+        """Allocates for this many rows and a block table of this shape. `load` fills it."""
         self.block_size, self.head_dim, self._upload = block_size, head_dim, upload
         self._shapes = [(rows, 3), (rows,), (table[0] + 1,), table]
         sizes = (-(-prod(shape) // _ALIGNMENT) * _ALIGNMENT for shape in self._shapes)
@@ -70,7 +70,7 @@ class AttentionMetadata:
         # What a back end has derived from the tables in a step's first layer, for the other layers.
         self.shared_by_layers: list[Tensor] = []
         self._buffer: Tensor | None = None
-        # The slots that `gather` had last, as bytes and on the device.
+        # The slots of the last `gather`, as bytes and on the device.
         self._gathered: tuple[bytes, Tensor] | None = None
 
     @classmethod
@@ -83,7 +83,7 @@ class AttentionMetadata:
     def of_slots(
         cls, spans: SlotSpans, block_size: int, head_dim: int, upload: Upload, width: int = 0
     ) -> Self:
-        """Given a `width`, the block table has room for that many blocks for every row."""
+        """Given a `width`, the block table has space for that many blocks for every row."""
         rows = int((spans.ends - spans.starts).sum())
         sequences = rows if width else len(spans.slots)
         self = cls(rows, (sequences, 0), block_size, head_dim, upload)
@@ -132,8 +132,10 @@ class AttentionMetadata:
         return self
 
     def gather(self, spans: SlotSpans) -> Self:
-        """Fills the tensors of `of_slots` in place, so that a captured step can be replayed over
-        them. The device copies the block tables, so the host's work does not grow with them."""
+        """Fills the tensors of `of_slots` in place, so that a captured step can replay over them.
+
+        The device copies the block tables, so the host's work does not grow with them.
+        """
         host_rows, host_slots, query_starts, _ = self._host
         self.shared_by_layers.clear()
         slots, starts, ends, host_tables, tables = spans

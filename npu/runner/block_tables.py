@@ -56,7 +56,7 @@ class BlockTables:
         return SlotSpans(slots, starts, ends, self._host, self._on_device)
 
     def padded(self, spans: SlotSpans, sequences: int) -> SlotSpans:
-        """With more sequences, each of which has one token in a spare block."""
+        """Pads `spans` with sequences that each have one token in a spare block."""
         if sequences == len(spans.slots):
             return spans
         block, start = np.divmod(np.arange(sequences - len(spans.slots)), self._block_size)

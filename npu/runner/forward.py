@@ -59,14 +59,14 @@ class Forward:
         return x.index_select(0, self._backend.upload(torch.tensor(wanted))) if wanted else x[:0]
 
     def capture_graphs(self) -> None:
-        """If this raises, as it does unless every graph agrees with eager, there are none."""
+        """Captures the graphs. If any disagrees with eager execution, it raises and keeps none."""
         try:
             self._graphs.capture(self._replayed_and_eager)
         finally:
             self.collectives.cache_clear()  # graphs pad their steps
 
     def _collectives(self, sequences: int, rows: int, wanted: int) -> list[Collective]:
-        """Those of a call with so many rows, of which so many are wanted."""
+        """The collectives of a call with `rows` rows, of which `wanted` are wanted."""
         first = [
             Collective("broadcast", rows, 1),
             Collective("all_reduce", rows, self._text.hidden),
@@ -155,5 +155,5 @@ class Forward:
 
 
 def _first(rows: int, tensor: Tensor) -> Tensor:
-    """Without the rows that pad a graph. A needless view costs as much as a small kernel."""
+    """Drops the rows that pad a graph, if any: a needless view costs as much as a small kernel."""
     return tensor if tensor.shape[0] == rows else tensor[:rows]

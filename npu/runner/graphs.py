@@ -85,7 +85,7 @@ class Graphs(ABC):
         return rows
 
     def new_inputs(self, spans: SlotSpans, width: int = 0) -> StepInputs:
-        """Given a `width`, the block table has room for that many blocks for every row."""
+        """Given a `width`, the block table has space for that many blocks for every row."""
         text, backend = self._model.text, self._backend
         layout = (backend.block_size, text.head_dim, backend.upload)
         return StepInputs.of(AttentionMetadata.of_slots(spans, *layout, width), text, backend)
@@ -165,12 +165,14 @@ class DecodeGraphs(Graphs):
         graph = self._graphs[size]
         graph.inputs.metadata.gather(self._tables.padded(spans, size))
         if rows < size:
-            graph.inputs.x[rows:].zero_()  # or else their last results would grow without bound
+            graph.inputs.x[rows:].zero_()  # or the padding rows' values would grow without bound
         return graph
 
     def replay(self, graph: Graph) -> Tensor:
-        """It waits for the last replay, since Ascend updates a graph's lengths in place. The card
-        is then still busy with that step's logits."""
+        """Waits for the last replay first, since Ascend updates a graph's lengths in place.
+
+        The card is then still busy with that step's logits.
+        """
         with self._ranks.unplanned(instead_of=self._model.transformer.collective_count):
             self._backend.pace.mark("the decode graph")
             self._await_replay()
@@ -180,7 +182,7 @@ class DecodeGraphs(Graphs):
 
     @property
     def _sizes(self) -> list[int]:
-        """Powers of two, and from 128 on also the sizes halfway. Ascend has room for few graphs."""
+        """Powers of two, and from 128 on also the sizes halfway. Ascend can hold few graphs."""
         steps = self._steps
         most = min(steps.max_sequences, steps.max_tokens, self._num_blocks)
         powers = [1 << i for i in range(most.bit_length())]
@@ -191,7 +193,7 @@ class DecodeGraphs(Graphs):
         return min((size for size in self._graphs if size >= rows == sequences), default=None)
 
     def _trial(self, rows: int) -> list[Chunk]:
-        """Other lengths than a graph was captured with. The first sequence has several blocks."""
+        """A trial step with other lengths than the capture's. Its first sequence spans blocks."""
         text, size = self._model.text, self._backend.block_size
         ends = [min(size - i % size, text.max_positions) for i in range(rows)]
         chunks = [Chunk([i % text.vocab], end - 1, [i]) for i, end in enumerate(ends)]
@@ -212,7 +214,7 @@ class DecodeGraphs(Graphs):
 
     @contextmanager
     def _on_every_rank(self) -> Iterator[None]:
-        """If it raises on one rank, it does on all: they must have the same graphs."""
+        """If the block raises on one rank, it raises on all: they must have the same graphs."""
         try:
             yield
         except Exception as error:

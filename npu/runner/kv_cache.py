@@ -53,10 +53,10 @@ class KVCache(ABC):
     def write(
         self, blocks: Sequence[int], start: int, end: int, data: memoryview, heads: slice
     ) -> None:
-        """Later steps see what it wrote. Staged `data` stays in use until `mark_writes` says."""
+        """Writes KV for later steps. Staged `data` stays in use until `mark_writes` says not."""
 
     def mark_writes(self) -> Callable[[], bool]:
-        """What it returns says, without waiting, whether the writes up to now have landed."""
+        """Returns a function that says, without waiting, whether the writes so far are done."""
         return lambda: True
 
     def blocks_for(self, blocks: Sequence[int], start: int, end: int) -> Sequence[int]:

@@ -79,7 +79,7 @@ class LanguageRunner:
         return self._backend.is_asynchronous
 
     def warm_up(self) -> None:
-        """Overwrites blocks, so it comes before any sequence."""
+        """Warms up. It overwrites blocks, so it must come before any sequence."""
         backend, cache = self._backend, self._forward.cache
         with self._guard:
             backend.warm_up(
@@ -90,7 +90,7 @@ class LanguageRunner:
             )
 
     def capture_graphs(self) -> None:
-        """After the warm-up, if its `steps` ask for them. The self-test's policy applies."""
+        """Captures graphs after the warm-up, if `steps` asks. The self-test's policy applies."""
         with self._guard:
             try:
                 self._forward.capture_graphs()
@@ -110,8 +110,12 @@ class LanguageRunner:
         wanted = self._head.wanted_rows(batch)
         kind = TimeSlice.of_step(len(batch), batch.rows)
         # Ranks wait for one another, so they must run side by side.
-        turn = self._backend.turn(kind) if self._ranks.size == 1 else nullcontext()
-        with turn, self._ranks.step(self._collectives(batch, len(wanted))) as report, self._guard:
+        time_slice = self._backend.time_slice(kind) if self._ranks.size == 1 else nullcontext()
+        with (
+            time_slice,
+            self._ranks.step(self._collectives(batch, len(wanted))) as report,
+            self._guard,
+        ):
             hidden = self._forward(batch, self._head.begin(batch), wanted)
             if self._ranks.rank:
                 self.watch.check()  # a follower can fail the step only before its last collective
@@ -172,7 +176,7 @@ class LanguageRunner:
             return self._forward.cache.new_staging(size)
 
     def mark_kv_writes(self) -> Callable[[], bool]:
-        """What it returns says whether the writes up to now are done with the staging memory."""
+        """Returns a function that says whether the writes so far are done with staging memory."""
         with self._guard:
             query = self._forward.cache.mark_writes()
 

@@ -22,13 +22,14 @@ _UNCUT = 1 << 40
 
 
 class Abandoned(Exception):
-    """What a tick raises to end work that nobody wants any more. It is no fault of the device."""
+    """What a tick raises to end work that nobody wants any more. It is not a device fault."""
 
 
 class Pace:
     """Counts floating-point operations, and ticks whenever an interval's worth is done."""
 
-    # Of work that is not paced by its arithmetic. A large image has tens of thousands.
+    # The rows at a time for work that is not paced by its arithmetic. A large image has tens of
+    # thousands.
     rows_at_once = 4096
 
     def __init__(self, tick: Callable[[str], None]) -> None:
@@ -52,7 +53,7 @@ class Pace:
         """Returns when the device has done all that was launched, which the CPU always has."""
 
     def checkpoint(self, label: str) -> Callable[[], None]:
-        """What it returns waits until the device has done all that has been launched by now."""
+        """Returns a function that waits until the device has done all that is launched by now."""
         return lambda: None
 
     @contextmanager
@@ -70,7 +71,8 @@ class Pace:
     def slices(self, rows: int, flops_per_row: int, multiple: int = SLICE_ROWS) -> Iterator[slice]:
         """Covers `rows` rows. The caller does each slice's work before it asks for the next."""
         step = self.slice_rows(flops_per_row, multiple)
-        # A few last rows would be summed in another order, so they join a slice that has the time.
+        # A few last rows would be summed in another order, so they join the previous slice if it is
+        # short.
         shortest = multiple // 2 if step * flops_per_row <= self._flops_per_tick else 0
         stop = 0
         while (start := stop) < rows:
@@ -81,7 +83,7 @@ class Pace:
                 self.mark(self._label)
 
     def calibrate(self, work: Callable[[], object], runs: int = 1) -> None:
-        """Takes the speed of `work` as the machine's: of its best run, since a stall would stay."""
+        """Sets the machine's speed from the best run of `work`, so that a stall is not kept."""
         self._flops_per_tick = max(self._flops_per_s(work) for _ in range(runs)) * TICK_INTERVAL_S
 
     def _flops_per_s(self, work: Callable[[], object]) -> float:
@@ -144,8 +146,11 @@ class EventPace(Pace):
         self._recorded += 1
 
     def _catch_up(self, lead: int) -> None:
-        """An event's wait releases the GIL. But torch_npu before 2.7.1.post2 first drains its
-        launch queue, so an event that has completed is not waited for."""
+        """Waits for events until the host is at most `lead` marks ahead.
+
+        An event's wait releases the GIL. But torch_npu before 2.7.1.post2 first drains its launch
+        queue, so an event that has completed is not waited for.
+        """
         while self._ahead:
             event, label = self._ahead[0]
             if not event.query():

@@ -25,7 +25,7 @@ from npu.weights.loader import Checkpoint
 
 _CHECKED_AT_ONCE = 1 << 22
 
-# In embedding rows. Every image of a batch waits for all of it, so a batch stays modest.
+# The most embedding rows in a batch. Every image waits for its whole batch, so this is modest.
 _BATCH_ROWS = 1024
 
 # One image's normalised pixels, [3, height, width] for each of its layout's spans.
@@ -34,7 +34,7 @@ Views = list[NDArray[np.float32]]
 
 class Tower(Protocol):
     def __call__(self, *views: Tensor) -> Tensor:
-        """The embedding rows of each view in turn. No view sees another."""
+        """The embedding rows of each view, in order. No view sees another."""
 
 
 class Images(Protocol):
@@ -53,7 +53,7 @@ def build_tower(spec: ModelSpec, weights: Checkpoint, backend: Backend) -> Tower
 
 
 def batch_rows(spec: ModelSpec) -> int:
-    """The most embedding rows in a batch of several images. The plan has room for that."""
+    """The most embedding rows in a batch of several images. The memory plan allows for that."""
     assert spec.vision is not None
     return min(_BATCH_ROWS, spec.vision.max_patches // spec.vision.merge**2)
 
@@ -117,7 +117,7 @@ class VisionRunner:
         return self._images.layout(width, height, resolution or self._vision.resolution)
 
     def pixels(self, image: Image.Image, resolution: Resolution | None = None) -> Views:
-        """Of an RGB image. Safe to call from another thread while the tower runs."""
+        """Preprocesses an RGB image. Safe to call from another thread while the tower runs."""
         if image.mode != "RGB":
             raise ValueError(f"the image is {image.mode}, not RGB")
         return self._images.pixels(image, resolution or self._vision.resolution)
@@ -151,7 +151,7 @@ class VisionRunner:
         self.try_blank(rows, squares // rows)
 
     def _embed(self, views: list[Tensor]) -> memoryview:
-        with self._guard, self._backend.turn(TimeSlice.BRIEF):
+        with self._guard, self._backend.time_slice(TimeSlice.BRIEF):
             rows = self._backend.download(self._tower(*views).to(self._dtype))
         self.watch.check()
         return rows.view(torch.uint8).flatten().numpy().data

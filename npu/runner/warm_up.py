@@ -26,10 +26,13 @@ def calibrate(step: Step, model: Decoder, backend: Backend, cache: KVCache) -> N
     inputs = StepInputs.of(AttentionMetadata.causal(spans, *layout), model.text, backend)
 
     def first_layer() -> None:
-        """All layers are alike. It has no collective, so no wait for a rank is measured."""
+        """Runs one layer, as all are alike.
+
+        It has no collective, so no wait for a rank is timed.
+        """
         model.transformer(inputs.x.fill_(1), cache.layers[:1], inputs.metadata)
 
-    with backend.turn(TimeSlice.BRIEF):
+    with backend.time_slice(TimeSlice.BRIEF):
         backend.pace.calibrate(first_layer, _CALIBRATION_RUNS)
 
 
@@ -54,7 +57,7 @@ def run_largest_steps(step: Step, text: TextSpec, cache: KVCache, limits: Steps)
 
 
 def _with_every_rule() -> Chunk:
-    """Its draw takes operators that plain ones do not. One that is missing is to fail the start."""
+    """A chunk whose sampling uses every operator, so that a missing one fails the start."""
     sampling = Sampling(
         temperature=1.0, min_p=0.1, presence_penalty=1.0, repetition_penalty=2.0, logit_bias={0: 1}
     )

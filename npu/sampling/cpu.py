@@ -6,7 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 import torch
-from numpy.random import SFC64  # by name, or numpy would put this import off until after the fork
+
+# imported by name, or numpy would delay this import until after the fork
+from numpy.random import SFC64
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -136,7 +138,7 @@ def adjust(logits: Logits, slot: Slot, mask: bytes | None, banned: Sequence[int]
 
 
 def _likeliest(logits: Logits, count: int) -> list[int]:
-    """Of equals the lowest id comes first, as in a greedy draw."""
+    """The likeliest tokens. Among equals the lowest id comes first, as in greedy sampling."""
     if not (count := min(count, len(logits))):
         return []
     tokens = np.flatnonzero(logits >= np.partition(logits, -count)[-count])
@@ -184,7 +186,7 @@ def sample(logits: NDArray[np.float32], sampling: Sampling, position: int) -> in
 
 
 def _race(weights: NDArray[np.float32], uniform: NDArray[np.float32]) -> int:
-    """The noise is never below its uniform draw, so only a few tokens need its logarithm."""
+    """The race's winner. Noise is never below its uniform draw, so few tokens need a log."""
     bounds = weights / uniform
     lead = bounds.argmax()
     close = np.flatnonzero(bounds >= 0.999 * weights[lead] / -np.log1p(-uniform[lead]))
@@ -198,7 +200,7 @@ def _kth_largest(logits: NDArray[np.float32], k: int) -> float:
 
 
 def _uniform(seed: int, position: int, size: int) -> NDArray[np.float32]:
-    """Between 0 and 1. Built on raw bits, which numpy keeps stable across its versions."""
+    """Values between 0 and 1, built on raw bits, which numpy keeps stable across versions."""
     bits = SFC64(position << 64 | seed).random_raw((size + 1) // 2).view(np.uint32)
     # The winners are the smallest values, so the draw is kept precise near zero.
     uniform = bits[:size].astype(np.float32)

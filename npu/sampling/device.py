@@ -19,7 +19,7 @@ from npu.sampling.options import LARGEST, BatchOptions, SlotOptions
 from npu.sampling.race import race
 from npu.sampling.sampler import Draws
 
-# In the penalty counts, each token of the output adds one, and a token of the prompt has this.
+# In the penalty counts, each output token adds one, and a prompt token has this value.
 _IN_PROMPT = 0.5
 
 
@@ -205,7 +205,7 @@ def _sampled_token(row: list[float], top: int) -> SampledToken:
     token, logprob, *rest = row
     if not top or math.isnan(logprob):
         return SampledToken(int(token), logprob)
-    # Of equals the lowest id comes first, as in a greedy draw, whichever the device listed.
+    # Among equals the lowest id comes first, as in greedy sampling, whichever the device listed.
     count = len(rest) // 2
     listed = dict(zip(map(int, rest[:count]), rest[count:], strict=True)) | {int(token): logprob}
     ordered = sorted(listed.items(), key=lambda entry: (-entry[1], entry[0]))

@@ -47,7 +47,7 @@ class Head:
         return self._sampler.last_tokens(batch.slots) if batch.slots else None
 
     def wanted_rows(self, batch: Batch) -> list[int]:
-        """Those that decode. Then, prompt by prompt, each to score and the one to draw on."""
+        """The rows that decode, then each prompt's rows to score and its row to sample."""
         wanted = list(range(row := len(batch.slots)))
         for chunk in batch.prompts:
             if chunk.scoring is not None:
@@ -58,7 +58,7 @@ class Head:
         return wanted
 
     def collectives(self, batch: Batch) -> Iterator[Collective]:
-        """Those of `launch`."""
+        """The collectives of `launch`."""
         scored = (len(each.scoring.targets) for each in batch.prompts if each.scoring is not None)
         counts = [min(SLICE_ROWS, left) for rows in scored for left in range(rows, 0, -SLICE_ROWS)]
         counts.append(batch.draws)
@@ -102,7 +102,7 @@ class Head:
         return Draws(slots, positions, by_row)
 
     def _await_masks(self, ask: Callable[[], Mapping[int, Mask]]) -> Mapping[int, Mask]:
-        """On any device, a mask has until the end of the forward pass."""
+        """Waits for the masks. On any device, a mask has until the end of the forward pass."""
         if not self._backend.is_asynchronous:
             return ask()
         forward_finished = self._backend.pace.checkpoint("masks")
@@ -123,7 +123,7 @@ class Head:
                 yield self._sampler.score(logits, some, scoring.top_logprobs)
 
     def _logits_of(self, hidden: Tensor) -> Tensor | None:
-        """The next call overwrites them. Only rank 0 gets any."""
+        """The logits, which the next call overwrites. Only rank 0 gets any."""
         self._backend.pace.mark("logits")
         if len(self._logits) < len(hidden):
             self._logits = self._backend.empty(len(hidden), self._projection.outputs)

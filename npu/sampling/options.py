@@ -42,7 +42,10 @@ class SlotOptions:
         self._latest = None
 
     def of(self, slots: Sequence[int]) -> "BatchOptions":
-        """Most steps have the slots of the step before, and then send nothing."""
+        """The options of `slots`.
+
+        Most steps repeat the last step's slots, and then send nothing.
+        """
         if self._latest is None or self._latest.slots != slots:
             self._latest = BatchOptions(self, slots)
         return self._latest
@@ -104,7 +107,7 @@ class BatchOptions:
 
 
 def _options_of(state: SlotState, vocab: int) -> tuple[float, ...]:
-    """In the order of _OPTIONS. A greedy row has no filter, so it makes no batch pay for one."""
+    """A row in the order of _OPTIONS. A greedy row has no filter, so no batch pays for one."""
     sampling, is_random = state.sampling, state.sampling.is_random
     return (
         1 / _positive(sampling.temperature),

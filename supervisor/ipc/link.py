@@ -12,7 +12,7 @@ from typing import Any, cast
 import msgspec
 
 MAX_FRAME_BYTES = 256 << 20
-_ROOM_BYTES = 1 << 20
+_WRITE_BUFFER_BYTES = 1 << 20
 _SHORTAGE_POLL_S = 0.1
 _LENGTH = struct.Struct("<I")
 _encode = msgspec.msgpack.Encoder().encode
@@ -38,7 +38,7 @@ class Link(asyncio.Protocol):
         self._transport: asyncio.Transport | None = None
         self._received = bytearray()
         self._senders = asyncio.Lock()
-        self._room = asyncio.Event()
+        self._is_writable = asyncio.Event()
         self._cause = "end of stream"
         self.closed = False
 
@@ -57,37 +57,37 @@ class Link(asyncio.Protocol):
     async def send(self, message: msgspec.Struct) -> None:
         """Waits in FIFO order for buffer space or a closed link. If cancelled, it sends nothing."""
         async with self._senders:
-            await self.room()
+            await self.writable()
             self.post(message)
 
-    async def room(self) -> None:
-        await self._room.wait()
+    async def writable(self) -> None:
+        await self._is_writable.wait()
 
     def close(self, cause: str = "closed") -> None:
         """Drops all that is still unread or unsent."""
         if not self.closed:
             self.closed, self._cause = True, cause
-            self._room.set()
+            self._is_writable.set()
             if self._transport is not None:
                 self._transport.abort()
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast(asyncio.Transport, transport)
-        self._transport.set_write_buffer_limits(_ROOM_BYTES)
-        self._room.set()
+        self._transport.set_write_buffer_limits(_WRITE_BUFFER_BYTES)
+        self._is_writable.set()
         if self.closed:
             self._transport.abort()
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed = True
-        self._room.set()
+        self._is_writable.set()
         self._on_close(str(exc) if exc else self._cause)
 
     def pause_writing(self) -> None:
-        self._room.clear()
+        self._is_writable.clear()
 
     def resume_writing(self) -> None:
-        self._room.set()
+        self._is_writable.set()
 
     def data_received(self, data: bytes) -> None:
         received = self._received

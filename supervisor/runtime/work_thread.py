@@ -52,9 +52,9 @@ class WorkThread:
         self._slot.tick(where)
         self._faults.trigger()
 
-    def witness(self, stranded: Callable[[str], None]) -> "Witness":
+    def collective_reporter(self, stranded: Callable[[str], None]) -> "CollectiveReporter":
         """For a group member's first work thread. `stranded` is called on the event loop."""
-        return Witness(self._slot, self._faults, stranded)
+        return CollectiveReporter(self._slot, self._faults, stranded)
 
     def _run(self, job: Callable[[], T], phase: Phase | None, subject: str) -> T:
         slot, phase = self._slot, phase or self._unannounced
@@ -72,7 +72,7 @@ class WorkThread:
             self.busy = False
 
 
-class Witness:
+class CollectiveReporter:
     """Shows the supervisor that a work thread is waiting for the rest of its group."""
 
     def __init__(self, slot: ProgressSlot, faults: Faults, stranded: Callable[[str], None]) -> None:

@@ -34,7 +34,7 @@ class Blueprint(Protocol):
     def adopt(self, counts: Mapping[str, int]) -> None:
         """Records that this tree now runs. A tree that was only considered claims no card."""
 
-    def has_room(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
+    def fits(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
         """Whether memory holds that tree, with a second copy of the replicas in `doubled`."""
 
 
@@ -56,7 +56,7 @@ class Changes:
     def restart(self, replica: str, force: bool = False) -> Outcome:
         self._require_idle(replica)
         if self._registry.is_serving(self._registry.replica_sets[replica]):
-            if self._blueprint.has_room(self._counts, {*self._doubled, replica}):
+            if self._blueprint.fits(self._counts, {*self._doubled, replica}):
                 self._doubled.add(replica)
                 old = self._relieve(replica, "restart, with its successor started first")
                 self._registry.replica_sets[replica].on_trial = True
@@ -100,7 +100,7 @@ class Changes:
         self._require_idle(
             *removed, *(name for name in registry.dismissed if registry.role(name) == stage)
         )
-        if added and not force and not self._blueprint.has_room(counts, self._doubled):
+        if added and not force and not self._blueprint.fits(counts, self._doubled):
             raise Conflict(
                 "no_room",
                 f"the memory plan has no room for {count} {stage} replicas with the caches "

@@ -151,12 +151,12 @@ class Toy(Actor):
 
     async def attend(self, breaks_with):
         worker = self.context.worker("toil")
-        witness = worker.witness(self.strand)
+        reporter = worker.collective_reporter(self.strand)
 
         def attend_for_ever():
-            witness.reach(1)
+            reporter.reach(1)
             self.note("attending")
-            witness.strand(breaks_with) if breaks_with else threading.Event().wait()
+            reporter.strand(breaks_with) if breaks_with else threading.Event().wait()
 
         await worker.run(attend_for_ever)
 

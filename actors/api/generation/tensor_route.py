@@ -150,5 +150,5 @@ class TensorRoute:
             return []
         self._leases.add((store, inbound))
         lease = Lease(self.attempt.id, self.order, embeddings, inbound)
-        await self.attempt.give(store, lease, "room in the store")
+        await self.attempt.give(store, lease, "space in the store")
         return (await expect(self.attempt, Leased, self.prompt)).missing

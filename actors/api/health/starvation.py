@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from actors.messages import RequestStatus, StatusReport, Wait
 from supervisor.ipc.messages import Identity
 
-_ROOM = (Wait.KV_BLOCKS, Wait.STORE_ROOM)
+_MEMORY_WAITS = (Wait.KV_BLOCKS, Wait.STORE_SPACE)
 
 
 @dataclass(frozen=True)
@@ -51,12 +51,12 @@ class _View:
         for status in report.statuses:
             seen = self.seen[status.id] = _Seen(status, now, now)
             if (old := before.get(status.id)) is not None:
-                if old.status.holds_room:
+                if old.status.holds_memory:
                     seen.holding_since = old.holding_since
                 if (old.status.wait, old.status.progress) == (status.wait, status.progress):
                     seen.still_since, seen.missed = old.still_since, old.missed + stepped
 
-        holders = [seen for seen in self.seen.values() if seen.status.holds_room]
+        holders = [seen for seen in self.seen.values() if seen.status.holds_memory]
         first_holder = min((seen.status.arrival for seen in holders), default=math.inf)
         held_since = min((seen.holding_since for seen in holders), default=math.inf)
         in_turn = (each.arrival for each in report.statuses if each.wait is Wait.TURN)
@@ -66,7 +66,7 @@ class _View:
             status = seen.status
             if status.working or seen.still_since == now:
                 return True
-            if status.wait in _ROOM:
+            if status.wait in _MEMORY_WAITS:
                 # Memory that later requests got while it waited is no reason to wait.
                 return first_holder < status.arrival or held_since <= seen.still_since
             if status.wait is Wait.TURN and first_in_turn < status.arrival:

@@ -27,10 +27,10 @@ class KvConnector:
         sequence, start = request.sequence, skip
         while start < len(sequence.tokens):
             await request.until(lambda: sequence.computed > start)  # noqa: B023
-            order = PutKv(request.id, store.who, sequence.blocks, start, sequence.computed)
-            async with self.leader.moving(order):
-                await self.mover.put(order, store, request)
-            start = order.end
+            command = PutKv(request.id, store.who, sequence.blocks, start, sequence.computed)
+            async with self.leader.moving(command):
+                await self.mover.put(command, store, request)
+            start = command.end
         assert request.first is not None
         return request.first
 
@@ -41,11 +41,11 @@ class KvConnector:
             # A step that is still queued here may write to these blocks, for the request that had
             # them before. The other ranks must hear of that step first.
             await request.run(self.mover.worker, lambda: None)
-        order = GetKv(
+        command = GetKv(
             request.id, store.who, sequence.blocks, sequence.computed, len(sequence.tokens)
         )
-        async with self.leader.moving(order):
-            await self.mover.get(order, store, request)
+        async with self.leader.moving(command):
+            await self.mover.get(command, store, request)
         await request.until(lambda: request.first is not None)
         assert request.first is not None
         return request.first

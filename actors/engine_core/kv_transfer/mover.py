@@ -39,7 +39,7 @@ class KvCache(Protocol):
 class _Chunk(NamedTuple):
     start: int
     end: int
-    piece: HeadSlice
+    head_slice: HeadSlice
 
 
 @dataclass(frozen=True)
@@ -50,17 +50,17 @@ class Mover:
     worker: WorkThread
     spawn: Callable[[Coroutine[Any, Any, None]], object]
     staging: Staging
-    # Those that this rank sends, or else those that it receives.
-    pieces: Sequence[HeadSlice]
-    # Of one head and one token.
+    # The head slices that this rank sends, or else those that it receives.
+    head_slices: Sequence[HeadSlice]
+    # The bytes of one head and one token.
     head_bytes: int
     chunk_tokens: int
 
-    async def put(self, order: PutKv, store: Store, state: TransferState) -> None:
+    async def put(self, command: PutKv, store: Store, state: TransferState) -> None:
         chunks = deque(
-            _Chunk(start, min(start + self.chunk_tokens, order.end), piece)
-            for start in range(order.start, order.end, self.chunk_tokens)
-            for piece in self.pieces
+            _Chunk(start, min(start + self.chunk_tokens, command.end), head_slice)
+            for start in range(command.start, command.end, self.chunk_tokens)
+            for head_slice in self.head_slices
         )
         while chunks:
             first = await self._stage(state, self._size(chunks[0]))
@@ -68,32 +68,34 @@ class Mover:
             while chunks and (buffer := self.staging.take_if_free(self._size(chunks[0]))):
                 staged.append((chunks.popleft(), buffer))
             try:
-                await state.run(self.worker, partial(self._read, order, list(staged)))
+                await state.run(self.worker, partial(self._read, command, list(staged)))
                 while staged:
-                    (start, _, piece), buffer = staged.popleft()
-                    key = kv_key(order.id, start, piece.heads)
-                    await store.put_kv(key, buffer, order.id, len(piece.receivers))
+                    (start, _, head_slice), buffer = staged.popleft()
+                    key = kv_key(command.id, start, head_slice.heads)
+                    await store.put_kv(key, buffer, command.id, len(head_slice.receivers))
                     state.shipped += 1
             finally:
-                # A read that is still running ends before the next user's begins.
+                # A read that is still running ends before the buffer's next user begins.
                 for _, buffer in staged:
                     buffer.release()
 
-    async def get(self, order: GetKv, store: Store, state: TransferState) -> None:
-        """Each piece has a stream of its own, so whatever fills the store is being taken out.
+    async def get(self, command: GetKv, store: Store, state: TransferState) -> None:
+        """Receives each head slice in its own stream, so whatever fills the store is drained.
 
-        Waiting for one sender's piece while another's filled the store would be a deadlock.
+        Waiting for one sender's slice while another's filled the store would be a deadlock.
         """
-        # The streams add to the first, and the model's thread moves its chunks to the second.
+        # The streams add chunks to `arrived`, and the model's thread moves them to `written`.
         arrived, written = deque[tuple[_Chunk, Buffer]](), deque[tuple[_Chunk, Buffer]]()
         has_arrived = asyncio.Event()
 
-        async def fetch(piece: HeadSlice) -> None:
-            start, stage = order.start, partial(self._stage, state)
-            while start < order.end:
-                buffer = await store.get_kv(kv_key(order.id, start, piece.heads), order.id, stage)
-                end = start + buffer.data.nbytes // (self.head_bytes * len(piece.heads))
-                arrived.append((_Chunk(start, end, piece), buffer))
+        async def fetch(head_slice: HeadSlice) -> None:
+            start, stage = command.start, partial(self._stage, state)
+            while start < command.end:
+                buffer = await store.get_kv(
+                    kv_key(command.id, start, head_slice.heads), command.id, stage
+                )
+                end = start + buffer.data.nbytes // (self.head_bytes * len(head_slice.heads))
+                arrived.append((_Chunk(start, end, head_slice), buffer))
                 has_arrived.set()
                 start = end
                 state.shipped += 1
@@ -101,16 +103,16 @@ class Mover:
         def write() -> Callable[[], bool] | None:
             while arrived:
                 written.append(arrived.popleft())
-                (start, end, piece), buffer = written[-1]
-                self.cache.write_kv(order.blocks, start, end, buffer.data, piece.heads)
+                (start, end, head_slice), buffer = written[-1]
+                self.cache.write_kv(command.blocks, start, end, buffer.data, head_slice.heads)
             has_landed = self.cache.mark_kv_writes()
             return None if has_landed() else has_landed
 
-        left = (order.end - order.start) * len(self.pieces)
+        left = (command.end - command.start) * len(self.head_slices)
         try:
             async with asyncio.TaskGroup() as streams:
-                for piece in self.pieces:
-                    streams.create_task(fetch(piece))
+                for head_slice in self.head_slices:
+                    streams.create_task(fetch(head_slice))
                 while left:
                     while not arrived:
                         has_arrived.clear()
@@ -131,16 +133,16 @@ class Mover:
                 self.spawn(self._abandon(arrived, written))
 
     def _size(self, chunk: _Chunk) -> int:
-        return (chunk.end - chunk.start) * len(chunk.piece.heads) * self.head_bytes
+        return (chunk.end - chunk.start) * len(chunk.head_slice.heads) * self.head_bytes
 
     async def _stage(self, state: TransferState, size: int) -> Buffer:
-        """The wait is not starvation: the requests that hold the memory are watched themselves."""
+        """Waits for staging memory. That is not starvation: its holders are watched themselves."""
         with state.at_work():
             return await self.staging.take(size)
 
-    def _read(self, order: PutKv, staged: list[tuple[_Chunk, Buffer]]) -> None:
-        for (start, end, piece), buffer in staged:
-            self.cache.read_kv(order.blocks, start, end, piece.heads, buffer.data)
+    def _read(self, command: PutKv, staged: list[tuple[_Chunk, Buffer]]) -> None:
+        for (start, end, head_slice), buffer in staged:
+            self.cache.read_kv(command.blocks, start, end, head_slice.heads, buffer.data)
 
     async def _release(
         self, staged: Sequence[tuple[_Chunk, Buffer]], has_landed: Callable[[], bool] | None
@@ -155,6 +157,6 @@ class Mover:
             buffer.release()
 
     async def _abandon(self, *queues: deque[tuple[_Chunk, Buffer]]) -> None:
-        """A write may still be running, so the queues are read only after it."""
+        """Frees the queued buffers, after any write that is still running."""
         has_landed = await self.worker.run(self.cache.mark_kv_writes)
         await self._release([each for queue in queues for each in queue], has_landed)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 
 class HeadSlice(NamedTuple):
-    """Heads that cross together: one rank puts them once, and each rank that holds them gets it."""
+    """Heads that are sent together: one rank puts them, and each rank that holds them gets them."""
 
     heads: range
     sender: int

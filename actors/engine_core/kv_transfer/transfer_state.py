@@ -1,4 +1,4 @@
-"""The moving of one request's tensors. On a follower, this is all that is known of a request."""
+"""The state of one request's tensor transfer. A follower knows nothing else about a request."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ class TransferState:
         self.id = id
         # Moves its tensors to or from the store.
         self.task: asyncio.Task[None] | None = None
-        # Counts the chunks that have crossed.
+        # Counts the chunks that have been transferred.
         self.shipped = 0
         # Its jobs that are on the worker thread, or that wait for it or for staging memory.
         self.working = 0
@@ -35,4 +35,4 @@ class TransferState:
     def cancel(self) -> None:
         if self.task is not None:
             self.task.cancel()
-            self.task = None  # it keeps its frames, and with them this request and its tensors
+            self.task = None  # the task's frames would keep this request and its tensors alive

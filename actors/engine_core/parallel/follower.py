@@ -1,4 +1,4 @@
-"""A tensor-parallel rank other than the first. It decides nothing, and idles on its mailbox."""
+"""A tensor-parallel rank other than the first. It decides nothing, and follows rank 0."""
 
 import logging
 from contextlib import suppress
@@ -70,7 +70,7 @@ class Follower(Actor):
         return Load(len(self._transfers), counters={"steps": self._steps})
 
     async def _join(self, address: str) -> None:
-        with suppress(ConnectionError):  # rank 0 has died, and takes this one along
+        with suppress(ConnectionError):  # rank 0 has died, which ends this rank too
             await self._model_worker.join(await fetch_fd(address))
             await self._model_worker.warm_up()
 
@@ -78,25 +78,25 @@ class Follower(Actor):
         await self._model_worker.worker.run(partial(self._compute, step), subject=step.subject)
         self._steps += step.batch is not None
 
-    async def _move(self, order: PutKv | GetKv, transfer: TransferState, link: Link) -> None:
-        mover, store = self._model_worker.mover, self._stores[order.store]
-        reply: KvMoved | Failed = KvMoved(order.id)
+    async def _move(self, command: PutKv | GetKv, transfer: TransferState, link: Link) -> None:
+        mover, store = self._model_worker.mover, self._stores[command.store]
+        reply: KvMoved | Failed = KvMoved(command.id)
         try:
-            if isinstance(order, PutKv):
-                await mover.put(order, store, transfer)
+            if isinstance(command, PutKv):
+                await mover.put(command, store, transfer)
             else:
-                await mover.get(order, store, transfer)
+                await mover.get(command, store, transfer)
         except StoreError as error:
-            reply = error.failure(order.id)
+            reply = error.failure(command.id)
         except MemoryError as error:
-            reply = Failed.on_device(self.context.who, error, order.id)
-        self._transfers.pop(order.id, None)
+            reply = Failed.on_device(self.context.who, error, command.id)
+        self._transfers.pop(command.id, None)
         link.post(reply)
 
     # On the model's thread.
 
     def _compute(self, step: Step) -> None:
-        """As rank 0 does. Rank 0 hears of a failure in the step's last collective, and decides."""
+        """Runs the step as rank 0 does. Rank 0 learns of a failure in the last collective."""
         runner = self._model_worker.runner
         handles, self._running = [self._running], None
         if step.batch is not None:

@@ -1,6 +1,6 @@
-"""The other ranks of a replica, as rank 0 commands them. Without tensor parallel there are none.
+"""Rank 0's side of a replica: commands the followers. Without tensor parallel there are none.
 
-No wait here looks out for a rank's death: the supervisor then ends rank 0 as well.
+No wait here handles a follower's death, since the supervisor then ends rank 0 as well.
 """
 
 import asyncio
@@ -34,12 +34,12 @@ class Leader:
     def __init__(
         self, context: Context, args: EngineArgs, failed: Callable[[Failed], None]
     ) -> None:
-        """`failed` is called when a rank cannot move a request's KV, and is to `abort` it."""
+        """`failed` is called when a rank cannot move a request's KV, and must `abort` it."""
         self._context = context
         self._names = args.ranks[1:]
         self._failed = failed
         self._loop = asyncio.get_running_loop()
-        # Each with the Audits that it has yet to answer.
+        # Each follower's link, with the Audits that it has yet to answer.
         self._links: dict[Link, deque[asyncio.Future[StatusReport]]] = {}
         self._moves: dict[str, _Move] = {}
         self._announced = threading.Semaphore(0)
@@ -53,12 +53,12 @@ class Leader:
 
     def notice(self, notice: Notice) -> None:
         if isinstance(notice, Up) and notice.who.name in self._names:
-            self._context.spawn(self._enlist(notice))
+            self._context.spawn(self._connect(notice))
 
     def announce(self, batch: Batch | None, subject: str, *, keeps_running: bool) -> None:
-        """On the model's thread, right before it launches `batch`, or only collects.
+        """Sends the step to the followers, on the model's thread just before it runs the step.
 
-        Returns once the order is out, so that no rank is blamed for an order that it never got.
+        Returns once the message is sent, so that no rank is blamed for a step that it never got.
         """
         if self._names:
             step = Step(None if batch is None else Outline.of(batch), keeps_running, subject)
@@ -70,26 +70,26 @@ class Leader:
         return Failed(id, "device_error", f"{name} could not compute it: {error}")
 
     @asynccontextmanager
-    async def moving(self, order: MoveKv) -> AsyncIterator[None]:
-        """The others move their heads during the block, which ends when they all have."""
+    async def moving(self, command: MoveKv) -> AsyncIterator[None]:
+        """The followers move their heads during the block, which ends when they all have."""
         if not self._names:
             yield
             return
-        move = self._moves[order.id] = _Move(len(self._names))
-        self._post(order)
+        move = self._moves[command.id] = _Move(len(self._names))
+        self._post(command)
         try:
             yield
             await move.done.wait()
         finally:
-            self.abort(order.id)
+            self.abort(command.id)
 
     def abort(self, id: str) -> None:
-        """Must come before any order that reuses the request's blocks."""
+        """Aborts a transfer. Call it before any message that reuses the request's blocks."""
         if (move := self._moves.pop(id, None)) is not None and move.ranks_left:
             self._post(Abort(id))
 
     def audit(self, own: Callable[[], StatusReport], reply: Callable[[StatusReport], None]) -> None:
-        """Replies with rank 0's status report, and in it what the others do for each request.
+        """Replies with rank 0's status report, merged with what the followers do for each request.
 
         While a rank does not answer, neither does the replica, and so no request is charged.
         """
@@ -107,7 +107,7 @@ class Leader:
 
         self._context.spawn(collect())
 
-    async def _enlist(self, up: Up) -> None:
+    async def _connect(self, up: Up) -> None:
         unanswered = deque[asyncio.Future[StatusReport]]()
         link = await self._context.connect(up, FromRank, lambda got: self._hear(unanswered, got))
         if link is not None:
@@ -119,7 +119,7 @@ class Leader:
             case StatusReport():
                 unanswered.popleft().set_result(message)
             case _ if message.id not in self._moves:
-                pass  # it was aborted while the message was on its way
+                pass  # the move was aborted while the message was on its way
             case Failed():
                 self._failed(message)
             case KvMoved(id):
@@ -131,9 +131,9 @@ class Leader:
         self._post(step)
         self._announced.release()
 
-    def _post(self, order: Message) -> None:
+    def _post(self, message: Message) -> None:
         for link in self._links:
-            link.post(order)
+            link.post(message)
 
 
 def _merged(status_report: StatusReport, others: Sequence[RequestStatus]) -> StatusReport:

@@ -2,7 +2,7 @@
 
 The quick thread computes masks that take microseconds, all of a step's in one job. The slow one
 builds matchers, replays the output of a resumed request, and takes over any grammar whose latest
-mask was costly, one turn at a time.
+mask was costly, one time slice at a time.
 """
 
 import asyncio
@@ -20,8 +20,8 @@ from supervisor.runtime.work_thread import Phase, WorkThread
 
 QUICK_MASK_CPU_S = 0.01
 
-_REPLAY_TURN_S = 0.05
-# On the slow thread a turn gives way to cheaper ones for up to this many times its own cost.
+_REPLAY_SLICE_S = 0.05
+# On the slow thread, a job yields to cheaper ones for up to this many times its own cost.
 _PATIENCE = 50
 # A mask cannot tick, and may take this many stall time-outs before it counts as a hang.
 _MASK_ALLOWANCE = 10
@@ -29,7 +29,7 @@ _MASK_ALLOWANCE = 10
 Settled = Callable[[GrammarError | None], None]
 
 
-class _Line:
+class _WorkQueue:
     """A thread, and the cursors that wait for it, each with the time at which it is due."""
 
     def __init__(self, worker: WorkThread) -> None:
@@ -48,18 +48,18 @@ class _Line:
 
 
 class MaskPool:
-    """Keeps each cursor's mask up with its output. To be called on the event loop."""
+    """Keeps each cursor's mask up to date with its output. Call it on the event loop."""
 
     def __init__(self, context: Context, model: ModelSpec) -> None:
         self._model = model
         self._compiling = context.compiling
-        # It has no name, since an announced phase would also excuse a frozen process.
+        # The phase has no name, since an announced phase would also excuse a frozen process.
         self._masking = Phase("", _MASK_ALLOWANCE * context.timeouts.stall_timeout_s)
-        self._quick = _Line(context.worker("masks"))
-        self._slow = _Line(context.worker("grammars"))
+        self._quick = _WorkQueue(context.worker("masks"))
+        self._slow = _WorkQueue(context.worker("grammars"))
         self._matchers: Matchers | None = None
         self._settled: dict[MaskCursor, Settled] = {}
-        # Those in a line or on a thread.
+        # The cursors that are queued or running on a thread.
         self._pending: set[MaskCursor] = set()
         context.spawn(self._run_quick())
         context.spawn(self._run_slow())
@@ -86,24 +86,24 @@ class MaskPool:
         (self._quick if is_quick else self._slow).join(cursor)
 
     async def _run_quick(self) -> None:
-        line = self._quick
+        queue = self._quick
         while True:
-            await line.wait()
-            cursors, line.due = list(line.due), {}
-            errors = await line.worker.run(partial(self._quick_turns, cursors), self._masking)
+            await queue.wait()
+            cursors, queue.due = list(queue.due), {}
+            errors = await queue.worker.run(partial(self._quick_job, cursors), self._masking)
             for cursor in cursors:
                 self._settle(cursor, errors.get(cursor))
 
     async def _run_slow(self) -> None:
-        line = self._slow
+        queue = self._slow
         while True:
-            await line.wait()
-            cursor = min(line.due, key=line.due.__getitem__)
-            del line.due[cursor]
-            assert isinstance(cursor, GrammarCursor)  # no other is costly
+            await queue.wait()
+            cursor = min(queue.due, key=queue.due.__getitem__)
+            del queue.due[cursor]
+            assert isinstance(cursor, GrammarCursor)  # only grammars are costly
             phase = self._masking if cursor.is_built else self._compiling
             try:
-                await line.worker.run(partial(self._slow_turn, cursor), phase)
+                await queue.worker.run(partial(self._slow_job, cursor), phase)
             except GrammarError as error:
                 self._settle(cursor, error)
             else:
@@ -111,7 +111,7 @@ class MaskPool:
 
     def _settle(self, cursor: MaskCursor, error: GrammarError | None) -> None:
         if (settled := self._settled.get(cursor)) is None:
-            return  # it was dropped during its turn
+            return  # the cursor was dropped while it ran
         if error is not None:
             self.drop(cursor)
             settled(error)
@@ -123,23 +123,23 @@ class MaskPool:
 
     # On the threads.
 
-    def _quick_turns(self, cursors: list[MaskCursor]) -> dict[MaskCursor, GrammarError]:
+    def _quick_job(self, cursors: list[MaskCursor]) -> dict[MaskCursor, GrammarError]:
         errors = {}
         for cursor in cursors:
             self._quick.worker.tick("a grammar's mask")
             try:
-                cursor.catch_up(LLMatcher.consume_token, time.monotonic() + _REPLAY_TURN_S)
+                cursor.catch_up(LLMatcher.consume_token, time.monotonic() + _REPLAY_SLICE_S)
             except GrammarError as error:
                 errors[cursor] = error
         return errors
 
-    def _slow_turn(self, cursor: GrammarCursor) -> None:
+    def _slow_job(self, cursor: GrammarCursor) -> None:
         # Built on first use, so that a restart does not wait for it.
         matchers = self._matchers = self._matchers or self._load()
         if not cursor.is_built:
             cursor.build(matchers)
         self._slow.worker.tick("a grammar's mask")
-        cursor.catch_up(matchers.consume, time.monotonic() + _REPLAY_TURN_S)
+        cursor.catch_up(matchers.consume, time.monotonic() + _REPLAY_SLICE_S)
 
     def _load(self) -> Matchers:
         if not self._model.eos_tokens:

@@ -32,7 +32,7 @@ class Matchers:
         self._tokenizer = tokenizer
         self._cache: OrderedDict[str, LLMatcher] = OrderedDict()
         self._executor = LLExecutor(1)
-        # Stopped for good by a token that it does not allow, so that it ignores all others.
+        # A matcher that was stopped by a forbidden token, so that it ignores all further tokens.
         self._spent = LLMatcher(tokenizer, 'start: "a"', log_level=0)
         self._spent.consume_token(tokenizer.eos_token)
 
@@ -50,7 +50,7 @@ class Matchers:
         return cache[grammar].deep_copy()
 
     def consume(self, matcher: LLMatcher, token: int) -> None:
-        """For a token that may be slow: llguidance keeps the GIL unless it is given several."""
+        """Consumes a token that may be slow. llguidance holds the GIL unless given several."""
         self._executor.consume_token_par([(matcher, token), (self._spent, token)])
 
 
@@ -69,11 +69,11 @@ class MaskCursor(ABC):
         self._latest = (b"", -1)
 
     def mask(self) -> bytes | None:
-        """A bit for each token that may follow, of which some is set. None if not yet known."""
+        """A bit for each token that may follow, with at least one set. None if not yet known."""
         return self.mask_after(len(self.output))
 
     def mask_after(self, tokens: int) -> bytes | None:
-        """Likewise for an output of so many tokens, the last of which may not have come yet."""
+        """The mask after `tokens` output tokens, the last of which may not have come yet."""
         mask, length = self._latest
         return mask if length == tokens else None
 

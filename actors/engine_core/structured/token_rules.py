@@ -13,7 +13,8 @@ class TokenRulesCursor(MaskCursor):
         super().__init__(output)
         self.cost_s = 0.0  # it has nothing to build, so it never needs the slow thread
         self._allowed = rules.allowed
-        # The sequences by their last token but one, which few of them share with the output's end.
+        # The banned sequences by their second-to-last token, so that few need checking at each
+        # step.
         self._banned: dict[int, list[tuple[int, ...]]] = {}
         for sequence in rules.banned_sequences:
             self._banned.setdefault(sequence[-2], []).append(sequence)

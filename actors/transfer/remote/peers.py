@@ -7,13 +7,13 @@ from supervisor.runtime.context import Context
 
 
 class Peers:
-    """A link that fails gets the peer restarted, and the API then fails the requests on it."""
+    """The links to peers. If one fails, its peer is restarted and the API fails its requests."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self._ups: dict[Identity, Up] = {}
         self._links: dict[Identity, Link] = {}
-        # What waits for a link. The API may name a peer before this actor has heard of it.
+        # Messages that wait for a link. The API may name a peer before this actor has heard of it.
         self._unsent: dict[Identity, list[Segment | Collected]] = {}
 
     def post(self, to: Identity, message: Segment | Collected) -> None:

@@ -1,4 +1,4 @@
-"""Puts items together from their segments, in the room that the inbox grants them. Pure."""
+"""Reassembles items from their segments, in the space that the inbox grants them. Pure."""
 
 from collections import deque
 from collections.abc import Callable
@@ -16,9 +16,9 @@ class Assembly:
 
     id: str
     item: Item
-    # Those that are in the store.
+    # The segments that are in the outside store.
     segments: deque[Segment] = field(default_factory=deque)
-    # Its pin in the inbox, once it has room.
+    # Its pin in the inbox, once it has space.
     handle: Handle | None = None
     # Another request has brought the same embeddings meanwhile.
     needless: bool = False
@@ -27,15 +27,15 @@ class Assembly:
 class Receiver:
     def __init__(
         self,
-        ask_room: Callable[[Assembly], None],
+        allocate: Callable[[Assembly], None],
         tell: Callable[[Collected | Delivered], None],
         unpin: Callable[[Handle, Item | None], None],
         fail: Callable[[str, str, str], None],
     ) -> None:
         """`unpin` takes the item if it is whole, and `fail` an id, a key and a cause."""
-        self._ask_room, self._tell, self._unpin, self._fail = ask_room, tell, unpin, fail
+        self._allocate, self._tell, self._unpin, self._fail = allocate, tell, unpin, fail
         self._assemblies: dict[tuple[str, str], Assembly] = {}
-        # For whom the running call is, when it began, and how many segments it gets.
+        # The running call's assembly, its start time, and its number of segments.
         self._running: tuple[Assembly, float, int] | None = None
         self._window = Window()
 
@@ -43,8 +43,8 @@ class Receiver:
         key = segment.id, segment.item.key
         if segment.offset == 0:
             self._assemblies[key] = Assembly(segment.id, segment.item)
-            self._ask_room(self._assemblies[key])
-        if (assembly := self._assemblies.get(key)) is not None:  # or else its request has failed
+            self._allocate(self._assemblies[key])
+        if (assembly := self._assemblies.get(key)) is not None:  # otherwise its request has failed
             assembly.segments.append(segment)
             self._skip_needless(assembly)
 
@@ -64,7 +64,7 @@ class Receiver:
     def drop(self, id: str) -> None:
         for key in [key for key in self._assemblies if key[0] == id]:
             assembly = self._assemblies.pop(key)
-            # The room of a running download must not be reused until it has ended.
+            # The memory of a running download must not be reused until the download has ended.
             if assembly.handle and (self._running is None or self._running[0] is not assembly):
                 self._unpin(assembly.handle, None)
 
@@ -73,7 +73,7 @@ class Receiver:
         return {assembly.id for assembly in self._ready()}
 
     def next(self, now: float) -> Download | None:
-        """Each store call is followed by `done`."""
+        """The next store call, if any. Each must be followed by `done`."""
         for assembly in self._ready():
             assert assembly.handle is not None
             extents = assembly.handle.extents

@@ -1,8 +1,8 @@
 """A transfer actor's state when tensors cross an outside store. Pure, like the lease table.
 
-    worker -> outbox -> Sender -> the store -> Receiver -> inbox -> worker
+worker -> outbox -> Sender -> the store -> Receiver -> inbox -> worker
 
-The two boxes are lease tables over separate room. So what waits to leave a host never keeps out
+The two boxes are lease tables over separate memory. So what waits to leave a host never keeps out
 what is arriving, and hosts that send to each other cannot deadlock.
 """
 
@@ -57,7 +57,7 @@ class StoreRelay:
         reply: Callable[[Identity, Outgoing], None],
         now: Callable[[], float],
     ) -> None:
-        """`prefix` begins its keys in the store, and nobody else's."""
+        """`prefix` begins this actor's keys in the store, and is unique to it."""
         self._who, self._reply, self._now = who, reply, now
         self._store = f"the {args.conf.backend} store at {args.conf.address}"
         embeddings, kv = args.embedding_bytes // 2, args.kv_bytes // 2
@@ -71,14 +71,14 @@ class StoreRelay:
             partial(self._fail, "get", "from"),
         )
         self.sender = Sender(prefix, quota_bytes, self._tell, self._unpin_sent, put_failed)
-        self.receiver = Receiver(self._ask_room, self._tell, self._unpin_received, get_failed)
+        self.receiver = Receiver(self._allocate, self._tell, self._unpin_received, get_failed)
         self._owners: dict[str, Identity] = {}
         # By request: the transfer actor that gets its segments, and the one that sends them here.
         self._sinks: dict[str, Identity] = {}
         self._sources: dict[str, Identity] = {}
         self._to_itself: deque[Segment | Collected] = deque()
         self._segments_moved: Counter[str] = Counter()
-        # Its own calls on the boxes, which are answered only after the box has done.
+        # The relay's own calls on the boxes, whose answers are handled after the box has finished.
         self._numbers = itertools.count()
         self._calls: dict[int, Callable[[FromStore], None]] = {}
         self._answers: deque[FromStore] = deque()
@@ -148,7 +148,7 @@ class StoreRelay:
                 other,
                 wait=other.wait if each.wait is Wait.PEER else each.wait,
                 progress=other.progress + each.progress,
-                holds_room=other.holds_room or each.holds_room,
+                holds_memory=other.holds_memory or each.holds_memory,
             )
         return list(merged.values())
 
@@ -200,7 +200,7 @@ class StoreRelay:
         self.sender.expect(id, key, self._now())
         self._outbox.call(self._who, Get(self._expect(written), key, id))
 
-    def _ask_room(self, assembly: Assembly) -> None:
+    def _allocate(self, assembly: Assembly) -> None:
         def answered(answer: FromStore) -> None:
             if isinstance(answer, Refused):
                 self.receiver.refused(assembly, answer.cause)
@@ -216,7 +216,7 @@ class StoreRelay:
         self._outbox.call(self._who, Unpin(next(self._numbers), handle, damaged))
 
     def _unpin_received(self, handle: Handle, item: Item | None) -> None:
-        """The seal is the writer's own checksum, so the reader checks the whole way."""
+        """Seals the item with the writer's own checksum, so the reader checks it end to end."""
         number = next(self._numbers)
         call = Seal(number, handle, bind(item.checksum, handle)) if item else Unpin(number, handle)
         self._inbox.call(self._who, call)

@@ -36,8 +36,11 @@ class Shipment:
 
 
 class Sender:
-    """Items go one after another. So a receiver that has given room to an item is sure to get the
-    rest of it: the quota that its segments free goes to no other."""
+    """Sends items one after another.
+
+    A receiver that has allocated space for an item is therefore sure to get the rest of it: the
+    quota that the item's segments free goes to no other item.
+    """
 
     def __init__(
         self,
@@ -55,18 +58,18 @@ class Sender:
         self._segment_bytes = max(1, min(SEGMENT_BYTES, quota_bytes // 2))
         self._announce, self._unpin, self._fail = announce, unpin, fail
         self._queue: deque[Shipment] = deque()
-        # Since when each item that is not yet sent has been waiting, for room or in the queue.
+        # Since when each unsent item has been waiting, for space or in the queue.
         self._due: dict[tuple[str, str], float] = {}
         self._uncollected: dict[str, Segment] = {}
         # The length of each segment that is to be deleted, and when it will have expired anyway.
         self._garbage: dict[str, tuple[int, float]] = {}
         self._sweep_at = 0.0
         self._window = Window()
-        # The store call, when it began, and for whom.
+        # The running store call, its start time, and its shipment.
         self._running: tuple[Verify | Upload | Delete, float, Shipment | None] | None = None
 
     def expect(self, id: str, key: str, now: float) -> None:
-        """Comes before `add`, as soon as the item's writer asks for room."""
+        """Announces an item before `add`, as soon as its writer asks for space."""
         self._due[id, key] = now
 
     def add(self, shipment: Shipment) -> None:
@@ -89,7 +92,7 @@ class Sender:
         return queued - {segment.id for segment in self._uncollected.values()}
 
     def next(self, now: float) -> Verify | Upload | Delete | None:
-        """Each store call is followed by `done`."""
+        """The next store call, if any. Each must be followed by `done`."""
         self._forget([name for name, (_, gone_at) in self._garbage.items() if gone_at <= now])
         head = self._queue[0] if self._queue else None
         length = min(self._segment_bytes, head.item.size - head.sent) if head else 0
@@ -138,12 +141,14 @@ class Sender:
         if failure is not None:
             victims = {shipment.id: shipment.item.key} if shipment and wanted else {}
             if now - began > HANGING_S:
-                # A sweep may have begun long before the store's return, and before they came.
+                # A sweep may have begun long before the store came back, and before these items
+                # came.
                 latest = now - (HANGING_S if shipment is None else 0.0)
                 victims = dict(due for due, since in self._due.items() if since <= latest) | victims
             for id, key in victims.items():
                 self._fail(id, key, failure)
-                # Its segments stay until its owner has heard, or the reader would blame the store.
+                # The segments stay until the owner has been told, or the reader would blame the
+                # store.
                 self._halt(id)
 
     def _upload(self, shipment: Shipment) -> Upload:

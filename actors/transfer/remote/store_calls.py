@@ -4,11 +4,11 @@ import msgspec
 
 from actors.transfer.extents import Extents
 
-# For one call. The client is asked to keep to the first, and its process is killed at the second.
+# The client is given CLIENT_TIMEOUT_S for each call, and its process is killed at DEADLINE_S.
 CLIENT_TIMEOUT_S = 1.5
 DEADLINE_S = 2.0
-# A call that fails after more than this has found the store hanging. Those who wait behind it fail
-# with it, so that no request sits through two time-outs.
+# A call that fails after more than this has found the store hanging. The requests that wait behind
+# it fail with it, so that no request sits through two time-outs.
 HANGING_S = 0.5
 # Only a backstop, for the segments of a transfer actor that has died.
 SEGMENT_EXPIRY_S = 120
@@ -50,7 +50,7 @@ Outcome = str | None
 
 class Report(msgspec.Struct, frozen=True, array_like=True):
     failure: Outcome = None
-    # The process is of no more use.
+    # The process cannot be used again.
     spent: bool = False
 
 

@@ -12,7 +12,7 @@ _START_S = 20.0
 # A client that fails for this long may itself be what is wrong.
 _FAILING_S = 5.0
 _REAP_S = 2.0
-# Or else glibc hands back a segment's buffers after each call, and the page faults triple its time.
+# Without these, glibc frees a segment's buffers after each call, and page faults triple its time.
 _KEEP_MEMORY = {"MALLOC_MMAP_THRESHOLD_": str(8 << 20), "MALLOC_TRIM_THRESHOLD_": str(32 << 20)}
 
 

@@ -30,7 +30,8 @@ class StoreClients:
         ]
 
     async def start(self) -> None:
-        # Later, a store that is away fails only the requests that need it meanwhile.
+        # Only the first start requires the store. Later, an outage fails just the requests that
+        # need it.
         if self._context.who.incarnation == 0:
             for _, store_client, _ in self._sides:
                 await self._connect(store_client)

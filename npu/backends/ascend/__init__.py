@@ -26,7 +26,7 @@ _KIND = KINDS["npu"]
 _MAX_SEQUENCES = 4096
 _MAX_HEADS = 256
 _MAX_GROUP = 64
-# Of the rotation in place, whose heads must all fit in a core's buffer.
+# The limits of the in-place rotation, whose heads must all fit in a core's buffer.
 _ROTATED_HEAD_DIM, _MAX_ROTATED_HEADS = 128, 72
 _CAUSAL = 3  # the sparse mode whose diagonal ends at the bottom right
 
@@ -43,7 +43,7 @@ class AscendBackend(Accelerator):
         self.description = f"torch_npu's operators on {device}, {dtype}"
         # One mask serves every length. A 1 hides a key.
         self._mask = self.place(torch.ones(2048, 2048, dtype=torch.int8).triu(1))
-        # Of the latest paged attention: the cache's blocks, and the calls that it took.
+        # For the latest paged attention: the cache's blocks, and the number of calls that it took.
         self._blocks = self._calls = 0
         self._is_capturing = False
 
@@ -63,7 +63,7 @@ class AscendBackend(Accelerator):
         return normed, total
 
     def prepare_add_norm(self, norm: Norm) -> AddNorm:
-        """A product that adds to its output is three kernels here: a product, casts and an add."""
+        """Fuses the add with the norm. Adding in a product would take three kernels here."""
         weight, eps = self.place(norm.weight.to(self.dtype)), norm.eps
 
         def add_norm(x: Tensor, delta: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -197,13 +197,13 @@ class AscendBackend(Accelerator):
     def keep_likeliest(
         self, logits: Tensor, top_k: Tensor, top_p: Tensor, largest_k: int
     ) -> Tensor:
-        """The operator's own k ends at 1024 and cannot exempt a row, so it gets only p."""
+        """Passes only p to the operator, whose own k ends at 1024 and cannot exempt a row."""
         if largest_k:
             k = top_k.long()[:, None]
             kth = logits.topk(largest_k, dim=1).values.gather(1, k.clamp(max=largest_k) - 1)
             logits = logits.masked_fill((logits < kth) & (k <= largest_k), -torch.inf)
         kept = _ops.npu_top_k_top_p(logits, top_p, None)
-        # It keeps only some of the tokens that tie at the edge, as 16-bit logits often do.
+        # The operator keeps only some tokens that tie at the edge, as 16-bit logits often do.
         least = kept.masked_fill(kept == -torch.inf, torch.inf).amin(dim=1, keepdim=True)
         return logits.masked_fill((logits < least) & (top_p[:, None] < 1), -torch.inf)
 
@@ -212,7 +212,7 @@ class AscendBackend(Accelerator):
 
     @property
     def has_graphs(self) -> bool:
-        """Plain attention has shapes that change with each sequence's length."""
+        """False with plain attention, whose shapes change with each sequence's length."""
         return not {"paged_attention", "decode_attention"} <= {*self.replaced}
 
     def capture(self, work: Callable[[], object]) -> Replay:
@@ -237,8 +237,11 @@ class AscendBackend(Accelerator):
         return replay
 
     def _record(self, graph: object, work: Callable[[], object]) -> None:
-        """If a capture fails to begin or to end, torch_npu stays in its mode for capturing, and
-        eager attention would then wait for an event that never comes."""
+        """Captures `work`, and leaves capture mode whatever happens.
+
+        If a capture fails to begin or to end, torch_npu stays in that mode, and eager attention
+        would then wait for an event that never comes.
+        """
         capturing = self.runtime.graph(graph, pool=self._pool, auto_dispatch_capture=True)
         failure, self._is_capturing = None, True
         try:
@@ -261,13 +264,16 @@ class AscendBackend(Accelerator):
 
     @cached_property
     def _has_cache_modes(self) -> bool:
-        """Without them, as in 2.7.1, the KV write knows only a layout that attention does not."""
+        """Without cache modes, as in 2.7.1, the KV write has no layout that attention can read."""
         write = getattr(_ops, "npu_scatter_pa_kv_cache", None)
         return write is not None and "cache_mode" in str(write.default._schema)
 
     def _runs(self, metadata: AttentionMetadata) -> Iterator[slice]:
-        """The sequences of each call. Those of one may not use more blocks than the cache has,
-        and a shared prefix counts for each that shares it."""
+        """Splits the sequences into calls.
+
+        One call may not use more blocks than the cache has, and a shared prefix counts once for
+        each sequence that shares it.
+        """
         first = used = 0
         for i, length in enumerate(metadata.kv_lengths):
             blocks = -(-length // self.block_size)

@@ -24,19 +24,19 @@ class CpuBackend(HostBackend):
     """Raises ValueError for a shape or a block id that would take a kernel out of bounds."""
 
     def __init__(self, instruction_set: str, dtype: DType, tick: Callable[[str], None]) -> None:
-        self._turns = CoreSharing(tick)
-        super().__init__(self._turns.tick)
+        self._cores = CoreSharing(tick)
+        super().__init__(self._cores.tick)
         self._kernels = import_module(f"npu.backends.cpu._{instruction_set}")
         self._threads = torch.get_num_threads()
         # Workers that were given few threads each fit side by side.
-        self._takes_turns = 2 * self._threads > cpu_budget()
+        self._shares_cores = 2 * self._threads > cpu_budget()
         self._rounding = _FORMATS[dtype]
         self._in_fixed_point = dtype == "bfloat16" and self._kernels.wants_units()
         self._recording: list[object] | None = None
         self.description = f"native {instruction_set} kernels, {dtype}, {self._threads} threads"
 
-    def turn(self, turn: TimeSlice) -> AbstractContextManager[None]:
-        return self._turns.take(turn) if self._takes_turns else nullcontext()
+    def time_slice(self, kind: TimeSlice) -> AbstractContextManager[None]:
+        return self._cores.take(kind) if self._shares_cores else nullcontext()
 
     def prepare(self, linear: Linear) -> Kernel:
         parts, norm = linear.projections, linear.norm
@@ -79,7 +79,7 @@ class CpuBackend(HostBackend):
 
     @property
     def has_graphs(self) -> bool:
-        """A recording cannot hold an operator that has fallen back to plain torch."""
+        """False if an operator has fallen back to plain torch, which a recording cannot hold."""
         return not self.replaced
 
     def capture(self, work: Callable[[], object]) -> Replay:

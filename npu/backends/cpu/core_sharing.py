@@ -1,8 +1,8 @@
-"""The workers of a host take turns at its cores, each with all of them. Free of torch.
+"""A host's workers use its cores one at a time, each with all of them. Free of torch.
 
 Two teams of threads on the same cores wait for one another at every operation. So one worker runs
-and the others sleep. Turns are advice, not a lock: a race or a hung worker costs a little time, and
-no wait outlasts `_LONGEST_WAIT_S`.
+and the others sleep. Time slices are advisory, not a lock: a race or a hung worker costs a little
+time, and no wait outlasts `_LONGEST_WAIT_S`.
 """
 
 import ctypes
@@ -16,15 +16,16 @@ from enum import Enum
 _BULK_TOKENS = 256
 _STALE_S = 0.25  # a worker that has not ticked for so long is passed over
 _LONGEST_WAIT_S = 1.0
-_LOOK_NS = 50_000_000  # a waiting worker ticks, and looks for itself, this often
+_LOOK_NS = 50_000_000  # how often a waiting worker ticks and checks the board
 _NOBODY = -1
 
 
 class TimeSlice(Enum):
     """For how many seconds a worker keeps the cores from one that waits.
 
-    A decode step is seldom cut, and comes between any two other turns, which bounds the gaps in a
-    stream. But each one reads all the weights, so a backlog of prompts lets fewer of them in.
+    A decode step is seldom cut, and comes between any two other slices, which bounds the gaps in a
+    stream. But each decode step reads all the weights, so a backlog of prompts lets fewer of them
+    in.
     """
 
     BRIEF = 0.09
@@ -48,13 +49,13 @@ class Claim(ctypes.Structure):
 
 
 class Board(ctypes.Structure):
-    """The holder comes first, since its address is the futex."""
+    """The workers' shared claims. The holder comes first, since its address is the futex."""
 
     _fields_ = (("holder", ctypes.c_int32), ("claims", Claim * 16))
 
     @classmethod
     def shared(cls) -> "Board":
-        """With the processes that are forked from here on."""
+        """A board that is shared with the processes that are forked from here on."""
         board = cls.from_buffer(mmap.mmap(-1, ctypes.sizeof(cls)))
         board.holder = _NOBODY
         return board
@@ -65,7 +66,7 @@ _BOARD = Board.shared()
 
 
 def next_up(claims: Sequence[Claim], leaving: int, now: float) -> int:
-    """The longest waiting, but decode first unless it has just run, so that nobody starves."""
+    """The longest-waiting worker. Decode goes first unless it just ran, so nobody starves."""
     prefer_decode = not claims[leaving].decodes
     waiting = [
         (prefer_decode and not claim.decodes, claim.asked, index)
@@ -76,18 +77,18 @@ def next_up(claims: Sequence[Claim], leaving: int, now: float) -> int:
 
 
 class CoreSharing:
-    """One worker's side. Its `tick` stands in for the one that it is given."""
+    """One worker's side of the sharing. Its `tick` wraps the one that it is given."""
 
     def __init__(self, tick: Callable[[str], None], board: Board = _BOARD) -> None:
         self._tick = tick
         self._board = board
         self._claims: list[Claim] = list(board.claims)
         self._own = _NOBODY
-        self._turn = TimeSlice.BRIEF
+        self._slice = TimeSlice.BRIEF
         self._ends = 0.0
 
     @contextmanager
-    def take(self, turn: TimeSlice) -> Iterator[None]:
+    def take(self, kind: TimeSlice) -> Iterator[None]:
         now, count = time.monotonic(), len(self._claims)
         places = ((os.getpid() + i) % count for i in range(count))
         self._own = next((i for i in places if not self._claims[i].is_live(now)), _NOBODY)
@@ -95,7 +96,7 @@ class CoreSharing:
             yield
             return
         claim = self._claims[self._own]
-        self._turn, claim.decodes = turn, turn is TimeSlice.DECODE
+        self._slice, claim.decodes = kind, kind is TimeSlice.DECODE
         try:
             self._wait(claim, "its turn at the cores")
             yield
@@ -105,7 +106,7 @@ class CoreSharing:
             self._own = _NOBODY
 
     def tick(self, label: str) -> None:
-        """Within a turn that has run out, waits for the next, if another worker wants the cores."""
+        """Ticks. If the time slice is over and another worker waits, waits for the next slice."""
         self._tick(label)
         if self._own == _NOBODY:
             return
@@ -125,7 +126,7 @@ class CoreSharing:
             if _futex(board, _FUTEX_WAIT, holder) < 0:
                 self._tick(label)
             now = claim.seen = time.monotonic()
-        self._ends = now + self._turn.value
+        self._ends = now + self._slice.value
 
     def _pass_to(self, following: int) -> None:
         if self._board.holder == self._own:
@@ -133,7 +134,7 @@ class CoreSharing:
             _futex(self._board, _FUTEX_WAKE, len(self._claims))
 
 
-_SYS_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = 202, 0, 1  # on x86-64, as the kernels are
+_SYS_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = 202, 0, 1  # x86-64 numbers, since the kernels are x86-64
 _TIMEOUT = (ctypes.c_long * 2)(0, _LOOK_NS)
 _syscall = ctypes.CDLL(None).syscall
 

@@ -21,13 +21,13 @@ from npu.runner.attention_metadata import AttentionMetadata
 
 
 class CudaBackend(Accelerator):
-    # Here torch's own attention holds no scores, so only its time limits a call.
+    # torch's CUDA attention holds no scores in memory, so only time limits a call.
     scores_at_once = 1 << 30
 
     def __init__(self, device: torch.device, dtype: DType, tick: Callable[[str], None]) -> None:
         super().__init__(device, dtype, tick)
         self.card = Card.of(device)
-        # Or else cuBLAS may add up a product's parts in 16 bits, where float16 can overflow.
+        # Otherwise cuBLAS may add up a product's parts in 16 bits, where float16 can overflow.
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         self.description = f"Triton kernels on {device} (sm_{self.card.capability}), {dtype}"
 
@@ -81,7 +81,7 @@ class CudaBackend(Accelerator):
 
     @property
     def has_graphs(self) -> bool:
-        """Plain attention has shapes that change with each sequence's length."""
+        """False with plain attention, whose shapes change with each sequence's length."""
         return "paged_attention" not in self.replaced
 
     def capture(self, work: Callable[[], object]) -> Replay:

@@ -33,7 +33,7 @@ def attend(
     tables = (metadata.rows, metadata.tables) if metadata.is_causal else (None, None)
     sequences = len(starts) - 1
     padded = max(triton.next_power_of_2(head_dim), _SMALLEST_DOT)
-    # Before Ampere, it is given no prompt's rows.
+    # Before Ampere, this kernel gets no prompt rows.
     is_decode = metadata.is_causal and (count == sequences or not card.has_matrix_units)
     is_roomy = card.has_matrix_units and padded * out.element_size() <= 256
     lanes = 64 if is_roomy and not is_decode else _SMALLEST_DOT

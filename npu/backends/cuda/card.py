@@ -19,8 +19,11 @@ class Card:
 
     @property
     def has_matrix_units(self) -> bool:
-        """Those that Triton uses. Before Ampere its `dot` is float32 multiply-adds, and must be
-        given float32: Triton 3.3 cannot compile it for anything else."""
+        """Whether Triton can use the card's matrix units.
+
+        Before Ampere its `dot` is float32 multiply-adds, and must be given float32: Triton 3.3
+        cannot compile it for anything else.
+        """
         return self.capability >= 80
 
     def splits(self, programs: int, most: int) -> int:

@@ -10,7 +10,7 @@ _TILE = 2048  # elements of one program, unless a row has more
 
 
 def normalize(x: Tensor, norm: Norm, out: Tensor) -> None:
-    """Of whole rows, or if the weight is [heads, head_dim], of each row's leading heads."""
+    """Normalizes whole rows, or each row's leading heads if the weight is [heads, head_dim]."""
     width = norm.weight.shape[-1]
     heads, padded = norm.weight.numel() // width, triton.next_power_of_2(width)
     at_once, count = max(_TILE // padded, 1), len(x) * heads

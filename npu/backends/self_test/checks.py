@@ -24,7 +24,7 @@ _CPU_WIDTH = 256
 
 @dataclass(frozen=True)
 class Shapes:
-    """Of one rank's share of a language model, or of a vision tower."""
+    """The shapes of one rank's share of a language model, or of a vision tower."""
 
     heads: int
     kv_heads: int
@@ -51,7 +51,7 @@ class Shapes:
 
 
 class Checks:
-    """Each is named after the operator that it runs."""
+    """The checks. Each is named after the operator that it runs."""
 
     def __init__(self, shapes: Shapes, dtype: torch.dtype) -> None:
         self.shapes, self.dtype = shapes, dtype
@@ -118,7 +118,7 @@ class Checks:
 
 
 class HostChecks(Checks):
-    """They take milliseconds, since every restart waits for them."""
+    """The CPU's checks. They take milliseconds, since every restart waits for them."""
 
     def __init__(self, shapes: Shapes, dtype: torch.dtype) -> None:
         super().__init__(replace(shapes, hidden=_CPU_WIDTH, inner=_CPU_WIDTH), dtype)

@@ -23,7 +23,7 @@ class DeviceChecks(Checks):
         return plain
 
     def by_name(self) -> dict[str, Check]:
-        """Of the operators that these shapes need."""
+        """The checks of the operators that these shapes need."""
         unused = {"segment_attention"}
         if self.shapes.is_tower:
             unused = {"write_kv", "paged_attention", "keep_likeliest", "normalize_heads"}
@@ -100,7 +100,7 @@ class DeviceChecks(Checks):
     def _attention(
         self, backend: Accelerator, attention: Callable[..., Tensor], decodes: tuple[bool, ...]
     ) -> Tensor:
-        """Of a few short sequences, and of one that is longer than Ascend's fixed mask."""
+        """Attends over a few short sequences, and one that is longer than Ascend's fixed mask."""
         blocks = list(reversed(range(-(-_LONG // backend.block_size))))
         pages, results = self._pages(backend, len(blocks)), []
         for spans in (self._spans(backend), [(_LONG - 3, _LONG, blocks)]):

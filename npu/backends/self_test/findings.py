@@ -14,10 +14,10 @@ from npu.platform.errors import DeviceFault, classify, is_lasting
 
 log = logging.getLogger(__name__)
 
-# Of the largest expected value. A wrong operator is off by about as much as that value itself.
+# As shares of the largest expected value. A wrong operator is off by about that whole value.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
-# Gives its results on the host. Its inputs are the same on every back end.
+# A check returns its results on the host. Its inputs are the same on every back end.
 Check = Callable[[Any], Tensor]
 
 
@@ -86,7 +86,7 @@ def require_close(actual: Tensor, expected: Tensor, dtype: torch.dtype) -> None:
 
 
 def explain(error: Exception, device: torch.device) -> str:
-    """Why an operator is of no use. Raises DeviceFault if the fault is not the operator's alone."""
+    """Why an operator failed. Raises DeviceFault if the device is affected too."""
     if is_lasting(error):
         raise classify(error, str(device)) from error
     kind = "" if isinstance(error, Disagreement) else f"{type(error).__name__}: "

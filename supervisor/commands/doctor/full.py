@@ -26,7 +26,7 @@ T = TypeVar("T")
 _CHECKOUT = Path(__file__).parents[3]
 _LAYERS, _TRIAL_LAYERS = 28, 2
 # With less memory than this on all cards together, decode prefills for itself.
-_ROOM_FOR_PREFILL = 56 << 30
+_MEMORY_FOR_PREFILL = 56 << 30
 # In nats, at the mean and at worst. In 28 narrow layers, bfloat16's rounding gave a mean of 0.01,
 # one missing MLP 0.035, and one wrong token of the prompt 0.4.
 _MEAN_ERROR, _WORST_ERROR = 0.03, 0.15
@@ -108,11 +108,11 @@ class FullCheck:
 
     def _server(self, folder: Path) -> Server:
         memory = sum(card.memory_bytes for card in self.cards)
-        has_room = self.shrink > 1 or memory >= _ROOM_FOR_PREFILL
+        has_prefill = self.shrink > 1 or memory >= _MEMORY_FOR_PREFILL
         # Fault injection is on, so random keys keep other users of this host out.
         keys = {name: secrets.token_hex() for name in ("VIGIL_API_KEY", "VIGIL_ADMIN_KEY")}
         return Server(
-            f"prefill.replicas={int(has_room)}",
+            f"prefill.replicas={int(has_prefill)}",
             *self.settings,
             f"model.name={folder}",
             f"model.device={self.kind}",

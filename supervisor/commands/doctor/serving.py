@@ -48,7 +48,7 @@ class ServingChecks:
                 with self._report.section("speed, by the client's clock"):
                     await self._measure(limits)
             with self._report.section("a decode worker hangs"):
-                await self._strike()
+                await self._inject_hang()
 
     async def _answer(self, tokens: int, sides: tuple[int, int] | None) -> Answer:
         image, text = None, self._text(tokens)
@@ -104,7 +104,7 @@ class ServingChecks:
             f"or {share:.0%} of the matrix product's speed"
         )
 
-    async def _strike(self) -> None:
+    async def _inject_hang(self) -> None:
         server, report = self._server, self._report
         name = max(name for name, each in server.actors().items() if each["role"] == "decode")
         question = self._body(self._text(10), 8)
@@ -114,13 +114,14 @@ class ServingChecks:
         call = asyncio.create_task(self._stream(body, victim))
         while not victim.text and not call.done():  # noqa: ASYNC110 - the outcome has no event
             await asyncio.sleep(_POLL_S)
-        struck = time.perf_counter()
+        injected_at = time.perf_counter()
         await asyncio.to_thread(server.admin, f"/admin/actors/{name}/fault", {"kind": "hang"})
         await call
         told = time.perf_counter()
         report.check(
             victim.error == "actor_hung",
-            f"the client hears after {told - struck:.1f} s: {victim.error} " + victim.error_message,
+            f"the client hears after {told - injected_at:.1f} s: {victim.error} "
+            + victim.error_message,
         )
         while not server.actors()[name]["restarts"]:  # noqa: ASYNC110 - in another process
             await asyncio.sleep(report.time_left(_POLL_S))

@@ -65,7 +65,7 @@ class Engine:
             self.heard[getattr(each, "id", None)].append(each)
         self._mail.set()
 
-    async def room(self):
+    async def writable(self):
         pass
 
     def send(self, message):

@@ -100,7 +100,7 @@ def test_room_for_embeddings_goes_in_order_of_arrival_and_holds_up_no_text_reque
     store.table.release("1")
 
     waits = {each.id: each.wait for each in store.table.statuses()}
-    assert waits == {"3": Wait.PEER, "5": Wait.STORE_ROOM, "6": Wait.STORE_ROOM, "7": Wait.PEER}
+    assert waits == {"3": Wait.PEER, "5": Wait.STORE_SPACE, "6": Wait.STORE_SPACE, "7": Wait.PEER}
 
 
 def test_room_that_only_a_dead_writer_holds_is_no_excuse_for_waiting(store):
@@ -108,7 +108,7 @@ def test_room_that_only_a_dead_writer_holds_is_no_excuse_for_waiting(store):
     store.call(WRITER, Put, "stuck", ROOM, "1")
     store.lease(2, a=4)
     store.send(READER, Put, "next", 1, "2")
-    assert store.table.statuses()[-1].wait is Wait.STORE_ROOM
+    assert store.table.statuses()[-1].wait is Wait.STORE_SPACE
 
     store.table.down(WRITER)
     store.table.release("1")
@@ -121,7 +121,7 @@ def test_room_for_kv_goes_in_order_of_arrival_and_comes_back_when_a_chunk_is_rea
     store.write("first", 6, "1")
     large = store.send(WRITER, Put, "large", ROOM, "2")
     small = store.send(WRITER, Put, "small", 1, "3")
-    assert [each.wait for each in store.table.statuses()] == [Wait.PEER, *[Wait.STORE_ROOM] * 2]
+    assert [each.wait for each in store.table.statuses()] == [Wait.PEER, *[Wait.STORE_SPACE] * 2]
 
     store.call(READER, Unpin, store.call(READER, Get, "first", "1").handle)
     assert isinstance(store.replies[large], Granted)

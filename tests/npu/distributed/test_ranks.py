@@ -26,7 +26,7 @@ BLOCKS = range(40)
 TOP = Sampling(top_logprobs=5)
 
 
-class Witness:
+class CollectiveReporter:
     def __init__(self):
         self.reached, self.waiting = 0, False
 
@@ -44,8 +44,8 @@ class Witness:
 class Replica:
     def __init__(self, spec, size):
         self.spec, self.size = spec, size
-        self.witnesses = [Witness() for _ in range(size)]
-        self.groups = [Group(rank, size, self.witnesses[rank]) for rank in range(size)]
+        self.reporters = [CollectiveReporter() for _ in range(size)]
+        self.groups = [Group(rank, size, self.reporters[rank]) for rank in range(size)]
         # (rank, the place in its next step, the error to raise there)
         self.trap = None
         with os.fdopen(os.memfd_create("rendezvous")) as file:
@@ -81,7 +81,7 @@ class Replica:
             return runner.collect(runner.launch(theirs)) if rank else runner.step(chunks)
 
         outcome, *_ = self.on_each(step)
-        assert len({(each.reached, each.waiting) for each in self.witnesses}) == 1
+        assert len({(each.reached, each.waiting) for each in self.reporters}) == 1
         if isinstance(outcome, BaseException):
             raise outcome
         return outcome

@@ -32,7 +32,7 @@ class Toys:
     def adopt(self, counts):
         pass
 
-    def has_room(self, counts, doubled):
+    def fits(self, counts, doubled):
         return self.room
 
 

@@ -10,7 +10,7 @@ class StoreFault(Exception):
     """The message is the store's own reason, on one line."""
 
     def __init__(self, reason: str, *, spent: bool = False) -> None:
-        """`spent` says that this client is not to be trusted again."""
+        """`spent` means that this client must not be used again."""
         super().__init__(reason)
         self.spent = spent
 

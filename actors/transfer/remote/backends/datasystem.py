@@ -18,9 +18,9 @@ from conf.schema import TransferConf
 
 T = TypeVar("T")
 
-# When the client finds its worker back, it reconnects, and loses the answer to a running call.
+# When its worker returns, the client reconnects and loses the answer to a running call.
 _TRIES = 2
-# Or else each store client leaves log files of its own, with a line for every call.
+# Without these, each store client leaves its own log files, with a line for every call.
 _QUIET = {
     "DATASYSTEM_CLIENT_LOG_WITHOUT_PID": "true",
     "DATASYSTEM_LOG_MONITOR_ENABLE": "false",
@@ -81,7 +81,7 @@ def _call(call: Callable[[], T]) -> T:
 
 
 def _gist(error: str) -> str:
-    """Without the trace. A full store often shows only among the retries, so those stay."""
+    """The error without its trace. Retries stay, since a full store often shows only there."""
     parts = re.match(r"code: \[(.*?)\], msg: \[(.*?)(?:,? traceId|\. Detail|\. RPC|\]$)", error)
     if parts is None:
         return error

@@ -84,7 +84,7 @@ def _readable(path: str | None, key: str) -> str | None:
 
 
 def _with_cure(reason: str, conf: TransferConf) -> str:
-    """A wrong choice of TLS shows only as a connection that is closed, or that stays silent."""
+    """Adds a hint, since a wrong TLS setting shows only as a closed or silent connection."""
     reason, said = reason.rstrip("."), reason.lower()
     if "certificate verify failed" in said:
         return f"{reason}; its certificate must name this address, and transfer.tls_ca its issuer"
@@ -104,7 +104,7 @@ def _faults() -> Iterator[None]:
     try:
         yield
     except valkey.exceptions.OutOfMemoryError as error:
-        raise StoreFault(f"OOM {error}") from None  # the client takes the code off
+        raise StoreFault(f"OOM {error}") from None  # the client strips the error code
     except valkey.AuthenticationError as error:
         cure = "check transfer.password or VIGIL_TRANSFER_PASSWORD, and transfer.username"
         raise StoreFault(f"{str(error).rstrip('.')}; {cure}") from None

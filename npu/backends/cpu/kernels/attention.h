@@ -36,7 +36,7 @@ class AttentionKernel {
   // Queries first .. first + count of a KV head, numbered row * group + place in the group.
   struct Task {
     int table, kv_head, first, count;
-    bool lone;  // they are all of one row
+    bool lone;  // all the queries belong to one row
   };
 
   std::vector<Task> plan() const {

@@ -9,7 +9,7 @@
 #include "linear.h"
 #include "stream.h"
 
-// Where the CPU multiplies bfloat16 itself, a model in that dtype needs no conversion.
+// Whether fixed point is faster. Where the CPU multiplies bfloat16 itself, it needs no conversion.
 constexpr bool kFixedBeatsBFloat16 = kFixedBeatsFloats && Pairs::kPerWord == 1;
 
 // From this many tokens on, 16 lanes in fixed point cost less than a stream of floats.
@@ -25,7 +25,7 @@ Run running(const Linear& op) {
 // `rounding` is the model's dtype, as in arrays.h. A kernel may round operands to its precision.
 inline Run packed_kernel(const Linear& op, char rounding) {
   const bool faster = rounding == 'H' ? kFixedBeatsBFloat16 : kFixedBeatsFloats;
-  // A few tokens wait on the widening of the weights, which is quickest to integers.
+  // With few tokens the cost is in widening the weights, which is quickest to integers.
   if (rounding != 'f' && (faster || op.rows <= 8) && FixedInt8Kernel::suits(op))
     return [kernel = FixedInt8Kernel(op)](Pool& pool) { kernel.run(pool); };
   return rounding == 'H' ? running<Int8Kernel<Pairs>>(op) : running<Int8Kernel<Floats>>(op);
@@ -33,8 +33,9 @@ inline Run packed_kernel(const Linear& op, char rounding) {
 
 template <class A, class T>
 Run float_kernel(const Linear& op) {
-  // A token costs a stream half as much again as a lane, but a panel pays for its empty lanes too.
-  // One column of 512-bit floats waits on its broadcasts, and takes most of the time of two.
+  // A token costs 1.5 times as much in the stream kernel as in a panel's lane, but a panel pays for
+  // its empty lanes too. One column of 512-bit floats waits on its broadcasts, and takes most of
+  // the time of two.
   const bool starved = kLanes == 16 && A::kPerWord == 1 && op.rows <= kLanes;
   if (starved || 3 * op.rows < 2 * kLanes * ceil_div(op.rows, kLanes))
     return running<StreamKernel<A, T>>(op);

@@ -11,7 +11,7 @@
 
 constexpr int kBand = 768;
 constexpr int kFixedStep = 2 * kLanes;  // values in a vector
-// In units, with room for rounding: 32,714 * 65,514 < 2^31.
+// In units, with a margin for rounding: 32,714 * 65,514 < 2^31.
 constexpr float kLargestValue = 32700, kLongestWeights = 32700, kLongestToken = 65500;
 constexpr float kLeastUnit = 0x1p-60f;
 

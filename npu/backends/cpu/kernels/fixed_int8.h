@@ -37,7 +37,7 @@ class FixedInt8Kernel {
     });
   }
 
-  // It holds nothing of a run, so it can be made once and run again and again.
+  // The kernel keeps no state between runs, so it can be made once and run repeatedly.
   void run(Pool& pool) const {
     static thread_local Scratch scratch;
     static thread_local std::vector<Level> level_scratch;

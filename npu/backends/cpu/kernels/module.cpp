@@ -214,7 +214,7 @@ struct Team {
   std::mutex turn;
 };
 
-// Started by the first run, at the size that it asks for. A forked child starts its own.
+// The thread team. The first run starts it, at the size it asks for. A forked child starts its own.
 Team* team = nullptr;
 
 // run((operation, ...), first, threads) stops after about 10 ms, and returns where to go on from.
@@ -231,7 +231,7 @@ PyObject* run(PyObject* args) {
     if (!operations[i]) throw PythonError{};
   }
   if (!team) team = new Team(threads);
-  // Not a destructor: retaking the GIL ends a daemon thread at exit, by unwinding its stack.
+  // No RAII here: at exit, retaking the GIL ends a daemon thread by unwinding its stack.
   std::exception_ptr failure;
   PyThreadState* python = PyEval_SaveThread();
   try {

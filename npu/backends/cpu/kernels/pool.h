@@ -24,7 +24,7 @@ class alignas(64) Signal {
  public:
   std::atomic<uint32_t> value{0};
 
-  // Whether it changed within `patience`. Any other thread that wants this core may have it.
+  // Whether the number changed within `patience`. It yields the core to any thread that wants it.
   bool watch(uint32_t old, std::chrono::microseconds patience) const {
     const auto start = std::chrono::steady_clock::now();
     for (auto now = start; now - start < patience; now = std::chrono::steady_clock::now()) {
@@ -85,7 +85,7 @@ class Pool {
     work(0);
     for (uint32_t inside = door_.value &= ~kOpen; inside; inside = door_.value) {
       if (door_.watch(inside, kForHelpers)) continue;
-      keep_helpers_off(kNoCore);  // one that has lost its own core can finish on this one
+      keep_helpers_off(kNoCore);  // a helper that lost its own core can finish on this one
       door_.sleep_while(inside);
     }
   }
@@ -127,8 +127,8 @@ class Pool {
 
   static constexpr uint32_t kOpen = 1u << 31;
   static constexpr int kNoCore = -1;  // also what sched_getcpu gives when it fails
-  // A thread that sleeps may not get its core back at once. So a helper stays up from one decode
-  // step to the next. The caller does not for long, since a helper that is late needs a core.
+  // A thread that sleeps may not get its core back at once. So a helper spins from one decode step
+  // to the next. The caller spins only briefly, since a helper that is late needs a core.
   static constexpr std::chrono::microseconds kForJobs{1500}, kForHelpers{300};
 
   Signal jobs_;  // how many have been posted

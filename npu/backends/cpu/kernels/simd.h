@@ -86,7 +86,7 @@ INLINE Vec alternate(Vec a, Vec b) {
   return (Vec)_mm256_permute4x64_pd((__m256d)_mm256_shuffle_ps(a, b, Odd ? 0xDD : 0x88), 0xD8);
 }
 
-// Crossing between a vector's halves is dear, so only the last round does.
+// Crossing between a vector's halves is costly, so only the last round does.
 template <int Odd>
 INLINE Vec alternate_in_round(int n, Vec a, Vec b) {
   if (n < kLanes) return _mm256_shuffle_ps(a, b, Odd ? 0xDD : 0x88);
@@ -176,7 +176,7 @@ constexpr bool kFixedBeatsFloats = true;
 
 INLINE void add_products(Bits a, Bits b, Bits& sums) {
   sums = (Bits)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
-  pin(sums);  // or GCC 12 copies every sum at every turn of a loop
+  pin(sums);  // or GCC 12 copies every sum in every iteration of a loop
 }
 
 #else

@@ -37,7 +37,7 @@ class Scratch {
   size_t size_ = 0;
 };
 
-// Fetches what is needed next, a little at every turn of an inner loop, so that memory and
+// Prefetches what is needed next, a little in every iteration of an inner loop, so that memory and
 // arithmetic overlap.
 struct Lookahead {
   uintptr_t address;
@@ -70,7 +70,7 @@ struct Dots {
 
   static int vectors(int length) { return ceil_div(length, kStep) * kParts; }
 
-  // In place, from what `to_words` wrote. The token must have room for vectors(length).
+  // Arranges what `to_words` wrote, in place. The token must have space for vectors(length).
   static INLINE void arrange(Vec* token, int length) {
     for (int v = 0; kParts == 2 && v * kLanes < length; v += 2) {
       const Vec a = token[v], b = (v + 1) * kLanes < length ? token[v + 1] : Vec{};

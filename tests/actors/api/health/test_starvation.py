@@ -16,7 +16,7 @@ def request_status(arrival, wait, progress=0, **flags):
 
 
 def stepping(arrival, progress):
-    return request_status(arrival, Wait.STEP, progress, working=True, holds_room=True)
+    return request_status(arrival, Wait.STEP, progress, working=True, holds_memory=True)
 
 
 def audit(watch, status_reports):
@@ -39,7 +39,7 @@ def test_a_request_that_is_skipped_while_others_step_is_starved(wait):
     def status_reports(at):
         return {
             DECODE: StatusReport(
-                [stepping(1, at), request_status(2, wait, holds_room=True)], at, True
+                [stepping(1, at), request_status(2, wait, holds_memory=True)], at, True
             )
         }
 
@@ -47,13 +47,13 @@ def test_a_request_that_is_skipped_while_others_step_is_starved(wait):
 
 
 def test_a_request_that_an_idle_engine_does_not_step_is_starved():
-    status_report = StatusReport([request_status(1, Wait.STEP, holds_room=True)])
+    status_report = StatusReport([request_status(1, Wait.STEP, holds_memory=True)])
     assert first_starved(lambda at: {DECODE: status_report}) == [
         Starved("1", DECODE, Wait.STEP, LIMIT_S)
     ]
 
 
-@pytest.mark.parametrize("wait", [Wait.KV_BLOCKS, Wait.STORE_ROOM])
+@pytest.mark.parametrize("wait", [Wait.KV_BLOCKS, Wait.STORE_SPACE])
 def test_a_head_of_the_queue_that_later_requests_overtake_is_starved(wait):
     def status_reports(at):
         return {
@@ -63,14 +63,14 @@ def test_a_head_of_the_queue_that_later_requests_overtake_is_starved(wait):
     assert first_starved(status_reports) == [Starved("1", DECODE, wait, LIMIT_S)]
 
 
-@pytest.mark.parametrize("wait", [Wait.KV_BLOCKS, Wait.STORE_ROOM])
+@pytest.mark.parametrize("wait", [Wait.KV_BLOCKS, Wait.STORE_SPACE])
 def test_a_wait_for_room_that_nobody_holds_is_starved(wait):
     status_report = StatusReport([request_status(1, wait)])
     assert first_starved(lambda at: {STORE: status_report}) == [Starved("1", STORE, wait, LIMIT_S)]
 
 
 def test_parties_that_all_wait_for_each_other_are_found_and_none_is_named():
-    status_report = StatusReport([request_status(1, Wait.PEER, holds_room=True)], busy=True)
+    status_report = StatusReport([request_status(1, Wait.PEER, holds_memory=True)], busy=True)
     starved = first_starved(lambda at: {DECODE: status_report, STORE: status_report})
     assert starved == [Starved("1", None, Wait.PEER, LIMIT_S)]
 
@@ -85,7 +85,7 @@ def test_the_blame_goes_to_the_party_whose_move_it_is():
 
 def test_a_stuck_holder_is_found_and_not_those_that_wait_behind_it():
     status_report = StatusReport(
-        [request_status(1, Wait.PEER, holds_room=True), request_status(2, Wait.KV_BLOCKS)]
+        [request_status(1, Wait.PEER, holds_memory=True), request_status(2, Wait.KV_BLOCKS)]
     )
     assert [each.id for each in first_starved(lambda at: {DECODE: status_report})] == ["1"]
 

@@ -289,7 +289,7 @@ def test_a_slow_reader_holds_the_writer_back_and_is_the_one_waited_for(world):
         assert (request_status.wait, request_status.working) == (Wait.PEER, False)
 
     world.settle(world.kv("2", a, b, {"kv/other": b"x"}, {}))
-    assert a.statuses()[1].wait is Wait.STORE_ROOM
+    assert a.statuses()[1].wait is Wait.STORE_SPACE
 
 
 def test_embeddings_that_a_host_has_do_not_cross_again(world):

@@ -52,8 +52,8 @@ def board(monkeypatch):
     return Board.shared()
 
 
-def step(board, done, name, turn=TimeSlice.BRIEF, tick=len):
-    with CoreSharing(tick, board).take(turn):
+def step(board, done, name, kind=TimeSlice.BRIEF, tick=len):
+    with CoreSharing(tick, board).take(kind):
         done.append(name)
 
 
@@ -61,8 +61,8 @@ def test_long_work_lets_decode_in_first_and_waiting_workers_tick(board):
     encoder, done, ticks = CoreSharing(len, board), [], {"prefill": [], "decode": []}
     with ThreadPoolExecutor() as pool, encoder.take(TimeSlice.BRIEF):
         for name, own in ticks.items():
-            turn = TimeSlice.DECODE if name == "decode" else TimeSlice.BULK
-            pool.submit(step, board, done, name, turn, own.append)
+            kind = TimeSlice.DECODE if name == "decode" else TimeSlice.BULK
+            pool.submit(step, board, done, name, kind, own.append)
             until(own.__len__)
         assert not done
         until(lambda: done, lambda: encoder.tick("layer"))
