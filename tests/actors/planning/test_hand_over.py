@@ -16,7 +16,7 @@ from tests.published import write_config
         ("qwen2.5-vl-72b-tp4", (2, 8), None, (1024 * MB, 409, 11)),
         ("qwen2.5-vl-72b-tp4", (1, 1), None, (128 * MB, 51, 65)),
         ("qwen2.5-vl-72b-tp4", (4, 4), 40, (40 * MB, 32, 128)),
-        ("qwen2.5-vl-72b-tp4", (0, 4), None, (128 * MB, 51, 0)),
+        ("qwen2.5-vl-72b-tp4", (0, 4), None, (128 * MB, 51, 2)),
     ],
 )
 def test_chunks_and_room_follow_the_model_and_the_ranks(tmp_path, name, sizes, room_mb, expected):
