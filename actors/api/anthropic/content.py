@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
+from actors.api.anthropic.signature import reasoning_in
 from actors.api.errors import ApiError, invalid, unsupported
 from actors.api.inputs.messages import MAX_MESSAGES, MAX_PARTS_PER_MESSAGE
 from actors.api.inputs.reasoning import Effort
@@ -27,6 +28,7 @@ class _Block(Struct, gc=False):
     type: str
     text: str | None = None
     thinking: str | None = None
+    signature: str | None = None
     source: _Source | str | None = None
     title: str | None = None
     context: str | None = None
@@ -93,7 +95,7 @@ class BlockConversation(Turns):
             raise invalid(f"{param}.type", f"is {block.type}, which needs the role {owner}")
         match block.type:
             case "thinking":
-                self.think(block.thinking or "")
+                self.think(block.thinking or reasoning_in(block.signature or ""))
             case "redacted_thinking":
                 pass  # only the model that wrote it can read it
             case "tool_use":

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 import msgspec
 
 from actors.api.anthropic.errors import error_body
+from actors.api.anthropic.signature import UNSIGNED, carrying
 from actors.api.dialect import Json, Response, named_event
 from actors.api.errors import ApiError
 from actors.api.inputs.messages import parse_arguments
@@ -14,15 +15,16 @@ from actors.api.outputs.blocks import Block, BlockEvent, BlockStream
 from actors.api.outputs.delta import OutputDelta, Usage
 
 _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool_use"}
-# Clients send a thinking block back only if it has a signature. Nothing checks it.
-_SIGNATURE = "unsigned"
 
 
 class MessageResponse(Response):
-    def __init__(self, model: str, options: Options, blocks: BlockStream) -> None:
+    def __init__(
+        self, model: str, options: Options, blocks: BlockStream, *, shows_thinking: bool
+    ) -> None:
         super().__init__(f"msg_{uuid.uuid4().hex}", options)
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
         self._blocks = blocks
+        self._shows_thinking = shows_thinking
         self._stop_string: str | None = None
         self._begun = False
 
@@ -34,7 +36,9 @@ class MessageResponse(Response):
         self, pieces: Sequence[OutputDelta], usage: Usage, *, first: bool = True, last: bool = True
     ) -> bytes:
         [piece] = pieces
-        content = [_block(event.block) for event in self._push(piece) if event.action == "stop"]
+        content = [
+            self._block(event.block) for event in self._push(piece) if event.action == "stop"
+        ]
         message = {**self._head, "content": content, **self._ending(), "usage": _usage(usage)}
         return msgspec.json.encode(message)
 
@@ -48,7 +52,7 @@ class MessageResponse(Response):
             events.append(named_event("message_start", message=message))
         for piece in pieces:
             for event in self._push(piece):
-                events += _block_events(event)
+                events += self._block_events(event)
         return b"".join(events)
 
     def keep_alive(self) -> bytes:
@@ -74,37 +78,39 @@ class MessageResponse(Response):
             return {"stop_reason": "stop_sequence", "stop_sequence": self._stop_string}
         return {"stop_reason": _STOP_REASONS[self._blocks.end], "stop_sequence": None}
 
+    def _block(self, block: Block) -> Json:
+        if block.kind == "text":
+            return {"type": "text", "text": block.text}
+        if block.kind == "reasoning":
+            return {
+                "type": "thinking",
+                "thinking": block.text if self._shows_thinking else "",
+                "signature": self._signature(block) if block.data else "",
+            }
+        arguments = parse_arguments(block.text)
+        return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
 
-def _block(block: Block) -> Json:
-    if block.kind == "text":
-        return {"type": "text", "text": block.text}
-    if block.kind == "reasoning":
-        return {
-            "type": "thinking",
-            "thinking": block.text,
-            "signature": _SIGNATURE if block.data else "",
-        }
-    arguments = parse_arguments(block.text)
-    return {"type": "tool_use", "id": block.call_id, "name": block.name, "input": arguments}
+    def _signature(self, block: Block) -> str:
+        return UNSIGNED if self._shows_thinking else carrying(block.text)
 
-
-def _block_events(event: BlockEvent) -> Iterator[bytes]:
-    block = event.block
-    match event.action, block.kind:
-        case "start", _:
-            yield named_event("content_block_start", index=block.index, content_block=_block(block))
-        case "delta", "text":
-            yield _delta(block, "text_delta", text=event.text)
-        case "delta", "reasoning":
-            yield _delta(block, "thinking_delta", thinking=event.text)
-        case "stop", "reasoning":
-            yield _delta(block, "signature_delta", signature=_SIGNATURE)
-        case "stop", "call":
-            # Sent whole, since the SDKs raise on anything but a JSON object.
-            arguments = msgspec.json.encode(parse_arguments(block.text)).decode()
-            yield _delta(block, "input_json_delta", partial_json=arguments)
-    if event.action == "stop":
-        yield named_event("content_block_stop", index=block.index)
+    def _block_events(self, event: BlockEvent) -> Iterator[bytes]:
+        block = event.block
+        match event.action, block.kind:
+            case "start", _:
+                empty = self._block(block)
+                yield named_event("content_block_start", index=block.index, content_block=empty)
+            case "delta", "text":
+                yield _delta(block, "text_delta", text=event.text)
+            case "delta", "reasoning" if self._shows_thinking:
+                yield _delta(block, "thinking_delta", thinking=event.text)
+            case "stop", "reasoning":
+                yield _delta(block, "signature_delta", signature=self._signature(block))
+            case "stop", "call":
+                # Sent whole, since the SDKs raise on anything but a JSON object.
+                arguments = msgspec.json.encode(parse_arguments(block.text)).decode()
+                yield _delta(block, "input_json_delta", partial_json=arguments)
+        if event.action == "stop":
+            yield named_event("content_block_stop", index=block.index)
 
 
 def _delta(block: Block, type: str, **fields: str) -> bytes:

@@ -33,9 +33,9 @@ def request(**fields):
     return read(MESSAGES, BODY | fields)[0]
 
 
-def message(said, end="stop", reasoning=""):
+def message(said, end="stop", reasoning="", **fields):
     """The whole message, once a stream has been found to say the same."""
-    whole, events = answer(MESSAGES, BODY, said, end, reasoning)
+    whole, events = answer(MESSAGES, BODY | fields, said, end, reasoning)
     Message.model_validate(whole)
     first, *middle, ending, last = events = [each for each in events if each["type"] != "ping"]
     for event in events:
@@ -217,3 +217,14 @@ def test_results_and_their_images_follow_the_order_of_the_calls():
     assert [each["tool_call_id"] for each in chat.messages[2:]] == ["a", "b", "c"]
     assert chat.messages[3]["content"] == "Error:\nNo file"
     assert [image.data for image in chat.images] == [b"\0\0\0", b"\1\1\1"]
+
+
+def test_thinking_that_is_omitted_is_not_shown_but_returns_to_the_model():
+    omitted = {"type": "adaptive", "display": "omitted"}
+    content = message(tool_call("f", "{}"), reasoning="Hm, 好", thinking=omitted)["content"]
+    assert content[0]["thinking"] == ""
+    foreign = [
+        content[0] | {"signature": each} for each in ("EqQB", "reasoning:/w==", "reasoning:é")
+    ]
+    history = [HI, {"role": "assistant", "content": foreign + content}]
+    assert request(messages=history).messages[1]["reasoning"] == "Hm, 好"
