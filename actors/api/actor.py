@@ -80,7 +80,8 @@ class Api(Actor):
                 args.chat_template_kwargs,
             )
             rules = await asyncio.to_thread(ModelRules.of, model, args.api.max_images)
-            await asyncio.to_thread(require_descriptions, model)  # still, now that they are read
+            # check again, now that the files have been read
+            await asyncio.to_thread(require_descriptions, model)
             tls = await asyncio.to_thread(tls_context, "api", args.api.tls_cert, args.api.tls_key)
         except (TokenizerError, ModelError, CannotListen) as error:
             raise CannotStart(str(error)) from None

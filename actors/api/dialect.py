@@ -1,4 +1,4 @@
-"""What an API owns: the shape of its requests, of its answers and streams, and of its errors.
+"""The interface of an API dialect: the format of its requests, answers, streams and errors.
 
 Keys, limits, the memory budget, metrics, logs and fault handling are the same for every dialect.
 """
@@ -36,7 +36,7 @@ class Response(ABC):
         return False
 
     def cost(self, piece: OutputDelta) -> int:
-        """About how many JSON objects it takes to write."""
+        """About how many JSON objects it takes to write `piece`."""
         draws = len(piece.draws) * (1 + self.options.sampling.top_logprobs)
         return draws + len(piece.text) // _CHARS_PER_OBJECT
 
@@ -48,11 +48,11 @@ class Response(ABC):
 
     @abstractmethod
     def events(self, pieces: Sequence[OutputDelta], usage: Usage | None) -> bytes:
-        """Empty if there is nothing to say yet."""
+        """The events for `pieces`. Empty if there is nothing to send yet."""
 
     @abstractmethod
     def keep_alive(self) -> bytes:
-        """What tells this API's clients that a silent stream is alive."""
+        """The bytes that tell this dialect's clients that a silent stream is alive."""
 
     @abstractmethod
     def closing(self, usage: Usage) -> bytes: ...
@@ -68,7 +68,7 @@ class Dialect:
     # It runs on a thread. The writer outlives the request, and must not keep its messages.
     read: Callable[[bytes, ServedModel], tuple[ChatRequest | CompletionRequest, Response]]
     error_body: Callable[[ApiError], Json]
-    # Where its clients look for the request's id. Every answer has x-request-id too.
+    # The header in which clients expect the request's id. Every answer has x-request-id too.
     request_id_header: str = "x-request-id"
 
 

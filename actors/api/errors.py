@@ -6,7 +6,7 @@ from actors.messages import Failed
 class ApiError(Exception):
     """Ends one request. The message is for the client, and names the cause."""
 
-    # The actor in which it arose, if that is not the API.
+    # The actor in which the error arose, if that is not the API.
     actor = ""
     # For the header of a 429 or a 503.
     retry_after_s = 1
@@ -30,9 +30,9 @@ class Fault(ApiError):
         self.actor = failed.actor
 
 
-def invalid(param: str, words: str) -> ApiError:
-    return ApiError(400, f"{param} {words}", param=param)
+def invalid(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"{param} {problem}", param=param)
 
 
-def unsupported(param: str, words: str) -> ApiError:
-    return ApiError(400, f"{param} {words}", code="unsupported_parameter", param=param)
+def unsupported(param: str, problem: str) -> ApiError:
+    return ApiError(400, f"{param} {problem}", code="unsupported_parameter", param=param)

@@ -9,5 +9,5 @@ class PagedKv(NamedTuple):
     head_dim: int
 
     def head_bytes(self, element_bytes: int) -> int:
-        """Of one head and one token."""
+        """The bytes of one head and one token."""
         return 2 * self.head_dim * element_bytes

@@ -67,7 +67,7 @@ def fetch_weights(name: str, folder: Path, bar: Callable[..., "tqdm[None]"]) -> 
     first = [each for each in WEIGHTS if each in repository.files][:1]
     for path in first:
         repository.fetch(path, bar)
-    # Also those that are here, since an interrupted download may have been of an older commit.
+    # Check the files that are here too: an interrupted download may have been of an older commit.
     for path in weight_files(folder):
         if path not in first:
             repository.fetch(path, bar)

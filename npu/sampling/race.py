@@ -63,7 +63,7 @@ def _uniform(
 
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """In place."""
+    """Mixes the bits in place."""
     for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
         bits ^= bits >> np.uint64(shift)
         bits *= np.uint64(factor)

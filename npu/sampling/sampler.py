@@ -15,7 +15,7 @@ class Draws(NamedTuple):
     """The rows for which a step draws tokens."""
 
     slots: Sequence[int]
-    # Of the tokens to be drawn.
+    # The positions of the tokens to be sampled.
     positions: Sequence[int]
     # By row. A row whose mask is None is rated, so that a NaN shows, but its slot stays as it was.
     masks: Mapping[int, Mask]
@@ -28,10 +28,10 @@ class Sampler(Protocol[Pending]):
     """
 
     def assign(self, states: Sequence[SlotState]) -> None:
-        """All of their tokens are in the vocabulary."""
+        """Fills the slots. All of the states' tokens must be in the vocabulary."""
 
     def last_tokens(self, slots: Sequence[int]) -> Tensor:
-        """As int32 on the device, with those that unfinished steps will draw."""
+        """The slots' last tokens as int32 on the device, including those of unfinished steps."""
 
     def draw(self, logits: Tensor, draws: Draws) -> Pending:
         """Draws a token for each row, and adds it to the row's slot."""
@@ -40,4 +40,4 @@ class Sampler(Protocol[Pending]):
         """Rates each row's target, and lists its `top` likeliest tokens."""
 
     def fetch(self, results: Sequence[Pending]) -> Callable[[], list[SampledToken]]:
-        """Ends a step. What it returns waits for the device, and gives all rows in order."""
+        """Ends a step. The result waits for the device, and gives all rows in order."""

@@ -16,7 +16,7 @@ from supervisor.runtime.progress import ProgressPage, Vitals
 
 _STACKS_S = 0.5
 _MAX_STACK_BYTES = 64 << 10
-# A process brings these on itself. Any other signal was sent to it.
+# A process causes these signals itself. Any other signal was sent to it.
 _OWN_SIGNALS = (
     *(signal.SIGSEGV, signal.SIGBUS, signal.SIGILL, signal.SIGFPE),
     *(signal.SIGABRT, signal.SIGTRAP, signal.SIGSYS),

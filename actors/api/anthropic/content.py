@@ -157,8 +157,8 @@ class BlockConversation(Turns):
 
 def _unreadable(source: _Source, param: str) -> ApiError:
     if source.type == "file":
-        words = "is file, but this server stores no files; send base64 or a URL"
-        return unsupported(f"{param}.type", words)
+        problem = "is file, but this server stores no files; send base64 or a URL"
+        return unsupported(f"{param}.type", problem)
     return invalid(param, "must have the type base64 with data, or the type url with url")
 
 

@@ -16,6 +16,6 @@ def error_body(error: ApiError) -> Json:
     kind = _TYPES.get(error.status, "api_error" if error.status >= 500 else "invalid_request_error")
     message = error.message
     if error.code == "context_length_exceeded":
-        message = f"prompt is too long. {message}"  # agents compact their history on these words
+        message = f"prompt is too long. {message}"  # agents compact their history on this phrase
     told = {"type": kind, "message": message, "code": error.code, "param": error.param}
     return {"type": "error", "error": told}

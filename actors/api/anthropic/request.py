@@ -79,8 +79,8 @@ def parse_messages(body: bytes, rules: ModelRules, *, counting: bool = False) ->
     sent = decode(body, _DECODER)
     NOT_IN_MESSAGES.refuse(body)
     if sent.thread is not None and sent.thread.type != "create":
-        words = "needs stored state, and this server stores nothing; send the whole history"
-        raise unsupported("thread", words)
+        problem = "needs stored state, and this server stores nothing; send the whole history"
+        raise unsupported("thread", problem)
     if sent.max_tokens is None and not counting:
         raise invalid("max_tokens", "is required")
     # A limit of 0 only warms the prefix cache.
@@ -90,7 +90,7 @@ def parse_messages(body: bytes, rules: ModelRules, *, counting: bool = False) ->
     variables = sent.template_variables()
     if sent.thinking is not None and sent.thinking.type != "disabled":
         variables.setdefault("enable_thinking", True)
-    # The model goes on with a last message of its own.
+    # If the last message is the assistant's, the model continues it.
     last = conversation.messages[-1]
     continues = last["role"] == "assistant" and "tool_calls" not in last
     return ChatRequest(
@@ -117,8 +117,8 @@ def _tools(sent: _Body) -> Tools | None:
     for index, tool in enumerate(read_field(sent.tools, _Tools, "tools", MAX_TOOLS_BYTES) or []):
         param = f"tools[{index}]"
         if tool.type not in (None, "custom"):
-            words = "this server has no built-in tools; send tools with an input_schema"
-            raise unsupported(f"{param}.type", f"is {reprlib.repr(tool.type)}, but {words}")
+            problem = "this server has no built-in tools; send tools with an input_schema"
+            raise unsupported(f"{param}.type", f"is {reprlib.repr(tool.type)}, but {problem}")
         if tool.name is None:
             raise invalid(f"{param}.name", "is required")
         function = {"name": tool.name, "description": _description(tool)}

@@ -26,7 +26,7 @@ class Choices:
         *,
         continues_prompt: bool,
     ) -> None:
-        """`queries` are `options.n` for each prompt in turn."""
+        """`queries` has `options.n` entries for each prompt, in the order of the prompts."""
         self.requests = requests
         self.changed = asyncio.Event()
         self.answers: list[ChoiceOutput] = []
@@ -87,7 +87,7 @@ class Choices:
         self, pipeline: Pipeline, state: RequestState, answer: ChoiceOutput
     ) -> None:
         state.timeline.enter("queue", time.monotonic())
-        # A prompt's first choice goes ahead, and the others find its work in the caches.
+        # A prompt's first choice runs first, so that the others find its work in the caches.
         if not answer.leads:
             first = self.answers[answer.index - answer.index % self._n]
             with state.waiting_here("the first choice of its prompt"):

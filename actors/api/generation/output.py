@@ -1,7 +1,7 @@
 """What has been generated for one choice, between its pipeline and its client.
 
-The pipeline never waits for the client. What a slow one has not read stays here, and counts against
-the memory budget.
+The pipeline never waits for the client. What a slow client has not read stays here, and counts
+against the memory budget.
 """
 
 import asyncio
@@ -35,7 +35,7 @@ class ChoiceOutput:
         self.query = query
         self.tokens = array("i")
         self.finish_reason: FinishReason | None = None
-        # Set once its prompt has been through the model.
+        # Set once the choice's prompt has been through the model.
         self.begun = asyncio.Event()
         self._changed = changed
         self._on_token = on_token
@@ -55,16 +55,16 @@ class ChoiceOutput:
 
     @property
     def reasoning_tokens(self) -> int | None:
-        """None unless the model may reason."""
+        """The number of reasoning tokens. None unless the model may reason."""
         return None if self._text.reasoning is None else self._text.reasoning.tokens
 
     def append(self, token: Token) -> None:
-        """Raises ApiError if the budget has no room for more of the answer."""
+        """Raises ApiError if the memory budget cannot hold more of the answer."""
         if not self.tokens:
             self.begun.set()
         self._changed.set()
         length = self.query.length
-        if length.max_tokens == 0:  # an engine draws a token even where only the prompt is wanted
+        if length.max_tokens == 0:  # an engine samples a token even if only the prompt is wanted
             self.finish_reason = "length"
             self._on_token(self)
             return
@@ -84,7 +84,7 @@ class ChoiceOutput:
         self.finish_reason = "stop" if self._text.stopped else token.finish
 
     async def check(self) -> None:
-        """Raises ApiError if it breaks its schema. One that was cut short promises nothing."""
+        """Raises ApiError if the answer breaks its schema. A truncated answer is not checked."""
         check_answer = self.query.prompt.check_answer
         if check_answer is not None and self.finish_reason == "stop" and not self._text.stopped:
             await check_answer("".join(self._text_to_check))

@@ -1,4 +1,4 @@
-"""The way of one request through the stages."""
+"""Takes one request through the stages."""
 
 from actors.api.errors import ApiError, Fault
 from actors.api.generation.output import ChoiceOutput
@@ -42,7 +42,10 @@ class Pipeline:
         self._fair_queue = FairQueue()
 
     async def run(self, state: RequestState, answer: ChoiceOutput) -> None:
-        """Completes `answer`, or raises ApiError. Either way, or if cancelled, it holds nothing."""
+        """Completes `answer`, or raises ApiError.
+
+        However it ends, the actors hold nothing for it.
+        """
         moves = 0
         while answer.finish_reason is None:  # once more after each preemption
             state.resumed = moves > 0 or state.started
@@ -57,7 +60,7 @@ class Pipeline:
             except Fault as fault:
                 self._quarantine.check(state.content_hash)
                 if fault.store_down and not attempt.has_data_in_store:
-                    continue  # it has lost nothing
+                    continue  # the request has lost no work
                 if fault.code == "shutting_down":
                     continue  # a replica was stopped on purpose
                 moves += 1
@@ -148,18 +151,21 @@ class Pipeline:
                 raise Rerouted  # the next attempt goes on after the closing tag
 
     def _prefill_for(self, request: Request, prefix_key: PrefixKey) -> Replica | None:
-        """Nobody waits for prefill, since decode can do the same work."""
+        """A prefill replica, or None.
+
+        A request never waits for one, since decode can prefill too.
+        """
         fits = len(request.tokens) <= self._args.prefill_capacity
         candidates = self._router.candidates("prefill") if fits else []
         return self._router.choose(candidates, prefix_key) if candidates else None
 
     def _max_len(self, prompt: Prompt, length: Length) -> int:
-        """Refuses at once what could never be finished."""
+        """The request's token limit. Refuses at once a request that could never finish."""
         args, prompt_tokens = self._args, prompt.length
         limit = min(args.max_len, args.decode_capacity)
         cap = args.api.max_output_tokens or limit
         asked = length.min_tokens if length.max_tokens is None else length.max_tokens
-        # An engine draws one token at the least.
+        # An engine samples at least one token.
         needed = prompt_tokens + max(1, min(asked, args.api.max_output_tokens or asked))
         if needed <= limit:
             if length.max_tokens is not None:

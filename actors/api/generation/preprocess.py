@@ -1,4 +1,4 @@
-"""A body becomes what the pipeline needs: checked, tokenized, compiled and downloaded.
+"""Turns a body into what the pipeline needs: checks, tokenizes, compiles and downloads.
 
 The cheap refusals come first, and nothing slow runs on the event loop.
 """
@@ -41,7 +41,7 @@ from actors.args import ApiArgs
 from actors.messages import TokenRules
 from supervisor.process.auxiliary import Auxiliaries
 
-# Either gives way to a context that is longer.
+# Each of these limits is raised to the context length if that is larger.
 MAX_BATCH_TOKENS = 1_000_000
 MAX_TOKENIZED_TOKENS = 2**18
 _LARGE_BYTES = 2**18
@@ -61,7 +61,7 @@ class Plan:
 
 @dataclass(frozen=True, slots=True)
 class _Read:
-    """What a thread makes of a body."""
+    """The result of decoding a body on a thread."""
 
     request: ChatRequest | CompletionRequest
     response: Response
@@ -82,7 +82,7 @@ class Preprocessor:
         self._tokenizer = tokenizer
         self._args = args
         self._rules = rules
-        # Drawn from as each request arrives, before any thread can change their order.
+        # Seeds are drawn as requests arrive, before any thread can change their order.
         self._seeds = random.Random(args.api.seed)
         self._grammars = GrammarCompiler(args.model, auxiliaries)
         self._media = MediaFetcher(args.api.allowed_media_hosts, proxy=args.api.media_proxy)
@@ -281,7 +281,7 @@ class Preprocessor:
             return await pool.decode(state.memory, work, body, most)
 
     def _shared(self, tokens: list[int]) -> list[int]:
-        """In place. An id that is an object of its own takes five times the memory."""
+        """Interns the token ids in place. A separate int object takes five times the memory."""
         tokens[:] = map(self._ids.__getitem__, tokens)
         return tokens
 

@@ -1,4 +1,4 @@
-"""Reads what the actors say about a request."""
+"""Reads the actors' replies about a request."""
 
 from typing import TypeVar
 
@@ -17,7 +17,7 @@ async def expect(attempt: Attempt, kind: type[T], prompt: Prompt) -> T:
 
 
 async def next_reply(attempt: Attempt, prompt: Prompt) -> Reply | Token:
-    """Files the prompt's scores as they pass. Raises ApiError where the request is at fault."""
+    """The next reply. Stores any prompt scores, and raises ApiError if the request is at fault."""
     while True:
         match reply := await attempt.next():
             case Scored(start=start, scores=scores):

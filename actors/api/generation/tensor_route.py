@@ -1,9 +1,9 @@
 """Gets a request's tensors from the actor that makes them to the engine that needs them.
 
-With shared memory alone, one lease serves all. With a store, a worker writes into the outbox of its
+With shared memory alone, one lease is enough. With a store, a worker writes into the outbox of its
 host's transfer actor and reads from the inbox, and the request needs a lease in each that it uses.
-They are taken in one order (the encoder's outbox, decode's blocks, the inbox for the embeddings),
-so no two requests can wait for each other.
+Resources are taken in a fixed order (the encoder's outbox, decode's blocks, the inbox for the
+embeddings), so no two requests can wait for each other.
 """
 
 from dataclasses import dataclass, field
@@ -30,7 +30,7 @@ class TensorRoute:
     encodings: Encodings
     attempt: Attempt
     prompt: Prompt
-    # Its number in the fair queue, which encoders and the store take for its arrival.
+    # The request's place in the fair queue, which encoders and the store use as its arrival.
     order: int
     # The bytes of each image's embeddings, and the transfer actor at which they were written.
     _sizes: dict[str, int] = field(default_factory=dict)
@@ -94,7 +94,7 @@ class TensorRoute:
         return source.who, sink.who
 
     def release(self) -> None:
-        """Decode has all that it needs."""
+        """Releases the leases, once decode has all that it needs."""
         while self._leases:
             self.attempt.release(self._leases.pop()[0])
 
@@ -111,13 +111,16 @@ class TensorRoute:
         return sink
 
     async def _route(self, source: Replica, sink: Replica) -> None:
-        """It waits for the answer, since a worker's first item reaches `source` by another link."""
+        """Sets a route and awaits the answer, since a worker's first item comes by another link."""
         source.link.post(Route(self.attempt.id, sink.who))
         self.attempt.wait_on(source, "a route through the store")
         await expect(self.attempt, Routed, self.prompt)
 
     async def _sink_for(self, source: Replica, worker: Replica) -> Replica:
-        """Never the source's successor in a planned restart: the two cannot reach each other."""
+        """The destination transfer actor.
+
+        It is never the source's successor, which is unreachable.
+        """
         return source if source.host == worker.host else await self._store_beside(worker)
 
     async def _store_beside(self, worker: Replica) -> Replica:
@@ -132,10 +135,10 @@ class TensorRoute:
         return await self._store_beside(encoder)
 
     async def _encoder_for(self, digest: str, store: Replica) -> Replica:
-        """An image that is on its way already goes to the same encoder, which encodes it once."""
+        """The encoder for an image. One that is already being encoded goes to the same encoder."""
         await self.router.ready("encoder", self.attempt.request)
         if not (encoders := self.router.candidates("encoder", store.host)):
-            raise Rerouted  # to a host that still has one
+            raise Rerouted  # to a host that still has an encoder
         key = store, digest
         if key not in self.encodings or self.encodings[key][0] not in encoders:
             encoder = self.router.choose(encoders, PrefixKey.of_image(digest))
@@ -145,7 +148,7 @@ class TensorRoute:
     async def _lease(
         self, store: Replica, embeddings: dict[str, int], *, inbound: bool = False
     ) -> list[str]:
-        """Returns the digests that it lacks. A lease for embeddings covers KV too."""
+        """Takes a lease, and returns the uncached digests. A lease for embeddings covers KV too."""
         if (store, inbound) in self._leases:
             return []
         self._leases.add((store, inbound))

@@ -14,14 +14,14 @@ from supervisor.runtime.context import Context
 
 
 class Blame:
-    """Its clock is the host's monotonic one, which goes on through a restart of the API."""
+    """Assigns blame. It uses the host's monotonic clock, which survives a restart of the API."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
         self.quarantine = Quarantine(context.saved_state)
 
     def died(self, replica: Replica, down: Down) -> None:
-        down = down.origin  # whichever rank it was, with the step that it was in
+        down = down.origin  # the rank that failed, and the step that it was in
         if not could_be_a_requests_fault(down):
             return
         death = Failed.by(down, "").message
@@ -50,14 +50,17 @@ def could_be_a_requests_fault(down: Down) -> bool:
 
 
 def _witnesses(replica: Replica, subject: str) -> list[Witness]:
-    """The subject of a step is its only request, its group of suspects, or nothing."""
+    """The requests that may have been in the fatal step.
+
+    The subject of a step is its only request, its group of suspects, or nothing.
+    """
     witnesses = []
     for id, attempt in replica.attempts.items():
         state = attempt.request
         isolation = state.isolation
         group = isolation.group if isolation and state.generated < isolation.end else ""
         if subject:
-            # The engine may hold a member of the group that is still far from its point.
+            # The engine may hold a member of the group that is still far from its crash point.
             has_reached = not isolation or state.generated + WINDOW_TOKENS > isolation.start
             was_there = subject == id or (subject == group and has_reached)
         else:

@@ -2,10 +2,10 @@
 
 Requests are known by a hash of their content, since clients retry. Being in a batch that died
 proves nothing. So after a second death the suspects run in two groups, and a death in one group's
-step splits that group further, until a request dies in a step that was set apart for it alone.
+step splits that group further, until an actor dies in a step that held a single suspect.
 
-A deadly request dies at the same point of its output each time, as a rule. So a group is kept
-apart only for the few steps around that point, and costs the engine next to nothing.
+Such a request usually kills at the same point of its output each time. So a group is isolated only
+for the few steps around that point, which costs the engine almost nothing.
 """
 
 import math
@@ -20,9 +20,9 @@ from actors.messages import Isolation
 # The number of groups at each split. Three splits tell 256 suspects apart.
 _GROUPS = (2, 8, 16)
 _DEATHS_BEFORE_SPLIT = 2
-# Suspects that are in this many deaths do not die at one point, and are kept apart throughout.
+# Suspects that were in this many deaths have no fixed crash point, and are isolated throughout.
 _DEATHS_BEFORE_THROUGHOUT = 4
-# Tokens that were drawn just before a death may not have reached the API.
+# Tokens that were sampled just before a death may not have reached the API.
 WINDOW_TOKENS = 8
 # A suspect is cleared when its output is this far past the furthest point at which it saw a death.
 CLEAN_TOKENS = 256
@@ -53,7 +53,7 @@ class _Record(msgspec.Struct):
     # The splits that have led to its group, and whether it is that group's only member.
     splits: int = 0
     is_alone: bool = False
-    # Whether it is kept apart until it is cleared, and not only around one point.
+    # Whether it is isolated until it is cleared, and not only around one point.
     is_throughout: bool = False
     # The death that it alone caused.
     proof: str | None = None
@@ -66,7 +66,7 @@ class Quarantine:
         self._has_changed = False
 
     def check(self, content: bytes) -> Isolation | None:
-        """How it must be kept apart, if at all. Raises ApiError if it may not run."""
+        """How the request must be isolated, if at all. Raises ApiError if it is barred."""
         record = self._records.get(content)
         if record is None:
             return None
@@ -106,7 +106,7 @@ class Quarantine:
             self.absolve(content)
 
     def absolve(self, content: bytes) -> None:
-        """It ran to its end. That lifts no bar, since another copy has done the harm."""
+        """Clears a suspect that ran to its end. A bar stays, since another copy did the harm."""
         if (record := self._records.get(content)) is not None and record.proof is None:
             self._remove([content])
 
@@ -158,7 +158,7 @@ class Quarantine:
             record.isolation = Isolation(f"{split}/{index // size}", start, end)
 
     def _relieve_other_groups(self, guilty: _Record) -> None:
-        """Its group explains the earlier deaths, so no other of that split need stay apart long."""
+        """Shortens the isolation of the split's other groups: `guilty` explains their deaths."""
         assert guilty.isolation is not None
         split = guilty.isolation.group.partition("/")[0]
         for record in self._records.values():
@@ -169,7 +169,7 @@ class Quarantine:
                     record.is_throughout = False
 
     def _forget_oldest(self) -> None:
-        """Those that expire first, so a flood of suspects pushes no barred request out."""
+        """Forgets what expires first, so that a flood of suspects evicts no barred request."""
         if (excess := len(self._records) - _REMEMBERED) > 0:
             oldest = sorted(self._records, key=lambda each: self._records[each].expires_at)
             self._remove(oldest[:excess])

@@ -1,8 +1,8 @@
-"""Finds the requests that wait for nothing that is coming. Pure: status reports and time.
+"""Finds the requests that wait for something that is not coming. Pure: status reports and time.
 
-Every request is judged, so a wait behind another request is excused by that one's mere presence:
-if the other is stuck, it is found first, and then the excuse is gone. An engine that lets a later
-request go first on purpose reports that as progress of the earlier one.
+A request that waits behind another is not counted as starved while that other one exists. Every
+request is judged, so if the other is stuck it is found first, and the excuse ends. An engine that
+lets a later request go first on purpose reports that as progress of the earlier one.
 """
 
 import math
@@ -18,7 +18,7 @@ _MEMORY_WAITS = (Wait.KV_BLOCKS, Wait.STORE_SPACE)
 @dataclass(frozen=True)
 class Starved:
     id: str
-    # None if every actor that holds it says that the next move is another's.
+    # None if every actor that holds the request says that it is waiting for another actor.
     actor: Identity | None
     wait: Wait
     still_s: float
@@ -27,11 +27,11 @@ class Starved:
 @dataclass(slots=True)
 class _Seen:
     status: RequestStatus
-    # The numbers of the reports since which it has not changed, and has held memory.
+    # The numbers of the reports since which the request has not changed, and has held memory.
     still_since: int
     holding_since: int
-    # The reports since `still_since` that showed new steps. The steps themselves do not count:
-    # between two reports, an earlier request may have come, rightly had several, and gone.
+    # The number of reports since `still_since` that showed new steps. Steps are not counted, since
+    # between two reports an earlier request may have come, rightly taken several, and gone.
     missed: int = 0
 
 
@@ -67,10 +67,10 @@ class _View:
             if status.working or seen.still_since == now:
                 return True
             if status.wait in _MEMORY_WAITS:
-                # Memory that later requests got while it waited is no reason to wait.
+                # Memory that later requests took while this one waited does not excuse the wait.
                 return first_holder < status.arrival or held_since <= seen.still_since
             if status.wait is Wait.TURN and first_in_turn < status.arrival:
-                seen.missed = 0  # these steps were not its to miss
+                seen.missed = 0  # an older request was entitled to these steps
                 return True
             # Allow two steps: the request may have arrived just after one began.
             return status.wait is not Wait.PEER and report.busy and seen.missed <= 1
@@ -95,7 +95,7 @@ class StarvationWatch:
     def judge(
         self, holders: Mapping[str, Collection[Identity]], elapsed_s: float, limit_s: float
     ) -> list[Starved]:
-        """`holders` has each request that waits on actors. Returns those still for `limit_s`."""
+        """Returns the requests with no progress for `limit_s`. `holders` has those at actors."""
         fresh, self._fresh = self._fresh, set()
         before, self._still_s = self._still_s, {}
         starved = []

@@ -1,4 +1,4 @@
-"""Watches the supervisor, and stands in for its watchdog while the supervisor stands still.
+"""Watches the supervisor, and replaces its watchdog while the supervisor is hung.
 
 The supervisor's heartbeat is its census. Time is the API's awake time, so a pause of the whole tree
 is no fault.
@@ -19,7 +19,7 @@ from supervisor.runtime.context import Context
 
 log = logging.getLogger(__name__)
 
-# Ten censuses. The actors' heartbeat time-out may be set lower than the census can keep to.
+# Ten censuses. The actors' heartbeat time-out may be shorter than the census interval allows.
 _SHORTEST_SILENCE_S = 2.0
 
 
@@ -40,7 +40,7 @@ class SupervisorWatch:
         self._progress: dict[Replica, _Progress] = {}
 
     def unready(self) -> ApiError | None:
-        """The error for /ready while the supervisor stands still."""
+        """The error for /ready while the supervisor is hung."""
         if not self._stands_still or self._conf.on_hang == "report":
             return None
         message = f"The supervisor has been silent for {self._silent_s:.0f} s"
@@ -53,7 +53,10 @@ class SupervisorWatch:
         self._silent_s, self._heard, self._stands_still = 0.0, True, False
 
     def heard_status(self, replica: Replica, report: StatusReport) -> None:
-        """An idle replica that answers is well. If it forgets a request, the audit finds that."""
+        """An idle replica that answers is healthy.
+
+        If it forgets a request, the audit finds that.
+        """
         progress = self._progress.get(replica)
         if progress is None or not report.busy or report.ticks != progress.ticks:
             self._progress[replica] = _Progress(report.ticks)
@@ -79,7 +82,7 @@ class SupervisorWatch:
             self._end_stuck_requests()
 
     def _end_stuck_requests(self) -> None:
-        """They are not resumed: with no verdict, the router could choose the same replica again."""
+        """Fails them without resuming: with no verdict, the router could pick the same replica."""
         for replica, progress in self._progress.items():
             if progress.still_s >= self._conf.stall_timeout_s:
                 message = (

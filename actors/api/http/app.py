@@ -47,7 +47,7 @@ def note_error(request: web.Request, error: ApiError) -> None:
 
 
 def error_of(request: web.Request) -> ApiError | None:
-    """What its client was told, with the status line or in the stream."""
+    """The error that the client got, with the status line or in the stream."""
     return request.get(_ERROR_KEY)
 
 
@@ -81,8 +81,8 @@ async def _errors(request: web.Request, handler: Handler) -> web.StreamResponse:
     except ConnectionError:
         return web.Response(status=499)  # the client has left, and nobody will see this
     except Exception as caught:
-        # A bug in one request's handling ends that request, and spares the others.
-        # The log gets the frames alone: the error's own words may quote a prompt.
+        # A bug in one request's handling ends only that request. The log gets only the frames,
+        # since the error's message may quote a prompt.
         stack = "".join(traceback.format_tb(caught.__traceback__))
         where = about(request=request_id(request), stack=stack)
         log.error("%s in the handling of a request", type(caught).__name__, extra=where)

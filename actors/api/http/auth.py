@@ -23,18 +23,18 @@ class ApiAuth:
 
     @web.middleware
     async def guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        """Decides before any of the body is read."""
+        """Checks the key before any of the body is read."""
         asks_leave = request.method == "OPTIONS" and (
             hdrs.ACCESS_CONTROL_REQUEST_METHOD in request.headers
         )
         if asks_leave and self._origin(request) is not None:
-            return _preflight(request)  # a browser sends no key with it
+            return _preflight(request)  # a browser sends no key with a preflight
         if self._digests and request.path not in OPEN_PATHS:
             request[_TENANT] = self._authenticate(request)
         return await handler(request)
 
     async def add_cors_headers(self, request: web.Request, response: web.StreamResponse) -> None:
-        """For errors and streams too, or a page could not read them."""
+        """Adds CORS headers, to errors and streams too, or a page could not read them."""
         if self._origins:
             response.headers.add(hdrs.VARY, "Origin")
         if (origin := self._origin(request)) is not None:
@@ -42,7 +42,7 @@ class ApiAuth:
             response.headers[hdrs.ACCESS_CONTROL_EXPOSE_HEADERS] = "x-request-id, retry-after"
 
     def _origin(self, request: web.Request) -> str | None:
-        """What to allow, if the request comes from a page that may call."""
+        """The origin to allow, if the request comes from a page that may call."""
         origin = request.headers.get(hdrs.ORIGIN)
         if origin is not None and "*" in self._origins:
             return "*"

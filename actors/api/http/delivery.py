@@ -26,7 +26,7 @@ _MOST_COST_ON_THE_LOOP = 2000
 # A few megabytes of JSON. A larger answer is built a batch of choices at a time, as it is read.
 _MOST_COST_AT_ONCE = 50_000
 
-# One thread, so that the working memory of one batch is all that the budget does not count.
+# One thread, so the only memory outside the budget is the working memory of one batch.
 _renderer = ThreadPoolExecutor(1, thread_name_prefix="render")
 
 T = TypeVar("T")

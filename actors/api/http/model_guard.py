@@ -21,7 +21,7 @@ _INTERVAL_S = 0.5
 
 
 async def wait_for_pinned_files(context: Context, args: ApiArgs) -> None:
-    """Answers 503 until they are back. If the API exited instead, clients would wait in silence."""
+    """Answers 503 until the files are restored. If the API exited, clients would just wait."""
     if (cause := await _why_not(args.model)) is None:
         return
     log.error("cannot start: %s", cause)

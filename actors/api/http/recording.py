@@ -11,7 +11,7 @@ ENTRY = web.RequestKey("entry", Entry)
 
 
 def recording(stats: RequestStats) -> Middleware:
-    """It goes around every other middleware, to see a refusal of the key too."""
+    """The outermost middleware, so that it also records a refusal of the key."""
 
     @web.middleware
     async def record(request: web.Request, handler: Handler) -> web.StreamResponse:

@@ -131,7 +131,7 @@ class Routes:
             return await deliver(choices.generate(self._pipeline))
 
     async def _plan(self, request: web.Request, state: RequestState, dialect: Dialect) -> Plan:
-        """The body is freed on return, and the request pays for what it keeps instead."""
+        """Plans the request. The body is freed on return, and only what is kept stays charged."""
         size = len(body := await self._body(request, state))
         plan = await self._preprocessor.plan(state, body, dialect)
         del body

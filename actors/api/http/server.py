@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 
 class Runner(web.AppRunner):
-    """Calls `tick` for each piece of work, since one turn of the loop may have thousands."""
+    """Calls `tick` for each piece of work, since one loop iteration may have thousands."""
 
     def __init__(self, app: web.Application, tick: Callable[[], None]) -> None:
         super().__init__(app)
@@ -32,7 +32,7 @@ class Runner(web.AppRunner):
 
     async def listen(self, sock: socket.socket, tls: ssl.SSLContext | None) -> None:
         if tls is not None:
-            # A handshake takes milliseconds, before any connection of ours hears of it.
+            # A TLS handshake takes milliseconds, and happens before our connection class is called.
             tls.sni_callback = lambda *_: self._tick()
         await self.setup()
         await web.SockSite(self, sock, backlog=BACKLOG, ssl_context=tls).start()
@@ -91,8 +91,8 @@ class _Connection(web.RequestHandler):
         exc: BaseException | None = None,
         message: str | None = None,
     ) -> web.StreamResponse:
-        """For what reaches no middleware. aiohttp's own words would quote the line, key and all."""
-        super().handle_error(request, status, exc, message)  # which logs it
+        """Handles errors outside any middleware. aiohttp's message could quote the API key."""
+        super().handle_error(request, status, exc, message)  # logs the error
         if isinstance(exc, LineTooLong):
             error = ApiError(status, f"The URL or a header is over {self.max_line_size:,} bytes")
         elif isinstance(exc, HttpProcessingError):

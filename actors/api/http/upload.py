@@ -15,7 +15,7 @@ from actors.api.parsing.body import MAX_BODY_BYTES
 from supervisor.runtime.clock import AwakeClock
 
 PIECE_BYTES = 2**15
-# An upload may fall this far behind the slowest pace. Being ahead earns it no more time than that.
+# How far an upload may fall behind the slowest pace. Being ahead never earns more than this.
 UPLOAD_TIMEOUT_S = 20.0
 SLOWEST_BYTES_PER_S = 8 * 2**10
 # While other requests wait for memory, an upload must fill what it holds at this pace.
@@ -26,7 +26,7 @@ _BODY = "the request's body"
 
 
 class Upload:
-    """While it waits for memory it reads nothing, so TCP holds the client back."""
+    """Reads one body. While it waits for memory it reads nothing, so TCP holds the client back."""
 
     def __init__(self, request: web.Request, account: MemoryAccount, clock: AwakeClock) -> None:
         self._request = request
@@ -34,7 +34,7 @@ class Upload:
         self._clock = clock
         self._most = min(MAX_BODY_BYTES, account.budget.largest_request // (1 + DECODING_COPIES))
         self._encoding = request.headers.get(hdrs.CONTENT_ENCODING, "").strip().lower()
-        # Its whole size, if that is known. For a compressed body it is an estimate.
+        # The body's whole size, if that is known. For a compressed body it is an estimate.
         self._expected = request.content_length or 0
         self._left_s = UPLOAD_TIMEOUT_S
         # The time spent waiting for the client, and the bytes that came, since the last look.
@@ -52,15 +52,16 @@ class Upload:
         with io.BytesIO() as body:
             async with aclosing(pieces):
                 async for piece in pieces:
-                    await self._make_room(body.tell() + len(piece))
+                    await self._reserve(body.tell() + len(piece))
                     body.write(piece)
             await self._account.resize(body.tell(), _BODY)
             return body.getvalue()
 
-    async def _make_room(self, size: int) -> None:
-        """Takes the expected size at once, since uploads that each held a part would all wait.
+    async def _reserve(self, size: int) -> None:
+        """Reserves the expected size at once, since uploads that each held a part could deadlock.
 
-        That size counts only once the client has begun to send in earnest, as headers cost nothing.
+        The size is reserved only once the body is really arriving, since headers cost a client
+        nothing.
         """
         self._check_size(size)
         if size > (held := self._account.held):
@@ -84,7 +85,7 @@ class Upload:
                 yield piece
 
     async def _wait_for_piece(self) -> bytes:
-        """Returns nothing after a while, or at the body's end."""
+        """The next piece. Empty after a short wait, or at the body's end."""
         if self._left_s <= 0:
             pace = f"{SLOWEST_BYTES_PER_S // 2**10} KiB a second"
             message = f"The body stopped coming, or fell {UPLOAD_TIMEOUT_S:g} s behind {pace}"
@@ -105,7 +106,7 @@ class Upload:
         return piece
 
     async def _inflated(self, pieces: AsyncGenerator[bytes, None]) -> AsyncGenerator[bytes, None]:
-        """aiohttp could do this, but it would go on inflating a body that has been refused."""
+        """Decompresses the body. aiohttp could, but it would go on after the body is refused."""
         inflater, length = None, self._request.content_length or 0
         received = inflated = 0
         try:

@@ -28,7 +28,7 @@ DEADLINE_S = 10.0
 MAX_BYTES = 64 * 2**20
 MAX_REDIRECTS = 5
 MAX_URL_LENGTH = 16384
-# One request's slow host cannot take all the connections.
+# A limit for each request, so that one slow host cannot take all the connections.
 CONNECTIONS_PER_REQUEST = 8
 CONNECTIONS = 256
 
@@ -56,10 +56,10 @@ async def system_resolver(host: str) -> list[Address]:
 
 
 class _Refusal(Exception):
-    """Its words follow the name of the field."""
+    """A refused download. The message is written to follow the name of the field."""
 
-    def __init__(self, words: str, status: int = 400) -> None:
-        super().__init__(words)
+    def __init__(self, problem: str, status: int = 400) -> None:
+        super().__init__(problem)
         self.status = status
 
 
@@ -143,18 +143,18 @@ class MediaFetcher:
             ):
                 return await self._follow(url, allowance)
         except _Refusal as refusal:
-            status, words = refusal.status, str(refusal)
+            status, problem = refusal.status, str(refusal)
         except TimeoutError:
-            words = f"was not downloaded within the {self._deadline_s:g} s that a request has"
-            words += self._route
+            problem = f"was not downloaded within the {self._deadline_s:g} s that a request has"
+            problem += self._route
         except aiohttp.ClientSSLError as error:
-            words = f"could not be downloaded: {_cause(error)}"
+            problem = f"could not be downloaded: {_cause(error)}"
         except aiohttp.ClientConnectorError as error:
             target = "the proxy" if self._proxy else f"{error.host}:{error.port}"
-            words = f"could not be downloaded: cannot connect to {target}{self._route}"
+            problem = f"could not be downloaded: cannot connect to {target}{self._route}"
         except (aiohttp.ClientError, OSError, ValueError, zlib.error) as error:
-            words = f"could not be downloaded: {_cause(error)}"
-        raise ApiError(status, f"{param} {words}", code="invalid_image_url", param=param)
+            problem = f"could not be downloaded: {_cause(error)}"
+        raise ApiError(status, f"{param} {problem}", code="invalid_image_url", param=param)
 
     async def _follow(self, location: str, allowance: _Allowance) -> bytes:
         for hop in range(MAX_REDIRECTS + 1):
@@ -184,12 +184,12 @@ class MediaFetcher:
             if self._proxy and self._allowed.permits(host, _UNKNOWN_ADDRESS):
                 return []
             cure = "; the proxy gets such a name only if api.allowed_media_hosts names it"
-            words = f"names {host}, which does not resolve: {_cause(error)}"
-            raise _Refusal(words + (cure if self._proxy else self._route)) from None
+            problem = f"names {host}, which does not resolve: {_cause(error)}"
+            raise _Refusal(problem + (cure if self._proxy else self._route)) from None
         permitted = [address for address in found if self._allowed.permits(host, address)]
         if permitted and (not self._proxy or permitted == list(found)):
             return permitted
-        # What a name resolves to on this network is not the client's to learn.
+        # The client must not learn what a name resolves to on this network.
         raise _Refusal(
             f"points at {host}, a loopback, private or link-local host; "
             "the server fetches from one only if api.allowed_media_hosts names it"
@@ -197,7 +197,7 @@ class MediaFetcher:
 
 
 def _parse(text: str) -> URL:
-    """An address in the result is in its usual spelling, so that aiohttp reads it as we do."""
+    """Parses a URL, and normalizes an address in it so that aiohttp reads it as we do."""
     if len(text) > MAX_URL_LENGTH:
         raise _Refusal(f"is longer than {MAX_URL_LENGTH} characters")
     text = text.strip()
@@ -258,7 +258,7 @@ def _session(resolver: AbstractResolver | None) -> aiohttp.ClientSession:
 
 
 async def _read(response: aiohttp.ClientResponse, allowance: _Allowance) -> bytes:
-    """A compressed body counts as the larger of what was sent and what it unpacks to."""
+    """Reads the body. A compressed one counts as the larger of its two sizes."""
     allowance.check(response.content_length or 0)
     encoding = response.headers.get("Content-Encoding", "").lower()
     if encoding in ("br", "zstd", "compress"):
@@ -266,7 +266,7 @@ async def _read(response: aiohttp.ClientResponse, allowance: _Allowance) -> byte
     # Object stores send what was uploaded, whatever is asked for.
     packed = encoding in ("gzip", "x-gzip", "deflate")
     unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32) if packed else None
-    # All of a known length at once, since downloads that each held a part would all wait.
+    # Reserve a known length at once, since downloads that each held a part could deadlock.
     await allowance.take(taken := response.content_length or 0)
     data = io.BytesIO()
 
@@ -295,7 +295,7 @@ async def _read(response: aiohttp.ClientResponse, allowance: _Allowance) -> byte
 
 
 def _cause(error: Exception) -> str:
-    """Leaves out the addresses, and the bytes of an answer that was not HTTP."""
+    """Describes an error, without addresses or the bytes of an answer that was not HTTP."""
     match error:
         case aiohttp.ClientSSLError():
             return f"TLS failed: {error.os_error}"

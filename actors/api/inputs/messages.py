@@ -17,7 +17,7 @@ from actors.api.parsing.data_url import decode_base64, decode_data_url
 MAX_MESSAGES = 16_384
 MAX_PARTS_PER_MESSAGE = 16_384
 MAX_IMAGES = 256  # unless api.max_images is set
-# Of all tool calls in the history. Each is JSON in a string, which the body's limits do not see.
+# The limit for all tool calls in the history. Each is JSON in a string, which body limits miss.
 MAX_ARGUMENT_BYTES = 8 * 2**20
 
 _DETAILS = ("auto", "low", "high", "original")

@@ -36,7 +36,7 @@ class Defaults(msgspec.Struct, frozen=True):
 class ModelRules:
     # The width of the logits, which a tokenizer's size need not match.
     vocab: int
-    # None if it takes no images.
+    # None if the model takes no images.
     resolution: Resolution | None = None
     defaults: Defaults = field(default_factory=Defaults)
     # api.max_images

@@ -20,7 +20,7 @@ _SEED_STRIDE = 0x9E3779B97F4A7C15
 
 @dataclass(eq=False)
 class Prompt:
-    """Its choices share it, and with it what the stages have found out."""
+    """A prompt, and what the stages have found out about it. Its choices share it."""
 
     # The tokens before, between and after the images.
     runs: list[list[int]]
@@ -50,7 +50,7 @@ class Prompt:
 
     @property
     def tokens(self) -> list[int]:
-        """With its images in their places, once they are measured."""
+        """The tokens with the images in their places, once those are measured."""
         tokens = list(self.runs[0])
         for (_, layout), run in zip(self.layouts, self.runs[1:], strict=True):
             tokens += [*layout.tokens, *run]
@@ -74,11 +74,11 @@ class Prompt:
 @dataclass(frozen=True, slots=True)
 class Query:
     prompt: Prompt
-    # With a seed of its own, it draws the same tokens wherever it goes on.
+    # It has its own seed, so a resumed request samples the same tokens on any replica.
     sampling: Sampling
     length: Length
     stop_tokens: tuple[int, ...]
-    # Of all that an actor is shown. A client's retry has the same one.
+    # A hash of all that an actor sees of the request. A client's retry has the same hash.
     content_hash: bytes
     priority: int = 0  # a lower number is served earlier, as in vLLM
 
@@ -86,11 +86,11 @@ class Query:
 def plan_queries(
     prompts: list[Prompt], options: Options, eos_tokens: tuple[int, ...], spare_seed: int
 ) -> list[Query]:
-    """`n` for each prompt in turn. Slow on large images.
+    """Makes `n` queries for each prompt, in order. Slow on large images.
 
-    A choice's seed follows from the request's and from its place among the `n`, so a prompt gets
-    the same answers in a batch as alone, and its first choice is the answer of `n = 1`.
-    Without a seed of its own, the request draws from `spare_seed`, and no two choices alike.
+    A choice's seed follows from the request's seed and from its place among the `n`. So a prompt
+    gets the same answers in a batch as alone, and its first choice is the answer of `n = 1`. A
+    request with no seed uses `spare_seed`, and every choice gets a different seed.
     """
     stop_tokens = (*options.stop_tokens, *(() if options.ignore_eos else eos_tokens))
     common = _hash((options.sampling, options.seed, options.length.min_tokens, options.stop_tokens))

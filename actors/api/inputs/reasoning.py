@@ -32,7 +32,7 @@ class ThinkBlock:
     closing_tokens: tuple[int, ...]
     # The prompt ends inside the block, so the output has only the closing tag.
     opened: bool = False
-    # The prompt leaves room for reasoning, so a grammar has to allow it.
+    # The prompt allows reasoning, so a grammar has to allow it too.
     expected: bool = True
     budget: int | None = None
 

@@ -18,7 +18,7 @@ class Length:
     min_tokens: int = 0
     # What the client asked for, which has to fit in the context.
     max_tokens: int | None = None
-    # Otherwise it gets this many, or as many as fit.
+    # Without `max_tokens`, the answer gets this many tokens, or as many as fit.
     default_tokens: int | None = None
     param: str = "max_tokens"
 
@@ -27,7 +27,7 @@ class Length:
 class Truncation:
     """Cuts a prompt that is too long, at its start unless `keeps_start`."""
 
-    # None keeps as many as leave room for the answer.
+    # None keeps as many tokens as fit beside the answer.
     tokens: int | None
     keeps_start: bool = False
 
@@ -54,8 +54,8 @@ class Options:
     continuous_usage: bool
     priority: int = 0  # a lower number is served earlier, as in vLLM
     cache_salt: str | None = None
-    # How many rivals to list for each token of the answer, and of the prompt. The engine lists
-    # `sampling.top_logprobs` for both, which is the larger.
+    # How many alternatives to list for each token of the answer, and of the prompt. The engine
+    # lists `sampling.top_logprobs` for both, which is the larger.
     top_logprobs: int = 0
     prompt_logprobs: int | None = None
     return_token_ids: bool = False

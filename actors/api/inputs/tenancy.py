@@ -48,7 +48,7 @@ def tenant_of_key(key: str) -> str:
 
 
 def cache_scope(tenant: str, cache_salt: str | None) -> str:
-    """It is empty for a request that has neither a key nor a salt."""
+    """The scope's name, which is empty for a request that has neither a key nor a salt."""
     return _digest("scope", tenant, cache_salt or "") if tenant or cache_salt else ""
 
 

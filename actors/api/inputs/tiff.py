@@ -28,7 +28,7 @@ _TABLE_BYTES = {519: 64, 520: 272, 521: 272}
 # Tags that point at metadata elsewhere in the file: sub-images, EXIF, GPS and interoperability.
 _METADATA_TAGS = (330, 34665, 34853, 40965)
 
-# A sound file comes nowhere near these. They bound the work that a damaged one can cause.
+# A valid file stays far below these limits. They bound the work that a damaged file can cause.
 _MAX_ITEMS = 2**19  # tags, strips and tiles together
 _MAX_SHARED_BYTES = 16 * 2**20  # pages may share a colour profile, and each gets a copy
 

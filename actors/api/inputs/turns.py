@@ -88,7 +88,7 @@ def _message(turn: _Turn) -> Message:
 
 
 def content_of(parts: list[Part]) -> str | list[TextPart | ImagePart]:
-    """Agents send the same text as a string in one turn and as a block in the next."""
+    """Normalizes content: agents send a text as a string in one turn and a block in the next."""
     content: list[TextPart | ImagePart] = []
     for is_text, run in groupby(parts, lambda part: isinstance(part, str)):
         if is_text:

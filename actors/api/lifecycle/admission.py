@@ -1,4 +1,4 @@
-"""Which requests are let in, and when their time is up."""
+"""Decides which requests are admitted, and enforces their deadlines."""
 
 import asyncio
 import itertools
@@ -14,7 +14,7 @@ from supervisor.runtime.clock import AwakeClock
 
 # Arrival numbers name requests at every actor, so no two incarnations of the API may share one.
 _ARRIVALS_PER_INCARNATION = 1 << 40
-_LAST_WORDS_S = 2.0
+_SHUTDOWN_FLUSH_S = 2.0
 
 
 class Admission:
@@ -38,10 +38,10 @@ class Admission:
 
     @contextmanager
     def admit(self, name: str, tenant: str = "") -> Iterator[RequestState]:
-        """Raises ApiError if there is no place for it."""
+        """Admits a request for the block. Raises ApiError if the queue is full."""
         if not self._accepting:
             raise ApiError(503, "The server is shutting down", code="shutting_down")
-        self._check_room(tenant, 1)
+        self._check_capacity(tenant, 1)
         state = self._add(name, tenant, self._clock.now())
         try:
             yield state
@@ -55,13 +55,13 @@ class Admission:
 
     @contextmanager
     def uploading(self, state: RequestState) -> Iterator[None]:
-        """A request holds no place in the queue while its body comes, and then needs one again."""
+        """Takes a request out of the queue during its upload. It needs a place again afterwards."""
         self._queue.remove(state)
         state.uploading = True
         self.uploads += 1
         try:
             yield
-            self._check_room(state.tenant, 1, own=state)
+            self._check_capacity(state.tenant, 1, own=state)
         finally:
             self.uploads -= 1
             state.uploading = False
@@ -74,7 +74,7 @@ class Admission:
         Raises ApiError if there is no place for them all.
         """
         if count > 1:
-            self._check_room(first.tenant, count, own=first)
+            self._check_capacity(first.tenant, count, own=first)
         for _ in range(count - 1):
             sibling = self._add(first.name, first.tenant, first.arrived_at)
             sibling.timeline = Timeline(first.timeline.arrived_at)
@@ -104,13 +104,14 @@ class Admission:
         """Ends every request with `message`, and waits a little for it to reach the clients."""
         self._accepting, self._why_shut = False, message
         self.enforce_deadlines()
-        await self._empties_within(_LAST_WORDS_S)
+        await self._empties_within(_SHUTDOWN_FLUSH_S)
 
-    def _check_room(self, tenant: str, count: int, own: RequestState | None = None) -> None:
-        """An empty queue takes any request, or one that is larger than it could never run.
+    def _check_capacity(self, tenant: str, count: int, own: RequestState | None = None) -> None:
+        """Raises ApiError unless the queue can take `count` more choices.
 
-        Nobody can shut others out: the choices of one request take up half of the places at most,
-        and a full queue still takes an API key that has less than an equal share of them.
+        An empty queue takes any request, or a request larger than the queue could never run. No
+        client can shut others out: one request's choices take at most half of the places, and a
+        full queue still takes an API key that has less than an equal share.
         """
         places = self._conf.max_queue
         if len(self.requests) - (own is not None) + count <= places:

@@ -96,7 +96,7 @@ def recorded(timeline: Timeline) -> Iterator[None]:
 
 @asynccontextmanager
 async def new_attempt(request: RequestState) -> AsyncIterator["Attempt"]:
-    """The block that `Attempt.fail` interrupts. However it ends, the attempt's work is aborted."""
+    """Runs a block that `Attempt.fail` can interrupt. On any exit, its work is aborted."""
     attempt = request.attempt = Attempt(request)
     try:
         async with asyncio.timeout(None) as attempt.scope:
@@ -137,13 +137,13 @@ class Attempt:
         """Raises `error` out of the attempt's block, wherever it waits. The first error wins."""
         if self.error is not None:
             return
-        # The death of a replica that had none of the work yet has cost the request nothing.
+        # If the claimed replica died before it got any work, the request has lost nothing.
         lost_nothing = self._claimed is not None and self._claimed.link.closed
         self.error = Rerouted() if lost_nothing and isinstance(error, Fault) else error
         self.scope.reschedule(0)
 
     def claim(self, replica: Replica) -> None:
-        """Counts as the replica's load while the route to it is prepared, until `give`."""
+        """Counts this attempt in the replica's load while the route is prepared, until `give`."""
         self._claimed, replica.attempts[self.id] = replica, self
 
     def unclaim(self) -> None:
@@ -155,7 +155,7 @@ class Attempt:
         self.request.wait_for(what, replica.role, replica.who)
 
     async def give(self, replica: Replica, work: Message, waiting_for: str) -> None:
-        """From now until the work ends, the replica's death fails this attempt."""
+        """Sends work. Until the work ends, the replica's death fails this attempt."""
         self.wait_on(replica, waiting_for)
         self.holds[replica] += 1
         if replica is self._claimed:
@@ -179,7 +179,7 @@ class Attempt:
             self.release(replica)
 
     async def next(self) -> Reply | Token:
-        """If no reply comes, a monitor or an audit ends this wait through `fail`."""
+        """The next reply. If none comes, a monitor or an audit ends this wait through `fail`."""
         while not self._inbox:
             self._mail.clear()
             await self._mail.wait()
@@ -201,7 +201,8 @@ class Attempt:
         if isinstance(message, Failed) and not message.actor:
             message = msgspec.structs.replace(message, actor=replica.who.name)
         if isinstance(message, Failed) and replica.role == "transfer":
-            # The transfer actor keeps the lease until now, so its report of the cause is first.
+            # The transfer actor keeps the lease until now, so that its report of the cause comes
+            # first.
             self.release(replica)
         elif message.finish if isinstance(message, Token) else isinstance(message, _FINAL_REPLIES):
             self.holds[replica] -= 1

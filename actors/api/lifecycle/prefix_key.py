@@ -8,15 +8,15 @@ from typing import Self
 
 from actors.messages import Image
 
-# Prompts share a template, so a shorter match than this says nothing about their own content.
+# Prompts share a template, so a match shorter than this share says nothing about their content.
 _TELLING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
 class PrefixKey:
-    """What a piece of work leaves in a cache, as a mark for each prefix of it.
+    """What a piece of work leaves in a cache, as a hash for each of its prefixes.
 
-    The marks only steer, so a collision costs a miss and never a wrong answer.
+    The hashes only guide routing, so a collision costs a miss and never a wrong answer.
     """
 
     marks: Sequence[int] = ()
@@ -46,7 +46,7 @@ class PrefixKey:
 
 @dataclass
 class History:
-    """What one replica was given. It is the API's guess at that replica's cache."""
+    """The prefixes that one replica was given: the API's guess at that replica's cache."""
 
     most_marks: int = 4096
     turn: int = -1

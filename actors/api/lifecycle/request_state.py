@@ -36,7 +36,7 @@ class RequestState:
         self.isolation: Isolation | None = None
         # The tokens of its output that have come from engines.
         self.generated = 0
-        # The part of its age that was no wait in the queue, such as a model's work on it.
+        # The part of its age that was not spent in the queue, such as a model's work on it.
         self.served_s = 0.0
         self.cached_tokens = 0
         # Whether an attempt was cut short after work on the request had begun.

@@ -1,4 +1,4 @@
-"""Where the time of one choice went, as told by the actors' words about it. Pure."""
+"""Tracks where the time of one choice went, from the actors' messages about it. Pure."""
 
 from dataclasses import dataclass
 from typing import Literal, NamedTuple, get_args
@@ -49,7 +49,7 @@ class AttemptRecord:
 
 
 class Timeline:
-    """It is in one phase at a time, so the phases add up to its age, over all of its attempts."""
+    """A choice is in one phase at a time, so its phases add up to its age over all attempts."""
 
     __slots__ = (
         "_since",
@@ -69,7 +69,7 @@ class Timeline:
         self.spent_s = dict.fromkeys(PHASES, 0.0)
         self.first_token_at: float | None = None
         self.last_token_at: float | None = None
-        # Those that have worked on it, in order.
+        # The actors that have worked on the choice, in order.
         self.actors: list[str] = []
         self._worker_by_phase: dict[Phase, str] = {}
         self.attempts: list[AttemptRecord] = []
@@ -94,7 +94,10 @@ class Timeline:
         self._since = now
 
     def heard(self, actor: str, role: str, reply: About, now: float, *, working: bool) -> None:
-        """`working` is whether any model is still at work on it, after these words."""
+        """Records a reply.
+
+        `working` is whether any model is still at work on the choice after it.
+        """
         if isinstance(reply, Reserved):  # decode's first token may come before its Started
             self._worker_by_phase["decode"] = actor
         match reply:
@@ -112,7 +115,7 @@ class Timeline:
                 self.enter("queue", now)
 
     def token(self, now: float) -> float | None:
-        """The seconds since the token before it, if there was one."""
+        """Records a token, and returns the seconds since the previous one, if there was one."""
         last, self.last_token_at = self.last_token_at, now
         if self.phase != "decode":
             self.enter("decode", now)

@@ -6,12 +6,12 @@ import gc
 
 _M_MMAP_THRESHOLD = -3
 _OWN_MAPPING_FROM_BYTES = 2**17
-# By then the request's handler has returned.
+# A failed request's handler has returned within this time.
 _UNWIND_S = 0.005
 
 
 def map_large_blocks_separately() -> None:
-    """By default glibc raises this threshold to 32 MB, and keeps freed bodies in its heaps."""
+    """Fixes glibc's mmap threshold, which would rise to 32 MB and keep freed bodies in heaps."""
     ctypes.CDLL(None).mallopt(_M_MMAP_THRESHOLD, _OWN_MAPPING_FROM_BYTES)
 
 

@@ -1,7 +1,7 @@
 """Shares api.max_memory_mb among the requests. Each takes its bytes before it allocates them.
 
-Each kind of use may fill the budget only up to its own ceiling. So large requests leave room for
-small ones, and what waits in the queue leaves room to decode the next body.
+Each kind of use may fill the budget only up to its own ceiling. So large requests leave memory for
+small ones, and queued requests leave memory to decode the next body.
 """
 
 import asyncio
@@ -17,13 +17,13 @@ MB = 2**20
 # How long a request waits for memory, in all, before it gets 429.
 WAIT_S = 2.0
 SMALL_BYTES = MB
-# An API key that found no room has a claim to its share for this long, which outlasts its retries.
+# An API key that found no memory keeps a claim to its share for this long, to cover its retries.
 CLAIM_S = 30.0
 
 # The ceilings, as parts of the budget.
 _LARGE, _LARGE_DECODING, _SMALL, _SMALL_DECODING = 3 / 4, 7 / 8, 15 / 16, 1.0
 _ANSWERS = 7 / 8
-# For an API key that has more than its share, while another needs room.
+# The ceiling for an API key that has more than its share, while another key needs memory.
 _OVER_SHARE = 1 / 2
 # Answers may always hold this part, so that no flood of other requests ends them.
 _ANSWERS_OWN = 1 / 16
@@ -35,7 +35,7 @@ _BYTES_PER_WAITER = 4 * MB
 class _Waiter:
     account: "MemoryAccount"
     size: int
-    # It fits once the budget's use has fallen to this.
+    # The request fits once the budget's use has fallen to this.
     most_used: int
     granted: asyncio.Future[None]
 
@@ -49,10 +49,10 @@ class MemoryBudget:
         self._unsent = 0
         # The easiest to satisfy is last.
         self._waiters: list[_Waiter] = []
-        # By API key: the bytes that it holds, and when it last found no room.
+        # By API key: the bytes that it holds, and when it last found no memory.
         self._held = Counter[str]()
         self._short_at: dict[str, float] = {}
-        # Those that were refused at once, and are about to return their bytes.
+        # The accounts that were refused at once, and are about to return their bytes.
         self._yielding: set[MemoryAccount] = set()
 
     @property
@@ -77,7 +77,7 @@ class MemoryBudget:
         return f"api.max_memory_mb is {self.limit / MB:g}"
 
     def _is_over_share(self, account: "MemoryAccount") -> bool:
-        """Whether its key's other requests hold an equal share, and a key with less needs room."""
+        """Whether the key already holds an equal share, and a key with less needs memory."""
         since = self._clock.now() - CLAIM_S
         keys = {key for key, at in self._short_at.items() if at > since} | {account.tenant}
         share = self.limit * _LARGE / len(keys)
@@ -85,7 +85,7 @@ class MemoryBudget:
         return has_share and any(self._held[key] < share for key in keys)
 
     def _must_yield(self, account: "MemoryAccount", most_used: int) -> bool:
-        """Whether it and a waiter each hold memory that the other needs.
+        """Whether `account` and a waiter each hold memory that the other needs.
 
         Bodies of unknown length grow a part at a time. If they all waited, they would all fail.
         """
@@ -134,7 +134,7 @@ class MemoryAccount:
         self.budget = budget
         self.tenant = tenant
         self.held = 0
-        # The part of `held` that is answer.
+        # The part of `held` that is unsent answer.
         self._unsent = 0
         self._wait_left_s = WAIT_S
         budget._accounts += 1

@@ -20,15 +20,15 @@ class DecodingPool:
     def __init__(self) -> None:
         self.threads = ThreadPoolExecutor(_THREADS, thread_name_prefix="preprocess")
         # A body that waits for a thread holds no working memory yet.
-        self._turns = FairSemaphore(_THREADS)
+        self._slots = FairSemaphore(_THREADS)
 
     async def decode(
         self, account: MemoryAccount, work: Callable[[bytes], T], body: bytes, max_tokens: int
     ) -> T:
         """Returns `work(body)`, which `account` then pays for. Raises ApiError."""
         with ExitStack() as held:
-            await self._turns.acquire(account.tenant)
-            held.callback(self._turns.release, account.tenant)
+            await self._slots.acquire(account.tenant)
+            held.callback(self._slots.release, account.tenant)
             footprint = await measure_body(body, max_tokens)
             working = held.enter_context(closing(MemoryAccount(account.budget, account.tenant)))
             await working.take_for_decoding(footprint.copies, footprint.working, account)

@@ -1,4 +1,4 @@
-"""Finds the parts of a finished answer that its grammar alone does not vouch for."""
+"""Finds the parts of a finished answer that its grammar could not fully enforce."""
 
 import asyncio
 from collections.abc import Awaitable, Callable

@@ -22,7 +22,7 @@ class Block:
     kind: BlockKind
     call_id: str = ""
     name: str = ""
-    # False while it is open, and for good if a limit or a stop string has cut it short.
+    # False while the block is open, and for good if a limit or a stop string has cut it short.
     complete: bool = False
     data: bytearray = field(default_factory=bytearray)
 

@@ -27,7 +27,7 @@ class MessageDelta:
 
 
 class MessageStream:
-    """Only the answer is searched for calls, so nothing in a think block is ever one."""
+    """Splits one choice's output. A call inside a think block does not count as a call."""
 
     def __init__(self, calls: ToolCallStream | None, *, include_reasoning: bool) -> None:
         self._calls = calls

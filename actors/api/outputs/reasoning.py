@@ -55,7 +55,8 @@ class ReasoningStream:
             text = self._start(text, may_open=tags is None or token == tags[0])
         if self._phase is _Phase.REASONING:
             text = self._reason(text, may_close=tags is None or token == tags[1])
-        if was_inside and self._inside and not self.over_budget:  # past it, the tag is forced
+        # past the budget, the closing tag is forced
+        if was_inside and self._inside and not self.over_budget:
             self.tokens += 1
         return self._skip_gap(text) if self._phase is _Phase.GAP else text
 

@@ -10,7 +10,7 @@ from actors.api.outputs.reasoning import ReasoningStream
 
 
 class TextStream:
-    """The pieces, joined, are the decoded tokens up to the first stop string.
+    """Turns tokens into text. The pieces, joined, are the text up to the first stop string.
 
     Bytes that are not UTF-8 become U+FFFD. A think block goes to `reasoning` instead, and the only
     stop string that applies to it is its closing tag.

@@ -31,7 +31,7 @@ from actors.api.outputs.parameter_types import ParameterTypes, as_json
 _OPEN, _CLOSE = HERMES_TAGS
 _VALUE_END = "</parameter>"
 _BLANKS = frozenset(" \t\r\n")
-_SEPARATORS = _BLANKS | {";", ",", "}"}  # the brace is one too many, a common slip
+_SEPARATORS = _BLANKS | {";", ",", "}"}  # models often write one closing brace too many
 _END = ""  # sent in place of a character, once there are no more
 _LONGEST_STRING = 12 * MAX_NAME_LENGTH  # a name, with every character escaped
 
@@ -123,7 +123,7 @@ class ToolCallStream:
                 yield from self._take_all(_BLANKS)
             found = yield from self._call(bare=found)
         leftover = "".join(self._held).lstrip("".join(_SEPARATORS))
-        # What a limit has cut off a call is no answer in words.
+        # The rest of a call that a limit cut off is not released as content.
         if not (self._tools.forced or (self._after_call and _CLOSE.startswith(leftover))):
             self._release()
 

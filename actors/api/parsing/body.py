@@ -38,7 +38,7 @@ def clean_body(body: bytes) -> bytes:
 
 
 def json_excess(text: bytes) -> str | None:
-    """Words for the limit that it breaks, found without building a value.
+    """Describes the limit that `text` breaks, if any, without building a value.
 
     Decoding ten million values would take gigabytes, and hold the GIL for seconds.
     """
@@ -100,7 +100,7 @@ def misfit(error: msgspec.ValidationError, within: str = "") -> ApiError:
 
 
 def _without_lone_surrogates(body: bytes) -> bytes:
-    """JavaScript, Java and C# cut text between the halves of an emoji. Each half becomes U+FFFD."""
+    """Replaces half an emoji with U+FFFD. JavaScript, Java and C# cut text between the halves."""
     if rb"\ud" not in body and rb"\uD" not in body:
         return body
     escapes = body.replace(b"\\\\", b"__")  # an escaped backslash begins no escape
@@ -115,7 +115,7 @@ def _without_lone_surrogates(body: bytes) -> bytes:
 
 
 def _as_utf8(body: bytes, encoding: str) -> bytes:
-    """Takes a BOM, and the UTF-16 of a file saved on Windows."""
+    """Converts to UTF-8. It accepts a BOM, and the UTF-16 of a file saved on Windows."""
     decoder = codecs.getincrementaldecoder(encoding)()
     pieces = []
     for start in range(0, len(body), _SLICE_BYTES):

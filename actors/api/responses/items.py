@@ -105,8 +105,8 @@ class ItemConversation(Turns):
 
     def _message(self, item: _Item, param: str) -> None:
         if item.role is None or item.role not in _ROLES:
-            words = f"must be one of {', '.join(_ROLES)}, not {reprlib.repr(item.role)}"
-            raise invalid(f"{param}.role", words)
+            problem = f"must be one of {', '.join(_ROLES)}, not {reprlib.repr(item.role)}"
+            raise invalid(f"{param}.role", problem)
         if item.content is None and item.role != "assistant":
             raise invalid(f"{param}.content", "is required")
         self.say(_ROLES[item.role], self._parts(item.content, f"{param}.content"))
@@ -120,7 +120,7 @@ class ItemConversation(Turns):
         self.call(self.tool_call(item.call_id, name, arguments, f"{param}.arguments"))
 
     def _load_tools(self, item: _Item, param: str) -> list[object]:
-        """Returns their names."""
+        """Loads the item's tools, and returns their names."""
         sent = read_field(item.tools, SentTools, f"{param}.tools", MAX_TOOLS_BYTES) or []
         self._tools.load(sent, f"{param}.tools")
         return [tool.get("name") for tool in sent]
@@ -152,5 +152,5 @@ class ItemConversation(Turns):
                 raise invalid(f"{param}.text", "is required")
             case _Part(type="input_image"):
                 raise invalid(f"{param}.image_url", "is required")
-        words = f"must be input_text, input_image or input_file, not {reprlib.repr(sent.type)}"
-        raise invalid(f"{param}.type", words)
+        problem = f"must be input_text, input_image or input_file, not {reprlib.repr(sent.type)}"
+        raise invalid(f"{param}.type", problem)

@@ -179,7 +179,7 @@ def _part(block: Block) -> Json:
 
 
 def _custom_input(block: Block) -> str:
-    """If the model wrote anything but the one string, the tool gets all that it wrote."""
+    """The custom tool's input. If the model wrote more than one string, the tool gets it all."""
     text = parse_arguments(block.text).get(CUSTOM_INPUT)
     return text if isinstance(text, str) else block.text
 

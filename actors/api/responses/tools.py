@@ -59,7 +59,7 @@ class ResponseTools:
         self._offer = ToolOffer()
 
     def offer(self, sent: SentTools) -> None:
-        """Coding agents add a web search to their own tools unasked, and work well without it."""
+        """Offers the request's tools, without the web search that coding agents add unasked."""
         for index, each in enumerate(sent):
             tool = convert(each, _Tool, param := f"tools[{index}]")
             if not (tool.type.startswith("web_search") and len(sent) > 1):
@@ -69,7 +69,7 @@ class ResponseTools:
             raise _hosted("tools[0].type", sent[0]["type"])
 
     def load(self, sent: SentTools, param: str) -> None:
-        """Adds tools that an item of the history brings. One may have been brought before."""
+        """Adds tools that an item of the history brings. A tool may be loaded more than once."""
         for index, each in enumerate(sent):
             place = f"{param}[{index}]"
             self._add(convert(each, _Tool, place), place, None, again=True)

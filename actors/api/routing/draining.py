@@ -26,7 +26,7 @@ class Draining:
         self._handing_over = False
 
     def watch(self, runner: web.AppRunner) -> None:
-        """Before it listens."""
+        """Call this before `runner` listens."""
         self._runner = runner
         runner.app.on_response_prepare.append(self._end_keep_alive)
 
@@ -35,18 +35,21 @@ class Draining:
         task.add_done_callback(self._connecting.discard)
 
     async def release(self, who: Identity) -> None:
-        """The supervisor bounds the wait, where the requests can be moved."""
+        """Answers Released once `who` is idle.
+
+        The supervisor bounds the wait if requests can move.
+        """
         if who == self._context.who:
             await self._hand_over()
         else:
-            # News that came first takes effect first: its successor's Up, or even its own.
+            # Let earlier notices take effect first: the Up of its successor, or even its own Up.
             await asyncio.gather(*self._connecting)
             if (replica := self._router.retire(who)) is not None:
                 await _until(lambda: not replica.attempts)
         self._context.tell_supervisor(Released(who))
 
     async def _hand_over(self) -> None:
-        """The successor accepts on the same socket, so no connection is refused."""
+        """Hands over to the successor API, which accepts on the same socket, so none is refused."""
         self._handing_over, server = True, self._runner.server
         assert server is not None
         for site in self._runner.sites:
@@ -58,7 +61,7 @@ class Draining:
             await asyncio.sleep(_QUIET_S)
         for connection in server.connections:
             connection.force_close()  # which first sends what is buffered
-        with suppress(TimeoutError):  # a client that reads nothing is disconnected, as ever
+        with suppress(TimeoutError):  # a client that reads nothing is disconnected anyway
             async with self._context.clock.timeout(_FLUSH_S):
                 await _until(lambda: not server.connections)
 
@@ -69,6 +72,6 @@ class Draining:
 
 
 async def _until(condition: Callable[[], bool]) -> None:
-    """Polled, so that the way of every request need not pay for so rare an event."""
+    """Polls `condition`, so that the request path pays nothing for so rare an event."""
     while not condition():  # noqa: ASYNC110
         await asyncio.sleep(_POLL_S)

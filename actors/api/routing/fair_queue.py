@@ -23,7 +23,7 @@ class FairQueue:
 
     @contextmanager
     def place(self, state: RequestState, image_tokens: int) -> Iterator[int]:
-        """Gives its number in the order. Its images count against its key until the block ends.
+        """Yields the request's place. Its images count against its API key until the block ends.
 
         Later attempts and the other choices of the request keep the same place.
         """

@@ -23,9 +23,9 @@ C = TypeVar("C", bound=Candidate)
 
 
 class RoutingPolicy:
-    def __init__(self, name: str, dice: random.Random | None = None) -> None:
+    def __init__(self, name: str, rng: random.Random | None = None) -> None:
         self._name = name
-        self._dice = dice or random.Random()
+        self._rng = rng or random.Random()
         self._turns = itertools.count()
 
     @property
@@ -35,7 +35,7 @@ class RoutingPolicy:
     def choose(self, candidates: Sequence[C], prefix_key: PrefixKey) -> C:
         match self._name:
             case "random":
-                return self._dice.choice(candidates)
+                return self._rng.choice(candidates)
             case "round_robin":
                 return min(candidates, key=lambda each: each.history.turn)
             case "cache_aware":
@@ -49,7 +49,7 @@ class RoutingPolicy:
 
 
 def _warmest(candidates: Sequence[C], prefix_key: PrefixKey) -> C:
-    """New content goes to the least loaded, in turn, so that all the caches are used."""
+    """The best cache match. New content rotates over the least loaded, to use every cache."""
     most = min(each.load for each in candidates) * _OVERLOAD_FACTOR + _OVERLOAD_SLACK
 
     def rank(candidate: C) -> tuple[int, int, int]:

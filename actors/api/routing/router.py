@@ -51,7 +51,7 @@ class Router:
         self._changed.set()
 
     def retire(self, who: Identity) -> Replica | None:
-        """It gets no new work. What it has is still audited, and fails with its Down."""
+        """Gives `who` no new work. Its current work is still audited, and fails with its Down."""
         if (replica := self._take(who)) is not None:
             self._leaving.append(replica)
         return replica
@@ -64,7 +64,7 @@ class Router:
         return replica
 
     def expect(self, census: Census) -> None:
-        """Readiness waits for no stage that scaling has added or removed, even in a later API."""
+        """Makes readiness ignore the stages that scaling added or removed, even in a later API."""
         self._expected, self.why_down = census.replicas, census.why_down
         self._yet_to_start.intersection_update(census.starting)
         self._census, self._census_at = census, self._clock.now()
@@ -86,13 +86,13 @@ class Router:
         return [role for role, count in self._expected.items() if len(self._ready[role]) < count]
 
     def candidates(self, role: str, host: str | None = None) -> list[Replica]:
-        """Those with a transfer actor beside them, if there are any: the others cannot use it."""
+        """The role's replicas that have a transfer actor on their host, or all if none has."""
         stage = [each for each in self._ready[role] if host in (None, each.host)]
         served = {each.host for each in self._ready["transfer"]}
         return [each for each in stage if each.host in served] or stage
 
     def choose(self, candidates: list[Replica], prefix_key: PrefixKey) -> Replica:
-        """The caller gives it the work, or claims it, before it next waits."""
+        """Picks a replica. The caller must give it the work, or claim it, before its next await."""
         chosen = self.policy.choose(candidates, prefix_key)
         self.policy.record(chosen, prefix_key)
         return chosen
@@ -100,7 +100,7 @@ class Router:
     async def least_loaded(
         self, role: str, state: RequestState, host: str | None = None
     ) -> Replica:
-        """For work that is too light to count as a replica's turn."""
+        """Picks a replica for work that is too light to count in the routing policy."""
         return min(await self.ready(role, state, host), key=lambda each: each.load)
 
     async def ready(self, role: str, state: RequestState, host: str | None = None) -> list[Replica]:
@@ -124,7 +124,8 @@ class Router:
                 if candidates := self.candidates(role, host):
                     return candidates
                 if excused:
-                    state.served_s += self._clock.now() - since  # nor against the queue's deadline
+                    # that time does not count against the queue's deadline either
+                    state.served_s += self._clock.now() - since
                 else:
                     left_s -= self._clock.now() - since
         waited_s = round(self._clock.now() - began_at) if resumed else self._stage_wait_s

@@ -48,7 +48,7 @@ class _Part(Collector):
 
 class Metrics:
     def __init__(self, args: ApiArgs, admission: Admission, request_stats: RequestStats) -> None:
-        # The supervisor's latest, which it sends unasked.
+        # The supervisor's latest census, which it sends unasked.
         self.census = Census()
         self._args = args
         self._admission = admission
@@ -59,7 +59,7 @@ class Metrics:
         self._tree = _Part(self._tree_series, lambda: self.census)
 
     def page(self) -> bytes:
-        """What a gateway routes by is always new. The rest may lag while there are requests."""
+        """The page. The series that gateways route by are always fresh, and others may lag."""
         may_lag_s = _BUSY_REFRESH_S if self._admission.requests else 0.0
         return self._load.read(0.0) + self._totals.read(may_lag_s) + self._tree.read(may_lag_s)
 

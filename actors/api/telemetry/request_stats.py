@@ -19,7 +19,7 @@ from supervisor.telemetry.logs import about
 
 log = logging.getLogger(__name__)
 
-# These are there from the start, since a rate over a series misses the step that creates it.
+# These series exist from the start, since a rate misses the increase that creates a series.
 _SERVER_CODES = (
     *get_args(FaultCode),
     "overloaded",
@@ -79,7 +79,7 @@ class RequestStats:
         self.prompt_tokens = self.cached_tokens = self.generated_tokens = 0
         self.first_token_s = Histogram(_FIRST_TOKEN_S)
         self.token_gap_s = Histogram(_TOKEN_S)
-        # The rest are of choices that were completed.
+        # The remaining histograms cover only the choices that were completed.
         self.mean_token_gap_s = Histogram(_TOKEN_S)
         self.total_s, self.queue_s = Histogram(_REQUEST_S), Histogram(_REQUEST_S)
         self.prefill_s, self.decode_s = Histogram(_REQUEST_S), Histogram(_REQUEST_S)
@@ -101,7 +101,7 @@ class RequestStats:
         }
 
     def token(self, state: RequestState, answer: ChoiceOutput) -> None:
-        """Counts as `usage` does, so that the totals are the sums of what clients were told."""
+        """Counts a token as `usage` does, so the totals match what clients were told."""
         now = time.monotonic()
         if answer.tokens:  # none is kept where only the prompt was wanted
             self.generated_tokens += 1
@@ -115,7 +115,7 @@ class RequestStats:
             self.cached_tokens += min(state.cached_tokens, length)
 
     def close(self, entry: Entry, error: ApiError | None) -> None:
-        """With no error and no complete answers, its client has left."""
+        """Records a request's end. No error and no complete answer means that its client left."""
         now, answers = time.monotonic(), entry.choices.answers if entry.choices else []
         complete = error is None and bool(answers) and all(each.finish_reason for each in answers)
         for state in entry.requests:
@@ -188,7 +188,7 @@ def _sizes(choices: Choices | None) -> dict[str, object]:
 
 
 def _timings(entry: Entry, now: float) -> dict[str, object]:
-    """The phases are those of its first choice."""
+    """The request's timings for the log. The phases are those of its first choice."""
     seconds = {"total_s": now - entry.arrived_at}
     actors = None
     if entry.requests:

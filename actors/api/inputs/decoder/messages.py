@@ -40,7 +40,7 @@ class Refused(msgspec.Struct, frozen=True, tag=True):
 
 
 class BadFile(Exception):
-    """The file cannot be used. The words are for the client, and follow the name of the field."""
+    """The file cannot be used. The message is for the client, and follows the field's name."""
 
 
 Job = PdfJob

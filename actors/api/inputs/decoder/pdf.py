@@ -1,4 +1,4 @@
-"""Renders the pages of a PDF as a viewer shows them: turned, with annotations and filled forms."""
+"""Renders the pages of a PDF as a viewer shows them: rotated, with annotations and forms."""
 
 import math
 from collections.abc import Generator

@@ -17,7 +17,7 @@ from supervisor.process.auxiliary import Auxiliaries, Auxiliary
 from supervisor.process.auxiliary_process import AuxiliaryLost, AuxiliaryProcess, AuxiliarySpec
 
 WIDTH = 4
-# From the request to its last picture, with the waits for a turn, for a start and for a CPU.
+# The time from request to last picture, including waits for a process, its start and a CPU.
 DEADLINE_S = 300.0
 
 # Named, not imported: the API itself never loads a decoder's library.
@@ -66,7 +66,7 @@ class DecoderPool:
     def __init__(self, auxiliaries: Auxiliaries, setup: Setup | None = None) -> None:
         self._auxiliaries = auxiliaries
         self._setup = setup = setup or Setup()
-        self._turns = asyncio.Semaphore(WIDTH)
+        self._slots = asyncio.Semaphore(WIDTH)
         self._idle: list[Auxiliary] = []
         self._unstarted = (
             AuxiliarySpec(
@@ -77,7 +77,7 @@ class DecoderPool:
 
     @asynccontextmanager
     async def open(self, job: Job, data: bytes, param: str) -> AsyncIterator[OpenFile]:
-        """Waits its turn. Raises ApiError, also for what goes wrong with the file in the block."""
+        """Waits for a free process. Raises ApiError, also for the file's errors in the block."""
         try:
             async with self._auxiliaries.clock.timeout(DEADLINE_S), self._process() as process:
                 file = OpenFile(process)
@@ -99,7 +99,7 @@ class DecoderPool:
 
     @asynccontextmanager
     async def _process(self) -> AsyncIterator[AuxiliaryProcess]:
-        async with self._turns:
+        async with self._slots:
             if not self._idle:
                 self._idle.append(self._auxiliaries.start(next(self._unstarted)))
             decoder = self._idle.pop()

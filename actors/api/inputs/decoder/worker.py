@@ -11,7 +11,7 @@ from actors.api.inputs.decoder.pdf import read_pdf
 from supervisor.process.auxiliary_main import Owner
 from supervisor.process.linux import limit_memory
 
-# Below the engines, so that a long file slows no stream.
+# A lower priority than the engines', so that a long file slows no stream.
 _NICENESS = 5
 
 

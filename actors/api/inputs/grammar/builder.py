@@ -26,7 +26,7 @@ from actors.api.inputs.grammar.json_schema import Schema, SchemaError, prepare
 from actors.api.inputs.reasoning import CLOSE_TAG, OPEN_TAG
 from actors.grammar_tokens import LIMITS
 
-# What may stand between two JSON tokens, besides nothing. A model that loves blanks pays for each.
+# The whitespace allowed between two JSON tokens. It is bounded, since a model may loop on blanks.
 BLANKS = (" ", *("\n" + " " * indent for indent in range(5)))
 MAX_BLANKS = 64  # under a client's own pattern
 
@@ -90,7 +90,7 @@ class GrammarBuilder:
         return json.dumps({"grammars": grammars}, ensure_ascii=False, separators=(",", ":"))
 
     def _try(self, grammar: str) -> str:
-        """The error that every request would meet: up to the first mask that leaves a choice."""
+        """The error that every request would meet, found by running up to the first real choice."""
         matcher = self._matcher(grammar)
         for _ in range(_MAX_FORCED_TOKENS):
             mask = int.from_bytes(matcher.compute_bitmask(), "little")
@@ -120,7 +120,7 @@ class GrammarBuilder:
         return {"json_schema": schema | {"x-guidance": options}}
 
     def _bounded(self, whitespace: Whitespace) -> str:
-        """A pattern with no bound is narrowed to the default's blanks that it matches."""
+        """Narrows an unbounded whitespace pattern to the default blanks that it matches."""
         pattern = _regex(whitespace)
         if problem := self._matcher(f"start: {pattern}").get_error():
             raise invalid(whitespace.param, f"is invalid: {explain(problem, None)}")

@@ -1,9 +1,9 @@
 """Compiles a request's constraint before an engine sees it, so that no schema can stall a step.
 
 llguidance cannot be interrupted, and some schemas keep it busy for hours, so it runs in disposable
-processes. Every compile starts in the quick pool. The few that outrun its limit start again in the
-slow pool, one at a time and at low priority, where they hold up neither cheap ones nor the engines.
-The limits are on CPU time, so a busy host refuses no schema that an idle one accepts.
+processes. Every compile starts in the quick pool. The few that exceed its limit start again in the
+slow pool, one at a time and at low priority, where they hold up neither cheap compiles nor the
+engines. The limits are on CPU time, so a busy host refuses no schema that an idle one accepts.
 """
 
 import asyncio
@@ -26,7 +26,7 @@ from supervisor.process.auxiliary_process import AuxiliaryLost
 class CompileLimits:
     quick_cpu_s: float = 0.5
     slow_cpu_s: float = 5.0
-    # From the request to its grammar, with the waits for a turn, for a start and for a CPU.
+    # The time from request to grammar, including waits for a worker, its start and a CPU.
     deadline_s: float = 60.0
     cached_grammars: int = 1024
     cached_chars: int = 64 * 2**20
@@ -50,7 +50,7 @@ class GrammarCompiler:
         self._quick = WorkerPool(auxiliaries, "grammar", quick, width=2)
         self._slow = WorkerPool(auxiliaries, "slow-grammar", slow, width=1)
         self._running: dict[bytes, _Shared] = {}
-        # Refusals too: a client that retries a costly schema costs nothing the second time.
+        # Refusals are cached too, so a client that retries a costly schema costs nothing.
         self._cache: OrderedDict[bytes, Compiled | Refused] = OrderedDict()
         self._cached_chars = 0
 
@@ -72,7 +72,7 @@ class GrammarCompiler:
         return outcome.grammar
 
     async def validate(self, answer: FinishedAnswer, tenant: str = "") -> None:
-        """Raises ApiError unless it is valid. A check has the same limits as a compile."""
+        """Raises ApiError unless the answer is valid. A check has the same limits as a compile."""
         outcome = await self._within_deadline(msgspec.json.encode(answer), answer.param, tenant)
         if isinstance(outcome, Refused):
             raise ApiError(400, outcome.message, code=outcome.code, param=answer.param)

@@ -1,4 +1,4 @@
-"""llguidance's errors, in words that tell a client which keyword to change."""
+"""Rewrites llguidance's errors so that they tell a client which keyword to change."""
 
 import re
 
@@ -7,7 +7,7 @@ from actors.api.inputs.grammar.json_schema import Schema, locate
 _MAX_LINES = 4
 _MAX_LINE_LENGTH = 200
 
-# What a message about a schema begins with or holds, and the keyword that it leaves unnamed.
+# Parts of llguidance's messages, and the schema keyword that each is about but does not name.
 _KEYWORDS = {
     "regex parse error": '"pattern"',
     "lookarounds not supported": '"pattern"',

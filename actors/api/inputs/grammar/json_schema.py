@@ -113,7 +113,7 @@ def _is_inexact(value: object) -> bool:
 def _simplify(schema: Schema) -> None:
     # Under an older draft, llguidance would pass over the newer keywords in silence.
     schema.pop("$schema", None)
-    # These say nothing, and schema generators write them.
+    # These keywords have no effect, but schema generators write them.
     if schema.get("uniqueItems") is False:
         del schema["uniqueItems"]
     if schema.get("propertyNames") in (True, {}, {"type": "string"}):
@@ -160,7 +160,7 @@ def _list_keys(schema: Schema, root: Schema) -> None:
 
 
 def _can_be_checked(value: object, root: Schema, seen: set[int]) -> bool:
-    """False if it uses a format that the check would pass over in silence."""
+    """False if the schema uses a format that the check would silently skip."""
     if not isinstance(value, dict | list) or id(value) in seen:
         return True
     seen.add(id(value))
@@ -285,9 +285,9 @@ def _schemas(value: object, path: str) -> Iterator[tuple[str, Schema]]:
 
 
 def _resolve(root: Schema, reference: str) -> object:
-    """None unless it is a pointer into `root`, or the anchor of one of its definitions.
+    """The target of a pointer into `root`, or of the anchor of one of its definitions.
 
-    llguidance resolves or refuses the others.
+    None for other references, which llguidance resolves or refuses.
     """
     start, *steps = unquote(reference).split("/")
     if start.startswith("#") and start != "#" and isinstance(named := root.get("$defs"), dict):

@@ -27,7 +27,7 @@ class WorkerPool:
 
     def __init__(self, auxiliaries: Auxiliaries, name: str, setup: Setup, width: int) -> None:
         self._auxiliaries = auxiliaries
-        self._turns = FairSemaphore(width)
+        self._slots = FairSemaphore(width)
         self._idle: list[Auxiliary] = []
         entry = f"{serve.__module__}:{serve.__name__}"
         self._unstarted = (
@@ -38,14 +38,18 @@ class WorkerPool:
         )
 
     async def compile(self, constraint: bytes, tenant: str) -> Compiled | Refused:
-        """Waits its turn. Raises OverLimit, AuxiliaryLost, or OSError if no worker can start."""
-        async with self._turns.hold(tenant):
+        """Waits for a free worker.
+
+        Raises OverLimit, AuxiliaryLost, or OSError if none can start.
+        """
+        async with self._slots.hold(tenant):
             if not self._idle:
                 self._idle.append(self._auxiliaries.start(next(self._unstarted)))
             worker = self._idle.pop()
             try:
                 return await _compile(worker, constraint)
-            except AuxiliaryLost:  # it froze or was killed, which is not the constraint's doing
+            # the worker froze or was killed, which is not the constraint's fault
+            except AuxiliaryLost:
                 return await _compile(worker, constraint)
             finally:
                 self._idle.append(worker)
@@ -53,7 +57,7 @@ class WorkerPool:
 
 async def _compile(worker: Auxiliary, constraint: bytes) -> Compiled | Refused:
     process = worker.process()
-    # A worker that is cancelled while it starts is kept, or impatient clients would keep all cold.
+    # A cancel during the start keeps the worker, or impatient clients would keep every worker cold.
     await process.ready()
     try:
         await process.send(constraint)

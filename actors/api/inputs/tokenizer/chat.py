@@ -17,10 +17,10 @@ from actors.api.inputs.tools.prompt import adapt_messages
 
 __all__ = ["ChatTokenizer", "TokenizerError"]
 
-# Text longer than one slice is measured before it is used, since tokenizing all of it would take
-# over a hundred bytes of memory for each of its own.
+# Text longer than one slice is measured before it is used, since tokenizing takes over a hundred
+# bytes of memory for each byte of text.
 _SLICE_CHARS = 32_768
-# Only runs of blanks come near this. Up to a point they are let through all the same.
+# Only runs of blanks come near this ratio. Text up to _AFFORDABLE_CHARS is accepted regardless.
 _MOST_CHARS_PER_TOKEN = 16
 _AFFORDABLE_CHARS = 2**21
 # Enough to hold a think tag and the blanks after it, even at a byte for each token.
@@ -72,7 +72,7 @@ class ChatTokenizer:
             self._tool_template = ChatTemplate(
                 for_tools, named_tokens, image_text, stands_in_for=self._template
             )
-        # Of requests that offer tools.
+        # The format of calls in requests that offer tools.
         self.tool_format = (
             self._tool_template.tool_format if self._tool_template else ToolFormat.PLAIN
         )
@@ -125,7 +125,7 @@ class ChatTokenizer:
     def encode_text(
         self, text: str, max_tokens: int, param: str, *, add_special_tokens: bool
     ) -> list[int]:
-        """For a whole prompt, whose writer is its template's too: special tokens count as such.
+        """Encodes a raw prompt. Its writer is its template too, so special tokens stay special.
 
         An image placeholder has no image to stand for, and stays text. Raises ApiError.
         """
@@ -207,7 +207,7 @@ class ChatTokenizer:
         count = 0
         for start in range(0, len(text), _SLICE_CHARS):
             count += len(self._encode(text[start : start + _SLICE_CHARS]))
-            if count > 2 * max_tokens:  # with room for the merges that slicing prevents
+            if count > 2 * max_tokens:  # the factor allows for the merges that slicing prevents
                 return True
         return False
 
@@ -258,7 +258,7 @@ def _strings(value: object) -> Iterator[str]:
 
 
 def _written(messages: Sequence[Message]) -> Iterator[str]:
-    """What the client wrote in them, without the keys that are our own."""
+    """What the client wrote in the messages, without the keys that are our own."""
     for message in messages:
         yield message.get("name", "")
         yield message.get("tool_call_id", "")

@@ -53,9 +53,11 @@ class _TemplateJson(msgspec.Struct):
 
 
 class ChatTemplate:
-    """Some templates read content only as a string and some only as a list of parts. Given the
-    other form they fail, or worse, drop the text. So each role's forms are found by trial, once,
-    and a message is converted only where its own form would not work.
+    """A chat template, and the forms of content that it accepts.
+
+    Some templates read content only as a string and some only as a list of parts. Given the other
+    form they fail, or worse, drop the text. So each role's forms are found by trial, once, and a
+    message is converted only where its own form would not work.
     """
 
     def __init__(
@@ -91,7 +93,7 @@ class ChatTemplate:
 
     @classmethod
     def from_file(cls, file: str, variables: Mapping[str, str], image_text: str) -> Self:
-        """The operator's own. Raises TokenizerError."""
+        """Loads the operator's own template. Raises TokenizerError."""
         named = f"{file[:200]} (model.chat_template)"
         try:
             source = Path(file).expanduser().read_text(encoding="utf-8-sig")
@@ -143,7 +145,7 @@ class ChatTemplate:
         return "".join(map(self._probe, chats))
 
     def _probe(self, messages: list[Message], variables: Mapping[str, object] = {}) -> str:
-        """Empty if the template refuses."""
+        """Renders a trial conversation. Empty if the template refuses."""
         try:
             return self._render(list(map(self._adapt, messages)), variables)
         except ApiError:
@@ -251,7 +253,7 @@ def _environment() -> jinja2.Environment:
 
 
 def _tojson(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """jinja2's own filter escapes HTML and sorts keys."""
+    """As transformers' `tojson`. jinja2's own filter escapes HTML and sorts keys."""
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 

@@ -20,7 +20,7 @@ _SPACE = "\u2581"  # as SentencePiece spells it
 
 def rebuild(tokenizer: Tokenizer, settings: Settings, model_type: object) -> None:
     name = str(settings.get("tokenizer_class") or "").removesuffix("Fast")
-    # Too many Qwen2 checkpoints name a wrong class for transformers to believe any.
+    # Many Qwen2 checkpoints name a wrong class, so transformers ignores the name for them.
     if model_type == "qwen2" or (not name and model_type in ("qwen2_5_vl", "qwen3")):
         name = "Qwen2Tokenizer"
     if name in _CLASSES and isinstance(tokenizer.model, models.BPE):
@@ -48,7 +48,7 @@ def _qwen2(tokenizer: Tokenizer, settings: Settings) -> None:
 
 def _llama2(tokenizer: Tokenizer, settings: Settings) -> None:
     if isinstance(tokenizer.decoder, decoders.ByteLevel):
-        return  # Llama 3's tokenizer, under the name of its forerunner
+        return  # Llama 3's tokenizer, under Llama 2's class name
     steps = [decoders.Replace(_SPACE, " "), decoders.ByteFallback(), decoders.Fuse()]
     scheme = "never"
     if settings.get("add_prefix_space") is not False:

@@ -1,12 +1,12 @@
 """Lets a chat template write control tokens while a user who spells one writes only text.
 
 A control token is a special token that gives a chat its structure or stands for media. The other
-special tokens, such as Qwen's <|box_start|>, are words of the model's language for anyone to use.
+special tokens, such as Qwen's <|box_start|>, are ordinary vocabulary that a user may write.
 
 The tokenizer is told to read every special spelling as text, and is given a secret alias for each.
 Control spellings in a user's text are escaped before the template runs. Afterwards, the spellings
-that are not escaped become aliases. The prompt is still tokenized in one piece, so
-merges across the edges of a user's text come out as they would without any of this.
+that are not escaped become aliases. The prompt is still tokenized in one piece, so merges across
+the edges of a user's text come out as they would without any of this.
 """
 
 import re

@@ -15,7 +15,7 @@ _PARTIAL_BYTE = re.compile(r"<0x([89A-F][0-9A-F])>")
 
 
 class Vocabulary:
-    """Tokens that `tokenizer` gains later are not part of it."""
+    """A tokenizer's vocabulary. Tokens that `tokenizer` gains later are not part of it."""
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         self._pieces: dict[int, str] = {i: piece for piece, i in tokenizer.get_vocab().items()}
@@ -30,7 +30,7 @@ class Vocabulary:
         return token in self._pieces and token not in self._special
 
     def text_of(self, token: int) -> str:
-        """Within a text. Empty unless the token is text, and holds only whole characters."""
+        """The token's text inside a string. Empty unless it is text made of whole characters."""
         if (text := self._texts.get(token)) is None:
             try:
                 text = self.bytes_of(token).decode() if self.is_text(token) else ""
@@ -40,11 +40,11 @@ class Vocabulary:
         return text
 
     def pieces(self, tokens: Sequence[int]) -> list[str]:
-        """As the tokenizer's own file spells them."""
+        """The tokens as the tokenizer's own file spells them."""
         return [self._pieces.get(token, "") for token in tokens]
 
     def decode(self, tokens: Sequence[int]) -> str:
-        """With special tokens spelled out."""
+        """Decodes the tokens, with special tokens spelled out."""
         data = (self.bytes_of(token, first=at == 0) for at, token in enumerate(tokens))
         return b"".join(data).decode(errors="replace")
 

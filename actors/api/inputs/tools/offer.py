@@ -15,7 +15,7 @@ from actors.api.inputs.tools.format import ToolFormat
 MAX_TOOLS = 256
 MAX_TOOLS_BYTES = 4 * 2**20
 MAX_NAME_LENGTH = 256
-# Under a grammar, so that a model that repeats itself still comes to an end.
+# The limit under a grammar, so that a model that repeats itself still comes to an end.
 MAX_PARALLEL_CALLS = 32
 
 # Wider than OpenAI's rule, since MCP servers use dots and slashes. Templates write a name between
@@ -34,10 +34,10 @@ class Tool:
 
 @dataclass(frozen=True, slots=True)
 class Tools:
-    # All of them, as they were sent but for null fields.
+    # All the tools as they were sent, without their null fields.
     definitions: list[dict[str, Any]]
     choice: ToolChoice
-    # Those that `choice` lets the model call, by name.
+    # The tools that `choice` lets the model call, by name.
     allowed: dict[str, Tool]
     parallel: bool
 
@@ -88,7 +88,7 @@ class ToolOffer:
 def tool_constraint(
     tools: Tools | None, format: ToolFormat, answer: Constraint | None = None
 ) -> Constraint | None:
-    """What the output must follow, where `answer` is what the request asks of a reply in words.
+    """What the output must follow, where `answer` is what the request asks of a plain reply.
 
     A model that is free to choose stays unconstrained unless something has been promised: a strict
     tool's arguments, or the answer's form. Then the grammar admits either calls or the answer.

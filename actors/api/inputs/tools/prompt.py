@@ -54,8 +54,10 @@ def _instructed(messages: list[Message], instructions: str) -> list[Message]:
 
 
 def _in_plain_text(messages: list[Message]) -> Iterator[Message]:
-    """Results become the user's turn. Some templates insist that turns alternate, so a run of
-    results, and what the user says beside them, make one message.
+    """Turns tool results into user messages.
+
+    Some templates insist that roles alternate, so a run of results, and what the user says beside
+    them, make one message.
     """
     places: dict[str | None, int] = {}  # of the latest calls, by id
     for _, group in groupby(messages, lambda message: message["role"] in ("tool", "user")):
@@ -94,8 +96,9 @@ def _with_calls_written(message: Message) -> Message:
 
 
 def _one_call_a_turn(messages: list[Message]) -> Iterator[Message]:
-    """Llama's template refuses a turn with several calls, and does not show a result's id. So each
-    call gets a turn of its own, and its result follows it, in whatever order the results came.
+    """Gives each call its own message, followed by its result, in whatever order results came.
+
+    Llama's template refuses a message with several calls, and does not show a result's id.
     """
     waiting: dict[str | None, list[Message]] = {}  # turns not yet written, by the call's id
 

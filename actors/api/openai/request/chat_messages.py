@@ -53,7 +53,7 @@ class _Opaque(Struct, gc=False):
 
 class _Function(Struct, gc=False):
     name: str
-    # OpenAI's is a string. Clients that grew up with Ollama send the object.
+    # OpenAI's arguments are a string. Clients written for Ollama send the object.
     arguments: str | dict[str, Any] | None = None
 
 

@@ -37,8 +37,8 @@ def parse_completion(body: bytes, rules: ModelRules) -> CompletionRequest:
     )
     prompts = _prompts(sent.prompt)
     if (choices := len(prompts) * options.n) > MAX_CHOICES:
-        words = f"times n makes {choices} choices, and a request may have {MAX_CHOICES}"
-        raise invalid("prompt", words)
+        problem = f"times n makes {choices} choices, and a request may have {MAX_CHOICES}"
+        raise invalid("prompt", problem)
     for index, prompt in enumerate(prompts):
         if isinstance(prompt, list):
             check_tokens(prompt, rules, prompt_param(index, len(prompts)))

@@ -152,5 +152,5 @@ def json_constraint(param: str, schema: _Schema | str) -> Json:
 
 
 def _no_structural_tags(param: str) -> ApiError:
-    words = "asks for structural tags, which this server does not support; use tools or a grammar"
-    return unsupported(param, words)
+    problem = "asks for structural tags, which this server does not support; use tools or a grammar"
+    return unsupported(param, problem)

@@ -31,7 +31,7 @@ MAX_CACHE_SALT_LENGTH = 4096
 MAX_BAD_WORDS = 1024
 MAX_BAD_WORD_LENGTH = 128
 
-# Dividing logits by less than this could overflow, and the draw is greedy in all but name.
+# Dividing logits by less than this could overflow, and sampling is effectively greedy.
 _COLDEST_TEMPERATURE = 1e-5
 
 T = TypeVar("T")
@@ -52,9 +52,9 @@ class _StreamOptions(Struct):
 
 
 class SentOptions(Struct, kw_only=True):
-    """As they are sent. msgspec skips unknown fields without building them.
+    """The options as they are sent. msgspec skips unknown fields without building them.
 
-    Decoders of this are not strict: as in vLLM, a number or a boolean may come as a string.
+    Decoding is not strict: as in vLLM, a number or a boolean may come as a string.
     """
 
     model: ModelName | None = None

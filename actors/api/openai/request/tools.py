@@ -49,8 +49,8 @@ def parse_tools(body: bytes) -> Tools | None:
 
 def _function(sent: dict[str, Any], param: str) -> _Function:
     if sent.get("type") not in (None, "function"):
-        words = f"is {reprlib.repr(sent['type'])}; only function tools are supported"
-        raise unsupported(f"{param}.type", words)
+        problem = f"is {reprlib.repr(sent['type'])}; only function tools are supported"
+        raise unsupported(f"{param}.type", problem)
     if sent.get("function") is None:
         raise invalid(f"{param}.function", "is required")
     return convert(sent["function"], _Function, f"{param}.function")
@@ -76,5 +76,5 @@ def _choice(sent: str | dict[str, Any] | None) -> tuple[ToolChoice, dict[str, st
             return subset.mode, among
         case dict():
             return "named", pick(sent, "tool_choice")
-    words = f"must be none, auto, required or a function, not {reprlib.repr(sent)}"
-    raise invalid("tool_choice", words)
+    problem = f"must be none, auto, required or a function, not {reprlib.repr(sent)}"
+    raise invalid("tool_choice", problem)

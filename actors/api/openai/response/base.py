@@ -33,7 +33,7 @@ class ChoicesResponse(Response):
         super().__init__(f"{self.id_prefix}-{uuid.uuid4().hex}", options)
         self._vocabulary = vocabulary
         self._head = {"id": self.id, "created": int(time.time()), "model": model}
-        # All that stands before a chunk's choice, once the first chunk is written.
+        # The bytes that precede a chunk's choice, cached once the first chunk is written.
         self._opening: bytes | None = None
 
     @property
@@ -67,7 +67,7 @@ class ChoicesResponse(Response):
         return _events([msgspec.json.encode(error_body(error)), _DONE])
 
     def chunks(self, pieces: Sequence[OutputDelta], usage: Usage | None) -> list[bytes]:
-        """Without SSE framing. Each has one choice, since many clients read only the first.
+        """The chunks, without SSE framing. Each has one choice: many clients read only the first.
 
         `usage` is needed only with `continuous_usage`.
         """
@@ -91,7 +91,7 @@ class ChoicesResponse(Response):
 
     @abstractmethod
     def _chunk_choice(self, piece: OutputDelta) -> Json | None:
-        """None if there is nothing to say yet."""
+        """The choice for a chunk. None if there is nothing to send yet."""
 
     def _beside_choices(self, prompt: Prompt) -> Json:
         """Further fields of the whole answer, or of its first chunk."""
@@ -102,17 +102,20 @@ class ChoicesResponse(Response):
         about: Json = {}
         if self.options.return_token_ids:
             about["prompt_token_ids"] = prompt.tokens
-        if (rivals := self.options.prompt_logprobs) is not None:
+        if (alternatives := self.options.prompt_logprobs) is not None:
             # Nothing comes before the first token, so it has no probability.
-            scores = (frozen(self._ranked(score, rivals)) for score in prompt.scores)
+            scores = (frozen(self._ranked(score, alternatives)) for score in prompt.scores)
             about["prompt_logprobs"] = [None, *scores]
         return about
 
     def _token_ids(self, tokens: Sequence[int]) -> Json:
         return {"token_ids": list(tokens)} if self.options.return_token_ids else {}
 
-    def _ranked(self, score: SampledToken, rivals: int) -> dict[int, Json]:
-        """The prompt's own token comes first. Its rank is known only if it is among the rivals."""
+    def _ranked(self, score: SampledToken, alternatives: int) -> dict[int, Json]:
+        """Ranks a prompt token, listed first.
+
+        Its rank is known only if it is among the top ones.
+        """
         ranks = {token: rank for rank, (token, _) in enumerate(score.top, 1)}
         return {
             token: {
@@ -120,7 +123,7 @@ class ChoicesResponse(Response):
                 "rank": ranks.get(token),
                 "decoded_token": self._vocabulary.bytes_of(token).decode(errors="replace"),
             }
-            for token, logprob in ((score.token, score.logprob), *score.top[:rivals])
+            for token, logprob in ((score.token, score.logprob), *score.top[:alternatives])
         }
 
     def _before_choices(self, kind: str, first: OutputDelta | None) -> bytes:
@@ -132,7 +135,7 @@ class ChoicesResponse(Response):
 
 
 def frozen(value: object) -> msgspec.Raw:
-    """Encoding holds the GIL, so a large answer is encoded a little at a time."""
+    """Encodes part of an answer now. Encoding holds the GIL, so it is done a little at a time."""
     return msgspec.Raw(msgspec.json.encode(value))
 
 

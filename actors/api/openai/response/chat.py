@@ -18,7 +18,7 @@ from actors.messages import Token
 class _Choice:
     message: MessageStream
     role_sent: bool = False
-    # Their text is held back as the start of a tool call, perhaps.
+    # The tokens whose text is held back because it may be the start of a tool call.
     unsent_draws: list[Token] = field(default_factory=list)
     unsent_tokens: list[int] = field(default_factory=list)
 

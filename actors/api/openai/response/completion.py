@@ -88,7 +88,7 @@ class CompletionResponse(ChoicesResponse):
         if logprobs is not None:
             cursor = _Cursor(TextStream(self._vocabulary, skip_special_tokens=False))
             first = self._spelling(tokens[0])
-            # A BOS that the tokenizer has added takes no room in the text.
+            # A BOS that the tokenizer has added takes no space in the text.
             if self._vocabulary.is_text(tokens[0]) or text.startswith(first):
                 cursor.step_over(tokens[0])
             # Nothing comes before the first token, so it has no probability.
@@ -115,7 +115,7 @@ class CompletionResponse(ChoicesResponse):
             logprobs.text_offset.append(cursor.step_over(draw.token))
 
     def _spelling(self, token: int) -> str:
-        """Tokens are keys here, so parts of characters must not all read as U+FFFD."""
+        """A token's spelling. Spellings are keys, so partial characters must not all be U+FFFD."""
         data = self._vocabulary.bytes_of(token)
         try:
             return data.decode()
