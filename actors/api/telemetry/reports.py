@@ -38,7 +38,9 @@ class Reports:
         names = {id: each.request.name for id, each in attempts.items()}
         begun = {each.request: each.request.attempts_begun for each in attempts.values()}
         self._context.tell_supervisor(Cost(who, names, len(request_names(begun))))
-        self._context.spawn(self._report_resumed(who, begun))
+        # Taken now, since a request that has ended no longer knows its siblings.
+        firsts = {each: each.siblings[0] for each in begun}
+        self._context.spawn(self._report_resumed(who, begun, firsts))
 
     def failed(self, name: str, error: ApiError) -> None:
         """Notes a request that failed by the server's fault. `flush` reports it."""
@@ -56,7 +58,15 @@ class Reports:
         self._names.clear()
         self._details.clear()
 
-    async def _report_resumed(self, who: Identity, begun: Mapping[RequestState, int]) -> None:
+    async def _report_resumed(
+        self,
+        who: Identity,
+        begun: Mapping[RequestState, int],
+        firsts: Mapping[RequestState, RequestState],
+    ) -> None:
         await asyncio.sleep(_SETTLE_S)
-        if names := request_names(each for each, n in begun.items() if each.attempts_begun > n):
+        resumed = dict.fromkeys(
+            firsts[each] for each, n in begun.items() if each.attempts_begun > n
+        )
+        if names := [first.name for first in resumed]:
             self._context.tell_supervisor(Resumed(who, names[:MOST_NAMES], len(names)))
