@@ -77,13 +77,13 @@ async def test_the_copies_of_a_text_count(server, within_budget, megabytes, end,
     assert ends == {status: 1}
 
 
-@pytest.mark.parametrize("length", [60 * 2**20, None])
+@pytest.mark.parametrize("length", [59 * 2**20, None])  # four fit in three quarters
 async def test_downloads_count(server, within_budget, length):
     async def large(request):
         response = web.StreamResponse()
         response.content_length = length
         await response.prepare(request)
-        for _ in range(60):
+        for _ in range(59):
             await response.write(bytes(2**20))
         return response
 

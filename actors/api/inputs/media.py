@@ -168,7 +168,9 @@ class MediaFetcher:
                 session.get(url, allow_redirects=False, proxy=self._proxy) as response,
             ):
                 if response.status == 200:
-                    return await _read(response, allowance)
+                    # Closed at once on an error, whose traceback would keep the bytes.
+                    with io.BytesIO() as data:
+                        return await _read(response, allowance, data)
                 if response.status not in _REDIRECTS or "Location" not in response.headers:
                     route = " through the proxy (api.media_proxy)" if self._proxy else ""
                     raise _Refusal(f"could not be downloaded{route}: HTTP {response.status}")
@@ -257,7 +259,7 @@ def _session(resolver: AbstractResolver | None) -> aiohttp.ClientSession:
     )
 
 
-async def _read(response: aiohttp.ClientResponse, allowance: _Allowance) -> bytes:
+async def _read(response: aiohttp.ClientResponse, allowance: _Allowance, data: io.BytesIO) -> bytes:
     """Reads the body. A compressed one counts as the larger of its two sizes."""
     allowance.check(response.content_length or 0)
     encoding = response.headers.get("Content-Encoding", "").lower()
@@ -268,7 +270,6 @@ async def _read(response: aiohttp.ClientResponse, allowance: _Allowance) -> byte
     unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32) if packed else None
     # Reserve a known length at once, since downloads that each held a part could deadlock.
     await allowance.take(taken := response.content_length or 0)
-    data = io.BytesIO()
 
     async def keep(piece: bytes) -> None:
         await allowance.take(min(len(piece), data.tell() + len(piece) - taken))
