@@ -82,8 +82,12 @@ function headline(status) {
     const [, title, detail] = trouble ?? [, "Vigil is not ready"];
     return ["bad", title, [detail?.replace(/\.?$/, "."), `/ready fails: ${unready}.`].filter(Boolean).join(" ")];
   }
-  if (failing && !failure.has_own_event)
-    return ["bad", "Requests are failing", `${failure.code} at ${failure.actor}, ${span(now - failure.time)} ago: ${failure.detail}`];
+  if (failing && !failure.has_own_event) {
+    const cause = `${failure.code} at ${failure.actor}, ${span(now - failure.time)} ago: ${failure.detail}`;
+    // A failure of a moment ago must not hide an actor that is in trouble now.
+    return trouble ? ["bad", trouble[1], `${trouble[2] ?? ""} Requests are failing: ${cause}`]
+      : ["bad", "Requests are failing", cause];
+  }
   if (trouble) return trouble;
   const fault = events.findLast(isFault), title = `All ${actors.length} actors are ready`;
   if (!fault) return [failing ? "warn" : "good", title, failing ? failure.detail : ""];
