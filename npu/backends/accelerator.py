@@ -275,9 +275,9 @@ class Accelerator(Backend):
     def start_download(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Never frees pinned memory: freeing it on another thread makes torch_npu open card 0."""
         size, is_card = tensor.nbytes, self.device.type != "cpu"
-        free = self._free_landings[room := 1 << (size - 1).bit_length()]
+        free = self._free_landings[capacity := 1 << (size - 1).bit_length()]
         if not free:
-            free.append(torch.empty(room, dtype=torch.uint8, pin_memory=is_card))
+            free.append(torch.empty(capacity, dtype=torch.uint8, pin_memory=is_card))
             self._landings += free
         landing = free.pop()
         host = landing[:size].view(tensor.dtype).view(tensor.shape)

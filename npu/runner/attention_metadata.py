@@ -139,7 +139,7 @@ class AttentionMetadata:
         host_rows, host_slots, query_starts, _ = self._host
         self.shared_by_layers.clear()
         slots, starts, ends, host_tables, tables = spans
-        count, (room, width) = len(slots), self.block_table.shape
+        count, (capacity, width) = len(slots), self.block_table.shape
         lengths, sequence, positions = ends - starts, np.arange(count), starts
         query_starts[1 : count + 1] = lengths.cumsum()
         if count < len(host_rows):
@@ -151,7 +151,7 @@ class AttentionMetadata:
         self.query_lengths, self.kv_lengths = lengths.tolist(), ends.tolist()
         self.cost = int((ends * np.maximum(_LONE_QUERY_COST // lengths, 1)).max())
         self._send()
-        out = self.block_table if count == room else self.block_table[:count]
+        out = self.block_table if count == capacity else self.block_table[:count]
         tables = tables if width == tables.shape[1] else tables[:, :width]
         if self._gathered is None or self._gathered[0] != slots.tobytes():
             self._gathered = slots.tobytes(), self._upload(torch.from_numpy(slots))

@@ -49,10 +49,12 @@ class BlockTables:
         ends = starts + 1
         if batch.prompts:
             ends[len(batch.slots) :] = [chunk.end for chunk in batch.prompts]
-        room = np.minimum(self._lengths[slots] * self._block_size, self._max_positions)
-        if (misfits := (starts < 0) | (ends <= starts) | (ends > room)).any():
+        capacity = np.minimum(self._lengths[slots] * self._block_size, self._max_positions)
+        if (misfits := (starts < 0) | (ends <= starts) | (ends > capacity)).any():
             at = misfits.argmax()
-            raise ValueError(f"tokens [{starts[at]}, {ends[at]}) do not fit room for {room[at]}")
+            raise ValueError(
+                f"tokens [{starts[at]}, {ends[at]}) do not fit a capacity of {capacity[at]}"
+            )
         return SlotSpans(slots, starts, ends, self._host, self._on_device)
 
     def padded(self, spans: SlotSpans, sequences: int) -> SlotSpans:

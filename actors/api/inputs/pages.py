@@ -20,9 +20,9 @@ def expand_pages(
     pages: list[RequestImage] = []
     counts = []
     for index, image in enumerate(images):
-        room = limit - len(pages) - (len(images) - index - 1)
-        own = _pages_of(image, room + 1)
-        if len(own) > room:
+        capacity = limit - len(pages) - (len(images) - index - 1)
+        own = _pages_of(image, capacity + 1)
+        if len(own) > capacity:
             raise too_many_pages(image.param, limit)
         pages += own
         counts.append(len(own))
