@@ -27,7 +27,7 @@ from typing import Literal
 import msgspec
 
 from npu.batch import SampledToken, Sampling
-from npu.models.resolution import Resolution
+from npu.models.resolution import Framing
 from npu.multimodal.layout import ImageLayout
 from supervisor.ipc.messages import Down, Identity
 
@@ -205,7 +205,7 @@ class ImageFile(msgspec.Struct, frozen=True):
 
     data: bytes
     # The request's own, if it differs from the model's.
-    resolution: Resolution | None = None
+    resolution: Framing | None = None
     low_detail: bool = False
 
 

@@ -11,7 +11,8 @@ from typing import Self
 import msgspec
 
 # An image in a sequence: the index of its first embedding row, and its layout's rows and columns.
-Grid = tuple[int, int, int]
+# A video goes on with the time position of each of its pictures after the first.
+Grid = tuple[int, ...]
 # A bit for each token that may be sampled, lowest first and not all zero. None if it is not ready.
 Mask = bytes | None
 # (offset in a chunk's tokens, whole rows of image embeddings that take those tokens' place)

@@ -54,6 +54,27 @@ class Oracle:
         return self.model(**inputs).logits[0].log_softmax(-1)
 
     @torch.no_grad()
+    def video_logprobs(self, tokens, images, frames, sampled_fps):
+        """As `logprobs`, for tokens with one video. Its frames are resized as images are."""
+        ids, config = torch.tensor([tokens]), self.model.config
+        as_images = self._pixels(frames)
+        # An image fills both frames of its patches, so each pair takes one from each.
+        patches = as_images["pixel_values"].view(len(frames) // 2, 2, -1, 3, 2, 14 * 14)
+        return (
+            self.model(
+                input_ids=ids,
+                mm_token_type_ids=(ids == config.image_token_id)
+                + 2 * (ids == config.video_token_id),
+                pixel_values_videos=patches[..., 0, :].permute(0, 2, 3, 1, 4).reshape(-1, 1176),
+                video_grid_thw=as_images["image_grid_thw"][:1] * torch.tensor([len(patches), 1, 1]),
+                second_per_grid_ts=torch.tensor([2 / sampled_fps]),
+                **self._pixels(images),
+            )
+            .logits[0]
+            .log_softmax(-1)
+        )
+
+    @torch.no_grad()
     def embeddings(self, image):
         pixels = self._pixels([image])
         tower = self.model.model.visual

@@ -37,7 +37,7 @@ from actors.stopwatch import Stopwatch
 from actors.transfer.client import StoreError, Stores
 from actors.weight_watch import watch_weights
 from npu.config.spec import ModelError
-from npu.models.resolution import Resolution
+from npu.models.resolution import Framing
 from npu.multimodal.layout import UnusableSize
 from npu.runner.progress import Abandoned
 from npu.runner.vision import Views, VisionRunner, batch_rows
@@ -144,7 +144,7 @@ class Encoder(Actor):
             self._measurer.tick("layout")
         return Measured(measure.id, images)
 
-    def _resolution(self, file: ImageFile) -> Resolution:
+    def _resolution(self, file: ImageFile) -> Framing:
         assert self._model.vision is not None
         resolution = file.resolution or self._model.vision.resolution
         return resolution.low_detail() if file.low_detail else resolution

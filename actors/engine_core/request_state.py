@@ -9,7 +9,7 @@ from actors.engine_core.sequence import Sequence, State
 from actors.engine_core.structured.matcher import MaskCursor
 from actors.messages import RequestStatus, Wait, Work
 from actors.stopwatch import Stopwatch
-from npu.batch import Mask, PromptChunk, SampledToken, Scoring, SlotState
+from npu.batch import Grid, Mask, PromptChunk, SampledToken, Scoring, SlotState
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Identity
 
@@ -75,15 +75,17 @@ class EngineRequest(TransferState):
 
     def slot_state(self, slot: int) -> SlotState:
         sequence, request = self.sequence, self.sequence.request
-        grids = tuple(
-            (image.start + image.layout.spans[0][0], *image.layout.grid[1:])
-            for image in request.images
-        )
+        grids: list[Grid] = []
+        for image in request.images:
+            if (layout := image.layout).time is None:
+                grids.append((image.start + layout.spans[0][0], *layout.grid[1:]))
+            else:
+                grids[-1] += (layout.time,)
         has_penalties = request.sampling.has_penalties
         return SlotState(
             slot,
             list(sequence.blocks),
-            grids,
+            tuple(grids),
             request.sampling,
             sequence.tokens[0 if has_penalties else -1 :],
             sequence.generated if has_penalties else 0,

@@ -13,4 +13,5 @@ FAMILIES = {
     "Qwen2ForCausalLM": qwen2.FAMILY,
     "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl.FAMILY,
     "Qwen3ForCausalLM": qwen3.FAMILY,
+    "SmolVLMForConditionalGeneration": idefics3.FAMILY,
 }

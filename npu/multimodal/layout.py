@@ -15,6 +15,8 @@ class ImageLayout(msgspec.Struct, frozen=True):
     # (frames, rows, columns). For Idefics3 these count tiles, not counting a split's overview.
     # For Qwen2.5-VL they count embedding rows.
     grid: tuple[int, int, int]
+    # Set if it directly continues the video before it: its time position within that video.
+    time: int | None = None
 
     @property
     def rows(self) -> int:

@@ -18,7 +18,7 @@ from npu.backends.opening import guard, open_tested
 from npu.backends.self_test.checks import Shapes
 from npu.config import footprint
 from npu.config.spec import ModelError, ModelSpec
-from npu.models.resolution import Resolution
+from npu.models.resolution import Framing
 from npu.multimodal.layout import ImageLayout, UnusableSize
 from npu.runner.progress import SLICE_ROWS
 from npu.weights.loader import Checkpoint
@@ -28,7 +28,8 @@ _CHECKED_AT_ONCE = 1 << 22
 # The most embedding rows in a batch. Every image waits for its whole batch, so this is modest.
 _BATCH_ROWS = 1024
 
-# One image's normalised pixels, [3, height, width] for each of its layout's spans.
+# One image's normalised pixels, [3, height, width] for each of its layout's spans. Frames that
+# share their patches have three planes each.
 Views = list[NDArray[np.float32]]
 
 
@@ -40,9 +41,9 @@ class Tower(Protocol):
 class Images(Protocol):
     """A family's preprocessing, built from `(spec, spec.vision, tick)`."""
 
-    def layout(self, width: int, height: int, resolution: Resolution, /) -> ImageLayout: ...
+    def layout(self, width: int, height: int, resolution: Framing, /) -> ImageLayout: ...
 
-    def pixels(self, image: Image.Image, resolution: Resolution, /) -> Views:
+    def pixels(self, image: Image.Image, resolution: Framing, /) -> Views:
         """What the tower is to see, for each of the layout's spans."""
 
 
@@ -107,7 +108,7 @@ class VisionRunner:
         square = self._vision.patch_size * self._vision.merge
         return self._embed([torch.zeros(3, rows * square, columns * square)])
 
-    def layout(self, width: int, height: int, resolution: Resolution | None = None) -> ImageLayout:
+    def layout(self, width: int, height: int, resolution: Framing | None = None) -> ImageLayout:
         """Cheap, and safe to call from another thread while the tower runs. Raises UnusableSize.
 
         `resolution` is the model's own, or one that was narrowed from it.
@@ -116,7 +117,7 @@ class VisionRunner:
             raise UnusableSize(f"an image cannot be {width} by {height} pixels")
         return self._images.layout(width, height, resolution or self._vision.resolution)
 
-    def pixels(self, image: Image.Image, resolution: Resolution | None = None) -> Views:
+    def pixels(self, image: Image.Image, resolution: Framing | None = None) -> Views:
         """Preprocesses an RGB image. Safe to call from another thread while the tower runs."""
         if image.mode != "RGB":
             raise ValueError(f"the image is {image.mode}, not RGB")

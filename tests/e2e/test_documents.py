@@ -1,10 +1,10 @@
 """Documents as people really send them."""
 
-import base64
 import io
 import re
 from pathlib import Path
 
+import anthropic
 import openai
 import pytest
 from PIL import Image, ImageDraw
@@ -25,6 +25,7 @@ from tests.e2e.harness import (
     until,
     user,
 )
+from tests.e2e.media_parts import pdf_part, video_part
 
 A4_AT_150_DPI = (1240, 1754)
 NUMBER, TOTAL = "58203", "1,847.60"
@@ -107,20 +108,11 @@ def test_a_tiffs_pages_are_answered_as_if_each_had_been_sent(tiny_server):
     assert abs(scores[0] - scores[1]) < 1e-4 < abs(scores[0] - scores[2])
 
 
-def data_url(data, kind):
-    return f"data:{kind};base64,{base64.b64encode(data).decode()}"
-
-
 def ask_about(server, part, question, **fields):
     message = {"role": "user", "content": [part, {"type": "text", "text": question}]}
     fields = {"max_tokens": 1, "temperature": 0, "logprobs": True, **fields}
     with client_of(server) as client:
         return client.chat.completions.create(model="", messages=[message], **fields)
-
-
-def pdf_part(data):
-    file = {"filename": "report.pdf", "file_data": data_url(data, "application/pdf")}
-    return {"type": "file", "file": file}
 
 
 def test_a_pdfs_pages_are_answered_in_order_in_each_dialect(tiny_server):
@@ -137,10 +129,21 @@ def test_a_pdfs_pages_are_answered_in_order_in_each_dialect(tiny_server):
         turn = {"role": "user", "content": content}
         response = client.responses.create(model="", input=[turn], max_output_tokens=16)
     assert response.usage.input_tokens == whole.usage.prompt_tokens
+    source = {"type": "base64", "data": file["file_data"].partition(",")[2]}
+    content = [{"type": "document", "source": source}, {"type": "text", "text": "Read."}]
+    with anthropic.Anthropic(base_url=tiny_server.url, api_key="none") as client:
+        turn = {"role": "user", "content": content}
+        counted = client.messages.count_tokens(model="", messages=[turn])
+    assert counted.input_tokens == whole.usage.prompt_tokens
     for data, words in [(pdf(*pages)[:-200], "cut short"), (pdf(*pages * 129), "too many pages")]:
         with pytest.raises(openai.BadRequestError, match=words) as refusal:
             ask_about(tiny_server, pdf_part(data), "Read.")
         assert refusal.value.param == "messages[0].content[0].file.file_data"
+
+
+def test_a_model_that_was_not_trained_on_video_refuses_one(tiny_server):
+    with pytest.raises(openai.BadRequestError, match="this model takes only images"):
+        ask_about(tiny_server, video_part(b"any"), "What happens?")
 
 
 async def test_the_encoder_stays_within_its_plan_on_the_largest_images(

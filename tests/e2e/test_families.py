@@ -8,13 +8,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from bench.checkpoints.builders import FAMILIES, QWEN_TOKENS, VOCAB
 from supervisor.drill.server import Server
+from tests.actors.api.inputs.decoder.videos import video
 from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import counter, healed, idle, restarts, until, user
+from tests.e2e.media_parts import video_part
 from tests.oracle import Oracle, noise, png
 
 # (family, prefill's tensor parallel, decode's). Each entry costs a server.
@@ -194,13 +197,43 @@ async def test_a_schema_holds_though_there_are_more_logits_than_tokens(seeing, s
     assert (status, answer["choices"][0]["message"]["content"]) == (200, "")
 
 
+async def test_a_video_before_an_image_is_answered_as_transformers_does(seeing, session):
+    frames, image = [noise(90, 61, seed) for seed in range(17)], noise(60, 90)
+    lossless = {"codec": "libx264rgb", "pix_fmt": "rgb24", "qp": "0"}
+
+    async def check(rate, indices, **fields):
+        """Returns how many prompt tokens were cached."""
+        body = seeing.body(QUESTION, [image], return_token_ids=True, **fields)
+        data = video(list(map(np.asarray, frames)), rate, **lossless)
+        body["messages"][0]["content"].insert(0, video_part(data))
+        status, answer = await seeing.post(session, body)
+        assert status == 200, answer
+        prompt = seeing.oracle.prompt(QUESTION, [frames[0], image])
+        at = prompt.index(QWEN_TOKENS["image_pad"])
+        prompt[at : at + 6] = [QWEN_TOKENS["video_pad"]] * (6 * len(indices) // 2)
+        assert answer["prompt_token_ids"] == prompt
+        draws = answer["choices"][0]["logprobs"]["content"]
+        output = [seeing.ids[bytes(draw["bytes"])] for draw in draws]
+        seen, fps = [frames[index] for index in indices], len(indices) / len(frames) * rate
+        rows = seeing.oracle.video_logprobs(prompt + output, [image], seen, fps)[len(prompt) - 1 :]
+        expected = rows[range(len(output)), output].tolist()
+        assert [draw["logprob"] for draw in draws] == pytest.approx(expected, abs=1e-3)
+        return answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+
+    eight = [0, 2, 4, 6, 8, 10, 12, 14]
+    await check(4, eight)
+    assert await check(4, eight) >= 48
+    # The same pictures at other times, which outrun their indexes, must not hit that prefix.
+    await check(1, eight, media_io_kwargs={"video": {"num_frames": 8}})
+    await check(4, [0, 4, 8, 12], mm_processor_kwargs={"fps": 1})
+
+
 async def test_what_the_model_cannot_see_is_a_400_that_says_why(seeing, session):
-    video = {"type": "video_url", "video_url": {"url": "data:video/mp4;base64,AA=="}}
     refused = {
         "too thin at 1x5000": seeing.body("?", [noise(1, 5000)], stream=True),
         "maximum context length is 1024": seeing.body("?", [noise(1000, 1000)]),
-        "video_url; only text, image_url and file": {
-            "messages": [{"role": "user", "content": [video]}]
+        "is not an MP4, MOV, WebM or MKV video": {
+            "messages": [{"role": "user", "content": [video_part(b"\0")]}]
         },
         "max_pixels must be": seeing.body("?", mm_processor_kwargs={"max_pixels": 10**9}),
     }

@@ -1,28 +1,48 @@
-"""Replaces each PDF of a chat with its pages, which then travel like any other image."""
+"""Replaces a chat's PDFs and videos with pictures, which then travel like any other image."""
 
 from dataclasses import replace
 
-from actors.api.inputs.decoder.messages import PdfJob
+from actors.api.errors import invalid, unsupported
+from actors.api.inputs.decoder.messages import PdfJob, VideoJob
 from actors.api.inputs.decoder.pool import DecoderPool, OpenFile
-from actors.api.inputs.messages import MAX_IMAGES, ImagePart, Message, Part, RequestImage
+from actors.api.inputs.messages import MAX_IMAGES, ImagePart, Message, Part, RequestImage, TextPart
 from actors.api.inputs.model_rules import ModelRules
 from actors.api.inputs.pages import replace_image_parts, too_many_pages
+from actors.api.inputs.request import ChatRequest
 from actors.api.lifecycle.request_state import RequestState
 from supervisor.process.auxiliary import Auxiliaries
 
+MAX_VIDEOS = 16
+
 _IMAGE = ImagePart(type="image")
 
-# What stands for one file: content parts, and an image for each image part among them.
+# What stands for one file: content parts, and the images that belong to them.
 _Expansion = tuple[list[Part], list[RequestImage]]
 
 
 class MediaFiles:
-    def __init__(self, rules: ModelRules, auxiliaries: Auxiliaries) -> None:
+    def __init__(self, rules: ModelRules, max_len: int, auxiliaries: Auxiliaries) -> None:
+        self._rules, self._max_len = rules, max_len
         self._max_images = MAX_IMAGES if rules.max_images is None else rules.max_images
         self._decoders = DecoderPool(auxiliaries)
 
+    def check(self, chat: ChatRequest) -> None:
+        """Raises ApiError for videos that are not worth downloading."""
+        videos = [each for each in chat.images if each.kind == "video"]
+        if videos and self._rules.video is None:
+            raise unsupported(videos[0].param, "is a video, but this model takes only images")
+        if len(videos) > MAX_VIDEOS:
+            most = f"a request may have {MAX_VIDEOS}"
+            raise invalid(videos[MAX_VIDEOS].param, f"is one video too many: {most}")
+        if videos and chat.template_variables.get("add_vision_id"):  # it would say "Picture"
+            raise unsupported("chat_template_kwargs", "cannot set add_vision_id for a video")
+
     async def expand(
-        self, state: RequestState, messages: list[Message], files: list[RequestImage]
+        self,
+        state: RequestState,
+        chat: ChatRequest,
+        messages: list[Message],
+        files: list[RequestImage],
     ) -> tuple[list[Message], list[RequestImage]]:
         """The new messages, and their images. Raises ApiError."""
         expansions: list[_Expansion] = []
@@ -32,6 +52,8 @@ class MediaFiles:
                 pages = await self._pages(state, file, most=spare + 1)
                 spare -= len(pages) - 1
                 expansions.append(([_IMAGE] * len(pages), pages))
+            elif file.kind == "video":
+                expansions.append(await self._frames(state, chat, file))
             else:
                 expansions.append(([_IMAGE], [file]))
         images = [image for _, own in expansions for image in own]
@@ -44,6 +66,29 @@ class MediaFiles:
                     raise too_many_pages(pdf.param, self._max_images)
                 pages = await _pictures(state, file, "page")
         return [replace(pdf, data=page, kind="image") for page in pages]
+
+    async def _frames(
+        self, state: RequestState, chat: ChatRequest, video: RequestImage
+    ) -> _Expansion:
+        resolution = chat.resolution or self._rules.resolution
+        assert resolution is not None and self._rules.video is not None
+        if video.low_detail:
+            resolution = resolution.low_detail()
+        share = self._max_len // sum(each.kind == "video" for each in chat.images)
+        sampling = self._rules.video.narrowed(chat.video, resolution, share)
+        with state.waiting_here("its video to be opened"):
+            async with self._decoders.open(VideoJob(sampling), video.data, video.param) as file:
+                pictures = iter(await _pictures(state, file, "frame"))
+        assert file.opened.clip is not None
+        parts, images = list[Part](), list[RequestImage]()
+        for piece in sampling.pieces(file.opened.clip):
+            if isinstance(piece, str):
+                parts.append(TextPart(type="text", text=piece))
+                continue
+            images.append(image := RequestImage(next(pictures), video.param, framing=piece))
+            if not image.continues_video:
+                parts.append(_IMAGE)
+        return parts, images
 
 
 async def _pictures(state: RequestState, file: OpenFile, noun: str) -> list[bytes]:

@@ -86,7 +86,7 @@ class Preprocessor:
         self._seeds = random.Random(args.api.seed)
         self._grammars = GrammarCompiler(args.model, auxiliaries)
         self._media = MediaFetcher(args.api.allowed_media_hosts, proxy=args.api.media_proxy)
-        self._files = MediaFiles(rules, auxiliaries)
+        self._files = MediaFiles(rules, args.max_len, auxiliaries)
         # Large bodies queue among themselves, so that they delay no ordinary request.
         self._pools = {large: DecodingPool() for large in (False, True)}
         self._ids = list(range(rules.vocab))
@@ -241,16 +241,20 @@ class Preprocessor:
     async def _add_images(
         self, state: RequestState, prompt: Prompt, chat: ChatRequest, max_tokens: int
     ) -> None:
+        self._files.check(chat)
         messages, prompt.images = chat.messages, await self._download(state, chat)
         if may_have_pages(prompt.images):
             split = partial(expand_pages, messages, max_images=self._rules.max_images)
             messages, prompt.images = await self._off_loop(state, prompt.size, split, prompt.images)
         if any(each.kind != "image" for each in prompt.images):
-            messages, prompt.images = await self._files.expand(state, messages, prompt.images)
+            messages, prompt.images = await self._files.expand(state, chat, messages, prompt.images)
         if messages is not chat.messages:
-            expanded = replace(chat, messages=messages, images=[*prompt.images])
+            placed = [each for each in prompt.images if not each.continues_video]
+            expanded = replace(chat, messages=messages, images=[*placed])
             encode = partial(self._chat_prompt, max_tokens=max_tokens)
-            prompt.runs = (await self._off_loop(state, prompt.size, encode, expanded)).runs
+            runs = iter((await self._off_loop(state, prompt.size, encode, expanded)).runs)
+            prompt.runs = [[] if each.continues_video else next(runs) for each in prompt.images]
+            prompt.runs.append(next(runs))
 
     async def _download(self, state: RequestState, chat: ChatRequest) -> list[RequestImage]:
         urls = [(each.url, each.param) for each in chat.images if isinstance(each, RemoteImage)]

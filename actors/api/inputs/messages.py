@@ -13,6 +13,8 @@ import msgspec
 from actors.api.errors import ApiError, invalid, unsupported
 from actors.api.parsing.body import json_excess
 from actors.api.parsing.data_url import decode_base64, decode_data_url
+from npu.models.qwen2_5_vl.video import FramePair
+from npu.models.resolution import Framing
 
 MAX_MESSAGES = 16_384
 MAX_PARTS_PER_MESSAGE = 16_384
@@ -37,8 +39,8 @@ class ImagePart(TypedDict):
 
 
 Part = TextPart | ImagePart
-# What an image part holds. Once a PDF has been decoded, images take its place.
-MediaKind = Literal["image", "pdf"]
+# What an image part holds. Once a PDF or a video has been decoded, images take its place.
+MediaKind = Literal["image", "pdf", "video"]
 
 
 class FunctionCall(TypedDict):
@@ -69,6 +71,13 @@ class RequestImage:
     param: str  # the field to name in an error about it
     low_detail: bool = False
     kind: MediaKind = "image"
+    # Set for a picture from a video, which the request's resolution does not apply to.
+    framing: Framing | None = None
+
+    @property
+    def continues_video(self) -> bool:
+        """Whether its tokens directly follow the last picture's, with no part of its own."""
+        return isinstance(self.framing, FramePair) and not self.framing.is_first
 
 
 @dataclass(frozen=True, slots=True)
@@ -89,12 +98,20 @@ class Conversation:
         self._max_images = MAX_IMAGES if max_images is None else max_images
         self._argument_bytes = 0
 
-    def image(self, url: str, part: str, param: str, *, low_detail: bool = False) -> ImagePart:
+    def image(
+        self,
+        url: str,
+        part: str,
+        param: str,
+        *,
+        low_detail: bool = False,
+        kind: MediaKind = "image",
+    ) -> ImagePart:
         """`part` names the content part in an error, and `param` the field that holds the URL."""
         if _HTTP.match(url):
-            return self._add_image(RemoteImage(url, param, low_detail), part)
+            return self._add_image(RemoteImage(url, param, low_detail, kind), part)
         data = _image_bytes(decode_data_url, url, param)
-        return self._add_image(RequestImage(data, param, low_detail), part)
+        return self._add_image(RequestImage(data, param, low_detail, kind), part)
 
     def base64_image(self, text: str, part: str, param: str) -> ImagePart:
         return self._add_image(RequestImage(_image_bytes(decode_base64, text, param), param), part)

@@ -12,7 +12,7 @@ from msgspec import Meta
 from actors.api.errors import invalid
 from npu.config.config_file import convert, read_json
 from npu.config.spec import ModelSpec
-from npu.models.resolution import Resolution
+from npu.models.resolution import Resolution, VideoSampling
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -41,12 +41,15 @@ class ModelRules:
     defaults: Defaults = field(default_factory=Defaults)
     # api.max_images
     max_images: int | None = None
+    # None if it takes no video.
+    video: VideoSampling | None = None
 
     @classmethod
     def of(cls, model: ModelSpec, max_images: int | None = None) -> Self:
         """Raises ModelError if generation_config.json cannot be used."""
         resolution = model.vision.resolution if model.vision else None
-        return cls(model.text.vocab, resolution, _read_defaults(model), max_images)
+        video = model.vision.video if model.vision else None
+        return cls(model.text.vocab, resolution, _read_defaults(model), max_images, video)
 
 
 def check_tokens(tokens: Sequence[int], rules: ModelRules, param: str) -> None:

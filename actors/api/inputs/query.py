@@ -64,7 +64,10 @@ class Prompt:
 
     @property
     def image_files(self) -> list[ImageFile]:
-        return [ImageFile(each.data, self.resolution, each.low_detail) for each in self.images]
+        return [
+            ImageFile(each.data, each.framing or self.resolution, each.low_detail)
+            for each in self.images
+        ]
 
     @property
     def image_tokens(self) -> int:
@@ -96,7 +99,10 @@ def plan_queries(
     common = _hash((options.sampling, options.seed, options.length.min_tokens, options.stop_tokens))
     queries: list[Query] = []
     for prompt in prompts:
-        images = [(hashlib.sha256(each.data).digest(), each.low_detail) for each in prompt.images]
+        images = [
+            (hashlib.sha256(each.data).digest(), each.low_detail, each.framing)
+            for each in prompt.images
+        ]
         asked = prompt.resolution, prompt.wants_scores, prompt.grammar, prompt.cache_scope
         content_hash = _hash((common, prompt.runs, images, asked, prompt.token_rules))
         first_seed = (

@@ -1,6 +1,6 @@
 """A request once its dialect has read and checked it. Nothing here depends on a dialect."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from actors.api.inputs.grammar.constraint import Constraint
@@ -9,6 +9,7 @@ from actors.api.inputs.reasoning import ReasoningOptions
 from actors.api.inputs.tools.offer import Tools
 from npu.batch import Sampling
 from npu.models.resolution import Resolution
+from npu.multimodal.video import VideoOptions
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,6 +78,7 @@ class ChatRequest:
     add_generation_prompt: bool
     continue_final_message: bool
     param: str = "messages"  # the field to name in an error about the conversation
+    video: VideoOptions = field(default_factory=VideoOptions)
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Idefics3 and SmolVLM: Llama, behind a SigLIP tower that sees an image in square tiles."""
+"""Idefics3, SmolVLM and SmolVLM2: Llama, behind a SigLIP tower that sees an image in tiles."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -10,6 +10,7 @@ from npu.config.config_file import Config, ModelError, convert, read_processor, 
 from npu.config.text_spec import Count, TextSpec
 from npu.models.family import Family, VisionHalf
 from npu.models.idefics3.tiling import Tiling, read_tiling
+from npu.models.idefics3.video import SmolVideo, read_video
 from npu.models.llama import read_llama
 from npu.multimodal.rendering import Rendering
 
@@ -17,6 +18,8 @@ from npu.multimodal.rendering import Rendering
 class Idefics3VisionSpec(msgspec.Struct, frozen=True, tag=True):
     resolution: Tiling
     rendering: Rendering
+    # Only SmolVLM2 was trained on video.
+    video: SmolVideo | None = None
     image_token: int = msgspec.field(name="image_token_id", default=128257)
     # Squares of this many patches a side are merged into one embedding row.
     merge: Count = msgspec.field(name="scale_factor", default=2)
@@ -61,9 +64,12 @@ def _read_vision(folder: Path, config: Config, options: Mapping[str, Any]) -> Id
     processor, saved = read_processor(folder)
     tiling, rendering = read_tiling(saved, options, convert(tower.get("image_size", 224), int))
     shared = {key: config[key] for key in ("image_token_id", "scale_factor") if key in config}
-    images = {"resolution": tiling, "rendering": rendering}
+    images: Config = {"resolution": tiling, "rendering": rendering}
+    if config.get("model_type") == "smolvlm":
+        for_video = section(processor, "video_processor") or saved
+        images["video"] = read_video(for_video, tiling.tile, rendering.resample)
     vision = convert(tower | shared | images, Idefics3VisionSpec)
-    if vision.hidden % vision.heads or vision.image_size % (vision.patch_size * vision.merge):
+    if vision.hidden % vision.heads or vision.image_size // vision.patch_size % vision.merge:
         raise ModelError("config.json: the sizes in vision_config do not divide one another")
     if processor.get("image_seq_len", vision.tile_rows) != vision.tile_rows:
         raise ModelError(

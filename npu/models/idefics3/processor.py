@@ -30,6 +30,8 @@ class Idefics3Images:
     ) -> None:
         self._tick = tick
         self._rendering = vision.rendering
+        # The tower ignores what is left over beside whole patches, as in SmolVLM2-2.2B.
+        self._seen = vision.image_size - vision.image_size % vision.patch_size
         tokenizer = SavedTokenizer(Path(spec.folder)).load()
         # There are few grids, so all are laid out now, and the tokenizer is not kept.
         sides = range(1, vision.resolution.grid(1, 1)[0] + 1)
@@ -58,7 +60,8 @@ class Idefics3Images:
 
     def _normalize(self, tile: Image.Image) -> NDArray[np.float32]:
         self._tick("normalize")
-        rendering, planes = self._rendering, np.asarray(tile).transpose(2, 0, 1)
+        rendering = self._rendering
+        planes = np.asarray(tile)[: self._seen, : self._seen].transpose(2, 0, 1)
         scaled = rescale(planes, rendering.scale, input_data_format=ChannelDimension.FIRST)
         pixels = normalize(
             scaled, rendering.mean, rendering.std, input_data_format=ChannelDimension.FIRST

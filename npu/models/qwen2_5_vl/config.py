@@ -11,6 +11,7 @@ from npu.config.text_spec import Count, Positive, TextSpec, read_text
 from npu.models.family import Family, VisionHalf
 from npu.models.qwen2 import require_full_attention
 from npu.models.qwen2_5_vl.bounds import PixelBounds, read_bounds
+from npu.models.qwen2_5_vl.video import QwenVideo
 from npu.multimodal.rendering import Rendering
 
 _TEXT_DEFAULTS = {
@@ -49,6 +50,8 @@ class QwenVisionSpec(_Tower, frozen=True, kw_only=True, tag=True):
     resolution: PixelBounds
     rendering: Rendering
     image_token: int = msgspec.field(name="image_token_id")
+    video: QwenVideo
+    video_token: int
 
     @property
     def max_rows(self) -> int:
@@ -88,11 +91,14 @@ def _read_vision(folder: Path, config: Config, options: Mapping[str, Any]) -> Qw
         raise ModelError("config.json: the sizes in vision_config do not divide one another")
     _, saved = read_processor(folder)
     bounds, rendering = read_bounds(saved, options, tower.patch_size, tower.merge, tower.frames)
+    rate = convert(settings.get("tokens_per_second", 4), Positive, "config.json: tokens_per_second")
     return QwenVisionSpec(
         **msgspec.structs.asdict(tower),
         resolution=bounds,
         rendering=rendering,
         image_token=convert(config.get("image_token_id", 151655), int),
+        video=QwenVideo(bounds, rendering.resample, tower.frames, rate),
+        video_token=convert(config.get("video_token_id", 151656), int),
     )
 
 

@@ -35,8 +35,7 @@ class QwenVision:
 
         name = f"{tower}.patch_embed.proj.weight"
         filters = weights.tensor(name, hidden, 3, vision.frames, patch, patch)
-        # Every frame is the same image, so the frames' filters add up to one.
-        self._patches = Dense(backend, Linear((Projection(filters.float().sum(2).flatten(1)),)))
+        self._patches = Dense(backend, Linear((Projection(filters.flatten(1)),)))
         self._frequencies = frequencies(vision.rope_theta, hidden // vision.heads // 2)
 
         # Runs of layers, and whether each sees the whole image.
@@ -55,7 +54,8 @@ class QwenVision:
     def __call__(self, *images: Tensor) -> Tensor:
         """Normalised pixels [3, height, width], in whole squares, to embedding rows.
 
-        The images go through each layer together, end to end.
+        A video's frames come as [3 * frames, height, width]. The images go through each layer
+        together, end to end.
         """
         vision = self._vision
         square = vision.patch_size * vision.merge
@@ -87,13 +87,16 @@ class QwenVision:
     ) -> None:
         """Writes the states and rotations of the patches in the squares at `rows` and `columns`."""
         merge, patch = self._vision.merge, self._vision.patch_size
-        cut = pixels.view(3, pixels.shape[1] // (merge * patch), merge, patch, -1, merge, patch)
-        squares = cut.permute(1, 4, 2, 5, 0, 3, 6)
+        high, wide = (side // (merge * patch) for side in pixels.shape[1:])
+        cut = pixels.view(3, -1, high, merge, patch, wide, merge, patch)
+        # An image is repeated to fill a patch's frames.
+        frames = cut.expand(3, self._vision.frames, *cut.shape[2:])
+        squares = frames.permute(2, 5, 3, 6, 0, 1, 4, 7)
         within = torch.cartesian_prod(torch.arange(merge), torch.arange(merge))
         for start in range(0, len(rows), _BAND):
             self._pace.mark("patches")
             band = slice(start, start + _BAND)
-            patches = squares[rows[band], columns[band]].contiguous().view(-1, 3 * patch**2)
+            patches = squares[rows[band], columns[band]].contiguous().flatten(3).flatten(0, 2)
             self._patches(self._backend.upload(patches).to(x.dtype), x[band].flatten(0, 1))
             places = torch.stack([rows[band], columns[band]], 1)[:, None] * merge + within
             angles = (places[..., None] * self._frequencies).flatten(2)

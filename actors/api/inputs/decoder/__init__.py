@@ -1,1 +1,1 @@
-"""Turns PDFs into images, in processes that a file may crash or hang."""
+"""Turns PDFs and videos into images, in processes that a file may crash or hang."""

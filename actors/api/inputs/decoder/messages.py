@@ -6,19 +6,26 @@ Picture for each Next, so it never runs ahead of the request's memory. Refused e
 
 import msgspec
 
+from npu.models.resolution import VideoSampling
+from npu.multimodal.video import Clip
+
 
 class Setup(msgspec.Struct, frozen=True):
     """CPU time, so that a busy host refuses no file that an idle one accepts."""
 
-    # For one page. Past it the kernel ends the process with SIGPROF.
+    # For one page or frame. Past it the kernel ends the process with SIGPROF.
     step_cpu_s: float = 10.0
     # For one file. Past it the kernel ends the process with SIGVTALRM.
-    file_cpu_s: float = 120.0
+    file_cpu_s: float = 100.0
     memory_bytes: int = 2 * 2**30
 
 
 class PdfJob(msgspec.Struct, frozen=True, tag=True):
     pass
+
+
+class VideoJob(msgspec.Struct, frozen=True, tag=True):
+    sampling: VideoSampling
 
 
 class Next(msgspec.Struct, frozen=True, tag=True):
@@ -29,6 +36,7 @@ class Next(msgspec.Struct, frozen=True, tag=True):
 
 class Opened(msgspec.Struct, frozen=True, tag=True):
     pictures: int
+    clip: Clip | None = None  # of a video
 
 
 class Picture(msgspec.Struct, frozen=True, tag=True):
@@ -43,4 +51,4 @@ class BadFile(Exception):
     """The file cannot be used. The message is for the client, and follows the field's name."""
 
 
-Job = PdfJob
+Job = PdfJob | VideoJob

@@ -1,7 +1,7 @@
 """The API's side of the decoder processes.
 
-PDFium is native code that reads a stranger's file. Each process has one file at a time, so a
-crash or a hang costs that request alone.
+PDFium and FFmpeg are native code that reads a stranger's file. Each process has one file at a
+time, so a crash or a hang costs that request alone.
 """
 
 import asyncio
@@ -17,8 +17,6 @@ from supervisor.process.auxiliary import Auxiliaries, Auxiliary
 from supervisor.process.auxiliary_process import AuxiliaryLost, AuxiliaryProcess, AuxiliarySpec
 
 WIDTH = 4
-# The time from request to last picture, including waits for a process, its start and a CPU.
-DEADLINE_S = 300.0
 
 # Named, not imported: the API itself never loads a decoder's library.
 _ENTRY = "actors.api.inputs.decoder.worker:serve"
@@ -61,7 +59,10 @@ class OpenFile:
 
 
 class DecoderPool:
-    """Up to WIDTH processes, each started when it is first needed."""
+    """Up to WIDTH processes, each started when it is first needed.
+
+    The caller bounds every wait. Cancelling a busy decoder kills it, as nothing else stops one.
+    """
 
     def __init__(self, auxiliaries: Auxiliaries, setup: Setup | None = None) -> None:
         self._auxiliaries = auxiliaries
@@ -79,7 +80,7 @@ class DecoderPool:
     async def open(self, job: Job, data: bytes, param: str) -> AsyncIterator[OpenFile]:
         """Waits for a free process. Raises ApiError, also for the file's errors in the block."""
         try:
-            async with self._auxiliaries.clock.timeout(DEADLINE_S), self._process() as process:
+            async with self._process() as process:
                 file = OpenFile(process)
                 try:
                     with open(memfd_create("vigil-media"), "wb") as memory:  # noqa: ASYNC230 - not on a disk
@@ -91,9 +92,6 @@ class DecoderPool:
                     await file.close()
         except BadFile as error:
             raise _bad_file(param, str(error)) from None
-        except TimeoutError:
-            message = f"The server is too busy to decode {param} within {DEADLINE_S:g} s"
-            raise ApiError(429, message, code="overloaded") from None
         except (AuxiliaryLost, OSError) as error:
             raise self._failure(error, param) from None
 

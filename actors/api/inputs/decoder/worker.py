@@ -6,8 +6,18 @@ import signal
 from contextlib import closing
 from typing import BinaryIO
 
-from actors.api.inputs.decoder.messages import BadFile, Job, Next, Opened, Picture, Refused, Setup
+from actors.api.inputs.decoder.messages import (
+    BadFile,
+    Job,
+    Next,
+    Opened,
+    Picture,
+    Refused,
+    Setup,
+    VideoJob,
+)
 from actors.api.inputs.decoder.pdf import read_pdf
+from actors.api.inputs.decoder.video import read_video
 from supervisor.process.auxiliary_main import Owner
 from supervisor.process.linux import limit_memory
 
@@ -42,7 +52,8 @@ def _decode(api: Owner, setup: Setup, job: Job, file: BinaryIO) -> None:
 
     tick()
     file.seek(0)
-    with closing(read_pdf(file)) as items:
+    items = read_video(file, job.sampling, tick) if isinstance(job, VideoJob) else read_pdf(file)
+    with closing(items):
         for item in items:
             if isinstance(item, Opened):
                 api.send(item)

@@ -98,7 +98,7 @@ class ChatTokenizer:
         """
         if request.images and not self._vision:
             first = request.images[0]
-            what = {"image": "an image", "pdf": "a PDF"}[first.kind]
+            what = {"image": "an image", "pdf": "a PDF", "video": "a video"}[first.kind]
             raise invalid(first.param, f"is {what}, but the model takes only text")
         runs: list[list[int]] = [[]]
         prompt = self._controls.disguise(self._render(request, max_tokens))

@@ -24,7 +24,8 @@ _ROLES = {
     "assistant": "assistant",
     "tool": "tool",
 }
-_UNSUPPORTED_PARTS = ("input_audio", "audio_url", "video_url", "video", "image_embeds")
+_PARTS = "text, image_url, video_url and file"
+_UNSUPPORTED_PARTS = ("input_audio", "audio_url", "video", "image_embeds")
 
 
 class _ImageUrl(Struct, gc=False):
@@ -44,6 +45,7 @@ class _Part(Struct, gc=False):
     refusal: str | None = None
     thinking: str | None = None
     image_url: _ImageUrl | str | None = None
+    video_url: _ImageUrl | str | None = None
     file: _File | None = None
 
 
@@ -134,6 +136,11 @@ class ChatConversation(Conversation):
                 url = _ImageUrl(image) if isinstance(image, str) else image
                 low = is_low_detail(url.detail, f"{param}.image_url.detail")
                 return self.image(url.url, param, f"{param}.image_url.url", low_detail=low)
+            case _Part(type="video_url", video_url=_ImageUrl() | str() as video):
+                url = _ImageUrl(video) if isinstance(video, str) else video
+                low = is_low_detail(url.detail, f"{param}.video_url.detail")
+                field = f"{param}.video_url.url"
+                return self.image(url.url, param, field, low_detail=low, kind="video")
             case _Part(type="file", file=_File(file_data=str(data), detail=detail)):
                 low = is_low_detail(detail, f"{param}.file.detail")
                 file = self.file(data, f"{param}.file.file_data", low_detail=low)
@@ -143,12 +150,12 @@ class ChatConversation(Conversation):
                 raise unsupported(f"{param}.file.file_id", words)
             case _Part(type="file"):
                 raise invalid(f"{param}.file.file_data", "is required")
-            case _Part(type="text" | "refusal" | "image_url"):
+            case _Part(type="text" | "refusal" | "image_url" | "video_url"):
                 raise invalid(f"{param}.{sent.type}", "is required")
         param = f"{param}.type"
         if sent.type in _UNSUPPORTED_PARTS:
-            raise unsupported(param, f"is {sent.type}; only text, image_url and file are supported")
-        raise invalid(param, f"must be text, image_url or file, not {reprlib.repr(sent.type)}")
+            raise unsupported(param, f"is {sent.type}; only {_PARTS} are supported")
+        raise invalid(param, f"must be one of {_PARTS}, not {reprlib.repr(sent.type)}")
 
     def _tool_call(self, sent: _ToolCall, param: str) -> ToolCall:
         if sent.type not in (None, "function"):

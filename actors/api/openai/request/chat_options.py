@@ -1,7 +1,7 @@
 """vLLM's fields for a conversation, which chat, Responses and Messages all take."""
 
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -10,22 +10,50 @@ from actors.api.inputs.model_rules import ModelRules
 from actors.api.inputs.request import Length, Options
 from actors.api.openai.request.options import MAX_OUTPUT_TOKENS, Number, SentOptions, read_options
 from actors.api.parsing.body import whole
-from actors.api.parsing.raw_fields import NULL, read_field
+from actors.api.parsing.raw_fields import NULL, convert, read_field
 from npu.models.resolution import Resolution
 from npu.multimodal.options import OptionError
+from npu.multimodal.video import VideoOptions
 
 MAX_KWARGS_BYTES = 64 * 2**10
+
+
+_Fps = Annotated[float, msgspec.Meta(gt=0, le=1000)]
+
+
+class _VideoIo(msgspec.Struct, forbid_unknown_fields=True):
+    fps: _Fps | None = None
+    num_frames: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] | None = None
+
+
+class _MediaIo(msgspec.Struct, forbid_unknown_fields=True):
+    video: _VideoIo | None = None
+
+
+class _Sampling(msgspec.Struct):
+    fps: _Fps | None = None
 
 
 class SentChatOptions(SentOptions, kw_only=True):
     chat_template_kwargs: msgspec.Raw = NULL
     mm_processor_kwargs: msgspec.Raw = NULL
+    media_io_kwargs: msgspec.Raw = NULL
 
     def template_variables(self) -> dict[str, Any]:
         return _kwargs(self.chat_template_kwargs, "chat_template_kwargs")
 
     def resolution(self, rules: ModelRules) -> Resolution | None:
-        return _resolution(_kwargs(self.mm_processor_kwargs, "mm_processor_kwargs"), rules)
+        kwargs = _kwargs(self.mm_processor_kwargs, "mm_processor_kwargs")
+        kwargs.pop("fps", None)
+        return _resolution(kwargs, rules)
+
+    def video(self) -> VideoOptions:
+        """vLLM samples twice, in its loader and in the processor, so either may give the rate."""
+        loader = read_field(self.media_io_kwargs, _MediaIo, "media_io_kwargs", MAX_KWARGS_BYTES)
+        sent: _VideoIo = (loader and loader.video) or _VideoIo()
+        kwargs = _kwargs(self.mm_processor_kwargs, "mm_processor_kwargs")
+        fps = convert(kwargs, _Sampling, "mm_processor_kwargs").fps or sent.fps
+        return VideoOptions(fps, None if sent.num_frames in (0, -1) else sent.num_frames)
 
     def one_answer(
         self, rules: ModelRules, ceiling: Number | None, param: str, *, fewest_tokens: int = 1

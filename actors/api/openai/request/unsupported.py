@@ -58,7 +58,6 @@ NOT_IN_CHAT = Unsupported(
         "chat_template": (),
         "add_special_tokens": (False,),
         "return_prompt_text": (False,),
-        "media_io_kwargs": ({},),
     }
 )
 NOT_IN_COMPLETIONS = Unsupported(
