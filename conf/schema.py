@@ -61,6 +61,7 @@ class ApiConf(Table, frozen=True):
     media_proxy: Name | None = None
     cors_origins: list[Name] = []
     max_images: Count | None = None
+    max_videos: Count | None = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     tls_cert: Name | None = None
     tls_key: Name | None = None

@@ -86,7 +86,7 @@ class Preprocessor:
         self._seeds = random.Random(args.api.seed)
         self._grammars = GrammarCompiler(args.model, auxiliaries)
         self._media = MediaFetcher(args.api.allowed_media_hosts, proxy=args.api.media_proxy)
-        self._files = MediaFiles(rules, args.max_len, auxiliaries)
+        self._files = MediaFiles(rules, args.max_len, args.api.max_videos, auxiliaries)
         # Large bodies queue among themselves, so that they delay no ordinary request.
         self._pools = {large: DecodingPool() for large in (False, True)}
         self._ids = list(range(rules.vocab))

@@ -3,7 +3,7 @@
 import json
 import re
 import reprlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal, NotRequired, TypedDict
@@ -96,7 +96,7 @@ class Conversation:
         # One for each image part, in order.
         self.images: list[RequestImage | RemoteImage] = []
         self._max_images = MAX_IMAGES if max_images is None else max_images
-        self._argument_bytes = 0
+        self._image_count = self._argument_bytes = 0
 
     def image(
         self,
@@ -141,7 +141,8 @@ class Conversation:
         return ToolCall(id=id or "", type="function", function=function)
 
     def _add_image(self, image: RequestImage | RemoteImage, part: str) -> ImagePart:
-        if len(self.images) == self._max_images:
+        self._image_count += image.kind != "video"
+        if self._image_count > self._max_images:
             most = f"a request may have {self._max_images} (api.max_images)"
             raise invalid(part, f"is one image too many: {most}")
         self.images.append(image)
@@ -163,6 +164,11 @@ def parse_arguments(text: str) -> dict[str, Any]:
         with suppress(msgspec.DecodeError):
             return _ARGUMENTS.decode(arguments.strip() or b"null") or {}
     return {"invalid_json": text}
+
+
+def count_images(files: Iterable[RequestImage]) -> int:
+    """How many count against api.max_images. Videos have a limit of their own."""
+    return sum(each.kind != "video" for each in files)
 
 
 def is_pdf(data: bytes) -> bool:

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from actors.api.errors import ApiError, invalid
-from actors.api.inputs.messages import MAX_IMAGES, ImagePart, Message, Part, RequestImage
+from actors.api.inputs.messages import (
+    MAX_IMAGES,
+    ImagePart,
+    Message,
+    Part,
+    RequestImage,
+    count_images,
+)
 from actors.api.inputs.tiff import DamagedTiff, is_tiff, split_pages
 
 
@@ -19,10 +26,10 @@ def expand_pages(
     limit = MAX_IMAGES if max_images is None else max_images
     pages: list[RequestImage] = []
     counts = []
-    for index, image in enumerate(images):
-        capacity = limit - len(pages) - (len(images) - index - 1)
-        own = _pages_of(image, capacity + 1)
-        if len(own) > capacity:
+    spare = limit - count_images(images)
+    for image in images:
+        own = _pages_of(image, spare + 2)
+        if (spare := spare - (len(own) - 1)) < 0:
             raise too_many_pages(image.param, limit)
         pages += own
         counts.append(len(own))

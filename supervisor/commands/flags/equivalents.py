@@ -64,10 +64,10 @@ def _kv_cache_mb(flag: Given, line: Line) -> float:
     return count(flag.text) * (count(ranks.text) if ranks else 1) / 2**20
 
 
-def _image_limit(flag: Given, _: Line) -> int | None:
-    """Takes {"image": 4} and the older image=4. Other media are refused whatever their limit."""
+def media_limit(flag: Given, kind: str) -> int | None:
+    """Takes {"image": 4} and the older image=4. Audio is refused whatever its limit."""
     pairs = {} if flag.path else dict(re.findall(r"(\w+)\s*=\s*(\w+)", flag.text))
-    limit = (pairs or flag.table()).get("image")
+    limit = (pairs or flag.table()).get(kind)
     limit = limit.get("count") if isinstance(limit, dict) else limit
     return None if limit is None else count(str(limit))
 
@@ -115,7 +115,9 @@ EQUIVALENTS = {
     "--generation-config": Equivalent("model.generation_config", _generation_config),
     "--override-generation-config": Equivalent("model.sampling", _table, by_entry=True),
     "--mm-processor-kwargs": Equivalent("model.processor", _table, by_entry=True),
-    "--limit-mm-per-prompt": Equivalent("api.max_images", _image_limit),
+    "--limit-mm-per-prompt": Equivalent(
+        "api.max_images", lambda flag, _: media_limit(flag, "image")
+    ),
     "--language-model-only": Equivalent(
         "api.max_images", lambda flag, _: 0 if flag.is_on else None, "none"
     ),

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from conf.hosts import overlap
 from conf.schema import AdminConf, ApiConf
-from supervisor.commands.flags.equivalents import EQUIVALENTS, Line
+from supervisor.commands.flags.equivalents import EQUIVALENTS, Line, media_limit
 from supervisor.commands.flags.unsupported import IGNORED, REFUSED
 from supervisor.commands.flags.words import Arity, Given, is_flag, read_config, split
 
@@ -108,10 +108,13 @@ def _overrides(flag: Given, line: Line) -> list[str]:
         raise ValueError(refusal.instead)
     if (equivalent := EQUIVALENTS.get(flag.name)) is None:
         return []
+    sets = []
+    if flag.name == "--limit-mm-per-prompt" and (videos := media_limit(flag, "video")) is not None:
+        sets.append(f"api.max_videos={videos}")
     if (value := equivalent.read(flag, line)) is None:
-        return []
+        return sets
     entries = _entries(value) if equivalent.by_entry else [("", value)]
-    sets = [f"{key}{path}={_toml(v)}" for path, v in entries for key in equivalent.keys.split()]
+    sets += [f"{key}{path}={_toml(v)}" for path, v in entries for key in equivalent.keys.split()]
     if flag.name == "--override-generation-config" and (most := flag.table().get("max_new_tokens")):
         sets.append(f"api.max_output_tokens={_toml(most)}")  # in vLLM no request may exceed it
     return sets

@@ -47,9 +47,12 @@ def conf_of(line):
         ("--set engine.graphs=true --enforce-eager", ["engine.graphs=false"]),
         ("--no-enable-prefix-caching", ["engine.prefix_cache=false"]),
         ("--set engine.prefix_cache=false --enable-prefix-caching", []),
-        ("""--limit-mm-per-prompt '{"image": 4, "video": 0}'""", ["api.max_images=4"]),
+        (
+            """--limit-mm-per-prompt '{"image": 4, "video": 0}'""",
+            ["api.max_images=4", "api.max_videos=0"],
+        ),
         ("""--limit-mm-per-prompt '{"image": {"count": 2}}'""", ["api.max_images=2"]),
-        ("--limit-mm-per-prompt video=0,image=0", ["api.max_images=0"]),
+        ("--limit-mm-per-prompt video=1,image=0", ["api.max_images=0", "api.max_videos=1"]),
         ("--chat-template my_own.jinja", ["model.chat_template=my_own.jinja"]),
         ("--tensor-parallel-size 2 --set prefill.tensor_parallel=1", ["decode.tensor_parallel=2"]),
         ("org/name --served-model-name a", ["model.name=org/name", "model.served_name=['a']"]),
@@ -72,7 +75,10 @@ def conf_of(line):
         ("--max-model-len auto", ["model.max_len=auto"]),
         ("--max-model-len -1", ["model.max_len=auto"]),
         ("--quantization ascend", ["model.quantization=int8"]),
-        ("--limit-mm-per-prompt.image 2 --limit_mm_per_prompt.video=0", ["api.max_images=2"]),
+        (
+            "--limit-mm-per-prompt.image 2 --limit_mm_per_prompt.video=0",
+            ["api.max_images=2", "api.max_videos=0"],
+        ),
         ("--language-model-only", ["api.max_images=0"]),
         (
             """--mm-processor-kwargs '{"min_pixels": 1}' --mm-processor-kwargs.max_pixels 9""",
@@ -144,7 +150,7 @@ def test_one_message_has_everything_that_must_change():
 def test_flags_that_change_nothing_are_listed_in_one_line(caplog):
     line = (
         "--trust_remote_code org/name --tool-call-parser hermes -O3 -cc.mode=3 -pp 1 -q gptq "
-        "--no-enable-lora --tokenizer org/name/ --limit-mm-per-prompt.video 0 --swap-space 4 ' '"
+        "--no-enable-lora --tokenizer org/name/ --limit-mm-per-prompt.audio 0 --swap-space 4 ' '"
     )
     assert conf_of(line) == load(None, ["model.name=org/name"])
     with caplog.at_level("INFO"):
@@ -152,7 +158,7 @@ def test_flags_that_change_nothing_are_listed_in_one_line(caplog):
     assert caplog.messages == [
         "these flags of vLLM change nothing in Vigil: --trust-remote-code, --tool-call-parser, "
         "--optimization-level, --compilation-config.mode, --pipeline-parallel-size, "
-        "--quantization, --no-enable-lora, --tokenizer, --limit-mm-per-prompt.video, --swap-space"
+        "--quantization, --no-enable-lora, --tokenizer, --limit-mm-per-prompt.audio, --swap-space"
     ]
 
 

@@ -12,6 +12,7 @@ from typing import Any
 
 from actors.api.errors import ApiError
 from actors.api.inputs.decoder.messages import BadFile, Job, Next, Opened, Picture, Refused, Setup
+from actors.api.inputs.tenancy import FairSemaphore
 from supervisor.ipc.memfd import memfd_create
 from supervisor.process.auxiliary import Auxiliaries, Auxiliary
 from supervisor.process.auxiliary_process import AuxiliaryLost, AuxiliaryProcess, AuxiliarySpec
@@ -67,7 +68,7 @@ class DecoderPool:
     def __init__(self, auxiliaries: Auxiliaries, setup: Setup | None = None) -> None:
         self._auxiliaries = auxiliaries
         self._setup = setup = setup or Setup()
-        self._slots = asyncio.Semaphore(WIDTH)
+        self._slots = FairSemaphore(WIDTH)
         self._idle: list[Auxiliary] = []
         self._unstarted = (
             AuxiliarySpec(
@@ -77,10 +78,10 @@ class DecoderPool:
         )
 
     @asynccontextmanager
-    async def open(self, job: Job, data: bytes, param: str) -> AsyncIterator[OpenFile]:
+    async def open(self, job: Job, data: bytes, param: str, tenant: str) -> AsyncIterator[OpenFile]:
         """Waits for a free process. Raises ApiError, also for the file's errors in the block."""
         try:
-            async with self._process() as process:
+            async with self._process(tenant) as process:
                 file = OpenFile(process)
                 try:
                     with open(memfd_create("vigil-media"), "wb") as memory:  # noqa: ASYNC230 - not on a disk
@@ -96,8 +97,8 @@ class DecoderPool:
             raise self._failure(error, param) from None
 
     @asynccontextmanager
-    async def _process(self) -> AsyncIterator[AuxiliaryProcess]:
-        async with self._slots:
+    async def _process(self, tenant: str) -> AsyncIterator[AuxiliaryProcess]:
+        async with self._slots.hold(tenant):
             if not self._idle:
                 self._idle.append(self._auxiliaries.start(next(self._unstarted)))
             decoder = self._idle.pop()

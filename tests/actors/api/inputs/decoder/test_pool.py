@@ -23,7 +23,7 @@ async def auxiliaries():
 
 
 async def decode(pool, data, opened=None):
-    async with pool.open(PdfJob(), data, "file") as file:
+    async with pool.open(PdfJob(), data, "file", "") as file:
         if opened:
             opened.set()
         return [await file.next_picture() for _ in range(file.opened.pictures)]
@@ -41,7 +41,7 @@ async def test_one_process_serves_file_after_file_however_each_ends(auxiliaries)
     with pytest.raises(ApiError, match="file is a damaged PDF") as refusal:
         await decode(pool, SOUND[:-200])
     assert (refusal.value.status, refusal.value.code) == (400, "invalid_file")
-    async with pool.open(PdfJob(), SOUND, "file"):
+    async with pool.open(PdfJob(), SOUND, "file", ""):
         pass
     assert await decode(pool, SOUND) == pages
     assert [child.status().restarts for child in auxiliaries.children] == [0]
@@ -61,7 +61,7 @@ async def test_a_file_that_hangs_the_decoder_is_refused(auxiliaries, setup, word
 async def test_a_decoders_death_costs_its_own_request_alone(auxiliaries, number, status):
     pool = DecoderPool(auxiliaries, Setup(step_cpu_s=3600))
     doomed = await decoding_slowly(pool)
-    async with pool.open(PdfJob(), SOUND, "file") as other:
+    async with pool.open(PdfJob(), SOUND, "file", "") as other:
         os.kill(auxiliaries.children[0].status().pid, number)
         with pytest.raises(ApiError) as error:
             await doomed
