@@ -1,5 +1,6 @@
 """Documents as people really send them."""
 
+import asyncio
 import io
 import re
 from pathlib import Path
@@ -7,6 +8,8 @@ from pathlib import Path
 import anthropic
 import openai
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 from PIL import Image, ImageDraw
 
 from actors.planning.memory_plan import Sizes
@@ -14,6 +17,7 @@ from conf.loader import load
 from npu.config.spec import read_spec
 from supervisor.drill.server import Server
 from tests.actors.api.inputs.decoder.files import pdf, text_page
+from tests.e2e.api_harness import CHAT, call
 from tests.e2e.harness import (
     chat,
     client_of,
@@ -139,6 +143,21 @@ def test_a_pdfs_pages_are_answered_in_order_in_each_dialect(tiny_server):
         with pytest.raises(openai.BadRequestError, match=words) as refusal:
             ask_about(tiny_server, pdf_part(data), "Read.")
         assert refusal.value.param == "messages[0].content[0].file.file_data"
+
+
+async def test_a_pdf_is_downloaded_under_the_address_rules_of_images(guarded_server, tiny_server):
+    async def serve(request):
+        return web.Response(body=pdf(text_page("one"), text_page("two")))
+
+    async def post(server):
+        part = {"type": "file", "file": {"file_data": str(host.make_url("/")), "detail": "low"}}
+        body = {"messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
+        return await asyncio.to_thread(call, server, CHAT, body)
+
+    async with RawTestServer(serve) as host:
+        allowed, refused = await post(guarded_server), await post(tiny_server)
+    assert allowed.json["usage"]["prompt_tokens_details"]["image_tokens"] == 2 * 64
+    assert "api.allowed_media_hosts" in refused.json["error"]["message"]
 
 
 def test_a_model_that_was_not_trained_on_video_refuses_one(tiny_server):
