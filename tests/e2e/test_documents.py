@@ -17,7 +17,7 @@ from conf.loader import load
 from npu.config.spec import read_spec
 from supervisor.drill.server import Server
 from tests.actors.api.inputs.decoder.files import pdf, text_page
-from tests.e2e.api_harness import CHAT, call
+from tests.e2e.api_harness import call
 from tests.e2e.harness import (
     chat,
     client_of,
@@ -152,7 +152,7 @@ async def test_a_pdf_is_downloaded_under_the_address_rules_of_images(guarded_ser
     async def post(server):
         part = {"type": "file", "file": {"file_data": str(host.make_url("/")), "detail": "low"}}
         body = {"messages": [{"role": "user", "content": [part]}], "max_tokens": 1}
-        return await asyncio.to_thread(call, server, CHAT, body)
+        return await asyncio.to_thread(call, server, "/v1/chat/completions", body)
 
     async with RawTestServer(serve) as host:
         allowed, refused = await post(guarded_server), await post(tiny_server)
