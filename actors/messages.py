@@ -283,7 +283,7 @@ class Compute(About, frozen=True):
     store: Identity | None
 
 
-class Token(msgspec.Struct, frozen=True, array_like=True):
+class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     id: str
     token: int
     logprob: float

@@ -54,8 +54,7 @@ class Sampling(msgspec.Struct, frozen=True):
         return (self.presence_penalty, self.frequency_penalty, self.repetition_penalty) != (0, 0, 1)
 
 
-@dataclass(slots=True)
-class SampledToken:
+class SampledToken(msgspec.Struct, gc=False):
     token: int
     # From the model's own distribution, before Sampling changes it. NaN if the logits were NaN.
     logprob: float

@@ -219,16 +219,17 @@ class EngineCore(Actor):
                     self._start(request)
         return batch
 
-    def _deliver(self, requests: RequestBatch, batch: Batch, outcomes: list[Outcome]) -> None:
+    def _deliver(self, requests: RequestBatch, batch: Batch, outcomes: list[Outcome]) -> bool:
         tokens: defaultdict[Link, list[Token]] = defaultdict(list)
         chunks = chain(repeat(None, len(batch.slots)), batch.prompts)
-        gone, advance = State.GONE, self._scheduler.advance
+        gone, advance, has_failed = State.GONE, self._scheduler.advance, False
         for (request, _), chunk, outcome in zip(requests, chunks, outcomes, strict=True):
             sequence = request.sequence
             if sequence.state is gone:
                 continue
             if isinstance(outcome, Exception):
                 self._fail(request, outcome)
+                has_failed = True
             elif chunk is not None:
                 if token := self._apply_chunk(request, chunk, outcome):
                     tokens[request.link].append(token)
@@ -245,6 +246,7 @@ class EngineCore(Actor):
         for link, drawn in tokens.items():
             link.post(Tokens(drawn))
         self._links_used.update(tokens)
+        return has_failed
 
     def _start(self, request: EngineRequest) -> None:
         request.started, sequence = True, request.sequence

@@ -34,7 +34,8 @@ from supervisor.runtime.context import Context
 
 log = logging.getLogger(__name__)
 
-Deliver = Callable[[RequestBatch, Batch, list[Outcome]], None]
+# Applies a step's outcomes, and says whether that failed a request.
+Deliver = Callable[[RequestBatch, Batch, list[Outcome]], bool]
 
 
 @dataclass(eq=False)
@@ -214,12 +215,8 @@ class Executor:
     def _deliver_once(self, step: _Step) -> None:
         if isinstance(step.outcomes, list) and not step.is_delivered:
             step.is_delivered = True
-            step.has_new_failure = any(
-                isinstance(outcome, Exception) and sequence.state is not State.GONE
-                for sequence, outcome in zip(step.sequences, step.outcomes, strict=True)
-            )
             self._scheduler.landed(step.sequences)
-            self._deliver(step.requests, step.batch, step.outcomes)
+            step.has_new_failure = self._deliver(step.requests, step.batch, step.outcomes)
 
     async def _deliver_and_review(self, step: _Step) -> None:
         """Raises Unsound if steps keep failing, and it is not their requests' fault."""

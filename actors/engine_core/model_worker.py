@@ -1,6 +1,7 @@
 """One rank's shard of the model and of the KV cache, and the thread that works on them."""
 
 import asyncio
+import gc
 import logging
 from collections.abc import Callable
 from functools import partial
@@ -24,6 +25,8 @@ log = logging.getLogger(__name__)
 
 # The saved state while graphs are captured. A failed capture can leave a card unusable.
 _CAPTURING = b"capturing graphs"
+# More than the containers that the steps in flight hold for one sequence.
+_OBJECTS_PER_SEQUENCE = 16
 
 
 class ModelWorker:
@@ -95,6 +98,8 @@ class ModelWorker:
             raise CannotStart(str(error)) from None
         except RankError:
             await asyncio.Future()  # that rank crashes with its own error, which ends this one
+        # Steps alone must not start the collector, whose full pass walks every context's tokens.
+        gc.set_threshold(1000 + _OBJECTS_PER_SEQUENCE * self._args.engine.max_sequences)
         tokens = self._args.num_blocks * self._args.model.block_size
         log.info("%s; KV for %d tokens", self.runner.description, tokens)
 

@@ -14,6 +14,7 @@ from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Identity
 
 _ANY_MASK = b"\x01"
+_DECODING = State.DECODING
 _WAITS = {
     State.WAITING: Wait.KV_BLOCKS,
     State.HELD: Wait.PEER,
@@ -39,7 +40,11 @@ class EngineRequest(TransferState):
     _changed: asyncio.Event = field(default_factory=asyncio.Event)
 
     def __post_init__(self) -> None:
-        super().__init__(self.sequence.request.id)
+        request = self.sequence.request
+        super().__init__(request.id)
+        self._in_a_step = RequestStatus(
+            request.id, request.arrival, Wait.STEP, working=True, holds_room=True
+        )
 
     def wake(self) -> None:
         self._changed.set()
@@ -58,6 +63,8 @@ class EngineRequest(TransferState):
 
     def request_status(self) -> RequestStatus:
         sequence = self.sequence
+        if sequence.in_flight and sequence.state is _DECODING:
+            return self._in_a_step  # as most are, so an audit builds nothing for them
         return RequestStatus(
             self.id,
             sequence.request.arrival,

@@ -21,6 +21,8 @@ from actors.messages import FinishReason, Request
 # Kernels may take a different path for a few rows than for many. A prompt's last chunk has at least
 # this many, so that its answer does not depend on where timing happened to cut it.
 SHORTEST_TAIL = 24
+# For what runs for every sequence in every step, since an enum's members are slow to look up.
+_DECODING, _PROMPT, _HELD = State.DECODING, State.PROMPT, State.HELD
 
 
 @dataclass(frozen=True)
@@ -90,9 +92,8 @@ class Scheduler:
         suspect's step, since a death must have one cause, or a step that preempts, since the
         results may free blocks.
         """
-        prompt = State.PROMPT
         for each in self.holders:
-            if each.state is prompt and not each.paused:
+            if each.state is _PROMPT and not each.paused:
                 return False
             if each.request.isolation is not None and is_near_window(each):
                 return False
@@ -104,20 +105,20 @@ class Scheduler:
             self._limit_sequences(step_size.most_sequences)
         self._grow()
         group, active = self._next_group()
-        decoding, prompt = State.DECODING, State.PROMPT
-        counts = {each: 1 for each in active if each.state is decoding}
-        if prompts := [each for each in active if each.state is prompt]:
+        batch = [(each, 1) for each in active if each.state is _DECODING]
+        if len(batch) < len(active):
+            prompts = [each for each in active if each.state is _PROMPT]
             most = self._limits.max_batch_tokens
-            budget = max(most - len(counts), (most + 3) // 4)
+            budget = max(most - len(batch), (most + 3) // 4)
             if step_size is not None:
-                budget = min(budget, step_size.tokens(beside_streams=bool(counts)))
+                budget = min(budget, step_size.tokens(beside_streams=bool(batch)))
             in_order = sorted(prompts, key=self._shares.order)
             _defer(prompts[: prompts.index(in_order[0])])
             for sequence, count in _share_out(in_order, budget).items():
                 # A suspect's last token is left for its group's step.
                 is_cut = group == SHARED and count == sequence.left and is_in_window(sequence)
-                counts[sequence] = count - is_cut
-        return Step(list(counts.items()), group)
+                batch.append((sequence, count - is_cut))
+        return Step(batch, group)
 
     def take_preempted(self) -> list[Sequence]:
         """The sequences that `admit` and `plan` have preempted since the last call."""
@@ -153,7 +154,7 @@ class Scheduler:
         """Appends a sampled token. The KV before it gave finite logits, so it may be cached."""
         if sequence.computed // self._limits.block_size > sequence.remembered_blocks:
             self._remember(sequence)
-        if sequence.state is not State.DECODING:
+        if sequence.state is not _DECODING:
             self._is_blocked = False  # the prompt's blocks are cached now: a waiter may need fewer
             sequence.state = State.DECODING if self._decodes else State.HELD
         if not self._decodes:
@@ -223,12 +224,11 @@ class Scheduler:
 
     def _next_group(self) -> tuple[str, list[Sequence]]:
         groups: defaultdict[str, list[Sequence]] = defaultdict(list)
-        held, prompt = State.HELD, State.PROMPT
         for sequence in self.holders:
-            if sequence.state is held or sequence.paused or sequence.is_rewound:
+            if sequence.state is _HELD or sequence.paused or sequence.is_rewound:
                 continue
             request = sequence.request
-            if sequence.state is prompt:
+            if sequence.state is _PROMPT:
                 self._adopt_cached(sequence)
             elif len(sequence.tokens) + sequence.in_flight >= request.max_len:
                 continue  # its last token is in flight

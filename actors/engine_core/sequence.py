@@ -14,7 +14,7 @@ class State(Enum):
     GONE = auto()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Sequence:
     request: Request
     tokens: list[int]

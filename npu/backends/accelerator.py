@@ -266,11 +266,14 @@ class Accelerator(Backend):
     def place(self, tensor: Tensor) -> Tensor:
         return tensor.to(self.device)
 
-    def upload(self, tensor: Tensor) -> Tensor:
+    def upload(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
         if self.device.type == "cpu":
-            return tensor
+            return super().upload(tensor, out)
         # torch keeps pinned memory for reuse, and hands out none that a copy is still reading.
-        return tensor.contiguous().pin_memory().to(self.device, non_blocking=True)
+        pinned = tensor.contiguous().pin_memory()
+        if out is None:
+            return pinned.to(self.device, non_blocking=True)
+        return out.copy_(pinned, non_blocking=True)
 
     def start_download(self, tensor: Tensor) -> Callable[[], Tensor]:
         """Never frees pinned memory: freeing it on another thread makes torch_npu open card 0."""

@@ -210,9 +210,9 @@ class Backend(ABC):
         """Moves a weight to the device. This is for loading: it may wait."""
         return tensor
 
-    def upload(self, tensor: Tensor) -> Tensor:
-        """Moves a step's input to the device. It never waits."""
-        return tensor
+    def upload(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:
+        """Moves a step's input to the device, or into a contiguous `out`. It never waits."""
+        return tensor if out is None else out.copy_(tensor)
 
     def download(self, tensor: Tensor) -> Tensor:
         """Moves a result to the host. It waits for all that was launched."""

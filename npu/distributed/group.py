@@ -54,6 +54,8 @@ class Group(Ranks):
         self._reached = 0
         self._in_step = self._is_unplanned = self._is_capturing = False
         self._plan: deque[Collective] = deque()
+        # The report of a step that succeeded here.
+        self._all_well = _encode(None)
 
     def run_on(self, backend: Backend) -> None:
         self._device = backend.device
@@ -61,6 +63,7 @@ class Group(Ranks):
         if backend.is_asynchronous:
             self._card, self._arrivals = backend, Arrivals(backend)
             backend.pace.wait = self._wait_for_card
+            self._all_well = self._report_of(None)
 
     def connect(self, rendezvous: int) -> None:
         """Waits for all ranks, which have the same memfd."""
@@ -94,7 +97,7 @@ class Group(Ranks):
         if self.spoil:
             tensor, self.spoil = torch.full_like(tensor, torch.nan), False
         # allocate first, while a failure still leaves this collective in the plan
-        parts = self._buffers_for(tensor)
+        parts = list(self._buffers_for(tensor).unbind())
         self._mark_arrival()
         self._take(Collective("gather", *tensor.shape))
         self._gather(tensor, parts)
@@ -166,27 +169,33 @@ class Group(Ranks):
                 dtype = self._dtypes[kind]
                 share = torch.full((rows, width), torch.nan, dtype=dtype, device=self._device)
                 (self.all_reduce if kind == "all_reduce" else self.gather)(share)
-            reports = self._exchange(_encode(error))
+            reports = self._exchange(self._all_well if error is None else self._report_of(error))
             if error is not None:
                 reports()  # nobody will collect this step
         except Exception as second:
             self._raise_memory_fault(second)
             raise OutOfStep(f"{second!r}, while ending a step after {error!r}") from second
         self._in_step = False
-        return lambda: next(filter(None, map(_decode, range(self.size), reports())), None)
 
-    def _exchange(self, report: Tensor) -> Callable[[], list[Tensor]]:
+        def failure() -> RankError | None:
+            landed = reports()
+            return None if self.rank else _first_failure(landed)
+
+        return failure
+
+    def _report_of(self, error: Exception | None) -> Tensor:
+        return self._card.upload(_encode(error)) if self._card else _encode(error)
+
+    def _exchange(self, report: Tensor) -> Callable[[], Tensor]:
         """Starts gathering the ranks' reports. The result waits for them, on rank 0's host."""
-        card = self._card
-        report = card.upload(report) if card else report
+        reports = self._buffers_for(report)
         self._mark_arrival()
-        self._gather(report, reports := self._buffers_for(report))
-        landed = card.start_download(torch.stack(reports)) if card else lambda: reports
-        return lambda: list(landed())[: 0 if self.rank else None]
+        self._gather(report, list(reports.unbind()))
+        return self._card.start_download(reports) if self._card else lambda: reports
 
-    def _buffers_for(self, tensor: Tensor) -> list[Tensor]:
+    def _buffers_for(self, tensor: Tensor) -> Tensor:
         is_needed = self._card is not None or not self.rank
-        return list(tensor.new_empty(self.size, *tensor.shape)) if is_needed else []
+        return tensor.new_empty(self.size if is_needed else 0, *tensor.shape)
 
     def _gather(self, tensor: Tensor, parts: list[Tensor]) -> None:
         with self._waiting():
@@ -252,7 +261,8 @@ def _encode(error: Exception | None) -> Tensor:
     return torch.frombuffer(padded, dtype=torch.int32)  # a type that every library carries
 
 
-def _decode(rank: int, report: Tensor) -> RankError | None:
-    if not (cause := report.numpy().tobytes().rstrip(b"\0").decode(errors="replace")):
-        return None
-    return (RankOutOfMemory if cause.startswith("MemoryError:") else RankError)(rank, cause)
+def _first_failure(reports: Tensor) -> RankError | None:
+    for rank, report in enumerate(reports.numpy()):
+        if cause := report.tobytes().rstrip(b"\0").decode(errors="replace"):
+            return (RankOutOfMemory if cause.startswith("MemoryError:") else RankError)(rank, cause)
+    return None

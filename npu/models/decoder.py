@@ -43,12 +43,18 @@ class Decoder:
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         """Another rank's tokens get zeros, so the sum over the ranks is the embedding."""
         if self._shard.size == 1:
-            out.copy_(self._table.index_select(0, tokens))
+            self._look_up(tokens, out)
             return
         own = self._shard.vocab
         held = tokens.clamp(own.start, own.stop - 1)
-        out.copy_(self._table.index_select(0, held - own.start))
+        self._look_up(held - own.start if own.start else held, out)
         out.masked_fill_((held != tokens)[:, None], 0)
+
+    def _look_up(self, rows: Tensor, out: Tensor) -> None:
+        if out.dtype == self._table.dtype:
+            torch.index_select(self._table, 0, rows, out=out)
+        else:
+            out.copy_(self._table.index_select(0, rows))
 
 
 def _block(

@@ -1,17 +1,16 @@
 """The tables that tell attention which keys each row of a step sees, and where they are."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from copy import copy
 from itertools import accumulate
 from math import prod
-from typing import NamedTuple, Self
+from typing import NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-Upload = Callable[[Tensor], Tensor]
 # A sequence's tokens [start, end), and its blocks as far as they hold tokens [0, end).
 Span = tuple[int, int, Sequence[int]]
 
@@ -19,6 +18,10 @@ Span = tuple[int, int, Sequence[int]]
 _LONE_QUERY_COST = 8
 # Each table begins at a multiple of 512 bytes, as an allocation of its own would.
 _ALIGNMENT = 128
+
+
+class Upload(Protocol):
+    def __call__(self, tensor: Tensor, out: Tensor | None = None) -> Tensor: ...
 
 
 class SlotSpans(NamedTuple):
@@ -69,6 +72,7 @@ class AttentionMetadata:
         self.positions = torch.from_numpy(self._host[0][:, 0])
         # What a back end has derived from the tables in a step's first layer, for the other layers.
         self.shared_by_layers: list[Tensor] = []
+        self.query_lengths = []
         self._buffer: Tensor | None = None
         # The slots of the last `gather`, as bytes and on the device.
         self._gathered: tuple[bytes, Tensor] | None = None
@@ -139,17 +143,21 @@ class AttentionMetadata:
         host_rows, host_slots, query_starts, _ = self._host
         self.shared_by_layers.clear()
         slots, starts, ends, host_tables, tables = spans
-        count, (capacity, width) = len(slots), self.block_table.shape
-        lengths, sequence, positions = ends - starts, np.arange(count), starts
-        query_starts[1 : count + 1] = lengths.cumsum()
-        if count < len(host_rows):
-            sequence = sequence.repeat(lengths)
+        count, (room, width) = len(slots), self.block_table.shape
+        self.kv_lengths = ends.tolist()
+        if count == len(host_rows):
+            positions, seen, row_slots = starts, ends, slots
+            if self.query_lengths != [1] * count:
+                self._lay_out(ends - starts)
+            self.cost = max(self.kv_lengths) * _LONE_QUERY_COST
+        else:
+            sequence = self._lay_out(lengths := ends - starts)
             positions = np.arange(len(host_rows)) + (starts - query_starts[:count])[sequence]
-        host_rows.T[:] = positions, positions + 1, sequence * width
+            seen, row_slots = positions + 1, slots[sequence]
+            self.cost = int((ends * np.maximum(_LONE_QUERY_COST // lengths, 1)).max())
+        host_rows[:, 0], host_rows[:, 1] = positions, seen
         block, offset = np.divmod(positions, self.block_size)
-        host_slots[:] = host_tables[slots[sequence], block] * self.block_size + offset
-        self.query_lengths, self.kv_lengths = lengths.tolist(), ends.tolist()
-        self.cost = int((ends * np.maximum(_LONE_QUERY_COST // lengths, 1)).max())
+        host_slots[:] = host_tables[row_slots, block] * self.block_size + offset
         self._send()
         out = self.block_table if count == capacity else self.block_table[:count]
         tables = tables if width == tables.shape[1] else tables[:, :width]
@@ -166,12 +174,21 @@ class AttentionMetadata:
         some.rows = self.rows[rows]
         return some
 
+    def _lay_out(self, lengths: NDArray[np.int64]) -> NDArray[np.int64]:
+        """Gives each sequence so many rows. Returns each row's sequence."""
+        host_rows, _, query_starts, _ = self._host
+        sequence = np.arange(len(lengths)).repeat(lengths)
+        query_starts[1 : len(lengths) + 1] = lengths.cumsum()
+        host_rows[:, 2] = sequence * self.block_table.shape[1]
+        self.query_lengths = lengths.tolist()
+        return sequence
+
     def _send(self) -> None:
         """On the CPU the buffer is the staging area itself, and nothing is copied."""
         if self._buffer is self._staging:
             return
         if self._buffer is not None:
-            self._buffer.copy_(self._upload(self._staging))
+            self._upload(self._staging, self._buffer)
             return
         self._buffer = self._upload(self._staging)
         self.rows, self.slots, starts, table = self._parts(self._buffer)

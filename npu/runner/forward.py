@@ -118,7 +118,7 @@ class Forward:
         x, rotary = _first(rows, inputs.x), _first(rows, inputs.rotary)
         indexes = _first(rows, inputs.metadata.positions)
         places = self._places(batch, spans) if self._text.mrope_section else indexes[:, None]
-        rotary.copy_(upload(self._model.rotary(places)))
+        upload(self._model.rotary(places), rotary)
         self._model.embed(tokens, x)
         for row, image in self._images(batch, len(batch.slots)):
             x[row : row + len(image)].copy_(upload(image))

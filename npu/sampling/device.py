@@ -84,7 +84,7 @@ class DeviceSampler:
         self._last.index_copy_(0, slots, tokens.int())
         if self._counts is not None and options.has_penalties:
             places = tokens.add(slots, alpha=self._vocab)
-            self._counts.view(-1).index_add_(0, places, logits.new_ones(len(positions)))
+            self._counts.view(-1).index_add_(0, places, options.ones)
         return _rate(logits, tokens, options.tops)
 
     def score(self, logits: Tensor, targets: Sequence[int], top: int) -> Rated:
@@ -99,12 +99,14 @@ class DeviceSampler:
                 return []
 
             return no_tokens
-        flat = [part.rows.flatten() for part in results]
-        landed = self._backend.start_download(flat[0] if len(flat) == 1 else torch.cat(flat))
+        joined = results[0].rows
+        if len(results) > 1:
+            joined = torch.cat([part.rows.flatten() for part in results])
+        landed = self._backend.start_download(joined)
         parts = [(rows.shape, tops) for rows, tops in results]
 
         def tokens() -> list[SampledToken]:
-            host, at = landed().numpy(), 0
+            host, at = landed().numpy().reshape(-1), 0
             tokens: list[SampledToken] = []
             for shape, tops in parts:
                 rows = host[at : (at := at + shape.numel())].reshape(shape)

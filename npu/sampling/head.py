@@ -32,7 +32,8 @@ class Head:
         self._backend = backend
         self._ranks = ranks
         self._widths = widths
-        self._logits = torch.empty(0, projection.outputs)
+        # For the most rows so far, and the part of it that the latest call used.
+        self._room = self._logits = torch.empty(0, projection.outputs)
         self._sampler = backend.sampler(slots, sum(widths))
 
     def begin(self, batch: Batch) -> Tensor | None:
@@ -125,16 +126,20 @@ class Head:
     def _logits_of(self, hidden: Tensor) -> Tensor | None:
         """The logits, which the next call overwrites. Only rank 0 gets any."""
         self._backend.pace.mark("logits")
-        if len(self._logits) < len(hidden):
-            self._logits = self._backend.empty(len(hidden), self._projection.outputs)
-        logits = self._projection(hidden, self._logits[: len(hidden)])
+        if (rows := hidden.shape[0]) != self._logits.shape[0]:
+            if len(self._room) < rows:
+                self._room = self._backend.empty(rows, self._projection.outputs)
+            self._logits = self._room[:rows]
+        logits = self._projection(hidden, self._logits)
         if self._ranks.size == 1:
             return logits
-        padding = max(self._widths) - self._projection.outputs
-        if not (parts := self._ranks.gather(torch.nn.functional.pad(logits, (0, padding)))):
+        widest = max(self._widths)
+        if padding := widest - self._projection.outputs:
+            logits = torch.nn.functional.pad(logits, (0, padding))
+        if not (parts := self._ranks.gather(logits)):
             return None
         shares = zip(parts, self._widths, strict=True)
-        return torch.cat([part[:, :width] for part, width in shares], dim=1)
+        return torch.cat([part if own == widest else part[:, :own] for part, own in shares], dim=1)
 
 
 def _by_sequence(

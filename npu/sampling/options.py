@@ -63,6 +63,7 @@ class BatchOptions:
         # Each row's number, its slot, and its top_k.
         whole = send(np.array([range(len(slots)), slots, rows["top_k"]]), np.int64)
         self.numbers, self.index, top_k = whole.unbind()
+        self.ones = send(np.ones(len(slots)), np.float32)
         # Each is [rows, 1]. `reward` is the inverse of `repetition`.
         floats = send(np.array([rows[name] for name in _FLOATS])[:, :, None], np.float32).unbind()
         self.sharpness, self.log_min_p, top_p, self.reward, self.repetition = floats[:5]

@@ -20,6 +20,11 @@ from torch.nn import functional
 
 _ROUNDS = 3
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_MIXING = [
+    (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)),
+    (np.uint64(27), np.uint64(0x94D049BB133111EB)),
+]
+_LAST_SHIFT = np.uint64(31)
 
 
 def race(
@@ -40,11 +45,12 @@ def race(
     planes = lines.sum(dim=1).view(-1, side)
     uniform = _uniform(seeds, positions, _ROUNDS * side).reshape(rows, _ROUNDS, side)
     # The noise is negated here, so the least quotient wins. No device may round it to zero.
-    noise = upload(torch.from_numpy(-uniform)).log1p_().clamp_(max=-1e-30)
+    noise = upload(torch.from_numpy(np.negative(uniform, out=uniform))).log1p_().clamp_(max=-1e-30)
     index = numbers
-    for entrants, own in zip((planes, lines, tokens), noise.unbind(1), strict=True):
+    for level, own in zip((planes, lines, tokens), noise.unbind(1), strict=True):
+        entrants = level if level is planes else level.index_select(0, index)
         # Over NaN a device may name any index, and one out of range would end the process.
-        winner = entrants.index_select(0, index).div_(own).argmin(dim=1).clamp_(0, side - 1)
+        winner = entrants.div_(own).argmin(dim=1).clamp_(0, side - 1)
         index = winner.add_(index, alpha=side)
     return index.sub_(numbers, alpha=side**_ROUNDS)
 
@@ -64,8 +70,9 @@ def _uniform(
 
 def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
     """Mixes the bits in place."""
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):
-        bits ^= bits >> np.uint64(shift)
-        bits *= np.uint64(factor)
-    bits ^= bits >> np.uint64(31)
+    shifted = np.empty_like(bits)
+    for shift, factor in _MIXING:
+        bits ^= np.right_shift(bits, shift, out=shifted)
+        bits *= factor
+    bits ^= np.right_shift(bits, _LAST_SHIFT, out=shifted)
     return bits

@@ -274,14 +274,16 @@ class AscendBackend(Accelerator):
         One call may not use more blocks than the cache has, and a shared prefix counts once for
         each sequence that shares it.
         """
-        first = used = 0
-        for i, length in enumerate(metadata.kv_lengths):
+        first, used, lengths = 0, 0, metadata.kv_lengths
+        most_blocks = sum(lengths) // self.block_size + len(lengths)
+        surely_fits = most_blocks <= self._blocks and len(lengths) <= _MAX_SEQUENCES
+        for i, length in enumerate(() if surely_fits else lengths):
             blocks = -(-length // self.block_size)
             if used + blocks > self._blocks or i - first == _MAX_SEQUENCES:
                 yield slice(first, i)
                 first, used = i, 0
             used += blocks
-        yield slice(first, len(metadata.kv_lengths))
+        yield slice(first, len(lengths))
 
     def _in_runs(
         self,

@@ -35,9 +35,9 @@ class Card(Accelerator):
     block_size = 128
     uploaded = 0
 
-    def upload(self, tensor):
+    def upload(self, tensor, out=None):
         self.uploaded += tensor.nbytes
-        return tensor
+        return super().upload(tensor, out)
 
 
 async def decoding_engine(folder, patch, length, sequences=SEQUENCES, steps=SETTLING + COUNTED):
