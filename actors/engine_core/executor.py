@@ -151,7 +151,7 @@ class Executor:
         subjects = {step.subject for step in (launch, collect) if step is not None}
         subject = subjects.pop() if len(subjects) == 1 else ""
         job = partial(self._launch_and_collect, launch, collect, subject)
-        await self._model_worker.worker.run(job, subject=subject)
+        await self._model_worker.step(job, subject, keeps_running=launch not in (None, collect))
         self._step_us = self._watch.lap_us()
         self.busy_us += self._step_us
 

@@ -41,6 +41,7 @@ class ModelWorker:
         if context.saved_state == _CAPTURING:
             log.warning("an earlier start ended while it captured graphs, so decoding is eager")
             self._has_graphs = False
+        self._keeps_running = False
         self.ranks: Ranks = ALONE
         if args.size > 1:
             reporter = self.worker.collective_reporter(
@@ -77,10 +78,21 @@ class ModelWorker:
         )
         allocate = partial(self.runner.new_kv_staging, args.staging_chunks * chunk_bytes)
         staging = Staging(await self.worker.run(allocate, self._context.loading))
-        spawn = self._context.spawn
         self.mover = Mover(
-            self.runner, self.worker, spawn, staging, head_slices, head_bytes, args.chunk_tokens
+            self.runner,
+            self.worker,
+            self._context.spawn,
+            staging,
+            head_slices,
+            head_bytes,
+            args.chunk_tokens,
+            is_step_running=lambda: self._keeps_running,
         )
+
+    async def step(self, job: Callable[[], None], subject: str, *, keeps_running: bool) -> None:
+        """Runs a job that launches or collects steps, and perhaps leaves one on the card."""
+        self._keeps_running = keeps_running
+        await self.worker.run(job, subject=subject)
 
     async def join(self, rendezvous: int) -> None:
         """Returns when every rank has loaded its shard."""

@@ -44,6 +44,7 @@ OPERATORS = (
     "normalize_heads",
     "store_kv",
     "prepare",
+    "sampler",
 )
 
 # The allocator's share of the head-room that the plan leaves each worker. The driver has the rest.

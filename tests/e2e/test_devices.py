@@ -214,6 +214,8 @@ def test_doctor_reports_each_ascend_card_and_the_operator_that_fails(tmp_path):
     assert result.returncode == 1, result.stderr
     assert "npu:1 (card 5), Simulated910B, 16,384 MB, Health : Alarm on 5" in result.stdout
     assert result.stdout.count("swiglu: FAILED") == result.stdout.count("paged_attention: ok") == 2
+    assert result.stdout.count("sampler: ok") == 2
+    assert result.stdout.count("_attention over 8,192 keys: ") == 4
 
 
 def test_a_trial_of_the_full_doctor_passes_on_the_cpu_and_writes_its_report(tmp_path):

@@ -40,7 +40,7 @@ class KvConnector:
         if self.leader:
             # A step that is still queued here may write to these blocks, for the request that had
             # them before. The other ranks must hear of that step first.
-            await request.run(self.mover.worker, lambda: None)
+            await self.mover.run(request, lambda: None)
         command = GetKv(
             request.id, store.who, sequence.blocks, sequence.computed, len(sequence.tokens)
         )

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Callable, Coroutine, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 from actors.engine_core.kv_transfer.resharding import HeadSlice
 from actors.engine_core.kv_transfer.transfer_state import TransferState
@@ -20,6 +20,8 @@ from actors.transfer.client import Store, StoreError
 from actors.transfer.staging import Buffer, Staging
 from npu.platform.errors import DeviceFault
 from supervisor.runtime.work_thread import WorkThread
+
+T = TypeVar("T")
 
 _POLL_S = 0.002
 
@@ -55,6 +57,8 @@ class Mover:
     # The bytes of one head and one token.
     head_bytes: int
     chunk_tokens: int
+    # Whether a job that is queued now will find a step on the card, and so may meet its fault.
+    is_step_running: Callable[[], bool]
 
     async def put(self, command: PutKv, store: Store, state: TransferState) -> None:
         chunks = deque(
@@ -68,7 +72,7 @@ class Mover:
             while chunks and (buffer := self.staging.take_if_free(self._size(chunks[0]))):
                 staged.append((chunks.popleft(), buffer))
             try:
-                await state.run(self.worker, partial(self._read, command, list(staged)))
+                await self.run(state, partial(self._read, command, list(staged)))
                 while staged:
                     (start, _, head_slice), buffer = staged.popleft()
                     key = kv_key(command.id, start, head_slice.heads)
@@ -117,7 +121,7 @@ class Mover:
                     while not arrived:
                         has_arrived.clear()
                         await has_arrived.wait()
-                    has_landed = await state.run(self.worker, write)
+                    has_landed = await self.run(state, write)
                     left -= sum(end - start for (start, end, _), _ in written)
                     self.spawn(self._release(written.copy(), has_landed))
                     written.clear()
@@ -131,6 +135,9 @@ class Mover:
         finally:
             if left:
                 self.spawn(self._abandon(arrived, written))
+
+    async def run(self, state: TransferState, job: Callable[[], T]) -> T:
+        return await state.run(self.worker, job, is_alone=not self.is_step_running())
 
     def _size(self, chunk: _Chunk) -> int:
         return (chunk.end - chunk.start) * len(chunk.head_slice.heads) * self.head_bytes

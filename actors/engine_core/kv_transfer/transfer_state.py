@@ -20,9 +20,10 @@ class TransferState:
         # Its jobs that are on the worker thread, or that wait for it or for staging memory.
         self.working = 0
 
-    async def run(self, worker: WorkThread, work: Callable[[], T]) -> T:
+    async def run(self, worker: WorkThread, work: Callable[[], T], *, is_alone: bool = True) -> T:
+        """A death during `work` counts against this request only if it has the device alone."""
         with self.at_work():
-            return await worker.run(work, subject=self.id)
+            return await worker.run(work, subject=self.id if is_alone else "")
 
     @contextmanager
     def at_work(self) -> Iterator[None]:

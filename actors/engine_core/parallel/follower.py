@@ -75,7 +75,8 @@ class Follower(Actor):
             await self._model_worker.warm_up()
 
     async def _step(self, step: Step) -> None:
-        await self._model_worker.worker.run(partial(self._compute, step), subject=step.subject)
+        job = partial(self._compute, step)
+        await self._model_worker.step(job, step.subject, keeps_running=step.keeps_running)
         self._steps += step.batch is not None
 
     async def _move(self, command: PutKv | GetKv, transfer: TransferState, link: Link) -> None:

@@ -1,5 +1,6 @@
 """The self-test's inputs for an accelerator's operators."""
 
+import time
 from collections.abc import Callable
 
 import torch
@@ -10,10 +11,20 @@ from npu.backends.accelerator import OPERATORS, Accelerator
 from npu.backends.base import Backend
 from npu.backends.self_test.checks import Checks
 from npu.backends.self_test.findings import Check
+from npu.batch import Sampling, SlotState
 from npu.runner.attention_metadata import AttentionMetadata, Span
+from npu.sampling.sampler import Draws
 
 _BLOCKS = 7
 _LONG = 2100
+_TIMED_CALLS = 10
+_VOCAB_BITS = 12
+_SAMPLINGS = (
+    Sampling(logit_bias={7: 20.0}, presence_penalty=30.0),
+    Sampling(0.7, seed=1, repetition_penalty=3.0, frequency_penalty=2.0),
+    Sampling(1.5, seed=2, top_k=40, min_p=0.05),
+    Sampling(1.0, seed=3),
+)
 
 
 class DeviceChecks(Checks):
@@ -27,7 +38,7 @@ class DeviceChecks(Checks):
         unused = {"segment_attention"}
         if self.shapes.is_tower:
             unused = {"write_kv", "paged_attention", "keep_likeliest", "normalize_heads"}
-            unused |= {"add_rms_norm", "decode_attention"}
+            unused |= {"add_rms_norm", "decode_attention", "sampler"}
         if self.shapes.group_size is None:
             unused.add("int8")
         return {name: getattr(self, name) for name in OPERATORS if name not in unused}
@@ -96,6 +107,37 @@ class DeviceChecks(Checks):
             kept = backend.keep_likeliest(backend.place(logits.clone()), top_k, top_p, largest)
             results.append(kept > -torch.inf)
         return self.result(backend, *results)
+
+    def sampler(self, backend: Accelerator) -> Tensor:
+        """Two draws under every rule. Tokens are given as bits, so that no wrong one is close."""
+        vocab, slots = 1 << _VOCAB_BITS, list(range(len(_SAMPLINGS)))
+        # Not rounded to the dtype: of equal logits, a device may take any.
+        logits = 3 * torch.randn(len(slots), vocab, generator=torch.Generator().manual_seed(0))
+        sampler, states = backend.sampler(len(slots), vocab), []
+        for slot, (first, *others) in enumerate(logits.topk(3).indices.tolist()):
+            states.append(SlotState(slot, (), (), _SAMPLINGS[slot], others, 1, [first], 4))
+        sampler.assign(states)
+        masks = {slots[-1]: b"\x85" * (vocab // 8)}
+        draws = [Draws(slots, [position] * len(slots), masks) for position in (3, 4)]
+        drawn = sampler.fetch([sampler.draw(backend.place(logits), each) for each in draws])()
+        tokens = [each.token for each in drawn]
+        tokens += backend.download(sampler.last_tokens(slots)).tolist()
+        bits = [token >> bit & 1 for token in tokens for bit in range(_VOCAB_BITS)]
+        return torch.tensor([*bits, *(each.logprob / _VOCAB_BITS for each in drawn)])
+
+    def attention_seconds(self, backend: Accelerator, keys: int) -> dict[str, float]:
+        """What each form of attention takes for one sequence that decodes."""
+        blocks, seconds = -(-keys // backend.block_size), {}
+        pages, (queries, _, _) = self._pages(backend, blocks), self._heads(backend, 1)
+        metadata = self._metadata(backend, [(keys - 1, keys, range(blocks))])
+        for name in ("decode_attention", "paged_attention"):
+            for calls in (1, _TIMED_CALLS):  # a first call may compile
+                began = time.perf_counter()
+                for _ in range(calls):
+                    getattr(backend, name)(queries, pages, metadata, backend.empty(*queries.shape))
+                backend.pace.finish(f"the timing of {name}")
+                seconds[name] = (time.perf_counter() - began) / calls
+        return seconds
 
     def _attention(
         self, backend: Accelerator, attention: Callable[..., Tensor], decodes: tuple[bool, ...]

@@ -44,8 +44,8 @@ def examine(
     """
     for name, check in checks.items():
         is_plain = getattr(type(backend), name) is getattr(type(plain), name)
-        # A card's own matmul is as much in doubt as a fused operator.
-        if is_plain and (name != "prepare" or backend.device == plain.device):
+        # A card's own matmul and draw are as much in doubt as a fused operator.
+        if is_plain and (name not in ("prepare", "sampler") or backend.device == plain.device):
             continue
         backend.pace.mark(f"the self-test of {name}")
         expected = check(plain)

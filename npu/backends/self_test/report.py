@@ -8,12 +8,16 @@ from dataclasses import replace
 from typing import cast
 
 import msgspec
+import torch
 
+from npu.backends.ascend import AscendBackend
 from npu.backends.opening import open_backend, self_test
 from npu.backends.self_test.checks import Shapes
+from npu.backends.self_test.device_checks import DeviceChecks
 from npu.config.spec import DType, ModelSpec
 from npu.distributed.shard import Shard
 
+_TIMED_KEYS = 8192
 _LANGUAGE = Shapes(heads=28, kv_heads=4, head_dim=128, hidden=3584, inner=18944)
 _TYPICAL = {
     "Qwen2.5-VL-7B's language model": _LANGUAGE,
@@ -34,6 +38,10 @@ def report(kind: str, card: int, kernels: str, dtype: DType, spec: ModelSpec | N
         print(f"{title}: {backend.description}", flush=True)
         for finding in self_test(backend, shapes, dtype):
             print(f"  {finding}", flush=True)
+        if isinstance(backend, AscendBackend) and not shapes.is_tower:
+            checks = DeviceChecks(shapes, getattr(torch, dtype))
+            for name, seconds in checks.attention_seconds(backend, _TIMED_KEYS).items():
+                print(f"  {name} over {_TIMED_KEYS:,} keys: {seconds * 1e6:,.0f} µs", flush=True)
         has_passed &= not backend.replaced
     return has_passed
 

@@ -3,6 +3,7 @@
 The engine, the runner and the sampler are real. The layers do nothing, since they are the card's.
 """
 
+import gc
 import sys
 import tracemalloc
 from collections import Counter
@@ -102,6 +103,21 @@ async def cost_of_a_step(folder, length, sequences=SEQUENCES):
         await engine.until(lambda: any(token.finish for token in engine.of("0", Token)))
         await engine.stop()
         return {name: total / COUNTED for name, total in cost.items()}
+
+
+async def test_steady_decoding_never_starts_the_garbage_collector(tmp_path, monkeypatch):
+    """A full collection walks the token list of every context, and holds the GIL meanwhile."""
+    engine = await decoding_engine(qwen2_5_vl(tmp_path), monkeypatch, 200, steps=30)
+    executor, runs = engine.core._executor, []
+    await engine.until(lambda: executor.steps >= SETTLING)
+    gc.collect()
+    gc.callbacks.append(record := lambda *_: runs.append(executor.steps))
+    try:
+        await engine.until(lambda: executor.steps >= 30)
+    finally:
+        gc.callbacks.remove(record)
+        await engine.stop()
+    assert not runs
 
 
 async def test_the_hosts_work_for_a_step_does_not_grow_with_the_context(tmp_path):

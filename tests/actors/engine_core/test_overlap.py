@@ -12,6 +12,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.structured import mask_pool
 from actors.engine_core.structured.matcher import GrammarCursor
 from actors.grammar_tokens import grammar_tokenizer
@@ -292,6 +293,21 @@ async def test_a_suspects_steps_have_the_card_to_themselves(engine, expected, mo
     assert not any(ahead.subject == "pair" for step in launches for ahead in step.ahead_of)
     before = launches[: next(at for at, step in enumerate(launches) if step is isolated[0])]
     assert before[-1].ahead_of and launches[-1].ahead_of
+
+
+async def test_a_copy_beside_a_running_step_is_not_blamed_for_a_death(engine, monkeypatch):
+    worker, subjects = engine.core._model_worker, []
+    monkeypatch.setattr(worker.worker._slot, "work_on", subjects.append)
+
+    async def subject_of_a_copy():
+        return await worker.mover.run(TransferState("copied"), lambda: subjects[-1])
+
+    id = engine.submit(max_tokens=400)
+    await engine.until(lambda: len(engine.of(id, Token)) > 3)
+    assert await subject_of_a_copy() == ""
+    engine.send(Abort(id))
+    await engine.generate(max_tokens=1)
+    assert await subject_of_a_copy() == "copied"
 
 
 async def test_several_tokens_for_a_sequence_are_sent_in_order_up_to_a_stop(spec, monkeypatch):

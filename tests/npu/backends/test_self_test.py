@@ -56,6 +56,16 @@ def seeing_2048_keys_at_most(metadata):
     return slipped
 
 
+def forgetting_its_draws(sampler):
+    def draw(*arguments, real=sampler.draw):
+        counts, result = sampler._counts.clone(), real(*arguments)
+        sampler._counts = counts
+        return result
+
+    sampler.draw = draw
+    return sampler
+
+
 plain = Accelerator
 SLIPS = {
     "rms_norm": lambda self, x, weight, eps: plain.rms_norm(self, x, weight.flip(0), eps),
@@ -79,6 +89,7 @@ SLIPS = {
     "normalize_heads": lambda self, qkv, norm: None,
     "store_kv": lambda self, qkv, rotary, *rest: plain.store_kv(self, qkv, None, *rest),
     "prepare": lambda self, linear: plain.prepare(self, replace(linear, residual=False)),
+    "sampler": lambda self, *sizes: forgetting_its_draws(plain.sampler(self, *sizes)),
 }
 
 

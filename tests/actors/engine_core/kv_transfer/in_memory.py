@@ -56,7 +56,9 @@ class Rank:
         self._jobs, self._on_the_link = deque(), []
         self.staging_bytes = world.staging_tokens * sum(len(piece.heads) for piece in pieces)
         self.staging = Staging(memoryview(bytearray(self.staging_bytes)))
-        self.mover = Mover(self, self, self.spawn, self.staging, pieces, 1, world.chunk_tokens)
+        self.mover = Mover(
+            self, self, self.spawn, self.staging, pieces, 1, world.chunk_tokens, lambda: False
+        )
         self.store = Store(self, TRANSFER)
         self.store.up(SimpleNamespace(address=""))
         world.ranks[self.who] = self
