@@ -128,7 +128,8 @@ class Batch:
 
     @property
     def rows(self) -> int:
-        return len(self.slots) + sum(len(chunk.tokens) for chunk in self.prompts)
+        rows = len(self.slots)
+        return rows + sum(len(chunk.tokens) for chunk in self.prompts) if self.prompts else rows
 
     @property
     def draws(self) -> int:

@@ -1,7 +1,7 @@
 """The ranks that compute one model together, and the collectives that join their shares."""
 
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -70,10 +70,9 @@ class Ranks:
         """
         yield Report()
 
-    @contextmanager
-    def collecting(self) -> Iterator[None]:
+    def collecting(self) -> AbstractContextManager[None]:
         """The block in which a rank waits for a step that it has launched."""
-        yield
+        return nullcontext()
 
     @contextmanager
     def unplanned(self, instead_of: int = 0, *, launches: bool = True) -> Iterator[None]:

@@ -33,6 +33,8 @@ class SlotSpans(NamedTuple):
     # [slots, width], on the host and on the device.
     host_tables: NDArray[np.int32]
     tables: Tensor
+    # It changes whenever the tables do.
+    version: int
 
 
 class AttentionMetadata:
@@ -74,8 +76,8 @@ class AttentionMetadata:
         self.shared_by_layers: list[Tensor] = []
         self.query_lengths = []
         self._buffer: Tensor | None = None
-        # The slots of the last `gather`, as bytes and on the device.
-        self._gathered: tuple[bytes, Tensor] | None = None
+        # The slots whose tables `block_table` has, and the version of those tables.
+        self._gathered: tuple[bytes, int] | None = None
 
     @classmethod
     def causal(cls, spans: Sequence[Span], block_size: int, head_dim: int, upload: Upload) -> Self:
@@ -142,8 +144,8 @@ class AttentionMetadata:
         """
         host_rows, host_slots, query_starts, _ = self._host
         self.shared_by_layers.clear()
-        slots, starts, ends, host_tables, tables = spans
-        count, (room, width) = len(slots), self.block_table.shape
+        slots, starts, ends, host_tables, tables, version = spans
+        count = len(slots)
         self.kv_lengths = ends.tolist()
         if count == len(host_rows):
             positions, seen, row_slots = starts, ends, slots
@@ -159,11 +161,10 @@ class AttentionMetadata:
         block, offset = np.divmod(positions, self.block_size)
         host_slots[:] = host_tables[row_slots, block] * self.block_size + offset
         self._send()
-        out = self.block_table if count == capacity else self.block_table[:count]
-        tables = tables if width == tables.shape[1] else tables[:, :width]
-        if self._gathered is None or self._gathered[0] != slots.tobytes():
-            self._gathered = slots.tobytes(), self._upload(torch.from_numpy(slots))
-        torch.index_select(tables, 0, self._gathered[1], out=out)
+        if self._gathered != (wanted := (slots.tobytes(), version)):
+            index, out = self._upload(torch.from_numpy(slots)), self.block_table[:count]
+            torch.index_select(tables[:, : out.shape[1]], 0, index, out=out)
+            self._gathered = wanted
         return self
 
     def select(self, rows: slice | Tensor) -> Self:

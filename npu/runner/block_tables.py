@@ -26,7 +26,10 @@ class BlockTables:
         self._host[slots:, 0] = num_blocks + np.arange(spare)
         self._on_device = upload(torch.from_numpy(self._host))
         # How many blocks each slot has.
-        self._lengths = np.zeros(slots, np.int64)
+        self._lengths = [0] * slots
+        # How many tokens each slot has room for.
+        self._room = np.zeros(slots, np.int64)
+        self._version = 0
 
     def update(self, batch: Batch) -> None:
         """Raises ValueError or IndexError for a block or a slot that does not exist."""
@@ -37,6 +40,7 @@ class BlockTables:
         for slot, block in batch.grown:
             changed += self._append(slot, [block])
         if changed:
+            self._version += 1
             index = np.array(changed, np.int64)
             entries = (index, self._host.reshape(-1)[index])
             index_on_device, blocks = (self._upload(torch.from_numpy(each)) for each in entries)
@@ -44,18 +48,21 @@ class BlockTables:
 
     def spans(self, batch: Batch) -> SlotSpans:
         """Raises ValueError for a sequence that fits neither its blocks nor the model."""
-        slots = np.array(batch.slots + [chunk.slot for chunk in batch.prompts], np.int64)
-        starts = np.array(batch.positions + [chunk.start for chunk in batch.prompts], np.int64)
+        listed, positions, prompts = batch.slots, batch.positions, batch.prompts
+        if prompts:
+            listed = listed + [chunk.slot for chunk in prompts]
+            positions = positions + [chunk.start for chunk in prompts]
+        slots, starts = np.array(listed, np.int64), np.array(positions, np.int64)
         ends = starts + 1
-        if batch.prompts:
-            ends[len(batch.slots) :] = [chunk.end for chunk in batch.prompts]
-        capacity = np.minimum(self._lengths[slots] * self._block_size, self._max_positions)
-        if (misfits := (starts < 0) | (ends <= starts) | (ends > capacity)).any():
+        if prompts:
+            ends[len(batch.slots) :] = [chunk.end for chunk in prompts]
+        misfits = ends > (room := self._room[slots])
+        if prompts or min(positions, default=0) < 0:
+            misfits |= (starts < 0) | (ends <= starts)
+        if np.count_nonzero(misfits):
             at = misfits.argmax()
-            raise ValueError(
-                f"tokens [{starts[at]}, {ends[at]}) do not fit a capacity of {capacity[at]}"
-            )
-        return SlotSpans(slots, starts, ends, self._host, self._on_device)
+            raise ValueError(f"tokens [{starts[at]}, {ends[at]}) do not fit room for {room[at]}")
+        return SlotSpans(slots, starts, ends, self._host, self._on_device, self._version)
 
     def padded(self, spans: SlotSpans, sequences: int) -> SlotSpans:
         """Pads `spans` with sequences that each have one token in a spare block."""
@@ -70,10 +77,11 @@ class BlockTables:
 
     def _append(self, slot: int, blocks: Sequence[int]) -> range:
         """Returns the places of the new entries in the flat table."""
-        start = int(self._lengths[slot])
+        start = self._lengths[slot]
         blocks = blocks[: self.width - start]
         if blocks and not 0 <= min(blocks) <= max(blocks) < self._num_blocks:
             raise ValueError(f"a block id is outside the cache of {self._num_blocks} blocks")
         end = self._lengths[slot] = start + len(blocks)
         self._host[slot, start:end] = blocks
+        self._room[slot] = min(end * self._block_size, self._max_positions)
         return range(slot * self.width + start, slot * self.width + end)

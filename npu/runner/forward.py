@@ -114,21 +114,20 @@ class Forward:
     def _fill(
         self, inputs: StepInputs, batch: Batch, spans: SlotSpans, tokens: Tensor
     ) -> StepInputs:
-        rows, upload = len(tokens), self._backend.upload
+        rows, upload = tokens.shape[0], self._backend.upload
         x, rotary = _first(rows, inputs.x), _first(rows, inputs.rotary)
         indexes = _first(rows, inputs.metadata.positions)
         places = self._places(batch, spans) if self._text.mrope_section else indexes[:, None]
         upload(self._model.rotary(places), rotary)
         self._model.embed(tokens, x)
-        for row, image in self._images(batch, len(batch.slots)):
+        for row, image in self._images(batch, len(batch.slots)) if batch.prompts else ():
             x[row : row + len(image)].copy_(upload(image))
         self._ranks.all_reduce(x)
         return inputs
 
     def _places(self, batch: Batch, spans: SlotSpans) -> Tensor:
         """Each row's time, row and column, or one number for all three if there is no prompt."""
-        decoding = slice(len(batch.slots))
-        places = (spans.starts[decoding] - self._lags[spans.slots[decoding]])[:, None]
+        places = (spans.starts - self._lags[spans.slots])[: len(batch.slots), None]
         if batch.prompts:
             of_prompts = [
                 place

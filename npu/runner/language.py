@@ -1,7 +1,6 @@
 """The language model as an engine sees it: batches in, tokens out, and KV that can be moved."""
 
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
 from dataclasses import dataclass
 
 from npu.backends.cpu.core_sharing import TimeSlice
@@ -11,7 +10,7 @@ from npu.backends.self_test.findings import Finding, act_on, explain
 from npu.batch import Batch, Chunk, SampledToken, Steps
 from npu.config import footprint
 from npu.config.spec import ModelSpec
-from npu.distributed.ranks import ALONE, Collective, Ranks, Report
+from npu.distributed.ranks import ALONE, Ranks, Report
 from npu.distributed.shard import Shard
 from npu.models.decoder import Decoder
 from npu.runner import warm_up
@@ -20,7 +19,7 @@ from npu.sampling.head import Head, Results
 from npu.weights.loader import Checkpoint
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class StepHandle:
     """A step that has been launched."""
 
@@ -108,20 +107,22 @@ class LanguageRunner:
         After an error, every slot must be assigned again, and later steps' results are void.
         """
         wanted = self._head.wanted_rows(batch)
-        kind = TimeSlice.of_step(len(batch), batch.rows)
-        # Ranks wait for one another, so they must run side by side.
-        time_slice = self._backend.time_slice(kind) if self._ranks.size == 1 else nullcontext()
-        with (
-            time_slice,
-            self._ranks.step(self._collectives(batch, len(wanted))) as report,
-            self._guard,
-        ):
+        if self._ranks.size == 1:
+            with self._backend.time_slice(TimeSlice.of_step(len(batch), batch.rows)):
+                return StepHandle(self._launch(batch, wanted), Report())
+        # Ranks wait for one another, so they must run side by side, and take no time slices.
+        layers = self._forward.collectives(len(batch), batch.rows, len(wanted))
+        with self._ranks.step([*layers, *self._head.collectives(batch)]) as report:
+            return StepHandle(self._launch(batch, wanted), report)
+
+    def _launch(self, batch: Batch, wanted: list[int]) -> Results:
+        with self._guard:
             hidden = self._forward(batch, self._head.begin(batch), wanted)
             if self._ranks.rank:
                 self.watch.check()  # a follower can fail the step only before its last collective
             results = self._head.launch(hidden, batch)
             self.watch.check()
-            return StepHandle(results, report)
+            return results
 
     def collect(self, handle: StepHandle) -> list[list[SampledToken]]:
         """Waits for the step. On rank 0, returns the tokens of each sequence of its batch.
@@ -192,9 +193,3 @@ class LanguageRunner:
         if not own.start <= heads.start < heads.stop <= own.stop:
             raise ValueError(f"this rank holds the KV heads {own}, not {heads}")
         return slice(heads.start - own.start, heads.stop - own.start)
-
-    def _collectives(self, batch: Batch, wanted: int) -> list[Collective]:
-        if self._ranks.size == 1:
-            return []
-        layers = self._forward.collectives(len(batch), batch.rows, wanted)
-        return [*layers, *self._head.collectives(batch)]

@@ -78,7 +78,7 @@ class Head:
                 row += 1
         late: list[int] = []
         if drawing:
-            if len(drawing) < len(hidden):
+            if len(drawing) < hidden.shape[0]:
                 hidden = hidden.index_select(0, self._backend.upload(torch.tensor(drawing)))
             if (logits := self._logits_of(hidden)) is not None:
                 draws = self._draws(batch)

@@ -73,8 +73,9 @@ class CpuBackend(HostBackend):
         return out
 
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
-        tokens, logprobs = np.empty(len(logits), np.int32), np.empty(len(logits), np.float32)
-        self._run(self._kernels.greedy(logits.numpy(), tokens, logprobs))
+        rows = logits.numpy()
+        tokens, logprobs = np.empty(len(rows), np.int32), np.empty(len(rows), np.float32)
+        self._run(self._kernels.greedy(rows, tokens, logprobs))
         return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
     @property
