@@ -43,7 +43,7 @@ class EngineRequest(TransferState):
         request = self.sequence.request
         super().__init__(request.id)
         self._in_a_step = RequestStatus(
-            request.id, request.arrival, Wait.STEP, working=True, holds_room=True
+            request.id, request.arrival, Wait.STEP, working=True, holds_memory=True
         )
 
     def wake(self) -> None:
