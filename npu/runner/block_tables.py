@@ -27,8 +27,8 @@ class BlockTables:
         self._on_device = upload(torch.from_numpy(self._host))
         # How many blocks each slot has.
         self._lengths = [0] * slots
-        # How many tokens each slot has room for.
-        self._room = np.zeros(slots, np.int64)
+        # How many tokens each slot can hold.
+        self._capacity = np.zeros(slots, np.int64)
         self._version = 0
 
     def update(self, batch: Batch) -> None:
@@ -56,12 +56,14 @@ class BlockTables:
         ends = starts + 1
         if prompts:
             ends[len(batch.slots) :] = [chunk.end for chunk in prompts]
-        misfits = ends > (room := self._room[slots])
+        misfits = ends > (capacity := self._capacity[slots])
         if prompts or min(positions, default=0) < 0:
             misfits |= (starts < 0) | (ends <= starts)
         if np.count_nonzero(misfits):
             at = misfits.argmax()
-            raise ValueError(f"tokens [{starts[at]}, {ends[at]}) do not fit room for {room[at]}")
+            raise ValueError(
+                f"tokens [{starts[at]}, {ends[at]}) do not fit a capacity of {capacity[at]}"
+            )
         return SlotSpans(slots, starts, ends, self._host, self._on_device, self._version)
 
     def padded(self, spans: SlotSpans, sequences: int) -> SlotSpans:
@@ -83,5 +85,5 @@ class BlockTables:
             raise ValueError(f"a block id is outside the cache of {self._num_blocks} blocks")
         end = self._lengths[slot] = start + len(blocks)
         self._host[slot, start:end] = blocks
-        self._room[slot] = min(end * self._block_size, self._max_positions)
+        self._capacity[slot] = min(end * self._block_size, self._max_positions)
         return range(slot * self.width + start, slot * self.width + end)
