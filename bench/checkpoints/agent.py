@@ -58,7 +58,8 @@ def agent(folder: str | Path, tool: str, arguments: dict[str, object]) -> Path:
     tokenizer.add_tokens([AddedToken(word, normalized=False) for word in words])
     tokenizer.save(str(folder / "tokenizer.json"))
     builders.edit_json(folder / "tokenizer_config.json", chat_template=_TEMPLATE)
-    ids = [list(map(tokenizer.token_to_id, script)) for script in scripts]
+    vocabulary = tokenizer.get_vocab()
+    ids = [[vocabulary[word] for word in script] for script in scripts]
     _teach_successors(folder, [pair for script in ids for pair in pairwise(script)])
     return folder
 

@@ -47,7 +47,7 @@ class MessageResponse(Response):
         if not self._begun:
             assert usage is not None
             self._begun = True
-            empty = {"content": [], "stop_reason": None, "stop_sequence": None}
+            empty: dict[str, object] = {"content": [], "stop_reason": None, "stop_sequence": None}
             message = {**self._head, **empty, "usage": _usage(usage)}
             events.append(named_event("message_start", message=message))
         for piece in pieces:

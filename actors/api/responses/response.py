@@ -88,7 +88,12 @@ class ItemsResponse(Response):
         return named_event(f"response.{name}", sequence_number=next(self._sequence), **fields)
 
     def _snapshot(self, status: str, **fields: object) -> Json:
-        unset = {"output": [], "usage": None, "error": None, "incomplete_details": None}
+        unset: dict[str, object] = {
+            "output": [],
+            "usage": None,
+            "error": None,
+            "incomplete_details": None,
+        }
         return {**self._head, "status": status, **unset, **fields}
 
     def _finished(self, usage: Usage) -> Json:
