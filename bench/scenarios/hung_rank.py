@@ -1,4 +1,4 @@
-"""S3: one of four ranks hangs while Qwen2.5-VL reads a prompt that nearly fills its context.
+"""One of four ranks hangs while Qwen2.5-VL reads a prompt that nearly fills its context.
 
 In the report, one call to the workers timed out and the whole server died. Here the client must
 be told which rank hung, only that rank's group may restart, and the answer must be the same

@@ -1,4 +1,4 @@
-"""S2: 128 questions about the text in images at once, on two hosts over IPv6.
+"""128 questions about the text in images at once, on two hosts over IPv6.
 
 In the report, two requests waited for ever in an encoder that went on serving others, and the
 score fell. Here each answer must be the one that the same question gets when it is asked alone.

@@ -1,4 +1,4 @@
-"""S5: a Llama in bfloat16 with AVX2 and an API key, while its steps take longer than 10 s.
+"""A Llama in bfloat16 with AVX2 and an API key, while its steps take longer than 10 s.
 
 In the report, the busy engine missed a health reply and the server was shut down. Vigil cuts
 prompts into short steps, but a step holds every answer that is being written. So a crowd of

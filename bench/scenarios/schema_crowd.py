@@ -1,4 +1,4 @@
-"""S4: many requests under JSON schemas fill the KV cache of a GPTQ-Int8 model on two ranks.
+"""Many requests under JSON schemas fill the KV cache of a GPTQ-Int8 model on two ranks.
 
 In the report, answers under schemas of four and more fields ran away, the cache filled, and the
 engine died. Here every second request is biased to write nothing but blanks, and the cache is far

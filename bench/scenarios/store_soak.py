@@ -1,4 +1,4 @@
-"""S1: an hour of 1E1P1D through an openYuanrong data system that the traffic would fill many times.
+"""An hour of 1E1P1D through an openYuanrong data system that the traffic would fill many times.
 
 The prefix cache is on, and routing is random. It first finds the rate that the tree sustains, and
 then sends 80% of that, whatever the server's state. No request may fail, each answer must be the

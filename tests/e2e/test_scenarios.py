@@ -1,4 +1,4 @@
-"""The short forms of the field failures S2 to S5, and that their checks can fail."""
+"""The short forms of the scenarios other than the soak, and that their checks can fail."""
 
 import asyncio
 import socket

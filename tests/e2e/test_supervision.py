@@ -1,4 +1,4 @@
-"""One server with the default restart rules lives through faults that used to end or silence it."""
+"""One server with the default restart rules lives through faults that could end or silence it."""
 
 import asyncio
 import os

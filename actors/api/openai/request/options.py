@@ -1,4 +1,4 @@
-"""The fields that chat and completions share, checked so that no value can harm an engine."""
+"""The fields that every dialect shares, checked so that no value can harm an engine."""
 
 import re
 import reprlib
@@ -97,7 +97,7 @@ def read_options(
     fewest_tokens: int = 1,
     default_tokens: int | None = None,
 ) -> Options:
-    """The keywords are where the two routes differ. `top_logprobs` is None for no logprobs."""
+    """The keywords are where the routes differ. `top_logprobs` is None for no logprobs."""
     n = whole(_given(sent.n, 1), "n", 1, MAX_N)
     if sent.best_of not in (None, 1, n):
         raise unsupported("best_of", "is not supported by this server; leave it out, and use n")
