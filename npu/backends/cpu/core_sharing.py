@@ -113,6 +113,7 @@ class CoreSharing:
         claim = self._claims[self._own]
         now = claim.seen = time.monotonic()
         if now > self._ends and (following := next_up(self._claims, self._own, now)) != _NOBODY:
+            claim.asked = now  # first, or a quick successor would see it as the longest waiting
             self._pass_to(following)
             self._wait(claim, label)
 

@@ -9,8 +9,7 @@ import pytest
 import torch
 
 from actors.engine_core.scheduler import SHORTEST_TAIL
-from npu import backends
-from npu.backends import choice
+from npu.backends import choice, cpu
 from npu.backends.base import Linear, Norm, Projection
 from npu.backends.cpu.backend import CpuBackend
 from npu.backends.cpu.builds import INSTRUCTION_SETS, is_built, supported_instruction_sets
@@ -24,7 +23,7 @@ from tests.npu.backends.conformance import REFERENCE, at_load, random_linear
 DTYPES = ["float32", "bfloat16", "float16"]
 # From test_kernels_sanitized.py: a folder of builds that take the place of the installed ones.
 if SANITIZED := os.environ.get("SANITIZED_KERNELS"):
-    backends.__path__.insert(0, SANITIZED)
+    cpu.__path__.insert(0, SANITIZED)
 
 
 @pytest.fixture(params=list(INSTRUCTION_SETS))
