@@ -384,75 +384,6 @@ class Delivered(About, frozen=True):
     """One image's embeddings have reached the destination."""
 
 
-# Between a worker and the transfer actor. Each call gets one Granted, Done or Refused.
-
-
-class Handle(msgspec.Struct, frozen=True):
-    """A pinned item. Its memory is not reused until the pin is returned or its holder is reaped."""
-
-    key: str
-    incarnation: int
-    generation: int
-    # (offset, length) in the arena
-    extents: tuple[tuple[int, int], ...]
-    checksum: int | None
-
-
-class Call(Message, frozen=True):
-    call: int
-
-
-class Has(Call, frozen=True):
-    """Is answered with Done if the embeddings are in the store."""
-
-    key: str
-
-
-class Put(Call, frozen=True):
-    """Waits for memory for a lease's KV. Embeddings have reserved theirs, so they name no lease."""
-
-    key: str
-    size: int
-    lease: str | None = None
-    # How many ranks will get this chunk of KV.
-    readers: int = 1
-
-
-class Seal(Call, frozen=True):
-    """The item is written. Returns the pin."""
-
-    handle: Handle
-    checksum: int
-
-
-class Get(Call, frozen=True):
-    """Waits for a chunk of KV to be sealed. Each of its readers can get it once."""
-
-    key: str
-    lease: str
-
-
-class Unpin(Call, frozen=True):
-    handle: Handle
-    damaged: bool = False
-
-
-class Granted(Call, frozen=True):
-    handle: Handle
-
-
-class Done(Call, frozen=True):
-    pass
-
-
-class Refused(Call, frozen=True):
-    cause: str
-
-
-StoreCall = Has | Put | Seal | Get | Unpin
-FromStore = Granted | Done | Refused
-ToTransfer = Lease | Route | Ship | Segment | Collected | Abort | Audit | StoreCall
-
 Reply = (
     Started
     | Failed
@@ -469,14 +400,6 @@ Reply = (
     | Delivered
 )
 ToApi = Reply | Tokens | StatusReport
-
-
-def kv_key(id: str, start: int, kv_heads: range) -> str:
-    """A chunk's key.
-
-    The chunk's size gives its end, so neither side needs the other's block size.
-    """
-    return f"kv/{id}/tokens-{start}/heads-{kv_heads.start}-{kv_heads.stop}"
 
 
 # From a worker to the supervisor, in `Working`.

@@ -14,14 +14,13 @@ from actors.messages import (
     Failed,
     Lease,
     Route,
-    Seal,
     Segment,
     Ship,
     StatusReport,
-    ToTransfer,
 )
 from actors.transfer.arena import Arena, arena_address
 from actors.transfer.leases import EXPIRY_S, LeaseTable
+from actors.transfer.protocol import Seal, ToTransfer
 from actors.transfer.remote.peers import Peers
 from actors.transfer.remote.relay import Outgoing, StoreRelay
 from actors.transfer.remote.store_clients import StoreClients

@@ -11,7 +11,7 @@ from actors.transfer.extents import Extents
 from supervisor.ipc import link
 
 if TYPE_CHECKING:  # a store client starts sooner without the messages
-    from actors.messages import Handle
+    from actors.transfer.protocol import Handle
 
 
 class Arena:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from actors.messages import (
+from actors.messages import Failed
+from actors.transfer.arena import Arena, fetch
+from actors.transfer.copies import copy_in, copy_out
+from actors.transfer.protocol import (
     Done,
-    Failed,
     FromStore,
     Get,
     Granted,
@@ -21,8 +23,6 @@ from actors.messages import (
     StoreCall,
     Unpin,
 )
-from actors.transfer.arena import Arena, fetch
-from actors.transfer.copies import copy_in, copy_out
 from actors.transfer.staging import Buffer
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Down, Identity, Notice, Up

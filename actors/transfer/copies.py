@@ -5,8 +5,8 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from actors.messages import Handle
 from actors.transfer.arena import Arena, bind, content_checksum
+from actors.transfer.protocol import Handle
 
 Bytes = NDArray[np.uint8]
 

@@ -9,25 +9,21 @@ from collections import Counter, OrderedDict
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
-from actors.messages import (
+from actors.messages import Failed, Lease, Leased, RequestStatus, Wait
+from actors.transfer.extents import ExtentPool, Extents
+from actors.transfer.protocol import (
     Done,
-    Failed,
     FromStore,
     Get,
     Granted,
     Handle,
     Has,
-    Lease,
-    Leased,
     Put,
     Refused,
-    RequestStatus,
     Seal,
     StoreCall,
     Unpin,
-    Wait,
 )
-from actors.transfer.extents import ExtentPool, Extents
 from supervisor.ipc.messages import Identity
 
 # Only a backstop: a lease ends with its request, or with its owner's death.

@@ -15,8 +15,8 @@ from typing import Any, NamedTuple, Protocol, TypeVar
 from actors.engine_core.kv_transfer.resharding import HeadSlice
 from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.parallel.messages import GetKv, PutKv
-from actors.messages import kv_key
 from actors.transfer.client import Store, StoreError
+from actors.transfer.protocol import kv_key
 from actors.transfer.staging import Buffer, Staging
 from npu.platform.errors import DeviceFault
 from supervisor.runtime.work_thread import WorkThread

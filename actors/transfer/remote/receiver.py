@@ -5,8 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from itertools import islice
 
-from actors.messages import Collected, Delivered, Handle, Item, Segment
+from actors.messages import Collected, Delivered, Item, Segment
 from actors.transfer.extents import cut
+from actors.transfer.protocol import Handle
 from actors.transfer.remote.store_calls import HANGING_S, Download, Outcome, Window
 
 

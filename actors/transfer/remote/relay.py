@@ -17,29 +17,31 @@ from actors.args import TransferArgs
 from actors.messages import (
     Collected,
     Delivered,
-    Done,
     Failed,
-    FromStore,
-    Get,
-    Granted,
-    Handle,
     Item,
     Lease,
     Leased,
-    Put,
-    Refused,
     RequestStatus,
     Route,
     Routed,
-    Seal,
     Segment,
     Ship,
-    StoreCall,
-    Unpin,
     Wait,
 )
 from actors.transfer.arena import bind
 from actors.transfer.leases import LeaseTable
+from actors.transfer.protocol import (
+    Done,
+    FromStore,
+    Get,
+    Granted,
+    Handle,
+    Put,
+    Refused,
+    Seal,
+    StoreCall,
+    Unpin,
+)
 from actors.transfer.remote.receiver import Assembly, Receiver
 from actors.transfer.remote.sender import Sender, Shipment
 from actors.transfer.remote.store_calls import Outcome

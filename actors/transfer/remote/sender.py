@@ -5,8 +5,9 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from actors.messages import Handle, Item, Segment
+from actors.messages import Item, Segment
 from actors.transfer.extents import cut
+from actors.transfer.protocol import Handle
 from actors.transfer.remote.store_calls import (
     HANGING_S,
     MOST_IN_FLIGHT,

@@ -4,9 +4,9 @@ import os
 import pytest
 from msgspec.structs import replace
 
-from actors.messages import Handle
 from actors.transfer.arena import Arena, arena_address, fetch
 from actors.transfer.copies import copy_in, copy_out
+from actors.transfer.protocol import Handle
 from supervisor.ipc.link import hand_out, listen
 
 DATA = memoryview(bytes(range(1, 31)))

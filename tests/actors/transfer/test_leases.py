@@ -4,22 +4,9 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
-from actors.messages import (
-    Call,
-    Done,
-    Failed,
-    Get,
-    Granted,
-    Has,
-    Lease,
-    Leased,
-    Put,
-    Refused,
-    Seal,
-    Unpin,
-    Wait,
-)
+from actors.messages import Failed, Lease, Leased, Wait
 from actors.transfer.leases import EXPIRY_S, LeaseTable
+from actors.transfer.protocol import Call, Done, Get, Granted, Has, Put, Refused, Seal, Unpin
 from supervisor.ipc.messages import Identity
 from tests.seeded import seeded
 

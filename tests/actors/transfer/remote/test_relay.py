@@ -7,25 +7,20 @@ import pytest
 
 from actors.args import TransferArgs
 from actors.messages import (
-    Call,
     Collected,
     Delivered,
     Failed,
-    Get,
-    Granted,
     Lease,
     Leased,
-    Put,
     Route,
     Routed,
-    Seal,
     Segment,
     Ship,
-    Unpin,
     Wait,
 )
 from actors.transfer.arena import Arena
 from actors.transfer.copies import copy_in, copy_out
+from actors.transfer.protocol import Call, Get, Granted, Put, Seal, Unpin
 from actors.transfer.remote.relay import StoreRelay
 from actors.transfer.remote.store_calls import (
     MOST_IN_FLIGHT,
