@@ -15,6 +15,8 @@ from supervisor.runtime.context import Context
 # An actor that loses this many requests within the window is restarted.
 _LOSSES = 3
 _LOSS_WINDOW_S = 60.0
+# A step that gives every request a token proves what an audit would, and spares the engine one.
+_FULL_STEP_VALID_S = 0.9
 
 
 class Auditor:
@@ -47,7 +49,9 @@ class Auditor:
         self._reported = {each.id for each in starved}
 
         for replica in replicas:
-            if replica.attempts and replica not in self._unanswered:
+            replica.since_full_step_s += elapsed_s
+            is_proven = replica.since_full_step_s < _FULL_STEP_VALID_S
+            if replica.attempts and replica not in self._unanswered and not is_proven:
                 self._unanswered.add(replica)
                 replica.audited = {
                     id

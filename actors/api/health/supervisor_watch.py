@@ -67,8 +67,8 @@ class SupervisorWatch:
             for replica in replicas
             if replica.attempts
         }
-        for progress in self._progress.values():
-            progress.still_s += elapsed_s
+        for replica, progress in self._progress.items():
+            progress.still_s = min(progress.still_s, replica.since_full_step_s) + elapsed_s
         heard, self._heard = self._heard, False
         if not heard:
             # As with an actor, time in which the supervisor waits for a CPU is not held against it.

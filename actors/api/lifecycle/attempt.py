@@ -1,6 +1,7 @@
 """One try at serving a request: the work that it has at each replica, and their replies."""
 
 import asyncio
+import math
 import time
 from collections import Counter, deque
 from collections.abc import AsyncIterator, Iterator
@@ -51,6 +52,8 @@ class Replica:
     attempts: "dict[str, Attempt]" = field(default_factory=dict)
     # The attempts that its next status report has to list.
     audited: set[str] = field(default_factory=set)
+    # The time since its latest step, if that step gave every attempt a token. Audits add to it.
+    since_full_step_s: float = math.inf
     history: History = field(default_factory=History)
 
     @property
@@ -60,9 +63,12 @@ class Replica:
     def receive(self, message: Reply | Tokens) -> None:
         """Passes a message to its attempt. A message about an attempt that has ended is ignored."""
         if isinstance(message, Tokens):
+            served = set()
             for token in message.tokens:
                 if (attempt := self.attempts.get(token.id)) is not None:
                     attempt.deliver(self, token)
+                    served.add(token.id)
+            self.since_full_step_s = 0.0 if self.attempts.keys() <= served else math.inf
         elif (attempt := self.attempts.get(message.id)) is None:
             pass
         else:
@@ -162,6 +168,7 @@ class Attempt:
             self.unclaim()
         replica.attempts[self.id] = self
         replica.audited.discard(self.id)  # the Audit went out before this work
+        replica.since_full_step_s = math.inf
         self.sending = True
         try:
             await replica.link.send(work)

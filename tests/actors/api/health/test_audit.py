@@ -1,7 +1,7 @@
 import pytest
 
 from actors.api.errors import Fault
-from actors.messages import Audit, RequestStatus, StatusReport, Wait
+from actors.messages import Audit, RequestStatus, StatusReport, Token, Tokens, Wait
 from supervisor.ipc.messages import Accuse
 from tests.actors.api.in_memory import InMemoryApi
 
@@ -79,3 +79,26 @@ async def test_a_request_is_starved_only_at_an_actor_that_is_not_working(report,
         assert "waiting for the next step for 3.0 s" in task.exception().message
     else:
         assert task.cancel()
+
+
+async def test_steps_that_serve_every_request_spare_the_audit_until_one_is_left_out():
+    api = InMemoryApi()
+    decode = await api.up("decode")
+    tasks, ids = [], []
+    for _ in range(2):
+        tasks.append((await api.submit())[0])
+        ids.append((await api.reserve(decode)).id)
+        decode.link.take()
+
+    async def is_audited_after(served):
+        if served:
+            await api.reply(decode, Tokens([Token(id, 5, 0.0, None) for id in served]))
+        api.auditor.round([decode], api.requests, 0.25)
+        if asked := decode.link.take():
+            api.auditor.heard(decode, working(ids))
+        return bool(asked)
+
+    assert [await is_audited_after(ids) for _ in range(8)] == [False] * 8
+    assert [await is_audited_after([]) for _ in range(3)] == [False, False, True]
+    assert [await is_audited_after(each) for each in (ids, ids[:1])] == [False, True]
+    assert all(task.cancel() for task in tasks)
