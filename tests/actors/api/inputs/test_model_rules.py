@@ -9,7 +9,8 @@ from npu.config.spec import ModelError
 def defaults_of(folder, saved):
     if saved is not None:
         (folder / "generation_config.json").write_bytes(saved)
-    model = SimpleNamespace(folder=str(folder), vision=None, text=SimpleNamespace(vocab=9))
+    model = SimpleNamespace(folder=str(folder), vision=None, sampling=None)
+    model.text = SimpleNamespace(vocab=9)
     return ModelRules.of(model).defaults
 
 
