@@ -28,7 +28,7 @@ spec:
         fsGroup: 1000
       containers:
         - name: vigil
-          image: vigil:0.1.0 # built from deploy/Dockerfile, and pushed to your registry
+          image: vigil:0.2.0 # built from deploy/Dockerfile, and pushed to your registry
           args:
             - --conf=conf/epd.toml
             - --host=0.0.0.0

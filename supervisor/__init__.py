@@ -1,3 +1,3 @@
 """An actor runtime after Erlang/OTP. It knows nothing of models."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
