@@ -8,6 +8,9 @@ from torch import Tensor
 
 from npu.config.text_spec import Llama3Scaling, TextSpec, Yarn
 
+# The table is filled so many positions at a time, so that no step waits for all of it.
+_PAGE = 256
+
 
 class Rotary:
     def __init__(self, text: TextSpec) -> None:
@@ -21,15 +24,29 @@ class Rotary:
                 self._gain = scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
         # Under M-RoPE: which of time, row and column rotates each pair.
         self._axes = np.repeat(range(3), text.mrope_section) if text.mrope_section else None
+        # A row for each position, which is far cheaper to look up than to compute. A page takes
+        # memory only once it is filled.
+        self._is_filled = np.zeros(-(-text.max_positions // _PAGE), np.bool_)
+        self._table = np.empty((len(self._is_filled) * _PAGE, text.head_dim), np.float32)
 
     def __call__(self, places: Tensor) -> Tensor:
         """A row of `places` is a position, or under M-RoPE perhaps a time, a row and a column.
 
         A result's row is cosines, then sines.
         """
-        turns = places
         if self._axes is not None and places.shape[1] > 1:
-            turns = torch.from_numpy(places.numpy().take(self._axes, axis=1))
+            return self._compute(torch.from_numpy(places.numpy().take(self._axes, axis=1)))
+        positions = places.numpy()[:, 0]
+        if positions.max() >= len(self._table):  # a video's time may run ahead of its tokens
+            return self._compute(places)
+        if not (is_filled := self._is_filled.take(pages := positions // _PAGE)).all():
+            for page in np.unique(pages[~is_filled]).tolist():
+                first, end = page * _PAGE, (page + 1) * _PAGE
+                self._table[first:end] = self._compute(torch.arange(first, end)[:, None]).numpy()
+                self._is_filled[page] = True
+        return torch.from_numpy(self._table.take(positions, axis=0))
+
+    def _compute(self, turns: Tensor) -> Tensor:
         angles = turns * self._frequencies
         table = torch.cat([angles.cos(), angles.sin()], dim=1)
         return table if self._gain == 1 else table.mul_(self._gain)

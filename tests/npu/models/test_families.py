@@ -115,6 +115,15 @@ def test_published_scalings_turn_as_transformers_does_to_the_contexts_end(
     torch.testing.assert_close(out, expected, atol=1e-4, rtol=0)
 
 
+def test_a_position_turns_alike_from_the_table_and_beside_one_beyond_its_end(published):
+    text = read_spec(published["qwen2"]).text
+    rotary, last = Rotary(text), text.max_positions - 1
+    places = torch.tensor([[last], [0], [last // 2], [0], [2 * last + 999]], dtype=torch.int32)
+    computed = rotary(places)
+    for rows in (1, 4, 4):
+        assert torch.equal(rotary(places[:rows]), computed[:rows])
+
+
 def test_yarn_stretches_the_context_as_qwen_says_to_turn_it_on(published, copy_of):
     folder = copy_of(published["qwen2"])
     scaling = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
