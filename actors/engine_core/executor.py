@@ -119,8 +119,8 @@ class Executor:
     def _prepare(self, requests: RequestBatch, group: str, previous: _Step | None) -> _Step:
         if previous is None:
             self._watch.lap_us()
-        self._report(requests)
         batch = self._slots.batch(requests)
+        self._report(requests, has_chunks=batch.rows > len(batch))
         masks = {
             self._slots.of[request]: request.next_mask()
             for request, count in requests
@@ -230,9 +230,9 @@ class Executor:
             spare_block = self._scheduler.pool.size
             await self._model_worker.worker.run(partial(require_sound, self._trial, spare_block))
 
-    def _report(self, requests: RequestBatch) -> None:
+    def _report(self, requests: RequestBatch, *, has_chunks: bool = False) -> None:
         """Reports the requests before the step, since an actor that hangs cannot report them."""
-        if requests != self._reported or any(count > 1 for _, count in requests):
+        if has_chunks or requests != self._reported:
             self._reported = requests
             self._context.tell_supervisor(Working([each.work(count) for each, count in requests]))
 
