@@ -102,27 +102,33 @@ class NPUGraph:
 
     def __init__(self) -> None:
         self.operators: list[Cost] = []
+        self.has_updates = False
 
     def replay(self) -> None:
         with Rank.clock as now:
             Rank.card.launch(now)
+            if not self.has_updates:
+                self._run(now, [])
 
     def update(self, cpu_update_input: list[dict[str, list[int]]]) -> None:
         with Rank.clock as now:
-            card, lengths = Rank.card, cpu_update_input[0]["actual_seq_lengths_kv"]
-            for cost in self.operators:
-                if cost is None:
-                    card.run_collective()
-                elif callable(cost):
-                    card.launch(now)
-                    card.run(cost(lengths))
-                else:
-                    card.run(cost)
+            self._run(now, cpu_update_input[0]["actual_seq_lengths_kv"])
+
+    def _run(self, now: float, lengths: list[int]) -> None:
+        card = Rank.card
+        for cost in self.operators:
+            if cost is None:
+                card.run_collective()
+            elif callable(cost):
+                card.launch(now)
+                card.run(cost(lengths))
+            else:
+                card.run(cost)
 
 
 @contextmanager
-def graph(captured: NPUGraph, **_: object) -> Iterator[None]:
-    Rank.captured = captured.operators
+def graph(captured: NPUGraph, auto_dispatch_capture: bool, **_: object) -> Iterator[None]:
+    Rank.captured, captured.has_updates = captured.operators, auto_dispatch_capture
     try:
         yield
     finally:

@@ -242,6 +242,10 @@ class Accelerator(Backend):
     def sampler(self, slots: int, vocab: int) -> Sampler[Any]:
         return DeviceSampler(self, slots, vocab)
 
+    def capture_fixed(self, work: Callable[[], object]) -> Callable[[], object]:
+        """As `capture`, for work that has no attention, and so nothing to update."""
+        return work
+
     def warm_up(self, *, calibrate: Callable[[], None], largest: Callable[[], None]) -> None:
         if self.device.type != "cpu":
             self.runtime.empty_cache()  # free what loading left behind

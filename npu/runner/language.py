@@ -90,12 +90,16 @@ class LanguageRunner:
 
     def capture_graphs(self) -> None:
         """Captures graphs after the warm-up, if `steps` asks. The self-test's policy applies."""
+        steps, graph = self._steps, "the decode graph"
         with self._guard:
             try:
                 self._forward.capture_graphs()
+                if steps.graphs and self._backend.has_graphs:
+                    graph = "the sampler's graph"
+                    self._head.capture_graph(min(steps.max_sequences, steps.max_tokens))
             except Exception as error:
                 device = self._backend.device
-                finding = Finding("the decode graph", explain(error, device))
+                finding = Finding(graph, explain(error, device))
                 act_on(finding, device, self._spec.on_self_test_failure)
             self._backend.check_peak(self._planned_bytes)
 

@@ -56,6 +56,9 @@ class CpuSampler:
         self._greedy, self._pace = greedy, pace
         self._slots: dict[int, Slot] = {}
 
+    def capture(self, rows: int) -> bool:
+        return True  # it launches nothing
+
     def assign(self, states: Sequence[SlotState]) -> None:
         self._slots |= {state.slot: Slot(state) for state in states}
 

@@ -14,23 +14,17 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.batch import SampledToken, SlotState
-from npu.runner.progress import Pace
+from npu.sampling import race
 from npu.sampling.options import LARGEST, BatchOptions, SlotOptions
-from npu.sampling.race import race
 from npu.sampling.sampler import Draws
 
 # In the penalty counts, each output token adds one, and a prompt token has this value.
 _IN_PROMPT = 0.5
 
 
-class Device(Protocol):
+class Device(race.Device, Protocol):
     """What the sampler needs of an accelerator's back end."""
 
-    device: torch.device
-
-    @property
-    def pace(self) -> Pace: ...
-    def upload(self, tensor: Tensor) -> Tensor: ...
     def start_download(self, tensor: Tensor) -> Callable[[], Tensor]: ...
     def keep_likeliest(
         self, logits: Tensor, top_k: Tensor, top_p: Tensor, largest_k: int
@@ -56,6 +50,11 @@ class DeviceSampler:
         self._last = torch.zeros(slots + 1, dtype=torch.int32, device=backend.device)
         # [slots + 1, vocab]. The warm-up allocates it, on rank 0 alone.
         self._counts: Tensor | None = None
+        # For the most rows so far, which the warm-up reaches.
+        self._race: race.Race | None = None
+
+    def capture(self, rows: int) -> bool:
+        return self._race_for(rows).capture()
 
     def assign(self, states: Sequence[SlotState]) -> None:
         for state in states:
@@ -181,7 +180,13 @@ class DeviceSampler:
             scores.masked_fill_(scores < options.log_min_p, -torch.inf)
         if options.filters is not None:
             scores = self._backend.keep_likeliest(scores, *options.filters)
-        return race(scores.exp_(), options.numbers, options.seeds, positions, self._backend.upload)
+        return self._race_for(len(positions))(scores.exp_(), options.seeds, positions)
+
+    def _race_for(self, rows: int) -> race.Race:
+        if self._race is None or self._race.capacity < rows:
+            self._race = None  # free its memory first
+            self._race = race.Race(self._backend, rows, self._vocab)
+        return self._race
 
     def _forbidden(self, masks: Iterable[bytes]) -> Tensor:
         """The masks cross as bits, in int32 words: Ascend would unpack bytes on its slow AI CPU."""

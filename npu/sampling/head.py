@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from npu.backends.base import Backend
+from npu.backends.self_test.findings import Disagreement
 from npu.batch import Batch, Mask, SampledToken, Scoring, require_in_vocabulary
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.layers import Dense
@@ -35,6 +36,11 @@ class Head:
         # For the most rows so far, and the part of it that the latest call used.
         self._room = self._logits = torch.empty(0, projection.outputs)
         self._sampler = backend.sampler(slots, sum(widths))
+
+    def capture_graph(self, rows: int) -> None:
+        """Captures the sampler's graph. If it disagrees with eager execution, it raises."""
+        if not self._ranks.rank and not self._sampler.capture(rows):
+            raise Disagreement("it draws other tokens")
 
     def begin(self, batch: Batch) -> Tensor | None:
         """Fills the new slots. Returns the last tokens of those that decode, on rank 0's device."""

@@ -60,9 +60,7 @@ class BatchOptions:
     def __init__(self, options: SlotOptions, slots: Sequence[int]) -> None:
         self._options, self.slots = options, slots
         rows, send = options.table.take(slots), options.send
-        # Each row's number, its slot, and its top_k.
-        whole = send(np.array([range(len(slots)), slots, rows["top_k"]]), np.int64)
-        self.numbers, self.index, top_k = whole.unbind()
+        self.index, top_k = send(np.array([slots, rows["top_k"]]), np.int64).unbind()
         self.ones = send(np.ones(len(slots)), np.float32)
         # Each is [rows, 1]. `reward` is the inverse of `repetition`.
         floats = send(np.array([rows[name] for name in _FLOATS])[:, :, None], np.float32).unbind()

@@ -11,12 +11,14 @@ row of 152,064 tokens needs 162 random numbers, which the host hashes from its s
 
 from collections.abc import Callable
 from math import cbrt, ceil
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.nn import functional
+
+from npu.runner.progress import Pace
 
 _ROUNDS = 3
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
@@ -27,50 +29,130 @@ _MIXING = [
 _LAST_SHIFT = np.uint64(31)
 
 
-def race(
-    weights: Tensor,
-    numbers: Tensor,
-    seeds: NDArray[np.uint64],
-    positions: NDArray[np.uint64],
-    upload: Callable[[Tensor], Tensor],
-) -> Tensor:
-    """An index into each row of `weights`, in proportion to them. Some weight is above zero.
+class Device(Protocol):
+    """What a race needs of an accelerator's back end."""
 
-    `numbers` counts the rows from zero, as int64 on the device.
+    device: torch.device
+
+    @property
+    def pace(self) -> Pace: ...
+    def upload(self, tensor: Tensor, out: Tensor | None = None) -> Tensor: ...
+    def download(self, tensor: Tensor) -> Tensor: ...
+    def capture_fixed(self, work: Callable[[], object]) -> Callable[[], object]: ...
+
+
+class _Rows(NamedTuple):
+    """The first rows of a Race's tensors."""
+
+    cube: Tensor
+    padding: Tensor
+    # The cube, with a row for each line.
+    tokens: Tensor
+    lines: Tensor
+    uniform: Tensor
+    winners: Tensor
+
+
+class Race:
+    """Draws for up to `capacity` rows, in tensors that keep their addresses.
+
+    The rounds are many operators on few numbers. They always run on all rows, so one graph serves
+    every batch. What passes over the whole vocabulary runs on the batch's own rows, in no graph:
+    padding it would cost the card more than its launches cost the host.
     """
-    rows, vocab = weights.shape
-    side = ceil(cbrt(vocab))
-    tokens = functional.pad(weights, (0, side**_ROUNDS - vocab)).view(-1, side)
-    lines = tokens.sum(dim=1).view(-1, side)
-    planes = lines.sum(dim=1).view(-1, side)
-    uniform = _uniform(seeds, positions, _ROUNDS * side).reshape(rows, _ROUNDS, side)
-    # The noise is negated here, so the least quotient wins. No device may round it to zero.
-    noise = upload(torch.from_numpy(np.negative(uniform, out=uniform))).log1p_().clamp_(max=-1e-30)
-    index = numbers
-    for level, own in zip((planes, lines, tokens), noise.unbind(1), strict=True):
-        entrants = level if level is planes else level.index_select(0, index)
-        # Over NaN a device may name any index, and one out of range would end the process.
-        winner = entrants.div_(own).argmin(dim=1).clamp_(0, side - 1)
-        index = winner.add_(index, alpha=side)
-    return index.sub_(numbers, alpha=side**_ROUNDS)
+
+    def __init__(self, backend: Device, capacity: int, vocab: int) -> None:
+        self._backend, self.capacity, self._vocab = backend, capacity, vocab
+        side = self._side = ceil(cbrt(vocab))
+
+        def zeros(*shape: int, dtype: torch.dtype = torch.float32) -> Tensor:
+            return torch.zeros(capacity, *shape, dtype=dtype, device=backend.device)
+
+        self._cube, self._padding = zeros(side**_ROUNDS), zeros(side**_ROUNDS - vocab)
+        self._lines, self._uniform = zeros(side * side), zeros(_ROUNDS * side)
+        self._winners = zeros(dtype=torch.int64)
+        self._numbers = backend.upload(torch.arange(capacity))
+        self._random = _Uniform(capacity, _ROUNDS * side)
+        self._replay: Callable[[], object] | None = None
+        self._rows = self._first_rows(capacity)
+
+    def __call__(
+        self, weights: Tensor, seeds: NDArray[np.uint64], positions: NDArray[np.uint64]
+    ) -> Tensor:
+        """An index into each row of `weights`, in proportion to them. Some weight is above zero.
+
+        The next call overwrites the result.
+        """
+        if (rows := self._rows).winners.shape[0] != len(seeds):
+            rows = self._rows = self._first_rows(len(seeds))
+        torch.cat([weights, rows.padding], dim=1, out=rows.cube)
+        torch.sum(rows.tokens, dim=1, out=rows.lines)
+        self._backend.upload(self._random.negated(seeds, positions), rows.uniform)
+        (self._replay or self._rounds)()
+        return rows.winners
+
+    def capture(self) -> bool:
+        """Captures the rounds. Keeps the graph only if it draws what they do, and says if so."""
+        backend, keys = self._backend, np.arange(self.capacity, dtype=np.uint64)
+        weights = self._cube.new_ones(self.capacity, self._vocab)
+        expected = backend.download(self(weights, keys, keys))
+        # A graph that keeps these values, or does nothing, will give other winners.
+        self(weights, keys, keys + np.uint64(1))
+        backend.pace.finish("capture")
+        with backend.pace.capturing():
+            self._replay = backend.capture_fixed(self._rounds)
+        agrees = False
+        try:
+            agrees = torch.equal(backend.download(self(weights, keys, keys)), expected)
+        finally:
+            if not agrees:
+                self._replay = None
+        return agrees
+
+    def _rounds(self) -> None:
+        side, index = self._side, self._numbers
+        tokens, lines = self._cube.view(-1, side), self._lines.view(-1, side)
+        planes = lines.sum(dim=1).view(-1, side)
+        # The noise is negated, so the least quotient wins. No device may round it to zero.
+        noise = self._uniform.log1p().clamp_(max=-1e-30)
+        by_round = noise.view(-1, _ROUNDS, side).unbind(1)
+        for level, own in zip((planes, lines, tokens), by_round, strict=True):
+            entrants = level if level is planes else level.index_select(0, index)
+            # Over NaN a device may name any index, and one out of range would end the process.
+            winner = entrants.div_(own).argmin(dim=1).clamp_(0, side - 1)
+            index = winner.add_(index, alpha=side)
+        torch.sub(index, self._numbers, alpha=side**_ROUNDS, out=self._winners)
+
+    def _first_rows(self, rows: int) -> _Rows:
+        cube, lines = self._cube[:rows], self._lines[:rows].view(-1)
+        tokens, uniform = cube.view(-1, self._side), self._uniform[:rows]
+        return _Rows(cube, self._padding[:rows], tokens, lines, uniform, self._winners[:rows])
 
 
-def _uniform(
-    seeds: NDArray[np.uint64], positions: NDArray[np.uint64], count: int
-) -> NDArray[np.float32]:
-    """[rows, count] between 0 and 1: a SplitMix64 stream for each seed and position."""
-    keys = _mix(_mix(seeds + _GOLDEN) + positions * _GOLDEN)
-    steps = np.arange(1, (count + 1) // 2 + 1, dtype=np.uint64) * _GOLDEN
-    # The winners are the smallest values, so the draw is kept precise near zero.
-    uniform = _mix(keys[:, None] + steps).view(np.uint32)[:, :count].astype(np.float32)
-    uniform += np.float32(0.5)
-    uniform *= np.float32(0.9999999 * 2**-32)
-    return uniform
+class _Uniform:
+    """Keeps its arrays: for a large batch, new ones would cost as much as the hashing."""
+
+    def __init__(self, capacity: int, count: int) -> None:
+        self._steps = np.arange(1, (count + 1) // 2 + 1, dtype=np.uint64) * _GOLDEN
+        self._bits, self._shifted = np.empty((2, capacity, len(self._steps)), np.uint64)
+        self._values = np.empty((capacity, count), np.float32)
+
+    def negated(self, seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> Tensor:
+        """[rows, count] between -1 and 0: a SplitMix64 stream for each seed and position."""
+        rows = len(seeds)
+        bits, shifted, values = self._bits[:rows], self._shifted[:rows], self._values[:rows]
+        scratch = np.empty_like(seeds)
+        keys = _mix(_mix(seeds + _GOLDEN, scratch) + positions * _GOLDEN, scratch)
+        _mix(np.add(keys[:, None], self._steps, out=bits), shifted)
+        # The winners are the smallest values, so the draw is kept precise near zero.
+        values[:] = bits.view(np.uint32)[:, : values.shape[1]]
+        values += np.float32(0.5)
+        values *= np.float32(-0.9999999 * 2**-32)
+        return torch.from_numpy(values)
 
 
-def _mix(bits: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Mixes the bits in place."""
-    shifted = np.empty_like(bits)
+def _mix(bits: NDArray[np.uint64], shifted: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Mixes the bits in place, and overwrites `shifted`."""
     for shift, factor in _MIXING:
         bits ^= np.right_shift(bits, shift, out=shifted)
         bits *= factor

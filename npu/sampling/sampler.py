@@ -27,6 +27,9 @@ class Sampler(Protocol[Pending]):
     The logits are left as they are, and may be overwritten once a call has returned.
     """
 
+    def capture(self, rows: int) -> bool:
+        """Captures a graph for up to so many rows. False if it differed, and so was not kept."""
+
     def assign(self, states: Sequence[SlotState]) -> None:
         """Fills the slots. All of the states' tokens must be in the vocabulary."""
 

@@ -221,7 +221,7 @@ class AscendBackend(Accelerator):
         A layer's attention waits for its update, so the card starts while the host still updates.
         """
         graph, self._calls = self.runtime.NPUGraph(), 0
-        self._record(graph, work)
+        self._record(graph, work, updates=True)
         can_be_updated = self._calls == 1
 
         def replay(metadata: AttentionMetadata) -> None:
@@ -236,13 +236,17 @@ class AscendBackend(Accelerator):
 
         return replay
 
-    def _record(self, graph: object, work: Callable[[], object]) -> None:
+    def capture_fixed(self, work: Callable[[], object]) -> Callable[[], object]:
+        self._record(graph := self.runtime.NPUGraph(), work, updates=False)
+        return lambda: graph.replay()
+
+    def _record(self, graph: object, work: Callable[[], object], *, updates: bool) -> None:
         """Captures `work`, and leaves capture mode whatever happens.
 
         If a capture fails to begin or to end, torch_npu stays in that mode, and eager attention
         would then wait for an event that never comes.
         """
-        capturing = self.runtime.graph(graph, pool=self._pool, auto_dispatch_capture=True)
+        capturing = self.runtime.graph(graph, pool=self._pool, auto_dispatch_capture=updates)
         failure, self._is_capturing = None, True
         try:
             with capturing:

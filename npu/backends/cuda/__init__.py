@@ -86,11 +86,15 @@ class CudaBackend(Accelerator):
 
     def capture(self, work: Callable[[], object]) -> Replay:
         """The kernels read every length from the device, so a replay needs nothing more."""
+        replay = self.capture_fixed(work)
+        return lambda metadata: replay()
+
+    def capture_fixed(self, work: Callable[[], object]) -> Callable[[], object]:
         graph = self.runtime.CUDAGraph()
         # Other threads, such as NCCL's watchdog, may go on calling CUDA meanwhile.
         with self.runtime.graph(graph, pool=self._pool, capture_error_mode="thread_local"):
             work()
-        return lambda metadata: graph.replay()
+        return lambda: graph.replay()
 
     @cached_property
     def _pool(self) -> object:

@@ -151,6 +151,19 @@ def test_graphs_reach_the_most_sequences_and_a_padded_step_is_the_cpus(both, spe
     assert flat(on_card.step(chunks)) == pytest.approx(flat(on_cpu.step(chunks)), abs=1e-3)
 
 
+def test_a_samplers_graph_that_draws_other_tokens_is_named_and_not_used(
+    both, spec, monkeypatch, caplog
+):
+    monkeypatch.setattr(Padded, "has_graphs", True)
+    monkeypatch.setattr(Padded, "capture_fixed", lambda _, work: lambda: None)
+    _, on_card = both(LanguageRunner, spec, num_blocks=4, steps=Steps(4, 4, graphs=True))
+    chunks = [Chunk([1], 0, [block], Sampling(5.0, seed=block)) for block in range(4)]
+    expected = [each.token for each in on_card.step(chunks)]
+    on_card.capture_graphs()
+    assert "the sampler's graph failed its self-test" in caplog.text
+    assert [each.token for each in on_card.step(chunks)] == expected
+
+
 def test_a_card_that_loses_the_kv_of_a_hand_over_fails_its_warm_up(both, spec, monkeypatch):
     _, runner = both(LanguageRunner, spec, num_blocks=4)
     monkeypatch.setattr(DeviceKVCache, "write", lambda *_: None)

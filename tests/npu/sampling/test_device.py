@@ -4,12 +4,13 @@ import numpy as np
 import pytest
 import torch
 from msgspec.structs import replace
+from torch.utils._python_dispatch import _disable_current_modes
 
 from npu.backends.accelerator import Accelerator
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Sampling, SlotState
 from npu.sampling.cpu import sample
-from npu.sampling.race import race
+from npu.sampling.race import Race
 from npu.sampling.sampler import Draws
 from tests.npu.launches import Launches
 
@@ -49,9 +50,7 @@ def test_the_races_give_each_token_its_share_and_neighbours_are_independent(vari
     count, weights = 100_000, LOGITS.exp()
     keys = [np.arange(count, dtype=np.uint64), np.full(count, 7, np.uint64)]
     seeds, positions = keys if varies == "seed" else keys[::-1]
-    tokens = race(
-        weights.expand(count, -1), torch.arange(count), seeds, positions, CARD.upload
-    ).numpy()
+    tokens = Race(CARD, count, VOCAB)(weights.expand(count, -1), seeds, positions).numpy()
     pairs = np.bincount(tokens[::2] * VOCAB + tokens[1::2], minlength=VOCAB**2)
     shares = (weights / weights.sum()).numpy()
     expected = np.outer(shares, shares).ravel() * count / 2
@@ -110,6 +109,7 @@ def test_no_temperature_or_penalty_draws_what_a_mask_forbids(temperature, penalt
 def launches(sampling, rows, masks=False):
     samplings = [replace(sampling, seed=row) for row in range(rows)]
     sampler = sampler_of(*samplings, tokens=[1], banned=[2], banned_until=9 * masks)
+    draw(sampler, range(rows), [0] * rows)  # allocates, as the warm-up does
     with Launches() as counted:
         draw(sampler, range(rows), [1] * rows, dict.fromkeys(range(rows * masks), MASK))
     return counted.count
@@ -124,3 +124,33 @@ def test_a_batch_takes_as_many_launches_as_one_row():
 
 def test_a_top_k_of_one_costs_what_a_greedy_draw_does():
     assert launches(Sampling(0.1, 0.001, top_k=1), 4) == launches(Sampling(), 4)
+
+
+class Replaying(Accelerator):
+    """Its graphs launch nothing that is counted. Stale ones do nothing at all."""
+
+    is_stale = False
+
+    def capture_fixed(self, work):
+        def replay():
+            with _disable_current_modes():
+                work()
+
+        return (lambda: None) if self.is_stale else replay
+
+
+@pytest.mark.parametrize("is_stale", [False, True])
+def test_one_graph_draws_for_any_batch_and_is_kept_only_if_it_is_right(is_stale):
+    card, samplings = Replaying(CARD.device, "float32", len), [Sampling(2.0, seed=1)] * 8
+    card.is_stale = is_stale
+    ours, eager = sampler_of(*samplings, backend=card), sampler_of(*samplings)
+    assert ours.capture(8) != is_stale
+    for rows in (8, 3, 1):
+        counts, tokens = [], []
+        for sampler in (ours, eager):
+            tokens.append(draw(sampler, range(rows), range(rows, 2 * rows)))
+            with Launches() as counted:
+                draw(sampler, range(rows), range(rows))
+            counts.append(counted.count)
+        assert tokens[0] == tokens[1]
+        assert counts[1] - counts[0] == (0 if is_stale else 18)

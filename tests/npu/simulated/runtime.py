@@ -157,15 +157,17 @@ class NPUGraph:
             if os.environ.get("SIMULATED_NPU_STALE_GRAPHS") != str(Card.current):
                 keywords.update({name: changes[name] for name in changes.keys() & keywords})
         assert self.is_waiting, "the card would idle during an update that came first"
+        (FOLDER / f"replayed-{os.getpid()}").touch()
         self._run()
 
     def replay(self):
         """Its attention waits for the update."""
         self.is_waiting = True
+        if not self.can_be_updated:
+            self._run()
 
     def _run(self):
         self.is_waiting = False
-        (FOLDER / f"replayed-{os.getpid()}").touch()
         for func, args, keywords, captured in self.operations:
             if Card.is_stuck:
                 return
