@@ -85,7 +85,9 @@ class Race:
         """
         if (rows := self._rows).winners.shape[0] != len(seeds):
             rows = self._rows = self._first_rows(len(seeds))
-        torch.cat([weights, rows.padding], dim=1, out=rows.cube)
+        # No operator is given an empty tensor, as the padding of a perfect cube is.
+        parts = [weights, rows.padding] if rows.padding.shape[1] else [weights]
+        torch.cat(parts, dim=1, out=rows.cube)
         torch.sum(rows.tokens, dim=1, out=rows.lines)
         self._backend.upload(self._random.negated(seeds, positions), rows.uniform)
         (self._replay or self._rounds)()
