@@ -172,6 +172,7 @@ def _explained(
         raise ModelError(f"model.name: {name} is not a folder, and {cause}") from None
     except Exception as error:  # the hub's client lets its HTTP library's errors through
         cause = str(error.__cause__ or error).strip().partition("\n")[0] or type(error).__name__
+        cause = cause.removesuffix(".").removesuffix(": None")  # a refusal that gave no reason
         at = f" at model.revision {revision}" if revision else ""
         advice = "" if os.environ.get("HF_ENDPOINT") else _OTHER_SOURCES
         raise ModelError(
