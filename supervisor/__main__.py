@@ -77,6 +77,7 @@ def main() -> int:
         if flags.check:
             from supervisor.commands.model_check import check_files
 
+            signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # end quietly after `| head`
             if isinstance(sys.stdout, io.TextIOWrapper):
                 sys.stdout.reconfigure(encoding="utf-8")  # as TOML must be, whatever the locale
             on_cards = bool(conf.memory.cards_mb)
