@@ -107,6 +107,12 @@ def counter(server, actor, name):
     return server.actors()[actor]["counters"].get(name, 0)
 
 
+def settled_counter(server, actor, name):
+    """Counters arrive with heartbeats, so the work that has just ended needs two more to show."""
+    time.sleep(0.6)
+    return counter(server, actor, name)
+
+
 def processes(server):
     """The live processes of the server's session, whoever their parent is by now."""
     found = []

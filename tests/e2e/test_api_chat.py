@@ -28,6 +28,7 @@ from tests.e2e.harness import (
     inject,
     picture,
     restarts,
+    settled_counter,
     until,
     user,
 )
@@ -86,7 +87,7 @@ def test_every_answer_fits_openais_schemas(tiny_server, shared_data):
 
 def test_n_choices_differ_repeat_with_their_seed_and_share_one_prompt(tiny_server):
     body = chat("Count " * 40, picture(), tokens=8, **SAMPLED)
-    encoded = counter(tiny_server, "encoder-0", "images_encoded")
+    encoded = settled_counter(tiny_server, "encoder-0", "images_encoded")
     three = ask(tiny_server, body, n=3)
     alone = ask(tiny_server, body)
     chunks = ask(tiny_server, body, n=3, stream=True, stream_options={"include_usage": True})
@@ -96,7 +97,7 @@ def test_n_choices_differ_repeat_with_their_seed_and_share_one_prompt(tiny_serve
     assert [chunk.choices[0].finish_reason for chunk in chunks[-4:-1]] == ["length"] * 3
     for usage in (three.usage, chunks[-1].usage):
         assert (usage.prompt_tokens, usage.completion_tokens) == (alone.usage.prompt_tokens, 24)
-    assert counter(tiny_server, "encoder-0", "images_encoded") <= encoded + 1
+    assert settled_counter(tiny_server, "encoder-0", "images_encoded") <= encoded + 1
 
 
 def test_usage_counts_the_cached_tokens_and_those_of_images(tiny_server):

@@ -19,6 +19,7 @@ from tests.e2e.harness import (
     requests,
     restarts,
     send,
+    settled_counter,
     succeeds,
     until,
     user,
@@ -127,7 +128,7 @@ async def test_embeddings_and_kv_pass_through_the_store(tiny_server, session):
 
 async def test_a_client_that_leaves_stops_the_encoder_mid_image(vision_server, session):
     await idle(vision_server)
-    encoded = counter(vision_server, "encoder-0", "images_encoded")
+    encoded = settled_counter(vision_server, "encoder-0", "images_encoded")
     request = send(session, vision_server, chat(None, *(picture() for _ in range(30))))
     await waiting_for(vision_server, "the embeddings of its images")
     request.cancel()
