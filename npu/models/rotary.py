@@ -40,7 +40,7 @@ class Rotary:
         if positions.max() >= len(self._table):  # a video's time may run ahead of its tokens
             return self._compute(places)
         if not (is_filled := self._is_filled.take(pages := positions // _PAGE)).all():
-            for page in np.unique(pages[~is_filled]).tolist():
+            for page in set(pages[~is_filled].tolist()):
                 first, end = page * _PAGE, (page + 1) * _PAGE
                 self._table[first:end] = self._compute(torch.arange(first, end)[:, None]).numpy()
                 self._is_filled[page] = True
