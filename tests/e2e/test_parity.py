@@ -122,6 +122,7 @@ async def test_smolvlm_answers_as_transformers_does_alone_in_a_batch_and_from_th
     assert min(cold) > 16 >= max(warm)
 
 
+@pytest.mark.heavy
 async def test_smolvlm_answers_as_transformers_does_at_tensor_parallel_3(session):
     chosen = {cases[0]: oracle(VISION_MODEL, cases)[cases[0]] for cases in CASES.values()}
     sizes = "prefill.tensor_parallel=3", "decode.tensor_parallel=3"
