@@ -36,6 +36,7 @@ from actors.messages import (
 from actors.stopwatch import Stopwatch
 from actors.transfer.client import StoreError, Stores
 from actors.weight_watch import watch_weights
+from npu.config.identity import cache_key
 from npu.config.spec import ModelError
 from npu.models.resolution import Framing
 from npu.multimodal.layout import UnusableSize
@@ -82,7 +83,8 @@ class Encoder(Actor):
         self._may_prepare, self._may_run = asyncio.Event(), asyncio.Event()
         self._busy_watch, self._was_busy = Stopwatch(), False
         self._counters = Counter(steps=0, busy_us=0, started=0, queue_us=0, images_encoded=0)
-        self._options = msgspec.json.encode(args.model.processor, order="sorted")
+        options = cache_key(args.model), args.model.processor
+        self._options = msgspec.json.encode(options, order="sorted")
 
     async def start(self) -> None:
         load = partial(

@@ -48,6 +48,7 @@ from actors.messages import (
 )
 from actors.transfer.client import StoreError, Stores
 from npu.batch import Batch, PromptChunk, SampledToken
+from npu.config.identity import cache_key
 from npu.distributed.ranks import RankError
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Down, Identity, Load, Notice
@@ -79,6 +80,7 @@ class EngineCore(Actor):
             engine.batch_tokens_on(args.model.device),
             engine.max_sequences,
             engine.prefix_cache,
+            cache_key(args.model),
         )
         self._args = args
         self._scheduler = Scheduler(limits, decodes=args.decodes)

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 from actors.messages import Image
 
 
-def root_hash(cache_scope: str) -> bytes:
-    """The parent of a prompt's first block. Prompts of different scopes share no block."""
-    return hashlib.sha256(f"scope/{cache_scope}".encode()).digest()
+def root_hash(cache_key: str, cache_scope: str) -> bytes:
+    """The parent of a prompt's first block. Different models or scopes share no block."""
+    return hashlib.sha256(f"{cache_key}/scope/{cache_scope}".encode()).digest()
 
 
 def block_hash(parent: bytes, tokens: Sequence[int], start: int, images: Sequence[Image]) -> bytes:

@@ -12,6 +12,7 @@ from actors.engine_core.kv_transfer.resharding import HeadSlice, split
 from actors.transfer.staging import Staging
 from actors.weight_watch import watch_weights
 from npu.batch import Steps
+from npu.config.identity import cache_key
 from npu.config.spec import ModelError
 from npu.distributed.group import Group, share_threads
 from npu.distributed.ranks import ALONE, RankError, Ranks
@@ -87,6 +88,7 @@ class ModelWorker:
             head_bytes,
             args.chunk_tokens,
             is_step_running=lambda: self._keeps_running,
+            cache_key=cache_key(args.model),
         )
 
     async def step(self, job: Callable[[], None], subject: str, *, keeps_running: bool) -> None:

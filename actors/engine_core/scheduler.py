@@ -32,6 +32,8 @@ class Limits:
     max_batch_tokens: int
     max_sequences: int
     prefix_cache: bool = True
+    # Names the model in every block's hash.
+    cache_key: str = ""
 
 
 @dataclass(frozen=True)
@@ -270,7 +272,8 @@ class Scheduler:
         hashes, size = sequence.hashes, self._limits.block_size
         while len(hashes) <= index:
             start = len(hashes) * size
-            parent = hashes[-1] if hashes else root_hash(sequence.request.cache_scope)
+            scope = sequence.request.cache_scope
+            parent = hashes[-1] if hashes else root_hash(self._limits.cache_key, scope)
             tokens = sequence.tokens[start : start + size]
             hashes.append(block_hash(parent, tokens, start, sequence.request.images))
         return hashes[index]

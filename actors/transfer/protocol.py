@@ -72,9 +72,9 @@ FromStore = Granted | Done | Refused
 ToTransfer = Lease | Route | Ship | Segment | Collected | Abort | Audit | StoreCall
 
 
-def kv_key(id: str, start: int, kv_heads: range) -> str:
-    """A chunk's key.
+def kv_key(cache_key: str, id: str, start: int, kv_heads: range) -> str:
+    """A chunk's key. It names the model, so an engine never receives another model's KV.
 
     The chunk's size gives its end, so neither side needs the other's block size.
     """
-    return f"kv/{id}/tokens-{start}/heads-{kv_heads.start}-{kv_heads.stop}"
+    return f"kv/{cache_key}/{id}/tokens-{start}/heads-{kv_heads.start}-{kv_heads.stop}"

@@ -79,6 +79,11 @@ def fingerprint(model: ModelSpec) -> str | None:
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 
+def cache_key(model: ModelSpec) -> str:
+    """A part of the name of whatever is cached or handed over, so no other model can take it."""
+    return f"{fingerprint(model)}-{model.dtype}"
+
+
 def _touched(folder: Path, stamps: Iterable[tuple[str, Stamp]]) -> list[str]:
     def has(name: str, stamp: Stamp) -> bool:
         try:

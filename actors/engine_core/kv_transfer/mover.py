@@ -59,6 +59,8 @@ class Mover:
     chunk_tokens: int
     # Whether a job that is queued now will find a step on the card, and so may meet its fault.
     is_step_running: Callable[[], bool]
+    # Names the model in every chunk's key.
+    cache_key: str = ""
 
     async def put(self, command: PutKv, store: Store, state: TransferState) -> None:
         chunks = deque(
@@ -75,7 +77,7 @@ class Mover:
                 await self.run(state, partial(self._read, command, list(staged)))
                 while staged:
                     (start, _, head_slice), buffer = staged.popleft()
-                    key = kv_key(command.id, start, head_slice.heads)
+                    key = kv_key(self.cache_key, command.id, start, head_slice.heads)
                     await store.put_kv(key, buffer, command.id, len(head_slice.receivers))
                     state.shipped += 1
             finally:
@@ -95,9 +97,8 @@ class Mover:
         async def fetch(head_slice: HeadSlice) -> None:
             start, stage = command.start, partial(self._stage, state)
             while start < command.end:
-                buffer = await store.get_kv(
-                    kv_key(command.id, start, head_slice.heads), command.id, stage
-                )
+                key = kv_key(self.cache_key, command.id, start, head_slice.heads)
+                buffer = await store.get_kv(key, command.id, stage)
                 end = start + buffer.data.nbytes // (self.head_bytes * len(head_slice.heads))
                 arrived.append((_Chunk(start, end, head_slice), buffer))
                 has_arrived.set()
