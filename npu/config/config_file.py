@@ -71,6 +71,10 @@ def convert(value: Any, kind: type[_T], where: str = "config.json") -> _T:
         raise ModelError(f"{where}: {error}") from None
 
 
+def flag(config: Config, key: str) -> bool:
+    return convert(config.get(key, False), bool, f"config.json: {key}")
+
+
 def require(config: Config, key: str, supported: object) -> None:
     if config.get(key, supported) != supported:
         found = f"{key} {config[key]!r}"

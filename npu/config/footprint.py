@@ -3,9 +3,12 @@
 `widened` is for the reference back end, which keeps a float32 copy of each float matrix.
 """
 
+import math
+from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from npu.config.parts.manifest import Declared, Matrix, RmsNorm, Values, declared
 from npu.config.spec import DTYPE_BYTES, ModelSpec
 from npu.distributed.shard import Shard
 from npu.quantization.config import PACKED
@@ -45,9 +48,12 @@ def kv_block_bytes(spec: ModelSpec, shard: Shard) -> int:
 def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: int) -> int:
     """The peak bytes of a step of up to `tokens` tokens, from up to `sequences` sequences."""
     text = spec.text
-    attended, inner = len(shard.heads) * text.head_dim, len(shard.intermediate)
-    qkv = attended + 2 * len(shard.kv_heads) * text.head_dim
-    layer = _layer_floats(text.hidden, qkv, attended, inner) + text.head_dim
+    parts = dict.fromkeys(text.parts)
+    buffers = {each for part in parts for each in part.buffers(text, shard).items()}
+    tensors = [each for part in parts for each in declared(part.tensors(text, shard))]
+    # A kernel makes a copy of its input.
+    widest = max(each.own_inputs for each in tensors if isinstance(each, Matrix))
+    layer = text.hidden + sum(width for _, width in buffers) + widest + text.head_dim
     logits = len(shard.vocab)
     if shard.size > 1:
         # A partial sum and a padded share on each rank; on rank 0, all shares and their join.
@@ -79,28 +85,11 @@ def _layer_floats(hidden: int, qkv: int, attended: int, inner: int) -> int:
 
 
 def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> Iterator[Weights]:
-    text, gptq = spec.text, spec.quantization
-    hidden, inner = text.hidden, len(shard.intermediate)
-    queries, keys = (len(heads) * text.head_dim for heads in (shard.heads, shard.kv_heads))
-
-    def projection(outputs: int, inputs: int, all_inputs: int | None = None) -> Weights:
-        """Only a slice of a file's whole rows is mapped, and GPTQ's rows are inputs."""
-        by_inputs = all_inputs is not None
-        if gptq is None and spec.int8_at_load and inputs % PACKED == 0:
-            return _int8(outputs, inputs)
-        if gptq is None:
-            return _floats(spec, outputs * inputs, copied=cut and by_inputs, widened=widened)
-        groups = gptq.groups((all_inputs or inputs) if gptq.desc_act else inputs)
-        tables = groups * outputs * (1 + _FLOAT) + inputs * _INDEX
-        return Weights(outputs * inputs + tables, outputs * inputs if by_inputs or not cut else 0)
-
-    vectors = 2 * hidden + text.qkv_bias * (queries + 2 * keys) + text.output_bias * hidden
-    vectors += text.mlp_bias * (2 * inner + hidden) + text.qk_norm * (queries + keys)
-    layer = [projection(outputs, hidden) for outputs in (queries, keys, keys, inner, inner)]
-    layer.append(projection(hidden, queries, text.heads * text.head_dim))
-    layer.append(projection(hidden, inner, text.intermediate))
-    for total, mapped in [*layer, Weights(_FLOAT * vectors, 0)]:
-        yield Weights(text.layers * total, text.layers * mapped)
+    text, hidden = spec.text, spec.text.hidden
+    for part, layers in Counter(text.parts).items():
+        for tensor in declared(part.tensors(text, shard)):
+            total, mapped = _tensor(spec, tensor, cut, widened)
+            yield Weights(layers * total, layers * mapped)
 
     table = len(shard.vocab) * hidden
     yield _floats(spec, table)
@@ -109,6 +98,30 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
         yield _int8(len(shard.vocab), hidden)
     elif widened or not text.tied_embeddings or _is_converted_on_card(spec):
         yield _floats(spec, table, widened=widened)
+
+
+def _tensor(spec: ModelSpec, tensor: Declared, cut: bool, widened: bool) -> Weights:
+    match tensor:
+        case Matrix():
+            total, mapped = _projection(spec, tensor, cut, widened)
+            return Weights(total + _FLOAT * tensor.bias * tensor.own_outputs, mapped)
+        case Values(shape=shape, rows=rows):
+            return Weights(_FLOAT * len(rows or range(shape[0])) * math.prod(shape[1:]), 0)
+        case RmsNorm():
+            return Weights(_FLOAT * tensor.size, 0)
+
+
+def _projection(spec: ModelSpec, matrix: Matrix, cut: bool, widened: bool) -> Weights:
+    """Only a slice of a file's whole rows is mapped, and GPTQ's rows are inputs."""
+    gptq, outputs, inputs = spec.quantization, matrix.own_outputs, matrix.own_inputs
+    by_inputs = matrix.columns is not None
+    if gptq is None and spec.int8_at_load and inputs % PACKED == 0:
+        return _int8(outputs, inputs)
+    if gptq is None:
+        return _floats(spec, outputs * inputs, copied=cut and by_inputs, widened=widened)
+    groups = gptq.groups(matrix.inputs if gptq.desc_act else inputs)
+    tables = groups * outputs * (1 + _FLOAT) + inputs * _INDEX
+    return Weights(outputs * inputs + tables, outputs * inputs if by_inputs or not cut else 0)
 
 
 def _is_converted_on_card(spec: ModelSpec) -> bool:

@@ -1,11 +1,14 @@
 """The language model's shape, in the terms that all the families share. Free of torch."""
 
+from collections.abc import Callable
 from typing import Annotated
 
 import msgspec
 
 from npu.config.cache_spec import PagedKv
 from npu.config.config_file import Config, ModelError, convert, require, section
+from npu.config.parts.block import BlockSpec
+from npu.config.parts.manifest import PartSpec, RmsNorm
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Positive = Annotated[float, msgspec.Meta(gt=0)]
@@ -59,28 +62,37 @@ class TextSpec(msgspec.Struct, frozen=True):
     rope_scaling: Unscaled | Llama3Scaling | Yarn = Unscaled()
     # M-RoPE: how many of a head's pairs are rotated by a token's time, its row and its column.
     mrope_section: tuple[Count, Count, Count] | None = None
-    qkv_bias: bool = False
-    output_bias: bool = False
-    mlp_bias: bool = False
-    # Each query and key head has an RMSNorm before it is rotated.
-    qk_norm: bool = False
+    # Every RMSNorm multiplies by its stored weight plus this.
+    norm_offset: float = 0.0
+    # The parts of each layer.
+    blocks: tuple[BlockSpec, ...] = ()
+
+    @property
+    def parts(self) -> list[PartSpec]:
+        """Every layer's mixer and MLP, in order."""
+        return [part for block in self.blocks for part in (block.mixer, block.mlp)]
 
     @property
     def caches(self) -> tuple[PagedKv, ...]:
         """What each layer keeps of a sequence."""
-        return (PagedKv(self.head_dim),) * self.layers
+        return tuple(block.mixer.cache(self) for block in self.blocks)
+
+    def norm(self, name: str, size: int | None = None) -> RmsNorm:
+        """Declares a norm, by default of the residual stream."""
+        return RmsNorm(name, size or self.hidden, self.norm_eps, self.norm_offset)
 
 
 def read_text(
     config: Config,
+    parts: BlockSpec | Callable[[int], BlockSpec],
     *,
-    qkv_bias: bool = False,
-    output_bias: bool = False,
-    mlp_bias: bool = False,
-    qk_norm: bool = False,
+    norm_offset: float = 0.0,
     mrope_section: tuple[int, int, int] | None = None,
 ) -> TextSpec:
-    """Reads the shape. The family passes the keywords, and `mrope_section` is only a default."""
+    """Reads the shape. The family chooses the `parts`, for all layers or by a layer's index.
+
+    It also passes the keywords, of which `mrope_section` is only a default.
+    """
     require(config, "hidden_act", "silu")
     require(config, "rope_interleaved", False)
     require(config, "partial_rotary_factor", 1.0)
@@ -88,10 +100,8 @@ def read_text(
     if _kind(rope) == "yarn" and "max_position_embeddings" in config:
         rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     own = {
-        "qkv_bias": qkv_bias,
-        "output_bias": output_bias,
-        "mlp_bias": mlp_bias,
-        "qk_norm": qk_norm,
+        "norm_offset": norm_offset,
+        "blocks": (),
         "mrope_section": mrope_section and rope.pop("mrope_section", mrope_section),
         "rope_theta": rope.pop("rope_theta", config.get("rope_theta", 10000.0)),
         "rope_scaling": _read_scaling(rope, multimodal=mrope_section is not None),
@@ -102,6 +112,7 @@ def read_text(
         kv_heads=text.kv_heads or text.heads,
         head_dim=text.head_dim or text.hidden // text.heads,
         max_positions=max(text.max_positions, _stretched_positions(text)),
+        blocks=tuple(parts(i) if callable(parts) else parts for i in range(text.layers)),
     )
     if text.kv_heads < 1 or text.heads % text.kv_heads:
         raise ModelError(f"config.json: {text.heads} heads cannot share {text.kv_heads} KV heads")

@@ -19,6 +19,8 @@ class Shard:
     intermediate: range
     # No rank has more than rank 0, so the others pad their logits to its length to gather them.
     vocab: range
+    # The inputs of a projection that must stay together, because they are quantized together.
+    unit: int
 
     @classmethod
     def of(cls, spec: ModelSpec, rank: int = 0, size: int = 1) -> Self:
@@ -37,12 +39,12 @@ class Shard:
             kv_heads=range(first_kv_head, first_kv_head + max(text.kv_heads // size, 1)),
             intermediate=_share(text.intermediate, rank, size, _mlp_unit(spec)),
             vocab=_share(text.vocab, rank, size),
+            unit=_mlp_unit(spec),
         )
 
-
-def features(heads: range, head_dim: int) -> range:
-    """The rows or columns of a projection that belong to `heads`."""
-    return range(heads.start * head_dim, heads.stop * head_dim)
+    def share(self, total: int, unit: int = 1) -> range:
+        """This rank's part of `total` things, which are dealt out `unit` at a time."""
+        return _share(total, self.rank, self.size, unit)
 
 
 def workable_sizes(spec: ModelSpec) -> list[int]:
@@ -50,14 +52,9 @@ def workable_sizes(spec: ModelSpec) -> list[int]:
 
 
 def _obstacle(spec: ModelSpec, size: int) -> str | None:
-    text = spec.text
-    if text.heads % size:
-        return f"does not divide the model's {text.heads} attention heads"
-    if text.kv_heads % size and size % text.kv_heads:
-        return f"neither divides the model's {text.kv_heads} KV heads nor is a multiple of them"
-    if (units := -(-text.intermediate // _mlp_unit(spec))) < size:
-        return f"is more than the {units} parts that the model's MLP can be cut into"
-    return None
+    parts = dict.fromkeys(spec.text.parts)
+    obstacles = (part.obstacle(spec.text, size, _mlp_unit(spec)) for part in parts)
+    return next(filter(None, obstacles), None)
 
 
 def _mlp_unit(spec: ModelSpec) -> int:

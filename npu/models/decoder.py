@@ -1,17 +1,33 @@
-"""The language model of every family: Llama's decoder, with the variations that a TextSpec names.
+"""The language model of every family: a decoder of the parts that a TextSpec names.
 
 Each rank builds its shard alone: some heads, some of the MLP's width and some of the vocabulary.
 """
 
+from collections.abc import Callable
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from npu.backends.base import Backend, Linear, Norm, Projection
+from npu.backends.base import Backend, Linear, Projection
+from npu.config.parts.attention import AttentionSpec
+from npu.config.parts.block import BlockSpec
+from npu.config.parts.manifest import PartSpec
+from npu.config.parts.mlp import MlpSpec
 from npu.config.spec import ModelSpec, TextSpec
-from npu.distributed.shard import Shard, features
-from npu.models.layers import Block, Dense, Transformer
+from npu.distributed.shard import Shard
+from npu.models.layers import Block, Dense, Part, Transformer
+from npu.models.parts.attention import Attention
+from npu.models.parts.mlp import Mlp
+from npu.models.parts.reader import Reader
 from npu.models.rotary import Rotary
 from npu.weights.loader import Checkpoint
+
+# Builds each kind of part from the tensors that it declares.
+_PARTS: dict[type[PartSpec], Callable[[Any, Reader, Backend], Part]] = {
+    AttentionSpec: Attention.load,
+    MlpSpec: Mlp.load,
+}
 
 
 class Decoder:
@@ -27,11 +43,16 @@ class Decoder:
         self._table = backend.place(
             weights.tensor(table, text.vocab, text.hidden, rows=shard.vocab)
         )
-        blocks = (_block(text, shard, weights, backend, prefix, i) for i in range(text.layers))
-        self.transformer = Transformer(backend, blocks, len(shard.heads) * text.head_dim)
+        blocks = (
+            load_block(
+                f"layer {i}", parts, shard, text, Reader(weights, f"{prefix}.layers.{i}."), backend
+            )
+            for i, parts in enumerate(text.blocks)
+        )
+        self.transformer = Transformer(backend, blocks)
         self.rotary = Rotary(text)
 
-        norm = weights.rms_norm(f"{prefix}.norm", text.hidden, text.norm_eps)
+        norm = Reader(weights, f"{prefix}.").norm(text.norm("norm"))
         tied = text.tied_embeddings and "lm_head.weight" not in weights
         if tied and not spec.int8_at_load:
             head = Projection(self._table)
@@ -57,40 +78,12 @@ class Decoder:
             out.copy_(self._table.index_select(0, rows))
 
 
-def _block(
-    text: TextSpec, shard: Shard, weights: Checkpoint, backend: Backend, prefix: str, i: int
+def load_block(
+    label: str, parts: BlockSpec, shard: Shard, text: TextSpec, read: Reader, backend: Backend
 ) -> Block:
-    layer, hidden, head_dim = f"{prefix}.layers.{i}", text.hidden, text.head_dim
-
-    def norm(name: str, size: int = hidden) -> Norm:
-        return weights.rms_norm(f"{layer}.{name}", size, text.norm_eps)
-
-    def to_heads(name: str, total: int, own: range) -> Projection:
-        name, rows = f"{layer}.self_attn.{name}", features(own, head_dim)
-        return weights.projection(name, total * head_dim, hidden, text.qkv_bias, rows=rows)
-
-    def to_inner(name: str) -> Projection:
-        name, rows = f"{layer}.mlp.{name}", shard.intermediate
-        return weights.projection(name, text.intermediate, hidden, text.mlp_bias, rows=rows)
-
-    def to_hidden(name: str, total: int, own: range, bias: bool) -> Linear:
-        projection = weights.projection(f"{layer}.{name}", hidden, total, bias, columns=own)
-        return Linear((projection,), residual=True)
-
-    query = to_heads("q_proj", text.heads, shard.heads)
-    key, value = (to_heads(name, text.kv_heads, shard.kv_heads) for name in ("k_proj", "v_proj"))
-    qkv = Linear((query, key, value), norm("input_layernorm"))
-    attended = features(shard.heads, head_dim)
-    output = to_hidden("self_attn.o_proj", text.heads * head_dim, attended, text.output_bias)
-    gated = (to_inner("gate_proj"), to_inner("up_proj"))
-    up = Linear(gated, norm("post_attention_layernorm"), activation="swiglu")
-    down = to_hidden("mlp.down_proj", text.intermediate, shard.intermediate, text.mlp_bias)
-
-    head_norm = None
-    if text.qk_norm:
-        of_queries = norm("self_attn.q_norm", head_dim).weight.expand(len(shard.heads), -1)
-        of_keys = norm("self_attn.k_norm", head_dim).weight.expand(len(shard.kv_heads), -1)
-        head_norm = Norm(torch.cat([of_queries, of_keys]), None, text.norm_eps)
-    return Block.of(
-        f"layer {i}", backend, qkv, output, up, down, head_norm=head_norm, in_place=False
+    """One layer, whose tensors have the reader's prefix."""
+    mixer, mlp = (
+        _PARTS[type(part)](part.tensors(text, shard), read, backend)
+        for part in (parts.mixer, parts.mlp)
     )
+    return Block(label, mixer, mlp)

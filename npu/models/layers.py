@@ -1,6 +1,7 @@
-"""What the families share: paced projections, and the pre-norm transformer built from them."""
+"""What the families share: paced projections, and a pre-norm transformer of any parts."""
 
-from collections.abc import Iterable, Iterator
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from torch import Tensor
@@ -9,7 +10,8 @@ from npu.backends.base import AddNorm, Backend, Linear, Norm
 from npu.distributed.ranks import ALONE, Collective, Ranks
 from npu.runner.attention_metadata import AttentionMetadata
 
-_ATTENTION_ROWS = 16  # attention is cut at multiples of this
+# What a part carries from `begin` to `finish`. Each tensor has a row for each token.
+Held = tuple[Tensor, ...]
 
 
 class Dense:
@@ -40,65 +42,97 @@ class Dense:
         return result
 
 
+class Call:
+    """What the parts share during one call of a Transformer."""
+
+    # The current layer's name in progress reports, and what that layer keeps of the sequences.
+    label: str
+    cache: Tensor
+
+    def __init__(
+        self, backend: Backend, rows: int, metadata: AttentionMetadata, rotary: Tensor | None
+    ) -> None:
+        self.rows, self.metadata, self.rotary = rows, metadata, rotary
+        self._backend = backend
+        self._buffers: dict[tuple[str, int], Tensor] = {}
+
+    def buffer(self, name: str, width: int) -> Tensor:
+        """Scratch memory of [rows, width], which the next layer gets again."""
+        if (buffer := self._buffers.get((name, width))) is None:
+            buffer = self._buffers[name, width] = self._backend.empty(self.rows, width)
+        return buffer
+
+    def keep(self, rows: Tensor) -> None:
+        self.rows, self.metadata = len(rows), self.metadata.select(rows)
+        self._buffers = {key: buffer[: self.rows] for key, buffer in self._buffers.items()}
+
+
+class Part(ABC):
+    """A mixer or an MLP: it reads the residual stream through `norm`, and adds its result to it.
+
+    Unless it is `in_place`, a back end may fuse that add with the next part's norm. The stream that
+    a Transformer is given then does not get the result.
+    """
+
+    def __init__(self, backend: Backend, norm: Norm | None, in_place: bool) -> None:
+        # With this, the part's projections neither normalize nor add.
+        self.add_norm = None if in_place or norm is None else backend.prepare_add_norm(norm)
+
+    def unfused(self, linear: Linear) -> Linear:
+        """`linear` without the steps that `add_norm` takes over."""
+        return linear if self.add_norm is None else replace(linear, norm=None, residual=False)
+
+    @abstractmethod
+    def begin(self, x: Tensor, call: Call) -> Held:
+        """Does all that needs the stream or updates the cache. With `add_norm`, `x` is normed."""
+
+    @abstractmethod
+    def finish(self, held: Held, call: Call, out: Tensor) -> Tensor:
+        """Returns `out` plus this rank's share of the result, or with `add_norm` the share alone.
+
+        It may write that into `out`. In the last layer, `held` has only the rows that are wanted.
+        """
+
+    def is_cut(self, metadata: AttentionMetadata) -> bool:
+        """Whether it slices this call by more than its number of rows, which forbids a replay."""
+        return False
+
+
 @dataclass(frozen=True, slots=True)
 class Block:
     label: str
-    qkv: Dense
-    output: Dense
-    up: Dense
-    down: Dense
-    # The norm of each query and key head, applied before they are rotated.
-    head_norm: Norm | None = None
-    # If the back end fuses adds with norms: those before `qkv` and `up`. The projections then
-    # neither normalize nor add.
-    add_norms: tuple[AddNorm, AddNorm] | tuple[None, None] = (None, None)
-
-    @classmethod
-    def of(
-        cls,
-        label: str,
-        backend: Backend,
-        *linears: Linear,
-        head_norm: Norm | None = None,
-        in_place: bool = True,
-    ) -> "Block":
-        """Builds a block. Unless it is `in_place`, only the Transformer's result has its output."""
-        if head_norm is not None:
-            head_norm = Norm(backend.place(head_norm.weight), None, head_norm.eps)
-        norms = (None, None) if in_place else (linears[0].norm, linears[2].norm)
-        first, second = (norm and backend.prepare_add_norm(norm) for norm in norms)
-        if first and second:
-            linears = tuple(replace(each, norm=None, residual=False) for each in linears)
-        qkv, output, up, down = (Dense(backend, linear) for linear in linears)
-        add_norms = (first, second) if first and second else (None, None)
-        return cls(label, qkv, output, up, down, head_norm, add_norms)
+    mixer: Part
+    mlp: Part
 
 
 class _Residual:
-    """One call's residual stream. Each rank adds its share of a projection to it."""
+    """One call's residual stream. Each rank adds its share of a part's result to it."""
 
     def __init__(self, x: Tensor, ranks: Ranks, defers_adds: bool) -> None:
         self._x, self._ranks = x, ranks
         self._scratch = x.new_empty(x.shape) if defers_adds else None
-        # A projection's output, which the next norm will add.
+        # A part's result, which the next norm will add.
         self._delta: Tensor | None = None
 
     def read(self, add_norm: AddNorm | None) -> Tensor:
-        """The input of a projection. Without `add_norm`, that projection normalizes it."""
+        """The input of a part. Without `add_norm`, that part normalizes it."""
         if add_norm is None:
             return self._x
         normed, self._x = add_norm(self._x, self._delta)
         self._delta = None
         return normed
 
-    def add(self, projection: Dense, inputs: Tensor) -> None:
+    def add(self, part: Part, held: Held, call: Call, addition: Tensor | None = None) -> None:
         if self._scratch is not None:
-            share = self._delta = projection.compute(inputs, self._scratch)
+            share = self._delta = part.finish(held, call, self._scratch)
         else:
             if self._ranks.rank:
                 self._x.zero_()  # only rank 0 contributes the stream to the sum
-            share = projection(inputs, self._x)
-        if len(share):
+            share = part.finish(held, call, self._x)
+            share = share if share is self._x else self._x.copy_(share)
+        if addition is not None:
+            share.add_(addition)
+        if call.rows:
             self._ranks.all_reduce(share)
 
     def keep(self, rows: Tensor) -> None:
@@ -109,10 +143,11 @@ class _Residual:
 
 
 class Transformer:
-    def __init__(self, backend: Backend, blocks: Iterable[Block], attention_width: int) -> None:
+    def __init__(self, backend: Backend, blocks: Iterable[Block]) -> None:
         self._backend = backend
         self._blocks = list(blocks)
-        self._attention_width = attention_width
+        # Mixers of one kind have one shape, so one of them answers for all.
+        self._mixers = {type(block.mixer): block.mixer for block in self._blocks}.values()
 
     def __call__(
         self,
@@ -122,35 +157,40 @@ class Transformer:
         rotary: Tensor | None = None,
         wanted: Tensor | None = None,
         ranks: Ranks = ALONE,
+        additions: Sequence[Tensor] = (),
     ) -> Tensor:
         """Runs `x` through as many blocks as `cache` has layers. It may overwrite `x`.
 
-        Given `wanted`, returns those rows alone; the others stop once their last KV is stored.
+        Given `wanted`, returns those rows alone; the others stop once the last cache has them.
+        `additions` are shaped like `x`, and are added after the first layers, one for each. They
+        join a rank's share of that layer's result, so only one rank may have them.
         """
-        first, last = self._blocks[0], self._blocks[-1]
-        widths = (first.qkv.outputs, self._attention_width, first.up.outputs)
-        qkv, attended, inner = (self._backend.empty(len(x), width) for width in widths)
-        residual, pace = _Residual(x, ranks, first.add_norms[0] is not None), self._backend.pace
+        first, last, pace = self._blocks[0], self._blocks[-1], self._backend.pace
+        call = Call(self._backend, len(x), metadata, rotary)
+        residual = _Residual(x, ranks, first.mixer.add_norm is not None)
         metadata.shared_by_layers.clear()
         marks = pace.layers_per_mark(len(x))
-        for layer, (block, pages) in enumerate(zip(self._blocks, cache, strict=False)):
+        for layer, (block, kept) in enumerate(zip(self._blocks, cache, strict=False)):
+            call.label, call.cache = block.label, kept
             if layer % marks == 0:
                 pace.mark(block.label)
-            heads = block.qkv.compute(residual.read(block.add_norms[0]), qkv)
-            self._store(block, heads, rotary, pages, metadata)
+            mixer, mlp = block.mixer, block.mlp
+            addition = additions[layer] if layer < len(additions) else None
+            held = mixer.begin(residual.read(mixer.add_norm), call)
             if block is last and wanted is not None:
                 residual.keep(wanted)
-                heads, metadata = heads[wanted], metadata.select(wanted)
-                attended, inner = attended[: len(heads)], inner[: len(heads)]
-            residual.add(block.output, self._attend(heads, pages, metadata, attended))
-            residual.add(block.down, block.up.compute(residual.read(block.add_norms[1]), inner))
+                call.keep(wanted)
+                held = tuple(tensor[wanted] for tensor in held)
+                addition = None if addition is None else addition[wanted]
+            residual.add(mixer, held, call)
+            residual.add(mlp, mlp.begin(residual.read(mlp.add_norm), call), call, addition)
         return residual.total()
 
-    def collectives(self, rows: int, wanted: int) -> Iterator[Collective]:
+    def collectives(self, rows: int, wanted: int, hidden: int) -> Iterator[Collective]:
         """The collectives of a call with `rows` rows, of which `wanted` are wanted."""
         for block in self._blocks:
             if count := wanted if block is self._blocks[-1] else rows:
-                yield from [Collective("all_reduce", count, block.down.outputs)] * 2
+                yield from [Collective("all_reduce", count, hidden)] * 2
 
     @property
     def collective_count(self) -> int:
@@ -158,42 +198,5 @@ class Transformer:
         return 2 * len(self._blocks)
 
     def cuts_attention(self, metadata: AttentionMetadata) -> bool:
-        """Whether attention is cut.
-
-        If not, a call's operations depend only on its number of rows.
-        """
-        uncut = self._backend.pace.slice_rows(self._flops(metadata), _ATTENTION_ROWS)
-        return len(metadata.rows) > uncut
-
-    def _store(
-        self,
-        block: Block,
-        qkv: Tensor,
-        rotary: Tensor | None,
-        pages: Tensor,
-        metadata: AttentionMetadata,
-    ) -> None:
-        if len(qkv) > (at_once := self._backend.pace.rows_at_once):
-            for start in range(0, len(qkv), at_once):
-                rows = slice(start, start + at_once)
-                turns = None if rotary is None else rotary[rows]
-                self._store(block, qkv[rows], turns, pages, metadata.select(rows))
-                self._backend.pace.mark(block.label)
-            return
-        if block.head_norm is not None:
-            self._backend.normalize_heads(qkv, block.head_norm)
-        self._backend.store_kv(qkv, rotary, pages, metadata)
-
-    def _attend(
-        self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, scratch: Tensor
-    ) -> Tensor:
-        count, result = qkv.shape[0], scratch
-        for rows in self._backend.pace.slices(count, self._flops(metadata), _ATTENTION_ROWS):
-            if rows == slice(0, count):
-                result = self._backend.attend(qkv, pages, metadata, scratch)
-            else:
-                self._backend.attend(qkv[rows], pages, metadata.select(rows), scratch[rows])
-        return result
-
-    def _flops(self, metadata: AttentionMetadata) -> int:
-        return 4 * self._attention_width * metadata.cost
+        """Whether a mixer is cut. If not, a call's operations depend only on its number of rows."""
+        return any(mixer.is_cut(metadata) for mixer in self._mixers)

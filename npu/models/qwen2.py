@@ -1,6 +1,8 @@
 """Qwen2 and Qwen2.5: Llama, with a bias on queries, keys and values."""
 
 from npu.config.config_file import Config, ModelError, convert, require
+from npu.config.parts.attention import AttentionSpec
+from npu.config.parts.block import BlockSpec
 from npu.config.text_spec import TextSpec, read_text
 from npu.models.family import Family
 
@@ -12,6 +14,7 @@ DEFAULTS = {
     "max_position_embeddings": 32768,
     "max_window_layers": 28,
 }
+PARTS = BlockSpec(AttentionSpec(qkv_bias=True))
 
 
 def require_full_attention(config: Config) -> None:
@@ -36,7 +39,7 @@ def _read(config: Config) -> TextSpec:
     config = DEFAULTS | config
     require(config, "model_type", "qwen2")
     require_full_attention(config)
-    return read_text(config, qkv_bias=True)
+    return read_text(config, PARTS)
 
 
 FAMILY = Family(_read)

@@ -73,7 +73,7 @@ class Forward:
         ]
         rows = self._graphs.padded_rows(sequences, rows)
         last = wanted if self._backend.attends_row_by_row else rows
-        return [*first, *self._model.transformer.collectives(rows, last)]
+        return [*first, *self._model.transformer.collectives(rows, last, self._text.hidden)]
 
     def _update_slots(self, batch: Batch) -> SlotSpans:
         self._tables.update(batch)

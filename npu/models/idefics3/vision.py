@@ -10,6 +10,8 @@ from npu.backends.base import Backend, Linear, Projection
 from npu.config.spec import ModelSpec
 from npu.models.idefics3.config import Idefics3VisionSpec
 from npu.models.layers import Block, Dense, Transformer
+from npu.models.parts.attention import Attention
+from npu.models.parts.mlp import Mlp
 from npu.weights.loader import Checkpoint
 
 _TOWER = "model.vision_model"
@@ -32,7 +34,7 @@ class Idefics3Vision:
         self._positions = backend.place(table.to(backend.dtype))
 
         blocks = (_block(vision, weights, backend, i) for i in range(vision.layers))
-        self._transformer = Transformer(backend, blocks, hidden)
+        self._transformer = Transformer(backend, blocks)
         norm = (weights.vector(f"{_TOWER}.post_layernorm.{n}", hidden) for n in ("weight", "bias"))
         self._norm = [backend.place(vector.to(backend.dtype)) for vector in norm]
         connector = weights.projection(
@@ -89,4 +91,4 @@ def _block(vision: Idefics3VisionSpec, weights: Checkpoint, backend: Backend, i:
         activation="gelu",
     )
     down = Linear((projection("mlp.fc2", hidden, inner),), residual=True)
-    return Block.of(f"vision layer {i}", backend, qkv, output, up, down)
+    return Block(f"vision layer {i}", Attention(backend, qkv, output), Mlp(backend, up, down))

@@ -9,7 +9,7 @@ import msgspec
 from npu.config.config_file import Config, ModelError, convert, read_processor, require, section
 from npu.config.text_spec import Count, Positive, TextSpec, read_text
 from npu.models.family import Family, VisionHalf
-from npu.models.qwen2 import require_full_attention
+from npu.models.qwen2 import PARTS, require_full_attention
 from npu.models.qwen2_5_vl.bounds import PixelBounds, read_bounds
 from npu.models.qwen2_5_vl.video import QwenVideo
 from npu.multimodal.rendering import Rendering
@@ -75,7 +75,7 @@ def _read_text(config: Config) -> TextSpec:
     text = _TEXT_DEFAULTS | (section(config, "text_config") or config)
     text["tie_word_embeddings"] = any(each.get("tie_word_embeddings") for each in (config, text))
     require_full_attention(text)
-    return read_text(text, qkv_bias=True, mrope_section=(16, 24, 24))
+    return read_text(text, PARTS, mrope_section=(16, 24, 24))
 
 
 def _read_vision(folder: Path, config: Config, options: Mapping[str, Any]) -> QwenVisionSpec:

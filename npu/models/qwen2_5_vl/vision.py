@@ -14,6 +14,8 @@ from torch.nn import functional
 from npu.backends.base import Backend, Linear, Norm, Projection
 from npu.config.spec import ModelSpec
 from npu.models.layers import Block, Dense, Transformer
+from npu.models.parts.attention import Attention
+from npu.models.parts.mlp import Mlp
 from npu.models.qwen2_5_vl.config import QwenVisionSpec
 from npu.models.rotary import frequencies
 from npu.weights.loader import Checkpoint
@@ -42,7 +44,7 @@ class QwenVision:
         self._runs: list[tuple[Transformer, bool]] = []
         for full, layers in groupby(range(vision.layers), lambda i: i in vision.full_layers):
             blocks = (_block(vision, weights, backend, tower, i) for i in layers)
-            self._runs.append((Transformer(backend, blocks, hidden), full))
+            self._runs.append((Transformer(backend, blocks), full))
 
         merged = hidden * vision.merge**2
         norm = weights.vector(f"{tower}.merger.ln_q.weight", hidden)
@@ -142,4 +144,4 @@ def _block(
     gated = (projection("mlp.gate_proj", inner), projection("mlp.up_proj", inner))
     up = Linear(gated, norm("norm2"), activation="swiglu")
     down = Linear((projection("mlp.down_proj", hidden, inner),), residual=True)
-    return Block.of(f"vision layer {i}", backend, qkv, output, up, down)
+    return Block(f"vision layer {i}", Attention(backend, qkv, output), Mlp(backend, up, down))

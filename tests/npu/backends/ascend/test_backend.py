@@ -15,6 +15,8 @@ from npu.backends.opening import self_test
 from npu.backends.self_test.checks import Shapes
 from npu.config.spec import ModelError
 from npu.models.layers import Block, Transformer
+from npu.models.parts.attention import Attention
+from npu.models.parts.mlp import Mlp
 from npu.platform.errors import DeviceFault
 from npu.runner.attention_metadata import AttentionMetadata
 from tests.npu.backends import conformance, subjects
@@ -71,10 +73,11 @@ def test_a_layer_is_ten_launches_and_has_the_references_result(backend, spans, g
 
     def run(each, layers):
         cache = conformance.Cache(each, "bfloat16", 2, 128, [9] * len(spans))
-        blocks = [Block.of("", each, *linears, in_place=False)] * layers
+        mixer = Attention(each, *linears[:2], in_place=False)
+        blocks = [Block("", mixer, Mlp(each, *linears[2:], in_place=False))] * layers
         arguments = (given(each, x), [cache.pages.zero_()] * layers, cache.metadata(spans), rotary)
         with Launches() as launches:
-            return Transformer(each, blocks, 256)(*arguments), Counter(launches.names)
+            return Transformer(each, blocks)(*arguments), Counter(launches.names)
 
     (_, one), (result, two) = run(backend, 1), run(backend, 2)
     assert (two - one).total() == 10 and "copy_" not in two - one, two - one
