@@ -78,7 +78,8 @@ class Oracle:
     def embeddings(self, image):
         pixels = self._pixels([image])
         tower = self.model.model.visual
-        return tower(pixels["pixel_values"], pixels["image_grid_thw"]).pooler_output
+        seen = tower(pixels["pixel_values"], pixels["image_grid_thw"])
+        return torch.cat([seen.pooler_output, *getattr(seen, "deepstack_features", ())], dim=1)
 
     def _pixels(self, images):
         # Left to guess, it takes a height of 1 or 3 for the channels.

@@ -26,6 +26,8 @@ SMOLVLM2 = "HuggingFaceTB/SmolVLM2-256M-Video-Instruct"
 CLIPS = list(itertools.product((2, 7, 75, 301, 1999, 18_000, 111_111), (1, 12.5, 30_000 / 1001)))
 # (width, height, frames, tokens of context)
 SIZES = [(1920, 1080, 20, 32768), (1080, 1920, 768, 32768), (853, 481, 60, 4096), (33, 17, 4, 999)]
+# (width, height, frames, cap_pixels_per_frame)
+QWEN3_SIZES = list(itertools.product((1920, 853, 33), (1080, 481, 17), (2, 7, 768), (False, True)))
 VIDEO_QUESTION, PDF_QUESTION = "What colour is the ball?", "What is written on each page?"
 TOKENS = 16
 
@@ -79,6 +81,26 @@ def _qwen_size(processor, width, height, frames, context):
     return [size.width, size.height]
 
 
+def _qwen3_clip(processor, metadata):
+    import torch
+
+    metadata.frames_indices = processor.video_processor.sample_frames(metadata).tolist()
+    indices = list(metadata.frames_indices)
+    grid = torch.tensor([[-(-len(indices) // 2), 2, 2]])
+    text = processor.replace_video_token({"video_metadata": [metadata], "video_grid_thw": grid}, 0)
+    return digest([indices, text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<pair>")])
+
+
+def _qwen3_size(processor, width, height, frames, cap):
+    import torch
+    from transformers.image_processing_backends import TorchvisionBackend
+
+    blank = torch.zeros(1, dtype=torch.uint8).expand(1, frames, 3, height, width)
+    with mock.patch.object(TorchvisionBackend, "resize", lambda _, size, **others: size):
+        size = processor.resize(blank, processor.size, 3, 32, 2, cap_pixels_per_frame=cap)
+    return [size.width, size.height]
+
+
 def _answer(processor, model, content, **options):
     inputs = processor.apply_chat_template(
         [{"role": "user", "content": content}],
@@ -105,11 +127,15 @@ def main():
     import transformers
     from transformers.video_utils import VideoMetadata, load_video
 
+    from bench.checkpoints.qwen3_vl import qwen3_vl
+
     def clips():
         return [VideoMetadata(count, fps, duration=count / fps) for count, fps in CLIPS]
 
     smol = transformers.AutoProcessor.from_pretrained(SMOLVLM2)
     qwen = transformers.Qwen2VLVideoProcessor()
+    with tempfile.TemporaryDirectory() as folder:
+        qwen3 = transformers.AutoProcessor.from_pretrained(qwen3_vl(folder))
     model = transformers.AutoModelForImageTextToText.from_pretrained(SMOLVLM2, dtype=torch.float32)
     with tempfile.NamedTemporaryFile(suffix=".mp4") as file:
         Path(file.name).write_bytes(ball_video())
@@ -126,6 +152,8 @@ def main():
         "smol_clips": [_smol_clip(smol, each) for each in clips()],
         "qwen_clips": [_qwen_clip(qwen, each) for each in clips()],
         "qwen_sizes": [_qwen_size(qwen, *each) for each in SIZES],
+        "qwen3_clips": [_qwen3_clip(qwen3, each) for each in clips()],
+        "qwen3_sizes": [_qwen3_size(qwen3.video_processor, *each) for each in QWEN3_SIZES],
         "video": seen,
         "pdf": _answer(smol, model, [*content, {"type": "text", "text": PDF_QUESTION}]),
     }

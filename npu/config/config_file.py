@@ -59,6 +59,14 @@ def read_processor(folder: Path) -> tuple[Config, Config]:
     return outer, inner
 
 
+def read_video_processor(folder: Path) -> Config:
+    """The video processor's settings, from the first place in which transformers looks for them."""
+    outer, of_images = read_processor(folder)
+    own_file = folder / "video_preprocessor_config.json"
+    own = read_json(own_file) if own_file.exists() else of_images
+    return section(outer, "video_processor") or own
+
+
 def section(config: Config, key: str) -> Config:
     table = convert(config.get(key, {}), Config, key)
     return {name: value for name, value in table.items() if value is not None}

@@ -19,6 +19,7 @@ DESCRIPTIONS = (
     "tokenizer.json",
     "tokenizer.model",
     "tokenizer_config.json",
+    "video_preprocessor_config.json",
     "vocab.json",
 )
 # In transformers' order of preference. A folder that was saved twice may have several.

@@ -54,6 +54,8 @@ def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: 
     # A kernel makes a copy of its input.
     widest = max(each.own_inputs for each in tensors if isinstance(each, Matrix))
     layer = text.hidden + sum(width for _, width in buffers) + widest + text.head_dim
+    if text.deepstack_layers:  # all the parts of image rows
+        layer += (1 + text.deepstack_layers) * text.hidden
     logits = len(shard.vocab)
     if shard.size > 1:
         # A partial sum and a padded share on each rank; on rank 0, all shares and their join.

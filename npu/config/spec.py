@@ -97,7 +97,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     @property
     def embedding_bytes_per_token(self) -> int:
-        return self.text.hidden * DTYPE_BYTES[self.dtype]
+        return self.text.hidden * (1 + self.text.deepstack_layers) * DTYPE_BYTES[self.dtype]
 
     @property
     def max_image_rows(self) -> int:

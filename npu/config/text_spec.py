@@ -42,7 +42,7 @@ class Yarn(_Scaling, frozen=True, tag="yarn"):
 
 
 _SCALINGS: dict[str, type[_Scaling]] = {"default": Unscaled, "llama3": Llama3Scaling, "yarn": Yarn}
-_TRAINED = ("rope_theta", "mrope_section")
+_TRAINED = ("rope_theta", "mrope_section", "mrope_interleaved")
 
 
 class TextSpec(msgspec.Struct, frozen=True):
@@ -62,6 +62,10 @@ class TextSpec(msgspec.Struct, frozen=True):
     rope_scaling: Unscaled | Llama3Scaling | Yarn = Unscaled()
     # M-RoPE: how many of a head's pairs are rotated by a token's time, its row and its column.
     mrope_section: tuple[Count, Count, Count] | None = None
+    # Whether those pairs take turns, rather than lie in three runs.
+    mrope_interleaved: bool = False
+    # DeepStack: an image's embedding has a further part to add after each of so many first layers.
+    deepstack_layers: int = 0
     # Every RMSNorm multiplies by its stored weight plus this.
     norm_offset: float = 0.0
     # The parts of each layer.
@@ -88,6 +92,7 @@ def read_text(
     *,
     norm_offset: float = 0.0,
     mrope_section: tuple[int, int, int] | None = None,
+    mrope_interleaved: bool = False,
 ) -> TextSpec:
     """Reads the shape. The family chooses the `parts`, for all layers or by a layer's index.
 
@@ -99,10 +104,14 @@ def read_text(
     rope = _rope_settings(config)
     if _kind(rope) == "yarn" and "max_position_embeddings" in config:
         rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
+    if mrope_interleaved:  # the family decides, and transformers ignores this setting
+        rope.pop("mrope_interleaved", None)
     own = {
         "norm_offset": norm_offset,
         "blocks": (),
         "mrope_section": mrope_section and rope.pop("mrope_section", mrope_section),
+        "mrope_interleaved": mrope_interleaved,
+        "deepstack_layers": 0,
         "rope_theta": rope.pop("rope_theta", config.get("rope_theta", 10000.0)),
         "rope_scaling": _read_scaling(rope, multimodal=mrope_section is not None),
     }

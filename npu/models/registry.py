@@ -3,8 +3,9 @@
 from npu.models import llama, qwen2, qwen3
 from npu.models.idefics3 import config as idefics3
 from npu.models.qwen2_5_vl import config as qwen2_5_vl
+from npu.models.qwen3_vl import config as qwen3_vl
 
-VisionSpec = idefics3.Idefics3VisionSpec | qwen2_5_vl.QwenVisionSpec
+VisionSpec = idefics3.Idefics3VisionSpec | qwen2_5_vl.QwenVisionSpec | qwen3_vl.Qwen3VisionSpec
 
 # By the name in config.json's `architectures`.
 FAMILIES = {
@@ -13,5 +14,6 @@ FAMILIES = {
     "Qwen2ForCausalLM": qwen2.FAMILY,
     "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl.FAMILY,
     "Qwen3ForCausalLM": qwen3.FAMILY,
+    "Qwen3VLForConditionalGeneration": qwen3_vl.FAMILY,
     "SmolVLMForConditionalGeneration": idefics3.FAMILY,
 }

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from npu.config.text_spec import Llama3Scaling, TextSpec, Yarn
@@ -23,7 +24,9 @@ class Rotary:
                 self._slow_down(scaling.factor, _kept_by_yarn(text, scaling))
                 self._gain = scaling.attention_factor or 1 + 0.1 * math.log(scaling.factor)
         # Under M-RoPE: which of time, row and column rotates each pair.
-        self._axes = np.repeat(range(3), text.mrope_section) if text.mrope_section else None
+        self._axes = (
+            _axes(text.mrope_section, text.mrope_interleaved) if text.mrope_section else None
+        )
         # A row for each position, which is far cheaper to look up than to compute. A page takes
         # memory only once it is filled.
         self._is_filled = np.zeros(-(-text.max_positions // _PAGE), np.bool_)
@@ -60,6 +63,14 @@ def frequencies(theta: float, width: int) -> Tensor:
     """Radians per position for each pair of `width` features, rounded as transformers does."""
     result: Tensor = 1.0 / theta ** (torch.arange(0, width, 2).float() / width)
     return result
+
+
+def _axes(section: tuple[int, int, int], is_interleaved: bool) -> NDArray[np.int64]:
+    """Interleaved, the pairs take turns, until the row's and the column's sections are used up."""
+    if not is_interleaved:
+        return np.repeat(range(3), section)
+    turn, axes = np.divmod(np.arange(sum(section)), 3)
+    return np.where(turn < np.take(section, axes), axes, 0)
 
 
 def _kept_by_llama3(frequencies: Tensor, scaling: Llama3Scaling) -> Tensor:

@@ -13,7 +13,7 @@ class ImageLayout(msgspec.Struct, frozen=True):
     # (offset in `tokens`, length) of each run of embedding rows, in row order.
     spans: tuple[tuple[int, int], ...]
     # (frames, rows, columns). For Idefics3 these count tiles, not counting a split's overview.
-    # For Qwen2.5-VL they count embedding rows.
+    # For the Qwen models they count embedding rows.
     grid: tuple[int, int, int]
     # Set if it directly continues the video before it: its time position within that video.
     time: int | None = None

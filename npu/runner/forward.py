@@ -47,8 +47,10 @@ class Forward:
         spans, rows = self._update_slots(batch), batch.rows
         tokens = self._tokens(batch, last_tokens)
         if graph := self._graphs.find(spans, rows):
-            self._fill(graph.inputs, batch, spans, tokens)
-            x = _first(rows, self._graphs.replay(graph))
+            inputs = self._fill(graph.inputs, batch, spans, tokens)
+            # Only rank 0 knows whether a prompt needs DeepStack, so no rank replays a prompt.
+            is_eager = batch.prompts and self._text.deepstack_layers
+            x = _first(rows, self._transform(inputs) if is_eager else self._graphs.replay(graph))
         else:
             inputs = self._fill(self._graphs.new_inputs(spans), batch, spans, tokens)
             if self._backend.attends_row_by_row:
@@ -103,9 +105,10 @@ class Forward:
 
     def _images(self, batch: Batch, row: int) -> Iterator[tuple[int, Tensor]]:
         """The embeddings, each with its first row, if the prompts begin at `row`."""
+        shape = -1, 1 + self._text.deepstack_layers, self._text.hidden
         for chunk in batch.prompts:
             for offset, data in chunk.embeddings:
-                image = torch.frombuffer(data, dtype=self._model.dtype).view(-1, self._text.hidden)
+                image = torch.frombuffer(data, dtype=self._model.dtype).view(shape)
                 if not 0 <= offset <= len(chunk.tokens) - len(image):
                     raise ValueError(f"{len(image)} embedding rows at {offset} overrun their chunk")
                 yield row + offset, image
@@ -120,10 +123,20 @@ class Forward:
         places = self._places(batch, spans) if self._text.mrope_section else indexes[:, None]
         upload(self._model.rotary(places), rotary)
         self._model.embed(tokens, x)
-        for row, image in self._images(batch, len(batch.slots)) if batch.prompts else ():
-            x[row : row + len(image)].copy_(upload(image))
+        if batch.prompts and (images := list(self._images(batch, len(batch.slots)))):
+            inputs = self._place_images(inputs, images)
         self._ranks.all_reduce(x)
         return inputs
+
+    def _place_images(self, inputs: StepInputs, images: list[tuple[int, Tensor]]) -> StepInputs:
+        """A row's first part takes its token's place, and the others are DeepStack's."""
+        x, parts = inputs.x, None
+        if layers := self._text.deepstack_layers:
+            parts = x.new_zeros(len(x), 1 + layers, x.shape[1], dtype=self._model.dtype)
+        for row, image in images:
+            own = slice(row, row + len(image))
+            x[own].copy_(self._backend.upload(image, None if parts is None else parts[own])[:, 0])
+        return inputs if parts is None else inputs._replace(deepstack=parts.unbind(1)[1:])
 
     def _places(self, batch: Batch, spans: SlotSpans) -> Tensor:
         """Each row's time, row and column, or one number for all three if there is no prompt."""
@@ -138,8 +151,9 @@ class Forward:
         return torch.from_numpy(places.astype(np.int32))
 
     def _transform(self, inputs: StepInputs, wanted: Tensor | None = None) -> Tensor:
-        x, rotary, metadata = inputs
-        return self._model.transformer(x, self.cache.layers, metadata, rotary, wanted, self._ranks)
+        x, rotary, metadata, deepstack = inputs
+        layers, ranks = self.cache.layers, self._ranks
+        return self._model.transformer(x, layers, metadata, rotary, wanted, ranks, deepstack)
 
     def _replayed_and_eager(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Tensor]:
         batch = Batch.of(chunks)

@@ -36,6 +36,8 @@ class StepInputs(NamedTuple):
     x: Tensor
     rotary: Tensor
     metadata: AttentionMetadata
+    # What is added after each of the first layers. No graph has any.
+    deepstack: Sequence[Tensor] = ()
 
     @classmethod
     def of(cls, metadata: AttentionMetadata, text: TextSpec, backend: Backend) -> Self:

@@ -6,7 +6,15 @@ from typing import Any
 
 import msgspec
 
-from npu.config.config_file import Config, ModelError, convert, read_processor, require, section
+from npu.config.config_file import (
+    Config,
+    ModelError,
+    convert,
+    read_processor,
+    read_video_processor,
+    require,
+    section,
+)
 from npu.config.text_spec import Count, TextSpec
 from npu.models.family import Family, VisionHalf
 from npu.models.idefics3.tiling import Tiling, read_tiling
@@ -66,8 +74,7 @@ def _read_vision(folder: Path, config: Config, options: Mapping[str, Any]) -> Id
     shared = {key: config[key] for key in ("image_token_id", "scale_factor") if key in config}
     images: Config = {"resolution": tiling, "rendering": rendering}
     if config.get("model_type") == "smolvlm":
-        for_video = section(processor, "video_processor") or saved
-        images["video"] = read_video(for_video, tiling.tile, rendering.resample)
+        images["video"] = read_video(read_video_processor(folder), tiling.tile, rendering.resample)
     vision = convert(tower | shared | images, Idefics3VisionSpec)
     if vision.hidden % vision.heads or vision.image_size // vision.patch_size % vision.merge:
         raise ModelError("config.json: the sizes in vision_config do not divide one another")

@@ -76,11 +76,7 @@ class PixelBounds(msgspec.Struct, frozen=True, tag=True):
 
     def grid(self, width: int, height: int) -> tuple[int, int]:
         """The rows and columns of squares that an image is scaled to. Raises UnusableSize."""
-        if max(width, height) > MAX_ASPECT * min(width, height):
-            raise UnusableSize(
-                f"the image is too thin at {width}x{height}: "
-                f"this model allows one side to be at most {MAX_ASPECT} times the other"
-            )
+        require_aspect(width, height)
         square, sides = self.square, (height, width)
         rows, columns = (round(side / square) for side in sides)
         if rows * columns * square**2 > self.max_pixels:
@@ -90,6 +86,14 @@ class PixelBounds(msgspec.Struct, frozen=True, tag=True):
             grow = math.sqrt(self.min_pixels / (height * width))
             rows, columns = (math.ceil(side * grow / square) for side in sides)
         return rows, columns
+
+
+def require_aspect(width: int, height: int) -> None:
+    if max(width, height) > MAX_ASPECT * min(width, height):
+        raise UnusableSize(
+            f"the image is too thin at {width}x{height}: "
+            f"this model allows one side to be at most {MAX_ASPECT} times the other"
+        )
 
 
 def read_bounds(

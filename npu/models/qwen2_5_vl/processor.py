@@ -1,4 +1,4 @@
-"""Qwen2.5-VL's view of an image: the whole of it, scaled to a grid of squares, a token for each.
+"""Qwen's view of an image: the whole of it, scaled to a grid of squares, a token for each.
 
 transformers' processor gives the same pixels, but in a few long calls that report no progress.
 """
@@ -13,6 +13,7 @@ from npu.config.spec import ModelSpec
 from npu.models.qwen2_5_vl.bounds import PixelBounds
 from npu.models.qwen2_5_vl.config import QwenVisionSpec
 from npu.models.qwen2_5_vl.video import FramePair
+from npu.models.qwen3_vl.config import Qwen3VisionSpec
 from npu.multimodal.layout import ImageLayout
 from npu.multimodal.resize import resize
 
@@ -21,7 +22,7 @@ _STRIP_PIXELS = 1 << 20
 
 class QwenImages:
     def __init__(
-        self, spec: ModelSpec, vision: QwenVisionSpec, tick: Callable[[str], None]
+        self, spec: ModelSpec, vision: QwenVisionSpec | Qwen3VisionSpec, tick: Callable[[str], None]
     ) -> None:
         self._vision = vision
         self._tick = tick

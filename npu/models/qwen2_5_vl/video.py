@@ -15,7 +15,7 @@ _MIN_FRAMES = 4
 # Qwen's own tools keep a pair of frames and a whole video within these many tokens.
 _PAIR_TOKENS, _VIDEO_TOKENS = 768, 24_576
 # The part of its allowance that a video may fill.
-_FILL = 0.9
+FILL = 0.9
 
 
 class FramePair(msgspec.Struct, frozen=True, tag=True):
@@ -59,7 +59,7 @@ class QwenVideo(msgspec.Struct, frozen=True, tag=True):
     def sizes(self, width: int, height: int, frames: int) -> list[tuple[int, int]]:
         """Each resize of a frame, in order. Raises UnusableSize."""
         square, least, most = self.bounds.square, self.bounds.min_pixels, self.bounds.max_pixels
-        share = int(self.max_tokens * square * square * _FILL) * self.frames_per_picture // frames
+        share = int(self.max_tokens * square * square * FILL) * self.frames_per_picture // frames
         most = min(max(min(_PAIR_TOKENS * square**2, share), int(least * 1.05)), most)
         rows, columns = PixelBounds(square, least, most).grid(width, height)
         return [(columns * square, rows * square)]

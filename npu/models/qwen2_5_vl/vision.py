@@ -17,12 +17,10 @@ from npu.models.layers import Block, Dense, Transformer
 from npu.models.parts.attention import Attention
 from npu.models.parts.mlp import Mlp
 from npu.models.qwen2_5_vl.config import QwenVisionSpec
-from npu.models.rotary import frequencies
+from npu.models.qwen2_5_vl.patches import BAND, Patches, clamp_overflow
 from npu.weights.loader import Checkpoint
 
 _NORM_EPS = 1e-6
-# Work that reports no progress by itself is done for this many squares at a time.
-_BAND = 256
 
 
 class QwenVision:
@@ -38,7 +36,7 @@ class QwenVision:
         name = f"{tower}.patch_embed.proj.weight"
         filters = weights.tensor(name, hidden, 3, vision.frames, patch, patch)
         self._patches = Dense(backend, Linear((Projection(filters.flatten(1)),)))
-        self._frequencies = frequencies(vision.rope_theta, hidden // vision.heads // 2)
+        self._cutter = Patches(vision)
 
         # Runs of layers, and whether each sees the whole image.
         self._runs: list[tuple[Transformer, bool]] = []
@@ -88,33 +86,23 @@ class QwenVision:
         self, pixels: Tensor, rows: Tensor, columns: Tensor, x: Tensor, rotary: Tensor
     ) -> None:
         """Writes the states and rotations of the patches in the squares at `rows` and `columns`."""
-        merge, patch = self._vision.merge, self._vision.patch_size
-        high, wide = (side // (merge * patch) for side in pixels.shape[1:])
-        cut = pixels.view(3, -1, high, merge, patch, wide, merge, patch)
-        # An image is repeated to fill a patch's frames.
-        frames = cut.expand(3, self._vision.frames, *cut.shape[2:])
-        squares = frames.permute(2, 5, 3, 6, 0, 1, 4, 7)
-        within = torch.cartesian_prod(torch.arange(merge), torch.arange(merge))
-        for start in range(0, len(rows), _BAND):
+        for start in range(0, len(rows), BAND):
             self._pace.mark("patches")
-            band = slice(start, start + _BAND)
-            patches = squares[rows[band], columns[band]].contiguous().flatten(3).flatten(0, 2)
+            band = slice(start, start + BAND)
+            patches, places = self._cutter.cut(pixels, rows[band], columns[band])
             self._patches(self._backend.upload(patches).to(x.dtype), x[band].flatten(0, 1))
-            places = torch.stack([rows[band], columns[band]], 1)[:, None] * merge + within
-            angles = (places[..., None] * self._frequencies).flatten(2)
-            torch.cat([angles.cos(), angles.sin()], dim=2, out=rotary[band])
+            rotary[band].flatten(0, 1).copy_(self._cutter.rotations(places))
 
     def _merge(self, x: Tensor, order: Tensor) -> Tensor:
         """A row for each square, back in reading order."""
         (first, second), hidden = self._merger, self._vision.hidden
         out = x.new_empty(len(order), second.outputs, dtype=self._dtype)
         order = self._backend.upload(order)
-        if x.dtype == torch.float16:  # the published towers' last layer can overflow float16
-            x.clamp_(torch.finfo(x.dtype).min, torch.finfo(x.dtype).max)
+        clamp_overflow(x)
         squares = x.view(len(order), -1, hidden)
-        for start in range(0, len(order), _BAND):
+        for start in range(0, len(order), BAND):
             self._pace.mark("merger")
-            band = slice(start, start + _BAND)
+            band = slice(start, start + BAND)
             merged = functional.rms_norm(squares[band], [hidden], self._norm, _NORM_EPS).flatten(1)
             # The exact GELU, where the back ends' is the tanh form.
             out.index_copy_(0, order[band], second(functional.gelu(first(merged))).to(self._dtype))

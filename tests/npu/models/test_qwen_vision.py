@@ -227,7 +227,7 @@ def test_resizing_in_strips_gives_pillows_pixels(resample, monkeypatch):
 def test_no_operation_between_two_ticks_grows_with_the_image(folder, oracle, monkeypatch):
     """Counts the rows that the back end is given between ticks, on a machine that seems slow."""
     monkeypatch.setattr("npu.runner.progress.Pace.rows_at_once", 128)
-    monkeypatch.setattr("npu.models.qwen2_5_vl.vision._BAND", 32)
+    monkeypatch.setattr("npu.models.qwen2_5_vl.vision.BAND", 32)
     monkeypatch.setattr(Pace, "slice_rows", lambda self, flops, multiple: multiple)
     rows = [0]
     runner = VisionRunner(read_spec(folder), tick=lambda _: rows.append(0), backend="reference")

@@ -58,10 +58,12 @@ def read_video(
     try:
         clip, shown = _survey(file)
         indices, group = sampling.indices(clip), sampling.frames_per_picture
-        yield Opened(len(indices) // group, clip)
+        # The last frame is repeated to fill the last picture.
+        wanted = [shown[index] for index in indices + indices[-1:] * (-len(indices) % group)]
+        yield Opened(len(wanted) // group, clip)
         sizes: list[tuple[int, int]] = []
         frames = []
-        for image in _decode(file, [shown[index] for index in indices], tick):
+        for image in _decode(file, wanted, tick):
             # A recording of a call may change its size, and the first frame decides for all.
             sizes = sizes or sampling.sizes(*image.size, len(indices))
             for size in sizes:
