@@ -16,6 +16,7 @@ from torch.nn import functional
 from npu.batch import SampledToken, SlotState
 from npu.sampling import race
 from npu.sampling.options import LARGEST, BatchOptions, SlotOptions
+from npu.sampling.passes import Passes, Rows, rate
 from npu.sampling.sampler import Draws
 
 # In the penalty counts, each output token adds one, and a prompt token has this value.
@@ -32,7 +33,10 @@ class Device(race.Device, Protocol):
 
 
 class Rated(NamedTuple):
-    """Results on the device, in float32, which is exact for any token."""
+    """Results on the device, in float32, which is exact for any token.
+
+    Those of a draw may be overwritten by the next draw.
+    """
 
     # A row has a token, its logprob, the likeliest tokens, and their logprobs.
     rows: Tensor
@@ -46,15 +50,15 @@ class DeviceSampler:
         self._options = SlotOptions(slots, vocab, backend.upload)
         self._send = self._options.send
         # One more slot takes the tokens that are drawn without their masks.
-        self._spare_slot = slots
         self._last = torch.zeros(slots + 1, dtype=torch.int32, device=backend.device)
         # [slots + 1, vocab]. The warm-up allocates it, on rank 0 alone.
         self._counts: Tensor | None = None
         # For the most rows so far, which the warm-up reaches.
-        self._race: race.Race | None = None
+        self._passes: Passes | None = None
 
     def capture(self, rows: int) -> bool:
-        return self._race_for(rows).capture()
+        self._all_counts()
+        return self._passes_for(rows).capture()
 
     def assign(self, states: Sequence[SlotState]) -> None:
         for state in states:
@@ -70,24 +74,22 @@ class DeviceSampler:
 
     def draw(self, logits: Tensor, draws: Draws) -> Rated:
         self._backend.pace.mark("sampling")
-        options, logits = self._options.of(draws.slots), logits.float()
-        positions, slots = np.array(draws.positions, np.uint64), options.index
+        options, positions = self._options.of(draws.slots), np.array(draws.positions, np.uint64)
         masks = {row: mask for row, mask in draws.masks.items() if mask is not None}
-        if late := [row for row in draws.masks if row not in masks]:
-            redirected = np.array(draws.slots)
-            redirected[late] = self._spare_slot
-            slots = self._send(redirected, np.int64)
-        scores = self._restrict(self._adjust(logits, options), masks, options.bans(positions))
-        # Over NaN a device may name any index, and one out of range would end the process.
-        tokens = self._choose(scores, options, positions).clamp_(0, self._vocab - 1)
-        self._last.index_copy_(0, slots, tokens.int())
-        if self._counts is not None and options.has_penalties:
-            places = tokens.add(slots, alpha=self._vocab)
-            self._counts.view(-1).index_add_(0, places, options.ones)
-        return _rate(logits, tokens, options.tops)
+        passes = self._passes_for(len(positions))
+        rows = passes.load(logits, options, [row for row in draws.masks if row not in masks])
+        self._adjust(passes, rows, options)
+        self._restrict(rows.scores, masks, options.bans(positions))
+        self._choose(passes, rows, options, positions)
+        passes.run(passes.commit, rows)
+        if options.has_penalties:
+            passes.run(passes.count, rows)
+        return _with_likeliest([rows.results], rows.scores, options.tops)
 
     def score(self, logits: Tensor, targets: Sequence[int], top: int) -> Rated:
-        return _rate(logits.float(), self._send(targets, np.int64), [top] * len(targets))
+        logprobs = functional.log_softmax(logits.float(), dim=1)
+        columns = rate(logprobs, self._send(targets, np.int64))
+        return _with_likeliest(columns, logprobs, [top] * len(targets))
 
     def fetch(self, results: Sequence[Rated]) -> Callable[[], list[SampledToken]]:
         if not results:
@@ -119,34 +121,33 @@ class DeviceSampler:
 
         return tokens
 
-    def _count(self, state: SlotState) -> None:
+    def _all_counts(self) -> Tensor:
         if self._counts is None:
-            shape = (self._spare_slot + 1, self._vocab)
+            shape = (len(self._last), self._vocab)
             self._counts = torch.zeros(shape, dtype=torch.float32, device=self._backend.device)
+        return self._counts
+
+    def _count(self, state: SlotState) -> None:
         tokens, counts = np.array(state.tokens, np.int64), np.zeros(self._vocab, np.float32)
         counts[tokens] = _IN_PROMPT
         np.add.at(counts, tokens[len(tokens) - state.generated :], 1)
-        self._counts[state.slot].copy_(self._send(counts, np.float32))
+        self._all_counts()[state.slot].copy_(self._send(counts, np.float32))
 
-    def _adjust(self, logits: Tensor, options: BatchOptions) -> Tensor:
-        """A copy with the bias and then the penalties, as in vLLM. Each logit stays finite."""
-        scores = logits.clamp(-LARGEST, LARGEST)
+    def _adjust(self, passes: Passes, rows: Rows, options: BatchOptions) -> None:
+        """Scores the logits with the bias and then the penalties, as in vLLM. Each stays finite."""
+        scores = torch.clamp(rows.logits, -LARGEST, LARGEST, out=rows.scores)
         if options.bias is not None:
             scores.view(-1).index_add_(0, *options.bias)
-        if self._counts is None or not options.has_penalties:
-            return scores
-        counts = self._counts.index_select(0, options.index)
         if options.has_repetition:
-            factors = torch.where(scores > 0, options.reward, options.repetition)
-            scores.mul_(factors.masked_fill_(counts == 0, 1)).clamp_(-LARGEST, LARGEST)
+            passes.run(passes.penalize_repetition, rows)
         if options.counts_output:
+            counts = torch.index_select(self._all_counts(), 0, options.index, out=rows.scratch)
             scores.sub_(counts.floor_() * options.frequency)
             scores.sub_(counts.clamp_(max=1).mul_(options.presence))
-        return scores
 
     def _restrict(
         self, scores: Tensor, masks: Mapping[int, bytes], bans: tuple[Tensor, Tensor] | None
-    ) -> Tensor:
+    ) -> None:
         """Applies masks and bans. Each row's maximum stays finite."""
         if masks:
             rows = self._send(list(masks), np.int64)
@@ -158,35 +159,34 @@ class DeviceSampler:
             index, values = bans
             banned = scores.clone()
             banned.view(-1).index_copy_(0, index, values.fill_(-torch.inf))
-            scores = torch.where(banned.amax(dim=1, keepdim=True) > -torch.inf, banned, scores)
-        return scores
+            scores.copy_(torch.where(banned.amax(dim=1, keepdim=True) > -torch.inf, banned, scores))
 
     def _choose(
-        self, scores: Tensor, options: BatchOptions, positions: NDArray[np.uint64]
-    ) -> Tensor:
-        """Overwrites `scores`."""
+        self, passes: Passes, rows: Rows, options: BatchOptions, positions: NDArray[np.uint64]
+    ) -> None:
+        """Writes the tokens, and overwrites the scores."""
+        scores = rows.scores
+        if not options.any_random or options.is_random is not None:
+            torch.argmax(scores, dim=1, out=rows.tokens)
         if not options.any_random:
-            return scores.argmax(dim=1)
-        if options.is_random is None:
-            return self._random(scores, options, positions)
-        greedy = scores.argmax(dim=1)
-        return torch.where(options.is_random, self._random(scores, options, positions), greedy)
-
-    def _random(
-        self, scores: Tensor, options: BatchOptions, positions: NDArray[np.uint64]
-    ) -> Tensor:
-        scores.sub_(scores.amax(dim=1, keepdim=True)).mul_(options.sharpness)
+            return
+        passes.run(passes.sharpen, rows)
         if options.has_min_p:
             scores.masked_fill_(scores < options.log_min_p, -torch.inf)
         if options.filters is not None:
-            scores = self._backend.keep_likeliest(scores, *options.filters)
-        return self._race_for(len(positions))(scores.exp_(), options.seeds, positions)
+            scores.copy_(self._backend.keep_likeliest(scores, *options.filters))
+        passes.run(passes.enter_race, rows)
+        tokens = passes.race.run(options.seeds, positions)
+        if options.is_random is not None:
+            tokens = torch.where(options.is_random, tokens, rows.tokens)
+        rows.tokens.copy_(tokens)
 
-    def _race_for(self, rows: int) -> race.Race:
-        if self._race is None or self._race.capacity < rows:
-            self._race = None  # free its memory first
-            self._race = race.Race(self._backend, rows, self._vocab)
-        return self._race
+    def _passes_for(self, rows: int) -> Passes:
+        if self._passes is None or self._passes.capacity < rows:
+            self._passes = None  # free its memory first
+            self._passes = Passes(self._backend, rows, self._vocab, self._last)
+        self._passes.counts = self._counts
+        return self._passes
 
     def _forbidden(self, masks: Iterable[bytes]) -> Tensor:
         """The masks cross as bits, in int32 words: Ascend would unpack bytes on its slow AI CPU."""
@@ -197,15 +197,11 @@ class DeviceSampler:
         return (packed[32:].view(-1, words, 1) & packed[:32]).flatten(1)[:, : self._vocab] == 0
 
 
-def _rate(logits: Tensor, tokens: Tensor, tops: list[int]) -> Rated:
-    logprobs, tokens = functional.log_softmax(logits, dim=1), tokens[:, None]
-    # NaN if any logit is not finite.
-    own = logprobs.gather(1, tokens) + logprobs.amin(dim=1, keepdim=True) * 0
-    columns = [tokens.float(), own]
-    if top := min(max(tops), logits.shape[1]):
+def _with_likeliest(columns: list[Tensor], logprobs: Tensor, tops: list[int]) -> Rated:
+    if top := min(max(tops), logprobs.shape[1]):
         likeliest = logprobs.topk(top, dim=1)
         columns += [likeliest.indices.float(), likeliest.values]
-    return Rated(torch.cat(columns, dim=1), tops)
+    return Rated(torch.cat(columns, dim=1) if len(columns) > 1 else columns[0], tops)
 
 
 def _sampled_token(row: list[float], top: int) -> SampledToken:

@@ -61,7 +61,6 @@ class BatchOptions:
         self._options, self.slots = options, slots
         rows, send = options.table.take(slots), options.send
         self.index, top_k = send(np.array([slots, rows["top_k"]]), np.int64).unbind()
-        self.ones = send(np.ones(len(slots)), np.float32)
         # Each is [rows, 1]. `reward` is the inverse of `repetition`.
         floats = send(np.array([rows[name] for name in _FLOATS])[:, :, None], np.float32).unbind()
         self.sharpness, self.log_min_p, top_p, self.reward, self.repetition = floats[:5]

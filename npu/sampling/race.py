@@ -10,6 +10,7 @@ row of 152,064 tokens needs 162 random numbers, which the host hashes from its s
 """
 
 from collections.abc import Callable
+from functools import lru_cache
 from math import cbrt, ceil
 from typing import NamedTuple, Protocol
 
@@ -57,8 +58,7 @@ class Race:
     """Draws for up to `capacity` rows, in tensors that keep their addresses.
 
     The rounds are many operators on few numbers. They always run on all rows, so one graph serves
-    every batch. What passes over the whole vocabulary runs on the batch's own rows, in no graph:
-    padding it would cost the card more than its launches cost the host.
+    every batch.
     """
 
     def __init__(self, backend: Device, capacity: int, vocab: int) -> None:
@@ -74,21 +74,22 @@ class Race:
         self._numbers = backend.upload(torch.arange(capacity))
         self._random = _Uniform(capacity, _ROUNDS * side)
         self._replay: Callable[[], object] | None = None
-        self._rows = self._first_rows(capacity)
+        self._rows = lru_cache(4)(self._first_rows)
 
-    def __call__(
-        self, weights: Tensor, seeds: NDArray[np.uint64], positions: NDArray[np.uint64]
-    ) -> Tensor:
-        """An index into each row of `weights`, in proportion to them. Some weight is above zero.
-
-        The next call overwrites the result.
-        """
-        if (rows := self._rows).winners.shape[0] != len(seeds):
-            rows = self._rows = self._first_rows(len(seeds))
+    def enter(self, weights: Tensor) -> None:
+        """Takes each row's weights, of which some is above zero."""
+        rows = self._rows(weights.shape[0])
         # No operator is given an empty tensor, as the padding of a perfect cube is.
         parts = [weights, rows.padding] if rows.padding.shape[1] else [weights]
         torch.cat(parts, dim=1, out=rows.cube)
         torch.sum(rows.tokens, dim=1, out=rows.lines)
+
+    def run(self, seeds: NDArray[np.uint64], positions: NDArray[np.uint64]) -> Tensor:
+        """An index into each row of the weights, in proportion to them.
+
+        The next call overwrites the result.
+        """
+        rows = self._rows(len(seeds))
         self._backend.upload(self._random.negated(seeds, positions), rows.uniform)
         (self._replay or self._rounds)()
         return rows.winners
@@ -97,15 +98,20 @@ class Race:
         """Captures the rounds. Keeps the graph only if it draws what they do, and says if so."""
         backend, keys = self._backend, np.arange(self.capacity, dtype=np.uint64)
         weights = self._cube.new_ones(self.capacity, self._vocab)
-        expected = backend.download(self(weights, keys, keys))
+
+        def winners(positions: NDArray[np.uint64]) -> Tensor:
+            self.enter(weights)
+            return backend.download(self.run(keys, positions))
+
+        expected = winners(keys)
         # A graph that keeps these values, or does nothing, will give other winners.
-        self(weights, keys, keys + np.uint64(1))
+        winners(keys + np.uint64(1))
         backend.pace.finish("capture")
         with backend.pace.capturing():
             self._replay = backend.capture_fixed(self._rounds)
         agrees = False
         try:
-            agrees = torch.equal(backend.download(self(weights, keys, keys)), expected)
+            agrees = torch.equal(winners(keys), expected)
         finally:
             if not agrees:
                 self._replay = None

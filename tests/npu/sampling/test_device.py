@@ -50,7 +50,9 @@ def test_the_races_give_each_token_its_share_and_neighbours_are_independent(vari
     count, weights = 100_000, LOGITS.exp()
     keys = [np.arange(count, dtype=np.uint64), np.full(count, 7, np.uint64)]
     seeds, positions = keys if varies == "seed" else keys[::-1]
-    tokens = Race(CARD, count, VOCAB)(weights.expand(count, -1), seeds, positions).numpy()
+    race = Race(CARD, count, VOCAB)
+    race.enter(weights.expand(count, -1))
+    tokens = race.run(seeds, positions).numpy()
     pairs = np.bincount(tokens[::2] * VOCAB + tokens[1::2], minlength=VOCAB**2)
     shares = (weights / weights.sum()).numpy()
     expected = np.outer(shares, shares).ravel() * count / 2
@@ -140,17 +142,37 @@ class Replaying(Accelerator):
 
 
 @pytest.mark.parametrize("is_stale", [False, True])
-def test_one_graph_draws_for_any_batch_and_is_kept_only_if_it_is_right(is_stale):
-    card, samplings = Replaying(CARD.device, "float32", len), [Sampling(2.0, seed=1)] * 8
+def test_graphs_draw_for_any_batch_and_are_kept_only_if_they_are_right(is_stale):
+    card = Replaying(CARD.device, "float32", len)
     card.is_stale = is_stale
-    ours, eager = sampler_of(*samplings, backend=card), sampler_of(*samplings)
+    states = [
+        SlotState(slot, [], (), Sampling(2.0, seed=slot, repetition_penalty=1.5), [slot])
+        for slot in range(8)
+    ]
+    ours, eager = card.sampler(8, VOCAB), CARD.sampler(8, VOCAB)
     assert ours.capture(8) != is_stale
-    for rows in (8, 3, 1):
+    ours.assign(states)
+    eager.assign(states)
+    for rows, most in ((8, 8), (7, 8), (3, 40), (1, 40), (8, 8)):
         counts, tokens = [], []
         for sampler in (ours, eager):
-            tokens.append(draw(sampler, range(rows), range(rows, 2 * rows)))
+            drawn = draw(sampler, range(rows), range(rows, 2 * rows), {0: None})
+            drawn += draw(sampler, range(rows), range(rows))
             with Launches() as counted:
-                draw(sampler, range(rows), range(rows))
+                drawn += draw(sampler, range(rows), range(rows))
             counts.append(counted.count)
+            tokens.append(drawn + sampler.last_tokens(range(8)).tolist())
         assert tokens[0] == tokens[1]
-        assert counts[1] - counts[0] == (0 if is_stale else 18)
+        assert counts[0] == counts[1] if is_stale else counts[0] <= most < counts[1]
+
+
+@pytest.mark.parametrize("stale", range(1, 6))
+def test_the_graphs_are_dropped_if_any_one_of_them_does_nothing(stale):
+    class OneIsStale(Replaying):
+        captured = 0
+
+        def capture_fixed(self, work):
+            self.is_stale, self.captured = self.captured == stale, self.captured + 1
+            return super().capture_fixed(work)
+
+    assert not OneIsStale(CARD.device, "float32", len).sampler(8, VOCAB).capture(8)
