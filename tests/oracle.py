@@ -44,6 +44,14 @@ class Oracle:
         pad = self.model.config.image_token_id
         return [each for token in tokens for each in [token] * (next(rows) if token == pad else 1)]
 
+    def video_prompt(self, text, images, frames, fps):
+        """As `prompt`, with a video before the images, of which all `frames` are sampled."""
+        config, tokens = self.model.config, self.prompt(text, [frames[0], *images])
+        first = tokens.index(config.image_token_id)
+        end = tokens.index(config.vision_end_token_id)
+        tokens[first:end] = [config.video_token_id] * ((end - first) * len(frames) // 2)
+        return tokens
+
     @torch.no_grad()
     def logprobs(self, tokens, images=()):
         """[tokens, vocabulary]: what follows each token, from one pass over them all."""

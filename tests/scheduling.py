@@ -15,6 +15,7 @@ _COMPUTING = ("tests/npu/", "tests/actors/", "tests/conf/")
 _ORDER = (
     _SHARING,
     "supervisor",
+    "tests/e2e/test_families.py",
     "tests/e2e/test_scenarios.py",
     "tests/e2e/test_soaks.py",
     "tests/e2e/test_drill.py",

@@ -18,7 +18,7 @@ from npu.platform.cards import present
 from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import chat, healed, picture, restarts, send, succeeds, until
-from tests.e2e.test_families import QUESTION, STORY, Served, two_images
+from tests.e2e.parity import QUESTION, STORY, Served, two_images
 from tests.npu.simulated.machine import Machine
 from tests.oracle import Oracle
 

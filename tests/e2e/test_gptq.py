@@ -8,7 +8,7 @@ from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from bench.checkpoints.builders import FAMILIES, VOCAB
 from bench.checkpoints.gptq import write_gptq
 from supervisor.drill.server import Server
-from tests.e2e.test_families import QUESTION, STORY, Served, two_images
+from tests.e2e.parity import QUESTION, STORY, Served, two_images
 from tests.oracle import Oracle
 
 
