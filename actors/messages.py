@@ -154,6 +154,7 @@ _DOWN: dict[str, tuple[FaultCode, str]] = {
     "silent": ("actor_hung", "hung"),
     "stalled": ("actor_hung", "hung"),
     "unreachable": ("actor_unreachable", "is unreachable"),
+    "corrupt": ("device_error", "is corrupt"),
     "requested": ("shutting_down", "was stopped"),
 }
 

@@ -95,6 +95,7 @@ class SupervisorConf(Table, frozen=True):
     heartbeat_timeout_s: Seconds = 2.0
     stall_timeout_s: Seconds = 3.0
     on_hang: Literal["restart", "report"] = "restart"
+    integrity_interval_s: Delay = 5.0
     max_restarts: Count = 5
     restart_window_s: Seconds = 600.0
     give_up_after_s: Delay = 600.0

@@ -7,6 +7,7 @@ from actors.api.generation.pipeline import Pipeline
 from actors.api.generation.preprocess import Preprocessor
 from actors.api.health.audit import Auditor
 from actors.api.health.blame import Blame
+from actors.api.health.corruption import Corruption
 from actors.api.health.supervisor_watch import SupervisorWatch
 from actors.api.http.app import make_app
 from actors.api.http.model_guard import wait_for_pinned_files
@@ -59,6 +60,8 @@ class Api(Actor):
         self._router = Router(args, context.clock)
         self._auditor = Auditor(context, args)
         self._blame = Blame(context)
+        self._corruption = Corruption(context)
+        self._admission.on_end = self._corruption.ended
         self._supervisor_watch = SupervisorWatch(context, args.supervisor)
         self._draining = Draining(context, self._router, self._admission)
         self._reports = Reports(context)
@@ -88,7 +91,7 @@ class Api(Actor):
         if args.otlp_endpoint is not None:
             self._tracing = await asyncio.to_thread(_tracing, args.otlp_endpoint, args.names[0])
             self._request_stats.trace = self._tracing.record
-        pipeline = Pipeline(args, self._router, self._blame.quarantine)
+        pipeline = Pipeline(args, self._router, self._blame.quarantine, self._corruption.epochs)
         auxiliaries = Auxiliaries(context.who.name, context.clock, context.tell_supervisor)
         preprocessor = Preprocessor(args, tokenizer, rules, auxiliaries)
         self._routes = routes = Routes(
@@ -128,6 +131,7 @@ class Api(Actor):
                     if replica.attempts and notice.reason != "requested":
                         self._reports.died_with(notice.who, replica.attempts)
                     replica.fail_attempts(notice)
+                self._corruption.died(notice, self._admission.requests.values())
 
     def load(self) -> Load:
         requests, error = self._admission.requests, self._routes.not_ready()

@@ -5,7 +5,7 @@ import logging
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 from aiohttp import web
@@ -44,6 +44,7 @@ class Question:
 
 class _FaultBody(msgspec.Struct):
     kind: str
+    seed: Annotated[int, msgspec.Meta(ge=0, le=2**63 - 1)] | None = None
 
 
 def make_app(
@@ -92,13 +93,13 @@ def make_app(
     async def fault(request: web.Request) -> web.Response:
         if not faults:
             raise Refusal(403, "faults_disabled", "fault injection needs admin.faults = true")
-        kind = (await read(request, _FaultBody)).kind
+        kind = (body := await read(request, _FaultBody)).kind
         incarnation = serving(name := named(request))[0]
         if kind not in incarnation.faults:
             raise Refusal(
                 400, None, f"{name} can imitate {', '.join(incarnation.faults)}; not {kind!r}"
             )
-        incarnation.tell(Inject(kind))
+        incarnation.tell(Inject(kind, body.seed))
         supervisor.events.record("fault_injected", name, kind)
         return json({"actor": name, "kind": kind})
 

@@ -6,7 +6,7 @@ import msgspec
 
 from supervisor.tree.spec import Timeouts
 
-Reason = Literal["crashed", "silent", "stalled", "unreachable", "sibling", "requested"]
+Reason = Literal["crashed", "silent", "stalled", "unreachable", "corrupt", "sibling", "requested"]
 # The most requests that a report or an event lists by name. It counts all of them.
 MOST_NAMES = 100
 
@@ -32,6 +32,10 @@ class Boot(Control, frozen=True):
     timeouts: Timeouts
     # The last `SaveState` of an actor of this name.
     saved_state: bytes = b""
+    # Its replica has passed no check since a `corrupt` verdict.
+    is_distrusted: bool = False
+    # By role: the latest `Down.corruptions`.
+    corruptions: dict[str, int] = {}
 
 
 class Up(Control, frozen=True):
@@ -56,6 +60,10 @@ class Down(Control, frozen=True):
     cause: "Down | None" = None
     # The cause lay outside the work that it was doing, as with a signal that was sent to it.
     external: bool = False
+    # If the origin is `corrupt`: the time since this actor's last good check, and how many actors
+    # of its role have gone down that way, itself included.
+    suspect_s: float = 0.0
+    corruptions: int = 0
 
     @property
     def origin(self) -> "Down":
@@ -119,6 +127,16 @@ class Stop(Control, frozen=True):
 
 class Inject(Control, frozen=True):
     kind: str
+    # Chooses where the fault strikes, if it has a choice.
+    seed: int | None = None
+
+
+class Baseline(Control, frozen=True):
+    """The answer to `AskBaseline`."""
+
+    value: bytes | None
+    # Whether the asker's replica has passed a check before, and not been found corrupt since.
+    has_passed: bool
 
 
 class Ask(Control, frozen=True):
@@ -127,7 +145,7 @@ class Ask(Control, frozen=True):
 
 
 Notice = Up | Down | Reaped | Leaving | Census
-ToActor = Notice | Drain | Stop | Inject | Ask
+ToActor = Notice | Drain | Stop | Inject | Ask | Baseline
 
 
 # Actor to supervisor.
@@ -217,6 +235,33 @@ class Accuse(Control, frozen=True):
     detail: str
 
 
+class AskBaseline(Control, frozen=True):
+    """Asks for the canary's result under `key`. If there is none yet, `proposal` becomes it."""
+
+    key: str
+    proposal: bytes | None = None
+
+
+class Checked(Control, frozen=True):
+    """The sender's replica has passed a round of checks, which began `age_s` ago."""
+
+    age_s: float
+
+
+class Corrupt(Control, frozen=True):
+    """Asks for the verdict `corrupt` on a member of the sender's replica, or else on all of it."""
+
+    member: str | None
+    detail: str
+
+
+class Suspects(Control, frozen=True):
+    """From a dispatcher: the requests that got output of `who` since its last good check."""
+
+    who: Identity
+    names: list[str]
+
+
 class Stranded(Control, frozen=True):
     """A collective of the sender's group has broken. The sender waits for the verdict."""
 
@@ -251,4 +296,5 @@ class AuxiliaryStatus(Control, frozen=True):
 
 
 Report = AuxiliaryStatus | Load | Working | Cost | Resumed | Failures | Note
-FromActor = Ready | SaveState | Drained | Released | Answer | Accuse | Stranded | Report
+Integrity = AskBaseline | Checked | Corrupt | Suspects
+FromActor = Integrity | Ready | SaveState | Drained | Released | Answer | Accuse | Stranded | Report

@@ -18,6 +18,7 @@ from supervisor.ipc.link import Link
 from supervisor.ipc.messages import (
     Answer,
     Ask,
+    Baseline,
     Boot,
     Drain,
     Drained,
@@ -151,8 +152,10 @@ def _obey(actor: Actor, message: ToActor) -> None:
             context.spawn(_stop(actor, why))
         case Drain():
             context.spawn(_drain(actor))
-        case Inject(kind):
-            context.faults.arm(kind)
+        case Inject(kind, seed):
+            context.faults.arm(kind, seed)
+        case Baseline():
+            context.baselines.put_nowait(message)
         case Ask(ticket, topic):
             answer = msgspec.json.encode(actor.answer(topic))
             context.tell_supervisor(Answer(ticket, answer))

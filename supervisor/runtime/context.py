@@ -8,7 +8,17 @@ from typing import Any, ClassVar, NoReturn, Protocol
 from supervisor.ipc import link as links
 from supervisor.ipc import tcp
 from supervisor.ipc.link import Link
-from supervisor.ipc.messages import Accuse, Boot, Down, FromActor, Identity, Notice, Up
+from supervisor.ipc.messages import (
+    Accuse,
+    AskBaseline,
+    Baseline,
+    Boot,
+    Down,
+    FromActor,
+    Identity,
+    Notice,
+    Up,
+)
 from supervisor.ipc.tcp import Site, TcpLink
 from supervisor.runtime.clock import AwakeClock
 from supervisor.runtime.fault_injection import Faults
@@ -47,6 +57,8 @@ class Context:
         self.who = boot.who
         self.timeouts = boot.timeouts
         self.saved_state = boot.saved_state
+        self.is_distrusted, self.corruptions = boot.is_distrusted, boot.corruptions
+        self.baselines = asyncio.Queue[Baseline]()
         self.listener = listener
         self.clock = AwakeClock()
         self.faults = Faults()
@@ -93,6 +105,11 @@ class Context:
 
     def tell_supervisor(self, message: FromActor) -> None:
         self._control.post(message)
+
+    async def ask_baseline(self, key: str, proposal: bytes | None = None) -> Baseline:
+        """The wait ends with the answer, or with the supervisor and so with this process."""
+        self.tell_supervisor(AskBaseline(key, proposal))
+        return await self.baselines.get()
 
     def is_down(self, who: Identity) -> bool:
         return who not in self._alive and who.incarnation <= self._last_down.get(who.name, -1)

@@ -4,6 +4,8 @@ import ctypes
 import resource
 import threading
 import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 
 # Any actor can be given these faults. An actor imitates any others itself, through `Faults.take`.
 COMMON = ("crash", "hang", "spin", "slow")
@@ -16,11 +18,29 @@ _LONGEST_DEVICE_WAIT_S = 0.1
 class Faults:
     def __init__(self) -> None:
         self._armed: set[str] = set()
+        self._handlers: dict[str, Callable[[int | None], object]] = {}
+        self._is_suspended = False
         self._slow_until: float | None = None
         self._piece_began = self._piece_began_cpu_s = 0.0
 
-    def arm(self, kind: str) -> None:
-        self._armed.add(kind)
+    def arm(self, kind: str, seed: int | None = None) -> None:
+        if kind in self._handlers:
+            self._handlers[kind](seed)
+        else:
+            self._armed.add(kind)
+
+    def handle(self, kind: str, handler: Callable[[int | None], object]) -> None:
+        """For a fault that needs no work to act on. `handler` gets its seed, on the event loop."""
+        self._handlers[kind] = handler
+
+    @contextmanager
+    def suspended(self) -> Iterator[None]:
+        """Keeps armed faults for later work. The working thread enters this block."""
+        self._is_suspended = True
+        try:
+            yield
+        finally:
+            self._is_suspended = False
 
     def take(self, kind: str) -> bool:
         """True once for each time that `kind` was armed."""
@@ -40,6 +60,8 @@ class Faults:
 
     def trigger(self) -> None:
         """Acts out an armed fault. The working thread calls this between pieces of work."""
+        if self._is_suspended:
+            return
         if self._armed:
             if self.take("crash"):
                 resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -47,6 +47,18 @@ class WorkThread:
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._thread, self._run, job, phase, subject)
 
+    async def run_own(self, job: Callable[[], T], name: str, phase: Phase | None = None) -> T:
+        """Runs a job that serves no request.
+
+        No request is blamed for a death during it, and it uses up no injected fault.
+        """
+
+        def run() -> T:
+            with self._faults.suspended():
+                return self._run(job, phase, name)
+
+        return await asyncio.get_running_loop().run_in_executor(self._thread, run)
+
     def tick(self, where: str) -> None:
         """Reports progress. A job calls this about every 50 ms."""
         self._slot.tick(where)

@@ -31,10 +31,17 @@ class Event(msgspec.Struct):
     # The requests of a verdict that were resumed on another replica.
     resumed: list[str] = []
     resumed_count: int = 0
+    # For a `corrupt` verdict: the time of the last good check, and the requests answered since.
+    suspect_since: float | None = None
+    suspects: list[str] = []
 
     def add_requests(self, names: Iterable[str], count: int) -> None:
         self.requests = [*dict.fromkeys([*self.requests, *names])][:MOST_NAMES]
         self.request_count += count
+
+    def add_suspects(self, names: Iterable[str], since: float) -> None:
+        self.suspects = [*dict.fromkeys([*self.suspects, *names])]
+        self.suspect_since = min(since, self.suspect_since or since)
 
     def add_resumed(self, names: Iterable[str], count: int) -> None:
         self.resumed = [*dict.fromkeys([*self.resumed, *names])][:MOST_NAMES]

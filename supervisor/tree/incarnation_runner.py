@@ -1,19 +1,24 @@
 """Runs one incarnation: launches it, handles its messages, takes its last stacks and reaps it."""
 
 import asyncio
+import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any, Protocol
 
 import msgspec
 
+from supervisor.health.integrity import IntegrityRecords
 from supervisor.health.watchdog import Verdict
 from supervisor.ipc.link import Link
 from supervisor.ipc.messages import (
     Accuse,
     Answer,
+    AskBaseline,
     AuxiliaryStatus,
     Boot,
+    Checked,
+    Corrupt,
     Cost,
     Drained,
     Failures,
@@ -28,6 +33,7 @@ from supervisor.ipc.messages import (
     SaveState,
     Stop,
     Stranded,
+    Suspects,
     Working,
 )
 from supervisor.process.host import Ending, HostAgent, HostLost, LaunchError, Process
@@ -56,6 +62,7 @@ class Parent(Protocol):
     monitors: Monitors
     events: Events
     counters: Counters
+    integrity: IntegrityRecords
     auxiliaries: AuxiliaryTable
     explain_crash: Callable[[str], Awaitable[str]] | None
 
@@ -133,7 +140,11 @@ class IncarnationRunner:
         incarnation.link = link
         args = msgspec.msgpack.encode(process.args)
         saved_state = supervisor.registry.saved_states.get(spec.name, b"")
-        incarnation.tell(Boot(incarnation.who, spec.entry, args, spec.timeouts, saved_state))
+        integrity = supervisor.integrity
+        doubts = integrity.is_distrusted(self._replica_set.name), dict(integrity.corruptions)
+        incarnation.tell(
+            Boot(incarnation.who, spec.entry, args, spec.timeouts, saved_state, *doubts)
+        )
         supervisor.monitors.catch_up(self._replica_set, incarnation)
         supervisor.spawn(self._await_exit(process))
 
@@ -221,6 +232,29 @@ class IncarnationRunner:
                     supervisor.judge(accused, Verdict(reason, detail, external=True))
             case Stranded(detail):
                 supervisor.spawn(self._await_cause(detail))
+            case AskBaseline():
+                incarnation.tell(supervisor.integrity.baseline(self._replica_set.name, message))
+            case Checked(age_s):
+                supervisor.integrity.passed(self._replica_set.name, time.monotonic() - age_s)
+            case Corrupt(member, detail):
+                self._condemn_as_corrupt(member, detail)
+            case Suspects(who, names):
+                if (dead := supervisor.registry.find(who)) and dead.down is not None:
+                    since = dead.verdict.result().time - dead.down.suspect_s
+                    (dead.fell_with or dead).verdict.result().add_suspects(names, since)
+
+    def _condemn_as_corrupt(self, member: str | None, detail: str) -> None:
+        members = self._replica_set.incarnations
+        accused = list(members.values()) if member is None else [members[member]]
+        devices = dict.fromkeys(device for each in accused for device in each.spec.devices)
+        host = f" of {accused[0].host}" if accused[0].spec.hosts else ""
+        detail += f", on {' or '.join(devices)}{host}" if devices else ""
+        integrity = self._supervisor.integrity
+        integrity.accused(accused[0].host, devices)
+        after_s = integrity.suspect_s(self._replica_set.name, time.monotonic())
+        self._supervisor.judge(accused[0], Verdict("corrupt", detail, member is None, after_s))
+        event = accused[0].verdict.result()
+        event.add_suspects((), event.time - after_s)
 
     async def _await_cause(self, detail: str) -> None:
         """Waits for the cause of a broken collective, which is nearly always a member's exit."""

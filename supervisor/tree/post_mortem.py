@@ -8,6 +8,7 @@ from typing import Any
 
 import msgspec
 
+from supervisor.health.integrity import IntegrityRecords
 from supervisor.telemetry.background import in_background
 from supervisor.telemetry.events import Event, Events
 from supervisor.telemetry.incidents import Incidents
@@ -15,7 +16,8 @@ from supervisor.tree.incarnation import Incarnation
 from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.tasks import Tasks
 
-_MEMORY_FAULTS = 2
+# So many memory faults, or `corrupt` verdicts, take a card out of service.
+_MOST_FAULTS = 2
 # How long the dispatchers get to report which requests the death cost.
 _COST_S = 0.3
 _FINISH_S = 5.0
@@ -79,22 +81,26 @@ class PostMortem:
 
         self._tasks.temporary("the stacks of a hang", take_stacks())
 
-    async def unfit(self, incarnation: Incarnation) -> str | None:
+    async def unfit(self, incarnation: Incarnation, integrity: IntegrityRecords) -> str | None:
         """Why the incarnation's replica should not be started again, if its card is to blame."""
         down, devices = incarnation.down, incarnation.spec.devices
-        if down is None or down.reason != "crashed" or not devices:
-            return None
-        if not self._devices.is_memory_fault(down.detail):
+        if down is None or not devices:
             return None
         card = incarnation.host, devices[0]
-        self._memory_faults[card] += 1
-        if (count := self._memory_faults[card]) < _MEMORY_FAULTS:
+        if down.origin.reason == "corrupt":
+            count, faults = integrity.card_verdicts[card], "corrupt verdicts"
+        elif down.reason == "crashed" and self._devices.is_memory_fault(down.detail):
+            self._memory_faults[card] += 1
+            count, faults = self._memory_faults[card], "memory faults"
+        else:
+            return None
+        if count < _MOST_FAULTS:
             return None
         try:
             health = await in_background("health", partial(self._devices.health, *card))
         except Exception as error:
             health = f"{devices[0]}, whose health could not be read: {error!r}"
-        return f"is on a card that has had {count} memory faults: {health}"
+        return f"is on a card that has had {count} {faults}: {health}"
 
     async def finish(self) -> None:
         """Waits for pending incidents, since the verdict that ends the tree matters most."""

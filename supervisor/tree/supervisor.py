@@ -2,12 +2,14 @@
 
 import asyncio
 import math
+import time
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
 
+from supervisor.health.integrity import IntegrityRecords
 from supervisor.health.watchdog import Verdict
 from supervisor.ipc.messages import Census, Down, Drain, Identity, Reason, Up
 from supervisor.process.host import Ending, HostAgent
@@ -62,6 +64,7 @@ class Supervisor:
         self.events = Events()
         self.tasks = Tasks(self.events, self.stop)
         self.counters = Counters()
+        self.integrity = IntegrityRecords()
         self.auxiliaries = AuxiliaryTable(self.events)
         host.report_auxiliaries(self.auxiliaries.update)
         self.last_exits: dict[str, Event] = {}
@@ -228,7 +231,7 @@ class Supervisor:
             if verdict.on_group
             else incarnation.who.name
         )
-        if self._restart_hung or verdict.reason == "unreachable":
+        if self._restart_hung or verdict.reason in ("unreachable", "corrupt"):
             who = Identity(name, incarnation.who.incarnation)
             down = Down(
                 who, incarnation.spec.role, verdict.reason, verdict.detail, incarnation.subject()
@@ -288,7 +291,7 @@ class Supervisor:
 
     async def _run_incarnation(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
         await IncarnationRunner(self, replica_set, incarnation).run()
-        why = await self._post_mortem.unfit(incarnation)
+        why = await self._post_mortem.unfit(incarnation, self.integrity)
         incarnation.gone = True
         await self.until(lambda: not replica_set.on_trial)
         if replica_set is self.registry.replica_sets.get(replica_set.name):
@@ -329,7 +332,8 @@ class Supervisor:
         if cause is not None:
             detail = f"{cause.who.name}: {detail}"
         who, role, subject = incarnation.who, incarnation.spec.role, incarnation.subject()
-        incarnation.down = Down(who, role, reason, detail, subject, cause, external)
+        down = Down(who, role, reason, detail, subject, cause, external)
+        incarnation.down = self.integrity.declared(replica_set.name, down, time.monotonic())
         self.monitors.broadcast(replica_set, incarnation, incarnation.down)
         self.counters.ended(name, incarnation.load)
         self.auxiliaries.forget(name, incarnation.who.incarnation)

@@ -1,5 +1,7 @@
 """Takes one request through the stages."""
 
+from collections.abc import Mapping
+
 from actors.api.errors import ApiError, Fault
 from actors.api.generation.output import ChoiceOutput
 from actors.api.generation.replies import expect
@@ -7,7 +9,7 @@ from actors.api.generation.tensor_route import Encodings, TensorRoute
 from actors.api.health.quarantine import Quarantine
 from actors.api.inputs.query import Prompt
 from actors.api.inputs.request import Length
-from actors.api.inputs.tenancy import scoped_digest
+from actors.api.inputs.tenancy import in_epoch, scoped_digest
 from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted, new_attempt, recorded
 from actors.api.lifecycle.prefix_key import PrefixKey
 from actors.api.lifecycle.request_state import RequestState
@@ -34,7 +36,11 @@ _RESUMABLE = ("actor_crashed", "actor_hung", "actor_unreachable", "request_lost"
 
 
 class Pipeline:
-    def __init__(self, args: ApiArgs, router: Router, quarantine: Quarantine) -> None:
+    def __init__(
+        self, args: ApiArgs, router: Router, quarantine: Quarantine, epochs: Mapping[str, int] = {}
+    ) -> None:
+        """`epochs` are those of `Corruption`, which keeps them current."""
+        self._epochs = epochs
         self._args = args
         self._router = router
         self._quarantine = quarantine
@@ -80,9 +86,11 @@ class Pipeline:
             measure = Measure(attempt.id, state.arrival, prompt.image_files)
             await attempt.give(encoder, measure, "the layout of its images")
             prompt.layouts = (await expect(attempt, Measured, prompt)).images
+        state.has_images = bool(prompt.images)
+        scope = in_epoch(prompt.cache_scope, self._epochs.get("encoder", 0))
         tokens, placed = list(prompt.runs[0]), []
         for (digest, layout), run in zip(prompt.layouts, prompt.runs[1:], strict=True):
-            placed.append(Image(scoped_digest(prompt.cache_scope, digest), len(tokens), layout))
+            placed.append(Image(scoped_digest(scope, digest), len(tokens), layout))
             tokens += [*layout.tokens, *run]
         return tokens, tuple(placed)
 
@@ -108,7 +116,7 @@ class Pipeline:
             token_rules=prompt.token_rules,
             score_prompt=prompt.wants_scores and len(prompt.scores) < prompt_tokens - 1,
             tenant=state.tenant,
-            cache_scope=prompt.cache_scope,
+            cache_scope=in_epoch(prompt.cache_scope, self._epochs.get("prefill", 0)),
             priority=query.priority,
             parent=state.siblings[0].arrival,
         )
@@ -128,6 +136,7 @@ class Pipeline:
         decode = self._router.choose(await self._router.ready("decode", state), prefix_key)
         await attempt.give(decode, Reserve(request), "free KV blocks")
         reserved = await expect(attempt, Reserved, prompt)
+        state.used_caches(reserved.cached_tokens)
 
         if prefill := self._prefill_for(request, prefix_key):
             attempt.claim(prefill)

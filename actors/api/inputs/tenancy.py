@@ -52,6 +52,11 @@ def cache_scope(tenant: str, cache_salt: str | None) -> str:
     return _digest("scope", tenant, cache_salt or "") if tenant or cache_salt else ""
 
 
+def in_epoch(scope: str, epoch: int) -> str:
+    """The scope as it is after `epoch` corrupt verdicts. It shares nothing with an earlier one."""
+    return _digest("epoch", scope, str(epoch)) if epoch else scope
+
+
 def scoped_digest(scope: str, digest: str) -> str:
     """The name under which an image's embeddings are cached and routed within `scope`."""
     return _digest("image", scope, digest) if scope else digest

@@ -3,7 +3,7 @@
 import asyncio
 import itertools
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from actors.api.errors import ApiError
@@ -22,6 +22,7 @@ class Admission:
         self.requests: dict[int, RequestState] = {}
         self.draining = False
         self.uploads = 0
+        self.on_end: Callable[[RequestState], None] = lambda state: None
         self._queue: set[RequestState] = set()
         self._conf = conf
         self._clock = clock
@@ -49,6 +50,7 @@ class Admission:
             for sibling in state.siblings:
                 del self.requests[sibling.arrival]
                 self._queue.discard(sibling)
+                self.on_end(sibling)
             state.siblings.clear()  # a cycle, which would keep them until a collection
             if not self.requests:
                 self._empty.set()

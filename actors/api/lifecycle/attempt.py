@@ -25,6 +25,7 @@ from actors.messages import (
     Preempted,
     Prefilled,
     Reply,
+    Scored,
     Started,
     Token,
     Tokens,
@@ -103,6 +104,8 @@ def recorded(timeline: Timeline) -> Iterator[None]:
 @asynccontextmanager
 async def new_attempt(request: RequestState) -> AsyncIterator["Attempt"]:
     """Runs a block that `Attempt.fail` can interrupt. On any exit, its work is aborted."""
+    if request.spoiled_by is not None:
+        raise request.spoiled_by
     attempt = request.attempt = Attempt(request)
     try:
         async with asyncio.timeout(None) as attempt.scope:
@@ -147,6 +150,12 @@ class Attempt:
         lost_nothing = self._claimed is not None and self._claimed.link.closed
         self.error = Rerouted() if lost_nothing and isinstance(error, Fault) else error
         self.scope.reschedule(0)
+
+    def reroute(self) -> None:
+        """Ends the attempt as `fail` does, so that the request begins another."""
+        if self.error is None:
+            self.error = Rerouted()
+            self.scope.reschedule(0)
 
     def claim(self, replica: Replica) -> None:
         """Counts this attempt in the replica's load while the route is prepared, until `give`."""
@@ -201,10 +210,15 @@ class Attempt:
             self.has_data_in_store |= replica.role == "prefill"
             if replica.role != "encoder":
                 self.request.start(message.cached_tokens)
+            if replica.role == "decode":
+                self.request.used_caches(message.cached_tokens)
             return
         if isinstance(message, Token):
             self.running_at.add(replica)
             self.request.generated += 1
+            self.request.has_output = True
+        elif isinstance(message, Scored):
+            self.request.has_output = True
         if isinstance(message, Failed) and not message.actor:
             message = msgspec.structs.replace(message, actor=replica.who.name)
         if isinstance(message, Failed) and replica.role == "transfer":
@@ -221,4 +235,6 @@ class Attempt:
     def _forget(self, replica: Replica) -> None:
         del self.holds[replica], replica.attempts[self.id]
         replica.audited.discard(self.id)
-        self.running_at.discard(replica)
+        if replica in self.running_at:
+            self.running_at.remove(replica)
+            self.request.sources[replica.who.name] = time.monotonic()

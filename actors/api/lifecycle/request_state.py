@@ -39,6 +39,13 @@ class RequestState:
         # The part of its age that was not spent in the queue, such as a model's work on it.
         self.served_s = 0.0
         self.cached_tokens = 0
+        self.has_images = False
+        # Whether any token or score has come, and so may have reached the client.
+        self.has_output = False
+        # When it last used each worker's results, by name, and each stage's cached ones, by role.
+        self.sources: dict[str, float] = {}
+        # Set if its output so far may be wrong. No attempt may then go on from there.
+        self.spoiled_by: ApiError | None = None
         # Whether an attempt was cut short after work on the request had begun.
         self.resumed = False
         # Whether its body is still coming. It is not in the queue until that has ended.
@@ -71,6 +78,17 @@ class RequestState:
         """Raises `error` out of the running attempt, if there is one."""
         if self.attempt is not None:
             self.attempt.fail(error)
+
+    def spoil(self, error: ApiError) -> None:
+        self.spoiled_by = error
+        self.fail(error)
+
+    def used_caches(self, cached_tokens: int) -> None:
+        """Notes that decode has taken it on. A cache does not say which replica filled it."""
+        if cached_tokens:
+            self.sources["prefill"] = time.monotonic()
+        if self.has_images:
+            self.sources["encoder"] = time.monotonic()
 
     def wait_for(self, what: str, stage: str = "api", actor: Identity | None = None) -> None:
         self.stage, self.actor, self.waiting_for = stage, actor, what

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 from actors.api.generation.pipeline import Pipeline
 from actors.api.health.audit import Auditor
+from actors.api.health.corruption import Corruption
 from actors.api.health.quarantine import Quarantine
 from actors.api.inputs.query import Prompt, Query
 from actors.api.inputs.request import Length
@@ -69,19 +70,22 @@ class InMemoryApi:
         context = SimpleNamespace(
             clock=self.clock, who=Identity("api-0", 0), tell_supervisor=self.told_supervisor.append
         )
+        context.corruptions = {}
+        self.corruption = Corruption(context)
         self.auditor = Auditor(context, args)
-        self._pipeline = Pipeline(args, self.router, Quarantine())
+        self._pipeline = Pipeline(args, self.router, Quarantine(), self.corruption.epochs)
 
-    async def up(self, role, incarnation=0):
-        replica = Replica(Identity(f"{role}-0", incarnation), role, MemoryLink())
+    async def up(self, role, incarnation=0, index=0):
+        replica = Replica(Identity(f"{role}-{index}", incarnation), role, MemoryLink())
         self.router.add(replica)
         await self.clock.advance(0)
         return replica
 
-    async def down(self, replica, reason="crashed"):
+    async def down(self, replica, reason="crashed", **fields):
         replica.link.closed = True
-        notice = Down(replica.who, replica.role, reason, "killed by SIGKILL")
+        notice = Down(replica.who, replica.role, reason, "killed by SIGKILL", **fields)
         self.router.remove(notice).fail_attempts(notice)
+        self.corruption.died(notice, self.requests)
         await self.clock.advance(0)
 
     async def submit(self, max_tokens=8):
@@ -98,10 +102,10 @@ class InMemoryApi:
         replica.receive(message)
         await self.clock.advance(0)
 
-    async def reserve(self, decode):
+    async def reserve(self, decode, cached_tokens=0):
         """Grants the one Reserve that decode was sent, and returns its request."""
         (reserve,) = decode.link.take()
-        await self.reply(decode, Reserved(reserve.request.id, 0))
+        await self.reply(decode, Reserved(reserve.request.id, cached_tokens))
         return reserve.request
 
     async def token(self, decode, id, token, finish=None):
