@@ -32,7 +32,7 @@ _IDLE_S = 3.0
 
 def main(argv: Sequence[str] | None = None) -> None:
     flags = parse_flags("bench.api_cost", __doc__, argv)
-    stage = Stage(flags.rounds, flags.set, (), (), ())
+    stage = Stage(flags.rounds, flags.set)
     with stage.serve(TEXT_MODEL, module="bench.speed.stand_in") as (server, side):
         api = [server.actors()["api-0"]["pid"]]
 

@@ -109,7 +109,7 @@ class Growth:
 
 def main(argv: Sequence[str] | None = None) -> int:
     flags = make_parser("bench.scaling", __doc__, rounds=3).parse_args(argv)
-    stage = Stage(flags.rounds, flags.set, (), (), ())
+    stage = Stage(flags.rounds, flags.set)
     print("| from 1x to 10x | work | CPU time | wall time | peak memory added | within the work |")
     print("|---|---|---|---|---|---|")
     failed = False

@@ -3,26 +3,33 @@
     python -m bench.speed --text llama-server=http://127.0.0.1:9001 --rows stream 16 caches
 
 It starts Vigil itself. The peers are yours to start, on the same cores and with their prompt caches
-off, and each is given as NAME=URL. Of each kind, give llama-server first: `int8` and `gap` are set
-against that one. Without --rows, it runs every row that it has the peers for.
+off, and each is given as NAME=URL. Without --rows, it runs every row that it has the peers for.
 """
 
 import argparse
 import asyncio
 import sys
 from collections.abc import Sequence
+from itertools import chain
 from pathlib import Path
 
 from bench.load import LoadError
 from bench.speed import beside_itself, beside_peers, latency
 from bench.speed.flags import make_parser
 from bench.speed.side import Side
-from bench.speed.stage import OURS, TEXT_MODEL, VISION_MODEL, Stage
+from bench.speed.stage import HEADLINE_MODEL, OURS, VISION_MODEL, Stage
 from bench.speed.turns import progress
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.server import ServerError
 
-_VISION_ROWS = ("image", "images", "gap")
+# The flags that give peers, and what those serve.
+_PEERS = {
+    "text": "the model, with weights of 16 bits",
+    "int8": "the model, with weights of 8 bits",
+    "int4": "the model, with weights of 4 bits",
+    "vision": f"{VISION_MODEL}, at one tile an image",
+    "page": f"{VISION_MODEL}, at the model's own size",
+}
 
 
 def _peer(text: str) -> Side:
@@ -34,13 +41,15 @@ def _peer(text: str) -> Side:
 
 def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = make_parser("bench.speed", __doc__, rounds=3)
-    for flag, what in (
-        ("--text", f"{TEXT_MODEL}, with weights of 16 bits or more"),
-        ("--int8", f"{TEXT_MODEL}, with weights of 8 bits"),
-        ("--vision", f"{VISION_MODEL}, at one tile an image"),
-    ):
+    parser.add_argument("--model", default=HEADLINE_MODEL, help="default: %(default)s")
+    for flag, what in _PEERS.items():
         parser.add_argument(
-            flag, type=_peer, action="append", default=[], metavar="NAME=URL", help=f"serves {what}"
+            f"--{flag}",
+            type=_peer,
+            action="append",
+            default=[],
+            metavar="NAME=URL",
+            help=f"serves {what}",
         )
     rows = [*beside_peers.ROWS, *beside_itself.ROWS]
     parser.add_argument("--rows", nargs="*", choices=rows, metavar="ROW", help=", ".join(rows))
@@ -48,7 +57,7 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
         "--plot", type=Path, metavar="FILE", help="draws latency against request rate (matplotlib)"
     )
     args = parser.parse_args(argv)
-    lacking = {row for row in beside_peers.ROWS if not _peers_of(row, args)}
+    lacking = {row for row, (flag, _) in beside_peers.ROWS.items() if not getattr(args, flag)}
     if args.rows is None:
         args.rows = [row for row in rows if row not in lacking]
     elif lacking := lacking.intersection(args.rows):
@@ -56,16 +65,14 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
     return args
 
 
-def _peers_of(row: str, args: argparse.Namespace) -> list[Side]:
-    if row in _VISION_ROWS:
-        return list(args.vision)
-    return [*args.text, *args.int8] if row == "int8" else list(args.text)
+def _limits(stage: Stage) -> str:
+    return f"{stage.limits[16]} in 16 bits, and {stage.limits[8].flops_per_s / 1e9:.0f} GOP/s in 8"
 
 
 async def _greet(stage: Stage) -> None:
-    for peer in (*stage.text_peers, *stage.int8_peers, *stage.vision_peers):
+    for peer in chain(*stage.peers.values()):
         await peer.greet()
-    for peer in stage.vision_peers:
+    for peer in stage.peers["vision"]:
         await peer.first_token_s(stage.images(1)())
 
 
@@ -75,12 +82,12 @@ def _run(stage: Stage, rows: Sequence[str], plot: Path | None) -> None:
     second: list[beside_itself.Row] = []
     try:
         if any(row in beside_peers.ROWS for row in rows):
-            progress(f"the machine reaches {stage.limits}")
+            progress(f"the machine reaches {_limits(stage)}")
         asyncio.run(_greet(stage))
         for row in rows:
             progress(row)
             if row in beside_peers.ROWS:
-                first.append(beside_peers.ROWS[row](stage))
+                first.append(beside_peers.ROWS[row][1](stage))
             else:
                 second += beside_itself.ROWS[row](stage)
         if plot is not None:
@@ -92,7 +99,7 @@ def _run(stage: Stage, rows: Sequence[str], plot: Path | None) -> None:
         if second:
             print(beside_itself.table(second), end="\n\n")
         if first or second:
-            limits = f", which reached {stage.limits}" if first else ""
+            limits = f", which reached {_limits(stage)}" if first else ""
             settings = f" With {', '.join(stage.settings)}." if stage.settings else ""
             print(f"On {describe_cpu()}{limits}.{settings}")
             print(f"Medians of {stage.rounds} rounds. A row without a range is one reading.")
@@ -100,7 +107,8 @@ def _run(stage: Stage, rows: Sequence[str], plot: Path | None) -> None:
 
 def main(argv: Sequence[str] | None = None) -> int:
     args = _parse(argv)
-    stage = Stage(args.rounds, args.set, args.text, args.int8, args.vision)
+    peers = {flag: getattr(args, flag) for flag in _PEERS}
+    stage = Stage(args.rounds, args.set, peers, args.model)
     try:
         with stage.servers:
             _run(stage, args.rows, args.plot)

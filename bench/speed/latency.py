@@ -10,11 +10,12 @@ from bench.speed.stage import Stage
 from bench.speed.turns import SETTLE_S, progress
 
 TOKENS_IN, TOKENS_OUT = 128, 64
-_RATES = (0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
+_RATES = (0.02, 0.05, 0.1, 0.25, 0.5, 1, 1.5, 2, 2.5, 3, 4, 6, 8, 12, 16)
 _WINDOW_S = 10
 _FEWEST = 3
-# A server whose requests take this long has fallen behind, and is given no higher rate.
-_BEHIND_S = 5.0
+# A server whose requests take this many times as long as at the lowest rate has fallen behind, and
+# is given no higher rate.
+_BEHIND = 5.0
 
 # By request rate, each request's seconds to its last token.
 Curve = dict[float, list[float]]
@@ -28,7 +29,7 @@ def arrival_times_s(rate: float) -> list[float]:
 
 
 async def _measure(stage: Stage) -> dict[str, Curve]:
-    sides = [stage.text[1], *stage.text_peers]
+    sides = [stage.headline(16), *stage.peers["text"]]
     curves: dict[str, Curve] = {side.name: {} for side in sides}
     ours = sides[0]
     for rate in _RATES:
@@ -38,7 +39,9 @@ async def _measure(stage: Stage) -> dict[str, Curve]:
             await asyncio.sleep(SETTLE_S)
             curves[side.name][rate] = seconds = await side.latencies_s(arrivals, TOKENS_OUT)
             progress(f"  {rate:g} a second: {side.name} {statistics.median(seconds):.3g} s")
-            if statistics.median(seconds) > _BEHIND_S:
+            if statistics.median(seconds) > _BEHIND * statistics.median(
+                curves[side.name][_RATES[0]]
+            ):
                 sides.remove(side)
     return curves
 

@@ -1,7 +1,7 @@
 """What a run of the speed benchmark has at hand: its servers, its peers and its prompts."""
 
 import asyncio
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,8 +13,10 @@ from npu.config.spec import ModelSpec, read_spec
 from supervisor.drill.prompts import Chat, Prompts, made_up_photo
 from supervisor.drill.server import ONE_TILE, Server
 
+HEADLINE_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+# For the rows that compare Vigil with itself, where a small model shows the tree's costs best.
 TEXT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"  # served at one tile an image
+VISION_MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
 OURS = "Vigil"
 _WORDS_BESIDE_AN_IMAGE = 8
 
@@ -23,14 +25,27 @@ _WORDS_BESIDE_AN_IMAGE = 8
 class Stage:
     rounds: int
     settings: Sequence[str]
-    text_peers: Sequence[Side]
-    int8_peers: Sequence[Side]
-    vision_peers: Sequence[Side]
+    # By what they serve, as the flags of the command name it.
+    peers: Mapping[str, Sequence[Side]] = field(default_factory=dict)
+    model: str = HEADLINE_MODEL
     servers: ExitStack = field(default_factory=ExitStack)
+    _headline: tuple[int, Side, ExitStack] | None = None
 
     @cached_property
-    def limits(self) -> Limits:
+    def limits(self) -> dict[int, Limits]:
         return measure_limits()
+
+    def headline(self, bits: int) -> Side:
+        """The default tree on `model`. It stays up until a row needs weights of another width."""
+        if self._headline is not None and self._headline[0] == bits:
+            return self._headline[1]
+        if self._headline is not None:
+            self._headline[2].close()
+        own = self.servers.enter_context(ExitStack())
+        settings = [f"model.quantization=int{bits}"] if bits < 16 else []
+        _, side = own.enter_context(self.serve(self.model, *settings))
+        self._headline = bits, side, own
+        return side
 
     @cached_property
     def text(self) -> tuple[Server, Side]:
@@ -45,10 +60,10 @@ class Stage:
 
     @contextmanager
     def serve(
-        self, model: str, *settings: str, module: str = "supervisor"
+        self, model: str, *settings: str, module: str = "supervisor", conf: str = ONE_TILE
     ) -> Iterator[tuple[Server, Side]]:
         settings = f"model.name={model}", *self.settings, *settings
-        with Server(*settings, conf=ONE_TILE, module=module) as server:
+        with Server(*settings, conf=conf, module=module) as server:
             side = Side(OURS, server.url)
             asyncio.run(side.greet())
             yield server, side

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import platform
 import signal
 
 import pytest
@@ -9,7 +10,7 @@ from tokenizers import Tokenizer
 
 from bench.load import LoadError
 from bench.speed.__main__ import main
-from bench.speed.limits import Limits
+from bench.speed.limits import Limits, measure_limits
 from bench.speed.processes import cpu_s, family, summed_pss_bytes
 from bench.speed.stage import TEXT_MODEL, Stage
 from bench.speed.stand_in import TOKENS
@@ -17,7 +18,7 @@ from bench.speed.stand_in import TOKENS
 
 @pytest.fixture(scope="module")
 def served():
-    with Stage(1, (), (), (), ()).serve(TEXT_MODEL, module="bench.speed.stand_in") as served:
+    with Stage(1, ()).serve(TEXT_MODEL, module="bench.speed.stand_in") as served:
         yield served
 
 
@@ -65,6 +66,17 @@ def test_one_stream_is_bound_by_reading_the_weights_and_a_crowd_by_arithmetic():
     assert limits.step_s(text, 1, 2) == pytest.approx(2 * 134.5e6 / 17e9, rel=0.01)
     assert limits.step_s(text, 64, 2) == pytest.approx(64 * 2 * 134.5e6 / 120e9, rel=0.01)
     assert limits.prefill_s(text, 1024) == pytest.approx(2.1, rel=0.02)
+
+
+@pytest.mark.skipif(platform.machine() != "x86_64", reason="the peaks are x86's instructions")
+def test_the_machines_limits_are_measured_for_each_width(monkeypatch):
+    monkeypatch.setattr("bench.speed.limits._READ_BYTES", 16 << 20)
+    monkeypatch.setattr("bench.speed.limits._ROUNDS", 1000)
+    limits = measure_limits()
+    assert limits[4] == limits[8] != limits[16]
+    assert all(
+        0 < each.bytes_per_s < 1e13 and 0 < each.flops_per_s < 1e15 for each in limits.values()
+    )
 
 
 def test_a_row_without_its_peer_is_refused_before_anything_starts(capsys):
