@@ -57,7 +57,7 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
         device=cast(DeviceKind, kind),
         card_bytes=tuple(card.memory_bytes for card in cards),
         kernels=asked.kernels,
-        int8_at_load=asked.quantization == "int8",
+        quantize_at_load=asked.quantization,
         on_self_test_failure=asked.on_self_test_failure,
     )
 

@@ -9,7 +9,6 @@ zeros, but what lies beyond a sequence's last key may be anything, even NaN.
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
@@ -17,14 +16,16 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu.backends.base import Backend, Kernel, Linear, Norm, Projection
+from npu.backends.base import Backend, Fusion, Kernel, Norm
+from npu.backends.products import Floats, Multiplier, Plain, Product, side_by_side
 from npu.config.spec import DType
-from npu.quantization.gptq import Groups, dequantize
+from npu.quantization.matrices import Matrix, name_parts, runs, split_parts
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.kv_cache import CacheShape, DeviceKVCache, KVCache
 from npu.runner.progress import EventPace
 from npu.sampling.device import DeviceSampler
 from npu.sampling.sampler import Sampler
+from npu.weights.store import Tensors
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +34,8 @@ OPERATORS = (
     "rms_norm",
     "add_rms_norm",
     "swiglu",
-    "int8",
+    "weight_only",
+    "w8a8",
     "rotate",
     "write_kv",
     "paged_attention",
@@ -49,8 +51,6 @@ OPERATORS = (
 
 # The allocator's share of the head-room that the plan leaves each worker. The driver has the rest.
 _UNPLANNED_BYTES = 1 << 30
-
-Product = Callable[[Tensor], Tensor]
 
 
 class Accelerator(Backend):
@@ -95,20 +95,13 @@ class Accelerator(Backend):
         gate, up = x.chunk(2, dim=1)
         return functional.silu(gate) * up
 
-    def int8(self, parts: Sequence[Projection]) -> Product:
-        """Moves quantized projections from the host. Their outputs, with bias, lie side by side."""
-        placed = []
-        for part in parts:
-            assert part.groups is not None
-            tables = (part.groups.of_input, part.groups.zeros, part.groups.scales)
-            placed.append((self.place(part.weight), Groups(*map(self.place, tables))))
-        bias = self.bias_of(parts)
+    def weight_only(self) -> Multiplier[Any]:
+        """The product of float activations with weights of 8 or 4 bits."""
+        return Plain(self)
 
-        def product(x: Tensor) -> Tensor:
-            y = torch.cat([x @ dequantize(*part).to(x.dtype) for part in placed], dim=1)
-            return y if bias is None else y.add_(bias)
-
-        return product
+    def w8a8(self) -> Multiplier[Any]:
+        """The product of 8-bit activations with 8-bit weights."""
+        return Plain(self)
 
     def rotate(self, heads: Tensor, rotary: Tensor) -> None:
         """Rotates in place.
@@ -177,19 +170,19 @@ class Accelerator(Backend):
 
     # What models call, in terms of the operators.
 
-    def prepare(self, linear: Linear) -> Kernel:
-        normalize = self._normalizer(linear.norm)
-        if linear.quantized:
-            return self._kernel(linear, normalize, self.int8(linear.projections))
-        weights = [self.place(part.weight).to(self.dtype) for part in linear.projections]
-        weight = weights[0] if len(weights) == 1 else torch.cat(weights)
-        bias = self.bias_of(linear.projections)
-        if linear.residual and self.residual_dtype != self.dtype:
-            return self._kernel(linear, normalize, partial(_widened_linear, weight, bias))
-        if linear.activation != "none" or (linear.residual and bias is not None):
-            product = partial(functional.linear, weight=weight, bias=bias)
-            return self._kernel(linear, normalize, product)
-        columns, residual = weight.t(), linear.residual  # `linear` would keep the host's copy alive
+    def pack(self, matrices: Sequence[Matrix], fusion: Fusion) -> Tensors:
+        parts = runs(matrices)
+        return name_parts((run[0].kind, self._multiplier(run[0].kind).pack(run)) for run in parts)
+
+    def bind(self, tensors: Tensors, fusion: Fusion) -> Kernel:
+        parts, residual = split_parts(tensors), fusion.residual
+        normalize = self._normalizer(fusion.norm)
+        weight, bias = parts[0][1].get("weight"), parts[0][1].get("bias")
+        adds_apart = residual and (bias is not None or self.residual_dtype != self.dtype)
+        if weight is None or len(parts) > 1 or fusion.activation != "none" or adds_apart:
+            products = [self._multiplier(kind).bind(own) for kind, own in parts]
+            return self._kernel(fusion, normalize, side_by_side(products))
+        columns = weight.t()
 
         def kernel(x: Tensor, out: Tensor) -> Tensor:
             if residual:
@@ -299,24 +292,24 @@ class Accelerator(Backend):
 
         return finish
 
-    def bias_of(self, parts: Sequence[Projection]) -> Tensor | None:
-        """The joined biases on the device and in its dtype. None if no part has one."""
-        if all(part.bias is None for part in parts):
-            return None
-        biases = [torch.zeros(part.outputs) if part.bias is None else part.bias for part in parts]
-        return self.place(torch.cat(biases).to(self.dtype))
+    def _multiplier(self, kind: str) -> Multiplier[Any]:
+        return {"weight_only": self.weight_only, "w8a8": self.w8a8}.get(kind, self._floats)()
+
+    def _floats(self) -> Multiplier[Any]:
+        return Floats(self)
 
     def _normalizer(self, norm: Norm | None) -> Product:
         if norm is None:
             return lambda x: x
-        weight, eps = self.place(norm.weight.to(self.dtype)), norm.eps
-        if norm.bias is None:
+        weight, bias, eps = norm.weight, norm.bias, norm.eps
+        if norm.centres:
+            return lambda x: functional.layer_norm(x, weight.shape, weight, bias, eps)
+        if bias is None:
             return lambda x: self.rms_norm(x, weight, eps)
-        bias = self.place(norm.bias.to(self.dtype))
-        return lambda x: functional.layer_norm(x, weight.shape, weight, bias, eps)
+        return lambda x: self.rms_norm(x, weight, eps).add_(bias)
 
-    def _kernel(self, linear: Linear, normalize: Product, product: Product) -> Kernel:
-        activation, residual = linear.activation, linear.residual
+    def _kernel(self, fusion: Fusion, normalize: Product, product: Product) -> Kernel:
+        activation, residual = fusion.activation, fusion.residual
 
         def kernel(x: Tensor, out: Tensor) -> Tensor:
             y = product(normalize(x).to(out.dtype))
@@ -363,9 +356,3 @@ class Accelerator(Backend):
             some = queries[:, rows].transpose(1, 2)
             attended = functional.scaled_dot_product_attention(some, keys, values, mask)
             out[:, rows].copy_(attended.transpose(1, 2))
-
-
-def _widened_linear(weight: Tensor, bias: Tensor | None, x: Tensor) -> Tensor:
-    """In the dtype of `x`, which may be wider than the weight's."""
-    y = functional.linear(x, weight.to(x.dtype))
-    return y if bias is None else y.add_(bias)

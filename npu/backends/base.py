@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from types import MethodType
 from typing import Any, ClassVar, Literal
 
@@ -16,38 +17,56 @@ import torch
 from torch import Tensor
 
 from npu.backends.cpu.core_sharing import TimeSlice
-from npu.config.spec import BLOCK_SIZE, DType, ModelError
-from npu.quantization.gptq import Groups
+from npu.config.spec import BLOCK_SIZE, DType
+from npu.quantization.matrices import Matrix
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.kv_cache import CacheShape, HostKVCache, KVCache
 from npu.runner.progress import Pace
 from npu.sampling.cpu import CpuSampler
 from npu.sampling.sampler import Sampler
+from npu.weights.store import Lazy, LocalStore, Tensors, WeightStore
+
+Activation = Literal["none", "gelu", "swiglu"]
 
 
 @dataclass(frozen=True, slots=True)
 class Projection:
-    # As in the checkpoint: floats [outputs, inputs], or with `groups`, packed in GPTQ's layout.
-    weight: Tensor
-    bias: Tensor | None = None  # float32
-    groups: Groups | None = None
+    """A matrix that is not read yet. Within a model, equal keys mean equal matrices."""
 
-    @property
-    def outputs(self) -> int:
-        return self.groups.scales.shape[1] if self.groups else len(self.weight)
+    # None for a matrix that is no part of a model, and so stays out of the store.
+    key: str | None
+    outputs: int
+    inputs: int
+    read: Callable[[], Matrix]
 
-    @property
-    def inputs(self) -> int:
-        return len(self.groups.of_input) if self.groups else self.weight.shape[1]
+    @classmethod
+    def of(cls, matrix: Matrix, key: str | None = None) -> "Projection":
+        return cls(key, matrix.outputs, matrix.inputs, lambda: matrix)
 
 
 @dataclass(frozen=True, slots=True)
 class Norm:
-    """LayerNorm if it has a bias, else RMSNorm. Both vectors are float32."""
+    """RMSNorm. With a bias it is LayerNorm, unless `is_rms` says that it is RMSNorm plus that."""
 
     weight: Tensor
     bias: Tensor | None
     eps: float
+    is_rms: bool = False
+
+    @property
+    def centres(self) -> bool:
+        """Whether the mean is subtracted, as in LayerNorm."""
+        return self.bias is not None and not self.is_rms
+
+
+@dataclass(frozen=True, slots=True)
+class LazyNorm:
+    """A Norm that is not read yet. Both vectors are float32."""
+
+    weight: Lazy
+    bias: Lazy | None
+    eps: float
+    is_rms: bool = False
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,21 +74,13 @@ class Linear:
     """`out = activation(projections(norm(x)))`, or `out +=` that, if `residual`.
 
     The projections' outputs lie side by side, except under SwiGLU, where they are gate and up.
-    Either all of them are quantized or none is.
+    Each may be in a format of its own.
     """
 
     projections: tuple[Projection, ...]
-    norm: Norm | None = None
-    activation: Literal["none", "gelu", "swiglu"] = "none"
+    norm: LazyNorm | Norm | None = None
+    activation: Activation = "none"
     residual: bool = False
-
-    def __post_init__(self) -> None:
-        if len({projection.groups is None for projection in self.projections}) > 1:
-            raise ModelError("of projections that run as one, the checkpoint quantizes only some")
-
-    @property
-    def quantized(self) -> bool:
-        return self.projections[0].groups is not None
 
     @property
     def outputs(self) -> int:
@@ -81,12 +92,32 @@ class Linear:
         return 2 * sum(projection.outputs * projection.inputs for projection in self.projections)
 
 
+@dataclass(frozen=True, slots=True)
+class Fusion:
+    """A Linear without its matrices. The norm is on the device, in the back end's dtype."""
+
+    inputs: int
+    widths: tuple[int, ...]  # each projection's outputs
+    norm: Norm | None
+    activation: Activation
+    residual: bool
+
+    @property
+    def outputs(self) -> int:
+        return sum(self.widths) // 2 if self.activation == "swiglu" else sum(self.widths)
+
+
 # Maps (x, out) to the result, which is `out` unless an operator allocated its own tensor.
 Kernel = Callable[[Tensor, Tensor], Tensor]
 # Maps (x, what is yet to be added to it) to the norm of their sum, and that sum.
 AddNorm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 # Repeats a captured step. It is given that step's metadata, loaded with new values.
 Replay = Callable[[AttentionMetadata], object]
+
+
+def methods_of(operator: str) -> tuple[str, ...]:
+    """The methods that the self-test checks, and replaces, under an operator's name."""
+    return ("pack", "bind") if operator == "prepare" else (operator,)
 
 
 class Backend(ABC):
@@ -126,9 +157,57 @@ class Backend(ABC):
         """Whether what `capture` returns is any cheaper than the work itself."""
         return False
 
-    @abstractmethod
+    @cached_property
+    def store(self) -> WeightStore:
+        """Holds every weight. Set another before the model is built, to share its weights."""
+        return LocalStore()
+
+    @property
+    def packing(self) -> str:
+        """Names the layout that `pack` gives, so that `bind` never gets another's tensors."""
+        plain = (each for each in self.replaced if each in ("prepare", "weight_only", "w8a8"))
+        return ",".join([type(self).__name__, *plain])
+
     def prepare(self, linear: Linear) -> Kernel:
-        """Puts the weights in the form that this back end wants, once, at load."""
+        """Makes a Linear's kernel. Its weights are read and packed only if the store lacks them."""
+        parts, norm = linear.projections, linear.norm and self.hold_norm(linear.norm)
+        widths = tuple(part.outputs for part in parts)
+        fusion = Fusion(parts[0].inputs, widths, norm, linear.activation, linear.residual)
+
+        def make() -> Tensors:
+            return self.pack([part.read() for part in parts], fusion)
+
+        if not (keys := [part.key for part in parts if part.key]):
+            return self.bind(make(), fusion)
+        return self.bind(self.store.get(f"{self.packing}/{' + '.join(keys)}", make), fusion)
+
+    @abstractmethod
+    def pack(self, matrices: Sequence[Matrix], fusion: Fusion) -> Tensors:
+        """Lays out matrices from the host as this back end wants: contiguous, on its device."""
+
+    @abstractmethod
+    def bind(self, tensors: Tensors, fusion: Fusion) -> Kernel:
+        """The kernel for what `pack` gave, perhaps in another process. It copies no weight."""
+
+    def hold(self, tensor: Lazy, dtype: torch.dtype | None = None) -> Tensor:
+        """A weight on the device, from the store. It keeps its dtype unless another is given."""
+
+        def make() -> Tensors:
+            read = tensor.read()
+            return {"tensor": self.place(read.to(dtype or read.dtype).contiguous())}
+
+        return self.store.get(f"{tensor.key} as {dtype}" if dtype else tensor.key, make)["tensor"]
+
+    def hold_norm(self, norm: LazyNorm | Norm) -> Norm:
+        """The norm on the device, in its dtype. Only a model's own, lazy norms are in the store."""
+
+        def held(vector: Lazy | Tensor) -> Tensor:
+            if isinstance(vector, Lazy):
+                return self.hold(vector, self.dtype)
+            return self.place(vector.to(self.dtype))
+
+        bias = None if norm.bias is None else held(norm.bias)
+        return Norm(held(norm.weight), bias, norm.eps, norm.is_rms)
 
     @abstractmethod
     def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
@@ -172,7 +251,7 @@ class Backend(ABC):
         which it compiles kernels and allocates memory.
         """
 
-    def prepare_add_norm(self, norm: Norm) -> AddNorm | None:
+    def prepare_add_norm(self, norm: LazyNorm | Norm) -> AddNorm | None:
         """For a device that fuses a residual add with the next norm, not with its projection."""
         return None
 
@@ -197,7 +276,8 @@ class Backend(ABC):
     def fall_back(self, operator: str, plain: type["Backend"]) -> None:
         """Replaces the operator with `plain`'s from now on."""
         self.replaced += (operator,)
-        setattr(self, operator, MethodType(getattr(plain, operator), self))
+        for name in methods_of(operator):
+            setattr(self, name, MethodType(getattr(plain, name), self))
 
     def bidirectional(self, lengths: Sequence[int], head_dim: int) -> AttentionMetadata:
         """Metadata for sequences, end to end, in which every token sees its whole sequence."""
@@ -207,7 +287,7 @@ class Backend(ABC):
         return torch.empty(shape, dtype=self.dtype, device=self.device)
 
     def place(self, tensor: Tensor) -> Tensor:
-        """Moves a weight to the device. This is for loading: it may wait."""
+        """Moves a tensor to the device at load, and may wait. A model's weights take `hold`."""
         return tensor
 
     def upload(self, tensor: Tensor, out: Tensor | None = None) -> Tensor:

@@ -3,45 +3,31 @@
 Arithmetic is float32 whatever the dtype, since 16-bit matmuls crawl on most CPUs.
 """
 
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import replace
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu.backends.base import HostBackend, Kernel, Linear, Norm, Projection
+from npu.backends.base import Fusion, HostBackend, Kernel, Norm
 from npu.config.spec import BLOCK_SIZE
-from npu.quantization.gptq import dequantize
+from npu.quantization.matrices import FloatMatrix, Matrix, flatten, unflatten
 from npu.runner.attention_metadata import AttentionMetadata
-
-_WIDENED_INPUTS = 128  # inputs of a quantized weight that are widened at a time
+from npu.weights.store import Tensors
 
 
 class ReferenceBackend(HostBackend):
     description = "plain torch, float32 arithmetic"
 
-    def prepare(self, linear: Linear) -> Kernel:
-        parts = linear.projections
-        zeros = partial(torch.zeros, device=parts[0].weight.device)
-        bias = torch.cat(
-            [zeros(part.outputs) if part.bias is None else part.bias for part in parts]
+    def pack(self, matrices: Sequence[Matrix], fusion: Fusion) -> Tensors:
+        return flatten(
+            replace(each, weight=each.weight.float()) if isinstance(each, FloatMatrix) else each
+            for each in matrices
         )
-        weight = None if linear.quantized else torch.cat([part.weight.float() for part in parts])
 
-        def kernel(x: Tensor, out: Tensor) -> Tensor:
-            x = _normalize(x, linear.norm) if linear.norm else x
-            if weight is None:
-                y = torch.cat([_times_quantized(x, part) for part in parts], dim=1) + bias
-            else:
-                y = functional.linear(x, weight, bias)
-            if linear.activation == "gelu":
-                y = functional.gelu(y, approximate="tanh")
-            elif linear.activation == "swiglu":
-                gate, up = y.chunk(2, dim=1)
-                y = functional.silu(gate) * up
-            return out.copy_(out + y if linear.residual else y)
-
-        return kernel
+    def bind(self, tensors: Tensors, fusion: Fusion) -> Kernel:
+        return plain_kernel(unflatten(tensors), fusion)
 
     def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
         count, head_dim = norm.weight.shape
@@ -88,16 +74,22 @@ class ReferenceBackend(HostBackend):
         return list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
 
-def _times_quantized(x: Tensor, projection: Projection) -> Tensor:
-    assert projection.groups is not None
-    y = x.new_zeros(len(x), projection.outputs)
-    for start in range(0, projection.inputs, _WIDENED_INPUTS):
-        inputs = slice(start, start + _WIDENED_INPUTS)
-        y.addmm_(x[:, inputs], dequantize(projection.weight, projection.groups, inputs))
-    return y
+def plain_kernel(matrices: Sequence[Matrix], fusion: Fusion) -> Kernel:
+    def kernel(x: Tensor, out: Tensor) -> Tensor:
+        x = _normalize(x, fusion.norm) if fusion.norm else x
+        y = torch.cat([matrix.multiply(x) for matrix in matrices], dim=1)
+        if fusion.activation == "gelu":
+            y = functional.gelu(y, approximate="tanh")
+        elif fusion.activation == "swiglu":
+            gate, up = y.chunk(2, dim=1)
+            y = functional.silu(gate) * up
+        return out.copy_(out + y if fusion.residual else y)
+
+    return kernel
 
 
 def _normalize(x: Tensor, norm: Norm) -> Tensor:
-    if norm.bias is None:
-        return functional.rms_norm(x, x.shape[1:], norm.weight, norm.eps)
-    return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
+    if norm.centres:
+        return functional.layer_norm(x, x.shape[1:], norm.weight, norm.bias, norm.eps)
+    normed = functional.rms_norm(x, x.shape[1:], norm.weight, norm.eps)
+    return normed if norm.bias is None else normed + norm.bias

@@ -29,9 +29,9 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-_MODELSLIM = "quant_model_description.json"
+MODELSLIM = "quant_model_description.json"
 # What is fetched from a hub before the weights.
-SMALL_FILES = (*DESCRIPTIONS, "model.safetensors.index.json", _MODELSLIM)
+SMALL_FILES = (*DESCRIPTIONS, "model.safetensors.index.json", MODELSLIM)
 _SLOW_TOKENIZER = ["vocab.json", "merges.txt"]
 # ModelScope keeps a file in this subfolder until it has all of it.
 _MODELSCOPE_PARTIAL = "._____temp"
@@ -77,7 +77,7 @@ def is_whole(folder: Path) -> bool:
 
 
 def refuse_modelslim(folder: Path, name: str) -> None:
-    if (folder / _MODELSLIM).exists():
+    if (folder / MODELSLIM).exists():
         raise ModelError(
             f"model.name: {name} was quantized by ModelSlim, whose format Vigil does not read; "
             "name the unquantized model, whose weights --quantization ascend makes 8-bit at load"

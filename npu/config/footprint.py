@@ -4,18 +4,15 @@
 """
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from npu.config.parts.manifest import Declared, Matrix, RmsNorm, Values, declared
 from npu.config.spec import DTYPE_BYTES, ModelSpec
 from npu.distributed.shard import Shard
-from npu.quantization.config import PACKED
 from npu.runner.progress import SLICE_ROWS
 
 _FLOAT = 4  # activations, biases, norms and scales are float32
-_INDEX = 4
 # Tensors of one logit for each token of the vocabulary, while a token is drawn. A card has them
 # for all of a step's sequences at once.
 _SAMPLING_ROWS = 8
@@ -88,24 +85,24 @@ def _layer_floats(hidden: int, qkv: int, attended: int, inner: int) -> int:
 
 def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> Iterator[Weights]:
     text, hidden = spec.text, spec.text.hidden
-    for part, layers in Counter(text.parts).items():
-        for tensor in declared(part.tensors(text, shard)):
-            total, mapped = _tensor(spec, tensor, cut, widened)
-            yield Weights(layers * total, layers * mapped)
+    for i, block in enumerate(text.blocks):
+        for part in (block.mixer, block.mlp):
+            for tensor in declared(part.tensors(text, shard)):
+                yield _tensor(spec, f"layers.{i}.", tensor, cut, widened)
 
     table = len(shard.vocab) * hidden
     yield _floats(spec, table)
     yield Weights(_FLOAT * hidden, 0)
-    if spec.int8_at_load and hidden % PACKED == 0:
-        yield _int8(len(shard.vocab), hidden)
+    if size := spec.quantized_size("lm_head", len(shard.vocab), hidden, cut=cut):
+        yield Weights(*size)
     elif widened or not text.tied_embeddings or _is_converted_on_card(spec):
         yield _floats(spec, table, widened=widened)
 
 
-def _tensor(spec: ModelSpec, tensor: Declared, cut: bool, widened: bool) -> Weights:
+def _tensor(spec: ModelSpec, layer: str, tensor: Declared, cut: bool, widened: bool) -> Weights:
     match tensor:
         case Matrix():
-            total, mapped = _projection(spec, tensor, cut, widened)
+            total, mapped = _projection(spec, layer, tensor, cut, widened)
             return Weights(total + _FLOAT * tensor.bias * tensor.own_outputs, mapped)
         case Values(shape=shape, rows=rows):
             return Weights(_FLOAT * len(rows or range(shape[0])) * math.prod(shape[1:]), 0)
@@ -113,17 +110,13 @@ def _tensor(spec: ModelSpec, tensor: Declared, cut: bool, widened: bool) -> Weig
             return Weights(_FLOAT * tensor.size, 0)
 
 
-def _projection(spec: ModelSpec, matrix: Matrix, cut: bool, widened: bool) -> Weights:
-    """Only a slice of a file's whole rows is mapped, and GPTQ's rows are inputs."""
-    gptq, outputs, inputs = spec.quantization, matrix.own_outputs, matrix.own_inputs
-    by_inputs = matrix.columns is not None
-    if gptq is None and spec.int8_at_load and inputs % PACKED == 0:
-        return _int8(outputs, inputs)
-    if gptq is None:
-        return _floats(spec, outputs * inputs, copied=cut and by_inputs, widened=widened)
-    groups = gptq.groups(matrix.inputs if gptq.desc_act else inputs)
-    tables = groups * outputs * (1 + _FLOAT) + inputs * _INDEX
-    return Weights(outputs * inputs + tables, outputs * inputs if by_inputs or not cut else 0)
+def _projection(spec: ModelSpec, layer: str, matrix: Matrix, cut: bool, widened: bool) -> Weights:
+    """Only a slice of a file's whole rows is mapped."""
+    outputs, inputs = matrix.own_outputs, matrix.own_inputs
+    all_inputs = None if matrix.columns is None else matrix.inputs
+    if size := spec.quantized_size(layer + matrix.name, outputs, inputs, all_inputs, cut):
+        return Weights(*size)
+    return _floats(spec, outputs * inputs, copied=cut and bool(all_inputs), widened=widened)
 
 
 def _is_converted_on_card(spec: ModelSpec) -> bool:
@@ -133,12 +126,6 @@ def _is_converted_on_card(spec: ModelSpec) -> bool:
     """
     stored, dtype = spec.stored_dtype, spec.dtype
     return spec.device != "cpu" and stored != dtype and DTYPE_BYTES[stored] <= DTYPE_BYTES[dtype]
-
-
-def _int8(outputs: int, inputs: int) -> Weights:
-    """A projection that is quantized at load, and mapped from the weight cache."""
-    mapped = outputs * (inputs + _FLOAT)
-    return Weights(mapped + outputs + inputs * _INDEX, mapped)
 
 
 def _floats(spec: ModelSpec, count: int, *, copied: bool = False, widened: bool = False) -> Weights:

@@ -73,7 +73,7 @@ def fingerprint(model: ModelSpec) -> str | None:
     if not model.weights:
         return None
     template = model.own_template and model.own_template[1].digest
-    facts: tuple[object, ...] = sorted(digests(model).items()), template, model.int8_at_load
+    facts: tuple[object, ...] = sorted(digests(model).items()), template, model.quantize_at_load
     if model.config_overrides:
         facts += (json.dumps(model.config_overrides, sort_keys=True),)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]

@@ -1,5 +1,6 @@
 """What a model is, read from its JSON files alone. Free of torch and transformers."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Literal, cast
@@ -16,7 +17,8 @@ from npu.models.family import Family
 from npu.models.registry import FAMILIES, VisionSpec
 from npu.multimodal.options import OptionError
 from npu.platform.kinds import KINDS
-from npu.quantization.config import Gptq, read_quantization
+from npu.quantization.config import read_quantization
+from npu.quantization.methods import AT_LOAD, AtLoad, AtLoadName, Block, Quantization, Scheme, Size
 from npu.weights.digest import Content
 
 __all__ = ["ModelError", "TextSpec", "VisionSpec", "weight_files"]
@@ -39,7 +41,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     text: TextSpec
     vision: VisionSpec | None
     eos_tokens: tuple[int, ...]
-    quantization: Gptq | None = None
+    quantization: Quantization | None = None
     config_overrides: dict[str, Any] = {}
     # In place of the sampling defaults in generation_config.json.
     sampling: dict[str, Any] | None = None
@@ -48,7 +50,7 @@ class ModelSpec(msgspec.Struct, frozen=True):
     # The memory of each visible card of a host.
     card_bytes: tuple[int, ...] = ()
     kernels: str = "auto"
-    int8_at_load: bool = False
+    quantize_at_load: AtLoadName | None = None
     on_self_test_failure: Literal["fall_back", "refuse"] = "fall_back"
     # The files that the tree is pinned to, by name (npu/config/identity.py). The weights may
     # still be downloading when the tree starts, so they are filled in before the first worker does.
@@ -79,6 +81,32 @@ class ModelSpec(msgspec.Struct, frozen=True):
     def vision_tensors(self) -> tuple[str, ...]:
         """The prefixes of the vision tensors' names."""
         return self.family.vision.tensors if self.family.vision else ()
+
+    @property
+    def at_load(self) -> AtLoad | None:
+        return AT_LOAD[self.quantize_at_load] if self.quantize_at_load else None
+
+    @property
+    def quantized_unit(self) -> int:
+        """Ranks divide the MLP's width in multiples of this."""
+        return math.lcm(*(each.unit for each in (self.quantization, self.at_load) if each))
+
+    @property
+    def quantized_schemes(self) -> tuple[Scheme, ...]:
+        methods = (each for each in (self.quantization, self.at_load) if each)
+        return tuple(dict.fromkeys(scheme for each in methods for scheme in each.schemes))
+
+    def quantized_size(
+        self, name: str, outputs: int, inputs: int, all_inputs: int | None = None, cut: bool = False
+    ) -> Size | None:
+        """The bytes of a rank's block of a projection like "layers.3.mlp.down_proj".
+
+        None if it is in floats. `all_inputs` and `cut` are as a Block has them.
+        """
+        block = Block(outputs, inputs, all_inputs, cut)
+        if self.quantization and self.quantization.applies_to(name):
+            return self.quantization.size(block)
+        return self.at_load.size(block) if self.at_load and not inputs % self.at_load.unit else None
 
     @property
     def block_size(self) -> int:
@@ -116,10 +144,7 @@ def read_spec(
     config = read_json(folder / "config.json")
     config = with_outer_scaling(with_overrides(config, overrides) if overrides else config)
     architecture = _choose_architecture(config)
-    try:
-        quantization = read_quantization(section(config, "quantization_config"))
-    except ValueError as error:
-        raise ModelError(f"config.json: quantization_config: {error}") from None
+    quantization = read_quantization(folder, config)
     family, settings = FAMILIES[architecture], section(config, "text_config") | config
     stored = str(settings.get("dtype") or settings.get("torch_dtype") or "float32")
     text = family.read_text(config)

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from typing import Self
 
 from npu.config.spec import ModelError, ModelSpec
-from npu.quantization.config import PACKED
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,9 +36,9 @@ class Shard:
             size,
             heads=_share(text.heads, rank, size),
             kv_heads=range(first_kv_head, first_kv_head + max(text.kv_heads // size, 1)),
-            intermediate=_share(text.intermediate, rank, size, _mlp_unit(spec)),
+            intermediate=_share(text.intermediate, rank, size, spec.quantized_unit),
             vocab=_share(text.vocab, rank, size),
-            unit=_mlp_unit(spec),
+            unit=spec.quantized_unit,
         )
 
     def share(self, total: int, unit: int = 1) -> range:
@@ -53,12 +52,8 @@ def workable_sizes(spec: ModelSpec) -> list[int]:
 
 def _obstacle(spec: ModelSpec, size: int) -> str | None:
     parts = dict.fromkeys(spec.text.parts)
-    obstacles = (part.obstacle(spec.text, size, _mlp_unit(spec)) for part in parts)
+    obstacles = (part.obstacle(spec.text, size, spec.quantized_unit) for part in parts)
     return next(filter(None, obstacles), None)
-
-
-def _mlp_unit(spec: ModelSpec) -> int:
-    return (spec.quantization.group_size or PACKED) if spec.quantization else 1
 
 
 def _share(total: int, rank: int, size: int, unit: int = 1) -> range:

@@ -21,6 +21,7 @@ from npu.models.parts.attention import Attention
 from npu.models.parts.mlp import Mlp
 from npu.models.parts.reader import Reader
 from npu.models.rotary import Rotary
+from npu.quantization.matrices import FloatMatrix
 from npu.weights.loader import Checkpoint
 
 # Builds each kind of part from the tensors that it declares.
@@ -40,9 +41,8 @@ class Decoder:
         self.dtype: torch.dtype = getattr(torch, spec.dtype)
         self._shard, self._backend = shard, backend
         table = f"{prefix}.embed_tokens.weight"
-        self._table = backend.place(
-            weights.tensor(table, text.vocab, text.hidden, rows=shard.vocab)
-        )
+        rows = weights.tensor(table, text.vocab, text.hidden, rows=shard.vocab)
+        self._table = backend.hold(rows)
         blocks = (
             load_block(
                 f"layer {i}", parts, shard, text, Reader(weights, f"{prefix}.layers.{i}."), backend
@@ -54,8 +54,8 @@ class Decoder:
 
         norm = Reader(weights, f"{prefix}.").norm(text.norm("norm"))
         tied = text.tied_embeddings and "lm_head.weight" not in weights
-        if tied and not spec.int8_at_load:
-            head = Projection(self._table)
+        if tied and not spec.quantize_at_load:
+            head = Projection.of(FloatMatrix(self._table), f"{rows.key} as the head")
         else:
             name = f"{prefix}.embed_tokens" if tied else "lm_head"
             head = weights.projection(name, text.vocab, text.hidden, rows=shard.vocab)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from npu.backends.base import AddNorm, Backend, Linear, Norm
+from npu.backends.base import AddNorm, Backend, LazyNorm, Linear, Norm
 from npu.distributed.ranks import ALONE, Collective, Ranks
 from npu.runner.attention_metadata import AttentionMetadata
 
@@ -74,7 +74,7 @@ class Part(ABC):
     a Transformer is given then does not get the result.
     """
 
-    def __init__(self, backend: Backend, norm: Norm | None, in_place: bool) -> None:
+    def __init__(self, backend: Backend, norm: LazyNorm | Norm | None, in_place: bool) -> None:
         # With this, the part's projections neither normalize nor add.
         self.add_norm = None if in_place or norm is None else backend.prepare_add_norm(norm)
 

@@ -1,1 +1,1 @@
-"""8-bit weights: GPTQ checkpoints, and quantization at load."""
+"""Quantized weights: the formats of checkpoints, and quantization at load."""

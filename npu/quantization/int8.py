@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu.quantization.config import PACKED
-from npu.quantization.gptq import Groups
+from npu.quantization.matrices import WeightOnlyMatrix
 
 STRIP_WIDTH = 16  # outputs, whose words make a cache line
+_PER_WORD = 4
 _ZERO = 128
 _SCALE_BYTES = 4
 _WEIGHTS_AT_ONCE = 1 << 20
@@ -55,11 +55,12 @@ class Int8Form:
                 words[:, own] = packed.T
         return data
 
-    def unpack(self, data: Tensor) -> tuple[Tensor, Groups]:
-        """Views `data` as words and groups, without a copy."""
+    def unpack(self, data: Tensor) -> WeightOnlyMatrix:
+        """Views `data` as a matrix, without a copy."""
         words, scales = self._split(data)
         of_input = data.new_zeros(len(self.columns), dtype=torch.int32)
-        return words, Groups(of_input, data.new_full((1, self.outputs), _ZERO), scales[None])
+        zeros = data.new_full((1, self.outputs), _ZERO)
+        return WeightOnlyMatrix(words, of_input, zeros, scales[None])
 
     @property
     def _width(self) -> int:
@@ -67,5 +68,5 @@ class Int8Form:
 
     def _split(self, data: Tensor) -> tuple[Tensor, Tensor]:
         end = self.size - self.outputs * _SCALE_BYTES
-        words = data[:end].view(torch.int32).view(-1, len(self.columns) // PACKED, self._width)
+        words = data[:end].view(torch.int32).view(-1, len(self.columns) // _PER_WORD, self._width)
         return words if self.strips else words[0], data[end:].view(torch.float32)

@@ -17,10 +17,13 @@ from npu.models.decoder import Decoder
 from npu.runner.vision import build_tower
 from npu.weights.loader import Checkpoint
 
+# The readers look at the values of these small tensors.
+_INSPECTED = (".bias", ".input_scale", "_offset", "_zero_point")
+
 
 class _Headers(Checkpoint):
     def _block(self, name: str, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
-        if name.endswith(".bias"):  # the loader looks at the values of some
+        if name.endswith(_INSPECTED):
             return super()._block(name, rows, columns, dtype)
         self._unread.discard(name)
         return torch.empty(len(rows), len(columns), dtype=dtype, device="meta")
@@ -28,7 +31,7 @@ class _Headers(Checkpoint):
 
 def check_tensors(spec: ModelSpec) -> None:
     """Raises the ModelError that a worker would."""
-    spec = msgspec.structs.replace(spec, int8_at_load=False, device="cpu")
+    spec = msgspec.structs.replace(spec, quantize_at_load=None, device="cpu")
     backend = ReferenceBackend(_ignore)
     language = _Headers(spec, _ignore, without=spec.vision_tensors)
     Decoder(spec, Shard.of(spec), language, backend)

@@ -17,6 +17,7 @@ from npu.runner import warm_up
 from npu.runner.forward import Forward
 from npu.sampling.head import Head, Results
 from npu.weights.loader import Checkpoint
+from npu.weights.store import WeightStore
 
 
 @dataclass(slots=True)
@@ -47,6 +48,7 @@ class LanguageRunner:
         ranks: Ranks = ALONE,
         card: int = 0,
         steps: Steps | None = None,
+        store: WeightStore | None = None,
     ) -> None:
         self._spec, self._text, self._ranks = spec, spec.text, ranks
         self._guard, self._steps = guard(spec, card), steps or Steps()
@@ -60,6 +62,7 @@ class LanguageRunner:
         with self._guard:
             shapes = Shapes.of_shard(spec, shard)
             opened = self._backend = open_tested(spec, backend, card, shapes, need, tick)
+            self.store = opened.store = opened.store if store is None else store
             weights = Checkpoint(spec, tick, without=spec.vision_tensors)
             model = self._model = Decoder(spec, shard, weights, opened)
             weights.finish()

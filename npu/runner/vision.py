@@ -22,6 +22,7 @@ from npu.models.resolution import Framing
 from npu.multimodal.layout import ImageLayout, UnusableSize
 from npu.runner.progress import SLICE_ROWS
 from npu.weights.loader import Checkpoint
+from npu.weights.store import WeightStore
 
 _CHECKED_AT_ONCE = 1 << 22
 
@@ -74,6 +75,7 @@ class VisionRunner:
         image_tick: Callable[[str], None] | None = None,
         backend: str | None = None,
         card: int = 0,
+        store: WeightStore | None = None,
     ) -> None:
         if spec.vision is None or spec.family.vision is None:
             raise ModelError("the model takes no images")
@@ -87,6 +89,7 @@ class VisionRunner:
         need = footprint.vision_weights(spec).total + footprint.vision_activations(spec)
         with self._guard:
             self._backend = open_tested(spec, backend, card, Shapes.of_tower(spec), need, tick)
+            self.store = self._backend.store = self._backend.store if store is None else store
             weights = Checkpoint(spec, tick, only=spec.vision_tensors)
             self._tower = build_tower(spec, weights, self._backend)
             weights.finish()

@@ -13,7 +13,7 @@ import msgspec
 
 from npu.config.config_file import ModelError, refuse_placeholder
 
-ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "I32": 4}
+ITEM_BYTES = {"F32": 4, "BF16": 2, "F16": 2, "I8": 1, "I32": 4, "I64": 8}
 _LONGEST_HEADER_BYTES = 100_000_000  # the format's own limit
 _STORAGES = {
     "FloatStorage": "F32",

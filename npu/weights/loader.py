@@ -4,38 +4,44 @@ import logging
 import math
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property, partial
 from pathlib import Path
+from pkgutil import resolve_name
 
 import torch
 from torch import Tensor
 
-from npu.backends.base import Norm, Projection
+from npu.backends.base import LazyNorm, Projection
 from npu.config.config_file import unreadable
+from npu.config.folder import MODELSLIM
 from npu.config.identity import ModelChanged, require_descriptions
 from npu.config.spec import ModelError, ModelSpec, weight_files
-from npu.quantization.config import PACKED, Gptq
-from npu.quantization.gptq import Groups, unpack_zeros
 from npu.quantization.int8 import Int8Form
+from npu.quantization.matrices import FloatMatrix, Matrix
+from npu.quantization.source import FLOATS, Cut, ReadBlock, ReadMatrix
 from npu.weights.cache import WeightCache
 from npu.weights.safetensors import DTYPES, TensorFile
+from npu.weights.store import Lazy
 from npu.weights.watch import OpenFile, Watch
 
 log = logging.getLogger(__name__)
 
 _REPORT_INTERVAL_S = 2.0
-_FLOATS = (torch.float32, torch.bfloat16, torch.float16)
 # Older checkpoints carry these buffers, which follow from the config.
 _DERIVED = (".rotary_emb.inv_freq", ".rotary_pos_emb.inv_freq", ".position_ids")
 # Training with TRL leaves a value head in the checkpoint, which generation does not use.
 _UNUSED = ("v_head.",)
+# Only a quantized projection has one of these tensors.
+_QUANTIZED = ("qweight", "weight_packed", "weight_scale", "deq_scale")
 
 
 class Checkpoint:
     """One part of a model: the tensors whose names begin with one of `only` and none of `without`.
 
-    Only what is asked for is ever read, and no code in a file is run. Raises ModelError for a
-    missing or misshapen tensor, and for files other than those that `spec` is pinned to.
+    Asking for a weight only checks its header. It is read when a back end's store lacks it, and no
+    code in a file is run. Raises ModelError for a missing or misshapen tensor, and for files other
+    than those that `spec` is pinned to.
     """
 
     def __init__(
@@ -57,7 +63,7 @@ class Checkpoint:
             if name.startswith(only) and not name.startswith(without + _UNUSED)
         }
         self._unread = {name for name in self._files if not name.endswith(_DERIVED)}
-        self._tensors = len(self._unread)
+        self._unexpected, self._tensors = set(self._unread), len(self._unread)
         self.bytes_read = 0
         self._started = self._reported = time.monotonic()
 
@@ -71,14 +77,18 @@ class Checkpoint:
 
     def tensor(
         self, name: str, *shape: int, rows: range | None = None, columns: range | None = None
-    ) -> Tensor:
+    ) -> Lazy:
         """`shape` is the whole tensor's; `rows` and, in a matrix, `columns` select what is read.
 
         It keeps its stored dtype, unless that is wider than the model's.
         """
-        stored = self._check(name, shape, _FLOATS)
+        stored = self._expect(name, shape, FLOATS)
         narrow = len(shape) > 1 and stored.itemsize > self._dtype.itemsize
-        return self._read(name, shape, self._dtype if narrow else stored, rows, columns)
+        read = partial(self._read, name, shape, self._dtype if narrow else stored, rows, columns)
+        return Lazy(_key(name, rows, columns), read)
+
+    def vector(self, name: str, size: int, *, rows: range | None = None) -> Lazy:
+        return self.tensor(name, size, rows=rows).map("float32", Tensor.float)
 
     def projection(
         self,
@@ -95,33 +105,30 @@ class Checkpoint:
         The results of all the column slices are to be summed, so the first alone has the bias.
         """
         rows, columns = _within(rows, outputs, name), _within(columns, inputs, name)
-        groups = None
-        if self._is_gptq(name):
-            weight, groups = self._read_gptq(name, outputs, inputs, rows, columns)
-        elif self._quantizes_at_load(name, columns):
-            weight, groups = self._quantize(f"{name}.weight", outputs, inputs, rows, columns)
-        else:
-            weight = self.tensor(f"{name}.weight", outputs, inputs, rows=rows, columns=columns)
-        offsets = self.vector(f"{name}.bias", outputs, rows=rows) if bias else None
-        # AutoGPTQ writes a bias of zeros for a layer that has none.
-        spare = self._is_gptq(name) and not bias and f"{name}.bias" in self
-        if spare and self.vector(f"{name}.bias", outputs).any():
-            raise ModelError(f"the checkpoint has {name}.bias, which config.json does not imply")
-        return Projection(weight, None if columns.start else offsets, groups)
+        cut = Cut(name, outputs, inputs, bias or self._has_added_bias(name), rows, columns)
+        read = self._quantized(cut) or self._quantized_at_load(cut) or self._floats(cut)
+        return Projection(_key(name, rows, columns), len(rows), len(columns), read)
 
-    def rms_norm(self, name: str, size: int, eps: float) -> Norm:
-        return Norm(self.vector(f"{name}.weight", size), None, eps)
+    def convolution(self, name: str, outputs: int, *kernel: int, bias: bool = False) -> Projection:
+        """A convolution whose stride is its kernel's size, as a projection of flattened patches."""
+        inputs, filters = math.prod(kernel), self.tensor(f"{name}.weight", outputs, *kernel)
+        offsets = Cut(name, outputs, inputs, bias, range(outputs), range(inputs)).bias(self)
+        return Projection(
+            name, outputs, inputs, lambda: FloatMatrix(filters.read().flatten(1), offsets())
+        )
 
-    def layer_norm(self, name: str, size: int, eps: float) -> Norm:
-        return Norm(self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size), eps)
+    def rms_norm(self, name: str, size: int, eps: float) -> LazyNorm:
+        """A quantizer's smoothing may have given it a bias."""
+        bias = self.vector(f"{name}.bias", size) if self._has_added_bias(name) else None
+        return LazyNorm(self.vector(f"{name}.weight", size), bias, eps, is_rms=True)
 
-    def vector(self, name: str, size: int, *, rows: range | None = None) -> Tensor:
-        return self.tensor(name, size, rows=rows).float()
+    def layer_norm(self, name: str, size: int, eps: float) -> LazyNorm:
+        return LazyNorm(self.vector(f"{name}.weight", size), self.vector(f"{name}.bias", size), eps)
 
     def finish(self) -> None:
         """Raises ModelError if the part has a tensor that nothing has asked for."""
-        if self._unread:
-            first, *others = sorted(self._unread)
+        if self._unexpected:
+            first, *others = sorted(self._unexpected)
             more = f" and {len(others)} more" if others else ""
             raise ModelError(f"the checkpoint has {first}{more}, which config.json does not imply")
         self.watch.check()
@@ -129,48 +136,67 @@ class Checkpoint:
             self.watch.cache = None  # the card has its own copy
         self._report()
 
-    def _is_gptq(self, name: str) -> bool:
-        return f"{name}.qweight" in self
+    # What the readers of quantized formats use: see npu.quantization.source.
 
-    def _read_gptq(
-        self, name: str, outputs: int, inputs: int, rows: range, columns: range
-    ) -> tuple[Tensor, Groups]:
-        if (gptq := self._spec.quantization) is None:
-            raise ModelError(f"{name} is quantized, but config.json has no quantization_config")
-        if columns.start % PACKED or columns.stop % PACKED:
+    def shape_of(self, name: str) -> tuple[int, ...] | None:
+        """A scalar counts as one value."""
+        return (self._files[name].entries[name].shape or (1,)) if name in self._files else None
+
+    def expect(
+        self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
+    ) -> ReadBlock:
+        stored = self._expect(name, shape, dtypes)
+
+        def read(
+            rows: range | None = None,
+            columns: range | None = None,
+            dtype: torch.dtype | None = None,
+        ) -> Tensor:
+            return self._read(name, shape, dtype or stored, rows, columns)
+
+        return read
+
+    def ignore(self, *names: str) -> None:
+        self._unexpected.difference_update(names)
+
+    def _has_added_bias(self, name: str) -> bool:
+        method = self._spec.quantization
+        return method is not None and method.adds_biases and f"{name}.bias" in self
+
+    def _floats(self, cut: Cut) -> ReadMatrix:
+        shape, bias = (cut.outputs, cut.inputs), cut.bias(self)
+        weight = self.tensor(f"{cut.name}.weight", *shape, rows=cut.rows, columns=cut.columns)
+        return lambda: FloatMatrix(weight.read(), bias())
+
+    def _quantized(self, cut: Cut) -> ReadMatrix | None:
+        if (method := self._spec.quantization) is not None:
+            read: ReadMatrix | None = resolve_name(method.reader)(method, self, cut)
+            return read
+        if any(f"{cut.name}.{each}" in self for each in _QUANTIZED):
             raise ModelError(
-                f"{name} is packed {PACKED} inputs to a word, "
-                f"so inputs {columns.start} to {columns.stop} cannot be taken from it"
+                f"{cut.name} is quantized, but config.json has no quantization_config, "
+                f"and the folder has no {MODELSLIM}"
             )
-        words = self._integers(
-            f"{name}.qweight", (inputs // PACKED, outputs), _words(columns), rows
-        )
-        count = gptq.groups(inputs)
-        of_input, used = self._groups_of(f"{name}.g_idx", gptq, inputs, columns)
-        scales = self._floats(f"{name}.scales", (count, outputs), used, rows)
-        shape = (count, -(-outputs // PACKED))
-        packed = self._integers(f"{name}.qzeros", shape, used, _words(rows))
-        zeros = unpack_zeros(packed, gptq.zero_offset)[:, rows.start % PACKED :][:, : len(rows)]
-        return words, Groups((of_input - used.start).to(words.device), zeros.contiguous(), scales)
+        return None
 
-    def _quantizes_at_load(self, name: str, columns: range) -> bool:
-        """Whether to quantize at load.
+    def _quantized_at_load(self, cut: Cut) -> ReadMatrix | None:
+        """A vision tower would gain no time: it runs 1,000 rows at once."""
+        method = self._spec.at_load
+        is_language = not cut.name.startswith(self._spec.vision_tensors)
+        if method is None or not is_language or len(cut.columns) % method.unit:
+            return None
+        name, bias = f"{cut.name}.weight", cut.bias(self)
+        self._expect(name, (cut.outputs, cut.inputs), FLOATS)
+        form = resolve_name(method.form)(len(cut.rows), cut.columns, self._spec.device == "cpu")
 
-        A vision tower would gain no time: it runs 1,000 rows at once.
-        """
-        is_language = not name.startswith(self._spec.vision_tensors)
-        return self._spec.int8_at_load and is_language and len(columns) % PACKED == 0
+        def read() -> Matrix:
+            data = self._rounded_bytes(name, cut.inputs, cut.rows, form)
+            self.bytes_read += data.nbytes
+            return replace(form.unpack(data), bias=bias())
 
-    def _quantize(
-        self, name: str, outputs: int, inputs: int, rows: range, columns: range
-    ) -> tuple[Tensor, Groups]:
-        self._check(name, (outputs, inputs), _FLOATS)
-        form = Int8Form(len(rows), columns, strips=self._spec.device == "cpu")
-        data = self._int8_bytes(name, inputs, rows, form)
-        self.bytes_read += data.nbytes
-        return form.unpack(data)
+        return read
 
-    def _int8_bytes(self, name: str, inputs: int, rows: range, form: Int8Form) -> Tensor:
+    def _rounded_bytes(self, name: str, inputs: int, rows: range, form: Int8Form) -> Tensor:
         def read(part: slice) -> Tensor:
             return self._files[name].read(name, rows[part], range(inputs), torch.float32, advance)
 
@@ -188,30 +214,6 @@ class Checkpoint:
     @cached_property
     def _cache(self) -> WeightCache:
         return WeightCache(self._spec.folder, [file.stamp for file in self._opened], self.watch)
-
-    def _groups_of(
-        self, name: str, gptq: Gptq, inputs: int, columns: range
-    ) -> tuple[Tensor, range]:
-        """The group of each of `columns`, and the groups that those span."""
-        if name in self or gptq.desc_act:
-            of_input = self._integers(name, (inputs,), columns)
-        else:
-            of_input = torch.arange(columns.start, columns.stop, dtype=torch.int32, device="cpu")
-            of_input //= gptq.group_size or inputs
-        count = gptq.groups(inputs)
-        if of_input.is_meta:
-            return of_input, range(count)
-        first, last = (int(bound) for bound in of_input.aminmax())
-        if first < 0 or last >= count:
-            raise ModelError(f"{name} names a group outside the {count} that config.json implies")
-        return of_input, range(first, last + 1)
-
-    def _integers(self, name: str, shape: tuple[int, ...], *block: range) -> Tensor:
-        return self._read(name, shape, self._check(name, shape, (torch.int32,)), *block)
-
-    def _floats(self, name: str, shape: tuple[int, ...], *block: range) -> Tensor:
-        self._check(name, shape, _FLOATS)
-        return self._read(name, shape, torch.float32, *block)
 
     def _open(self) -> dict[str, TensorFile]:
         files: dict[str, TensorFile] = {}
@@ -233,6 +235,12 @@ class Checkpoint:
             raise unreadable(path, error) from None
         return self._opened[-1]
 
+    def _expect(
+        self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
+    ) -> torch.dtype:
+        self._unexpected.discard(name)
+        return self._check(name, shape, dtypes)
+
     def _check(
         self, name: str, shape: tuple[int, ...], dtypes: tuple[torch.dtype, ...]
     ) -> torch.dtype:
@@ -241,8 +249,8 @@ class Checkpoint:
             raise ModelError(f"the checkpoint has no tensor {name}")
         entry = self._files[name].entries[name]
         stored = DTYPES.get(entry.kind)
-        if entry.shape != shape or stored is None or stored not in dtypes:
-            kind = "floats" if dtypes == _FLOATS else "integers"
+        if self.shape_of(name) != shape or stored is None or stored not in dtypes:
+            kind = "floats" if dtypes == FLOATS else " or ".join(map(_dtype_name, dtypes))
             raise ModelError(
                 f"{name} is {entry.kind} {list(entry.shape)}, "
                 f"but config.json implies {kind} of shape {list(shape)}"
@@ -282,9 +290,13 @@ class Checkpoint:
         )
 
 
-def _words(values: range) -> range:
-    """The packed words that hold `values`."""
-    return range(values.start // PACKED, -(-values.stop // PACKED))
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def _key(name: str, *block: range | None) -> str:
+    parts = (":" if part is None else f"{part.start}:{part.stop}" for part in block)
+    return f"{name}[{','.join(parts)}]"
 
 
 def _within(part: range | None, size: int, name: str) -> range:

@@ -12,7 +12,14 @@ from npu.config.spec import ModelError
 from npu.weights.header import read_header
 from npu.weights.watch import OpenFile, Watch
 
-DTYPES = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "I32": torch.int32}
+DTYPES = {
+    "F32": torch.float32,
+    "BF16": torch.bfloat16,
+    "F16": torch.float16,
+    "I8": torch.int8,
+    "I32": torch.int32,
+    "I64": torch.int64,
+}
 # Files are read in pieces of this size, which bounds scratch memory and the time between ticks.
 _PIECE_BYTES = 4 << 20
 # Fewer bytes than this, between the rows of a block, cost less to read than a call for each row.

@@ -2,6 +2,7 @@
 
 import torch
 
+from npu.quantization.methods import common_name
 from npu.weights.loader import Checkpoint
 
 
@@ -11,10 +12,10 @@ class ShapesOnly(Checkpoint):
     def __init__(self, spec):
         super().__init__(spec, lambda _: None)
 
-    def _is_gptq(self, name):
-        """As in published checkpoints, the language model's layers are, and nothing else."""
-        in_layer = ".layers." in name and "vision" not in name
-        return in_layer and self._spec.quantization is not None
+    def __contains__(self, name):
+        """As in published checkpoints, the language model's layers alone may be in GPTQ."""
+        method, projection = self._spec.quantization, common_name(name.removesuffix(".qweight"))
+        return name.endswith(".qweight") and method is not None and method.applies_to(projection)
 
     def _open(self):
         return {}
@@ -25,5 +26,5 @@ class ShapesOnly(Checkpoint):
     def _block(self, name, rows, columns, dtype):
         return torch.empty(len(rows), len(columns), dtype=dtype, device="meta")
 
-    def _int8_bytes(self, name, inputs, rows, form):
+    def _rounded_bytes(self, name, inputs, rows, form):
         return torch.empty(form.size, dtype=torch.uint8, device="meta")

@@ -5,7 +5,7 @@ until it does not, or else left to plain torch. An eager step is bound by the ho
 layer takes ten: operators read strided views of `qkv`, and their results are not copied.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import cached_property
 from itertools import accumulate, groupby
 from typing import Any
@@ -14,9 +14,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu.backends.accelerator import Accelerator, Product
-from npu.backends.ascend.int8 import int8_product
-from npu.backends.base import AddNorm, Norm, Projection, Replay
+from npu.backends.accelerator import Accelerator
+from npu.backends.ascend.w8a8 import W8A8
+from npu.backends.ascend.weight_only import WeightOnly
+from npu.backends.base import AddNorm, LazyNorm, Norm, Replay
+from npu.backends.products import Multiplier
 from npu.config.spec import DType, ModelError
 from npu.platform.errors import DeviceFault
 from npu.platform.kinds import KINDS
@@ -62,14 +64,17 @@ class AscendBackend(Accelerator):
         normed, _, total = _ops.npu_add_rms_norm(x, delta, weight, eps)
         return normed, total
 
-    def prepare_add_norm(self, norm: Norm) -> AddNorm:
+    def prepare_add_norm(self, norm: LazyNorm | Norm) -> AddNorm:
         """Fuses the add with the norm. Adding in a product would take three kernels here."""
-        weight, eps = self.place(norm.weight.to(self.dtype)), norm.eps
+        held = self.hold_norm(norm)
+        weight, bias, eps = held.weight, held.bias, held.eps
 
         def add_norm(x: Tensor, delta: Tensor | None) -> tuple[Tensor, Tensor]:
             if delta is None:
-                return self.rms_norm(x, weight, eps), x
-            return self.add_rms_norm(x, delta, weight, eps)
+                normed = self.rms_norm(x, weight, eps)
+            else:
+                normed, x = self.add_rms_norm(x, delta, weight, eps)
+            return normed if bias is None else normed.add_(bias), x
 
         return add_norm
 
@@ -77,8 +82,11 @@ class AscendBackend(Accelerator):
         result: Tensor = _ops.npu_swiglu(x)
         return result
 
-    def int8(self, parts: Sequence[Projection]) -> Product:
-        return int8_product(self, parts)
+    def weight_only(self) -> Multiplier[Any]:
+        return WeightOnly(self)
+
+    def w8a8(self) -> Multiplier[Any]:
+        return W8A8(self)
 
     def rotate(self, heads: Tensor, rotary: Tensor) -> None:
         """M-RoPE is in `rotary` already, so none of npu_mrope's limits applies."""

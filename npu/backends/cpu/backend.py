@@ -1,9 +1,11 @@
 """The tuned CPU back end: the kernels in `kernels/`, on weights as they are mapped."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from functools import reduce
+from dataclasses import replace
+from functools import partial, reduce
 from importlib import import_module
+from itertools import groupby
 from typing import Any
 
 import numpy as np
@@ -11,11 +13,14 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from npu.backends.base import HostBackend, Kernel, Linear, Norm, Projection, Replay
+from npu.backends.base import Fusion, HostBackend, Kernel, Norm, Replay
 from npu.backends.cpu.core_sharing import CoreSharing, TimeSlice
+from npu.backends.reference import plain_kernel
 from npu.config.spec import DType
 from npu.platform.threads import cpu_budget
+from npu.quantization.matrices import FloatMatrix, Matrix, WeightOnlyMatrix, flatten, unflatten
 from npu.runner.attention_metadata import AttentionMetadata
+from npu.weights.store import Tensors
 
 _FORMATS = {"float32": "f", "float16": "e", "bfloat16": "H"}  # as kernels/arrays.h has them
 
@@ -38,15 +43,35 @@ class CpuBackend(HostBackend):
     def time_slice(self, kind: TimeSlice) -> AbstractContextManager[None]:
         return self._cores.take(kind) if self._shares_cores else nullcontext()
 
-    def prepare(self, linear: Linear) -> Kernel:
-        parts, norm = linear.projections, linear.norm
-        common = reduce(torch.promote_types, (part.weight.dtype for part in parts))
+    @property
+    def packing(self) -> str:
+        return f"{super().packing},fixed point" if self._in_fixed_point else super().packing
+
+    def pack(self, matrices: Sequence[Matrix], fusion: Fusion) -> Tensors:
+        floats = [each for each in matrices if isinstance(each, FloatMatrix)]
+        if len(floats) < len(matrices):
+            return flatten(matrices)
+        common = reduce(torch.promote_types, (each.weight.dtype for each in floats))
+        floats = [replace(each, weight=each.weight.to(common)) for each in floats]
+        tensors = flatten(floats)
+        if self._in_fixed_point and common == torch.bfloat16:
+            for i, each in enumerate(floats):
+                units = tensors[f"units.{i}"] = torch.empty(each.outputs)
+                self._run(self._kernels.find_units(_array(each.weight), units.numpy()))
+        return tensors
+
+    def bind(self, tensors: Tensors, fusion: Fusion) -> Kernel:
+        matrices, norm = unflatten(tensors), fusion.norm
+        parts = [_arrays(each, tensors.get(f"units.{i}")) for i, each in enumerate(matrices)]
+        is_mixed = len({each.kind for each in matrices}) > 1
+        if is_mixed or not all(parts) or (norm and norm.is_rms and norm.bias is not None):
+            return self._in_python(plain_kernel(matrices, fusion))
         arguments = (
-            tuple(self._arrays(part, common) for part in parts),
-            linear.quantized,
+            tuple(parts),
+            isinstance(matrices[0], WeightOnlyMatrix),
             (_array(norm.weight), _array(norm.bias), norm.eps) if norm else (None, None, 0.0),
-            linear.activation,
-            linear.residual,
+            fusion.activation,
+            fusion.residual,
             self._rounding,
         )
 
@@ -102,13 +127,22 @@ class CpuBackend(HostBackend):
         finally:
             self.pace.tick, self._recording = tick, None
         relabel(current)
-        tape, run, threads = tuple(operations), self._kernels.run, self._threads
+        run, threads = self._kernels.run, self._threads
+        tapes = [
+            (is_python, *zip(*steps, strict=True))
+            for is_python, steps in groupby(
+                zip(operations, labels, strict=True), lambda step: callable(step[0])
+            )
+        ]
 
         def replay(metadata: AttentionMetadata) -> None:
-            done = 0
-            while done < len(tape):
-                tick(labels[done])
-                done = run(tape, done, threads)
+            for is_python, tape, names in tapes:
+                done = 0
+                while done < len(tape):
+                    tick(names[done])
+                    if is_python:
+                        tape[done]()
+                    done = done + 1 if is_python else run(tape, done, threads)
 
         return replay
 
@@ -118,16 +152,27 @@ class CpuBackend(HostBackend):
         else:
             self._recording.append(operation)
 
-    def _arrays(self, part: Projection, dtype: torch.dtype) -> tuple[NDArray[Any] | None, ...]:
-        if groups := part.groups:
-            strips = part.weight.view(-1, *part.weight.shape[-2:])
-            tensors = (strips, part.bias, groups.of_input, groups.zeros, groups.scales)
-            return tuple(map(_array, tensors))
-        weight, units = _array(part.weight.to(dtype)), None
-        if self._in_fixed_point and dtype == torch.bfloat16:
-            units = np.empty(part.outputs, np.float32)
-            self._run(self._kernels.find_units(weight, units))
-        return weight, _array(part.bias), units
+    def _in_python(self, plain: Kernel) -> Kernel:
+        """Lets a recording hold a kernel that is written in torch."""
+
+        def kernel(x: Tensor, out: Tensor) -> Tensor:
+            if self._recording is None:
+                return plain(x, out)
+            self._recording.append(partial(plain, x, out))
+            return out
+
+        return kernel
+
+
+def _arrays(matrix: Matrix, units: Tensor | None) -> tuple[NDArray[Any] | None, ...]:
+    """What the native kernels take of a matrix: nothing, if they have no kernel for it."""
+    if isinstance(matrix, FloatMatrix):
+        return _array(matrix.weight), _array(matrix.bias), _array(units)
+    if isinstance(matrix, WeightOnlyMatrix) and matrix.bits == 8:
+        strips = matrix.words.view(-1, *matrix.words.shape[-2:])
+        tensors = (strips, matrix.bias, matrix.of_input, matrix.zeros, matrix.scales)
+        return tuple(map(_array, tensors))
+    return ()
 
 
 def _array(tensor: Tensor | None) -> NDArray[Any] | None:

@@ -4,7 +4,7 @@ No kernel is specialised on what changes from step to step, since a new variant 
 in the middle of a request. They keep to the language of Triton 3.3, which torch 2.7 brings.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from itertools import groupby
 
@@ -12,12 +12,13 @@ import torch
 from torch import Tensor
 
 from npu.backends.accelerator import Accelerator
-from npu.backends.base import Kernel, Linear, Norm, Replay
-from npu.backends.cuda import attention, rows
+from npu.backends.base import Fusion, Kernel, Norm, Replay
+from npu.backends.cuda import attention, linear, rows
 from npu.backends.cuda.card import Card
-from npu.backends.cuda.linear import CudaLinear
 from npu.config.spec import DType
+from npu.quantization.matrices import Matrix
 from npu.runner.attention_metadata import AttentionMetadata
+from npu.weights.store import Tensors
 
 
 class CudaBackend(Accelerator):
@@ -31,8 +32,11 @@ class CudaBackend(Accelerator):
         torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
         self.description = f"Triton kernels on {device} (sm_{self.card.capability}), {dtype}"
 
-    def prepare(self, linear: Linear) -> Kernel:
-        return CudaLinear(linear, self.card, self)
+    def pack(self, matrices: Sequence[Matrix], fusion: Fusion) -> Tensors:
+        return linear.pack(matrices, self)
+
+    def bind(self, tensors: Tensors, fusion: Fusion) -> Kernel:
+        return linear.CudaLinear(tensors, fusion, self.card, self.dtype)
 
     def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
         rows.normalize(qkv, norm, qkv)

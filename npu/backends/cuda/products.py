@@ -1,4 +1,8 @@
-"""The kernels of a Linear. Weights are [outputs, inputs]: floats, or an Int8Matrix's levels."""
+"""The kernels of a Linear. Weights are [outputs, inputs]: floats, or a SortedMatrix's levels.
+
+4-bit levels lie two to a byte. Each 16 bytes hold 32 inputs: the first 16 in their low halves, and
+the next 16 in their high halves. So one load of weights meets two unbroken runs of activations.
+"""
 
 import triton
 import triton.language as tl
@@ -13,6 +17,21 @@ def _centred(levels: tl.tensor, zeros: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _half(levels: tl.tensor, HALF: tl.constexpr, PER_BYTE: tl.constexpr) -> tl.tensor:
+    if PER_BYTE == 2:
+        levels = (levels >> (4 * HALF)) & 15
+    return levels
+
+
+@triton.jit
+def _input_of(byte: tl.tensor, HALF: tl.constexpr, PER_BYTE: tl.constexpr) -> tl.tensor:
+    """The input whose level is in one half of a row's `byte`."""
+    if PER_BYTE == 2:
+        byte = byte // 16 * 32 + 16 * HALF + byte % 16
+    return byte
+
+
+@triton.jit
 def _activate(y: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tensor:
     if ACTIVATION == "swiglu":
         y = y * tl.sigmoid(y) * up
@@ -22,27 +41,41 @@ def _activate(y: tl.tensor, up: tl.tensor, ACTIVATION: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
+def _inputs(x: tl.tensor, gamma: tl.tensor, column: tl.tensor, INPUTS: tl.constexpr) -> tl.tensor:
+    inputs = tl.load(x + column, column < INPUTS, 0.0).to(tl.float32)
+    if gamma is not None:
+        inputs *= tl.load(gamma + column, column < INPUTS, 0.0).to(tl.float32)
+    return inputs
+
+
+@triton.jit
 def _run_sums(
     inputs: tl.tensor,
+    later: tl.tensor,  # the inputs of the high halves, if levels have 4 bits
     weight: tl.tensor,
     zeros: tl.tensor,
     scales: tl.tensor,  # or None
     output: tl.tensor,
     first: tl.tensor,
     INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    PER_BYTE: tl.constexpr,
     GROUP: tl.constexpr,
     RUN: tl.constexpr,
 ) -> tl.tensor:
-    """[outputs, runs] of the runs of inputs that begin at `first`. A run is one thread's load."""
+    """[outputs, runs] of the runs of weights that begin at `first`. A run is one thread's load."""
     column = first[:, :, None] + tl.arange(0, RUN)[None, None, :]
-    place = output.to(tl.int64)[:, :, None] * INPUTS + column
-    tile = tl.load(weight + place, column < INPUTS, 0, eviction_policy="evict_first")
+    place = output.to(tl.int64)[:, :, None] * WIDTH + column
+    tile = tl.load(weight + place, column < WIDTH, 0, eviction_policy="evict_first")
     if scales is None:
         sums = tl.sum(inputs * tile.to(tl.float32), 2)
     else:
-        group = output * tl.cdiv(INPUTS, GROUP) + tl.minimum(first, INPUTS - 1) // GROUP
-        centred = _centred(tile, tl.load(zeros + group[:, :, None]))
-        sums = tl.sum(inputs * centred, 2) * tl.load(scales + group)
+        group = output * tl.cdiv(INPUTS, GROUP) + tl.minimum(first * PER_BYTE, INPUTS - 1) // GROUP
+        zero = tl.load(zeros + group[:, :, None])
+        terms = inputs * _centred(_half(tile, 0, PER_BYTE), zero)
+        if PER_BYTE == 2:
+            terms += later * _centred(_half(tile, 1, PER_BYTE), zero)
+        sums = tl.sum(terms, 2) * tl.load(scales + group)
     return sums
 
 
@@ -58,6 +91,8 @@ def one_row(
     rows: tl.tensor,
     eps: tl.tensor,
     INPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,  # of a row of `weight`
+    PER_BYTE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ACTIVATION: tl.constexpr,
     RESIDUAL: tl.constexpr,
@@ -73,16 +108,33 @@ def one_row(
     own = tl.minimum(target, OUTPUTS - 1)
     sums = tl.zeros((TILE_OUTPUTS, TILE_RUNS), tl.float32)
     ups = tl.zeros((TILE_OUTPUTS, TILE_RUNS), tl.float32)
-    for step in range(tl.cdiv(INPUTS, TILE_RUNS * RUN)):
+    for step in range(tl.cdiv(WIDTH, TILE_RUNS * RUN)):
         first = (step * TILE_RUNS + tl.arange(0, TILE_RUNS)[None, :]) * RUN
-        column = first[:, :, None] + tl.arange(0, RUN)[None, None, :]
-        inputs = tl.load(x + column, column < INPUTS, 0.0).to(tl.float32)
-        if gamma is not None:
-            inputs *= tl.load(gamma + column, column < INPUTS, 0.0).to(tl.float32)
-        sums += _run_sums(inputs, weight, zeros, scales, own[:, None], first, INPUTS, GROUP, RUN)
+        column = first[:, :, None] * PER_BYTE + tl.arange(0, RUN)[None, None, :]
+        inputs = _inputs(x, gamma, column, INPUTS)
+        later = inputs
+        if PER_BYTE == 2:
+            later = _inputs(x, gamma, column + RUN, INPUTS)
+        gate = own[:, None]
+        sums += _run_sums(
+            inputs, later, weight, zeros, scales, gate, first, INPUTS, WIDTH, PER_BYTE, GROUP, RUN
+        )
         if ACTIVATION == "swiglu":
-            other = own[:, None] + OUTPUTS
-            ups += _run_sums(inputs, weight, zeros, scales, other, first, INPUTS, GROUP, RUN)
+            other = gate + OUTPUTS
+            ups += _run_sums(
+                inputs,
+                later,
+                weight,
+                zeros,
+                scales,
+                other,
+                first,
+                INPUTS,
+                WIDTH,
+                PER_BYTE,
+                GROUP,
+                RUN,
+            )
 
     y, up = tl.sum(sums, 1), tl.sum(ups, 1)
     if gamma is not None:
@@ -112,11 +164,12 @@ def few_rows(
     sums: tl.tensor,  # float32 [splits, rows, ROW]
     rows: tl.tensor,
     INPUTS: tl.constexpr,
+    BYTES: tl.constexpr,
+    PER_BYTE: tl.constexpr,
     OUTPUTS: tl.constexpr,
     ROW: tl.constexpr,
     GROUP: tl.constexpr,
     TILE_ROWS: tl.constexpr,
-    TILE_INPUTS: tl.constexpr,  # divides GROUP
     TILE_OUTPUTS: tl.constexpr,
 ) -> None:
     """A centred level is exact in 16 bits, so only the sums are scaled, in float32."""
@@ -124,15 +177,19 @@ def few_rows(
     row = tl.program_id(0) * TILE_ROWS + tl.arange(0, TILE_ROWS)[:, None]
     target = tl.program_id(1) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[None, :]
     output, split = tl.minimum(target, OUTPUTS - 1), tl.program_id(2)
-    span = tl.cdiv(INPUTS, tl.num_programs(2) * TILE_INPUTS)
+    span = tl.cdiv(GROUPS, tl.num_programs(2))
     y = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
-    for step in range(split * span, tl.minimum((split + 1) * span, tl.cdiv(INPUTS, TILE_INPUTS))):
-        column = step * TILE_INPUTS + tl.arange(0, TILE_INPUTS)
-        exists, group = column < INPUTS, output * GROUPS + step * TILE_INPUTS // GROUP
-        inputs = tl.load(x + row * INPUTS + column[None, :], (row < rows) & exists[None, :], 0.0)
-        tile = tl.load(levels + output.to(tl.int64) * INPUTS + column[:, None], exists[:, None], 0)
-        centred = _centred(tile, tl.load(zeros + group)).to(inputs.dtype)
-        y += tl.dot(inputs, centred, input_precision="ieee") * tl.load(scales + group)
+    for step in range(split * span, tl.minimum((split + 1) * span, GROUPS)):
+        byte = step * (GROUP // PER_BYTE) + tl.arange(0, GROUP // PER_BYTE)
+        place, group = output.to(tl.int64) * BYTES + byte[:, None], output * GROUPS + step
+        tile, zero = tl.load(levels + place, byte[:, None] < BYTES, 0), tl.load(zeros + group)
+        product = tl.zeros((TILE_ROWS, TILE_OUTPUTS), tl.float32)
+        for half in tl.static_range(PER_BYTE):
+            column = _input_of(byte, half, PER_BYTE)[None, :]
+            inputs = tl.load(x + row * INPUTS + column, (row < rows) & (column < INPUTS), 0.0)
+            centred = _centred(_half(tile, half, PER_BYTE), zero).to(inputs.dtype)
+            product = tl.dot(inputs, centred, product, input_precision="ieee")
+        y += product * tl.load(scales + group)
     tl.store(sums + (split * rows + row) * ROW + target, y, (row < rows) & (target < OUTPUTS))
 
 
@@ -145,6 +202,8 @@ def widen(
     first: tl.tensor,
     count: tl.tensor,
     INPUTS: tl.constexpr,
+    BYTES: tl.constexpr,
+    PER_BYTE: tl.constexpr,
     GROUP: tl.constexpr,
     TILE_GROUPS: tl.constexpr,
     TILE_OUTPUTS: tl.constexpr,
@@ -153,12 +212,15 @@ def widen(
     GROUPS: tl.constexpr = (INPUTS + GROUP - 1) // GROUP
     target = tl.program_id(0) * TILE_OUTPUTS + tl.arange(0, TILE_OUTPUTS)[:, None, None]
     group = tl.program_id(1) * TILE_GROUPS + tl.arange(0, TILE_GROUPS)[None, :, None]
-    column = group * GROUP + tl.arange(0, GROUP)[None, None, :]
+    byte = group * (GROUP // PER_BYTE) + tl.arange(0, GROUP // PER_BYTE)[None, None, :]
     output = first + tl.minimum(target, count - 1)
-    tile = tl.load(levels + output.to(tl.int64) * INPUTS + column, column < INPUTS, 0)
+    tile = tl.load(levels + output.to(tl.int64) * BYTES + byte, byte < BYTES, 0)
     entry = output * GROUPS + tl.minimum(group, GROUPS - 1)
-    tile = _centred(tile, tl.load(zeros + entry)) * tl.load(scales + entry)
-    tl.store(out + target * INPUTS + column, tile, (target < count) & (column < INPUTS))
+    zero, scale = tl.load(zeros + entry), tl.load(scales + entry)
+    for half in tl.static_range(PER_BYTE):
+        column = _input_of(byte, half, PER_BYTE)
+        weights = _centred(_half(tile, half, PER_BYTE), zero) * scale
+        tl.store(out + target * INPUTS + column, weights, (target < count) & (column < INPUTS))
 
 
 @triton.jit(do_not_specialize=["rows", "splits"])

@@ -17,6 +17,7 @@ def normalize(x: Tensor, norm: Norm, out: Tensor) -> None:
     _normalize[(triton.cdiv(count, at_once),)](
         *(x, norm.weight, norm.bias, out, count, norm.eps),
         ROW=x.shape[1],
+        CENTRES=norm.centres,
         HEADS=heads,
         WIDTH=width,
         PADDED=padded,
@@ -51,6 +52,7 @@ def _normalize(
     count: tl.tensor,
     eps: tl.tensor,
     ROW: tl.constexpr,
+    CENTRES: tl.constexpr,
     HEADS: tl.constexpr,
     WIDTH: tl.constexpr,
     PADDED: tl.constexpr,
@@ -62,7 +64,7 @@ def _normalize(
     column = index % HEADS * WIDTH + feature
     place = (index // HEADS).to(tl.int64) * ROW + column
     y = tl.load(x + place, inside, 0.0).to(tl.float32)
-    if bias is not None:
+    if CENTRES:
         y = tl.where(inside, y - tl.sum(y, 1)[:, None] / WIDTH, 0.0)
     y *= tl.rsqrt(tl.sum(y * y, 1)[:, None] / WIDTH + eps)
     y *= tl.load(weight + column, inside, 0.0).to(tl.float32)

@@ -11,8 +11,8 @@ from npu.backends.reference import ReferenceBackend
 from npu.backends.self_test.findings import Check
 from npu.config.spec import BLOCK_SIZE, ModelSpec
 from npu.distributed.shard import Shard
-from npu.quantization.config import PACKED
-from npu.quantization.gptq import Groups
+from npu.quantization.matrices import FloatMatrix, Matrix, W8A8Matrix, WeightOnlyMatrix, pack_words
+from npu.quantization.methods import Scheme
 from npu.runner.attention_metadata import AttentionMetadata, Span
 from npu.runner.kv_cache import CacheShape
 
@@ -32,22 +32,22 @@ class Shapes:
     hidden: int
     inner: int
     is_tower: bool = False
-    # The inputs that share a scale: None for float weights, and 0 for all of them.
-    group_size: int | None = None
+    # The integer products that the model has beside those of floats.
+    schemes: tuple[Scheme, ...] = ()
 
     @classmethod
     def of_shard(cls, spec: ModelSpec, shard: Shard) -> Self:
-        group_size = 0 if spec.int8_at_load else None
-        if spec.quantization is not None:
-            group_size = spec.quantization.group_size or 0
         heads = (len(shard.heads), len(shard.kv_heads), spec.text.head_dim)
-        return cls(*heads, spec.text.hidden, len(shard.intermediate), group_size=group_size)
+        return cls(
+            *heads, spec.text.hidden, len(shard.intermediate), schemes=spec.quantized_schemes
+        )
 
     @classmethod
     def of_tower(cls, spec: ModelSpec) -> Self:
         assert spec.vision is not None
         heads, hidden = spec.vision.heads, spec.vision.hidden
-        return cls(heads, heads, hidden // heads, hidden, spec.vision.intermediate, is_tower=True)
+        schemes = spec.quantization.schemes if spec.quantization else ()
+        return cls(heads, heads, hidden // heads, hidden, spec.vision.intermediate, True, schemes)
 
 
 class Checks:
@@ -57,13 +57,20 @@ class Checks:
         self.shapes, self.dtype = shapes, dtype
 
     def prepare(self, backend: Backend) -> Tensor:
+        schemes = (None, *self.shapes.schemes)
+        return torch.cat([self._linears(backend, scheme) for scheme in schemes])
+
+    def _linears(self, backend: Backend, scheme: Scheme | None) -> Tensor:
+        def projection(inputs: int, seed: int, bias: bool) -> Projection:
+            return Projection.of(self.matrix(scheme, inputs, seed, bias=bias))
+
         shapes, results = self.shapes, []
         norm = Norm(1 + self.noise(shapes.hidden, seed=1) / 4, None, 1e-6)
-        first, second = (self.projection(shapes.hidden, seed, bias=seed == 2) for seed in (2, 3))
+        first, second = (projection(shapes.hidden, seed, seed == 2) for seed in (2, 3))
         linears = [
             Linear((first, second), norm),
             Linear((first, second), norm, "swiglu"),
-            Linear((self.projection(shapes.inner, 4, bias=shapes.is_tower),), residual=True),
+            Linear((projection(shapes.inner, 4, shapes.is_tower),), residual=True),
         ]
         if shapes.is_tower:
             linears.append(Linear((first,), replace(norm, bias=norm.weight - 1), "gelu"))
@@ -99,19 +106,36 @@ class Checks:
         angles = 2 * self.noise(rows, self.shapes.head_dim // 2, seed=6)
         return backend.place(torch.cat([angles.cos(), angles.sin()], dim=1))
 
-    def projection(self, inputs: int, seed: int, *, bias: bool) -> Projection:
-        offsets = self.noise(_OUTPUTS, seed=seed) if bias else None
-        if self.shapes.group_size is None or inputs % PACKED:
-            weight = self.noise(_OUTPUTS, inputs, seed=seed) / inputs**0.5
-            return Projection(weight.to(self.dtype), offsets)
-        of_input = torch.arange(inputs, dtype=torch.int32) // (self.shapes.group_size or inputs)
+    def matrix(self, scheme: Scheme | None, inputs: int, seed: int, *, bias: bool) -> Matrix:
+        """In floats, if the scheme cannot hold so many inputs."""
+        offsets, weight = self.noise(_OUTPUTS, seed=seed), self.noise(_OUTPUTS, inputs, seed=seed)
+        matrix: Matrix = FloatMatrix((weight / inputs**0.5).to(self.dtype))
+        if scheme is not None and scheme.activations != "floats":
+            matrix = self._w8a8(weight, seed, is_static=scheme.activations == "static")
+        elif scheme is not None and inputs * scheme.bits % 32 == 0:
+            matrix = self._weight_only(weight, scheme, seed)
+        return replace(matrix, bias=offsets if bias else None)
+
+    def _weight_only(self, weight: Tensor, scheme: Scheme, seed: int) -> WeightOnlyMatrix:
+        inputs, middle = weight.shape[1], 1 << scheme.bits - 1
+        of_input = torch.arange(inputs, dtype=torch.int32) // (scheme.group_size or inputs)
         tables = (int(of_input[-1]) + 1, _OUTPUTS)
-        levels = self.noise(inputs // PACKED, _OUTPUTS * PACKED, seed=seed) * 32 + 128
-        zeros = self.noise(*tables, seed=seed) * (8 if self.shapes.group_size else 0) + 128
-        scales = (1 + self.noise(*tables, seed=seed + 1).abs()) / (64 * inputs**0.5)
-        words = levels.clamp(0, 255).to(torch.uint8).view(torch.int32)
-        groups = Groups(of_input, zeros.to(torch.uint8), scales.to(self.dtype).float())
-        return Projection(words, offsets, groups)
+        levels, zeros = (
+            (middle * (1 + each / 4)).round().clamp(0, 2 * middle - 1).to(torch.uint8)
+            for each in (weight, self.noise(*tables, seed=seed) * bool(scheme.group_size) / 2)
+        )
+        scales = 2 * (1 + self.noise(*tables, seed=seed + 1).abs()) / (middle * inputs**0.5)
+        words = pack_words(levels, scheme.bits).T.contiguous()
+        return WeightOnlyMatrix(words, of_input, zeros, scales.to(self.dtype).float())
+
+    def _w8a8(self, weight: Tensor, seed: int, *, is_static: bool) -> W8A8Matrix:
+        levels = (weight * 32).clamp(-127, 127).to(torch.int8)
+        scales = (1 + self.noise(_OUTPUTS, seed=seed + 1).abs()) / (64 * weight.shape[1] ** 0.5)
+        if not is_static:
+            return W8A8Matrix(levels, scales)
+        step, offset = torch.tensor([1 / 32]), torch.tensor([-20.0])
+        sum_bias = 20 * levels.sum(dim=1, dtype=torch.int32)
+        return W8A8Matrix(levels, scales * step, None, step, offset, sum_bias)
 
     def result(self, backend: Backend, *tensors: Tensor) -> Tensor:
         return backend.download(torch.cat([each.float().flatten() for each in tensors]))

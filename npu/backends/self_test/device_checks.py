@@ -12,6 +12,8 @@ from npu.backends.base import Backend
 from npu.backends.self_test.checks import Checks
 from npu.backends.self_test.findings import Check
 from npu.batch import Sampling, SlotState
+from npu.quantization.matrices import FloatMatrix
+from npu.quantization.methods import Scheme
 from npu.runner.attention_metadata import AttentionMetadata, Span
 from npu.sampling.sampler import Draws
 
@@ -39,8 +41,8 @@ class DeviceChecks(Checks):
         if self.shapes.is_tower:
             unused = {"write_kv", "paged_attention", "keep_likeliest", "normalize_heads"}
             unused |= {"add_rms_norm", "decode_attention", "sampler"}
-        if self.shapes.group_size is None:
-            unused.add("int8")
+        kinds = {_operator(scheme) for scheme in self.shapes.schemes}
+        unused |= {"weight_only", "w8a8"} - kinds
         return {name: getattr(self, name) for name in OPERATORS if name not in unused}
 
     def rms_norm(self, backend: Accelerator) -> Tensor:
@@ -55,14 +57,11 @@ class DeviceChecks(Checks):
     def swiglu(self, backend: Accelerator) -> Tensor:
         return self.result(backend, backend.swiglu(self.input(backend, 3, 2 * self.shapes.inner)))
 
-    def int8(self, backend: Accelerator) -> Tensor:
-        results = []
-        for inputs in (self.shapes.hidden, self.shapes.inner):
-            parts = [self.projection(inputs, seed, bias=seed == 1) for seed in (1, 2)]
-            if parts[0].groups is not None:
-                product = backend.int8(parts)
-                results += [product(self.input(backend, rows, inputs)) for rows in (1, 65)]
-        return self.result(backend, *results)
+    def weight_only(self, backend: Accelerator) -> Tensor:
+        return self._products(backend, "weight_only")
+
+    def w8a8(self, backend: Accelerator) -> Tensor:
+        return self._products(backend, "w8a8")
 
     def rotate(self, backend: Accelerator) -> Tensor:
         heads = self.qkv(backend, 5).view(5, -1, self.shapes.head_dim)
@@ -139,6 +138,16 @@ class DeviceChecks(Checks):
                 seconds[name] = (time.perf_counter() - began) / calls
         return seconds
 
+    def _products(self, backend: Accelerator, operator: str) -> Tensor:
+        multiplier, results = getattr(backend, operator)(), [self.input(backend, 1)]
+        for scheme in (each for each in self.shapes.schemes if _operator(each) == operator):
+            for inputs in (self.shapes.hidden, self.shapes.inner):
+                parts = [self.matrix(scheme, inputs, seed, bias=seed == 1) for seed in (1, 2)]
+                if not isinstance(parts[0], FloatMatrix):
+                    product = multiplier.bind(multiplier.pack(parts))
+                    results += [product(self.input(backend, rows, inputs)) for rows in (1, 65)]
+        return self.result(backend, *results)
+
     def _attention(
         self, backend: Accelerator, attention: Callable[..., Tensor], decodes: tuple[bool, ...]
     ) -> Tensor:
@@ -173,3 +182,7 @@ class DeviceChecks(Checks):
     def _metadata(self, backend: Accelerator, spans: list[Span]) -> AttentionMetadata:
         head_dim = self.shapes.head_dim
         return AttentionMetadata.causal(spans, backend.block_size, head_dim, backend.upload)
+
+
+def _operator(scheme: Scheme) -> str:
+    return "weight_only" if scheme.activations == "floats" else "w8a8"

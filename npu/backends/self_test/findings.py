@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu.backends.base import Backend
+from npu.backends.base import Backend, methods_of
 from npu.config.spec import ModelError
 from npu.platform.errors import DeviceFault, classify, is_lasting
 
@@ -43,7 +43,9 @@ def examine(
     Raises DeviceFault if one leaves the device unusable.
     """
     for name, check in checks.items():
-        is_plain = getattr(type(backend), name) is getattr(type(plain), name)
+        is_plain = all(
+            getattr(type(backend), each) is getattr(type(plain), each) for each in methods_of(name)
+        )
         # A card's own matmul and draw are as much in doubt as a fused operator.
         if is_plain and (name not in ("prepare", "sampler") or backend.device == plain.device):
             continue

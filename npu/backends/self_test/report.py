@@ -16,12 +16,16 @@ from npu.backends.self_test.checks import Shapes
 from npu.backends.self_test.device_checks import DeviceChecks
 from npu.config.spec import DType, ModelSpec
 from npu.distributed.shard import Shard
+from npu.quantization.methods import Scheme
 
 _TIMED_KEYS = 8192
 _LANGUAGE = Shapes(heads=28, kv_heads=4, head_dim=128, hidden=3584, inner=18944)
 _TYPICAL = {
     "Qwen2.5-VL-7B's language model": _LANGUAGE,
-    "the same in GPTQ-Int8": replace(_LANGUAGE, group_size=128),
+    "the same in GPTQ-Int8": replace(_LANGUAGE, schemes=(Scheme(8, 128),)),
+    "the same in 4 bits and in W8A8": replace(
+        _LANGUAGE, schemes=(Scheme(4, 128), Scheme(8, 0, "static"), Scheme(8, 0, "dynamic"))
+    ),
     "its vision tower": Shapes(16, 16, 80, hidden=1280, inner=3420, is_tower=True),
 }
 

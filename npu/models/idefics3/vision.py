@@ -26,17 +26,16 @@ class Idefics3Vision:
         patches = (vision.image_size // patch) ** 2
 
         name = f"{_TOWER}.embeddings.patch_embedding"
-        filters = weights.tensor(f"{name}.weight", hidden, 3, patch, patch).flatten(1)
-        convolution = Projection(filters, weights.vector(f"{name}.bias", hidden))
+        convolution = weights.convolution(name, hidden, 3, patch, patch, bias=True)
         self._patches = Dense(backend, Linear((convolution,), residual=True))
         table = weights.tensor(f"{_TOWER}.embeddings.position_embedding.weight", patches, hidden)
-        table = table[_position_ids(vision.image_size // patch)]
-        self._positions = backend.place(table.to(backend.dtype))
+        table = table.map("by patch", lambda rows: rows[_position_ids(vision.image_size // patch)])
+        self._positions = backend.hold(table, backend.dtype)
 
         blocks = (_block(vision, weights, backend, i) for i in range(vision.layers))
         self._transformer = Transformer(backend, blocks)
         norm = (weights.vector(f"{_TOWER}.post_layernorm.{n}", hidden) for n in ("weight", "bias"))
-        self._norm = [backend.place(vector.to(backend.dtype)) for vector in norm]
+        self._norm = [backend.hold(vector, backend.dtype) for vector in norm]
         connector = weights.projection(
             "model.connector.modality_projection.proj", spec.text.hidden, hidden * vision.merge**2
         )

@@ -5,11 +5,13 @@ from typing import Self
 import torch
 from torch import Tensor
 
-from npu.backends.base import Backend, Linear, Norm
+from npu.backends.base import Backend, LazyNorm, Linear, Norm
 from npu.config.parts.attention import AttentionTensors
+from npu.config.spec import ModelError
 from npu.models.layers import Call, Dense, Held, Part
 from npu.models.parts.reader import Reader
 from npu.runner.attention_metadata import AttentionMetadata
+from npu.weights.store import Lazy
 
 _ROWS = 16  # attention is cut at multiples of this
 
@@ -22,20 +24,28 @@ class Attention(Part):
         backend: Backend,
         qkv: Linear,
         output: Linear,
-        head_norm: Norm | None = None,
+        head_norm: LazyNorm | None = None,
         in_place: bool = True,
     ) -> None:
         super().__init__(backend, qkv.norm, in_place)
         self._backend, self._width = backend, output.projections[0].inputs
         self._qkv, self._output = (Dense(backend, self.unfused(each)) for each in (qkv, output))
-        self._head_norm = head_norm and Norm(backend.place(head_norm.weight), None, head_norm.eps)
+        self._head_norm = head_norm and Norm(backend.hold(head_norm.weight), None, head_norm.eps)
 
     @classmethod
     def load(cls, tensors: AttentionTensors, read: Reader, backend: Backend) -> Self:
         qkv, output, head_norm = read.linear(tensors.qkv), read.linear(tensors.output), None
         if norms := tensors.head_norms:
-            weights = {norm: read.norm(norm).weight for norm in dict.fromkeys(norms)}
-            head_norm = Norm(torch.stack([weights[norm] for norm in norms]), None, norms[0].eps)
+            stored = {norm: read.norm(norm) for norm in dict.fromkeys(norms)}
+            if any(each.bias for each in stored.values()):
+                raise ModelError(f"a bias in {read.prefix}{norms[0].name} is not supported")
+            order = [list(stored).index(norm) for norm in norms]
+            by_head = Lazy.join(
+                f"for {[norms.count(norm) for norm in stored]} heads",
+                lambda *weights: torch.stack([weights[i] for i in order]),
+                *(each.weight for each in stored.values()),
+            )
+            head_norm = LazyNorm(by_head, None, norms[0].eps)
         return cls(backend, qkv, output, head_norm, in_place=False)
 
     def begin(self, x: Tensor, call: Call) -> Held:

@@ -4,9 +4,10 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
-from npu.backends.base import Linear, Norm, Projection
+from npu.backends.base import LazyNorm, Linear, Projection
 from npu.config.parts.manifest import Matmul, Matrix, RmsNorm, Values
 from npu.weights.loader import Checkpoint
+from npu.weights.store import Lazy
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,10 +27,12 @@ class Reader:
             name, *shape, matrix.bias, rows=matrix.rows, columns=matrix.columns
         )
 
-    def norm(self, norm: RmsNorm) -> Norm:
+    def norm(self, norm: RmsNorm) -> LazyNorm:
         stored = self.weights.rms_norm(self.prefix + norm.name, norm.size, norm.eps)
-        return replace(stored, weight=stored.weight + norm.offset) if norm.offset else stored
+        shifted = stored.weight.map(f"plus {norm.offset}", lambda weight: weight + norm.offset)
+        return replace(stored, weight=shifted) if norm.offset else stored
 
-    def values(self, values: Values) -> Tensor:
+    def values(self, values: Values) -> Lazy:
         name = self.prefix + values.name
-        return self.weights.tensor(name, *values.shape, rows=values.rows).float()
+        stored = self.weights.tensor(name, *values.shape, rows=values.rows)
+        return stored.map("float32", Tensor.float)

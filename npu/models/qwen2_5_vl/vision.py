@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu.backends.base import Backend, Linear, Norm, Projection
+from npu.backends.base import Backend, LazyNorm, Linear, Projection
 from npu.config.spec import ModelSpec
 from npu.models.layers import Block, Dense, Transformer
 from npu.models.parts.attention import Attention
@@ -33,9 +33,9 @@ class QwenVision:
         tower = weights.prefix("model.visual", "visual")
         hidden, patch = vision.hidden, vision.patch_size
 
-        name = f"{tower}.patch_embed.proj.weight"
-        filters = weights.tensor(name, hidden, 3, vision.frames, patch, patch)
-        self._patches = Dense(backend, Linear((Projection(filters.flatten(1)),)))
+        name = f"{tower}.patch_embed.proj"
+        filters = weights.convolution(name, hidden, 3, vision.frames, patch, patch)
+        self._patches = Dense(backend, Linear((filters,)))
         self._cutter = Patches(vision)
 
         # Runs of layers, and whether each sees the whole image.
@@ -46,7 +46,7 @@ class QwenVision:
 
         merged = hidden * vision.merge**2
         norm = weights.vector(f"{tower}.merger.ln_q.weight", hidden)
-        self._norm = backend.place(norm.to(backend.dtype))
+        self._norm = backend.hold(norm, backend.dtype)
         first = weights.projection(f"{tower}.merger.mlp.0", merged, merged, bias=True)
         second = weights.projection(f"{tower}.merger.mlp.2", spec.text.hidden, merged, bias=True)
         self._merger = Dense(backend, Linear((first,))), Dense(backend, Linear((second,)))
@@ -124,7 +124,7 @@ def _block(
     def projection(name: str, outputs: int, inputs: int = hidden) -> Projection:
         return weights.projection(f"{layer}.{name}", outputs, inputs, bias=True)
 
-    def norm(name: str) -> Norm:
+    def norm(name: str) -> LazyNorm:
         return weights.rms_norm(f"{layer}.{name}", hidden, _NORM_EPS)
 
     qkv = Linear((projection("attn.qkv", 3 * hidden),), norm("norm1"))

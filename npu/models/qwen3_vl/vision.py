@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from npu.backends.base import Backend, Linear, Norm, Projection
+from npu.backends.base import Backend, LazyNorm, Linear, Projection
 from npu.config.spec import ModelSpec
 from npu.models.layers import Block, Dense, Transformer
 from npu.models.parts.attention import Attention
@@ -33,12 +33,11 @@ class Qwen3Vision:
         hidden, patch = vision.hidden, vision.patch_size
 
         name = f"{tower}.patch_embed.proj"
-        filters = weights.tensor(f"{name}.weight", hidden, 3, vision.frames, patch, patch)
-        convolution = Projection(filters.flatten(1), weights.vector(f"{name}.bias", hidden))
+        convolution = weights.convolution(name, hidden, 3, vision.frames, patch, patch, bias=True)
         self._convolution = Dense(backend, Linear((convolution,), residual=True))
         self._patches = Patches(vision)
         table = weights.tensor(f"{tower}.pos_embed.weight", vision.positions, hidden)
-        self._positions = backend.place(table)
+        self._positions = backend.hold(table)
 
         # Runs of layers, each with the merger that follows it. The last run may be empty.
         ends = [0, *(layer + 1 for layer in vision.deepstack), vision.layers]
@@ -105,7 +104,7 @@ class _Merger:
         self._pace, merged = backend.pace, vision.hidden * vision.merge**2
         size = merged if norms_squares else vision.hidden
         norm = (weights.vector(f"{name}.norm.{part}", size) for part in ("weight", "bias"))
-        self._norm = [backend.place(vector.to(backend.dtype)) for vector in norm]
+        self._norm = [backend.hold(vector, backend.dtype) for vector in norm]
         first = weights.projection(f"{name}.linear_fc1", merged, merged, bias=True)
         second = weights.projection(f"{name}.linear_fc2", spec.text.hidden, merged, bias=True)
         self._first = Dense(backend, Linear((first,)))
@@ -150,7 +149,7 @@ def _block(
     def projection(name: str, outputs: int, inputs: int = hidden) -> Projection:
         return weights.projection(f"{layer}.{name}", outputs, inputs, bias=True)
 
-    def norm(name: str) -> Norm:
+    def norm(name: str) -> LazyNorm:
         return weights.layer_norm(f"{layer}.{name}", hidden, _NORM_EPS)
 
     qkv = Linear((projection("attn.qkv", 3 * hidden),), norm("norm1"))

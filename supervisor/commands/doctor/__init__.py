@@ -105,7 +105,7 @@ def _read_model(conf: Conf) -> ModelSpec:
         conf.model.processor,
         conf.model.config_overrides,
     )
-    return msgspec.structs.replace(model, int8_at_load=conf.model.quantization == "int8")
+    return msgspec.structs.replace(model, quantize_at_load=conf.model.quantization)
 
 
 def _examine(

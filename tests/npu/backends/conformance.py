@@ -7,8 +7,8 @@ import torch
 
 from npu.backends.base import Linear, Norm, Projection
 from npu.backends.reference import ReferenceBackend
-from npu.quantization.gptq import Groups
 from npu.quantization.int8 import Int8Form
+from npu.quantization.matrices import FloatMatrix, W8A8Matrix, WeightOnlyMatrix
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.kv_cache import CacheShape
 
@@ -33,30 +33,51 @@ def assert_close(actual, expected, dtype):
 
 def at_load(weight, strips=True):
     form = Int8Form(len(weight), range(weight.shape[1]), strips)
-    words, groups = form.unpack(form.make(weight.float().__getitem__, weight.shape[1]))
-    return Projection(words, None, groups)
+    return form.unpack(form.make(weight.float().__getitem__, weight.shape[1]))
 
 
-def random_linear(kind, inputs, outputs, dtype, groups=None, symmetric=False):
+def linear_of(*matrices, **rest):
+    return Linear(tuple(map(Projection.of, matrices)), **rest)
+
+
+def random_weight_only(inputs, outputs, of_input, bits=8, symmetric=False):
+    shape = (inputs * bits // 32, 4 * outputs)
+    words = torch.randint(256, shape, dtype=torch.uint8).view(torch.int32)
+    zeros = torch.randint(1 << bits, (int(of_input.max()) + 1, outputs), dtype=torch.uint8)
+    scales = (torch.rand(zeros.shape) + 0.1) * 5.12 / (1 << bits) / inputs**0.5
+    zeros = zeros.fill_(1 << bits - 1) if symmetric else zeros
+    return WeightOnlyMatrix(words, of_input.int(), zeros, scales.half().float())
+
+
+def random_w8a8(inputs, outputs, input_scale=None, offset=-21):
+    levels = torch.randint(-128, 128, (outputs, inputs), dtype=torch.int8)
+    scales = (torch.rand(outputs) + 0.1) / 50 / inputs**0.5
+    if input_scale is None:
+        return W8A8Matrix(levels, scales)
+    sum_bias = (torch.randint(-9000, 9000, (outputs,)) - offset * levels.sum(1)).int()
+    rounding = torch.tensor([[input_scale], [offset]], dtype=torch.float32)
+    return W8A8Matrix(levels, scales * input_scale, None, *rounding, sum_bias)
+
+
+def random_linear(kind, inputs, outputs, dtype, groups=None, symmetric=False, bits=8, make=None):
     """Given each input's group, the weights are quantized. Given a list, each projection's own.
 
-    With the dtype "int8" they are quantized as at load.
+    With the dtype "int8" they are quantized as at load. `make(i, outputs)` gives any matrices.
     """
     is_int8, dtype = dtype == "int8", "float32" if dtype == "int8" else dtype
 
-    def projection(i, size, has_bias):
-        bias = random(dtype, size) if has_bias else None
+    def matrix(i, size):
+        if make is not None:
+            return make(i, size)
         if groups is None:
             weight = torch.randn(size, inputs) / inputs**0.5
-            if is_int8:
-                return replace(at_load(weight), bias=bias)
-            return Projection(weight.to(getattr(torch, dtype)), bias)
-        of_input = (groups[i] if isinstance(groups, list) else groups).int()
-        words = torch.randint(256, (inputs // 4, 4 * size), dtype=torch.uint8).view(torch.int32)
-        zeros = torch.randint(256, (int(of_input.max()) + 1, size), dtype=torch.uint8)
-        scales = (torch.rand(zeros.shape) + 0.1) / 50 / inputs**0.5
-        zeros = zeros.fill_(128) if symmetric else zeros
-        return Projection(words, bias, Groups(of_input, zeros, scales.half().float()))
+            return at_load(weight) if is_int8 else FloatMatrix(weight.to(getattr(torch, dtype)))
+        of_input = groups[i] if isinstance(groups, list) else groups
+        return random_weight_only(inputs, size, of_input, bits, symmetric)
+
+    def projection(i, size, has_bias):
+        bias = random(dtype, size) if has_bias else None
+        return Projection.of(replace(matrix(i, size), bias=bias))
 
     rms = Norm(random(dtype, inputs), None, 1e-2)
     layer = Norm(random(dtype, inputs), random(dtype, inputs), 1e-2)

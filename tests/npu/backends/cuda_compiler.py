@@ -20,7 +20,7 @@ from triton.backends.compiler import GPUTarget
 from npu.backends.base import Linear, Norm, Projection
 from npu.backends.cuda import CudaBackend
 from npu.backends.cuda.card import Card
-from npu.quantization.gptq import Groups
+from npu.quantization.matrices import FloatMatrix, W8A8Matrix, WeightOnlyMatrix
 from npu.runner.attention_metadata import AttentionMetadata
 
 CUOBJDUMP = f"{triton.__path__[0]}/backends/nvidia/bin/cuobjdump"
@@ -33,16 +33,20 @@ LATER = [[16], [1] * 16, [1] * 17, [1, 63], [65], [1] * 256, [1, 300, 1], [3]]
 def projection(outputs, inputs, bias=False, quantized=False):
     offsets = torch.zeros(outputs) if bias else None
     if not quantized:
-        return Projection(torch.empty(outputs, inputs, device="meta"), offsets)
+        return Projection.of(FloatMatrix(torch.empty(outputs, inputs, device="meta"), offsets))
+    if quantized in ("static", "dynamic"):
+        levels = torch.empty(outputs, inputs, dtype=torch.int8, device="meta")
+        static = (torch.ones(1), torch.ones(1), torch.ones(outputs).int()) * (quantized == "static")
+        return Projection.of(W8A8Matrix(levels, torch.ones(outputs), offsets, *static))
     of_input = torch.arange(inputs) // 128
     zeros = torch.zeros(inputs // 128, outputs, dtype=torch.uint8)
-    words = torch.empty(inputs // 4, outputs, dtype=torch.int32, device="meta")
-    return Projection(words, offsets, Groups(of_input.int(), zeros, zeros.float()))
+    words = torch.empty(inputs * quantized // 32, outputs, dtype=torch.int32, device="meta")
+    return Projection.of(WeightOnlyMatrix(words, of_input.int(), zeros, zeros.float(), offsets))
 
 
 def linears():
     rms = Norm(torch.ones(HIDDEN), None, 1e-6)
-    for quantized in (False, True):
+    for quantized in (False, 8, 4, "static", "dynamic"):
         yield Linear((projection(INNER, HIDDEN, quantized=quantized),) * 2, rms, "swiglu")
         yield Linear((projection(HIDDEN, INNER, quantized=quantized),), residual=True)
     # SigLIP's, for the branches that Qwen does not take.

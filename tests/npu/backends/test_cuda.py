@@ -14,13 +14,13 @@ from tests.npu.backends.conformance import given, random_linear
 
 pytest.importorskip("triton")
 
-from npu.backends.cuda import linear
+from npu.backends.cuda import linear, weight_only
 from npu.backends.cuda.card import Card
 
 pytestmark = pytest.mark.heavy
 
 KERNELS = {"one_row", "few_rows", "widen", "finish", "_attend", "_merge"}
-KERNELS |= {"_normalize", "_store_kv"}
+KERNELS |= {"_normalize", "_store_kv", "round_rows", "integer_product"}
 # The most shared memory that one program may have: on a V100, an RTX 3090 and an H100.
 SHARED_BYTES = {70: 96 << 10, 80: 99 << 10, 90: 227 << 10}
 
@@ -48,7 +48,7 @@ def test_a_warm_up_compiles_every_kernel_and_each_fits_the_card(capability, dtyp
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
         assert kernel["spilled_bytes"] == 0, kernel
         assert kernel["loads_16_bytes"], kernel
-        if kernel["name"] in ("_attend", "few_rows"):
+        if kernel["name"] in ("_attend", "few_rows", "integer_product"):
             assert kernel["uses_matrix_units"] == Card(capability, 1).has_matrix_units, kernel
 
 
@@ -81,7 +81,7 @@ def test_float32_is_as_precise_as_on_the_cpu(build):
 
 
 def test_many_rows_widen_int8_weights_a_slab_at_a_time(build, monkeypatch):
-    monkeypatch.setattr(linear, "_SLAB", 256 * 64)
+    monkeypatch.setattr(weight_only, "_SLAB", 256 * 64)
     wide = random_linear("head", 64, 530, "float16", torch.arange(64) // 32)
     conformance.check_linear(build(), "float16", wide, [linear.FEW_ROWS + 1])
 

@@ -11,19 +11,23 @@ from msgspec import structs
 from bench.checkpoints.builders import qwen3
 from npu.backends.accelerator import OPERATORS, Accelerator
 from npu.backends.ascend import AscendBackend
+from npu.backends.base import methods_of
 from npu.backends.choice import choose_backend
 from npu.backends.cpu.backend import CpuBackend
 from npu.backends.cpu.builds import INSTRUCTION_SETS
 from npu.backends.opening import self_test
+from npu.backends.products import Plain
 from npu.backends.self_test.checks import Shapes
 from npu.batch import Chunk, Sampling
 from npu.config.spec import ModelError, read_spec
 from npu.platform.errors import DeviceFault
 from npu.platform.kinds import KINDS
+from npu.quantization.methods import Scheme
 from npu.runner.language import LanguageRunner
 from tests.npu.backends.subjects import SUBJECTS, build
 
-LANGUAGE = Shapes(heads=4, kv_heads=2, head_dim=64, hidden=256, inner=384, group_size=128)
+SCHEMES = (Scheme(8, 128), Scheme(4, 128), Scheme(8, 0, "static"), Scheme(8, 0, "dynamic"))
+LANGUAGE = Shapes(heads=4, kv_heads=2, head_dim=64, hidden=256, inner=384, schemes=SCHEMES)
 TOWER = Shapes(heads=2, kv_heads=2, head_dim=80, hidden=160, inner=107, is_tower=True)
 CPU = torch.device("cpu")
 
@@ -39,7 +43,7 @@ def failures(backend, dtype="bfloat16", parts=(LANGUAGE, TOWER)):
     + [(each, "bfloat16") for each in SUBJECTS if each not in ("plain", "cuda-interpreted")],
 )
 def test_a_sound_back_end_passes(subject, dtype):
-    per_channel = replace(LANGUAGE, group_size=0)
+    per_channel = replace(LANGUAGE, schemes=(Scheme(8),))
     parts = (LANGUAGE, TOWER, *([per_channel] if subject in INSTRUCTION_SETS else []))
     assert failures(build(subject, dtype), dtype, parts) == {}
 
@@ -54,6 +58,16 @@ def seeing_2048_keys_at_most(metadata):
     slipped = copy(metadata)
     slipped.rows = metadata.rows % 2048
     return slipped
+
+
+class Forgetful:
+    """Multiplies as if one of a matrix's tensors were zeros."""
+
+    def __init__(self, backend, name):
+        self.pack, self._plain, self._name = Plain(backend).pack, Plain(backend), name
+
+    def bind(self, tensors):
+        return self._plain.bind({k: v * (self._name not in k) for k, v in tensors.items()})
 
 
 def forgetting_its_draws(sampler):
@@ -74,7 +88,8 @@ SLIPS = {
     "decode_attention": lambda self, queries, pages, batch, out: plain.paged_attention(
         self, queries, pages, seeing_2048_keys_at_most(batch), out
     ),
-    "int8": lambda self, parts: plain.int8(self, [replace(part, bias=None) for part in parts]),
+    "weight_only": lambda self: Forgetful(self, "zeros"),
+    "w8a8": lambda self: Forgetful(self, "sum_bias"),
     "rotate": lambda self, heads, rotary: plain.rotate(self, heads, rotary.roll(1, 0)),
     "write_kv": lambda self, keys, values, *rest: plain.write_kv(self, keys, keys, *rest),
     "paged_attention": lambda self, queries, pages, batch, out: plain.paged_attention(
@@ -88,14 +103,15 @@ SLIPS = {
     ),
     "normalize_heads": lambda self, qkv, norm: None,
     "store_kv": lambda self, qkv, rotary, *rest: plain.store_kv(self, qkv, None, *rest),
-    "prepare": lambda self, linear: plain.prepare(self, replace(linear, residual=False)),
+    "prepare": lambda self, held, fusion: plain.bind(self, held, replace(fusion, residual=False)),
     "sampler": lambda self, *sizes: forgetting_its_draws(plain.sampler(self, *sizes)),
 }
 
 
 @pytest.mark.parametrize("operator", OPERATORS)
 def test_a_likely_slip_in_any_operator_is_found_and_replaced(operator):
-    backend = type("Slipped", (Accelerator,), {operator: SLIPS[operator]})(CPU, "bfloat16", len)
+    slip = {methods_of(operator)[-1]: SLIPS[operator]}
+    backend = type("Slipped", (Accelerator,), slip)(CPU, "bfloat16", len)
     assert list(failures(backend)) == [operator]
     assert failures(backend) == {}
 

@@ -67,7 +67,7 @@ def test_the_fingerprint_follows_the_content_and_nothing_else(original, folder):
     for unread in ("README.md", "merges.txt", "tokenizer.model", "vocab.json"):
         (folder / unread).write_text("{}")
     assert fingerprint(pinned(folder)) == seen[0]
-    seen.append(fingerprint(pinned(folder, int8_at_load=True)))
+    seen.append(fingerprint(pinned(folder, quantize_at_load="int8")))
     flip_a_bit(shards(folder)[-1])
     seen.append(fingerprint(pinned(folder)))
     for name in ("config.json", "tokenizer.json", "tokenizer_config.json"):
@@ -162,7 +162,7 @@ def test_what_leaves_the_mapped_bytes_alone_harms_no_running_worker(folder):
 
 
 def test_a_damaged_int8_cache_fails_its_worker_and_is_made_again(folder, caplog, monkeypatch):
-    spec = pinned(folder, int8_at_load=True)
+    spec = pinned(folder, quantize_at_load="int8")
     expected = step(runner := language(spec))
     [file] = digest.cache_home().glob("weights/*/*layers.0.mlp.down_proj*")
     with file.open("r+b") as opened:

@@ -9,7 +9,6 @@ from bench.checkpoints.gptq import write_gptq
 from npu.backends.cpu.builds import is_built, supported_instruction_sets
 from npu.batch import Chunk, Sampling, Scoring
 from npu.config.spec import ModelError, read_spec
-from npu.quantization.gptq import dequantize
 from npu.runner.language import LanguageRunner
 from npu.weights.loader import Checkpoint
 from tests.oracle import Oracle
@@ -86,8 +85,8 @@ def test_the_layout_is_the_published_one(source, tmp_path):
         tensors[f"{DOWN}.scales"][0, :2] = torch.tensor([0.5, 2.0])
 
     edit_tensors(quantized, plant)
-    down = Checkpoint(read_spec(quantized), len).projection(DOWN, 128, 160)
-    weights = dequantize(down.weight, down.groups)[:4, :2].T
+    down = Checkpoint(read_spec(quantized), len).projection(DOWN, 128, 160).read()
+    weights = down.dequantize()[:2, :4]
     assert weights.tolist() == [[-62, 0, 0.5, -0.5], [8, 6, 4, 2]]
 
 
@@ -99,9 +98,9 @@ def test_a_slice_is_that_part_of_the_weight_at_a_byte_each(source, tmp_path, rec
     quantized, floats = write_gptq(source, tmp_path, **RECIPES[recipe])
     whole = load_file(floats / "model.safetensors")[f"{DOWN}.weight"]
     weights = Checkpoint(read_spec(quantized), len)
-    part = weights.projection(DOWN, 128, 160, rows=rows, columns=columns)
-    assert part.weight.nbytes == len(rows) * len(columns)
-    assert torch.equal(dequantize(part.weight, part.groups).T, whole[rows][:, columns])
+    part = weights.projection(DOWN, 128, 160, rows=rows, columns=columns).read()
+    assert part.words.nbytes == len(rows) * len(columns)
+    assert torch.equal(part.dequantize(), whole[rows][:, columns])
 
 
 def test_groups_in_order_need_no_g_idx(source, tmp_path):
@@ -110,9 +109,17 @@ def test_groups_in_order_need_no_g_idx(source, tmp_path):
     assert_matches(load(quantized), Oracle(floats).logprobs(TOKENS), 1e-4)
 
 
-def unquantize_keys(tensors):
-    del tensors["model.layers.0.self_attn.k_proj.qweight"]
-    tensors["model.layers.0.self_attn.k_proj.weight"] = torch.zeros(32, 128)
+def test_projections_that_run_as_one_may_be_quantized_in_part(source, tmp_path):
+    quantized, floats = write_gptq(source, tmp_path, format="gptq_v2")
+    keys = "model.layers.0.self_attn.k_proj"
+
+    def unquantize_keys(tensors):
+        for name in ("qweight", "qzeros", "scales", "g_idx"):
+            del tensors[f"{keys}.{name}"]
+        tensors[f"{keys}.weight"] = load_file(floats / "model.safetensors")[f"{keys}.weight"]
+
+    edit_tensors(quantized, unquantize_keys)
+    assert_matches(load(quantized), Oracle(floats).logprobs(TOKENS), 1e-4)
 
 
 @pytest.mark.parametrize(
@@ -123,7 +130,6 @@ def unquantize_keys(tensors):
         (lambda tensors: tensors[f"{DOWN}.g_idx"][7].fill_(5), "g_idx names a group outside the 5"),
         (lambda tensors: tensors[f"{DOWN}.g_idx"][7].fill_(-1), "g_idx names a group outside"),
         (lambda tensors: tensors[f"{DOWN}.bias"].fill_(1), "has .*down_proj.bias"),
-        (unquantize_keys, "quantizes only some"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(source, tmp_path, damage, complaint):
@@ -136,15 +142,15 @@ def test_a_damaged_checkpoint_is_refused(source, tmp_path, damage, complaint):
 @pytest.mark.parametrize(
     ("config", "complaint"),
     [
-        (GPTQ | {"bits": 4}, "4 bits"),
-        (GPTQ | {"quant_method": "awq"}, "'awq'.*only 'gptq'"),
+        (GPTQ | {"bits": 3}, "bits 3.*only 4, 8"),
+        (GPTQ | {"quant_method": "fp8"}, "'fp8'.*only 'gptq', 'awq'"),
         (GPTQ | {"checkpoint_format": "marlin"}, "'marlin'"),
         (GPTQ | {"format": "bitblas"}, "'bitblas'"),
         (GPTQ | {"is_marlin_format": True}, "'marlin'"),
         (GPTQ | {"pack_dtype": "int16"}, "pack_dtype"),
         (GPTQ | {"dynamic": {"+:.*mlp.*": {"bits": 4}}}, "dynamic"),
         (GPTQ | {"group_size": 0}, "group_size 0"),
-        (GPTQ | {"group_size": 64}, "g_idx names a group outside the 2"),
+        (GPTQ | {"group_size": 64}, r"scales is F16 \[4, 128\].*\[2, 128\]"),
         (GPTQ | {"group_size": 16}, r"scales is F16 \[4, 128\].*\[8, 128\]"),
         (None, "no quantization_config"),
     ],

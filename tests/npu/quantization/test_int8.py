@@ -18,7 +18,6 @@ from npu.config import footprint
 from npu.config.spec import read_spec
 from npu.distributed.shard import Shard
 from npu.quantization import int8
-from npu.quantization.gptq import dequantize
 from npu.runner.language import LanguageRunner
 from npu.weights.loader import Checkpoint
 from tests.npu.distributed.test_ranks import BLOCKS, PROMPT, TOP, Replica, assert_alike
@@ -41,15 +40,15 @@ def folder(tmp_path):
 
 
 def quantized(folder, dtype="auto", **changes):
-    return replace(read_spec(folder, dtype), int8_at_load=True, **changes)
+    return replace(read_spec(folder, dtype), quantize_at_load="int8", **changes)
 
 
 def down(spec, **block):
-    return Checkpoint(spec, len).projection(DOWN, 128, 160, **block)
+    return Checkpoint(spec, len).projection(DOWN, 128, 160, **block).read()
 
 
 def floats(projection):
-    return dequantize(projection.weight, projection.groups).T
+    return projection.dequantize()
 
 
 def test_the_real_model_s_perplexity_rises_by_less_than_2_percent(smollm):
@@ -82,7 +81,7 @@ def test_a_weight_is_within_half_a_step_however_it_is_cut(folder, monkeypatch, d
     part = down(spec, rows=range(5, 70), columns=range(100, 156))
     assert torch.equal(floats(part), whole[5:70, 100:156])
     if device != "cpu":
-        assert part.weight.shape == (14, 65)  # as a GPTQ checkpoint has it
+        assert part.words.shape == (14, 65)  # as a GPTQ checkpoint has it
 
 
 def test_ranks_and_the_reference_draw_as_one_runner_does(folder):
@@ -103,7 +102,7 @@ def test_the_plan_counts_what_is_loaded_and_a_tied_head_is_quantized_too(folder,
     table = 2 * spec.text.vocab * spec.text.hidden
     planned = footprint.language_weights(spec, Shard.of(spec)).mapped - table
     assert planned == pytest.approx(sum(file.stat().st_size for file in files), rel=0.01)
-    assert ShapesOnly(spec).projection(DOWN, 128, 160).weight.is_meta
+    assert ShapesOnly(spec).projection(DOWN, 128, 160).read().words.is_meta
 
 
 def test_every_worker_maps_one_file_and_a_restart_quantizes_nothing(folder, cache, monkeypatch):
@@ -113,7 +112,7 @@ def test_every_worker_maps_one_file_and_a_restart_quantizes_nothing(folder, cach
     [file] = cache.glob(f"*/{DOWN}*")
     maps = Path("/proc/self/maps").read_text().splitlines()
     starts = {int(line.partition("-")[0], 16) for line in maps if line.endswith(str(file))}
-    assert starts == {first.weight.data_ptr(), second.weight.data_ptr()}
+    assert starts == {first.words.data_ptr(), second.words.data_ptr()}
 
 
 def test_a_changed_checkpoint_is_quantized_anew_and_its_old_weights_are_removed(folder, cache):
@@ -147,5 +146,5 @@ def test_without_a_place_for_the_cache_the_model_loads_and_warns_once(folder, tm
 
 def test_a_vision_tower_stays_in_floats(tmp_path):
     weights = Checkpoint(quantized(builders.qwen2_5_vl(tmp_path / "model")), len)
-    assert weights.projection("visual.blocks.0.attn.proj", 160, 160).groups is None
-    assert weights.projection(DOWN, 128, 160).groups is not None
+    assert weights.projection("visual.blocks.0.attn.proj", 160, 160).read().kind == "floats"
+    assert weights.projection(DOWN, 128, 160).read().kind == "weight_only"

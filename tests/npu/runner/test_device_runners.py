@@ -56,10 +56,12 @@ def flat(draws):
     return [x for draw in draws for pair in ((draw.token, draw.logprob), *draw.top) for x in pair]
 
 
-@pytest.mark.parametrize(("family", "int8"), [("llama3", True), ("qwen3", False)])
+@pytest.mark.parametrize(("family", "int8"), [("llama3", "int8"), ("qwen3", None)])
 def test_draws_and_scores_are_the_cpus(both, tmp_path, monkeypatch, family, int8):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    spec = replace(read_spec(FAMILIES[family](tmp_path / "model"), "float32"), int8_at_load=int8)
+    spec = replace(
+        read_spec(FAMILIES[family](tmp_path / "model"), "float32"), quantize_at_load=int8
+    )
     results = []
     for runner in both(LanguageRunner, spec, num_blocks=10, steps=Steps(max_tokens=200)):
         runner.warm_up()

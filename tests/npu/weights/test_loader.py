@@ -48,6 +48,7 @@ def test_a_slice_is_right_in_any_number_of_pieces(folder, monkeypatch, dtype, ro
     monkeypatch.setattr(tensor_file, "_PIECE_BYTES", 250)
     monkeypatch.setattr(tensor_file, "_GAP_BYTES", gap)
     part = checkpoint(folder, dtype).projection("a", 35, 22, True, rows=rows, columns=columns)
+    part = part.read()
     assert part.weight.dtype == getattr(torch, dtype)
     assert torch.equal(part.weight.float(), MATRIX[rows][:, columns])
     # The ranks' results are summed, and the sum must have the bias once.
@@ -56,7 +57,7 @@ def test_a_slice_is_right_in_any_number_of_pieces(folder, monkeypatch, dtype, ro
 
 def test_a_slice_of_short_rows_takes_one_read_and_not_one_for_each(folder, monkeypatch):
     monkeypatch.setattr(os, "preadv", preadv := Mock(wraps=os.preadv))
-    checkpoint(folder).tensor("a.weight", 35, 22, columns=range(7, 14))
+    checkpoint(folder).tensor("a.weight", 35, 22, columns=range(7, 14)).read()
     assert preadv.call_count == 1
 
 
@@ -65,7 +66,7 @@ def test_a_tensor_at_an_odd_offset_is_read(folder):
     length = int.from_bytes(data[:8], "little")
     header = (length + 1).to_bytes(8, "little") + data[8 : 8 + length] + b" "
     (folder / "model.safetensors").write_bytes(header + data[8 + length :])
-    tensor = checkpoint(folder).tensor("a.weight", 35, 22)
+    tensor = checkpoint(folder).tensor("a.weight", 35, 22).read()
     assert torch.equal(tensor, MATRIX)
     assert tensor.data_ptr() % 4 == 0
 
@@ -77,8 +78,8 @@ def test_a_large_tensor_shows_progress_while_it_is_read(folder, monkeypatch, cap
     ticks = []
     opened = checkpoint(folder, tick=ticks.append)
     with caplog.at_level(logging.INFO):
-        opened.tensor("a.weight", 35, 22, columns=columns)
-        opened.vector("a.bias", 35)
+        opened.tensor("a.weight", 35, 22, columns=columns).read()
+        opened.vector("a.bias", 35).read()
         opened.finish()
     assert ticks == ["a.weight"] * 7 + ["a.bias"]
     counts = [message.partition(" tensors")[0] for message in caplog.messages]

@@ -2,6 +2,7 @@
 
 import torch
 
+from tests.npu.backends.ascend.integers import unpack_int4
 from tests.npu.backends.ascend.limits import FLOATS, HALVES, require
 
 _SECTIONS = ([16, 24, 24], [24, 20, 20], [8, 12, 12])
@@ -92,6 +93,9 @@ def npu_weight_quant_batchmatmul(
     scale, offset, size = antiquant_scale, antiquant_offset, antiquant_group_size
     require(x.ndim == 2 and x.numel(), "x has rank 2, and is not empty")
     require(x.dtype in HALVES, "x is fp16 or bf16")
+    if weight.dtype == torch.int32:
+        require(weight.is_contiguous(), "the stand-in takes 4-bit words as [K, N / 8]")
+        weight = unpack_int4(weight)
     require(weight.ndim == 2 and weight.dtype == torch.int8, "the weight is signed int8 [K, N]")
     inputs, outputs = weight.shape
     require(x.shape[1] == inputs, "x and the weight share K")

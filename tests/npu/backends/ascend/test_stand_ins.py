@@ -174,6 +174,42 @@ CASES = {
         ("offset is like", {"antiquant_offset": half(1, 5)}),
         ("fp32 with bf16", {"bias": half(5)}),
     ),
+    "pack 4 bits": (
+        "npu_convert_weight_to_int4pack",
+        {"weight": int8(3, 16).int()},
+        ("int32", {"weight": int8(3, 16)}),
+        ("contiguous", {"weight": int8(16, 3).int().T}),
+        ("multiple of 8", {"weight": int8(3, 12).int()}),
+        ("-8 to 7", {"weight": int8(3, 16).int() * 8}),
+    ),
+    "static rounding": (
+        "npu_quantize",
+        {"input": half(2, 8), "scales": half(8), "zero_points": half(8), "dtype": torch.qint8}
+        | {"axis": -1, "div_mode": False},
+        ("the input's dtype", {"scales": half(8).float()}),
+        ("for each input", {"scales": half(7)}),
+        ("like the scales", {"zero_points": int8(8)}),
+        ("qint8", {"dtype": torch.int32}),
+    ),
+    "dynamic rounding": (
+        "npu_dynamic_quant",
+        {"input": half(2, 8)},
+        ("fp16 or bf16", {"input": half(2, 8).float()}),
+        ("rank 2", {"input": half(8)}),
+    ),
+    "w8a8": (
+        "npu_quant_matmul",
+        {"x1": int8(2, 8), "x2": int8(8, 5), "scale": half(5).float(), "bias": int8(5).int()}
+        | {"output_dtype": torch.float16},
+        ("int8", {"x1": half(2, 8)}),
+        ("not empty", {"x1": int8(0, 8)}),
+        ("65535", {"x2": int8(8, 65536)}),
+        ("the scale is", {"scale": half(5, 1).float()}),
+        ("listed dtypes", {"bias": half(5).float()}),
+        ("listed dtypes", {"scale": int8(5).long(), "output_dtype": torch.bfloat16}),
+        ("for each row", {"pertoken_scale": half(2, 1).float()}),
+        ("listed dtypes", {"output_dtype": torch.float32}),
+    ),
     "filter": (
         "npu_top_k_top_p",
         {"logits": half(1, 2000), "p": half(1), "k": ints([1024])},

@@ -10,15 +10,16 @@ import torch
 
 from actors.engine_core.scheduler import SHORTEST_TAIL
 from npu.backends import choice, cpu
-from npu.backends.base import Linear, Norm, Projection
+from npu.backends.base import Norm
 from npu.backends.cpu.backend import CpuBackend
 from npu.backends.cpu.builds import INSTRUCTION_SETS, is_built, supported_instruction_sets
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk
 from npu.config.spec import BLOCK_SIZE, ModelError
+from npu.quantization.matrices import FloatMatrix
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.kv_cache import CacheShape, HostKVCache
-from tests.npu.backends.conformance import REFERENCE, at_load, random_linear
+from tests.npu.backends.conformance import REFERENCE, at_load, linear_of, random_linear
 
 DTYPES = ["float32", "bfloat16", "float16"]
 # From test_kernels_sanitized.py: a folder of builds that take the place of the installed ones.
@@ -52,7 +53,7 @@ def assert_projects(backend, linear, x):
     expected = guarded.clone()
     backend.prepare(linear)(x, guarded[:-1])
     REFERENCE.prepare(linear)(x, expected[:-1])
-    narrow = linear.quantized and "float32" not in backend.description
+    narrow = linear.projections[0].read().kind != "floats" and "float32" not in backend.description
     pairs = any(f"{name} kernels, bf" in backend.description for name in ("avx2", "avx512_vnni"))
     assert_close(guarded, expected, backend, narrow or pairs)
     assert torch.equal(guarded[-1], expected[-1])
@@ -101,7 +102,7 @@ def test_fixed_point_survives_the_largest_sums_and_values(native, quantized, siz
         rows = torch.stack([torch.ones(inputs), torch.eye(inputs)[3], torch.randn(inputs)])
         rows = torch.cat([rows, -rows, 0 * rows, rows * 0.995]).bfloat16()
         weight = rows * size
-        linear = Linear((at_load(weight) if quantized else Projection(weight),))
+        linear = linear_of(at_load(weight) if quantized else FloatMatrix(weight))
         for x in (rows.float(), rows[1].float().repeat(12, 1)):
             out, expected = torch.empty(2, 12, 12)
             backend.prepare(linear)(x, out)
@@ -112,7 +113,7 @@ def test_fixed_point_survives_the_largest_sums_and_values(native, quantized, siz
 @pytest.mark.parametrize("group", [-1, 2])
 def test_a_quantized_projection_refuses_a_group_that_has_no_scales(native, group):
     linear = random_linear("residual", 8, 5, "float32", torch.arange(8) // 4)
-    linear.projections[0].groups.of_input[7] = group
+    linear.projections[0].read().of_input[7] = group
     with pytest.raises(ValueError, match="outside the scales"):
         native().prepare(linear)(torch.zeros(1, 8), torch.zeros(1, 5))
 
@@ -134,7 +135,7 @@ def test_a_row_that_is_not_finite_shows_and_stays_in_its_row(native, rows, store
 def test_a_weight_of_nan_shows_in_its_output(native, rows, quantized):
     weight, out = torch.randn(41, 68).bfloat16(), torch.empty(rows, 41)
     weight[7, 67] = math.nan
-    linear = Linear((at_load(weight) if quantized else Projection(weight),))
+    linear = linear_of(at_load(weight) if quantized else FloatMatrix(weight))
     native("bfloat16").prepare(linear)(torch.randn(rows, 68), out)
     assert out[:, 7].isnan().all()
     assert out.isnan().sum() == rows
@@ -300,7 +301,7 @@ def test_a_replay_reads_its_tensors_afresh_and_checks_the_tables_again(native):
 def test_a_long_replay_does_each_operation_once_and_ticks_on_the_way(native):
     ticks, backend = [], native()
     backend.pace.tick = ticks.append
-    add = backend.prepare(Linear((Projection(torch.eye(256)),), residual=True))
+    add = backend.prepare(linear_of(FloatMatrix(torch.eye(256)), residual=True))
     x, out = torch.ones(64, 256), torch.zeros(64, 256)
 
     def work():
