@@ -25,6 +25,8 @@ class ApiArgs(msgspec.Struct, frozen=True):
     otlp_endpoint: str | None = None
     # Whether tensors cross an outside store, and not shared memory alone.
     uses_store: bool = False
+    # In a reload: it accepts no connection until the supervisor sends TakeOver.
+    takes_over: bool = False
 
 
 class TransferArgs(msgspec.Struct, frozen=True):

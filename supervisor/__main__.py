@@ -31,6 +31,7 @@ COMMANDS = {
     "stop": "drains and stops an actor or a stage",
     "start": "starts an actor or a stage that was stopped or has failed",
     "scale": "sets a stage's number of replicas",
+    "reload": "moves to the conf and the model as they are now, losing no request",
     "doctor": "tests the device, and prints what a bug report needs",
     "verify": "compares the answers of two servers",
     "drill": "injects faults into a tree of its own, and times the recovery",
@@ -51,7 +52,7 @@ def main() -> int:
     takes_model = sys.argv[1:2] == ["serve"]
     flags = parse_flags(_parser(), sys.argv[1 + takes_model :], takes_model=takes_model)
     logs.configure("supervisor")
-    signal.signal(signal.SIGHUP, lambda *_: log.warning("got SIGHUP, which changes nothing"))
+    signal.signal(signal.SIGHUP, lambda *_: log.warning("got SIGHUP, with no tree to reload"))
 
     # The slow imports, now that a signal is safe.
     import uvloop
@@ -62,13 +63,14 @@ def main() -> int:
     from actors.topology import build_tree
     from supervisor.admin.listeners import CannotListen, listen
     from supervisor.commands.flags.model import choose_model
+    from supervisor.commands.reloading.release import Release
     from supervisor.commands.serve import serve
     from supervisor.tree.spec import draw
     from supervisor.tree.supervisor import GaveUp, StartRefused
 
     try:
         with logs.held_back():
-            conf = load_accepted(flags)
+            written = conf = load_accepted(flags)
             logs.configure("supervisor", conf.log.format)
         problems = [*flags.problems, *missing_extras(conf)]
         conf, model = choose_model(conf, problems, for_plan=flags.check)
@@ -92,7 +94,7 @@ def main() -> int:
         admin = listen("admin", conf.admin.host, conf.admin.port)
         log_choice(conf, model)
         with logs.own_output_logged():
-            uvloop.run(serve(conf, model, api, admin))
+            uvloop.run(serve(Release.of(written, conf, model), flags, api, admin))
     except (ConfError, ModelError, CannotListen, StartRefused) as error:
         logs.last_line(str(error))
         return BAD_CONF
@@ -100,7 +102,7 @@ def main() -> int:
         logs.last_line(f"giving up: {error}")
         return GAVE_UP
     finally:
-        for number in (signal.SIGINT, signal.SIGTERM):
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
             signal.signal(number, signal.SIG_IGN)  # a late one must not change the exit status
     return 0
 

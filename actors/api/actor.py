@@ -1,6 +1,8 @@
 """The API actor: serves HTTP, monitors the other actors, and passes on their replies."""
 
 import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import TYPE_CHECKING
 
 from actors.api.generation.pipeline import Pipeline
@@ -12,6 +14,7 @@ from actors.api.health.supervisor_watch import SupervisorWatch
 from actors.api.http.app import make_app
 from actors.api.http.model_guard import wait_for_pinned_files
 from actors.api.http.recording import recording
+from actors.api.http.relay import Relay
 from actors.api.http.routes import Routes
 from actors.api.http.server import Runner
 from actors.api.inputs.model_rules import ModelRules
@@ -28,10 +31,21 @@ from actors.api.telemetry.reports import Reports, request_names
 from actors.api.telemetry.request_stats import RequestStats
 from actors.args import ApiArgs
 from actors.messages import StatusReport, ToApi
-from npu.config.identity import require_descriptions
+from npu.config.identity import require_descriptions, require_own_template
 from npu.config.spec import ModelError
 from supervisor.admin.listeners import CannotListen, tls_context
-from supervisor.ipc.messages import MOST_NAMES, Census, Down, Leaving, Load, Notice, Up
+from supervisor.ipc.messages import (
+    HAND_OVER,
+    MOST_NAMES,
+    Census,
+    Down,
+    HandOver,
+    Leaving,
+    Load,
+    Notice,
+    TakeOver,
+    Up,
+)
 from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.actor import Actor, CannotStart
 from supervisor.runtime.context import Context
@@ -68,10 +82,12 @@ class Api(Actor):
         self._request_stats = RequestStats(args.max_len, self._reports.failed)
         self._metrics = Metrics(args, self._admission, self._request_stats)
         self._tracing: Tracing | None = None
+        self._may_accept = asyncio.Event()
 
     async def start(self) -> None:
         context, args, model = self.context, self._args, self._args.model
-        await wait_for_pinned_files(context, args)
+        if not args.takes_over:  # the port is another API's, which can answer
+            await wait_for_pinned_files(context, args)
         map_large_blocks_separately()
         try:
             tokenizer = await asyncio.to_thread(
@@ -85,6 +101,7 @@ class Api(Actor):
             rules = await asyncio.to_thread(ModelRules.of, model, args.api.max_images)
             # check again, now that the files have been read
             await asyncio.to_thread(require_descriptions, model)
+            await asyncio.to_thread(require_own_template, model)
             tls = await asyncio.to_thread(tls_context, "api", args.api.tls_cert, args.api.tls_key)
         except (TokenizerError, ModelError, CannotListen) as error:
             raise CannotStart(str(error)) from None
@@ -109,9 +126,16 @@ class Api(Actor):
         runner = Runner(
             make_app(args.api, routes.table(), recording(self._request_stats)), context.tick
         )
-        self._draining.watch(runner)
-        assert context.listener is not None
-        await runner.listen(context.listener, tls)
+        listener = context.listener
+        assert listener is not None
+        self._relay = Relay(listener, tls=tls is not None)
+        runner.app.middlewares.insert(0, self._relay.middleware)
+        self._draining.watch(runner, lambda: self._relay.in_flight)
+        await runner.setup()
+        if args.takes_over:
+            context.spawn(self._take_over(partial(runner.listen, listener, tls)))
+        else:
+            await runner.listen(listener, tls)
         context.spawn(self._watch_requests())
 
     def notice(self, notice: Notice) -> None:
@@ -120,6 +144,9 @@ class Api(Actor):
                 self._draining.connecting(self.context.spawn(self._connect(notice)))
             case Leaving(who):
                 self.context.spawn(self._draining.release(who))
+            case TakeOver(totals):
+                self._metrics.earlier_totals = totals or self._metrics.earlier_totals
+                self._may_accept.set()
             case Census():
                 self._supervisor_watch.heard_census()
                 self._router.expect(notice)
@@ -146,6 +173,10 @@ class Api(Actor):
         )
 
     def answer(self, topic: str) -> object:
+        if topic == HAND_OVER:
+            self._relay.is_on = True
+            self._draining.stop_accepting()
+            return HandOver(len(self._admission.requests), self._metrics.totals())
         if topic == "requests":
             return {"requests": [self._entry(each) for each in self._admission.requests.values()]}
         if topic == "clear_quarantine":
@@ -161,6 +192,11 @@ class Api(Actor):
         await self._admission.shut(f"The request could not finish: {why}")
         if self._tracing is not None:
             await self._tracing.close()
+
+    async def _take_over(self, listen: Callable[[], Awaitable[None]]) -> None:
+        await self._may_accept.wait()
+        await self._draining.connected()  # or the first /ready could miss a replica that is up
+        await listen()
 
     async def _connect(self, up: Up) -> None:
         link = await self.context.connect(up, ToApi, lambda got: self._hear(replica, got))

@@ -1,17 +1,20 @@
 """How a running tree may change: its shape at other counts of replicas, and the memory for it."""
 
+import copy
 import dataclasses
 import socket
 from collections import Counter
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from typing import Self
 
 import msgspec
 from msgspec.structs import replace
 
-from actors.planning.devices import replica_counts
+from actors.planning.devices import Placement, replica_counts
 from actors.planning.memory_plan import Sizes
 from actors.planning.needs import Device, Need
+from actors.planning.reload_plan import Footprint
 from actors.topology import build_tree
 from conf.loader import ConfError
 from conf.schema import Conf
@@ -29,19 +32,41 @@ class Scaling:
         model: ModelSpec,
         listener: socket.socket | None = None,
         own_host: str | None = None,
+        kept: Mapping[str, Placement] = {},
     ) -> None:
-        self._own_host = own_host
-        if any(own_host in stage.hosts for stage in conf.stages.values()):
-            # If that host had two names, its cards would be assigned twice.
-            here = {r: replace(s, hosts=[own_host]) for r, s in conf.stages.items() if not s.hosts}
-            conf = replace(conf, **here)
-        self._conf, self._model, self._listener = conf, model, listener
+        """The workers in `kept` go onto those cards, unless the conf names theirs."""
+        self._own_host, self._model, self._listener = own_host, model, listener
+        self.configure(conf)
         self.counts: Mapping[str, int] = replica_counts(conf, model)
-        self._sizes = sizes = Sizes.of(conf, model)
+        self._sizes = sizes = Sizes.of(self._conf, model, kept=kept)
         if not conf.prefill.replicas:
             with suppress(ConfError):  # it is raised again if prefill is ever asked for
                 later = Sizes.of(self._scaled({"prefill": 1}), model).kv_blocks
                 self._sizes = dataclasses.replace(sizes, kv_blocks=later | sizes.kv_blocks)
+
+    @property
+    def placements(self) -> Mapping[str, Placement]:
+        return self._sizes.placements
+
+    def configure(self, conf: Conf) -> None:
+        """Takes a conf that differs in no key of the workers."""
+        own_host = self._own_host
+        if any(own_host in stage.hosts for stage in conf.stages.values()):
+            # If that host had two names, its cards would be assigned twice.
+            here = {r: replace(s, hosts=[own_host]) for r, s in conf.stages.items() if not s.hosts}
+            conf = replace(conf, **here)
+        self._conf = conf
+
+    def again(self, conf: Conf | None = None) -> Self:
+        """A copy with the same caches and cards, and optionally such a conf."""
+        twin = copy.copy(self)
+        twin.configure(conf or self._conf)
+        return twin
+
+    def footprint(self, counts: Mapping[str, int]) -> Footprint:
+        *cards, host = Sizes.of(self._scaled(counts), self._model, kept=self.placements).devices
+        replicas = {f"{role}-{index}": role for role in counts for index in range(counts[role])}
+        return Footprint(cards or [host], self._sizes.kv_blocks, replicas)
 
     def tree(self, counts: Mapping[str, int]) -> GroupSpec:
         try:
@@ -51,7 +76,7 @@ class Scaling:
             raise Impossible(str(error)) from None
 
     def adopt(self, counts: Mapping[str, int]) -> None:
-        self._sizes = self._placed(counts)
+        self.counts, self._sizes = dict(counts), self._placed(counts)
 
     def fits(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
         *cards, host = Sizes.of(

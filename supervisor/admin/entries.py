@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 
+from supervisor.admin.trees import Trees
 from supervisor.ipc.messages import LastExit
 from supervisor.runtime.progress import SlotState
 from supervisor.tree.incarnation import Incarnation
@@ -74,6 +75,16 @@ def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
 def describe_auxiliaries(supervisor: Supervisor) -> list[dict[str, object]]:
     statuses = sorted(supervisor.auxiliaries.by_host(), key=lambda each: each[1].name)
     return [msgspec.structs.asdict(status) | {"host": host} for host, status in statuses]
+
+
+def describe_reload(trees: Trees) -> dict[str, object]:
+    """The current generation's number, and during a reload its step and the other generation."""
+    others = [
+        {"generation": tree.events.generation, "actors": list(describe(tree).values())}
+        for tree in trees.others
+    ]
+    reload = trees.under_way and {"step": trees.under_way.step, "others": others}
+    return {"generation": trees.current.events.generation, "reload": reload}
 
 
 def symptom(incarnation: Incarnation) -> Symptom | None:

@@ -6,6 +6,7 @@ may be away for minutes, so its clients get a 503 with the reason instead.
 
 import logging
 import ssl
+from collections.abc import Callable
 
 from aiohttp import web
 
@@ -20,7 +21,9 @@ log.addFilter(without_the_clients_bytes)
 _RETRY_AFTER_S = 5
 
 
-async def stand_in(supervisor: Supervisor, name: str, tls: ssl.SSLContext | None = None) -> None:
+async def stand_in(
+    supervisor: Supervisor, name: str, tls: Callable[[], ssl.SSLContext | None]
+) -> None:
     """Serves 503s on the listener of the actor `name` whenever it has failed, until cancelled."""
     spec = supervisor.registry.specs[name]
     assert spec.listener is not None
@@ -38,7 +41,7 @@ async def stand_in(supervisor: Supervisor, name: str, tls: ssl.SSLContext | None
         await (runner := web.ServerRunner(server, shutdown_timeout=0.1)).setup()
         try:
             await web.SockSite(
-                runner, spec.listener.dup(), ssl_context=tls, backlog=BACKLOG
+                runner, spec.listener.dup(), ssl_context=tls(), backlog=BACKLOG
             ).start()
             await supervisor.until(lambda: supervisor.state(name) != "failed")
         finally:

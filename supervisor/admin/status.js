@@ -75,7 +75,7 @@ function troubleOfActors({ actors, replica_of }) {
 }
 
 function headline(status) {
-  const { actors, events, failure, unready, stopping, now } = status;
+  const { actors, events, failure, unready, stopping, reload, now } = status;
   if (stopping) return ["bad", "Vigil is stopping", `${stopping}.`];
   const trouble = troubleOfActors(status), failing = failure && now - failure.time < FAILING_S;
   if (unready) {
@@ -88,6 +88,7 @@ function headline(status) {
     return trouble ? ["bad", trouble[1], `${trouble[2] ?? ""} Requests are failing: ${cause}`]
       : ["bad", "Requests are failing", cause];
   }
+  if (reload && trouble?.[0] !== "bad") return ["warn", "Vigil is reloading", `${reload.step[0].toUpperCase()}${reload.step.slice(1)}.`];
   if (trouble) return trouble;
   const fault = events.findLast(isFault), title = `All ${actors.length} actors are ready`;
   if (!fault) return [failing ? "warn" : "good", title, failing ? failure.detail : ""];
@@ -149,24 +150,36 @@ const number = (label, value, tone) =>
 const pill = (tone, text) => h("td", {}, h("span", { class: `pill ${tone ?? "plain"}` }, text));
 const restarts = ({ restarts, last_exit }) => number("restarts", restarts, restarts && last_exit?.reason !== "requested" && "bad");
 
-function tree({ actors, paths, replica_of }) {
+const stateOf = ({ symptom, state }) => symptom === "waiting" ? pill("plain", "waiting") : symptom ? pill("warn", "stuck") : pill(TONES[state], state);
+
+// The generation that a reload is starting or draining. Its actors have the names of the current ones.
+const otherGenerations = ({ reload, generation: current }) => (reload?.others ?? []).flatMap(({ generation, actors }) => [
+  h("tr", { class: "group", "data-key": `generation ${generation}` },
+    h("td", { colspan: 10, class: "depth0" }, `generation ${generation}, which ${generation > current ? "is starting" : "is draining"}`)),
+  ...actors.map(actor => h("tr", { class: "member", "data-key": `${generation} ${actor.name}` },
+    h("td", { class: "depth1" }, h("b", {}, actor.name)), stateOf(actor), h("td", { class: "wide dim" }, actor.activity),
+    number("heartbeat", actor.pid ? span(actor.heartbeat_age_s) : ""), number("in flight", actor.in_flight), number("queued", actor.mailbox_depth),
+    h("td", {}, memory(actor.counters)), restarts(actor),
+    h("td", { class: "dim", title: actor.host }, [...actor.devices, actor.pid && `pid ${actor.pid}`].filter(Boolean).join(", ")), h("td", {})))]);
+
+function tree({ actors, paths, replica_of, reload }) {
   const rows = [], seen = new Set(), manyHosts = new Set(actors.map(a => a.host)).size > 1;
   for (const actor of actors) {
     const { name, pid, state } = actor, groups = paths[name].slice(1), replica = replica_of[name];
-    const waiting = actor.symptom === "waiting", stuck = actor.symptom && !waiting;
+    const stuck = actor.symptom && actor.symptom !== "waiting";
     groups.forEach((group, depth) => seen.has(group) || seen.add(group) && rows.push(
       h("tr", { class: depth ? "group member" : "group", "data-key": group }, h("td", { colspan: 10, class: `depth${depth}` }, group))));
     const doing = actor.activity && actor.activity + (actor.symptom ? `, for ${span(actor.progress_age_s)}` : "");
     rows.push(h("tr", { "data-key": name, class: groups.length ? "member" : "" },
       h("td", { class: `depth${groups.length}` }, h("b", {}, name)),
-      stuck ? pill("warn", "stuck") : waiting ? pill("plain", "waiting") : pill(TONES[state], state),
+      stateOf(actor),
       h("td", { class: stuck ? "wide toned warn" : "wide dim" }, doing),
       number("heartbeat", pid ? span(actor.heartbeat_age_s) : "", actor.symptom === "silent" && "warn"),
       number("in flight", actor.in_flight), number("queued", actor.mailbox_depth),
       h("td", {}, memory(actor.counters)),
       restarts(actor),
       h("td", { class: "dim", title: actor.host }, [manyHosts && actor.host, ...actor.devices, pid && `pid ${pid}`].filter(Boolean).join(", ")),
-      h("td", { class: "number" }, h("button", { "data-replica": replica, disabled: (state === "draining" || asked.has(replica)) && "" },
+      h("td", { class: "number" }, h("button", { "data-replica": replica, disabled: (state === "draining" || !!reload || asked.has(replica)) && "" },
         state === "stopped" ? "Start" : "Restart"))));
   }
   return rows;
@@ -191,12 +204,13 @@ function requestsOf({ event, requests, request_count, resumed, resumed_count }) 
     h("span", { class: "mono" }, names.join(", ")), more > 0 && ` and ${more} more`);
 }
 
-function timeline({ events }) {
+function timeline({ events, generation }) {
   const shown = events.filter(e => e.event !== "restart" && e.event !== "start");
+  const of = event => event.generation === generation || event.actor === "reload" || /^(host|ray)_/.test(event.event) ? "" : ` of generation ${event.generation}`;
   return shown.reverse().map(event => {
     const verdict = event.event === "verdict", { stack } = event;
     const tone = SEVERE.includes(event.event) ? "bad" : event.event === "ready" ? "good" : ROUTINE.includes(event.event) ? "plain" : "warn";
-    const line = [h("time", {}, clock(event.time)), h("span", { class: `toned ${tone}` }, `${event.actor} ${verb(event)}`), `${event.event === "ready" ? "" : ":"} ${event.detail}`];
+    const line = [h("time", {}, clock(event.time)), h("span", { class: `toned ${tone}` }, `${event.actor}${of(event)} ${verb(event)}`), `${event.event === "ready" ? "" : ":"} ${event.detail}`];
     const attributes = { class: "event", "data-key": `${event.time} ${event.actor} ${event.event}` };
     if (!verdict && !stack && !event.request_count) return h("div", attributes, line);
     return h("details", attributes, h("summary", {}, line), requestsOf(event),
@@ -238,10 +252,11 @@ async function showStatus() {
   patch($("model"), [new Text(status.model.name)]);
   const { revision, fingerprint } = status.model;
   const identity = `${revision ? `revision ${revision.slice(0, 12)}, ` : ""}fingerprint ${fingerprint ?? "not read yet"}`;
-  $("about").textContent = `${identity}, version ${status.version}, up for ${span(status.now - status.began)}`;
+  const generation = status.generation > 1 ? `generation ${status.generation}, ` : "";
+  $("about").textContent = `${identity}, ${generation}version ${status.version}, up for ${span(status.now - status.began)}`;
   say(...headline(status));
   patch($("charts"), charts(status));
-  patch($("actors"), tree(status));
+  patch($("actors"), [...tree(status), ...otherGenerations(status)]);
   patch($("events"), timeline(status));
   patch($("auxiliaries"), auxiliaryRows(status.auxiliaries));
   $("auxiliary-part").hidden = !status.auxiliaries.length;

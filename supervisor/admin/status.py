@@ -12,8 +12,9 @@ from string import Template
 from aiohttp import web
 
 from supervisor import __version__
-from supervisor.admin.entries import describe, describe_auxiliaries, symptom
+from supervisor.admin.entries import describe, describe_auxiliaries, describe_reload, symptom
 from supervisor.admin.json_io import json
+from supervisor.admin.trees import Trees
 from supervisor.tree.spec import ActorSpec, Node
 from supervisor.tree.supervisor import Supervisor
 
@@ -26,12 +27,12 @@ _LONG_POLL_S = 30.0
 class Status:
     def __init__(
         self,
-        supervisor: Supervisor,
+        trees: Trees,
         model: Callable[[], Mapping[str, str | None]],
         charted_role: str,
     ) -> None:
         """`model` gives /admin/model. The charts show the counters of `charted_role`."""
-        self._supervisor = supervisor
+        self._trees = trees
         self._model = model
         self._charted_role = charted_role
         self._began = time.time()
@@ -58,7 +59,7 @@ class Status:
 
     async def keep_history(self) -> None:
         while True:
-            totals = self._supervisor.census().totals.get(self._charted_role, {})
+            totals = self._trees.current.census().totals.get(self._charted_role, {})
             self._history.append((time.time(), totals))
             await asyncio.sleep(_SAMPLE_S)
 
@@ -76,7 +77,7 @@ class Status:
         return json(self._model())
 
     async def _numbers(self, request: web.Request) -> web.Response:
-        supervisor = self._supervisor
+        supervisor = self._trees.current
         return json(
             {
                 "model": self._model(),
@@ -92,6 +93,7 @@ class Status:
                 "failure": supervisor.events.last_failure,
                 "unready": _why_unready(supervisor),
                 "stopping": self._stopping(),
+                **describe_reload(self._trees),
             }
         )
 

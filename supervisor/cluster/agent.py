@@ -49,7 +49,7 @@ class Agent:
         self.host = LocalHost(self.clock, self.site, owner=f"agent-{self.site.host}")
         self._supervisor = invitation.supervisor
         self._session: _Session | None = None
-        self._providing: asyncio.Task[bytes] | None = None
+        self._providing: dict[m.Welcome, asyncio.Task[bytes]] = {}
 
     async def run(self) -> str:
         """Keeps reconnecting to the supervisor. Returns the reason when it gives up."""
@@ -81,15 +81,18 @@ class Agent:
         """Prepares this host. The work, such as a download, continues while the link is down."""
 
         async def provide() -> bytes:
-            function = await asyncio.to_thread(pkgutil.resolve_name, welcome.entry)
-            with logs.own_output_logged():
-                return bytes(await function(welcome.args, self.clock))
+            try:
+                function = await asyncio.to_thread(pkgutil.resolve_name, welcome.entry)
+                with logs.own_output_logged():
+                    return bytes(await function(welcome.args, self.clock))
+            finally:
+                del self._providing[welcome]
 
         if not welcome.entry:
             return b""
-        if self._providing is None or self._providing.done():
-            self._providing = asyncio.create_task(provide())
-        return await asyncio.shield(self._providing)
+        if welcome not in self._providing:
+            self._providing[welcome] = asyncio.create_task(provide())
+        return await asyncio.shield(self._providing[welcome])
 
     def forward(self, line: bytes) -> bool:
         if self._session is None or self._session.link.closed:
@@ -106,7 +109,7 @@ class _Session:
         self.link = TcpLink(agent.site, agent.clock, m.ToAgent, self._receive, self._lost)
         self.dismissal: str | None = None
         self._tasks = asyncio.TaskGroup()
-        self._joining: asyncio.Task[None] | None = None
+        self._providing: list[asyncio.Task[None]] = []
         self._processes: dict[int, LocalProcess] = {}
         self._relays: dict[int, Relay] = {}
         # The processes that are launched or launching, and that have had no Kill.
@@ -118,8 +121,8 @@ class _Session:
             async with asyncio.timeout(None) as reaping, self._tasks:
                 self.link.post(m.Hello(self._agent.site.host, m.version()))
                 await self._report()
-                if self._joining is not None:
-                    self._joining.cancel()
+                for task in self._providing:
+                    task.cancel()
                 reaping.reschedule(asyncio.get_running_loop().time() + _REAP_S)
 
     async def _report(self) -> None:
@@ -143,7 +146,9 @@ class _Session:
         match message:
             case m.Welcome():
                 host.report_auxiliaries(lambda _, status: self.link.post(status))
-                self._joining = spawn(self._join(message))
+                self._providing.append(spawn(self._join(message)))
+            case m.Provide(ticket, welcome):
+                self._providing.append(spawn(self._provide(ticket, welcome)))
             case m.Dismiss(why):
                 self.dismissal = why
                 self.link.close()
@@ -173,6 +178,12 @@ class _Session:
         else:
             cards = {name: os.environ[name] for name in _CARD_VARIABLES if name in os.environ}
             self.link.post(m.Joined(facts, cards))
+
+    async def _provide(self, ticket: int, welcome: m.Welcome) -> None:
+        try:
+            self.link.post(m.Provided(ticket, await self._agent.provide(welcome)))
+        except CannotStart as error:
+            self.link.post(m.Provided(ticket, why_not=str(error)))
 
     async def _run_process(self, number: int, recipe: m.Recipe) -> None:
         try:

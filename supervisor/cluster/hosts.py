@@ -1,8 +1,9 @@
 """Presents all the hosts of a tree as one: tracks which are connected, and places the actors."""
 
 import asyncio
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -15,7 +16,7 @@ from supervisor.process.host import AuxiliaryReport, HostLost, Process
 from supervisor.process.local_host import LocalHost
 from supervisor.runtime.clock import AwakeClock
 from supervisor.telemetry.events import Events
-from supervisor.tree.spec import ActorSpec
+from supervisor.tree.spec import ActorSpec, Environment
 from supervisor.tree.supervisor import StartRefused
 
 # How long an agent may be silent while it imports or checks files, before it has actors.
@@ -52,7 +53,10 @@ class Hosts:
         self.local = LocalHost(clock, site)
         self._listener, self.endpoint = tcp.listen(site.ip)
         self._clock = clock
-        self._provision = provision
+        # What a host that joins is prepared for.
+        self.provision = provision
+        # By host: its facts for each provision that it has been prepared for.
+        self._facts: dict[str, WeakKeyDictionary[Provision, bytes]] = {}
         self._version = m.version()
         self._agents = agents
         self._remotes: dict[str, RemoteHost] = {}
@@ -60,7 +64,7 @@ class Hosts:
         # An actor does not wait for one of these hosts if it has another.
         self._lost: set[str] = set()
         self._has_joined: set[str] = set()
-        self._prepared: dict[str, ActorSpec] = {}
+        self._prepared: dict[tuple[str, Environment], tuple[ActorSpec, Provision]] = {}
         self._troubles: dict[str, str] = {}
         self._refusal: str | None = None
         self._changed = asyncio.Event()
@@ -105,32 +109,45 @@ class Hosts:
             self._troubles[name] = why
             self._events.record("host_refused", name, why)
 
-    def prepare(self, spec: ActorSpec) -> None:
-        self._prepared[spec.name] = spec
+    def prepare(self, spec: ActorSpec, provision: Provision | None = None) -> None:
+        provision = provision or self.provision
+        self._prepared[spec.name, spec.environment] = spec, provision
         if self._is_there(name := self._choices(spec)[0], spec):
             if name == self.name:
                 self.local.prepare(spec)
             else:
-                self._remotes[name].link.post(m.Prepare(m.Recipe.of(self._adapt(spec, name))))
+                self._remotes[name].link.post(m.Prepare(self._recipe(spec, name, provision)))
 
     def forget(self, spec: ActorSpec) -> None:
-        self._prepared.pop(spec.name, None)
+        _, provision = self._prepared.pop((spec.name, spec.environment), (spec, self.provision))
         self.local.forget(spec)
         for name, remote in self._remotes.items():
             if name != self.name and name in spec.hosts and remote.facts is not None:
-                remote.link.post(m.Forget(m.Recipe.of(self._adapt(spec, name))))
+                remote.link.post(m.Forget(self._recipe(spec, name, provision)))
 
     async def reachable(self, spec: ActorSpec) -> None:
         while self._choose(spec) is None:
             self._changed.clear()
             await self._changed.wait()
 
-    async def launch(self, spec: ActorSpec) -> Process:
+    def host_for(self, spec: ActorSpec) -> str:
+        """Where the actor would be launched now. Raises HostLost."""
         if (name := self._choose(spec)) is None:
             raise HostLost(f"its host {self._choices(spec)[0]} is out of reach")
-        if name == self.name:
+        return name
+
+    async def facts(self, name: str, provision: Provision) -> bytes:
+        """Prepares another host that is connected, unless that is done. Raises LaunchError."""
+        known = self._facts[name]
+        if provision not in known:
+            known[provision] = await self._remotes[name].provide(provision.welcome)
+        return known[provision]
+
+    async def launch(self, spec: ActorSpec, provision: Provision | None = None) -> Process:
+        if (name := self.host_for(spec)) == self.name:
             return await self.local.launch(spec)
-        return await self._remotes[name].launch(self._adapt(spec, name))
+        provision, remote = provision or self.provision, self._remotes[name]
+        return await remote.launch(provision.adapt(spec, await self.facts(name, provision)))
 
     async def close(self) -> None:
         """Closes the port for agents. An agent that finds it closed exits."""
@@ -163,8 +180,9 @@ class Hosts:
         remote = self._remotes.get(name)
         return remote is not None and remote.facts is not None and not remote.link.closed
 
-    def _adapt(self, spec: ActorSpec, name: str) -> ActorSpec:
-        return self._provision.adapt(spec, self._remotes[name].facts or b"")
+    def _recipe(self, spec: ActorSpec, name: str, provision: Provision) -> m.Recipe:
+        """A recipe depends only on the host, so its facts for any provision will do."""
+        return m.Recipe.of(provision.adapt(spec, self._remotes[name].facts or b""))
 
     def _answer(self) -> TcpLink:
         remote: RemoteHost | None = None
@@ -201,7 +219,8 @@ class Hosts:
     def _welcome(self, name: str, link: TcpLink) -> RemoteHost:
         def receive(message: m.FromAgent) -> None:
             match message:
-                case m.Joined():
+                case m.Joined(facts):
+                    self._facts[name] = WeakKeyDictionary({provision: facts})
                     self._join(remote, message)
                 case m.Unfit(why):
                     self._dismiss(name, link, why)
@@ -211,10 +230,11 @@ class Hosts:
                 case _:
                     remote.receive(message)
 
+        provision = self.provision
         remote = RemoteHost(name, link, self._clock, m.report_interval_s(self.site))
         self._remotes[name] = remote
         link.expect(m.FromAgent, receive)
-        link.post(m.Welcome() if name == self.name else self._provision.welcome)
+        link.post(m.Welcome() if name == self.name else provision.welcome)
         return remote
 
     def _join(self, remote: RemoteHost, joined: m.Joined) -> None:
@@ -226,10 +246,42 @@ class Hosts:
         self._lost.discard(name)
         self._troubles.pop(name, None)
         self._events.record("host_joined", name, f"Vigil {self._version}")
-        for spec in list(self._prepared.values()):
+        for spec, provision in list(self._prepared.values()):
             if self._choices(spec)[0] == name:
-                self.prepare(spec)
+                self.prepare(spec, provision)
         self._changed.set()
+
+
+class ProvisionedHosts:
+    """`Hosts` as the HostAgent of one generation, whose actors need their own provision."""
+
+    def __init__(self, hosts: Hosts, provision: Provision) -> None:
+        self.name = hosts.name
+        self._hosts = hosts
+        self._provision = provision
+        self.report_auxiliaries = hosts.report_auxiliaries
+        self.forget, self.reachable, self.close = hosts.forget, hosts.reachable, hosts.close
+
+    async def provide(self, specs: Iterable[ActorSpec]) -> None:
+        """Prepares the hosts of these actors, before any is launched. Raises LaunchError."""
+        names = set()
+        for spec in specs:
+            try:
+                names.add(self._hosts.host_for(spec))
+            except HostLost as error:
+                raise HostLost(f"{spec.name} cannot start, since {error}") from None
+        asked = (self._hosts.facts(name, self._provision) for name in names - {self.name})
+        await asyncio.gather(*asked)
+
+    def welcome_others(self) -> None:
+        """From now on, a host must suit this generation to join."""
+        self._hosts.provision = self._provision
+
+    def prepare(self, spec: ActorSpec) -> None:
+        self._hosts.prepare(spec, self._provision)
+
+    async def launch(self, spec: ActorSpec) -> Process:
+        return await self._hosts.launch(spec, self._provision)
 
 
 def cards(spec: ActorSpec) -> list[tuple[str, int]]:

@@ -61,6 +61,13 @@ class Welcome(Message, frozen=True):
     args: bytes = b""
 
 
+class Provide(Message, frozen=True):
+    """As a Welcome, for another generation. A failure leaves the agent and its processes alone."""
+
+    ticket: int
+    welcome: Welcome
+
+
 class Dismiss(Message, frozen=True):
     """Tells the agent to exit. Its successor sees whatever has been fixed on the host by then."""
 
@@ -108,7 +115,7 @@ class Kill(Message, frozen=True):
     process: int
 
 
-ToAgent = Welcome | Dismiss | Prepare | Forget | Launch | Measure | Dump | Kill | Relayed
+ToAgent = Welcome | Provide | Dismiss | Prepare | Forget | Launch | Measure | Dump | Kill | Relayed
 
 
 # Agent to supervisor.
@@ -129,6 +136,12 @@ class Joined(Message, frozen=True):
 
 class Unfit(Message, frozen=True):
     why: str
+
+
+class Provided(Message, frozen=True):
+    ticket: int
+    facts: bytes = b""
+    why_not: str | None = None
 
 
 class Report(Message, frozen=True):
@@ -170,4 +183,4 @@ class Output(Message, frozen=True):
 
 
 AboutProcess = Launched | NotLaunched | Measured | Dumped | Exited | Relayed
-FromAgent = Joined | Unfit | Report | AuxiliaryStatus | Output | AboutProcess
+FromAgent = Joined | Unfit | Provided | Report | AuxiliaryStatus | Output | AboutProcess

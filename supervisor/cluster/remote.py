@@ -38,10 +38,23 @@ class RemoteHost:
         self.auxiliaries: dict[str, AuxiliaryStatus] = {}
         self._numbers = itertools.count()
         self._processes: dict[int, RemoteProcess] = {}
+        self._awaited: dict[int, asyncio.Future[m.Provided]] = {}
 
     @property
     def silent_s(self) -> float:
         return self.clock.now() - self.heard_at
+
+    async def provide(self, welcome: m.Welcome) -> bytes:
+        """The host's facts for another welcome. Raises LaunchError. The agent bounds the work."""
+        if self.link.closed:
+            raise HostLost(f"its host {self.name} is out of reach")
+        self._awaited[ticket := next(self._numbers)] = answer = asyncio.Future[m.Provided]()
+        self.link.post(m.Provide(ticket, welcome))
+        provided = await asyncio.shield(answer)
+        if provided.why_not is not None:
+            kind = HostLost if self.link.closed else LaunchError
+            raise kind(f"the host {self.name} cannot serve it: {provided.why_not}")
+        return provided.facts
 
     async def launch(self, spec: ActorSpec) -> "RemoteProcess":
         number = next(self._numbers)
@@ -64,12 +77,14 @@ class RemoteHost:
             raise
         return process
 
-    def receive(self, message: m.Report | m.Output | m.AboutProcess) -> None:
+    def receive(self, message: m.Report | m.Provided | m.Output | m.AboutProcess) -> None:
         self.heard_at = self.clock.now()
         match message:
             case m.Report(vitals):
                 for number, latest in vitals.items():
                     self._processes[number].latest = latest
+            case m.Provided(ticket):
+                self._awaited.pop(ticket).set_result(message)
             case m.Output(line):
                 logs.pass_on(line.decode(errors="backslashreplace").removesuffix("\n"))
             case _ if (process := self._processes.get(message.process)) is not None:
@@ -82,6 +97,9 @@ class RemoteHost:
         for process in self._processes.values():
             process.end(ending)
         self._processes.clear()
+        while self._awaited:
+            ticket, answer = self._awaited.popitem()
+            answer.set_result(m.Provided(ticket, why_not=cause))
 
 
 class RemoteProcess:

@@ -1,8 +1,10 @@
-"""What `--check` finds out about the model's files."""
+"""What `--check` and a reload find out about the model's files."""
 
+import asyncio
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -13,13 +15,14 @@ from actors.api.inputs.model_rules import ModelRules
 from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from actors.api.openai.request.chat import parse_chat
 from actors.planning.download import pin_weights
-from conf.schema import Conf
+from conf.schema import Conf, ModelConf
 from npu.config.folder import missing_weights
 from npu.config.spec import ModelError, ModelSpec
 from npu.config.tokenizer_files import SavedTokenizer
 from npu.platform.survey import NO_AUTOLOAD
 from supervisor.commands.startup_log import describe_identity, describe_model
 from supervisor.runtime.clock import AwakeClock
+from supervisor.telemetry.background import in_background
 
 _CHAT = b'{"messages": [{"role": "user", "content": "%s"}]}'
 
@@ -30,7 +33,7 @@ def check_files(conf: Conf, model: ModelSpec) -> list[str]:
     lines, missing = describe_model(model), missing_weights(folder)
     # A plan may be made from the config files alone.
     if not missing or SavedTokenizer(folder).exists():
-        lines.append(_check_chat(conf, model))
+        lines.append(_check_chat(conf.model, model))
     if missing:
         return [*lines, f"weight files that are not here yet: {len(missing)}, such as {missing[0]}"]
 
@@ -42,13 +45,24 @@ def check_files(conf: Conf, model: ModelSpec) -> list[str]:
     return [*lines, describe_identity(model)]
 
 
-def _check_chat(conf: Conf, model: ModelSpec) -> str:
+async def check_apart(conf: Conf, model: ModelSpec, *, tensors: bool) -> None:
+    """Checks a pinned model for a supervisor that runs. Raises ModelError.
+
+    A tokenizer holds the GIL while it loads, so that is done in a process of its own.
+    """
+    timeout_s = conf.supervisor.load_timeout_s
+    checks = [partial(_run_check, __name__, (conf.model, model), "the tokenizer", timeout_s)]
+    checks += [partial(_check_tensors, model, timeout_s)] if tensors else []
+    await asyncio.gather(*(in_background("check", check) for check in checks))
+
+
+def _check_chat(conf: ModelConf, model: ModelSpec) -> str:
     tokenizer = ChatTokenizer(
         model.folder,
         model.image_placeholder,
         model.image_frame,
-        conf.model.chat_template,
-        conf.model.chat_template_kwargs,
+        conf.chat_template,
+        conf.chat_template_kwargs,
     )
     if tokenizer.info["chat_template"] is None:
         return "chat template: none, so only /v1/completions works; model.chat_template gives one"
@@ -72,19 +86,36 @@ def _check_chat(conf: Conf, model: ModelSpec) -> str:
 
 
 def _check_tensors(model: ModelSpec, timeout_s: float) -> None:
+    _run_check("npu.runner.dry_run", model, "the tensors", timeout_s)
+
+
+def _run_check(module: str, subject: object, what: str, timeout_s: float) -> None:
+    """Runs a module that reads `subject` from its input, and prints what is wrong with it."""
     try:
         result = subprocess.run(
-            [sys.executable, "-P", "-m", "npu.runner.dry_run"],
-            input=msgspec.msgpack.encode(model),
+            [sys.executable, "-P", "-m", module],
+            input=msgspec.msgpack.encode(subject),
             capture_output=True,
             timeout=timeout_s,
             env=os.environ | NO_AUTOLOAD | {"PYTHONPATH": os.pathsep.join(sys.path)},
+            process_group=0,  # a SIGHUP for the server's group must not end it
         )
     except subprocess.TimeoutExpired:
         limit = f"{timeout_s:g} s (supervisor.load_timeout_s)"
-        raise ModelError(f"the tensors were not checked within {limit}") from None
+        raise ModelError(f"{what} could not be checked within {limit}") from None
+    except OSError as error:
+        raise ModelError(f"{what} could not be checked: {error}") from None
     if result.returncode:
         cause = result.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-        raise ModelError(f"the tensors could not be checked: {cause or result.returncode}")
+        raise ModelError(f"{what} could not be checked: {cause or result.returncode}")
     if finding := result.stdout.decode(errors="replace").strip():
         raise ModelError(finding)
+
+
+if __name__ == "__main__":
+    try:
+        _check_chat(
+            *msgspec.msgpack.decode(sys.stdin.buffer.read(), type=tuple[ModelConf, ModelSpec])
+        )
+    except ModelError as error:
+        sys.stdout.buffer.write(str(error).encode(errors="replace"))

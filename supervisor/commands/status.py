@@ -15,6 +15,8 @@ from supervisor.commands.admin_port import (
 from supervisor.telemetry.logs import printable
 
 _HEAD = "ACTOR,STATE,HOST,DEVICE,PID,RESTARTS,HEARTBEAT,IN FLIGHT,QUEUED,USE,AT WORK IN"
+# The status page's words for an actor that serves, but is nearing a time-out.
+_SYMPTOMS = {"silent": "stuck", "stalled": "stuck", "waiting": "waiting"}
 
 
 def main(argv: list[str]) -> int:
@@ -27,7 +29,14 @@ def main(argv: list[str]) -> int:
         answer = port.actors()
         if flags.name is not None and not is_model(flags.name):
             answer["actors"] = _named(answer["actors"], flags.name)
-        return json.dumps(answer, indent=2) if flags.json else table(answer["actors"])
+        if flags.json:
+            return json.dumps(answer, indent=2)
+        parts = [table(answer["actors"])]
+        if reload := answer.get("reload"):
+            parts.append(printable(f"a reload is under way: {reload['step']}"))
+            others = reload["others"] if flags.name is None else ()
+            parts += [f"generation {o['generation']}:\n{table(o['actors'])}" for o in others]
+        return "\n\n".join(parts)
 
     return run(flags, status)
 
@@ -61,7 +70,9 @@ def _row(actor: dict[str, Any]) -> list[str]:
     if activity and actor["progress_age_s"] >= 1:
         activity += f", for {actor['progress_age_s']:.1f} s"
     cells = (
-        *(actor[key] for key in ("name", "state", "host")),
+        actor["name"],
+        _SYMPTOMS.get(actor["symptom"], actor["state"]),
+        actor["host"],
         ",".join(actor["devices"]) or None,
         *(actor[key] for key in ("pid", "restarts")),
         None if age_s is None else f"{age_s:.1f} s",

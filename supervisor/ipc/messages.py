@@ -82,6 +82,25 @@ class Leaving(Control, frozen=True):
     who: Identity
 
 
+class TakeOver(Control, frozen=True):
+    """Tells a dispatcher that the port is its own. It comes again as its predecessor counts on."""
+
+    # The `totals` of the predecessor's HandOver.
+    totals: bytes = b""
+
+
+# The topic of an Ask that has a dispatcher leave the port to its successor.
+HAND_OVER = "hand_over"
+
+
+class HandOver(msgspec.Struct, frozen=True):
+    """The answer to HAND_OVER."""
+
+    # The requests that still need the dispatcher's workers.
+    requests: int
+    totals: bytes
+
+
 class Row(msgspec.Struct, frozen=True):
     """One actor in the census."""
 
@@ -144,7 +163,7 @@ class Ask(Control, frozen=True):
     topic: str
 
 
-Notice = Up | Down | Reaped | Leaving | Census
+Notice = Up | Down | Reaped | Leaving | TakeOver | Census
 ToActor = Notice | Drain | Stop | Inject | Ask | Baseline
 
 

@@ -49,17 +49,20 @@ class LocalHost:
         self._auxiliaries = Auxiliaries(owner, clock)
         self._numbers = itertools.count()
         self._servers: dict[_Key, ForkClient] = {}
+        # The names of the actors that each server is for.
+        self._users: defaultdict[_Key, set[str]] = defaultdict(set)
         self._launch_locks: defaultdict[_Key, asyncio.Lock] = defaultdict(asyncio.Lock)
 
     def report_auxiliaries(self, report: AuxiliaryReport) -> None:
         self._auxiliaries.report_to(partial(report, self.name))
 
     def prepare(self, spec: ActorSpec) -> None:
-        self._server(_key(spec))
+        self._server(spec)
 
     def forget(self, spec: ActorSpec) -> None:
         key = _key(spec)
-        if spec.environment.spawn and key in self._servers and not self._launch_locks[key].locked():
+        self._users[key].discard(spec.name)
+        if key in self._servers and not self._users[key] and not self._launch_locks[key].locked():
             self._servers.pop(key).close()
 
     async def reachable(self, spec: ActorSpec) -> None:
@@ -95,7 +98,7 @@ class LocalHost:
                 fds = [theirs.fileno(), page_fd, stacks_fd, _STDERR, output]
                 if spec.listener is not None:
                     fds.append(spec.listener.fileno())
-                server, boot_args = self._server(_key(spec)), BootArgs(spec.name, self._site)
+                server, boot_args = self._server(spec), BootArgs(spec.name, self._site)
                 pid = await server.fork(boot_args, fds, spec.timeouts.load_timeout_s)
                 on_failure.pop_all()
         except OSError as error:  # the host is out of descriptors, processes or memory
@@ -103,7 +106,8 @@ class LocalHost:
         self._auxiliaries.await_at_close(pid.status)
         return LocalProcess(pid, control, page, stacks_fd)
 
-    def _server(self, key: _Key) -> ForkClient:
+    def _server(self, spec: ActorSpec) -> ForkClient:
+        self._users[key := _key(spec)].add(spec.name)
         if key not in self._servers:
             environment, actor = key
             name = f"spare-{actor}" if actor else f"fork-server-{next(self._numbers)}"

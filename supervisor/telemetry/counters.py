@@ -5,6 +5,9 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import accumulate
+from operator import add
+
+from msgspec.structs import replace
 
 from supervisor.ipc.messages import Census, Load, Reason, Row
 from supervisor.tree.spec import ActorSpec
@@ -79,3 +82,28 @@ class Counters:
         ]
         sums = {role: dict(each) for role, each in totals.items()}
         return Census(rows, dict(replicas), sums, detections, sorted(starting), dict(why_down))
+
+
+def continued(census: Census, before: Census) -> Census:
+    """`census` with the totals of another tree added, whose actors of the same names it follows."""
+
+    def plus(one: Mapping[str, int], other: Mapping[str, int]) -> dict[str, int]:
+        return {key: one.get(key, 0) + other.get(key, 0) for key in (*one, *other)}
+
+    earlier = {row.name: row for row in before.actors}
+    rows = [
+        replace(row, totals=plus(row.totals, old.totals), restarts=plus(row.restarts, old.restarts))
+        if (old := earlier.get(row.name))
+        else row
+        for row in census.actors
+    ]
+    totals = {
+        role: plus(census.totals.get(role, {}), before.totals.get(role, {}))
+        for role in (*census.totals, *before.totals)
+    }
+    found: dict[tuple[str, str], tuple[list[int], float]] = {}
+    for role, reason, counts, sum_s in (*before.detections, *census.detections):
+        old_counts, old_s = found.get((role, reason), ([0] * len(counts), 0.0))
+        found[role, reason] = list(map(add, counts, old_counts)), sum_s + old_s
+    detections = [(*key, *values) for key, values in found.items()]
+    return replace(census, actors=rows, totals=totals, detections=detections)

@@ -34,6 +34,7 @@ class Event(msgspec.Struct):
     # For a `corrupt` verdict: the time of the last good check, and the requests answered since.
     suspect_since: float | None = None
     suspects: list[str] = []
+    generation: int = 1
 
     def add_requests(self, names: Iterable[str], count: int) -> None:
         self.requests = [*dict.fromkeys([*self.requests, *names])][:MOST_NAMES]
@@ -57,15 +58,26 @@ class LastFailure(msgspec.Struct):
 
 
 class Events:
-    def __init__(self) -> None:
+    def __init__(self, generation: int = 1) -> None:
+        self.generation = generation
         self.latest: deque[Event] = deque(maxlen=_KEPT)
         self.last_failure: LastFailure | None = None
         self._open_failures: dict[tuple[str, str], Event] = {}
 
+    def of_generation(self, generation: int) -> "Events":
+        """Records into the same list, for another tree whose actors have the same names."""
+        events = Events(generation)
+        events.latest = self.latest
+        return events
+
     def record(self, event: str, actor: str, detail: str, reason: str | None = None) -> Event:
-        self.latest.append(Event(time.time(), event, actor, detail, reason))
+        self.latest.append(
+            Event(time.time(), event, actor, detail, reason, generation=self.generation)
+        )
         level = logging.INFO if event in _ROUTINE else logging.WARNING
         what = f"{event} {reason}" if reason else event
+        if self.generation > 1 and actor != "reload":
+            what += f" in generation {self.generation}"
         log.log(level, "%s: %s", what, detail, extra=about(actor=actor, event=event))
         return self.latest[-1]
 

@@ -50,13 +50,15 @@ class Changes:
         self._registry = supervisor.registry
         self._blueprint = blueprint
         self._drain_s = drain_s
-        self._counts = dict(blueprint.counts)
+        self.counts = dict(blueprint.counts)
         self._doubled: set[str] = set()
+        # The replica or the stage of each change that has not ended.
+        self.under_way: list[str] = []
 
     def restart(self, replica: str, force: bool = False) -> Outcome:
         self._require_idle(replica)
         if self._registry.is_serving(self._registry.replica_sets[replica]):
-            if self._blueprint.fits(self._counts, {*self._doubled, replica}):
+            if self._blueprint.fits(self.counts, {*self._doubled, replica}):
                 self._doubled.add(replica)
                 old = self._relieve(replica, "restart, with its successor started first")
                 self._registry.replica_sets[replica].on_trial = True
@@ -84,6 +86,11 @@ class Changes:
         old = self._relieve(replica, "stop")
         return self._begin(replica, self._retire(old, "the operator stopped it", force))
 
+    def retire(self, replica: str, why: str, force: bool) -> Outcome:
+        """As `stop`, for a replica whose work another tree takes over."""
+        self._require_idle(replica)
+        return self._begin(replica, self._retire(self._relieve(replica, "stop"), why, force))
+
     def start(self, replica: str) -> Outcome:
         self._require_idle(replica)
         if self._state(replica) in ("stopped", "failed"):
@@ -91,9 +98,9 @@ class Changes:
         return self._begin(replica, self._await_ready(replica))
 
     def scale(self, stage: str, count: int, force: bool = False) -> Outcome:
-        if stage not in self._counts:
-            raise Impossible(f"the stages are {', '.join(self._counts)}; not {stage!r}")
-        registry, counts = self._registry, self._counts | {stage: count}
+        if stage not in self.counts:
+            raise Impossible(f"the stages are {', '.join(self.counts)}; not {stage!r}")
+        registry, counts = self._registry, self.counts | {stage: count}
         root = self._blueprint.tree(counts)
         added = [name for name in replicas(root) if name not in registry.replicas]
         removed = sorted(registry.replicas.keys() - replicas(root).keys())
@@ -112,7 +119,7 @@ class Changes:
                 f"no {stage} replica that would stay is ready; "
                 '{"force": true} removes the others all the same',
             )
-        self._note(stage, f"scale from {self._counts[stage]} to {count}")
+        self._note(stage, f"scale from {self.counts[stage]} to {count}")
         if removed:
             registry.dismissed.update(removed)
             replica_sets = [self._relieve(name, "scaled away") for name in removed]
@@ -157,9 +164,9 @@ class Changes:
         self._adopt(stage, count)
 
     def _adopt(self, stage: str, count: int) -> None:
-        self._counts[stage] = count
-        self._blueprint.adopt(self._counts)
-        self._supervisor.reshape(self._blueprint.tree(self._counts))
+        self.counts[stage] = count
+        self._blueprint.adopt(self.counts)
+        self._supervisor.reshape(self._blueprint.tree(self.counts))
 
     async def _retire(self, replica_set: ReplicaSet, why: str, force: bool) -> None:
         """Stops a replica set once its requests have ended, which their own limits guarantee.
@@ -216,6 +223,7 @@ class Changes:
     def _begin(self, subject: str, change: Coroutine[Any, Any, str | None]) -> Outcome:
         """Runs the change as the supervisor's task, so it continues if its client disconnects."""
         outcome = Outcome()
+        self.under_way.append(subject)
 
         async def run() -> None:
             failure: str | None = "the server stopped"
@@ -223,6 +231,7 @@ class Changes:
                 if (failure := await change) is not None:
                     self._supervisor.events.record("change_failed", subject, failure)
             finally:
+                self.under_way.remove(subject)
                 outcome.set_result(failure)
 
         self._supervisor.spawn(run())
@@ -250,7 +259,7 @@ class Changes:
         """Whether another replica of the stage serves. With `itself`, a successor counts too."""
         stage = self._registry.role(replica)
         serving = self._serving(stage)
-        if stage not in self._counts:  # each replica of such a stage serves only its own host
+        if stage not in self.counts:  # each replica of such a stage serves only its own host
             serving &= {replica}
         return bool(serving if itself else serving - {replica})
 

@@ -99,6 +99,10 @@ class RestartPolicy:
         """Whether every vital node has had a replica ready."""
         return self._vital.keys() <= self._proven
 
+    def assume_served(self) -> None:
+        """For the successor of a tree that has served: it backs off instead of giving up."""
+        self._proven.update(self._vital)
+
     def reshape(self, root: GroupSpec) -> None:
         """Replicas that are new in `root` become due, and those that it lacks are forgotten."""
         self._vital = {node.name: _names(node) for node in walk(root) if node.vital}

@@ -53,6 +53,7 @@ class Supervisor:
         devices: Devices | None = None,
         incidents: Incidents | None = None,
         explain_crash: Callable[[str], Awaitable[str]] | None = None,
+        events: Events | None = None,
     ) -> None:
         self.host = host
         self.clock = clock
@@ -61,7 +62,7 @@ class Supervisor:
         self.registry = Registry(root)
         self.policy = restart_policy.RestartPolicy(root, intensity)
         self.monitors = Monitors(root, self.registry.all_replica_sets)
-        self.events = Events()
+        self.events = events or Events()
         self.tasks = Tasks(self.events, self.stop)
         self.counters = Counters()
         self.integrity = IntegrityRecords()

@@ -34,7 +34,8 @@ class Runner(web.AppRunner):
         if tls is not None:
             # A TLS handshake takes milliseconds, and happens before our connection class is called.
             tls.sni_callback = lambda *_: self._tick()
-        await self.setup()
+        if self.server is None:
+            await self.setup()
         await web.SockSite(self, sock, backlog=BACKLOG, ssl_context=tls).start()
 
     async def _make_server(self) -> web.Server:

@@ -25,14 +25,25 @@ class Draining:
         self._connecting: set[asyncio.Task[None]] = set()
         self._handing_over = False
 
-    def watch(self, runner: web.AppRunner) -> None:
-        """Call this before `runner` listens."""
-        self._runner = runner
+    def watch(self, runner: web.AppRunner, relayed: Callable[[], int]) -> None:
+        """Call this before `runner` listens. `relayed` counts the requests that it passes on."""
+        self._runner, self._relayed = runner, relayed
         runner.app.on_response_prepare.append(self._end_keep_alive)
 
     def connecting(self, task: asyncio.Task[None]) -> None:
         self._connecting.add(task)
         task.add_done_callback(self._connecting.discard)
+
+    async def connected(self) -> None:
+        """Waits until the notices so far have taken effect."""
+        await asyncio.gather(*self._connecting)
+
+    def stop_accepting(self) -> None:
+        """Leaves the socket to the successor API, which has it too, so no client is refused."""
+        if not self._handing_over:
+            self._handing_over = True
+            for site in self._runner.sites:
+                self._context.spawn(site.stop())
 
     async def release(self, who: Identity) -> None:
         """Answers Released once `who` is idle.
@@ -43,20 +54,20 @@ class Draining:
             await self._hand_over()
         else:
             # Let earlier notices take effect first: the Up of its successor, or even its own Up.
-            await asyncio.gather(*self._connecting)
+            await self.connected()
             if (replica := self._router.retire(who)) is not None:
                 await _until(lambda: not replica.attempts)
         self._context.tell_supervisor(Released(who))
 
     async def _hand_over(self) -> None:
-        """Hands over to the successor API, which accepts on the same socket, so none is refused."""
-        self._handing_over, server = True, self._runner.server
+        def is_idle() -> bool:
+            return not (self._admission.requests or self._relayed())
+
+        self.stop_accepting()
+        server, seen = self._runner.server, None
         assert server is not None
-        for site in self._runner.sites:
-            await site.stop()
-        seen = None
-        while seen != server.requests_count or self._admission.requests:
-            await _until(lambda: not self._admission.requests)
+        while seen != server.requests_count or not is_idle():
+            await _until(is_idle)
             seen = server.requests_count
             await asyncio.sleep(_QUIET_S)
         for connection in server.connections:

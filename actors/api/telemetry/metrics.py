@@ -14,6 +14,7 @@ from prometheus_client.metrics_core import (
 from prometheus_client.registry import Collector
 
 from actors.api.lifecycle.admission import Admission
+from actors.api.telemetry import earlier_totals
 from actors.api.telemetry.histogram import Histogram
 from actors.api.telemetry.request_stats import RequestStats
 from actors.args import ApiArgs
@@ -50,18 +51,29 @@ class Metrics:
     def __init__(self, args: ApiArgs, admission: Admission, request_stats: RequestStats) -> None:
         # The supervisor's latest census, which it sends unasked.
         self.census = Census()
+        # What the APIs before a reload have counted.
+        self.earlier_totals = b""
         self._args = args
         self._admission = admission
         self._request_stats = request_stats
         self._labels = {"model_name": args.names[0], "engine": "0"}
         self._load = _Part(self._load_series, self._load_now)
-        self._totals = _Part(self._total_series, request_stats.counters)
+        self._totals = _Part(
+            self._all_totals, lambda: (request_stats.counters(), self.earlier_totals)
+        )
         self._tree = _Part(self._tree_series, lambda: self.census)
 
     def page(self) -> bytes:
         """The page. The series that gateways route by are always fresh, and others may lag."""
         may_lag_s = _BUSY_REFRESH_S if self._admission.requests else 0.0
         return self._load.read(0.0) + self._totals.read(may_lag_s) + self._tree.read(may_lag_s)
+
+    def totals(self) -> bytes:
+        """The `earlier_totals` of the next API."""
+        return earlier_totals.encode(self._all_totals())
+
+    def _all_totals(self) -> Iterator[Metric]:
+        return earlier_totals.added(self.earlier_totals, self._total_series())
 
     def _load_now(self) -> tuple[int, int, float]:
         waiting = self._admission.queued

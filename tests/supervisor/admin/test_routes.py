@@ -1,6 +1,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 from signal import SIGKILL, SIGSTOP
+from types import SimpleNamespace
 
 from aiohttp.test_utils import TestClient, TestServer
 
@@ -11,8 +12,11 @@ QUESTION = Question("GET", "/admin/colour", "actor", '["variable", "COLOUR"]')
 
 
 @asynccontextmanager
-async def admin(tree, **options):
-    async with TestClient(TestServer(make_app(tree.supervisor, [QUESTION], **options))) as client:
+async def admin(tree, changes=None, **options):
+    trees = SimpleNamespace(
+        current=tree.supervisor, others=(), under_way=None, changes=lambda: changes
+    )
+    async with TestClient(TestServer(make_app(trees, [QUESTION], **options))) as client:
 
         async def request(method, path, **body):
             response = await client.request(method, f"/admin/{path}", **body)

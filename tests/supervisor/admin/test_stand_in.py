@@ -25,7 +25,7 @@ async def test_a_failed_actors_port_answers_with_the_reason_until_a_successor_se
         host, port = listener.getsockname()
         toy = tree.toy("a", "refuse_if", "missing", listener=listener, vital=True)
         await tree.start(toy, give_up_after_s=600)
-        tree.supervisor.spawn(stand_in(tree.supervisor, "a", tls))
+        tree.supervisor.spawn(stand_in(tree.supervisor, "a", lambda: tls))
         tree.touch("missing")
         tree.signal("a", SIGKILL)
         await tree.noted("a#1 starting")

@@ -1,0 +1,88 @@
+"""A release is a conf and a model as they were read at one time."""
+
+import argparse
+import dataclasses
+import hashlib
+from dataclasses import dataclass
+from pathlib import Path
+from ssl import SSLContext
+from typing import Self
+
+from msgspec.structs import replace
+
+from actors.planning.download import download, pin_weights
+from conf.loader import ConfError
+from conf.reloading import Effect, effects
+from conf.schema import Conf
+from npu.config import hub
+from npu.config.identity import fingerprint
+from npu.config.spec import ModelSpec
+from supervisor.admin.listeners import tls_context
+from supervisor.commands.flags.model import choose_model
+from supervisor.commands.flags.settings import load_accepted, missing_extras
+from supervisor.runtime.clock import AwakeClock
+
+
+@dataclass(frozen=True)
+class Release:
+    written: Conf
+    # With the values that were left to the memory plan, such as model.max_len = "auto".
+    conf: Conf
+    model: ModelSpec
+    api_tls: SSLContext | None
+    # A digest of the API's certificate and its key, which are renewed under the same names.
+    certificate: bytes
+
+    @classmethod
+    def of(cls, written: Conf, conf: Conf, model: ModelSpec) -> Self:
+        """Raises CannotListen."""
+        tls = tls_context("api", conf.api.tls_cert, conf.api.tls_key)
+        files = (Path(name) for name in (conf.api.tls_cert, conf.api.tls_key) if name)
+        certificate = hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
+        return cls(written, conf, model, tls, certificate)
+
+    def read_again(self, flags: argparse.Namespace) -> Self:
+        """The release that the same command line gives now.
+
+        It blocks, and raises ConfError or CannotListen.
+        """
+        written = load_accepted(flags)
+        changed = effects(self.written, written)
+        if fixed := [key for key, effect in changed.items() if effect is Effect.FIXED]:
+            raise ConfError(
+                f"{', '.join(fixed)} cannot change while the server runs; "
+                "undo that, or restart the server"
+            )
+        return self.of(written, *choose_model(written, missing_extras(written), for_plan=False))
+
+    async def pin(self, clock: AwakeClock) -> None:
+        """Downloads the weights if need be, and reads their digests. Raises ModelError."""
+        folder, settings = Path(self.model.folder), self.conf.supervisor
+        if hub.missing_weights(folder):
+            await download(self.conf.model.name, folder, clock, settings.download_timeout_s)
+        await pin_weights(self.model, clock, settings.load_timeout_s)
+
+    def over(self, running: Self, conf: Conf) -> Self:
+        """This release for the workers that run already, which keep their model's pinned files."""
+        return dataclasses.replace(self, conf=conf, model=running.model)
+
+    def identity(self) -> dict[str, str | None]:
+        return {
+            "name": self.conf.model.served_names[0],
+            "revision": self.model.revision,
+            "fingerprint": fingerprint(self.model),
+        }
+
+    def differences(self, new: Self) -> dict[str, Effect]:
+        """The keys that differ, and "model" if its files do. Both must be pinned."""
+        found = effects(self.written, new.written)
+        if self.certificate != new.certificate:
+            found["api.tls_cert"] = Effect.API
+        if self._content() != new._content():
+            found["model"] = Effect.GENERATION
+        return found
+
+    def _content(self) -> object:
+        """The model without its files' stamps, which a `touch` or a copy of equal bytes changes."""
+        unpinned = replace(self.model, descriptions={}, weights={}, own_template=None)
+        return unpinned, fingerprint(self.model)
