@@ -149,6 +149,9 @@ class RestartPolicy:
         replica.retry_at = math.inf
         return [self.give_up(now) or Failed(replica.name, why, math.inf)]
 
+    def is_retired(self, name: str) -> bool:
+        return self._replicas[name].retry_at == math.inf
+
     def provide(self, need: str) -> None:
         self._provided.add(need)
 

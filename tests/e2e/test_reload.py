@@ -26,7 +26,8 @@ from tests.e2e.reloading import (
 @pytest.fixture(scope="module")
 def site(tmp_path_factory):
     site = Deployment(tmp_path_factory.mktemp("reload"), settings={"prefill.replicas": 0})
-    with site.serve("model.max_len=4000", "router.on_failure=resume"):
+    patient = "decode.heartbeat_timeout_s=600", "decode.stall_timeout_s=600"
+    with site.serve("model.max_len=4000", "router.on_failure=resume", *patient):
         yield site
 
 
@@ -100,18 +101,17 @@ async def test_a_request_stays_with_its_generation_through_a_crash_while_that_dr
     expected = await answer(session, server, body)
     before, decode = server.admin("/admin/model"), pids(server)["decode-0"]
     site.point(site.a if site.link.resolve() == site.b else site.b)
-    reloading = reload(server)
-    await until(lambda: other_generation(server).get("decode-0", {}).get("pid"))
-    held = other_generation(server)["api-0"]["pid"]
-    os.kill(held, signal.SIGSTOP)  # or the switch could come before the request
     request = send(session, server, body)
     await waiting_for(server, "its next token")
+    os.kill(decode, signal.SIGSTOP)
+    reloading = reload(server)
+    await until(lambda: server.admin("/admin/model") != before)
+    assert len(requests(server)) == 1 and not reloading.done()
     os.kill(decode, signal.SIGKILL)
-    os.kill(held, signal.SIGCONT)
     await reloading
     outcome = await request
     assert (outcome.error, outcome.prompt_tokens, outcome.text) == (None, *expected)
-    assert server.admin("/admin/model") != before and requests(server) == []
+    assert requests(server) == []
     assert await answer(session, server, body) != expected
 
 

@@ -98,8 +98,12 @@ class Generation(Supervisor):
         return any(state not in ("failed", "stopped") for state in states)
 
     def stopped(self) -> set[str]:
-        members = self.registry.members.items()
-        return {replica for replica, names in members if self.state(names[0]) == "stopped"}
+        """The replicas that were stopped, or that were given up because their card is unfit."""
+        return {
+            replica
+            for replica, (first, *_) in self.registry.members.items()
+            if self.state(first) == "stopped" or self.policy.is_retired(first)
+        }
 
     def workers(self) -> list[str]:
         """The replicas of the stages, apart from those that are stopped."""
