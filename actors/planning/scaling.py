@@ -57,10 +57,11 @@ class Scaling:
             conf = replace(conf, **here)
         self._conf = conf
 
-    def again(self, conf: Conf | None = None) -> Self:
-        """A copy with the same caches and cards, and optionally such a conf."""
+    def again(self, conf: Conf, counts: Mapping[str, int]) -> Self:
+        """A copy with the same caches and cards, which begins with `counts` and such a conf."""
         twin = copy.copy(self)
-        twin.configure(conf or self._conf)
+        twin.configure(conf)
+        twin.counts = dict(counts)
         return twin
 
     def footprint(self, counts: Mapping[str, int]) -> Footprint:
@@ -76,7 +77,7 @@ class Scaling:
             raise Impossible(str(error)) from None
 
     def adopt(self, counts: Mapping[str, int]) -> None:
-        self.counts, self._sizes = dict(counts), self._placed(counts)
+        self._sizes = self._placed(counts)
 
     def fits(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
         *cards, host = Sizes.of(

@@ -157,7 +157,7 @@ class Reloader:
         old = self.current
         if counts == old.changes.counts and release.conf.api == old.release.conf.api:
             return True
-        scaling = old.scaling.again(release.conf)
+        scaling = old.scaling.again(release.conf, counts)
         scaling.tree(counts)
         return scaling.fits(counts, ())
 

@@ -146,7 +146,8 @@ class Upgrade:
             failures = await self._start_beside(old, stopped) if stopped else []
             return "; ".join([f"generation {old.number} goes on", *failures])
         # The old workers have gone to make room, so their release starts as one more generation.
-        restored = generations.successor(old.release, old.scaling.again())
+        scaling = old.scaling.again(old.release.conf, old.changes.counts)
+        restored = generations.successor(old.release, scaling)
         restored.hold(self._stopped_before)
         generations.make_current(restored)
         await generations.end(new)
