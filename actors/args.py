@@ -20,6 +20,8 @@ class ApiArgs(msgspec.Struct, frozen=True):
     # The tokens that one engine's KV cache holds.
     prefill_capacity: int
     decode_capacity: int
+    # Each transfer actor's space for embeddings.
+    embedding_bytes: int
     chat_template: str | None = None
     chat_template_kwargs: dict[str, Any] = {}
     otlp_endpoint: str | None = None

@@ -1,12 +1,15 @@
 """The protocol between actors. The API owns each request, and takes it through the stages:
 
     api -> encoder   Measure                 Measured     the layouts, from the images' headers
-    api -> transfer  Lease                   Leased       space for all of its embeddings at once
+    api -> transfer  Lease                   Leased       space for its embeddings
     api -> encoder   Embed, unless cached    Embedded     the embeddings are in the store
     api -> decode    Reserve                 Reserved     blocks for the prompt
     api -> prefill   Prefill                 Prefilled    meanwhile KV flows through the store,
     api -> decode    Receive, FirstToken                  chunk by chunk
     api <- decode                            Tokens ...
+
+A long video's images go in batches. While prefill computes one, the API repeats Lease and Embed for
+the next, in the same space, and sends prefill Fetch. Fetched asks for the batch after that.
 
 With no prefill replica, Compute takes the place of the Prefill and Receive lines. Any piece of work
 may end in Failed instead, and Abort ends it from the API's side. An Abort never overtakes its
@@ -52,6 +55,10 @@ class Image(msgspec.Struct, frozen=True):
     # The position in the prompt of the layout's first token.
     start: int
     layout: ImageLayout
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.layout.tokens)
 
 
 class Isolation(msgspec.Struct, frozen=True):
@@ -104,6 +111,8 @@ class Request(msgspec.Struct, frozen=True):
     parent: int | None = None
     # Never together with a grammar.
     token_rules: TokenRules | None = None
+    # If the images go in batches: how many are in the first. Fetch announces the others.
+    first_batch: int | None = None
 
 
 class Message(msgspec.Struct, frozen=True, tag=True):
@@ -284,6 +293,20 @@ class Compute(About, frozen=True):
     store: Identity | None
 
 
+class Fetch(About, frozen=True):
+    """The store has what the engine still needs of so many of the request's first images."""
+
+    store: Identity
+    images: int
+
+
+class Fetched(About, frozen=True):
+    """The engine has its own copy of a batch. There is no such reply to the last batch."""
+
+    # The engine has the KV of this many leading tokens, so it needs no image among them.
+    computed: int
+
+
 class Token(msgspec.Struct, frozen=True, array_like=True, gc=False):
     id: str
     token: int
@@ -318,7 +341,7 @@ class Preempted(About, frozen=True):
     """The request lost its blocks to other requests. The API takes it through the stages again."""
 
 
-ToEngine = Reserve | Prefill | Receive | FirstToken | Compute | Abort | Audit
+ToEngine = Reserve | Prefill | Receive | FirstToken | Compute | Fetch | Abort | Audit
 
 
 # Between the API and the transfer actor.
@@ -332,6 +355,9 @@ class Lease(About, frozen=True):
     embeddings: dict[str, int]
     # With an outside store: the lease is for what this host's workers read, not what they write.
     inbound: bool = False
+    # If the images go in batches: the bytes that are reserved for any one of them. A further Lease
+    # then exchanges the embeddings for the next batch's, and waits for no other request.
+    window: int = 0
 
 
 class Leased(About, frozen=True):
@@ -340,9 +366,11 @@ class Leased(About, frozen=True):
 
 
 class Route(About, frozen=True):
-    """From now on, the request's segments go to this transfer actor, which has a lease for them."""
+    """The request's segments go to this transfer actor, which has a lease for them."""
 
     sink: Identity
+    # KV and embeddings have a route each.
+    for_kv: bool
 
 
 class Routed(About, frozen=True):
@@ -393,6 +421,7 @@ Reply = (
     | ImageRefused
     | Reserved
     | Prefilled
+    | Fetched
     | Preempted
     | Scored
     | GrammarFailed

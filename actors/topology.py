@@ -110,6 +110,7 @@ def build_tree(
             max_len=sizes.max_len,
             prefill_capacity=sizes.kv_blocks.get("prefill", 0) * model.block_size,
             decode_capacity=sizes.kv_blocks["decode"] * model.block_size,
+            embedding_bytes=sizes.embedding_bytes,
             chat_template=conf.model.chat_template,
             chat_template_kwargs=conf.model.chat_template_kwargs,
             otlp_endpoint=conf.tracing.otlp_endpoint,

@@ -29,6 +29,8 @@ from actors.messages import (
     Audit,
     Compute,
     Failed,
+    Fetch,
+    Fetched,
     FirstToken,
     GrammarFailed,
     Preempted,
@@ -116,17 +118,20 @@ class EngineCore(Actor):
                 self._accept(message.request, sender, link)
             case Prefill(store=store, skip=skip):
                 request = self._accept(message.request, sender, link)
-                self._move_tensors(request, partial(self._prefill, request, store, skip))
+                request.task = self._move(request, partial(self._prefill, request, store, skip))
             case Audit():
                 self._leader.audit(self._status_report, link.post)
             case _ if message.id not in self._requests:
                 pass  # the request ended here while the message was on its way
             case Compute(id, store):
                 request = self._requests[id]
-                self._move_tensors(request, partial(self._compute, request, store))
+                request.task = self._move(request, partial(self._compute, request, store))
             case Receive(id, store):
                 request = self._requests[id]
-                self._move_tensors(request, partial(self._receive, request, store))
+                request.task = self._move(request, partial(self._receive, request, store))
+            case Fetch(id, store, images):
+                request = self._requests[id]
+                request.fetching = self._move(request, partial(self._fetch, request, store, images))
             case FirstToken(id, first):
                 self._requests[id].drew_first(first)
             case Abort(id):
@@ -157,10 +162,20 @@ class EngineCore(Actor):
 
     async def _compute(self, request: EngineRequest, store: Identity | None) -> None:
         await request.until(lambda: request.sequence.state is State.HELD)
-        if store is not None:
-            await fetch_embeddings(request, self._stores[store])
+        sent = request.sequence.request
+        await self._fetch(request, store, sent.first_batch or len(sent.images))
         request.watch.lap_us()
-        self._scheduler.begin_prompt(request.sequence)
+
+    async def _fetch(self, request: EngineRequest, store: Identity | None, images: int) -> None:
+        """Lets the prompt go on through so many images. It holds two batches of them at most."""
+        sequence, later = request.sequence, request.sequence.request.images[images:]
+        await request.until(lambda: sequence.computed >= request.batch_start)
+        if store is not None:
+            await fetch_embeddings(request, self._stores[store], images)
+        request.batch_start = sequence.stop or 0
+        self._scheduler.begin_prompt(sequence, later[0].start if later else None)
+        if later:
+            request.link.post(Fetched(request.id, sequence.computed))
         self._has_work.set()
 
     async def _prefill(self, request: EngineRequest, store: Identity, skip: int) -> None:
@@ -176,7 +191,9 @@ class EngineCore(Actor):
         request.link.post(Tokens([self._append(request, first)]))
         self._has_work.set()
 
-    def _move_tensors(self, request: EngineRequest, move: Callable[[], Awaitable[None]]) -> None:
+    def _move(
+        self, request: EngineRequest, move: Callable[[], Awaitable[None]]
+    ) -> asyncio.Task[None]:
         async def run() -> None:
             try:
                 await move()
@@ -185,7 +202,7 @@ class EngineCore(Actor):
             except MemoryError as error:
                 self._fail(request, error)
 
-        request.task = self.context.spawn(run())
+        return self.context.spawn(run())
 
     # The steps.
 

@@ -2,6 +2,7 @@
 
 import hashlib
 from array import array
+from bisect import bisect, bisect_left
 from collections import OrderedDict
 from collections.abc import Sequence
 
@@ -19,9 +20,9 @@ def block_hash(parent: bytes, tokens: Sequence[int], start: int, images: Sequenc
     It is cryptographic, since a collision would answer one user from another's prompt.
     """
     digest = hashlib.sha256(parent + array("q", tokens).tobytes())
-    for image in images:
-        if image.start < start + len(tokens) and start < image.start + len(image.layout.tokens):
-            digest.update(f"/{image.digest}@{image.start - start}".encode())
+    first = bisect(images, start, key=lambda image: image.end)  # a video has hundreds
+    for image in images[first : bisect_left(images, start + len(tokens), key=lambda it: it.start)]:
+        digest.update(f"/{image.digest}@{image.start - start}".encode())
     return digest.digest()
 
 

@@ -30,6 +30,9 @@ class EngineRequest(TransferState):
     link: Link
     # Its images' rows by digest, until the prompt is computed.
     embeddings: dict[str, memoryview] = field(default_factory=dict)
+    # Fetches a later batch of images, and the position at which the latest batch begins.
+    fetching: asyncio.Task[None] | None = None
+    batch_start: int = 0
     # The token that follows the prompt, on its way from prefill to decode.
     first: SampledToken | None = None
     # Its place in its grammar or its token rules, from the time that it has blocks.
@@ -45,6 +48,12 @@ class EngineRequest(TransferState):
         self._in_a_step = RequestStatus(
             request.id, request.arrival, Wait.STEP, working=True, holds_memory=True
         )
+
+    def cancel(self) -> None:
+        super().cancel()
+        if self.fetching is not None:
+            self.fetching.cancel()
+            self.fetching = None
 
     def wake(self) -> None:
         self._changed.set()
@@ -65,10 +74,11 @@ class EngineRequest(TransferState):
         sequence = self.sequence
         if sequence.in_flight and sequence.state is _DECODING:
             return self._in_a_step  # as most are, so an audit builds nothing for them
+        wait = Wait.PEER if sequence.awaits_images else _WAITS[sequence.state]
         return RequestStatus(
             self.id,
             sequence.request.arrival,
-            Wait.GRAMMAR if sequence.paused else _WAITS[sequence.state],
+            Wait.GRAMMAR if sequence.paused else wait,
             progress=sequence.computed + sequence.deferred + self.shipped + len(self.embeddings),
             working=self.working > 0 or sequence.in_flight > 0 or sequence.paused,
             holds_memory=bool(sequence.blocks),
@@ -128,8 +138,9 @@ class EngineRequest(TransferState):
 
     def _rows(self, start: int, end: int) -> Iterator[tuple[int, memoryview]]:
         for image in self.sequence.request.images:
-            if (data := self.embeddings.get(image.digest)) is None:
-                continue  # it lies within the cached prefix
+            if image.end <= start or end <= image.start:
+                continue
+            data = self.embeddings[image.digest]
             row_bytes, row = data.nbytes // image.layout.rows, 0
             for offset, length in image.layout.spans:
                 position = image.start + offset

@@ -95,7 +95,7 @@ class Scheduler:
         results may free blocks.
         """
         for each in self.holders:
-            if each.state is _PROMPT and not each.paused:
+            if each.state is _PROMPT and not (each.paused or each.awaits_images):
                 return False
             if each.request.isolation is not None and is_near_window(each):
                 return False
@@ -117,6 +117,8 @@ class Scheduler:
             in_order = sorted(prompts, key=self._shares.order)
             _defer(prompts[: prompts.index(in_order[0])])
             for sequence, count in _share_out(in_order, budget).items():
+                if sequence.stop is not None:
+                    count = min(count, sequence.stop - sequence.computed)
                 # A suspect's last token is left for its group's step.
                 is_cut = group == SHARED and count == sequence.left and is_in_window(sequence)
                 batch.append((sequence, count - is_cut))
@@ -127,8 +129,9 @@ class Scheduler:
         preempted, self._preempted = self._preempted, []
         return preempted
 
-    def begin_prompt(self, sequence: Sequence) -> None:
-        sequence.state = State.PROMPT
+    def begin_prompt(self, sequence: Sequence, stop: int | None = None) -> None:
+        """The prompt may be computed as far as `stop`, until the next call."""
+        sequence.state, sequence.stop = State.PROMPT, stop
 
     def launched(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -232,6 +235,8 @@ class Scheduler:
             request = sequence.request
             if sequence.state is _PROMPT:
                 self._adopt_cached(sequence)
+                if sequence.awaits_images:
+                    continue
             elif len(sequence.tokens) + sequence.in_flight >= request.max_len:
                 continue  # its last token is in flight
             groups[SHARED if request.isolation is None else group_of(sequence)].append(sequence)

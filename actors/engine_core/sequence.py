@@ -34,6 +34,12 @@ class Sequence:
     paused: bool = False
     # How often the scheduler let a later arrival go first, which the audit counts as progress.
     deferred: int = 0
+    # If more images are to come: the position of the first, at which its prompt waits for them.
+    stop: int | None = None
+
+    @property
+    def awaits_images(self) -> bool:
+        return self.stop is not None and self.computed >= self.stop
 
     @property
     def generated(self) -> int:

@@ -19,6 +19,8 @@ from npu.platform.memory import host_memory_bytes
 # The share of the host's memory for all KV caches together, unless memory.fraction is set.
 _KV_SHARE = 0.25
 _DEFAULT_STORE_BYTES = 128 * MB
+# A longer context needs no larger store, since a request's images go in batches.
+_STORE_ROWS = 32_768
 
 # Head-room on the host: for the supervisor, the API, the transfer actor and the fork servers, for
 # each worker's own interpreter, and for the largest image while it is decoded.
@@ -193,7 +195,9 @@ def _kv_blocks(
 def _store_bytes(conf: Conf, model: ModelSpec, max_len: int) -> tuple[int, int | None]:
     parts = 1 if model.vision is None else 2
     if (capacity_mb := conf.transfer.capacity_mb) is None:
-        full_of_images = max_len * model.embedding_bytes_per_token
+        full_of_images = (
+            min(max_len, max(_STORE_ROWS, model.max_image_rows)) * model.embedding_bytes_per_token
+        )
         return (parts - 1) * max(_DEFAULT_STORE_BYTES, 2 * full_of_images), None
     _check_size(
         "transfer.capacity_mb", capacity_mb, parts * model.kv_bytes_per_token, "one token's KV"

@@ -87,13 +87,16 @@ class LeaseTable:
         return id in self._leases
 
     def lease(self, owner: Identity, asked: Lease, now: float) -> None:
-        if (size := sum(asked.embeddings.values())) > self._embeddings.size:
+        if (size := max(asked.window, sum(asked.embeddings.values()))) > self._embeddings.size:
             cause = _too_large("the request's image embeddings", size, self._embeddings)
             self._reply(owner, Failed(asked.id, "transfer_failed", cause))
             return
-        lease = self._leases[asked.id] = _Lease(asked, owner, now)
+        lease = self._leases.setdefault(asked.id, _Lease(asked, owner, now))
+        lease.asked = asked
+        self._let_go(lease, [item for item in lease.items if item.pool is self._embeddings])
         if asked.embeddings:
-            insort(self._waiting_leases, lease, key=lambda each: each.asked.arrival)
+            # A window's next batch goes first, since the requests that wait may wait for its end.
+            insort(self._waiting_leases, lease, key=lambda it: (not it.granted, it.asked.arrival))
             self._settle()
         else:
             self._grant(lease)
@@ -182,11 +185,9 @@ class LeaseTable:
     def _release(self, leases: list[_Lease]) -> None:
         for lease in leases:
             del self._leases[lease.asked.id]
-            if not lease.granted:
+            if lease in self._waiting_leases:
                 self._waiting_leases.remove(lease)
-            for item in lease.items:
-                item.leases.remove(lease.asked.id)
-                self._tidy(item)
+            self._let_go(lease, list(lease.items))
             self._retry_gets(lease)
         self._settle()
 
@@ -217,7 +218,16 @@ class LeaseTable:
             for key, size in lease.asked.embeddings.items()
             if key not in self._items or key in self._cache
         )
-        return needed <= self._embeddings.free_bytes + self._cached_bytes
+        is_free = needed <= self._embeddings.free_bytes + self._cached_bytes
+        return is_free and (lease.granted or self._leaves_windows_whole(lease))
+
+    def _leaves_windows_whole(self, new: _Lease) -> bool:
+        """A window counts in full, since other requests may keep the items that it lets go."""
+        asked = [each.asked for each in self._leases.values() if each.granted or each is new]
+        if not (windows := sum(each.window for each in asked)):
+            return True
+        kept = dict(item for each in asked if not each.window for item in each.embeddings.items())
+        return windows + sum(kept.values()) <= self._embeddings.size
 
     def _grant(self, lease: _Lease) -> None:
         wanted = lease.asked.embeddings
@@ -308,6 +318,12 @@ class LeaseTable:
     def _hold(self, lease: _Lease, item: _Item) -> None:
         lease.items.add(item)
         item.leases.add(lease.asked.id)
+
+    def _let_go(self, lease: _Lease, items: list[_Item]) -> None:
+        for item in items:
+            lease.items.remove(item)
+            item.leases.remove(lease.asked.id)
+            self._tidy(item)
 
     def _tidy(self, item: _Item) -> None:
         if item.leases or item.pins:

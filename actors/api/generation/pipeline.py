@@ -1,6 +1,7 @@
 """Takes one request through the stages."""
 
 from collections.abc import Mapping
+from msgspec.structs import replace
 
 from actors.api.errors import ApiError, Fault
 from actors.api.generation.output import ChoiceOutput
@@ -125,7 +126,7 @@ class Pipeline:
                 self._args, self._router, self._encodings, attempt, prompt, order
             )
             if images:
-                await tensor_route.embed(images)
+                request = replace(request, first_batch=await tensor_route.embed(images))
 
         prefix_key = PrefixKey()
         if self._router.policy.follows_prefix_keys:
@@ -144,12 +145,14 @@ class Pipeline:
             decode.link.post(Receive(attempt.id, sink))
             work = Prefill(request, source, reserved.cached_tokens)
             await attempt.give(prefill, work, "its prefill")
+            await tensor_route.feed(prefill)
             prefilled = await expect(attempt, Prefilled, prompt)
             decode.link.post(FirstToken(attempt.id, prefilled.first))
             attempt.wait_on(decode, "the last of its KV")
         else:
             decode.link.post(Compute(attempt.id, await tensor_route.bring_embeddings(decode)))
             attempt.wait_on(decode, "its prefill")
+            await tensor_route.feed(decode)
 
         while answer.finish_reason is None:
             token = await expect(attempt, Token, prompt)

@@ -3,18 +3,34 @@
 With shared memory alone, one lease is enough. With a store, a worker writes into the outbox of its
 host's transfer actor and reads from the inbox, and the request needs a lease in each that it uses.
 Resources are taken in a fixed order (the encoder's outbox, decode's blocks, the inbox for the
-embeddings), so no two requests can wait for each other.
+embeddings), so no two requests can wait for each other. A request with many images reserves a
+window for one batch of them at those same points, and reuses it for every later batch.
 """
 
+from bisect import bisect
+from collections import deque
 from dataclasses import dataclass, field
 
+from actors.api.generation.image_batches import image_batches
 from actors.api.generation.replies import expect
 from actors.api.inputs.query import Prompt
 from actors.api.lifecycle.attempt import Attempt, Replica, Rerouted
 from actors.api.lifecycle.prefix_key import PrefixKey
 from actors.api.routing.router import Router
 from actors.args import ApiArgs
-from actors.messages import Delivered, Embed, Embedded, Image, Lease, Leased, Route, Routed, Ship
+from actors.messages import (
+    Delivered,
+    Embed,
+    Embedded,
+    Fetch,
+    Fetched,
+    Image,
+    Lease,
+    Leased,
+    Route,
+    Routed,
+    Ship,
+)
 from supervisor.ipc.messages import Identity
 
 # By transfer actor and digest: the encoder at work on the image, and the attempt that asked for it.
@@ -32,27 +48,87 @@ class TensorRoute:
     prompt: Prompt
     # The request's place in the fair queue, which encoders and the store use as its arrival.
     order: int
-    # The bytes of each image's embeddings, and the transfer actor at which they were written.
-    _sizes: dict[str, int] = field(default_factory=dict)
+    _images: tuple[Image, ...] = ()
+    # The batch that is in the store, and then those to come.
+    _batches: deque[range] = field(default_factory=deque)
+    # The bytes of the largest batch, if there are several.
+    _window: int = 0
+    # The transfer actors at which the embeddings are written, and from which the engine gets them.
     _origin: Replica | None = None
+    _inbox: Replica | None = None
     # Each transfer actor, and whether the lease is for its inbox.
     _leases: set[tuple[Replica, bool]] = field(default_factory=set)
 
-    async def embed(self, images: tuple[Image, ...]) -> None:
-        """Gets the embeddings of all the images to one transfer actor."""
-        attempt, prompt = self.attempt, self.prompt
+    async def embed(self, images: tuple[Image, ...]) -> int | None:
+        """Gets the first batch's embeddings to a transfer actor. Returns `Request.first_batch`."""
+        args, self._images = self.args, images
+        # With a store, half of the space is the inbox. A batch leaves half of the rest to others.
+        most_bytes = args.embedding_bytes // (4 if args.uses_store else 2)
+        most_rows = most_bytes // args.model.embedding_bytes_per_token
+        self._batches += image_batches(images, most_rows, args.replicas.get("encoder", 1))
+        if len(self._batches) > 1:
+            self._window = max(sum(self._sizes(each).values()) for each in self._batches)
+        self._origin = await self._store_for_encoding(images[0].digest)
+        await self._encode(self._origin)
+        return len(self._batches[0]) if self._window else None
+
+    async def bring_embeddings(self, engine: Replica) -> Identity | None:
+        """Returns the transfer actor from which the engine can get them, if there are any."""
+        if self._origin is None:
+            return None
+        return (await self._bring_embeddings(self._origin, engine)).who
+
+    async def open_route(self, prefill: Replica, decode: Replica) -> tuple[Identity, Identity]:
+        """Returns the transfer actors that prefill and decode are to use."""
+        if self._origin is None:
+            source = await self._store_beside(prefill)
+        else:
+            source = await self._bring_embeddings(self._origin, prefill)
+        await self._lease_for_kv(source)
+        if not self.args.uses_store:
+            return source.who, source.who
+        sink = await self._sink_for(source, decode)
+        await self._lease_for_kv(sink, inbound=True)
+        await self._route(source, sink, for_kv=True)
+        return source.who, sink.who
+
+    async def feed(self, engine: Replica) -> None:
+        """Brings each later batch to the engine, while that computes the one before."""
+        attempt, batches, images = self.attempt, self._batches, self._images
+        while len(batches) > 1:
+            assert self._origin is not None and self._inbox is not None
+            computed = (await expect(attempt, Fetched, self.prompt)).computed
+            # The engine's prefix cache may have served more than it has been given.
+            start = max(batches.popleft().stop, bisect(images, computed, key=lambda it: it.end))
+            while len(batches) > 1 and batches[0].stop <= start:
+                batches.popleft()
+            batches[0] = range(max(start, batches[0].start), batches[0].stop)
+            await self._encode(self._origin)
+            await self._bring_embeddings(self._origin, engine)
+            engine.link.post(Fetch(attempt.id, self._inbox.who, batches[0].stop))
+            attempt.wait_on(engine, "its prefill")
+
+    def release(self) -> None:
+        """Releases the leases, once decode has all that it needs."""
+        while self._leases:
+            self.attempt.release(self._leases.pop()[0])
+
+    def _sizes(self, batch: range) -> dict[str, int]:
+        """The bytes of each image's embeddings, by digest."""
         row_bytes = self.args.model.embedding_bytes_per_token
-        self._sizes = {image.digest: image.layout.rows * row_bytes for image in images}
-        store = self._origin = await self._store_for_encoding(images[0].digest)
-        missing = await self._lease(store, self._sizes)
+        return {self._images[i].digest: self._images[i].layout.rows * row_bytes for i in batch}
+
+    async def _encode(self, store: Replica) -> None:
+        attempt, prompt, batch = self.attempt, self.prompt, self._batches[0]
+        missing = await self._lease(store, sizes := self._sizes(batch), self._window)
         attempt.unclaim()
-        attempt.has_data_in_store = len(missing) < len(self._sizes)
-        indices = {image.digest: index for index, image in enumerate(images)}
+        attempt.has_data_in_store |= len(missing) < len(sizes)
+        indices = {self._images[index].digest: index for index in batch}
         files = prompt.image_files
         try:
             for digest in missing:
                 encoder, index = await self._encoder_for(digest, store), indices[digest]
-                layout = images[index].layout
+                layout = self._images[index].layout
                 work = Embed(
                     attempt.id,
                     self.order,
@@ -73,46 +149,23 @@ class TensorRoute:
                 if key in self.encodings and self.encodings[key][1] == attempt.id:
                     del self.encodings[key]
 
-    async def bring_embeddings(self, engine: Replica) -> Identity | None:
-        """Returns the transfer actor from which the engine can get them, if there are any."""
-        if self._origin is None:
-            return None
-        return (await self._bring_embeddings(self._origin, engine)).who
-
-    async def open_route(self, prefill: Replica, decode: Replica) -> tuple[Identity, Identity]:
-        """Returns the transfer actors that prefill and decode are to use."""
-        if self._origin is None:
-            source = await self._store_beside(prefill)
-        else:
-            source = await self._bring_embeddings(self._origin, prefill)
-        await self._lease(source, {})
-        if not self.args.uses_store:
-            return source.who, source.who
-        sink = await self._sink_for(source, decode)
-        await self._lease(sink, {}, inbound=True)
-        await self._route(source, sink)
-        return source.who, sink.who
-
-    def release(self) -> None:
-        """Releases the leases, once decode has all that it needs."""
-        while self._leases:
-            self.attempt.release(self._leases.pop()[0])
-
     async def _bring_embeddings(self, origin: Replica, engine: Replica) -> Replica:
         if not self.args.uses_store:
+            self._inbox = origin
             return origin
-        attempt, sink = self.attempt, await self._sink_for(origin, engine)
-        if missing := await self._lease(sink, self._sizes, inbound=True):
-            await self._route(origin, sink)
+        attempt, sizes = self.attempt, self._sizes(self._batches[0])
+        sink = self._inbox = self._inbox or await self._sink_for(origin, engine)
+        if missing := await self._lease(sink, sizes, self._window, inbound=True):
+            await self._route(origin, sink, for_kv=False)
             origin.link.post(Ship(attempt.id, missing))
             attempt.wait_on(sink, "its embeddings to cross the store")
             for _ in missing:
                 await expect(attempt, Delivered, self.prompt)
         return sink
 
-    async def _route(self, source: Replica, sink: Replica) -> None:
+    async def _route(self, source: Replica, sink: Replica, *, for_kv: bool) -> None:
         """Sets a route and awaits the answer, since a worker's first item comes by another link."""
-        source.link.post(Route(self.attempt.id, sink.who))
+        source.link.post(Route(self.attempt.id, sink.who, for_kv))
         self.attempt.wait_on(source, "a route through the store")
         await expect(self.attempt, Routed, self.prompt)
 
@@ -145,13 +198,16 @@ class TensorRoute:
             self.encodings[key] = encoder, self.attempt.id
         return self.encodings[key][0]
 
+    async def _lease_for_kv(self, store: Replica, *, inbound: bool = False) -> None:
+        """A lease for embeddings covers KV too."""
+        if (store, inbound) not in self._leases:
+            await self._lease(store, {}, inbound=inbound)
+
     async def _lease(
-        self, store: Replica, embeddings: dict[str, int], *, inbound: bool = False
+        self, store: Replica, embeddings: dict[str, int], window: int = 0, *, inbound: bool = False
     ) -> list[str]:
-        """Takes a lease, and returns the uncached digests. A lease for embeddings covers KV too."""
-        if (store, inbound) in self._leases:
-            return []
+        """Takes a lease, or moves its window on. Returns the uncached digests."""
         self._leases.add((store, inbound))
-        lease = Lease(self.attempt.id, self.order, embeddings, inbound)
+        lease = Lease(self.attempt.id, self.order, embeddings, inbound, window)
         await self.attempt.give(store, lease, "space in the store")
         return (await expect(self.attempt, Leased, self.prompt)).missing

@@ -106,7 +106,8 @@ class Timeline:
                 if actor not in self.actors:
                     self.actors.append(actor)
                 if role == "encoder":
-                    self.enter("encode", now)
+                    if self.phase != "prefill":  # which a video's later batches overlap
+                        self.enter("encode", now)
                 elif self.phase in ("queue", "encode"):  # decode also starts after a hand-over
                     self.enter("prefill", now)
             case Prefilled():

@@ -10,10 +10,14 @@ from actors.transfer.client import Store
 from npu.batch import SampledToken
 
 
-async def fetch_embeddings(request: EngineRequest, store: Store) -> None:
-    for image in request.sequence.request.images:
-        is_cached = image.start + len(image.layout.tokens) <= request.sequence.computed
-        if not is_cached and image.digest not in request.embeddings:
+async def fetch_embeddings(request: EngineRequest, store: Store, images: int) -> None:
+    """Copies what the prompt still needs of so many first images, and drops the other copies."""
+    sequence = request.sequence
+    needed = [each for each in sequence.request.images[:images] if each.end > sequence.computed]
+    held = {each.digest for each in needed}
+    request.embeddings = {key: rows for key, rows in request.embeddings.items() if key in held}
+    for image in needed:
+        if image.digest not in request.embeddings:
             request.embeddings[image.digest] = await store.get(image.digest, request.id)
 
 

@@ -7,7 +7,7 @@ what is arriving, and hosts that send to each other cannot deadlock.
 """
 
 import itertools
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 from functools import partial
 
@@ -75,9 +75,10 @@ class StoreRelay:
         self.sender = Sender(prefix, quota_bytes, self._tell, self._unpin_sent, put_failed)
         self.receiver = Receiver(self._allocate, self._tell, self._unpin_received, get_failed)
         self._owners: dict[str, Identity] = {}
-        # By request: the transfer actor that gets its segments, and the one that sends them here.
-        self._sinks: dict[str, Identity] = {}
-        self._sources: dict[str, Identity] = {}
+        # By request: the transfer actors that get its KV (True) and its embeddings (False), and
+        # the one that has sent each of its uncollected segments here.
+        self._sinks: defaultdict[str, dict[bool, Identity]] = defaultdict(dict)
+        self._sources: defaultdict[str, dict[str, Identity]] = defaultdict(dict)
         self._to_itself: deque[Segment | Collected] = deque()
         self._segments_moved: Counter[str] = Counter()
         # The relay's own calls on the boxes, whose answers are handled after the box has finished.
@@ -162,14 +163,14 @@ class StoreRelay:
         if message.id not in self._owners:
             return  # its lease has ended, and its owner knows
         match message:
-            case Route(id, sink):
-                self._sinks[id] = sink
+            case Route(id, sink, for_kv):
+                self._sinks[id][for_kv] = sink
                 self._reply(sender, Routed(id))
             case Ship(id, digests):
                 for digest in digests:
                     self._ship(id, digest, None)
-            case Segment(id):
-                self._sources[id] = sender
+            case Segment(id, name=name):
+                self._sources[id][name] = sender
                 self.receiver.add(message)
             case Collected(name=name):
                 self.sender.collected(name, self._now())
@@ -246,7 +247,10 @@ class StoreRelay:
         if isinstance(message, Delivered):
             self._reply(self._owners[message.id], message)
             return
-        peer = (self._sinks if isinstance(message, Segment) else self._sources)[message.id]
+        if isinstance(message, Segment):
+            peer = self._sinks[message.id][message.item.readers is not None]
+        else:
+            peer = self._sources[message.id].pop(message.name)
         if peer == self._who:
             self._to_itself.append(message)
         else:
