@@ -7,6 +7,7 @@ import numpy as np
 import torch
 import transformers
 from PIL import Image
+from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import Qwen2VLImageProcessorPil
 
 
@@ -49,8 +50,14 @@ class Oracle:
         config, tokens = self.model.config, self.prompt(text, [frames[0], *images])
         first = tokens.index(config.image_token_id)
         end = tokens.index(config.vision_end_token_id)
-        tokens[first:end] = [config.video_token_id] * ((end - first) * len(frames) // 2)
-        return tokens
+        pair = [config.video_token_id] * (len(self._frames(frames[:1])["pixel_values"]) // 4)
+        if not self._has_time_stamps:
+            return tokens[:first] + pair * (len(frames) // 2) + tokens[end:]
+        video = []
+        for index in range(0, len(frames), 2):
+            video += self.tokenizer.encode(f"<{(index + 0.5) / fps:.1f} seconds>")
+            video += [config.vision_start_token_id, *pair, config.vision_end_token_id]
+        return tokens[: first - 1] + video + tokens[end + 1 :]
 
     @torch.no_grad()
     def logprobs(self, tokens, images=()):
@@ -65,18 +72,19 @@ class Oracle:
     def video_logprobs(self, tokens, images, frames, sampled_fps):
         """As `logprobs`, for tokens with one video. Its frames are resized as images are."""
         ids, config = torch.tensor([tokens]), self.model.config
-        as_images = self._pixels(frames)
+        as_images, area = self._frames(frames), config.vision_config.patch_size**2
         # An image fills both frames of its patches, so each pair takes one from each.
-        patches = as_images["pixel_values"].view(len(frames) // 2, 2, -1, 3, 2, 14 * 14)
+        patches = as_images["pixel_values"].view(len(frames) // 2, 2, -1, 3, 2, area)
+        times = {"second_per_grid_ts": torch.tensor([2 / sampled_fps])}
         return (
             self.model(
                 input_ids=ids,
                 mm_token_type_ids=(ids == config.image_token_id)
                 + 2 * (ids == config.video_token_id),
-                pixel_values_videos=patches[..., 0, :].permute(0, 2, 3, 1, 4).reshape(-1, 1176),
+                pixel_values_videos=patches[..., 0, :].permute(0, 2, 3, 1, 4).reshape(-1, 6 * area),
                 video_grid_thw=as_images["image_grid_thw"][:1] * torch.tensor([len(patches), 1, 1]),
-                second_per_grid_ts=torch.tensor([2 / sampled_fps]),
-                **self._pixels(images),
+                **({} if self._has_time_stamps else times),
+                **(self._pixels(images) if images else {}),
             )
             .logits[0]
             .log_softmax(-1)
@@ -89,9 +97,55 @@ class Oracle:
         seen = tower(pixels["pixel_values"], pixels["image_grid_thw"])
         return torch.cat([seen.pooler_output, *getattr(seen, "deepstack_features", ())], dim=1)
 
-    def _pixels(self, images):
+    @property
+    def _has_time_stamps(self):
+        return self.model.config.model_type != "qwen2_5_vl"
+
+    def _frames(self, frames):
+        """No family's lower bound for a video enlarges the tests' frames."""
+        return self._pixels(frames, size={"shortest_edge": 3136, "longest_edge": 2**24})
+
+    def _pixels(self, images, **options):
         # Left to guess, it takes a height of 1 or 3 for the channels.
-        form = {"input_data_format": "channels_last"}
+        form = {"input_data_format": "channels_last", **options}
         return dict(
             self.processor([np.array(each) for each in images], return_tensors="pt", **form)
         )
+
+
+class SmolOracle(Oracle):
+    """SmolVLM2's own processor needs torchvision, and Idefics3's treats images in the same way."""
+
+    @functools.cached_property
+    def processor(self):
+        images = Idefics3ImageProcessorPil.from_pretrained(self._folder)
+        return transformers.Idefics3Processor(images, self.tokenizer, image_seq_len=4)
+
+    def prompt(self, text, images=(), video=""):
+        parts = [*({"type": "image"} for _ in images), {"type": "text", "text": text}]
+        chat = [
+            {"role": "user", "content": [{"type": "text", "text": "VIDEO"}] * bool(video) + parts}
+        ]
+        text = self.tokenizer.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        tokens = self.processor(text=text, images=[list(images)] if images else None).input_ids[0]
+        return self.tokenizer.encode(self.tokenizer.decode(tokens).replace("VIDEO", video))
+
+    def video_prompt(self, text, images, frames, fps):
+        """tests/npu/models/test_video.py checks these words against transformers' own."""
+        count, seconds = {8: "eight"}[len(frames)], int(len(frames) / fps)
+        video = f"You are provided the following series of {count} frames from a "
+        video += f"0:00:{seconds:02} [H:MM:SS] video.\n"
+        tile = f"<fake_token_around_image><global-img>{'<image>' * 4}<fake_token_around_image>"
+        video += "".join(f"\nFrame from 00:{int(i / fps):02}:{tile}" for i in range(len(frames)))
+        return self.prompt(text, images, video + "\n\n")
+
+    def logprobs(self, tokens, images=()):
+        return self.video_logprobs(tokens, images, (), None)
+
+    @torch.no_grad()
+    def video_logprobs(self, tokens, images, frames, sampled_fps):
+        process = functools.partial(self.processor.image_processor, return_tensors="pt")
+        tiles = [process([[each]], do_image_splitting=False).pixel_values for each in frames]
+        tiles += [process([[each]]).pixel_values for each in images]
+        pixels = torch.cat(tiles, dim=1) if tiles else None
+        return self.model(torch.tensor([tokens]), pixel_values=pixels).logits[0].log_softmax(-1)

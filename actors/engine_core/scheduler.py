@@ -234,8 +234,9 @@ class Scheduler:
                 continue
             request = sequence.request
             if sequence.state is _PROMPT:
-                self._adopt_cached(sequence)
-                if sequence.awaits_images:
+                if sequence.stop is None:
+                    self._adopt_cached(sequence)
+                elif sequence.awaits_images:
                     continue
             elif len(sequence.tokens) + sequence.in_flight >= request.max_len:
                 continue  # its last token is in flight

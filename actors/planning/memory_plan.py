@@ -195,9 +195,8 @@ def _kv_blocks(
 def _store_bytes(conf: Conf, model: ModelSpec, max_len: int) -> tuple[int, int | None]:
     parts = 1 if model.vision is None else 2
     if (capacity_mb := conf.transfer.capacity_mb) is None:
-        full_of_images = (
-            min(max_len, max(_STORE_ROWS, model.max_image_rows)) * model.embedding_bytes_per_token
-        )
+        rows = min(max_len, max(_STORE_ROWS, model.max_image_rows))
+        full_of_images = rows * model.embedding_bytes_per_token
         return (parts - 1) * max(_DEFAULT_STORE_BYTES, 2 * full_of_images), None
     _check_size(
         "transfer.capacity_mb", capacity_mb, parts * model.kv_bytes_per_token, "one token's KV"

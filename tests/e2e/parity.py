@@ -24,6 +24,7 @@ STORY = "The keeper of the lighthouse wrote down every ship that passed in 2024.
 QUESTION = "这两张图片有什么不同？请用中文回答。"  # noqa: RUF001 - Chinese punctuation
 # Decode's cache holds one context, which four answers of LONG tokens outgrow.
 CONTEXT, LONG, CHUNK = 1024, 300, 23
+FPS = 2
 LOSSLESS = {"codec": "libx264rgb", "pix_fmt": "rgb24", "qp": "0"}
 
 
@@ -43,10 +44,17 @@ class Served:
         """Two images, or none for a text model."""
         return two_images(seed) if self.sees else []
 
-    def body(self, text, images=(), tokens=12, **fields):
+    def frames(self, seed):
+        """Eight frames in four seconds, all of which every family takes. A text model has none."""
+        return [noise(96, 64, 8 * seed + index) for index in range(8 * self.sees)]
+
+    def body(self, text, images=(), tokens=12, frames=(), **fields):
+        message = user(text, *map(png, images))
+        if frames:
+            message["content"].insert(0, video_part(lossless(frames)))
         unspellable = set(range(VOCAB)) - set(self.ids.values())
         return {
-            "messages": [user(text, *map(png, images))],
+            "messages": [message],
             "max_tokens": tokens,
             "logit_bias": dict.fromkeys(unspellable, -100),
             "temperature": 1,
@@ -60,19 +68,32 @@ class Served:
         async with session.post(f"{self.server.url}/v1/chat/completions", json=body) as response:
             return response.status, await response.json()
 
-    async def ask(self, session, text, images=(), oracle=None, **fields):
+    async def ask(self, session, text, images=(), oracle=None, frames=(), **fields):
         """Checks an answer against transformers. Returns how many prompt tokens were computed."""
-        status, answer = await self.post(session, self.body(text, images, **fields))
+        body = self.body(text, images, frames=frames, return_token_ids=True, **fields)
+        status, answer = await self.post(session, body)
         assert status == 200, answer
         usage, draws = answer["usage"], answer["choices"][0]["logprobs"]["content"]
         assert len(draws) == fields.get("tokens", 12)
-        assert usage["prompt_tokens"] == len(self.check(text, images, draws, oracle))
+        prompt = self.check(text, images, draws, oracle, frames)
+        assert (answer["prompt_token_ids"], usage["prompt_tokens"]) == (prompt, len(prompt))
         return usage["prompt_tokens"] - usage["prompt_tokens_details"]["cached_tokens"]
 
-    def check(self, text, images, draws, oracle=None):
+    def prompt(self, text, images, frames, oracle=None):
         oracle = oracle or self.oracle
-        prompt, output = oracle.prompt(text, images), [self.ids[bytes(d["bytes"])] for d in draws]
-        rows = oracle.logprobs(prompt + output, images)[len(prompt) - 1 :]
+        return (
+            oracle.video_prompt(text, images, frames, FPS)
+            if frames
+            else oracle.prompt(text, images)
+        )
+
+    def check(self, text, images, draws, oracle=None, frames=()):
+        oracle, output = oracle or self.oracle, [self.ids[bytes(d["bytes"])] for d in draws]
+        prompt = self.prompt(text, images, frames, oracle)
+        if frames:
+            rows = oracle.video_logprobs(prompt + output, images, frames, FPS)[len(prompt) - 1 :]
+        else:
+            rows = oracle.logprobs(prompt + output, images)[len(prompt) - 1 :]
         expected = rows[range(len(output)), output].tolist()
         assert [draw["logprob"] for draw in draws] == pytest.approx(expected, abs=self.tolerance)
         return prompt
@@ -100,6 +121,10 @@ def serve(folder, prefill=1, decode=1, *overrides, oracle=None, tolerance=1e-3):
         yield Served(server, oracle or Oracle(folder), ids, tolerance)
 
 
+def lossless(frames):
+    return video(list(map(np.asarray, frames)), FPS, **LOSSLESS)
+
+
 def two_images(seed):
     """Of 6 by 9 and 7 by 3 tokens, with partial windows."""
     return [noise(250, 170, seed), noise(90, 200, seed)]
@@ -112,22 +137,11 @@ async def check_text_and_images(served, session):
 
 
 async def check_a_video(served, session):
-    """Eight frames in four seconds, all of which every family takes. An image follows them."""
-    if not served.sees:
-        return
-    frames, images, fps = [noise(96, 64, seed) for seed in range(8)], [noise(60, 90)], 2
-    body = served.body(QUESTION, images, return_token_ids=True)
-    data = video(list(map(np.asarray, frames)), fps, **LOSSLESS)
-    body["messages"][0]["content"].insert(0, video_part(data))
-    status, answer = await served.post(session, body)
-    assert status == 200, answer
-    prompt = served.oracle.video_prompt(QUESTION, images, frames, fps)
-    assert answer["prompt_token_ids"] == prompt
-    draws = answer["choices"][0]["logprobs"]["content"]
-    output = [served.ids[bytes(draw["bytes"])] for draw in draws]
-    rows = served.oracle.video_logprobs(prompt + output, images, frames, fps)[len(prompt) - 1 :]
-    expected = rows[range(len(output)), output].tolist()
-    assert [draw["logprob"] for draw in draws] == pytest.approx(expected, abs=served.tolerance)
+    """An image follows it. The second question finds both in the prefix cache."""
+    if served.sees:
+        images, frames = [noise(60, 90)], served.frames(0)
+        assert await served.ask(session, QUESTION, images, frames=frames) > 2 * CHUNK
+        assert await served.ask(session, QUESTION + "Why?", images, frames=frames) < 40
 
 
 async def check_a_prefix_hit(served, session):
@@ -141,11 +155,9 @@ async def check_preemption(served, session):
     server, (decode, *_) = served.server, _decode_ranks(served.server)
     await idle(server)
     before = counter(server, decode, "preemptions")
+    asked = [(f"{n} {QUESTION}", served.images(n), served.frames(n)) for n in range(2, 6)]
     await asyncio.gather(
-        *(
-            served.ask(session, f"{n} {QUESTION}", served.images(n), tokens=LONG)
-            for n in range(2, 6)
-        )
+        *(served.ask(session, *each, frames=frames, tokens=LONG) for *each, frames in asked)
     )
     await until(lambda: counter(server, decode, "preemptions") > before)
 
@@ -155,7 +167,9 @@ async def check_a_resume(served, session):
     server, images, draws = served.server, served.images(6), []
     before, victims = restarts(server), _decode_ranks(server)
     pid = server.actors()[victims[-1]]["pid"]
-    body = served.body(QUESTION, images, tokens=850, stream=True)
+    frames = served.frames(6)
+    tokens = min(850, CONTEXT - len(served.prompt(QUESTION, images, frames)))
+    body = served.body(QUESTION, images, tokens, frames, stream=True)
     async with session.post(f"{server.url}/v1/chat/completions", json=body) as response:
         async for line in response.content:
             if line.startswith(b"data: {"):
@@ -163,8 +177,8 @@ async def check_a_resume(served, session):
                     os.kill(pid, signal.SIGKILL)
                 draws += json.loads(line[6:])["choices"][0]["logprobs"]["content"]
     await healed(server, before, *victims)
-    assert len(draws) == 850
-    served.check(QUESTION, images, draws)
+    assert len(draws) == tokens
+    served.check(QUESTION, images, draws, frames=frames)
     # The new decode did go on with it.
     await until(lambda: counter(server, victims[0], "steps") > 0)
 

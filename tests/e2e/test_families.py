@@ -7,9 +7,11 @@ from pathlib import Path
 import pytest
 
 from bench.checkpoints import builders
+from bench.checkpoints.qwen3_vl import qwen3_vl
+from bench.checkpoints.smolvlm2 import smolvlm2
 from tests.e2e.harness import idle
 from tests.e2e.parity import BRIEF, CHECKS, serve
-from tests.oracle import Oracle
+from tests.oracle import Oracle, SmolOracle
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,10 @@ CASES = {
     "qwen2": Case(builders.qwen2, _LIKE_LLAMA),
     "qwen3": Case(builders.qwen3, _LIKE_LLAMA),
     # test_qwen2_5_vl.py has it with one rank.
-    "qwen2.5-vl": Case(builders.qwen2_5_vl, {(2, 4): BRIEF}),
+    "qwen2.5-vl": Case(builders.qwen2_5_vl, {(2, 4): BRIEF, (4, 2): CHECKS}),
+    # The store holds only one of two images, so they reach prefill in batches.
+    "qwen3-vl": Case(qwen3_vl, overrides=("transfer.capacity_mb=0.4",)),
+    "smolvlm2": Case(smolvlm2, oracle=SmolOracle),
 }
 
 

@@ -1,6 +1,10 @@
 """Takes one request through the stages."""
 
+import asyncio
 from collections.abc import Mapping
+from contextlib import AsyncExitStack
+from weakref import WeakKeyDictionary
+
 from msgspec.structs import replace
 
 from actors.api.errors import ApiError, Fault
@@ -47,6 +51,8 @@ class Pipeline:
         self._quarantine = quarantine
         self._encodings: Encodings = {}
         self._fair_queue = FairQueue()
+        # By the first choice of an HTTP request.
+        self._turns = WeakKeyDictionary[RequestState, asyncio.Lock]()
 
     async def run(self, state: RequestState, answer: ChoiceOutput) -> None:
         """Completes `answer`, or raises ApiError.
@@ -60,8 +66,8 @@ class Pipeline:
             state.generated = len(answer.tokens)
             try:
                 with recorded(state.timeline):
-                    async with new_attempt(state) as attempt:
-                        await self._generate(attempt, answer)
+                    async with new_attempt(state) as attempt, AsyncExitStack() as turn:
+                        await self._generate(attempt, answer, turn)
             except Rerouted:
                 continue
             except Fault as fault:
@@ -95,7 +101,7 @@ class Pipeline:
             tokens += [*layout.tokens, *run]
         return tokens, tuple(placed)
 
-    async def _generate(self, attempt: Attempt, answer: ChoiceOutput) -> None:
+    async def _generate(self, attempt: Attempt, answer: ChoiceOutput, turn: AsyncExitStack) -> None:
         """Returns when the answer is complete. Raises Rerouted if decode preempts the request."""
         state, query, prompt = attempt.request, answer.query, answer.query.prompt
         # Before any heavy work, so that a prompt that is too long is refused for free.
@@ -126,7 +132,10 @@ class Pipeline:
                 self._args, self._router, self._encodings, attempt, prompt, order
             )
             if images:
-                request = replace(request, first_batch=await tensor_route.embed(images))
+                request = replace(request, first_batch=tensor_route.plan(images))
+                if request.first_batch is not None:
+                    await self._take_turn(state, turn)
+                await tensor_route.embed()
 
         prefix_key = PrefixKey()
         if self._router.policy.follows_prefix_keys:
@@ -156,11 +165,22 @@ class Pipeline:
 
         while answer.finish_reason is None:
             token = await expect(attempt, Token, prompt)
-            tensor_route.release()
+            if len(answer.tokens) == request.generated:
+                tensor_route.release()
+                await turn.aclose()
             state.waiting_for = "its next token"
             answer.append(token)
             if answer.enforce_thinking_budget(request.max_len - prompt_tokens):
                 raise Rerouted  # the next attempt goes on after the closing tag
+
+    async def _take_turn(self, state: RequestState, turn: AsyncExitStack) -> None:
+        """One choice at a time sends images in batches, and the next finds the prompt cached.
+
+        Side by side, each would compute a batch while the others waited for theirs.
+        """
+        lock = self._turns.setdefault(state.siblings[0], asyncio.Lock())
+        with state.waiting_here("another choice's prefill"):
+            await turn.enter_async_context(lock)
 
     def _prefill_for(self, request: Request, prefix_key: PrefixKey) -> Replica | None:
         """A prefill replica, or None.

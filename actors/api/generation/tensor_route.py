@@ -59,18 +59,22 @@ class TensorRoute:
     # Each transfer actor, and whether the lease is for its inbox.
     _leases: set[tuple[Replica, bool]] = field(default_factory=set)
 
-    async def embed(self, images: tuple[Image, ...]) -> int | None:
-        """Gets the first batch's embeddings to a transfer actor. Returns `Request.first_batch`."""
+    def plan(self, images: tuple[Image, ...]) -> int | None:
+        """Divides the images into batches, and returns `Request.first_batch`."""
         args, self._images = self.args, images
         # With a store, half of the space is the inbox. A batch leaves half of the rest to others.
         most_bytes = args.embedding_bytes // (4 if args.uses_store else 2)
         most_rows = most_bytes // args.model.embedding_bytes_per_token
         self._batches += image_batches(images, most_rows, args.replicas.get("encoder", 1))
-        if len(self._batches) > 1:
-            self._window = max(sum(self._sizes(each).values()) for each in self._batches)
-        self._origin = await self._store_for_encoding(images[0].digest)
+        if len(self._batches) == 1:
+            return None
+        self._window = max(sum(self._sizes(each).values()) for each in self._batches)
+        return len(self._batches[0])
+
+    async def embed(self) -> None:
+        """Gets the first batch's embeddings to one transfer actor."""
+        self._origin = await self._store_for_encoding(self._images[0].digest)
         await self._encode(self._origin)
-        return len(self._batches[0]) if self._window else None
 
     async def bring_embeddings(self, engine: Replica) -> Identity | None:
         """Returns the transfer actor from which the engine can get them, if there are any."""

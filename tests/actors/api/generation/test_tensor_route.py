@@ -36,6 +36,7 @@ class Tree:
         args = SimpleNamespace(
             router=RouterConf(),
             replicas={},
+            embedding_bytes=64,
             prefill_capacity=256,
             decode_capacity=1024,
             uses_store=uses_store,
@@ -51,6 +52,7 @@ class Tree:
         prompt = SimpleNamespace(image_files=[None])
         async with new_attempt(self.state) as attempt:
             self.tensor_route = TensorRoute(self.args, self.router, {}, attempt, prompt, 0)
+            self.tensor_route.plan(IMAGES)
             yield attempt
 
     def _replica(self, name):
@@ -77,7 +79,7 @@ class Tree:
         return replica
 
     async def hand_over(self, prefill, decode):
-        await self.tensor_route.embed(IMAGES)
+        await self.tensor_route.embed()
         way = await self.tensor_route.open_route(self.replicas[prefill], self.replicas[decode])
         return [who.name for who in way]
 
@@ -110,7 +112,7 @@ async def test_three_stages_on_three_hosts_each_use_the_transfer_actor_beside_th
 async def test_a_request_stays_with_its_hosts_transfer_actor_when_a_successor_comes():
     tree = Tree("transfer@a", "encoder@a", "prefill@a", "decode@a")
     async with tree.attempt():
-        await tree.tensor_route.embed(IMAGES)
+        await tree.tensor_route.embed()
         old = tree.replicas["transfer@a"]
         tree.router.add(Replica(Identity("transfer@a", 1), "transfer", None, "a"))
         tree.router.retire(old.who)
@@ -133,7 +135,7 @@ async def test_a_request_moves_on_when_the_last_encoder_of_its_host_leaves():
     tree.on_lease = lambda: tree.router.retire(Identity("encoder@a", 0))
     with pytest.raises(Rerouted):
         async with tree.attempt():
-            await tree.tensor_route.embed(IMAGES)
+            await tree.tensor_route.embed()
 
 
 @pytest.mark.parametrize(("given", "ending"), [(False, Rerouted), (True, Fault)])

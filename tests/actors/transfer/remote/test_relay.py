@@ -145,9 +145,10 @@ class World:
         leased = yield from self.word(id, Leased)
         return leased.missing if leased else []
 
-    def route(self, id, source, sink):
-        source.hear(API, Route(id, self.names[sink]))
-        yield from self.word(id, Routed)
+    def route(self, id, source, sink, kinds=(False, True)):
+        for for_kv in kinds:
+            source.hear(API, Route(id, self.names[sink], for_kv))
+            yield from self.word(id, Routed)
 
     def call(self, host, kind, *fields):
         host.call(WORKER, kind(number := next(self._numbers), *fields))
