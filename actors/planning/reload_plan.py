@@ -9,7 +9,7 @@ from actors.planning.devices import Placement
 from actors.planning.needs import Device, Need
 
 # A pipeline is complete with one replica of each. Decode can prefill for itself.
-_ESSENTIAL = ("decode", "encoder")
+ESSENTIAL = ("decode", "encoder")
 
 
 @dataclass(frozen=True)
@@ -51,7 +51,7 @@ class Footprint:
     def pipeline(self) -> list[str]:
         """The fewest replicas with which any request can be served."""
         firsts = {role: name for name, role in reversed(list(self.replicas.items()))}
-        return [firsts[role] for role in _ESSENTIAL if role in firsts]
+        return [firsts[role] for role in ESSENTIAL if role in firsts]
 
     def without(self, stopped: Collection[str]) -> Self:
         kept = {name: role for name, role in self.replicas.items() if name not in stopped}
@@ -144,7 +144,7 @@ def _spare(old: Footprint, running: list[str], new: Footprint, started: list[str
     spares = [
         name
         for name in running
-        if old.replicas[name] not in _ESSENTIAL or old.count(old.replicas[name], running) > 1
+        if old.replicas[name] not in ESSENTIAL or old.count(old.replicas[name], running) > 1
     ]
     best = min(spares, key=without, default=None)
     return best if best and without(best) < excess(old, running, new, started) else None

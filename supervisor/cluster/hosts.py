@@ -137,7 +137,9 @@ class Hosts:
         return name
 
     async def facts(self, name: str, provision: Provision) -> bytes:
-        """Prepares another host that is connected, unless that is done. Raises LaunchError."""
+        """Prepares another host, unless that is done. Raises LaunchError."""
+        if name not in self._remotes:
+            raise HostLost(f"the host {name} is out of reach")
         known = self._facts[name]
         if provision not in known:
             known[provision] = await self._remotes[name].provide(provision.welcome)

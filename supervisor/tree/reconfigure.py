@@ -64,7 +64,7 @@ class Changes:
                 self._registry.replica_sets[replica].on_trial = True
                 self._release(replica)
                 return self._begin(replica, self._replace(old, force))
-            if not force and not self._has_stand_in(replica):
+            if not force and not self.has_stand_in(replica):
                 raise Conflict(
                     "last_replica",
                     f"{replica} is the last of its stage that serves, and there is no memory to "
@@ -189,7 +189,7 @@ class Changes:
                 return True
             late = clock.now() >= deadline
             return late and (
-                force or (movable and self._has_stand_in(replica_set.name, itself=True))
+                force or (movable and self.has_stand_in(replica_set.name, itself=True))
             )
 
         await supervisor.until(may_stop)
@@ -255,7 +255,7 @@ class Changes:
         if busy := sorted(changing.intersection(names)):
             raise Conflict("change_under_way", f"{busy[0]} is still draining")
 
-    def _has_stand_in(self, replica: str, *, itself: bool = False) -> bool:
+    def has_stand_in(self, replica: str, *, itself: bool = False) -> bool:
         """Whether another replica of the stage serves. With `itself`, a successor counts too."""
         stage = self._registry.role(replica)
         serving = self._serving(stage)

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 
 from actors.args import ApiArgs
 from actors.planning.download import explain_crash
+from actors.planning.reload_plan import ESSENTIAL
 from actors.planning.scaling import Scaling
 from actors.topology import API
 from conf.loader import ConfError, render
@@ -90,12 +91,21 @@ class Generation(Supervisor):
     def is_whole(self) -> bool:
         return all(self.state(name) in ("ready", "stopped") for name in self.registry.specs)
 
-    @property
-    def can_serve(self) -> bool:
-        states = (
-            self.state(name) for name, spec in self.registry.specs.items() if spec.role == "decode"
+    def may_serve(self, but: str | None = None) -> bool:
+        """Whether a decode replica, or another of the stage of `but`, serves or is on its way."""
+        registry = self.registry
+        stage = "decode" if but is None else registry.role(but)
+        return any(
+            self.state(first) not in ("failed", "stopped")
+            for replica, (first, *_) in registry.members.items()
+            if replica != but and registry.role(replica) == stage
         )
-        return any(state not in ("failed", "stopped") for state in states)
+
+    def can_spare(self, replica: str) -> bool:
+        """Whether every request can be served without it, as far as it is with it."""
+        registry = self.registry
+        is_needed = registry.role(replica) in ESSENTIAL and not self.changes.has_stand_in(replica)
+        return not (is_needed and registry.is_serving(registry.replica_sets[replica]))
 
     def stopped(self) -> set[str]:
         """The replicas that were stopped, or that were given up because their card is unfit."""

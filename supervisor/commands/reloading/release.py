@@ -78,11 +78,13 @@ class Release:
         found = effects(self.written, new.written)
         if self.certificate != new.certificate:
             found["api.tls_cert"] = Effect.API
-        if self._content() != new._content():
+        ours, theirs = ((each.model.folder, fingerprint(each.model)) for each in (self, new))
+        # A key such as model.dtype explains another spec. Otherwise a file that it names does.
+        is_explained = Effect.GENERATION in found.values()
+        if ours != theirs or (self._spec() != new._spec() and not is_explained):
             found["model"] = Effect.GENERATION
         return found
 
-    def _content(self) -> object:
+    def _spec(self) -> ModelSpec:
         """The model without its files' stamps, which a `touch` or a copy of equal bytes changes."""
-        unpinned = replace(self.model, descriptions={}, weights={}, own_template=None)
-        return unpinned, fingerprint(self.model)
+        return replace(self.model, descriptions={}, weights={}, own_template=None)

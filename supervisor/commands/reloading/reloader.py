@@ -123,8 +123,9 @@ class Reloader:
         # The workers keep their caches, and so the context length that was fitted to those.
         model = replace(release.conf.model, max_len=old.release.conf.model.max_len)
         release = release.over(old.release, replace(release.conf, model=model))
-        if Effect.API in effects:
+        if "model.chat_template_kwargs" in differences:
             await check_apart(release.conf, release.model, tensors=False)
+        if Effect.API in effects:
             await upgrade.replace_api(release)
         await upgrade.scale(counts)
         old.configure(release)
@@ -171,7 +172,7 @@ class Reloader:
         left_out -= {name for name in whole.pipeline() if whole.replicas[name] not in staying}
         after = whole.without(left_out)
         steps = plan(old.scaling.footprint(old.changes.counts).without(old.stopped()), after)
-        if has_pause(steps, after) and not force and old.can_serve:
+        if has_pause(steps, after) and not force and old.may_serve():
             raise Conflict(
                 "last_replica",
                 "the memory plan has no room for the new generation beside the old one's last "

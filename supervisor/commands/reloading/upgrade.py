@@ -43,14 +43,14 @@ class Upgrade:
             await self._until(lambda: outcome.done() or tree.api not in (None, old_api))
             if tree.api in (None, old_api):
                 raise Failed(outcome.result() or "the new API died as it became ready")
-            new_api, self._port = tree.api, PortHandOver(old_api)
+            self._port = PortHandOver(old_api)
             await self._port.release()
         except (Failed, Conflict):
             tree.configure(before)
             raise
         finally:
             tree.let_api_accept()
-        self._generations.tasks.vital(self._port.follow(new_api))
+        self._generations.tasks.vital(self._port.follow(tree.api))
         self._say("new requests go to the new API, and the old one finishes its own")
         await self._until(outcome.done)
 
@@ -84,6 +84,7 @@ class Upgrade:
                         started.update(replicas)
                     case Stop(replica):
                         self._say(f"stopping {replica} of generation {old.number}, to make room")
+                        await self._await_stand_in(replica)
                         stopped.append(replica)
                         await self._stop_old([replica])
                     case Switch():
@@ -127,6 +128,16 @@ class Upgrade:
         self._say(f"waiting for the requests of generation {old.number}")
         await self._until(lambda: self._port.is_drained or old.has_ended)
         await self._stop_old(old.workers())
+
+    async def _await_stand_in(self, replica: str) -> None:
+        """The plan counts on the other replicas of the stage, but one of those may be down."""
+        old = self._old
+        if self._generations.current is not old:
+            await self._until(lambda: old.can_spare(replica) or self._port.is_drained)
+            return
+        await self._until(lambda: old.can_spare(replica) or not old.may_serve(but=replica))
+        if not (old.can_spare(replica) or self._force):
+            raise Failed(f"{replica} cannot make room, since the others of its stage have failed")
 
     async def _stop_old(self, replicas: Collection[str]) -> None:
         if not (old := self._old).has_ended:
