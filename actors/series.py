@@ -16,6 +16,8 @@ _TOTALS = {
     "queue_us": ("queue_seconds", "Time that those waited at the actor before they began"),
     "steps": ("steps", "Steps of the model"),
     "busy_us": ("busy_seconds", "Time spent in steps; its rate is the busy fraction"),
+    "check_rounds": ("check_rounds", "Rounds of canary and scrubbing that were completed"),
+    "check_us": ("check_seconds", "Time that those took"),
     "preemptions": ("preemptions", "Requests that lost their KV blocks to earlier ones"),
     "transfers": ("transfers", "Moves of KV or embeddings through the store"),
     "transfer_us": ("transfer_seconds", "Time that those took"),

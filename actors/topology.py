@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
+from actors.integrity.schedule import integrity_args
 from actors.planning.devices import Placement, replica_counts, worker_names
 from actors.planning.memory_plan import Sizes
 from conf.schema import Conf
@@ -56,12 +57,14 @@ def build_tree(
     heavy = _environment(*workers, "rank", first=preload(model))
     heavy = dataclasses.replace(heavy, spawn=model.device != "cpu")
 
+    integrity = integrity_args(conf, model, sizes.placements)
+
     def stage(role: str, kind: str, args: msgspec.Struct) -> GroupSpec:
         replicas = tuple(
             ActorSpec(
                 name=f"{role}-{index}",
                 entry=_ENTRIES[kind],
-                args=args,
+                args=replace(args, integrity=integrity),
                 kind=kind,
                 role=role,
                 devices=("cpu",),

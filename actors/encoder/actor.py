@@ -13,8 +13,11 @@ import msgspec
 
 from actors.args import EncoderArgs
 from actors.encoder.images import BadImage, decode_image, image_size
+from actors.encoder.integrity import CheckedEncoder
 from actors.encoder.queue import Encoding, EncodingQueue, Stage, Waiter
 from actors.failure_streak import FailureStreak, Unsound
+from actors.integrity.checks import Checks
+from actors.integrity.inspector import reread_if_distrusted
 from actors.messages import (
     Abort,
     Audit,
@@ -67,7 +70,7 @@ class _Measuring:
 class Encoder(Actor):
     args_type = EncoderArgs
     inbox = ToEncoder
-    faults = ("drop", "nan", "oom")
+    faults = ("drop", "nan", "oom", "flip_weight", "miscompute")
 
     def __init__(self, context: Context, args: EncoderArgs) -> None:
         super().__init__(context, args)
@@ -81,6 +84,8 @@ class Encoder(Actor):
         self._measuring: list[_Measuring] = []
         self._queue = EncodingQueue[Views](batch_rows(args.model))
         self._may_prepare, self._may_run = asyncio.Event(), asyncio.Event()
+        self._checks = Checks(context, args.integrity, args.model.dtype, self._may_run.set)
+        self._scrubs = args.integrity.interval_s > 0
         self._busy_watch, self._was_busy = Stopwatch(), False
         self._counters = Counter(steps=0, busy_us=0, started=0, queue_us=0, images_encoded=0)
         options = cache_key(args.model), args.model.processor
@@ -88,16 +93,24 @@ class Encoder(Actor):
 
     async def start(self) -> None:
         load = partial(
-            VisionRunner, self._model, tick=self._tick, image_tick=self._image_tick, card=self._card
+            VisionRunner,
+            self._model,
+            tick=self._tick,
+            image_tick=self._image_tick,
+            card=self._card,
+            scrubs=self._scrubs,
         )
+        await reread_if_distrusted(self.context, self._worker, self._model)
         try:
             self._runner = await self._worker.run(load, self.context.loading)
         except ModelError as error:
             raise CannotStart(str(error)) from None
         await self._worker.run(self._runner.warm_up, self.context.warming_up)
         log.info("%s", self._runner.description)
+        checked = CheckedEncoder(self.context, self._worker, self._runner, self._model)
+        await self._checks.start(checked)
         self.context.spawn(self._prepare_loop())
-        self.context.spawn(self._tower_loop())
+        self.context.spawn(self._checks.before_giving_up(self._tower_loop))
         self.context.spawn(watch_weights(self._runner.watch, self._worker))
 
     def receive(self, message: ToEncoder, sender: Identity, link: Link) -> None:
@@ -124,7 +137,8 @@ class Encoder(Actor):
 
     def load(self) -> Load:
         requests = {work.id for work in self._work()}
-        return Load(len(requests), len(self._queue.at(Stage.QUEUED)), dict(self._counters))
+        counters = {**self._counters, **self._checks.counters}
+        return Load(len(requests), len(self._queue.at(Stage.QUEUED)), counters)
 
     async def _measure(self, measuring: _Measuring, link: Link) -> None:
         measure = measuring.measure
@@ -198,12 +212,15 @@ class Encoder(Actor):
 
     async def _tower_loop(self) -> None:
         while True:
+            if self._checks.is_due:
+                await self._checks.advance()
             self._may_run.clear()
             if not (batch := self._queue.start_batch()):
                 await self._may_run.wait()
                 continue
             self._may_prepare.set()
             self._report_work()
+            self._checks.worked()
             with suppress(Abandoned):
                 await self._encode(batch)
             self._queue.finish_batch()

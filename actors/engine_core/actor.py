@@ -13,6 +13,7 @@ from msgspec.structs import replace
 
 from actors.args import EngineArgs
 from actors.engine_core.executor import Executor
+from actors.engine_core.integrity.replica import CheckedEngine
 from actors.engine_core.kv_transfer.connector import KvConnector, fetch_embeddings
 from actors.engine_core.model_worker import ModelWorker
 from actors.engine_core.parallel.leader import Leader
@@ -24,6 +25,7 @@ from actors.engine_core.step import Outcome
 from actors.engine_core.structured.mask_pool import MaskPool
 from actors.engine_core.structured.matcher import GrammarCursor, GrammarError
 from actors.engine_core.structured.token_rules import TokenRulesCursor
+from actors.integrity.checks import Checks
 from actors.messages import (
     Abort,
     Audit,
@@ -71,7 +73,7 @@ _COUNTERS = (
 class EngineCore(Actor):
     args_type = EngineArgs
     inbox = ToEngine
-    faults = ("drop", "nan", "oom")
+    faults = ("drop", "nan", "oom", "flip_weight", "miscompute")
 
     def __init__(self, context: Context, args: EngineArgs) -> None:
         super().__init__(context, args)
@@ -98,6 +100,7 @@ class EngineCore(Actor):
         self._stores = Stores(context)
         self._requests: dict[str, EngineRequest] = {}
         self._has_work = asyncio.Event()
+        self._checks = Checks(context, args.integrity, args.model.dtype, self._has_work.set)
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
 
     async def start(self) -> None:
@@ -108,7 +111,9 @@ class EngineCore(Actor):
             await worker.join(self._leader.rendezvous)
         await worker.warm_up()
         self._connector = KvConnector(worker.mover, self._leader)
-        self.context.spawn(self._run_steps())
+        checked = CheckedEngine(self.context, self._args, worker, self._leader, self._slots)
+        await self._checks.start(checked)
+        self.context.spawn(self._checks.before_giving_up(self._run_steps))
 
     def receive(self, message: ToEngine, sender: Identity, link: Link) -> None:
         match message:
@@ -150,7 +155,7 @@ class EngineCore(Actor):
         counters = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
         counters |= {"busy_us": self._executor.busy_us, "step_retries": self._executor.retries}
         counters |= {"steps": self._executor.steps, "step_tokens": self._executor.step_tokens}
-        counters |= self._counters
+        counters |= {**self._counters, **self._checks.counters}
         return Load(len(self._requests), len(self._scheduler.waiting), counters)
 
     def _status_report(self) -> StatusReport:
@@ -209,6 +214,9 @@ class EngineCore(Actor):
     async def _run_steps(self) -> None:
         executor, can_overlap = self._executor, self._model_worker.runner.is_asynchronous
         while True:
+            if self._checks.is_due:
+                await executor.drain()
+                await self._checks.advance()
             is_ahead = can_overlap and self._scheduler.can_plan_ahead()
             if executor.is_running and not is_ahead:
                 await executor.drain()
@@ -217,6 +225,7 @@ class EngineCore(Actor):
             self._has_work.clear()
             self._admit()
             if batch := self._requests_of(step):
+                self._checks.worked()
                 await (executor.run_ahead(batch) if is_ahead else executor.run(batch, step.group))
             elif executor.is_running:
                 await executor.drain()

@@ -20,7 +20,6 @@ from actors.engine_core.step import (
     Outcome,
     attempt,
     checked,
-    is_refused_allocation,
     require_sound,
     smaller_steps,
 )
@@ -28,6 +27,7 @@ from actors.engine_core.step_size import StepSize
 from actors.failure_streak import FailureStreak
 from actors.stopwatch import Stopwatch
 from npu.batch import Batch, Mask, SampledToken
+from npu.platform.errors import is_refused_allocation
 from npu.runner.language import StepHandle
 from supervisor.ipc.messages import Working
 from supervisor.runtime.context import Context

@@ -9,6 +9,7 @@ from functools import partial
 from actors.args import EngineArgs
 from actors.engine_core.kv_transfer.mover import Mover
 from actors.engine_core.kv_transfer.resharding import HeadSlice, split
+from actors.integrity.inspector import reread_if_distrusted
 from actors.transfer.staging import Staging
 from actors.weight_watch import watch_weights
 from npu.batch import Steps
@@ -64,8 +65,10 @@ class ModelWorker:
                 ranks=self.ranks,
                 card=args.card or 0,
                 steps=Steps(tokens, args.engine.max_sequences, self._has_graphs),
+                scrubs=args.integrity.interval_s > 0,
             )
 
+        await reread_if_distrusted(self._context, self.worker, args.model, args.rank, args.size)
         try:
             self.runner = await self.worker.run(load, self._context.loading)
         except ModelError as error:

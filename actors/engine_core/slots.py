@@ -41,6 +41,14 @@ class Slots:
         if request in self.of:
             self._free.append(self.of.pop(request))
 
+    def lend(self) -> int:
+        """A slot for steps that come before the next batch. No step may be in flight."""
+        if self._free:
+            return self._free[-1]
+        request, slot = next(iter(self.of.items()))
+        self._blocks_sent.pop(request, None)
+        return slot
+
     def invalidate(self) -> None:
         """Forgets what the slots hold, after a step was discarded. No step may be in flight."""
         self._blocks_sent.clear()

@@ -7,6 +7,7 @@ from typing import TypeVar, TypeVarTuple
 from actors.failure_streak import Unsound
 from npu.batch import Batch, Chunk, SampledToken, Sampling
 from npu.config.spec import ModelError
+from npu.platform.errors import is_refused_allocation
 from supervisor.runtime.fault_injection import Faults
 
 T = TypeVar("T")
@@ -54,11 +55,6 @@ def smaller_steps(batch: list[tuple[T, int]], error: Exception) -> list[list[tup
     if prompts and is_refused_allocation(error):
         return [[(request, count // 2) for request, count in prompts]]
     return []
-
-
-def is_refused_allocation(error: Exception) -> bool:
-    # On the CPU, torch raises a plain RuntimeError.
-    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
 
 
 def require_sound(model: Callable[[Batch], list[list[SampledToken]]], spare_block: int) -> None:

@@ -1,5 +1,6 @@
 """Opens the back end that a model's spec asks for, and tests it before any weight is loaded."""
 
+import socket
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from pkgutil import resolve_name
@@ -54,6 +55,14 @@ def self_test(backend: Backend, shapes: Shapes, dtype: DType) -> Iterator[Findin
     rounding: torch.dtype = getattr(torch, dtype)
     checks = _CHECKS[backend.operator_set](shapes, rounding)
     return examine(backend, checks.plain(backend), checks.by_name(), rounding)
+
+
+def describe_numerics(backend: Backend) -> str:
+    """What decides how a freshly opened back end rounds. Hosts may differ in their libraries."""
+    device, card = backend.device, ""
+    if device.type != "cpu":
+        card = getattr(torch, device.type).get_device_properties(device.index).name
+    return f"{socket.gethostname()}; {card}; {backend.description.replace(str(device), '')}"
 
 
 def guard(spec: ModelSpec, card: int) -> AbstractContextManager[None]:

@@ -7,12 +7,13 @@ and reads a file only if its stamp has changed. So a restart takes no longer for
 import hashlib
 import json
 import os
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
+from functools import partial
 from pathlib import Path
 
 from npu.config.folder import description_files
 from npu.config.spec import ModelError, ModelSpec
-from npu.weights.digest import Content, Stamp, read_description
+from npu.weights.digest import Content, Stamp, has_digest, read_description
 
 
 class ModelChanged(ModelError):
@@ -62,6 +63,14 @@ def touched_weights(model: ModelSpec) -> list[Path]:
     folder = Path(model.folder)
     names = _touched(folder, ((name, each.stamp) for name, each in model.weights.items()))
     return [folder / name for name in names]
+
+
+def reread_weights(model: ModelSpec, names: Iterable[str], tick: Callable[[str], None]) -> None:
+    """Raises ModelError unless these files have their pinned bytes, whatever their stamps say."""
+    for name in names:
+        path = Path(model.folder) / name
+        if not has_digest(path, model.weights[name].digest, partial(tick, f"checking {name}")):
+            raise ModelChanged(path)
 
 
 def digests(model: ModelSpec) -> dict[str, str]:

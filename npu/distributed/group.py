@@ -71,6 +71,8 @@ class Group(Ranks):
             self._peers = open_process_group(self._device.type, rendezvous, self.rank, self.size)
 
     def all_reduce(self, tensor: Tensor) -> None:
+        if self.on_share is not None:
+            self.on_share(tensor)
         collective = Collective("all_reduce", *tensor.shape)
         if tensor.nbytes > _ONE_HOP_BYTES or self._card is not None:
             self._mark_arrival()
@@ -94,6 +96,8 @@ class Group(Ranks):
             self._peers.broadcast([tokens]).wait()
 
     def gather(self, tensor: Tensor) -> list[Tensor]:
+        if self.on_share is not None:
+            self.on_share(tensor)
         if self.spoil:
             tensor, self.spoil = torch.full_like(tensor, torch.nan), False
         # allocate first, while a failure still leaves this collective in the plan

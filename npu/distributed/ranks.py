@@ -46,6 +46,8 @@ class Ranks:
 
     rank = 0
     size = 1
+    # While set, it sees each tensor that this rank gives to an all-reduce or a gather.
+    on_share: Callable[[Tensor], None] | None = None
 
     def run_on(self, backend: Backend) -> None:
         """Says that the tensors will be this back end's. Call it before anything else."""

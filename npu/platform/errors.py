@@ -32,6 +32,11 @@ def names_memory_fault(text: str) -> bool:
     return _MEMORY.search(text) is not None
 
 
+def is_refused_allocation(error: Exception) -> bool:
+    # On the CPU, torch raises a plain RuntimeError.
+    return isinstance(error, MemoryError) or "DefaultCPUAllocator" in str(error)
+
+
 def is_lasting(error: Exception) -> bool:
     """Whether the error is worse than an operator that is missing or refuses its arguments."""
     return bool(_LASTING.search(str(error)) or _MEMORY.search(str(error)))

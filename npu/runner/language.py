@@ -3,8 +3,10 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from torch import Tensor
+
 from npu.backends.cpu.core_sharing import TimeSlice
-from npu.backends.opening import guard, open_tested
+from npu.backends.opening import describe_numerics, guard, open_tested
 from npu.backends.self_test.checks import Shapes
 from npu.backends.self_test.findings import Finding, act_on, explain
 from npu.batch import Batch, Chunk, SampledToken, Steps
@@ -17,6 +19,7 @@ from npu.runner import warm_up
 from npu.runner.forward import Forward
 from npu.sampling.head import Head, Results
 from npu.weights.loader import Checkpoint
+from npu.weights.scrub import WeightScrubber
 from npu.weights.store import WeightStore
 
 
@@ -49,6 +52,7 @@ class LanguageRunner:
         card: int = 0,
         steps: Steps | None = None,
         store: WeightStore | None = None,
+        scrubs: bool = False,
     ) -> None:
         self._spec, self._text, self._ranks = spec, spec.text, ranks
         self._guard, self._steps = guard(spec, card), steps or Steps()
@@ -65,6 +69,12 @@ class LanguageRunner:
             self.store = opened.store = opened.store if store is None else store
             weights = Checkpoint(spec, tick, without=spec.vision_tensors)
             model = self._model = Decoder(spec, shard, weights, opened)
+            self.scrubber, self.numerics = (
+                WeightScrubber(opened, self._guard),
+                describe_numerics(opened),
+            )
+            if scrubs:
+                self.scrubber.record()
             weights.finish()
             self.watch = weights.watch
             ranks.run_on(opened)
@@ -97,6 +107,7 @@ class LanguageRunner:
         with self._guard:
             try:
                 self._forward.capture_graphs()
+                self.numerics += "; graphs" * (steps.graphs and self._backend.has_graphs)
                 if steps.graphs and self._backend.has_graphs:
                     graph = "the sampler's graph"
                     self._head.capture_graph(min(steps.max_sequences, steps.max_tokens))
@@ -150,6 +161,16 @@ class LanguageRunner:
             return []
         drawn = zip(chunks, self.collect(self.launch(Batch.of(chunks))), strict=False)
         return [next(iter(tokens), None) for chunk, tokens in drawn if chunk.sampling is not None]
+
+    def miscompute(self, add_error: Callable[[Tensor], None]) -> None:
+        """For fault injection. It spoils the embedding's look-up, which no graph has captured."""
+        embed = self._model.embed
+
+        def embed_wrongly(tokens: Tensor, out: Tensor) -> None:
+            embed(tokens, out)
+            add_error(out)
+
+        self._model.embed = embed_wrongly  # type: ignore[method-assign]
 
     def read_kv(
         self,

@@ -15,6 +15,8 @@ TICK_INTERVAL_S = 0.05
 # Matmuls are efficient at multiples of this many rows, which is worth a few late ticks.
 SLICE_ROWS = 48
 _MAX_OVERRUN = 4
+# So few rows cost about as much as one. Their sums then never depend on the measured speed.
+UNCUT_ROWS = 4
 # Enough to keep the device busy. With more, a full launch queue could block with the GIL held.
 MARKS_AHEAD = 4
 _FEW_ROWS = 256
@@ -70,7 +72,7 @@ class Pace:
 
     def slices(self, rows: int, flops_per_row: int, multiple: int = SLICE_ROWS) -> Iterator[slice]:
         """Covers `rows` rows. The caller does each slice's work before it asks for the next."""
-        step = self.slice_rows(flops_per_row, multiple)
+        step = rows if rows <= UNCUT_ROWS else self.slice_rows(flops_per_row, multiple)
         # A few last rows would be summed in another order, so they join the previous slice if it is
         # short.
         shortest = multiple // 2 if step * flops_per_row <= self._flops_per_tick else 0

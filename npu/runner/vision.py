@@ -14,7 +14,7 @@ from torch import Tensor
 
 from npu.backends.base import Backend
 from npu.backends.cpu.core_sharing import TimeSlice
-from npu.backends.opening import guard, open_tested
+from npu.backends.opening import describe_numerics, guard, open_tested
 from npu.backends.self_test.checks import Shapes
 from npu.config import footprint
 from npu.config.spec import ModelError, ModelSpec
@@ -22,6 +22,7 @@ from npu.models.resolution import Framing
 from npu.multimodal.layout import ImageLayout, UnusableSize
 from npu.runner.progress import SLICE_ROWS
 from npu.weights.loader import Checkpoint
+from npu.weights.scrub import WeightScrubber
 from npu.weights.store import WeightStore
 
 _CHECKED_AT_ONCE = 1 << 22
@@ -76,6 +77,7 @@ class VisionRunner:
         backend: str | None = None,
         card: int = 0,
         store: WeightStore | None = None,
+        scrubs: bool = False,
     ) -> None:
         if spec.vision is None or spec.family.vision is None:
             raise ModelError("the model takes no images")
@@ -92,6 +94,10 @@ class VisionRunner:
             self.store = self._backend.store = self._backend.store if store is None else store
             weights = Checkpoint(spec, tick, only=spec.vision_tensors)
             self._tower = build_tower(spec, weights, self._backend)
+            self.scrubber = WeightScrubber(self._backend, self._guard)
+            self.numerics = describe_numerics(self._backend)
+            if scrubs:
+                self.scrubber.record()
             weights.finish()
         self.watch = weights.watch
         self._planned_bytes = need
@@ -99,6 +105,10 @@ class VisionRunner:
     @property
     def description(self) -> str:
         return self._backend.description
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self._backend.is_asynchronous
 
     def warm_up(self) -> None:
         """Touches every weight. Then it measures a CPU, or gives a card the largest image."""
@@ -144,6 +154,16 @@ class VisionRunner:
             if not values[start : start + _CHECKED_AT_ONCE].isfinite().all():
                 return False
         return True
+
+    def miscompute(self, add_error: Callable[[Tensor], None]) -> None:
+        """For fault injection. It spoils the tower's last operator."""
+        tower = self._tower
+
+        def wrong_tower(*views: Tensor) -> Tensor:
+            add_error(rows := tower(*views))
+            return rows
+
+        self._tower = wrong_tower
 
     def _calibrate(self) -> None:
         side = math.ceil(math.sqrt(min(SLICE_ROWS, self._vision.max_patches)) / self._vision.merge)

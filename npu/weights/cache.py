@@ -97,6 +97,12 @@ class WeightCache:
         self._writable = True
 
 
+def distrust_cache() -> None:
+    """Has every cached file verified again before its next use."""
+    for notes in (cache_home() / "weights").glob(f"*/{_VERIFIED}"):
+        shutil.rmtree(notes, ignore_errors=True)  # another worker may be at it too
+
+
 def _folder_name(stamps: Sequence[Stamp]) -> str:
     return hashlib.sha256(repr((_FORMAT, list(stamps))).encode()).hexdigest()[:32]
 

@@ -69,7 +69,7 @@ def read_weights(path: Path, tick: Tick) -> Content:
 def read_open_weights(path: Path, fd: int, tick: Tick) -> Content:
     """Reads the whole file, unless a process of this host has done so since its last change."""
     stamp = _settled_stamp(fd)
-    note = cache_home() / "digests" / xxhash.xxh3_128_hexdigest(os.fsencode(path.resolve()))
+    note = _note_of(path)
     with suppress(OSError, UnicodeError):
         known, _, rest = note.read_text().partition(" ")
         if rest == _seal(known, stamp):
@@ -88,6 +88,26 @@ def read_open_weights(path: Path, fd: int, tick: Tick) -> Content:
         note.parent.mkdir(parents=True, exist_ok=True)
         note.write_text(f"{digest} {_seal(digest, stamp)}")
     return Content(digest, stamp)
+
+
+def has_digest(path: Path, digest: str, tick: Tick) -> bool:
+    """Reads the whole file, since a fault of memory or of a disk changes no stamp."""
+    try:
+        with path.open("rb") as file:
+            if _scan(fd := file.fileno(), tick)[0] == digest:
+                return True
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)  # perhaps only the page cache is bad
+            if _scan(fd, tick)[0] == digest:
+                return True
+    except OSError as error:
+        raise unreadable(path, error) from None
+    with suppress(OSError):  # a note that cannot be removed could not have been written either
+        _note_of(path).unlink()
+    return False
+
+
+def _note_of(path: Path) -> Path:
+    return cache_home() / "digests" / xxhash.xxh3_128_hexdigest(os.fsencode(path.resolve()))
 
 
 def _seal(digest: str, stamp: Stamp) -> str:

@@ -42,6 +42,8 @@ def serve(folder, floats, *settings, env=None):
     vocabulary = ChatTokenizer(folder, None).vocabulary
     ids = {vocabulary.bytes_of(token): token for token in range(VOCAB) if vocabulary.is_text(token)}
     sizes = ("engine.kv_cache_mb=16", "engine.max_batch_tokens=100", "engine.max_sequences=4")
+    # A canary would use up a fault that was put on the card for a request.
+    settings = ("supervisor.integrity_interval_s=3600", *settings)
     with Server(f"model.name={folder}", *sizes, *STRIKABLE, *settings, env=env) as server:
         yield ServedIn16Bits(server, Oracle(floats), ids)
 
@@ -65,6 +67,7 @@ def machine(tmp_path_factory):
 def ascend(machine, tmp_path_factory):
     folder = qwen2_5_vl(tmp_path_factory.mktemp("qwen"))
     settings = ("model.device=npu", "model.on_self_test_failure=refuse")
+    settings += ("supervisor.integrity_interval_s=0",)
     cards = ("encoder.devices=[[0]]", "prefill.devices=[[0]]", "decode.devices=[[1]]")
     with serve(folder, folder, *settings, *cards, PIXELS, env=machine.env) as served:
         yield served

@@ -5,9 +5,20 @@ from contextlib import suppress
 from functools import partial
 
 from actors.args import EngineArgs
+from actors.engine_core.integrity.rank import CheckedRank
 from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.model_worker import ModelWorker
-from actors.engine_core.parallel.messages import GetKv, Join, KvMoved, PutKv, Step, ToRank
+from actors.engine_core.parallel.messages import (
+    CheckOrder,
+    GetKv,
+    Join,
+    KvMoved,
+    PutKv,
+    RunCanary,
+    ScrubWeights,
+    Step,
+    ToRank,
+)
 from actors.engine_core.step import InjectedOom
 from actors.messages import Abort, Audit, Failed, RequestStatus, StatusReport, Wait
 from actors.transfer.client import StoreError, Stores
@@ -25,10 +36,11 @@ log = logging.getLogger(__name__)
 class Follower(Actor):
     args_type = EngineArgs
     inbox = ToRank
-    faults = ("drop", "nan", "oom")
+    faults = ("drop", "nan", "oom", "flip_weight", "miscompute")
 
     def __init__(self, context: Context, args: EngineArgs) -> None:
         super().__init__(context, args)
+        self._args = args
         self._model_worker = ModelWorker(context, args)
         self._stores = Stores(context)
         # The requests whose KV this rank is moving.
@@ -41,6 +53,7 @@ class Follower(Actor):
 
     async def start(self) -> None:
         await self._model_worker.load(self._tick)
+        self._checked = CheckedRank(self.context, self._args, self._model_worker)
 
     def receive(self, message: ToRank, sender: Identity, link: Link) -> None:
         match message:
@@ -50,6 +63,8 @@ class Follower(Actor):
                 pass
             case Step():
                 self.context.spawn(self._step(message))
+            case RunCanary() | ScrubWeights():
+                self.context.spawn(self._check(message, link))
             case PutKv(id) | GetKv(id):
                 transfer = self._transfers[id] = TransferState(id)
                 transfer.task = self.context.spawn(self._move(message, transfer, link))
@@ -78,6 +93,9 @@ class Follower(Actor):
         job = partial(self._compute, step)
         await self._model_worker.step(job, step.subject, keeps_running=step.keeps_running)
         self._steps += step.batch is not None
+
+    async def _check(self, order: CheckOrder, link: Link) -> None:
+        link.post(await self._checked.obey(order))
 
     async def _move(self, command: PutKv | GetKv, transfer: TransferState, link: Link) -> None:
         mover, store = self._model_worker.mover, self._stores[command.store]

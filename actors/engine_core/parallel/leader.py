@@ -13,7 +13,15 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from actors.args import EngineArgs
-from actors.engine_core.parallel.messages import FromRank, Join, KvMoved, MoveKv, Step
+from actors.engine_core.parallel.messages import (
+    CheckOrder,
+    FromRank,
+    Join,
+    KvMoved,
+    MoveKv,
+    RankChecked,
+    Step,
+)
 from actors.messages import Abort, Audit, Failed, Message, RequestStatus, StatusReport
 from npu.batch import Batch
 from npu.distributed.outline import Outline
@@ -42,6 +50,7 @@ class Leader:
         # Each follower's link, with the Audits that it has yet to answer.
         self._links: dict[Link, deque[asyncio.Future[StatusReport]]] = {}
         self._moves: dict[str, _Move] = {}
+        self._checked = asyncio.Queue[RankChecked]()
         self._announced = threading.Semaphore(0)
         if self._names:
             self.rendezvous = memfd_create("vigil-rendezvous")
@@ -64,6 +73,13 @@ class Leader:
             step = Step(None if batch is None else Outline.of(batch), keeps_running, subject)
             self._loop.call_soon_threadsafe(self._post_step, step)
             self._announced.acquire()
+
+    def order_check(self, order: CheckOrder) -> None:
+        self._post(order)
+
+    async def check_results(self) -> list[RankChecked]:
+        """The followers' answers to the last order, by rank."""
+        return sorted([await self._checked.get() for _ in self._names], key=lambda each: each.rank)
 
     def failure(self, error: RankError, id: str) -> Failed:
         name = self._names[error.rank - 1]
@@ -118,6 +134,8 @@ class Leader:
         match message:
             case StatusReport():
                 unanswered.popleft().set_result(message)
+            case RankChecked():
+                self._checked.put_nowait(message)
             case _ if message.id not in self._moves:
                 pass  # the move was aborted while the message was on its way
             case Failed():

@@ -4,6 +4,7 @@
     rank 0 -> others   Step                         how it went comes back in its last collective
     rank 0 -> others   PutKv, GetKv   Moved         or Failed; Abort ends it from rank 0's side
     rank 0 -> others   Audit          StatusReport
+    rank 0 -> others   RunCanary, ScrubWeights      RankChecked
 
 A rank's model thread takes the work in the order of the messages, so all caches see one history.
 """
@@ -49,5 +50,26 @@ class KvMoved(About, frozen=True):
     pass
 
 
-ToRank = Join | Step | PutKv | GetKv | Abort | Audit
-FromRank = KvMoved | Failed | StatusReport
+class RunCanary(Message, frozen=True):
+    slot: int
+    # Whether to take a checksum of each share that goes to a collective.
+    is_traced: bool
+
+
+class ScrubWeights(Message, frozen=True):
+    """Scrub the next piece of the weights."""
+
+    from_start: bool
+
+
+class RankChecked(Message, frozen=True):
+    rank: int
+    # Whether the scrub has reached the end, and what it found.
+    is_done: bool = True
+    damage: str | None = None
+    shares: tuple[int, ...] = ()
+
+
+CheckOrder = RunCanary | ScrubWeights
+ToRank = CheckOrder | Join | Step | PutKv | GetKv | Abort | Audit
+FromRank = RankChecked | KvMoved | Failed | StatusReport

@@ -26,7 +26,7 @@ DEADLY = 13
 class Runner:
     """An image is known by its width."""
 
-    description, watch = "", None
+    description, numerics, watch, is_asynchronous = "", "", None, False
 
     def __init__(self):
         self.batches, self.gate = [], threading.Event()
@@ -55,7 +55,9 @@ async def rig(tmp_path, monkeypatch):
     monkeypatch.setattr(actor, "VisionRunner", lambda *_, **__: runner)
     monkeypatch.setattr(actor, "Stores", lambda _: {WHO: store})
     monkeypatch.setattr(actor, "watch_weights", AsyncMock())
-    context = MagicMock(who=WHO, faults=Faults(), timeouts=SimpleNamespace(stall_timeout_s=1))
+    context = MagicMock(
+        who=WHO, is_distrusted=False, faults=Faults(), timeouts=SimpleNamespace(stall_timeout_s=1)
+    )
     context.worker = lambda name: WorkThread(name, MagicMock(), Faults(), 1)
     context.spawn = lambda job: tasks.append(asyncio.create_task(job))
     spec = read_spec(write_config(tmp_path, "qwen2.5-vl-7b-epd"))

@@ -5,7 +5,7 @@ import os
 from collections import defaultdict
 from types import SimpleNamespace
 
-from actors.args import EngineArgs
+from actors.args import EngineArgs, IntegrityArgs
 from actors.engine_core.actor import EngineCore
 from actors.messages import (
     Audit,
@@ -26,12 +26,13 @@ from supervisor.runtime.work_thread import Phase, WorkThread
 API, DECODE = Identity("api-0", 0), Identity("decode-0", 0)
 PROMPT = list(range(1000, 1040))
 GREEDY = Sampling()
+UNCHECKED = IntegrityArgs()
 
 
 class Engine:
     """Stands in for the runtime and for the API's link."""
 
-    def __init__(self, spec, blocks=64, max_batch_tokens=64, **conf):
+    def __init__(self, spec, blocks=64, max_batch_tokens=64, integrity=UNCHECKED, **conf):
         self.spec, self.tasks, self.reports = spec, [], []
         self.heard, self._mail = defaultdict(list), asyncio.Event()
         with os.fdopen(os.memfd_create("page")) as file:
@@ -40,6 +41,7 @@ class Engine:
         context = SimpleNamespace(
             who=DECODE,
             saved_state=b"",
+            is_distrusted=False,
             faults=Faults(),
             timeouts=SimpleNamespace(stall_timeout_s=3),
             loading=phase,
@@ -52,7 +54,12 @@ class Engine:
         self.core = EngineCore(
             context,
             EngineArgs(
-                spec, EngineConf(max_batch_tokens=max_batch_tokens, **conf), True, blocks, 16
+                spec,
+                EngineConf(max_batch_tokens=max_batch_tokens, **conf),
+                True,
+                blocks,
+                16,
+                integrity=integrity,
             ),
         )
 

@@ -21,7 +21,9 @@ from tests.published import write_config
 
 
 def first_block(model):
-    scheduler = EngineCore(MagicMock(), EngineArgs(model, EngineConf(), True, 8, 16))._scheduler
+    scheduler = EngineCore(
+        MagicMock(spawn=lambda task: task.close()), EngineArgs(model, EngineConf(), True, 8, 16)
+    )._scheduler
     sequence = scheduler.add(request(0, [1] * 20))
     scheduler.admit()
     return sequence.hashes[0]
@@ -40,7 +42,7 @@ async def test_a_name_follows_the_models_content_and_not_its_place(tmp_path, nam
         return {"model.safetensors": Content(digest, Stamp(inode, 1, 1, 1))}
 
     model = replace(read_spec(write_config(tmp_path, "qwen2.5-vl-7b-epd")), weights=weights("a"))
-    others = [{"weights": weights("b")}, {"dtype": "float32"}, {"int8_at_load": True}]
+    others = [{"weights": weights("b")}, {"dtype": "float32"}, {"quantize_at_load": "int8"}]
     names = [name_of(replace(model, **change)) for change in ({}, *others)]
 
     assert all(one != other for one, other in combinations(names, 2))

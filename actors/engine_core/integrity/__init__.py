@@ -1,0 +1,1 @@
+"""An engine's canary and scrubbing, on each rank and for the whole replica."""

@@ -1,0 +1,1 @@
+"""Canaries and scrubbing: what encoders and engines share."""

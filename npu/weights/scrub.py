@@ -1,0 +1,113 @@
+"""Checksums of the weights that a worker holds, taken on their device a slice at a time."""
+
+import random
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, nullcontext
+from functools import cached_property
+from typing import NamedTuple
+
+import torch
+import xxhash
+from torch import Tensor
+
+from npu.backends.base import Backend
+from npu.backends.cpu.core_sharing import TimeSlice
+
+_KEY = "checksums/"
+_SLICE_BYTES = 64 << 20
+# What is checked between two waits for a card. On the CPU that is one slice's worth.
+_CARD_GROUP_BYTES = 1 << 30
+
+
+def checksum(tensor: Tensor) -> Tensor:
+    """The sum of a contiguous tensor's words, modulo 2**32. Any one flipped bit changes it.
+
+    Every device sums at the speed of its memory, and integers give one result in any order.
+    """
+    return _words(tensor).sum(dtype=torch.int32)
+
+
+def _words(tensor: Tensor) -> Tensor:
+    data = tensor.reshape(-1).view(torch.uint8)
+    return data if data.numel() % 4 or data.storage_offset() % 4 else data.view(torch.int32)
+
+
+class _Slice(NamedTuple):
+    name: str
+    words: Tensor
+
+
+class WeightScrubber:
+    """Covers all that the back end's store holds. Use it on the model's thread, once loaded."""
+
+    def __init__(self, backend: Backend, guard: AbstractContextManager[None]) -> None:
+        self._backend, self._guard = backend, guard
+        self._expected: list[list[int]] = []
+
+    def record(self) -> None:
+        """Takes the checksums. The store holds them too, so a successor reads no weight for it."""
+
+        def make() -> dict[str, Tensor]:
+            return {"sums": torch.cat([self._sums(group) for group in self._groups])}
+
+        layout = [(name, words.dtype, len(words)) for each in self._groups for name, words in each]
+        key = _KEY + xxhash.xxh3_64_hexdigest(repr(layout).encode())
+        sums = self._backend.download(self._backend.store.get(key, make)["sums"])
+        self._expected = [each.tolist() for each in sums.split([*map(len, self._groups)])]
+
+    def __len__(self) -> int:
+        """The number of groups of slices."""
+        return len(self._groups)
+
+    def damaged(self, group: int) -> str | None:
+        """The name of a tensor in that group of slices that has changed, if one has."""
+        with self._guard:
+            sums = self._backend.download(self._sums(self._groups[group])).tolist()
+        compared = zip(self._groups[group], sums, self._expected[group], strict=True)
+        return next((each.name for each, now, then in compared if now != then), None)
+
+    def time_slice(self, *, is_alone: bool) -> AbstractContextManager[None]:
+        """Surrounds some calls of `damaged`. Ranks must run side by side, so they take none."""
+        return self._backend.time_slice(TimeSlice.BRIEF) if is_alone else nullcontext()
+
+    def flip_bit(self, seed: int | None) -> str:
+        """For fault injection. A file's weights are mapped privately, so the file stays as it is.
+
+        Without a seed the bit is a float's highest exponent bit, which shows in the answers.
+        """
+        draw, tensors = random.Random(seed), list(self._tensors())
+        [(name, tensor)] = draw.choices(tensors, [each.nbytes for _, each in tensors])
+        bits = 8 * tensor.itemsize
+        bit = bits - 2 if seed is None else draw.randrange(bits)
+        at = draw.randrange(tensor.numel()) * tensor.itemsize + bit // 8
+        with self._guard:
+            tensor.reshape(-1).view(torch.uint8)[at : at + 1].bitwise_xor_(1 << bit % 8)
+        return f"bit {bit % 8} of byte {at} of {name}"
+
+    def _sums(self, group: list[_Slice]) -> Tensor:
+        self._backend.pace.mark("scrubbing")
+        return torch.stack([each.words.sum(dtype=torch.int32) for each in group])
+
+    @cached_property
+    def _groups(self) -> list[list[_Slice]]:
+        most = _CARD_GROUP_BYTES if self._backend.is_asynchronous else _SLICE_BYTES
+        groups: list[list[_Slice]] = []
+        size = most
+        for name, tensor in self._tensors():
+            words = _words(tensor)
+            for part in torch.split(words, _SLICE_BYTES // words.itemsize):
+                if (size := size + part.nbytes) > most:
+                    groups.append([])
+                    size = part.nbytes
+                groups[-1].append(_Slice(name, part))
+        return groups
+
+    def _tensors(self) -> Iterator[tuple[str, Tensor]]:
+        """Each tensor once, although a tied head is held under two keys."""
+        seen = set()
+        for key, tensors in sorted(self._backend.store, key=lambda entry: entry[0]):
+            for name, tensor in () if key.startswith(_KEY) else sorted(tensors.items()):
+                place = tensor.data_ptr() or id(tensor), tensor.nbytes
+                if tensor.nbytes and place not in seen:
+                    seen.add(place)
+                    yield f"{key} ({name})", tensor
