@@ -7,7 +7,7 @@ import msgspec
 from supervisor.admin.trees import Trees
 from supervisor.ipc.messages import LastExit
 from supervisor.runtime.progress import SlotState
-from supervisor.tree.incarnation import Incarnation
+from supervisor.tree.incarnation import Incarnation, standby_name
 from supervisor.tree.spec import parents
 from supervisor.tree.supervisor import Supervisor
 
@@ -40,36 +40,47 @@ class ActorEntry(msgspec.Struct):
 
 
 def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
-    groups = parents(supervisor.registry.root)
-    entries = {}
-    for name, spec in supervisor.registry.specs.items():
-        entry = entries[name] = ActorEntry(
-            name=name,
-            kind=spec.kind,
-            role=spec.role,
-            parent=groups[name].name,
-            state=supervisor.state(name),
-            host=spec.hosts[0] if spec.hosts else supervisor.host.name,
-            devices=spec.devices,
-            restarts=supervisor.counters.restarts(name),
-        )
-        if (last := supervisor.last_exits.get(name)) is not None:
-            entry.last_exit = LastExit(last.reason, last.detail, last.stack)
+    registry = supervisor.registry
+    groups, entries = parents(registry.root), {}
+    for name, spec in registry.specs.items():
         # During a planned restart, the entry describes the predecessor until that has exited.
-        incarnation = next(
-            (each for each in supervisor.registry.incarnations_of(name) if each.running), None
-        )
-        if incarnation is not None and incarnation.process is not None:
-            watchdog, load = incarnation.watchdog, incarnation.load
-            entry.pid, entry.host = incarnation.process.pid, incarnation.host
-            entry.heartbeat_age_s = round(watchdog.heartbeat_gap_s, 2)
-            entry.longest_heartbeat_gap_s = round(watchdog.longest_heartbeat_gap_s, 2)
-            entry.longest_progress_gap_s = round(watchdog.longest_progress_gap_s, 2)
-            entry.mailbox_depth, entry.in_flight = load.mailbox_depth, load.in_flight
-            entry.counters, entry.symptom = load.counters, symptom(incarnation)
-            if (slowest := watchdog.slowest_slot()) is not None:
-                entry.activity, entry.progress_age_s = _activity(slowest[0]), round(slowest[1], 2)
+        running = (each for each in registry.incarnations_of(name) if each.running)
+        rows = [(name, supervisor.state(name), next(running, None))]
+        if spec.standby and supervisor.state(name) == "ready":
+            standby = registry.replica_sets[registry.replica_of[name]].standbys.get(name)
+            state = "standby" if standby and standby.is_up else "starting"
+            rows.append(
+                (standby_name(name), state, standby if standby and standby.running else None)
+            )
+        for label, state, incarnation in rows:
+            entry = entries[label] = ActorEntry(
+                name=label,
+                kind=spec.kind,
+                role=spec.role,
+                parent=groups[name].name,
+                state=state,
+                host=spec.hosts[0] if spec.hosts else supervisor.host.name,
+                devices=spec.devices,
+                restarts=supervisor.counters.restarts(label),
+            )
+            if (last := supervisor.last_exits.get(label)) is not None:
+                entry.last_exit = LastExit(last.reason, last.detail, last.stack)
+            if incarnation is not None:
+                _add_process(entry, incarnation)
     return entries
+
+
+def _add_process(entry: ActorEntry, incarnation: Incarnation) -> None:
+    assert incarnation.process is not None
+    watchdog, load = incarnation.watchdog, incarnation.load
+    entry.pid, entry.host = incarnation.process.pid, incarnation.host
+    entry.heartbeat_age_s = round(watchdog.heartbeat_gap_s, 2)
+    entry.longest_heartbeat_gap_s = round(watchdog.longest_heartbeat_gap_s, 2)
+    entry.longest_progress_gap_s = round(watchdog.longest_progress_gap_s, 2)
+    entry.mailbox_depth, entry.in_flight = load.mailbox_depth, load.in_flight
+    entry.counters, entry.symptom = load.counters, symptom(incarnation)
+    if (slowest := watchdog.slowest_slot()) is not None:
+        entry.activity, entry.progress_age_s = _activity(slowest[0]), round(slowest[1], 2)
 
 
 def describe_auxiliaries(supervisor: Supervisor) -> list[dict[str, object]]:

@@ -36,6 +36,11 @@ class Boot(Control, frozen=True):
     is_distrusted: bool = False
     # By role: the latest `Down.corruptions`.
     corruptions: dict[str, int] = {}
+    # An incarnation may inherit what those of its lineage left with an owner. Unless it is a
+    # standby, they have all been reaped.
+    lineage: int = 0
+    # It starts beside the incarnation that serves, and then waits for `Promote`.
+    is_standby: bool = False
 
 
 class Up(Control, frozen=True):
@@ -136,6 +141,20 @@ class Census(Control, frozen=True):
     last_load_s: dict[str, float] = {}
 
 
+class Dependents(Control, frozen=True):
+    """Tells an owner of other actors' state which of it is still wanted."""
+
+    # The lineages that go on. Any other has ended, unless it began after `newest`.
+    lineages: list[int]
+    newest: int
+    # The dependents that are meant to run.
+    names: list[str]
+
+
+class Promote(Control, frozen=True):
+    """A standby's predecessor has been reaped, so it takes over."""
+
+
 class Drain(Control, frozen=True):
     pass
 
@@ -163,8 +182,8 @@ class Ask(Control, frozen=True):
     topic: str
 
 
-Notice = Up | Down | Reaped | Leaving | TakeOver | Census
-ToActor = Notice | Drain | Stop | Inject | Ask | Baseline
+Notice = Up | Down | Reaped | Leaving | TakeOver | Census | Dependents
+ToActor = Notice | Promote | Drain | Stop | Inject | Ask | Baseline
 
 
 # Actor to supervisor.
@@ -173,6 +192,18 @@ ToActor = Notice | Drain | Stop | Inject | Ask | Baseline
 class Ready(Control, frozen=True):
     address: str
     faults: tuple[str, ...]
+
+
+class StandingBy(Control, frozen=True):
+    """A standby has started. It sends `Ready` once it has taken over."""
+
+    address: str
+
+
+class Implicate(Control, frozen=True):
+    """Why the sender's death would cast doubt on its owner's memory. Empty once it would not."""
+
+    why: str
 
 
 class Load(Control, frozen=True):
@@ -316,4 +347,5 @@ class AuxiliaryStatus(Control, frozen=True):
 
 Report = AuxiliaryStatus | Load | Working | Cost | Resumed | Failures | Note
 Integrity = AskBaseline | Checked | Corrupt | Suspects
-FromActor = Integrity | Ready | SaveState | Drained | Released | Answer | Accuse | Stranded | Report
+Succession = Ready | StandingBy | Implicate | SaveState
+FromActor = Integrity | Succession | Drained | Released | Answer | Accuse | Stranded | Report

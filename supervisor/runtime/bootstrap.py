@@ -24,6 +24,7 @@ from supervisor.ipc.messages import (
     Drained,
     Inject,
     Note,
+    Promote,
     Ready,
     Stop,
     ToActor,
@@ -121,6 +122,7 @@ def _beat(page: ProgressPage, interval_s: float) -> None:
 async def _serve(actor: Actor, page: ProgressPage) -> None:
     context, timeouts = actor.context, actor.context.timeouts
     await actor.start()
+    await context.stand_by()
     context.tell_supervisor(Ready(context.address, fault_injection.COMMON + actor.faults))
     loop_slot = page.slot(0)
     loop_slot.expect(timeouts.stall_timeout_s + timeouts.heartbeat_interval_s)
@@ -150,6 +152,8 @@ def _obey(actor: Actor, message: ToActor) -> None:
     match message:
         case Stop(why):
             context.spawn(_stop(actor, why))
+        case Promote():
+            context.promoted.set()
         case Drain():
             context.spawn(_drain(actor))
         case Inject(kind, seed):

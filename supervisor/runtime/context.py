@@ -17,6 +17,7 @@ from supervisor.ipc.messages import (
     FromActor,
     Identity,
     Notice,
+    StandingBy,
     Up,
 )
 from supervisor.ipc.tcp import Site, TcpLink
@@ -59,6 +60,11 @@ class Context:
         self.saved_state = boot.saved_state
         self.is_distrusted, self.corruptions = boot.is_distrusted, boot.corruptions
         self.baselines = asyncio.Queue[Baseline]()
+        self.lineage = boot.lineage
+        # Until this is set the actor is a standby, and must not touch its predecessor's state.
+        self.promoted = asyncio.Event()
+        if not boot.is_standby:
+            self.promoted.set()
         self.listener = listener
         self.clock = AwakeClock()
         self.faults = Faults()
@@ -102,6 +108,15 @@ class Context:
         return WorkThread(
             name, self._page.slot(self._workers), faults, self.timeouts.stall_timeout_s
         )
+
+    async def stand_by(self) -> None:
+        """Returns once no predecessor is left, which for a standby may take for ever.
+
+        An actor calls it in `start`, if a part of that must come later. That part must be quick.
+        """
+        if not self.promoted.is_set():
+            self.tell_supervisor(StandingBy(self.address))
+            await self.promoted.wait()
 
     def tell_supervisor(self, message: FromActor) -> None:
         self._control.post(message)

@@ -15,7 +15,7 @@ log = logging.getLogger(__name__)
 _KEPT = 1000
 # Similar failures share one event for this long, so that a flood cannot push the verdicts out.
 _MERGE_S = 60.0
-_ROUTINE = ("start", "restart", "ready", "stop", "change", "incident", "host_joined")
+_ROUTINE = ("start", "restart", "ready", "standby", "stop", "change", "incident", "host_joined")
 
 
 class Event(msgspec.Struct):

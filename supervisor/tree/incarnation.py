@@ -16,11 +16,20 @@ class Unavailable(Exception):
     """The actor is not running, so it cannot answer."""
 
 
+def standby_name(name: str) -> str:
+    return f"{name}.standby"
+
+
 class Incarnation:
     def __init__(self, spec: ActorSpec, incarnation: int, now: float) -> None:
         self.spec = spec
         self.who = Identity(spec.name, incarnation)
         self.born_at = now
+        # See `Boot`.
+        self.lineage = 0
+        self.is_standby = False
+        # See `Implicate`.
+        self.implicates = ""
         self.host = ""
         self.process: Process | None = None
         self.link: Link | None = None
@@ -51,8 +60,17 @@ class Incarnation:
         self._answers: dict[int, asyncio.Future[bytes]] = {}
 
     @property
-    def serving(self) -> bool:
+    def label(self) -> str:
+        """Its name for operators. The plain name is that of the incarnation that serves."""
+        return standby_name(self.who.name) if self.is_standby else self.who.name
+
+    @property
+    def is_up(self) -> bool:
         return self.up is not None and self.down is None
+
+    @property
+    def serving(self) -> bool:
+        return self.is_up and not self.is_standby
 
     @property
     def running(self) -> bool:
@@ -83,7 +101,7 @@ class Incarnation:
         if self.process is None or self.down is not None:
             return None
         usage = self.process.usage() if self.watchdog.suspicious else Usage()
-        return self.watchdog.observe(self.process.vitals(), elapsed_s, usage, ready=self.serving)
+        return self.watchdog.observe(self.process.vitals(), elapsed_s, usage, ready=self.is_up)
 
     def subject(self) -> str:
         """What the actor is working on.

@@ -23,6 +23,7 @@ from supervisor.ipc.messages import (
     Drained,
     Failures,
     FromActor,
+    Implicate,
     Load,
     Note,
     Ready,
@@ -31,6 +32,7 @@ from supervisor.ipc.messages import (
     Released,
     Resumed,
     SaveState,
+    StandingBy,
     Stop,
     Stranded,
     Suspects,
@@ -98,6 +100,7 @@ class IncarnationRunner:
             incarnation.examined.set()
             return
         incarnation.process, incarnation.host = process, process.host
+        self._supervisor.registry.unreaped.add(incarnation)
         try:
             await self._boot(process)
             await self._take_last_stacks(process)
@@ -110,6 +113,7 @@ class IncarnationRunner:
         except TimeoutError:
             detail = f"pid {process.pid} lives on {KILL_S:g} s after SIGKILL, with all it holds"
             self._events.record("unkillable", incarnation.who.name, detail)
+            self._replica_set.disinherit()
             self._supervisor.spawn(self._reap(process))
 
     async def _launch(self) -> Process | None:
@@ -128,9 +132,9 @@ class IncarnationRunner:
 
     async def _boot(self, process: Process) -> None:
         incarnation, spec, supervisor = self._incarnation, self._incarnation.spec, self._supervisor
-        kind = "restart" if supervisor.counters.restarts(spec.name) else "start"
+        kind = "restart" if supervisor.counters.restarts(incarnation.label) else "start"
         where = f" on {process.host}" if spec.hosts else ""
-        self._events.record(kind, spec.name, f"pid {process.pid}{where}")
+        self._events.record(kind, incarnation.label, f"pid {process.pid}{where}")
 
         def closed(cause: str) -> None:
             supervisor.spawn(self._lost_link(process, cause))
@@ -142,9 +146,8 @@ class IncarnationRunner:
         saved_state = supervisor.registry.saved_states.get(spec.name, b"")
         integrity = supervisor.integrity
         doubts = integrity.is_distrusted(self._replica_set.name), dict(integrity.corruptions)
-        incarnation.tell(
-            Boot(incarnation.who, spec.entry, args, spec.timeouts, saved_state, *doubts)
-        )
+        succession = saved_state, *doubts, incarnation.lineage, incarnation.is_standby
+        incarnation.tell(Boot(incarnation.who, spec.entry, args, spec.timeouts, *succession))
         supervisor.monitors.catch_up(self._replica_set, incarnation)
         supervisor.spawn(self._await_exit(process))
 
@@ -163,6 +166,7 @@ class IncarnationRunner:
 
     async def _reap(self, process: Process) -> None:
         await process.wait()
+        self._supervisor.registry.unreaped.remove(self._incarnation)
         self._supervisor.monitors.broadcast(
             self._replica_set, self._incarnation, Reaped(self._incarnation.who)
         )
@@ -200,6 +204,11 @@ class IncarnationRunner:
             case Ready(address, faults):
                 incarnation.faults = faults
                 supervisor.ready(incarnation, address)
+            case StandingBy(address) if incarnation.is_standby:
+                supervisor.ready(incarnation, address)
+            case Implicate(why):
+                incarnation.implicates = why
+                self._replica_set.excused &= bool(why)
             case Load():
                 incarnation.load = message
             case AuxiliaryStatus():
@@ -244,7 +253,7 @@ class IncarnationRunner:
                     (dead.fell_with or dead).verdict.result().add_suspects(names, since)
 
     def _condemn_as_corrupt(self, member: str | None, detail: str) -> None:
-        members = self._replica_set.incarnations
+        members = self._replica_set.peers_of(self._incarnation)
         accused = list(members.values()) if member is None else [members[member]]
         devices = dict.fromkeys(device for each in accused for device in each.spec.devices)
         host = f" of {accused[0].host}" if accused[0].spec.hosts else ""

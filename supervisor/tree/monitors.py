@@ -27,15 +27,15 @@ class Monitors:
     def broadcast(self, replica_set: ReplicaSet, about: Incarnation, notice: Notice) -> None:
         if about.up is None:  # it was never announced
             return
-        if notice is about.down:
+        if notice is about.down and not about.is_standby:
             self._last_dead[about.who.name] = replica_set, about
         for monitor in self._of(replica_set, about):
             monitor.tell(notice)
 
     def catch_up(self, replica_set: ReplicaSet, monitor: Incarnation) -> None:
         """Tells a new incarnation which actors are up, and the last death of each that is not."""
-        up = [(each, incarnation) for each, incarnation in self._everyone() if incarnation.serving]
-        names = {incarnation.who.name for _, incarnation in up}
+        up = [(each, incarnation) for each, incarnation in self._everyone() if incarnation.is_up]
+        names = {incarnation.who.name for _, incarnation in up if incarnation.serving}
         for theirs, incarnation in (
             *(v for k, v in self._last_dead.items() if k not in names),
             *up,
@@ -88,11 +88,14 @@ class Monitors:
         # Two replica sets of one group must not take each other's members for their own.
         if monitor.who.name == about.who.name or (own.name == theirs.name and own is not theirs):
             return False
+        # Standbys hear of one another in place of those that they stand by for.
+        if about.is_standby != (monitor.is_standby and own is theirs):
+            return False
         return about.who.name in self._monitored.get(monitor.who.name, ())
 
     def _everyone(self) -> list[tuple[ReplicaSet, Incarnation]]:
         return [
             (replica_set, incarnation)
             for replica_set in self._replica_sets()
-            for incarnation in replica_set.incarnations.values()
+            for incarnation in replica_set.everyone()
         ]

@@ -57,11 +57,8 @@ class PostMortem:
         # True from a failed write until the next good one, so that a full disk is reported once.
         self._losing = False
 
-    def condemned(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
-        fallen = [
-            incarnation,
-            *(each for each in replica_set.incarnations.values() if each.fell_with is incarnation),
-        ]
+    def condemned(self, incarnation: Incarnation, others: list[Incarnation]) -> None:
+        fallen = [incarnation, *(each for each in others if each.fell_with is incarnation)]
 
         async def stacks() -> list[str]:
             await asyncio.gather(asyncio.sleep(_COST_S), *(each.examined.wait() for each in fallen))
@@ -71,7 +68,8 @@ class PostMortem:
 
     def reported(self, event: Event, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
         """Saves the evidence of a hang that is reported but not restarted."""
-        others = (each for each in replica_set.incarnations.values() if each is not incarnation)
+        peers = replica_set.peers_of(incarnation).values()
+        others = (each for each in peers if each is not incarnation)
         incarnations = [incarnation, *others]
 
         async def take_stacks() -> None:

@@ -1,6 +1,8 @@
 """Which event leads to which restart. Pure: the time is an argument, and actions are returned."""
 
 import math
+from collections import defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Literal
@@ -11,6 +13,7 @@ from supervisor.tree.spec import (
     Intensity,
     Node,
     actors,
+    dependencies,
     parents,
     replicas,
     walk,
@@ -107,10 +110,11 @@ class RestartPolicy:
         """Replicas that are new in `root` become due, and those that it lacks are forgotten."""
         self._vital = {node.name: _names(node) for node in walk(root) if node.vital}
         self._parents = parents(root)
-        for child in walk(root):
-            group = self._parents.get(child.name)
-            if isinstance(child, GroupSpec) and group and group.strategy != "one_for_one":
-                raise ValueError(f"{group.name} is {group.strategy}, so it can hold only actors")
+        # By name: the actors of other replicas that must be ready before it starts.
+        self._owners = defaultdict[str, list[ActorSpec]](list)
+        for owner, dependent, is_ordered in dependencies(root):
+            if is_ordered:
+                self._owners[dependent.name].append(owner)
         self._specs = {spec.name: spec for spec in actors(root)}
         self._stages = {name: self._stages.get(name, _Stage.WAITING) for name in self._specs}
         self._has_died &= self._specs.keys()
@@ -125,7 +129,7 @@ class RestartPolicy:
             return "ready"
         if self._replicas[name].held:
             return "stopped"
-        if self._replicas[name].failed:
+        if self._replicas[name].failed or self._blocker(name, lambda it: it.failed or it.held):
             return "failed"
         return "restarting" if name in self._has_died else "starting"
 
@@ -164,8 +168,13 @@ class RestartPolicy:
                 self._proven.add(node)
                 self._down_since.pop(node, None)
 
-    def down(self, name: str, now: float, *, blameless: bool = False) -> list[Action]:
-        """Records a verdict on `name`. The siblings that die with it are not reported again."""
+    def down(
+        self, name: str, now: float, *, blameless: bool = False, bystander: bool = False
+    ) -> list[Action]:
+        """Records a verdict on `name`. The siblings that die with it are not reported again.
+
+        An actor of another replica that dies with it is a `bystander`, and is not charged.
+        """
         replica = self._replicas[name]
         was_ready = self._stages[name] is _Stage.READY
         # the group has started only once all its members have
@@ -189,6 +198,8 @@ class RestartPolicy:
         for node in self._vital_above(replica):
             if all(self._replicas[each].ready_since is None for each in self._vital[node]):
                 self._down_since.setdefault(node, now)
+        if bystander:
+            return actions
         why = self._count_death(replica, was_ready)
         # A tree that has never served retries at once, so that a bad set-up ends it quickly.
         if why is None and (was_ready or not self.has_served):
@@ -208,9 +219,9 @@ class RestartPolicy:
         """
         for node, members in self._vital.items():
             deadline = self._deadline(node) if self.has_served else -math.inf
-            replicas = [self._replicas[name] for name in members]
-            if now >= deadline and all(each.has_failed_since(deadline) for each in replicas):
-                last = max(replicas, key=lambda replica: replica.failed_at)
+            failed = [self._failure(self._replicas[name], deadline) for name in members]
+            if now >= deadline and all(failed):
+                last = max(filter(None, failed), key=lambda replica: replica.failed_at)
                 why = f"{last.name} {last.why_failed}"
                 if self.has_served:
                     why += f", and {node} could not serve for {now - self._down_since[node]:.0f} s"
@@ -230,6 +241,21 @@ class RestartPolicy:
         for start in starts:
             self._stages[start.name] = _Stage.STARTING
         return starts
+
+    def _failure(self, replica: _Replica, since: float) -> _Replica | None:
+        """The replica if it has failed since that time, or else an owner of its that has."""
+
+        def has_failed(each: _Replica) -> bool:
+            return each.has_failed_since(since)
+
+        blockers = (self._blocker(name, has_failed) for name in replica.members)
+        return replica if has_failed(replica) else next(filter(None, blockers), None)
+
+    def _blocker(self, name: str, is_out: Callable[[_Replica], bool]) -> _Replica | None:
+        """An owner that `is_out`, if every host that could run `name` has such an owner."""
+        out = [each for each in self._owners[name] if is_out(self._replicas[each.name])]
+        blocked = {place for each in out for place in each.places}
+        return self._replicas[out[0].name] if blocked >= {*self._specs[name].places} else None
 
     def _back_off(self, replica: _Replica, now: float) -> float:
         """Sets the time of the next try, and returns the wait. One try falls on the deadline."""
@@ -264,6 +290,8 @@ class RestartPolicy:
             return False
         # A successor never runs beside a predecessor, which may still hold the device.
         if any(self._stages[member] is _Stage.DYING for member in replica.members):
+            return False
+        if self._blocker(spec.name, lambda owner: owner.ready_since is None):
             return False
         if self._parents[spec.name].strategy != "rest_for_one":
             return True

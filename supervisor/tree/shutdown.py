@@ -22,7 +22,8 @@ async def stop_in_order(
     registry: Registry, events: Events, condemn: Callable[[Incarnation], None]
 ) -> None:
     """Stops the actors in the reverse order of their specs, as in OTP."""
-    order = [each for name in reversed(registry.specs) for each in registry.incarnations_of(name)]
+    order = [each for each in registry.everyone() if each.is_standby]
+    order += [each for name in reversed(registry.specs) for each in registry.incarnations_of(name)]
     for incarnation in order:
         condemn(incarnation)
         if (process := incarnation.process) is not None and not incarnation.gone:

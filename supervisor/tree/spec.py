@@ -63,6 +63,13 @@ class ActorSpec:
     listener: socket.socket | None = None
     # The tree cannot serve without this actor, and gives up if it stays failed.
     vital: bool = False
+    # A successor is started in advance, and waits to take over.
+    standby: bool = False
+
+    @property
+    def places(self) -> tuple[str, ...]:
+        """`hosts`, with "" for the supervisor's."""
+        return self.hosts or ("",)
 
 
 @dataclass(frozen=True)
@@ -71,6 +78,10 @@ class GroupSpec:
 
     When a child dies, `one_for_one` restarts it and `one_for_all` restarts every child.
     `rest_for_one` restarts it and the children after it, which start only once it is ready.
+
+    Groups nest. A group handles the deaths of its own actors, and is restarted whole when its
+    parent's strategy says so. In a group that holds groups, an actor with `devices` takes with it
+    only the actors that use one of those devices on its host.
     """
 
     name: str
@@ -100,10 +111,32 @@ def parents(root: GroupSpec) -> Mapping[str, GroupSpec]:
 
 
 def replicas(node: Node) -> dict[str, Node]:
-    """What restarts as one, by name: a lone actor, or a group that is not `one_for_one`."""
-    if isinstance(node, ActorSpec) or node.strategy != "one_for_one":
+    """What restarts as one, by name: a lone actor, or a group of actors that end together."""
+    if isinstance(node, ActorSpec) or (node.strategy != "one_for_one" and not _nests(node)):
         return {node.name: node}
     return {name: each for child in node.children for name, each in replicas(child).items()}
+
+
+def dependencies(root: GroupSpec) -> Iterator[tuple[ActorSpec, ActorSpec, bool]]:
+    """Each actor whose death ends one of another replica, that one, and whether it starts later."""
+    for group in walk(root):
+        if isinstance(group, ActorSpec) or group.strategy == "one_for_one" or not _nests(group):
+            continue
+        is_ordered = group.strategy == "rest_for_one"
+        for index, owner in enumerate(group.children):
+            if isinstance(owner, ActorSpec):
+                for sibling in group.children[index + 1 :] if is_ordered else group.children:
+                    others = (each for each in actors(sibling) if each is not owner)
+                    yield from ((owner, each, is_ordered) for each in others if _near(owner, each))
+
+
+def _nests(group: GroupSpec) -> bool:
+    return any(isinstance(child, GroupSpec) for child in group.children)
+
+
+def _near(owner: ActorSpec, other: ActorSpec) -> bool:
+    shares_device = not owner.devices or bool({*owner.devices} & {*other.devices})
+    return shares_device and bool({*owner.places} & {*other.places})
 
 
 def draw(node: Node) -> list[str]:

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from supervisor.health.integrity import IntegrityRecords
 from supervisor.health.watchdog import Verdict
-from supervisor.ipc.messages import Census, Down, Drain, Identity, Reason, Up
+from supervisor.ipc.messages import Census, Down, Drain, Identity, Promote, Reason, Up
 from supervisor.process.host import Ending, HostAgent
 from supervisor.runtime.clock import AwakeClock
 from supervisor.runtime.descriptors import DescriptorWatch
@@ -20,13 +20,15 @@ from supervisor.telemetry.counters import Counters
 from supervisor.telemetry.events import Event, Events
 from supervisor.telemetry.incidents import Incidents
 from supervisor.tree import restart_policy, shutdown
-from supervisor.tree.incarnation import Incarnation
+from supervisor.tree.incarnation import Incarnation, standby_name
 from supervisor.tree.incarnation_runner import IncarnationRunner
 from supervisor.tree.monitors import Monitors
 from supervisor.tree.post_mortem import Devices, PostMortem
 from supervisor.tree.registry import Registry
 from supervisor.tree.replica_set import ReplicaSet
 from supervisor.tree.spec import GroupSpec, Intensity, actors
+from supervisor.tree.succession import standbys
+from supervisor.tree.succession.dependents import Dependencies
 from supervisor.tree.tasks import Tasks
 
 _WATCH_S = 0.1
@@ -73,7 +75,9 @@ class Supervisor:
         self.draining = False
         self._restart_hung = restart_hung
         self._descriptors = DescriptorWatch()
-        self._post_mortem = PostMortem(self.events, self.tasks, devices or Devices(), incidents)
+        devices = devices or Devices()
+        self._post_mortem = PostMortem(self.events, self.tasks, devices, incidents)
+        self._dependencies = Dependencies(self.registry, devices.is_memory_fault)
         # The actors of the initial tree that have never been ready.
         self._unproven = set(self.registry.specs)
         self._last_load_s: dict[str, float] = {}  # by role
@@ -176,6 +180,9 @@ class Supervisor:
             self._give_up(verdict)
         if self._ended.done():
             return
+        for standby, why in standbys.unwanted(self.registry):
+            self.condemn(standby, "requested", why)
+        self._dependencies.tell_owners(lambda name: self.state(name) == "stopped")
         for start in self.policy.due(self.clock.now()):
             name = start.name
             # A replica set's first incarnation follows a requested stop, or has no predecessor.
@@ -184,8 +191,17 @@ class Supervisor:
                 self.counters.restarted(
                     name, last.down.reason if last and last.down else "requested"
                 )
-            replica_set, incarnation = self.registry.enrol(name, self.clock.now())
-            self.spawn(self._run_incarnation(replica_set, incarnation))
+            if (promoted := self.registry.promote(name, self.clock.now())) is not None:
+                self.events.record("restart", name, "its standby takes over")
+                promoted.tell(Promote())
+            else:
+                self.spawn(self._run_incarnation(*self.registry.enrol(name, self.clock.now())))
+        for replica_set in () if self.draining else standbys.due(self.registry, self.clock.now()):
+            for name in self.registry.members[replica_set.name]:
+                if name in replica_set.standbys and (last := replica_set.standbys[name].down):
+                    self.counters.restarted(standby_name(name), last.reason)
+                enrolled = self.registry.enrol(name, self.clock.now(), standby=True)
+                self.spawn(self._run_incarnation(*enrolled))
 
     def ready(self, incarnation: Incarnation, address: str) -> None:
         now, name, replica_set = (
@@ -194,6 +210,11 @@ class Supervisor:
             self.registry.replica_set_of(incarnation),
         )
         incarnation.up = Up(incarnation.who, incarnation.spec.role, address, incarnation.host)
+        if incarnation.is_standby:
+            after = f"after {now - incarnation.born_at:.1f} s"
+            self.events.record("standby", incarnation.label, after)
+            self.monitors.broadcast(replica_set, incarnation, incarnation.up)
+            return
         self._unproven.discard(name)
         self._last_load_s[incarnation.spec.role] = now - incarnation.born_at
         if self.draining:
@@ -265,38 +286,62 @@ class Supervisor:
         """Passes a verdict on `incarnation`, unless it has one. `Verdict` explains the rest."""
         if incarnation.down is not None:
             return
-        replica_set = self.registry.replica_set_of(incarnation)
-        replica_set.last_down = self._declare(
-            replica_set, incarnation, reason, detail, cause, external
-        )
-        replica_set.died_serving = incarnation.up is not None
-        if self._ended.done() or reason == "requested":
+        is_planned = self._ended.done() or reason == "requested"
+        self._take_down(incarnation, reason, detail, cause, external)
+        if is_planned:
             return
         after_s = incarnation.watchdog.heartbeat_gap_s if after_s is None else after_s
         self.counters.detected(incarnation.spec.role, reason, after_s)
-        if replica_set in self.registry.relieved:
-            others = (
-                name for name, other in replica_set.incarnations.items() if other.down is None
-            )
-            self._act(
-                replica_set,
-                incarnation,
-                [restart_policy.Kill(name, incarnation.who.name) for name in others],
-            )
+        for owner, why in self._dependencies.suspects(incarnation):
+            assert incarnation.down is not None
+            owner.fell_with = incarnation
+            self._take_down(owner, "sibling", why, incarnation.down.origin)
+        self._post_mortem.condemned(incarnation, self.registry.everyone())
+
+    def _take_down(
+        self,
+        incarnation: Incarnation,
+        reason: Reason,
+        detail: str,
+        cause: Down | None,
+        external: bool = False,
+    ) -> None:
+        """Declares the verdict, and ends the incarnation's group and its dependents with it."""
+        replica_set, name = self.registry.replica_set_of(incarnation), incarnation.who.name
+        down = self._declare(replica_set, incarnation, reason, detail, cause, external)
+        if not incarnation.is_standby:
+            replica_set.last_down, replica_set.died_serving = down, incarnation.up is not None
+        if self._ended.done():
+            return
+        if down.origin.reason == "corrupt":
+            replica_set.disinherit()
+        if reason == "requested":
+            actions: list[restart_policy.Action] = []
+        elif incarnation.is_standby or replica_set in self.registry.relieved:
+            peers = replica_set.peers_of(incarnation).items()
+            actions = [restart_policy.Kill(k, name) for k, peer in peers if peer.down is None]
         else:
+            blameless, bystander = incarnation.blameless, incarnation.fell_with is not None
             actions = self.policy.down(
-                incarnation.who.name, self.clock.now(), blameless=incarnation.blameless
+                name, self.clock.now(), blameless=blameless, bystander=bystander
             )
-            self._act(replica_set, incarnation, actions)
-        self._post_mortem.condemned(replica_set, incarnation)
+        self._act(replica_set, incarnation, actions)
+        for dependent in self._dependencies.dependents_of(incarnation):
+            if incarnation.blameless and reason == "unreachable":  # the whole host is lost
+                self.lost_host(dependent, detail)
+            elif dependent.down is None:
+                dependent.fell_with = incarnation.fell_with or incarnation
+                dependent.blameless = reason == "requested"
+                self._take_down(dependent, "sibling", down.origin.detail, down.origin)
 
     async def _run_incarnation(self, replica_set: ReplicaSet, incarnation: Incarnation) -> None:
         await IncarnationRunner(self, replica_set, incarnation).run()
         why = await self._post_mortem.unfit(incarnation, self.integrity)
         incarnation.gone = True
         await self.until(lambda: not replica_set.on_trial)
-        if replica_set is self.registry.replica_sets.get(replica_set.name):
-            if why is not None:
+        is_current = replica_set is self.registry.replica_sets.get(replica_set.name)
+        if is_current and not incarnation.is_standby:
+            if why is not None and incarnation.who.name not in self.registry.dependents:
                 actions = self.policy.retire(incarnation.who.name, why, self.clock.now())
                 self._act(replica_set, incarnation, actions)
             self.policy.reaped(incarnation.who.name)
@@ -314,11 +359,11 @@ class Supervisor:
         if shortage := self._descriptors.new_shortage(self.clock.now()):
             self.events.record("descriptors_low", "supervisor", shortage)
         for replica_set in self.registry.all_replica_sets():
-            for name, verdict in replica_set.examine(elapsed_s).items():
+            for incarnation, verdict in replica_set.examine(elapsed_s):
                 if verdict is None:
-                    replica_set.incarnations[name].reported = False
+                    incarnation.reported = False
                 else:
-                    self.judge(replica_set.incarnations[name], verdict)
+                    self.judge(incarnation, verdict)
 
     def _declare(
         self,
@@ -329,7 +374,7 @@ class Supervisor:
         cause: Down | None,
         external: bool = False,
     ) -> Down:
-        name = incarnation.who.name
+        name = incarnation.label
         if cause is not None:
             detail = f"{cause.who.name}: {detail}"
         who, role, subject = incarnation.who, incarnation.spec.role, incarnation.subject()
@@ -337,7 +382,7 @@ class Supervisor:
         incarnation.down = self.integrity.declared(replica_set.name, down, time.monotonic())
         self.monitors.broadcast(replica_set, incarnation, incarnation.down)
         self.counters.ended(name, incarnation.load)
-        self.auxiliaries.forget(name, incarnation.who.incarnation)
+        self.auxiliaries.forget(who.name, incarnation.who.incarnation)
         kind = "stop" if reason == "requested" else "verdict"
         self.last_exits[name] = self.events.record(kind, name, detail, reason)
         if reason != "requested":
@@ -358,10 +403,10 @@ class Supervisor:
                 case restart_policy.Kill(name):
                     # A verdict on the group applies to each member alike.
                     incarnation, reason = (
-                        replica_set.incarnations[name],
+                        replica_set.peers_of(dead)[name],
                         down.reason if down.cause else "sibling",
                     )
-                    incarnation.fell_with = dead
+                    incarnation.fell_with = dead.fell_with or dead
                     self._declare(replica_set, incarnation, reason, down.origin.detail, down.origin)
                 case restart_policy.Failed(name, why, math.inf):
                     self.events.record("failed", name, f"{why}; it stays so until it is started")

@@ -10,7 +10,17 @@ from pathlib import Path
 
 import msgspec
 
-from supervisor.ipc.messages import Accuse, Census, Leaving, Load, Released, Stranded, Up
+from supervisor.ipc.messages import (
+    Accuse,
+    Census,
+    Dependents,
+    Implicate,
+    Leaving,
+    Load,
+    Released,
+    Stranded,
+    Up,
+)
 from supervisor.runtime.actor import Actor, CannotStart
 
 
@@ -73,6 +83,9 @@ class Toy(Actor):
     def notice(self, notice):
         if isinstance(notice, Census):
             return
+        if isinstance(notice, Dependents):
+            self.dependents = notice
+            return
         who = notice.who
         if isinstance(notice, Up):
             self.peers[who.name] = notice
@@ -80,6 +93,15 @@ class Toy(Actor):
             self.context.spawn(self._release(who))
         details = (getattr(notice, field, "") for field in ("reason", "subject"))
         self.note(type(notice).__name__, f"{who.name}#{who.incarnation}", *filter(None, details))
+
+    def inheritance(self):
+        return [self.context.lineage, self.context.promoted.is_set()]
+
+    def wanted(self):
+        return self.dependents
+
+    def implicate(self, why):
+        self.context.tell_supervisor(Implicate(why))
 
     def load(self):
         return Load(self.in_flight, counters={"toys": 1})

@@ -8,7 +8,7 @@ from supervisor.tree.restart_policy import (
     RestartPolicy,
     Start,
 )
-from supervisor.tree.spec import ActorSpec, GroupSpec, Intensity
+from supervisor.tree.spec import ActorSpec, GroupSpec, Intensity, dependencies
 from tests.seeded import seeded
 
 
@@ -84,10 +84,33 @@ def test_only_the_failure_of_a_whole_vital_group_escalates():
     assert [type(policy.down(name, 1)[0]) for name in "cab"] == [Failed, Failed, GiveUp]
 
 
-@pytest.mark.parametrize("strategy", ["one_for_all", "rest_for_one"])
-def test_a_group_within_a_group_that_restarts_together_is_refused(strategy):
-    with pytest.raises(ValueError, match="only actors"):
-        policy_of(GroupSpec("outer", strategy, (ActorSpec("a", ""), group("bc"))))
+@pytest.mark.parametrize(
+    ("strategy", "pairs"),
+    [("one_for_one", ""), ("rest_for_one", "cd ce"), ("one_for_all", "ca cb cd ce")],
+)
+def test_a_strategy_restarts_the_groups_within_its_group_whole(strategy, pairs):
+    root = GroupSpec("outer", strategy, (group("ab"), ActorSpec("c", ""), group("de")))
+    assert [owner.name + other.name for owner, other, _ in dependencies(root)] == pairs.split()
+
+
+def test_an_actor_starts_once_its_owner_on_any_of_its_hosts_is_ready():
+    owners = (ActorSpec(host, "", hosts=(host,)) for host in "ab")
+    workers = (ActorSpec("w", "", hosts=("a", "b")), ActorSpec("v", "", hosts=("a",)))
+    nested = (*owners, GroupSpec("workers", "one_for_one", workers))
+    policy = policy_of(GroupSpec("outer", "rest_for_one", nested))
+    assert policy.due(0) == [Start("a"), Start("b")]
+    policy.ready("b", 0)
+    assert policy.due(0) == [Start("w")]
+    policy.ready("a", 0)
+    assert policy.due(0) == [Start("v")]
+
+
+def test_the_tree_gives_up_when_its_vital_actors_wait_for_an_owner_that_cannot_start():
+    nested = (ActorSpec("k", ""), group("ab", vital=True))
+    policy = policy_of(GroupSpec("outer", "rest_for_one", nested))
+    *_, [last] = (live(policy, "k", now, death=now) for now in range(3))
+    assert last == GiveUp("k", "k failed to start (3 in a row)")
+    assert policy.state("a") == "failed"
 
 
 @seeded(100)

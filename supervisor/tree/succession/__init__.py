@@ -1,0 +1,1 @@
+"""What an incarnation leaves to its successor: state in another actor, and a warm standby."""
