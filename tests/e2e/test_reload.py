@@ -10,6 +10,7 @@ import pytest
 from safetensors.torch import load_file, save_file
 
 from bench.checkpoints import builders
+from tests.browser import Page, chromium
 from tests.e2e.harness import endless, processes, requests, send, until, waiting_for
 from tests.e2e.reloading import (
     Deployment,
@@ -29,6 +30,12 @@ def site(tmp_path_factory):
     patient = "decode.heartbeat_timeout_s=600", "decode.stall_timeout_s=600"
     with site.serve("model.max_len=4000", "router.on_failure=resume", *patient):
         yield site
+
+
+async def command(server, name):
+    line = sys.executable, "-m", "supervisor", name, "--url", server.admin_url
+    process = await asyncio.create_subprocess_exec(*line, stdout=asyncio.subprocess.PIPE)
+    return (await process.communicate())[0].decode()
 
 
 async def models(session, server):
@@ -144,8 +151,27 @@ async def test_the_command_brings_back_a_tree_whose_files_were_overwritten(site,
     )
     shutil.copytree(site.b, folder, dirs_exist_ok=True)
     assert "has changed" in (await send(session, server, endless())).error_message
-    command = sys.executable, "-m", "supervisor", "reload", "--url", server.admin_url
-    process = await asyncio.create_subprocess_exec(*command, stdout=asyncio.subprocess.PIPE)
-    assert (await process.communicate())[0].startswith(b"reloaded, with changes to model; serving")
+    assert (await command(server, "reload")).startswith("reloaded, with changes to model; serving")
     assert await answer(session, server) == expected
     assert "prefill-0" in server.actors()  # the conf's number has not changed, so the scale stays
+
+
+@pytest.mark.heavy
+async def test_the_status_page_and_command_show_both_generations(site, session, tmp_path):
+    server = site.server
+    with chromium(tmp_path) as browser:
+        browser.get(server.admin_url)
+        page, request = Page(browser), send(session, server, endless())
+        await waiting_for(server, "its next token")
+        os.kill(decode := pids(server)["decode-0"], signal.SIGSTOP)
+        old = server.admin("/admin/actors")["generation"]
+        site.point(site.a)
+        reloading = reload(server)
+        await page.shows("#banner", f"reloading Waiting for the requests of generation {old}")
+        await page.shows("#actors", f"generation {old}, which is draining")
+        await page.shows("#about", server.admin("/admin/model")["fingerprint"])
+        assert f"\ngeneration {old}:\nACTOR" in await command(server, "status")
+        os.kill(decode, signal.SIGCONT)
+        request.cancel()
+        await reloading
+        assert await page.shows("#banner", "actors are ready") == "good"

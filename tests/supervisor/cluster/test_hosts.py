@@ -7,10 +7,12 @@ from signal import SIGCONT, SIGKILL, SIGSTOP
 import pytest
 
 from supervisor.cluster import messages
-from supervisor.cluster.hosts import ClusterError
+from supervisor.cluster.hosts import ClusterError, ProvisionedHosts
+from supervisor.process.host import LaunchError
 from supervisor.telemetry import logs
 from supervisor.tree.spec import Environment, GroupSpec, Timeouts
 from supervisor.tree.supervisor import StartRefused
+from tests.supervisor.cluster.conftest import ToyProvision
 from tests.supervisor.harness import TOYS
 
 pytestmark = pytest.mark.heavy
@@ -256,3 +258,18 @@ async def test_another_hosts_fork_server_is_listed_and_replaced_and_goes_with_it
     await tree.until(lambda: [(each.state, each.restarts) for each in on_b()] == [("ready", 1)])
     cluster.network["b"].kill()
     await tree.until(lambda: not on_b())
+
+
+async def test_a_host_that_cannot_serve_another_generation_says_so_and_keeps_its_actors(cluster):
+    tree = await linked(cluster)
+    spec = tree.supervisor.registry.specs["far"]
+    with pytest.raises(LaunchError, match="the host b cannot serve it: its model is ''"):
+        await ProvisionedHosts(cluster.hosts, ToyProvision("another")).provide([spec])
+    await ProvisionedHosts(cluster.hosts, ToyProvision()).provide([spec])
+    assert await tree.call("far", "variable", "FACTS") == "found there"
+    assert tree.incarnations() == {"near": 0, "far": 0}
+
+    cluster.agents["b"].kill()
+    await tree.event("host_lost", "b")
+    with pytest.raises(LaunchError, match="far cannot start, since its host b is out of reach"):
+        await ProvisionedHosts(cluster.hosts, ToyProvision()).provide([spec])
