@@ -70,6 +70,8 @@ class EngineArgs(msgspec.Struct, frozen=True):
     # How many chunks of KV this rank's staging memory holds.
     staging_chunks: int = 2
     integrity: IntegrityArgs = IntegrityArgs()
+    # The pages of recurrent state, for a model that has one.
+    state_pages: int = 0
 
     @property
     def size(self) -> int:

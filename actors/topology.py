@@ -11,6 +11,7 @@ from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
 from actors.integrity.schedule import integrity_args
 from actors.planning.devices import Placement, replica_counts, worker_names
 from actors.planning.memory_plan import Sizes
+from actors.planning.state_plan import StatePlan
 from conf.schema import Conf
 from npu.config.spec import ModelSpec
 from npu.platform.preload import preload
@@ -85,6 +86,7 @@ def build_tree(
         )
         args = EngineArgs(model, engine, role == "decode", blocks, sizes.chunk_tokens)
         args = replace(args, staging_chunks=sizes.staging_chunks)
+        args = replace(args, state_pages=StatePlan.of(conf, model, role).pages(blocks))
         if len(sizes.kv_blocks) > 1:
             args = replace(args, other_size=other.tensor_parallel)
         group = stage(role, "engine_core", args)

@@ -110,6 +110,7 @@ class SupervisorConf(Table, frozen=True):
 
 class EngineConf(Table, frozen=True):
     kv_cache_mb: Megabytes | None = None
+    state_cache_mb: Megabytes | None = None
     prefix_cache: bool = True
     max_batch_tokens: PositiveCount | None = None
     max_sequences: PositiveCount = 256
@@ -143,6 +144,7 @@ class EngineStageConf(StageConf, frozen=True):
 
     tensor_parallel: Annotated[int, Meta(ge=1, le=1024)] = 1
     kv_cache_mb: Megabytes | None = None
+    state_cache_mb: Megabytes | None = None
     prefix_cache: bool | None = None
     max_batch_tokens: PositiveCount | None = None
     max_sequences: PositiveCount | None = None

@@ -17,6 +17,8 @@ Grid = tuple[int, ...]
 Mask = bytes | None
 # (offset in a chunk's tokens, whole rows of image embeddings that take those tokens' place)
 Embeddings = Sequence[tuple[int, memoryview]]
+# In place of a page of recurrent state: the state of a sequence that has no tokens yet.
+EMPTY_STATE = -1
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,8 @@ class Steps:
     # Also the number of slots.
     max_sequences: int = 256
     graphs: bool = False
+    # The pages of recurrent state, for a model that has one.
+    state_pages: int = 0
 
 
 class Sampling(msgspec.Struct, frozen=True):
@@ -107,6 +111,19 @@ class PromptChunk:
         return self.start + len(self.tokens)
 
 
+class StatePages(msgspec.Struct, array_like=True):
+    """Where a step finds its sequences' recurrent states, and where it leaves them.
+
+    A step writes no page that it reads, so it can be repeated.
+    """
+
+    # For each sequence, the page of its state before the step, and the page for its state after.
+    sources: list[int]
+    targets: list[int]
+    # (a row of the step that is not its sequence's last, the page for the state after that row)
+    within: list[tuple[int, int]] = []
+
+
 @dataclass(slots=True)
 class Batch:
     """One step. Its sequences are those that decode, and then the prompts."""
@@ -122,6 +139,8 @@ class Batch:
     # The grammars' masks by slot. The runner asks once the forward pass is launched, perhaps
     # several times. A slot whose mask is not ready draws nothing, and stays as it was.
     masks: Callable[[], Mapping[int, Mask]] | None = None
+    # Without these, recurrent states begin empty and are not kept, which suits a trial step.
+    states: StatePages | None = None
 
     def __len__(self) -> int:
         return len(self.slots) + len(self.prompts)
@@ -151,6 +170,8 @@ class Batch:
                 masks[slot] = rules.mask
         if masks:
             batch.masks = lambda: {slot: mask() for slot, mask in masks.items()}
+        if pages := [chunk.pages for chunk in chunks if chunk.pages is not None]:
+            batch.states = StatePages(*map(list, zip(*pages, strict=True)))
         return batch
 
 
@@ -177,6 +198,8 @@ class Chunk:
     rules: LogitsConstraints | None = None
     scoring: Scoring | None = None
     grids: Sequence[Grid] = ()
+    # The pages of its recurrent state before and after. All of a step's chunks have them, or none.
+    pages: tuple[int, int] | None = None
 
     @property
     def end(self) -> int:

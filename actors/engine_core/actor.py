@@ -85,6 +85,8 @@ class EngineCore(Actor):
             engine.max_sequences,
             engine.prefix_cache,
             cache_key(args.model),
+            args.state_pages,
+            args.model.eos_tokens,
         )
         self._args = args
         self._scheduler = Scheduler(limits, decodes=args.decodes)
@@ -110,7 +112,7 @@ class EngineCore(Actor):
         if self._leader:
             await worker.join(self._leader.rendezvous)
         await worker.warm_up()
-        self._connector = KvConnector(worker.mover, self._leader)
+        self._connector = KvConnector(worker.mover, self._leader, worker.state_mover)
         checked = CheckedEngine(self.context, self._args, worker, self._leader, self._slots)
         await self._checks.start(checked)
         self.context.spawn(self._checks.before_giving_up(self._run_steps))
@@ -190,6 +192,8 @@ class EngineCore(Actor):
         self._end(request, Prefilled(request.id, first))
 
     async def _receive(self, request: EngineRequest, store: Identity) -> None:
+        if (states := self._scheduler.states) is not None:
+            states.expect(request.sequence)
         first = await self._connector.receive(request, self._stores[store])
         self._scheduler.advance(request.sequence, request.sequence.left)
         self._counters.update(transfers=1, transfer_us=request.watch.lap_us())
@@ -262,8 +266,7 @@ class EngineCore(Actor):
                 if token := self._apply_chunk(request, chunk, outcome):
                     tokens[request.link].append(token)
             elif not outcome:
-                advance(sequence, 1)
-                self._sit_out(request)
+                self._sit_out(request, 1)
             else:
                 for draw in outcome:
                     advance(sequence, 1)
@@ -288,9 +291,10 @@ class EngineCore(Actor):
     ) -> Token | None:
         if chunk.scoring is not None:
             request.link.post(Scored(request.id, chunk.start + 1, chunk.scoring.scores))
-        self._scheduler.advance(request.sequence, len(chunk.tokens))
         if chunk.draws and not drawn:
-            self._sit_out(request)
+            self._sit_out(request, len(chunk.tokens))
+        else:
+            self._scheduler.advance(request.sequence, len(chunk.tokens))
         request.wake()
         if not drawn:
             return None
@@ -323,11 +327,11 @@ class EngineCore(Actor):
             return
         self._masks.follow(request.cursor, partial(self._mask_settled, request))
 
-    def _sit_out(self, request: EngineRequest) -> None:
+    def _sit_out(self, request: EngineRequest, tokens: int) -> None:
         """Handles a mask that was late for sampling: the last token is recomputed when it comes."""
         assert request.cursor is not None
         self._counters["late_masks"] += 1
-        self._scheduler.missed_draw(request.sequence, pause=request.cursor.mask() is None)
+        self._scheduler.missed_draw(request.sequence, tokens, pause=request.cursor.mask() is None)
 
     def _mask_settled(self, request: EngineRequest, error: GrammarError | None) -> None:
         if error is not None:

@@ -130,6 +130,9 @@ class Executor:
             # A list that is emptied, or each step would keep all those before it alive.
             batch.masks = partial(self._masks, masks, [previous] if previous else [])
         step = _Step(requests, [request.sequence for request, _ in requests], batch, group)
+        if (states := self._scheduler.states) is not None:
+            counts = list(zip(step.sequences, step.counts, strict=True))
+            batch.states = states.pages_for(counts, self._scheduler.holders)
         self._scheduler.launched(step.sequences)
         return step
 

@@ -8,7 +8,8 @@ from functools import partial
 
 from actors.args import EngineArgs
 from actors.engine_core.kv_transfer.mover import Mover
-from actors.engine_core.kv_transfer.resharding import HeadSlice, split
+from actors.engine_core.kv_transfer.resharding import own_slices
+from actors.engine_core.kv_transfer.state_mover import StateMover
 from actors.integrity.inspector import reread_if_distrusted
 from actors.transfer.staging import Staging
 from actors.weight_watch import watch_weights
@@ -17,7 +18,6 @@ from npu.config.identity import cache_key
 from npu.config.spec import ModelError
 from npu.distributed.group import Group, share_threads
 from npu.distributed.ranks import ALONE, RankError, Ranks
-from npu.distributed.shard import Shard
 from npu.runner.language import LanguageRunner
 from supervisor.ipc.messages import SaveState, Stranded
 from supervisor.runtime.actor import CannotStart
@@ -34,6 +34,7 @@ _OBJECTS_PER_SEQUENCE = 16
 class ModelWorker:
     runner: LanguageRunner
     mover: Mover
+    state_mover: StateMover | None = None
 
     def __init__(self, context: Context, args: EngineArgs) -> None:
         self._context = context
@@ -64,7 +65,7 @@ class ModelWorker:
                 tick=tick,
                 ranks=self.ranks,
                 card=args.card or 0,
-                steps=Steps(tokens, args.engine.max_sequences, self._has_graphs),
+                steps=Steps(tokens, args.engine.max_sequences, self._has_graphs, args.state_pages),
                 scrubs=args.integrity.interval_s > 0,
             )
 
@@ -74,13 +75,15 @@ class ModelWorker:
         except ModelError as error:
             raise CannotStart(str(error)) from None
         self._context.spawn(watch_weights(self.runner.watch, self.worker))
-        head_slices, head_bytes = _head_slices(args), args.model.kv_head_bytes()
+        head_slices = own_slices(args, lambda shard: shard.kv_heads)
+        head_bytes = args.model.kv_head_bytes()
         chunk_bytes = (
             args.chunk_tokens
             * head_bytes
             * sum(len(head_slice.heads) for head_slice in head_slices)
         )
-        allocate = partial(self.runner.new_kv_staging, args.staging_chunks * chunk_bytes)
+        staging_bytes = args.staging_chunks * chunk_bytes + args.model.state_bytes // args.size
+        allocate = partial(self.runner.new_kv_staging, staging_bytes)
         staging = Staging(await self.worker.run(allocate, self._context.loading))
         self.mover = Mover(
             self.runner,
@@ -93,6 +96,8 @@ class ModelWorker:
             is_step_running=lambda: self._keeps_running,
             cache_key=cache_key(args.model),
         )
+        if args.model.state_bytes:
+            self.state_mover = StateMover(self.runner, self.mover, args)
 
     async def step(self, job: Callable[[], None], subject: str, *, keeps_running: bool) -> None:
         """Runs a job that launches or collects steps, and perhaps leaves one on the card."""
@@ -123,13 +128,3 @@ class ModelWorker:
     def _save_if_capturing(self, state: bytes) -> None:
         if self._has_graphs:
             self._context.tell_supervisor(SaveState(state))
-
-
-def _head_slices(args: EngineArgs) -> list[HeadSlice]:
-    ours, theirs = (
-        [Shard.of(args.model, rank, size).kv_heads for rank in range(size)]
-        for size in (args.size, args.other_size)
-    )
-    if args.decodes:
-        return [each for each in split(theirs, ours) if args.rank in each.receivers]
-    return [each for each in split(ours, theirs) if args.rank == each.sender]

@@ -3,7 +3,7 @@
 from bisect import insort
 from collections import Counter, defaultdict
 from contextlib import closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from actors.engine_core.block_pool import BlockPool, block_hash, root_hash
 from actors.engine_core.fair_share import FairShare
@@ -15,8 +15,10 @@ from actors.engine_core.isolation import (
     is_near_window,
 )
 from actors.engine_core.sequence import Batch, Sequence, State
+from actors.engine_core.state_pool import StatePool
 from actors.engine_core.step_size import StepSize
 from actors.messages import FinishReason, Request
+from npu.config.cache_spec import PAGES_PER_SEQUENCE
 
 # Kernels may take a different path for a few rows than for many. A prompt's last chunk has at least
 # this many, so that its answer does not depend on where timing happened to cut it.
@@ -34,6 +36,9 @@ class Limits:
     prefix_cache: bool = True
     # Names the model in every block's hash.
     cache_key: str = ""
+    # For a model with recurrent state: its pages, and the tokens that end a message.
+    state_pages: int = 0
+    end_tokens: tuple[int, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -44,8 +49,13 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, *, decodes: bool) -> None:
-        self.pool = BlockPool(limits.num_blocks)
+    def __init__(self, limits: Limits, *, decodes: bool, pool: BlockPool | None = None) -> None:
+        self.pool = pool or BlockPool(limits.num_blocks)
+        self.states: StatePool | None = None
+        if pages := limits.state_pages:
+            self.states = StatePool(pages, limits.block_size, limits.end_tokens)
+            most = min(limits.max_sequences, pages // PAGES_PER_SEQUENCE)
+            limits = replace(limits, max_sequences=most)
         self._limits = limits
         self._decodes = decodes
         self._shares = FairShare(limits.num_blocks, limits.max_sequences)
@@ -75,7 +85,7 @@ class Scheduler:
     def admit(self) -> list[Sequence]:
         """Grants blocks for whole prompts, in fair order. None overtakes one that does not fit."""
         admitted = []
-        while self.waiting and not self._is_blocked:
+        while self.waiting and not self._is_blocked and not self._lacks_pages():
             sequence = self._next = self._next or min(self.waiting, key=self._shares.order)
             self._is_blocked = not self._reserve(sequence)
             if not self._is_blocked:
@@ -99,6 +109,8 @@ class Scheduler:
                 return False
             if each.request.isolation is not None and is_near_window(each):
                 return False
+        if self.states is not None and not self.states.can_overlap(len(self.holders)):
+            return False
         return self.pool.free >= len(self.holders) or self.pool.free >= len(self._short())
 
     def plan(self, step_size: StepSize | None = None) -> Step:
@@ -146,10 +158,18 @@ class Scheduler:
     def advance(self, sequence: Sequence, tokens: int) -> None:
         """Records that `tokens` more tokens have their KV in the blocks, computed or received."""
         sequence.computed += tokens
+        if self.states is not None:
+            self.states.advance(sequence)
 
-    def missed_draw(self, sequence: Sequence, *, pause: bool) -> None:
-        """Rewinds, so that the last token is computed again, after `resume` if `pause` is set."""
-        sequence.computed -= 1
+    def missed_draw(self, sequence: Sequence, tokens: int, *, pause: bool) -> None:
+        """In place of `advance`. The last token is computed again, after `resume` if it `pause`s.
+
+        A recurrent state was not kept for that token, so all of the step's `tokens` are.
+        """
+        if self.states is None:
+            sequence.computed += tokens - 1
+        elif not sequence.in_flight:
+            self.states.discard(sequence)
         sequence.paused, sequence.is_rewound = pause, sequence.in_flight > 0
 
     def resume(self, sequence: Sequence) -> None:
@@ -181,6 +201,8 @@ class Scheduler:
         if sequence is self._next:
             self._next = None
         self._is_blocked = False
+        if self.states is not None:
+            self.states.remove(sequence, spoiled=spoiled)
         # Release the tail first, since a prefix is useful without its tail, but not the reverse.
         for block in reversed(sequence.blocks):
             if spoiled:
@@ -189,10 +211,13 @@ class Scheduler:
         # A new list: a move of KV may still read the old one.
         sequence.state, sequence.blocks = State.GONE, []
 
+    def _lacks_pages(self) -> bool:
+        """Whether steps in flight hold the pages that a newcomer's free place stands for."""
+        has_place = len(self.holders) < self._limits.max_sequences
+        return self.states is not None and has_place and not self.states.has_room(self.holders)
+
     def _reserve(self, sequence: Sequence) -> bool:
-        hits: list[int] = []
-        while (block := self._cached_block(sequence, len(hits))) is not None:
-            hits.append(block)
+        hits, branch = self._hits(sequence, 0)
         fresh = self._blocks_for(len(sequence.tokens) + self._decodes) - len(hits)
         victims = self._victims_for(sequence, fresh, hits)
         if victims is None:
@@ -203,8 +228,28 @@ class Scheduler:
         for block in hits:
             self.pool.share(block)
         sequence.blocks = hits + [self.pool.allocate() for _ in range(fresh)]
-        sequence.computed = sequence.cached = len(hits) * self._limits.block_size
+        self._skip_to(sequence, len(hits), branch)
         return True
+
+    def _hits(self, sequence: Sequence, first: int) -> tuple[list[int], int]:
+        """The cached blocks that can serve from block `first` on, and where the cached KV ends.
+
+        With recurrent state, only the blocks up to a snapshot can serve.
+        """
+        hits: list[int] = []
+        while (block := self._cached_block(sequence, first + len(hits))) is not None:
+            hits.append(block)
+        end = first + len(hits)
+        if self.states is not None:
+            del hits[self.states.usable_blocks(sequence, end, first) - first :]
+        return hits, end * self._limits.block_size
+
+    def _skip_to(self, sequence: Sequence, blocks: int, branch: int) -> None:
+        sequence.computed = sequence.cached = blocks * self._limits.block_size
+        if self.states is not None:
+            self.states.start(sequence)
+            if self._limits.prefix_cache:
+                self.states.choose_snapshots(sequence, branch)
 
     def _victims_for(
         self, sequence: Sequence, fresh: int, hits: list[int]
@@ -249,15 +294,16 @@ class Scheduler:
 
     def _adopt_cached(self, sequence: Sequence) -> None:
         """Shares the blocks that others have computed since `sequence` was admitted."""
-        size = self._limits.block_size
-        while sequence.computed == sequence.cached:
-            index = sequence.computed // size
-            if (block := self._cached_block(sequence, index)) is None:
-                return
+        if sequence.computed != sequence.cached:
+            return
+        first = sequence.computed // self._limits.block_size
+        hits, branch = self._hits(sequence, first)
+        for index, block in enumerate(hits, first):
             self.pool.share(block)
             self.pool.release(sequence.blocks[index])
             sequence.blocks[index] = block
-            sequence.computed = sequence.cached = (index + 1) * size
+        if hits:
+            self._skip_to(sequence, first + len(hits), branch)
 
     def _cached_block(self, sequence: Sequence, index: int) -> int | None:
         # The last token is always computed, for its logits.
@@ -265,16 +311,18 @@ class Scheduler:
             return None
         if sequence.request.score_prompt or not self._limits.prefix_cache:
             return None
-        return self.pool.find(self._hash(sequence, index))
+        return self.pool.find(self.hash_of(sequence, index))
 
     def _remember(self, sequence: Sequence) -> None:
         full = sequence.computed // self._limits.block_size
         if self._limits.prefix_cache:
             for index in range(sequence.remembered_blocks, full):
-                self.pool.remember(sequence.blocks[index], self._hash(sequence, index))
+                self.pool.remember(sequence.blocks[index], self.hash_of(sequence, index))
+            if self.states is not None:
+                self.states.remember(sequence)
         sequence.remembered_blocks = full
 
-    def _hash(self, sequence: Sequence, index: int) -> bytes:
+    def hash_of(self, sequence: Sequence, index: int) -> bytes:
         hashes, size = sequence.hashes, self._limits.block_size
         while len(hashes) <= index:
             start = len(hashes) * size

@@ -34,6 +34,10 @@ class Sequence:
     paused: bool = False
     # How often the scheduler let a later arrival go first, which the audit counts as progress.
     deferred: int = 0
+    # With recurrent state: the page of its state after each number of tokens, from `computed` on,
+    # and the numbers at which its prompt is to leave snapshots.
+    states: dict[int, int] = field(default_factory=dict)
+    snapshots: list[int] = field(default_factory=list)
     # If more images are to come: the position of the first, at which its prompt waits for them.
     stop: int | None = None
 

@@ -44,7 +44,8 @@ def checked(batch: Batch, drawn: list[list[SampledToken]], faults: Faults) -> li
 def smaller_steps(batch: list[tuple[T, int]], error: Exception) -> list[list[tuple[T, int]]]:
     """The steps to run in place of a failed one. With none, its only request has failed.
 
-    A failed step has changed no Sequence, and its parts write the same KV again.
+    A failed step has changed no Sequence, and its parts write the same KV again. It has only
+    read the recurrent states that they start from.
     """
     streams = [each for each in batch if each[1] == 1]
     prompts = [each for each in batch if each[1] > 1]

@@ -105,6 +105,7 @@ class _Remedies:
         conf, roles = self._conf, engine_sizes(self._conf)
         found = self._largest("model.max_len", self._sizes.max_len, self._model.block_size)
         stated = {kv_cache_key(conf, role): conf.engine_for(role).kv_cache_mb for role in roles}
+        stated["engine.state_cache_mb"] = conf.engine.state_cache_mb
         for key, size_mb in (stated | {"transfer.capacity_mb": conf.transfer.capacity_mb}).items():
             found += self._largest(key, size_mb or 0, 1)
         found += self._largest("api.max_memory_mb", conf.api.max_memory_mb, 64)

@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 from actors.planning.devices import MB
 from conf.schema import Conf
 from npu.config.spec import ModelSpec
+from npu.distributed.shard import Shard
 
 # What one rank copies at once. A chunk's messages cost little beside a copy of this size.
 _RANK_CHUNK_BYTES = 16 * MB
@@ -38,6 +39,7 @@ class HandOver(NamedTuple):
         tokens = min(tokens, _LARGEST_STAGING_BYTES * min(*sizes, pieces) // token_bytes)
         return cls(kv_bytes, chunk_tokens, max(_FEWEST_STAGING_CHUNKS, -(-tokens // chunk_tokens)))
 
-    def staging_bytes(self, model: ModelSpec, heads: range) -> int:
-        """The staging memory of a rank that holds these KV heads."""
-        return self.staging_chunks * self.chunk_tokens * len(heads) * model.kv_head_bytes()
+    def staging_bytes(self, model: ModelSpec, shard: Shard) -> int:
+        """The staging memory of a rank, which also has space for one recurrent state."""
+        chunk_bytes = self.chunk_tokens * len(shard.kv_heads) * model.kv_head_bytes()
+        return self.staging_chunks * chunk_bytes + model.state_bytes // shard.size

@@ -2,11 +2,13 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 from actors.planning.devices import MB, Placement, assign_cards, worker_names
 from actors.planning.hand_over import HandOver
 from actors.planning.needs import Device, Need, assign_blocks
+from actors.planning.state_plan import StatePlan
 from conf.loader import ConfError
 from conf.schema import Conf
 from npu.backends.cpu.builds import is_built, supported_instruction_sets
@@ -159,7 +161,8 @@ def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need
                 total, mapped = footprint.language_weights(model, shard, widened)
                 activations = footprint.language_activations(model, shard, *batch)
                 block_bytes = footprint.kv_block_bytes(model, shard)
-                yield Need(name, role, total, activations, _WORKER_BYTES, block_bytes), mapped
+                caches = block_bytes, partial(StatePlan.of(conf, model, role).rank_bytes, shard)
+                yield Need(name, role, total, activations, _WORKER_BYTES, *caches), mapped
 
 
 def _shards(conf: Conf, model: ModelSpec, role: str) -> list[Shard]:
@@ -176,6 +179,7 @@ def _kv_blocks(
     fixed, most = {}, {}
     modest = conf.memory.fraction is None and len(devices) == 1
     share = devices[-1].memory * _KV_SHARE / (conf.prefill.replicas + conf.decode.replicas)
+    share /= 2 if model.state_bytes else 1  # recurrent state takes as much again
     for role in engine_sizes(conf):
         engine = conf.engine_for(role)
         block_bytes = sum(footprint.kv_block_bytes(model, s) for s in _shards(conf, model, role))
@@ -201,6 +205,9 @@ def _store_bytes(conf: Conf, model: ModelSpec, max_len: int) -> tuple[int, int |
     _check_size(
         "transfer.capacity_mb", capacity_mb, parts * model.kv_bytes_per_token, "one token's KV"
     )
+    for state in model.text.states[:1]:
+        least = parts * state.key_heads * state.head_bytes
+        _check_size("transfer.capacity_mb", capacity_mb, least, "one layer's recurrent state")
     capacity = int(capacity_mb * MB)
     return capacity - capacity // parts, capacity // parts
 
@@ -208,7 +215,7 @@ def _store_bytes(conf: Conf, model: ModelSpec, max_len: int) -> tuple[int, int |
 def _staging_bytes(conf: Conf, model: ModelSpec, hand_over: HandOver) -> int:
     """The staging memory of all the engines' ranks."""
     return sum(
-        conf.stages[role].replicas * hand_over.staging_bytes(model, shard.kv_heads)
+        conf.stages[role].replicas * hand_over.staging_bytes(model, shard)
         for role in engine_sizes(conf)
         for shard in _shards(conf, model, role)
     )

@@ -4,7 +4,8 @@ Arithmetic over bytes, free of torch. A device's *budget* holds its actors' weig
 and KV. Their head-room, for what no formula counts, lies outside it.
 """
 
-from collections.abc import Mapping, Sequence
+from bisect import bisect_right
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 DEFAULT_FRACTION = 0.9
@@ -21,9 +22,12 @@ class Need:
     head_room: int = 0
     # The size of one KV block. Every actor of a role has the same number of blocks.
     block_bytes: int = 0
+    # The bytes of recurrent state that go with a number of blocks. They count as KV.
+    state_bytes: Callable[[int], int] = lambda blocks: 0
 
     def kv(self, blocks: Mapping[str, int]) -> int:
-        return self.block_bytes * blocks.get(self.role, 0)
+        count = blocks.get(self.role, 0)
+        return self.block_bytes * count + self.state_bytes(count) if count else 0
 
 
 @dataclass(frozen=True)
@@ -66,8 +70,11 @@ class Device:
 
     def blocks_each(self, roles: Sequence[str], given: Mapping[str, int]) -> int | None:
         """How many blocks the budget has for each of `roles`, beside `given`. None: any number."""
-        cost = self.kv(dict.fromkeys(roles, 1))
-        return max(self.budget - self.used(given), 0) // cost if cost else None
+        if not (least := sum(need.block_bytes for need in self.needs if need.role in roles)):
+            return None
+        room = self.budget - self.used(given)
+        counts = range(1, room // least + 1)
+        return bisect_right(counts, room, key=lambda count: self.kv(dict.fromkeys(roles, count)))
 
 
 def assign_blocks(

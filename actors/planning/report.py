@@ -5,7 +5,9 @@ from collections.abc import Iterator, Mapping
 from actors.planning.devices import MB
 from actors.planning.memory_plan import Sizes
 from actors.planning.needs import Device
+from actors.planning.state_plan import StatePlan
 from conf.schema import Conf
+from npu.config.cache_spec import PAGES_PER_SEQUENCE
 from npu.config.spec import ModelSpec
 
 
@@ -56,6 +58,12 @@ def _capacities(conf: Conf, model: ModelSpec, sizes: Sizes) -> Iterator[str]:
         requests = min(
             blocks // -(-max_len // model.block_size), conf.engine_for(role).max_sequences
         )
+        if pages := StatePlan.of(conf, model, role).pages(blocks):
+            requests = min(requests, most := pages // PAGES_PER_SEQUENCE)
+            yield (
+                f"each {role} engine: {pages:,} recurrent states of {in_mb(model.state_bytes)} MB, "
+                f"counted under KV, which are enough for {most:,} requests at once"
+            )
         yield (
             f"each {role} engine: KV for {blocks * model.block_size:,} tokens; "
             f"requests of max_len ({max_len:,}) at once: {requests}"

@@ -17,12 +17,15 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.base import Backend, Fusion, Kernel, Norm
+from npu.backends.delta_net import plain
+from npu.backends.delta_net.weights import DeltaWeights
 from npu.backends.products import Floats, Multiplier, Plain, Product, side_by_side
 from npu.config.spec import DType
 from npu.quantization.matrices import Matrix, name_parts, runs, split_parts
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.kv_cache import CacheShape, DeviceKVCache, KVCache
 from npu.runner.progress import EventPace
+from npu.runner.state_cache import StateMetadata
 from npu.sampling.device import DeviceSampler
 from npu.sampling.sampler import Sampler
 from npu.weights.store import Tensors
@@ -205,7 +208,7 @@ class Accelerator(Backend):
     ) -> None:
         heads, kv_heads = qkv.view(len(qkv), -1, metadata.head_dim), pages.shape[3]
         if rotary is not None:
-            self.rotate(heads[:, :-kv_heads], rotary)
+            self.rotate(heads[:, :-kv_heads, : rotary.shape[1]], rotary)
         if metadata.is_causal:
             self.write_kv(
                 heads[:, -2 * kv_heads : -kv_heads], heads[:, -kv_heads:], pages, metadata
@@ -223,6 +226,11 @@ class Accelerator(Backend):
         attention = self.decode_attention if decodes else self.paged_attention
         result = attention(heads[:, : own.shape[1]], pages, metadata, own)
         return out if result is own else result.view(out.shape)
+
+    def delta_net(
+        self, x: Tensor, weights: DeltaWeights, states: Tensor, metadata: StateMetadata, out: Tensor
+    ) -> Tensor:
+        return plain.delta_net(x, weights, states, metadata, self.rms_norm)
 
     def new_kv_cache(self, shape: CacheShape) -> KVCache:
         return DeviceKVCache(shape, self)

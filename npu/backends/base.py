@@ -17,11 +17,13 @@ import torch
 from torch import Tensor
 
 from npu.backends.cpu.core_sharing import TimeSlice
+from npu.backends.delta_net.weights import DeltaWeights
 from npu.config.spec import BLOCK_SIZE, DType
 from npu.quantization.matrices import Matrix
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.kv_cache import CacheShape, HostKVCache, KVCache
 from npu.runner.progress import Pace
+from npu.runner.state_cache import StateMetadata
 from npu.sampling.cpu import CpuSampler
 from npu.sampling.sampler import Sampler
 from npu.weights.store import Lazy, LocalStore, Tensors, WeightStore
@@ -219,7 +221,8 @@ class Backend(ABC):
     ) -> None:
         """Rotates queries and keys in place, then writes keys and values to their pages.
 
-        A row of `rotary` is head_dim / 2 cosines, then as many sines.
+        A row of `rotary` is cosines, then as many sines. It rotates that many leading values of a
+        head, which may be fewer than all.
         """
 
     @abstractmethod
@@ -229,6 +232,19 @@ class Backend(ABC):
         """Returns its result as a Kernel does.
 
         What the pages hold beyond a sequence's last key has no effect, even if it is NaN.
+        """
+
+    def gate_attention(self, attended: Tensor, gates: Tensor) -> None:
+        """Multiplies by the sigmoid of the gates, in place."""
+        attended.mul_(gates.sigmoid())
+
+    @abstractmethod
+    def delta_net(
+        self, x: Tensor, weights: DeltaWeights, states: Tensor, metadata: StateMetadata, out: Tensor
+    ) -> Tensor:
+        """The gated delta net, from its convolution to its gated norm. Returns as a Kernel does.
+
+        A row of `x` has the parts of `RecurrentState.widths`. `states` is a layer of a StateCache.
         """
 
     @abstractmethod

@@ -11,9 +11,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.base import Fusion, HostBackend, Kernel, Norm
+from npu.backends.delta_net import reference
+from npu.backends.delta_net.weights import DeltaWeights
 from npu.config.spec import BLOCK_SIZE
 from npu.quantization.matrices import FloatMatrix, Matrix, flatten, unflatten
 from npu.runner.attention_metadata import AttentionMetadata
+from npu.runner.state_cache import StateMetadata
 from npu.weights.store import Tensors
 
 
@@ -41,8 +44,9 @@ class ReferenceBackend(HostBackend):
         heads = qkv.view(len(qkv), -1, head_dim)
         if rotary is not None:
             cos, sin = rotary[:, None].chunk(2, dim=2)
-            low, high = heads[:, :-kv_heads].chunk(2, dim=2)
-            heads[:, :-kv_heads] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
+            turned = heads[:, :-kv_heads, : rotary.shape[1]]
+            low, high = turned.chunk(2, dim=2)
+            turned[:] = torch.cat([low * cos - high * sin, high * cos + low * sin], 2)
         position, _, table = metadata.rows.unbind(1)
         block = metadata.tables[table + position // BLOCK_SIZE]
         kv = torch.unflatten(heads[:, -2 * kv_heads :], 1, (2, kv_heads)).transpose(1, 2)
@@ -66,6 +70,11 @@ class ReferenceBackend(HostBackend):
             )
             result.copy_(attended[0].transpose(0, 1).flatten(1))
         return out
+
+    def delta_net(
+        self, x: Tensor, weights: DeltaWeights, states: Tensor, metadata: StateMetadata, out: Tensor
+    ) -> Tensor:
+        return reference.delta_net(x, weights, states, metadata, out)
 
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
         best, tokens = logits.max(dim=1)

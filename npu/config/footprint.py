@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from npu.config.cache_spec import RESERVED_PAGES
 from npu.config.parts.manifest import Declared, Matrix, RmsNorm, Values, declared
 from npu.config.spec import DTYPE_BYTES, ModelSpec
 from npu.distributed.shard import Shard
@@ -40,6 +41,11 @@ def vision_weights(spec: ModelSpec, widened: bool = False) -> Weights:
 
 def kv_block_bytes(spec: ModelSpec, shard: Shard) -> int:
     return spec.kv_head_bytes(in_cache=True) * len(shard.kv_heads) * spec.block_size
+
+
+def state_cache_bytes(spec: ModelSpec, shard: Shard, pages: int) -> int:
+    """The bytes of so many pages of recurrent state, and of those that a runner adds."""
+    return (pages + RESERVED_PAGES) * spec.state_bytes // shard.size
 
 
 def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: int) -> int:

@@ -114,14 +114,19 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     def kv_head_bytes(self, *, in_cache: bool = False) -> int:
         """Of one KV head and one token, in all layers. A card's cache may pad its heads."""
-        caches = self.text.caches
+        caches = [cache for cache in self.text.caches if isinstance(cache, PagedKv)]
         if in_cache and (kind := KINDS.get(self.device)):
-            caches = tuple(PagedKv(kind.page_width(cache.head_dim)) for cache in caches)
+            caches = [PagedKv(kind.page_width(cache.head_dim)) for cache in caches]
         return sum(cache.head_bytes(DTYPE_BYTES[self.dtype]) for cache in caches)
 
     @property
     def kv_bytes_per_token(self) -> int:
         return self.text.kv_heads * self.kv_head_bytes()
+
+    @property
+    def state_bytes(self) -> int:
+        """The recurrent state of one sequence, in all layers."""
+        return sum(state.key_heads * state.head_bytes for state in self.text.states)
 
     @property
     def embedding_bytes_per_token(self) -> int:

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import msgspec
 
-from npu.config.cache_spec import PagedKv
+from npu.config.cache_spec import PagedKv, RecurrentState
 from npu.config.config_file import Config, ModelError, convert, require, section
 from npu.config.parts.block import BlockSpec
 from npu.config.parts.manifest import PartSpec, RmsNorm
@@ -42,7 +42,8 @@ class Yarn(_Scaling, frozen=True, tag="yarn"):
 
 
 _SCALINGS: dict[str, type[_Scaling]] = {"default": Unscaled, "llama3": Llama3Scaling, "yarn": Yarn}
-_TRAINED = ("rope_theta", "mrope_section", "mrope_interleaved")
+_SHARE = "partial_rotary_factor"
+_TRAINED = (_SHARE, "rope_theta", "mrope_section", "mrope_interleaved")
 
 
 class TextSpec(msgspec.Struct, frozen=True):
@@ -60,6 +61,8 @@ class TextSpec(msgspec.Struct, frozen=True):
     tied_embeddings: bool = msgspec.field(name="tie_word_embeddings", default=False)
     rope_theta: Annotated[float, msgspec.Meta(gt=1)] = 10000.0
     rope_scaling: Unscaled | Llama3Scaling | Yarn = Unscaled()
+    # The share of a head's values that is rotated, from its start.
+    rotated_share: Annotated[float, msgspec.Meta(gt=0, le=1)] = 1.0
     # M-RoPE: how many of a head's pairs are rotated by a token's time, its row and its column.
     mrope_section: tuple[Count, Count, Count] | None = None
     # Whether those pairs take turns, rather than lie in three runs.
@@ -77,9 +80,18 @@ class TextSpec(msgspec.Struct, frozen=True):
         return [part for block in self.blocks for part in (block.mixer, block.mlp)]
 
     @property
-    def caches(self) -> tuple[PagedKv, ...]:
+    def caches(self) -> tuple[PagedKv | RecurrentState, ...]:
         """What each layer keeps of a sequence."""
         return tuple(block.mixer.cache(self) for block in self.blocks)
+
+    @property
+    def states(self) -> list[RecurrentState]:
+        """The recurrent state of each layer that has one. All have one shape."""
+        return [cache for cache in self.caches if isinstance(cache, RecurrentState)]
+
+    @property
+    def rotary_dim(self) -> int:
+        return int(self.head_dim * self.rotated_share)
 
     def norm(self, name: str, size: int | None = None) -> RmsNorm:
         """Declares a norm, by default of the residual stream."""
@@ -93,15 +105,19 @@ def read_text(
     norm_offset: float = 0.0,
     mrope_section: tuple[int, int, int] | None = None,
     mrope_interleaved: bool = False,
+    rotated_share: float | None = None,
 ) -> TextSpec:
     """Reads the shape. The family chooses the `parts`, for all layers or by a layer's index.
 
-    It also passes the keywords, of which `mrope_section` is only a default.
+    It also passes the keywords, of which `mrope_section` and `rotated_share` are only defaults.
     """
     require(config, "hidden_act", "silu")
     require(config, "rope_interleaved", False)
-    require(config, "partial_rotary_factor", 1.0)
     rope = _rope_settings(config)
+    if rotated_share is None:
+        require(config, _SHARE, 1.0)
+    else:
+        rotated_share = rope.pop(_SHARE, config.get(_SHARE, rotated_share))
     if _kind(rope) == "yarn" and "max_position_embeddings" in config:
         rope.setdefault("original_max_position_embeddings", config["max_position_embeddings"])
     if mrope_interleaved:  # the family decides, and transformers ignores this setting
@@ -109,6 +125,7 @@ def read_text(
     own = {
         "norm_offset": norm_offset,
         "blocks": (),
+        "rotated_share": 1.0 if rotated_share is None else rotated_share,
         "mrope_section": mrope_section and rope.pop("mrope_section", mrope_section),
         "mrope_interleaved": mrope_interleaved,
         "deepstack_layers": 0,
@@ -125,12 +142,12 @@ def read_text(
     )
     if text.kv_heads < 1 or text.heads % text.kv_heads:
         raise ModelError(f"config.json: {text.heads} heads cannot share {text.kv_heads} KV heads")
-    if text.head_dim < 2 or text.head_dim % 2:
+    if text.rotary_dim < 2 or text.rotary_dim % 2 or text.head_dim % 2:
         raise ModelError(f"config.json: a head size of {text.head_dim} cannot be rotated in pairs")
-    if text.mrope_section and sum(text.mrope_section) != text.head_dim // 2:
+    if text.mrope_section and sum(text.mrope_section) != text.rotary_dim // 2:
         raise ModelError(
             f"config.json: mrope_section {list(text.mrope_section)} does not add up to "
-            f"the {text.head_dim // 2} pairs of a head"
+            f"the {text.rotary_dim // 2} pairs of a head"
         )
     return text
 

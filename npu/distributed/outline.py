@@ -5,7 +5,7 @@ from typing import Self
 
 import msgspec
 
-from npu.batch import Batch, Grid, PromptChunk, Scoring, SlotState
+from npu.batch import Batch, Grid, PromptChunk, Scoring, SlotState, StatePages
 
 
 class Outline(msgspec.Struct, frozen=True, array_like=True):
@@ -21,6 +21,7 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
     positions: list[int]
     # (slot, start, tokens, whether it draws, tokens to score)
     prompts: list[tuple[int, int, int, bool, int]]
+    states: StatePages | None = None
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
@@ -29,7 +30,7 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
             (each.slot, each.start, len(each.tokens), each.draws, _scores(each))
             for each in batch.prompts
         ]
-        return cls(list(assigned), batch.grown, batch.slots, batch.positions, prompts)
+        return cls(list(assigned), batch.grown, batch.slots, batch.positions, prompts, batch.states)
 
     def batch(self) -> Batch:
         """A Batch with which a step does the same collectives as rank 0's."""
@@ -38,7 +39,7 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
             PromptChunk(slot, [0] * count, start, draws, (), Scoring([0] * n) if n else None)
             for slot, start, count, draws, n in self.prompts
         ]
-        return Batch(assigned, self.grown, self.slots, self.positions, prompts)
+        return Batch(assigned, self.grown, self.slots, self.positions, prompts, states=self.states)
 
 
 def _scores(chunk: PromptChunk) -> int:

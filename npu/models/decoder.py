@@ -12,12 +12,14 @@ from torch import Tensor
 from npu.backends.base import Backend, Linear, Projection
 from npu.config.parts.attention import AttentionSpec
 from npu.config.parts.block import BlockSpec
+from npu.config.parts.delta_net import DeltaNetSpec
 from npu.config.parts.manifest import PartSpec
 from npu.config.parts.mlp import MlpSpec
 from npu.config.spec import ModelSpec, TextSpec
 from npu.distributed.shard import Shard
 from npu.models.layers import Block, Dense, Part, Transformer
 from npu.models.parts.attention import Attention
+from npu.models.parts.delta_net import DeltaNet
 from npu.models.parts.mlp import Mlp
 from npu.models.parts.reader import Reader
 from npu.models.rotary import Rotary
@@ -27,6 +29,7 @@ from npu.weights.loader import Checkpoint
 # Builds each kind of part from the tensors that it declares.
 _PARTS: dict[type[PartSpec], Callable[[Any, Reader, Backend], Part]] = {
     AttentionSpec: Attention.load,
+    DeltaNetSpec: DeltaNet.load,
     MlpSpec: Mlp.load,
 }
 
@@ -39,7 +42,7 @@ class Decoder:
         self.text, self.kv_heads = text, len(shard.kv_heads)
         # The dtype of KV and of image embeddings.
         self.dtype: torch.dtype = getattr(torch, spec.dtype)
-        self._shard, self._backend = shard, backend
+        self.shard, self._backend = shard, backend
         table = f"{prefix}.embed_tokens.weight"
         rows = weights.tensor(table, text.vocab, text.hidden, rows=shard.vocab)
         self._table = backend.hold(rows)
@@ -63,10 +66,10 @@ class Decoder:
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         """Another rank's tokens get zeros, so the sum over the ranks is the embedding."""
-        if self._shard.size == 1:
+        if self.shard.size == 1:
             self._look_up(tokens, out)
             return
-        own = self._shard.vocab
+        own = self.shard.vocab
         held = tokens.clamp(own.start, own.stop - 1)
         self._look_up(held - own.start if own.start else held, out)
         out.masked_fill_((held != tokens)[:, None], 0)

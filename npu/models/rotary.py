@@ -15,7 +15,7 @@ _PAGE = 256
 
 class Rotary:
     def __init__(self, text: TextSpec) -> None:
-        self._frequencies = frequencies(text.rope_theta, text.head_dim)
+        self._frequencies = frequencies(text.rope_theta, text.rotary_dim)
         self._gain = 1.0
         match scaling := text.rope_scaling:
             case Llama3Scaling():
@@ -30,7 +30,7 @@ class Rotary:
         # A row for each position, which is far cheaper to look up than to compute. A page takes
         # memory only once it is filled.
         self._is_filled = np.zeros(-(-text.max_positions // _PAGE), np.bool_)
-        self._table = np.empty((len(self._is_filled) * _PAGE, text.head_dim), np.float32)
+        self._table = np.empty((len(self._is_filled) * _PAGE, text.rotary_dim), np.float32)
 
     def __call__(self, places: Tensor) -> Tensor:
         """A row of `places` is a position, or under M-RoPE perhaps a time, a row and a column.
@@ -85,9 +85,9 @@ def _kept_by_yarn(text: TextSpec, scaling: Yarn) -> Tensor:
 
     def pair_making(turns: float) -> float:
         wavelength = scaling.trained_positions / (turns * 2 * math.pi)
-        return text.head_dim * math.log(wavelength) / (2 * math.log(text.rope_theta))
+        return text.rotary_dim * math.log(wavelength) / (2 * math.log(text.rope_theta))
 
     first = max(math.floor(pair_making(scaling.beta_fast)), 0)
-    last = min(math.ceil(pair_making(scaling.beta_slow)), text.head_dim - 1)
-    ramp = (torch.arange(text.head_dim // 2).float() - first) / (last - first or 0.001)
+    last = min(math.ceil(pair_making(scaling.beta_slow)), text.rotary_dim - 1)
+    ramp = (torch.arange(text.rotary_dim // 2).float() - first) / (last - first or 0.001)
     return 1 - ramp.clamp(0, 1)

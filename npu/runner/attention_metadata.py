@@ -4,12 +4,15 @@ from collections.abc import Sequence
 from copy import copy
 from itertools import accumulate
 from math import prod
-from typing import NamedTuple, Protocol, Self
+from typing import TYPE_CHECKING, NamedTuple, Protocol, Self
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+
+if TYPE_CHECKING:
+    from npu.runner.state_cache import StateMetadata
 
 # A sequence's tokens [start, end), and its blocks as far as they hold tokens [0, end).
 Span = tuple[int, int, Sequence[int]]
@@ -59,6 +62,8 @@ class AttentionMetadata:
     # An upper bound on the work of one row's attention, in keys.
     cost = 1
     is_causal = True
+    # For the layers that have a recurrent state in place of attention.
+    states: "StateMetadata | None" = None
 
     def __init__(
         self, rows: int, table: tuple[int, int], block_size: int, head_dim: int, upload: Upload

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from npu.backends.base import Backend
 from npu.batch import Batch, Chunk, Grid, Steps, require_in_vocabulary
+from npu.config.cache_spec import PagedKv
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.decoder import Decoder
 from npu.models.positions import lag, positions
@@ -16,6 +17,7 @@ from npu.runner.attention_metadata import SlotSpans
 from npu.runner.block_tables import BlockTables
 from npu.runner.graphs import DecodeGraphs, Graphs, GraphsOnDemand, StepInputs
 from npu.runner.kv_cache import CacheShape
+from npu.runner.state_cache import StateCache
 
 
 class Forward:
@@ -36,8 +38,16 @@ class Forward:
             model, backend, ranks, tables, num_blocks, steps, self._transform
         )
         self.collectives = lru_cache(8)(self._collectives)
-        shape = (text.layers, num_blocks, model.kv_heads, text.head_dim, model.dtype)
+        states = text.states
+        shape = (text.layers - len(states), num_blocks, model.kv_heads, text.head_dim, model.dtype)
         self.cache = backend.new_kv_cache(CacheShape(*shape, self._graphs.spare_blocks))
+        self.states: StateCache | None = None
+        if states:
+            heads = model.shard.share(states[0].key_heads)
+            self.states = StateCache(states[0], len(states), heads, steps.state_pages, backend)
+        paged, recurrent = iter(self.cache.layers), iter(self.states.layers if self.states else ())
+        # What each layer keeps of the sequences.
+        self.layers = [next(paged if isinstance(c, PagedKv) else recurrent) for c in text.caches]
 
     def __call__(self, batch: Batch, last_tokens: Tensor | None, wanted: list[int]) -> Tensor:
         """The hidden states of the `wanted` rows. They last until the next call.
@@ -122,6 +132,8 @@ class Forward:
         indexes = _first(rows, inputs.metadata.positions)
         places = self._places(batch, spans) if self._text.mrope_section else indexes[:, None]
         upload(self._model.rotary(places), rotary)
+        if (states := inputs.metadata.states) is not None:
+            states.load(inputs.metadata.query_lengths, batch.states)
         self._model.embed(tokens, x)
         if batch.prompts and (images := list(self._images(batch, len(batch.slots)))):
             inputs = self._place_images(inputs, images)
@@ -152,7 +164,7 @@ class Forward:
 
     def _transform(self, inputs: StepInputs, wanted: Tensor | None = None) -> Tensor:
         x, rotary, metadata, deepstack = inputs
-        layers, ranks = self.cache.layers, self._ranks
+        layers, ranks = self.layers, self._ranks
         return self._model.transformer(x, layers, metadata, rotary, wanted, ranks, deepstack)
 
     def _replayed_and_eager(self, chunks: Sequence[Chunk]) -> tuple[Tensor, Tensor]:

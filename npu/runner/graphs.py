@@ -23,6 +23,7 @@ from npu.models.decoder import Decoder
 from npu.platform.errors import is_lasting
 from npu.runner.attention_metadata import AttentionMetadata, SlotSpans
 from npu.runner.block_tables import BlockTables
+from npu.runner.state_cache import StateMetadata
 
 # The CPU keeps every graph of up to so many rows. Of larger decode steps it keeps only the latest,
 # since each holds its activations.
@@ -42,7 +43,7 @@ class StepInputs(NamedTuple):
     @classmethod
     def of(cls, metadata: AttentionMetadata, text: TextSpec, backend: Backend) -> Self:
         rows = len(metadata.positions)
-        rotary = torch.empty(rows, text.head_dim, device=backend.device)
+        rotary = torch.empty(rows, text.rotary_dim, device=backend.device)
         return cls(
             rotary.new_empty(rows, text.hidden, dtype=backend.residual_dtype), rotary, metadata
         )
@@ -72,6 +73,7 @@ class Graphs(ABC):
         self._model, self._backend, self._ranks, self._transform = model, backend, ranks, transform
         self._num_blocks, self._steps = num_blocks, steps
         self._tables, self._width = tables, tables.width
+        self._has_states = bool(model.text.states)
         self._graphs: dict[int, Graph] = {}
         self._await_replay: Callable[[], None] = lambda: None
 
@@ -90,7 +92,11 @@ class Graphs(ABC):
         """Given a `width`, the block table has space for that many blocks for every row."""
         text, backend = self._model.text, self._backend
         layout = (backend.block_size, text.head_dim, backend.upload)
-        return StepInputs.of(AttentionMetadata.of_slots(spans, *layout, width), text, backend)
+        metadata = AttentionMetadata.of_slots(spans, *layout, width)
+        if self._has_states:
+            pages = self._steps.state_pages
+            metadata.states = StateMetadata(metadata.query_lengths, pages, backend.upload)
+        return StepInputs.of(metadata, text, backend)
 
     @abstractmethod
     def find(self, spans: SlotSpans, rows: int) -> Graph | None:

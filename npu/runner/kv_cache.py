@@ -55,6 +55,10 @@ class KVCache(ABC):
     ) -> None:
         """Writes KV for later steps. Staged `data` stays in use until `mark_writes` says not."""
 
+    def staged(self, data: memoryview) -> Tensor:
+        """A part of the staging memory as bytes that the device copies to and from directly."""
+        return torch.frombuffer(data, dtype=torch.uint8)
+
     def mark_writes(self) -> Callable[[], bool]:
         """Returns a function that says, without waiting, whether the writes so far are done."""
         return lambda: True
@@ -207,6 +211,11 @@ class DeviceKVCache(KVCache):
     def mark_writes(self) -> Callable[[], bool]:
         (event := self._device.runtime.Event()).record()
         return lambda: bool(event.query())
+
+    def staged(self, data: memoryview) -> Tensor:
+        staged = self._staged(data)
+        assert staged is not None
+        return staged
 
     def _staged(self, data: memoryview) -> Tensor | None:
         """The same memory as a view of the pinned tensor, if it lies in the staging memory."""

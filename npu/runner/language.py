@@ -61,6 +61,7 @@ class LanguageRunner:
         self._kv_heads = shard.kv_heads
         need = footprint.language_weights(spec, shard).total
         need += num_blocks * footprint.kv_block_bytes(spec, shard)
+        need += footprint.state_cache_bytes(spec, shard, self._steps.state_pages)
         limits = (self._steps.max_tokens, self._steps.max_sequences)
         self._planned_bytes = need + footprint.language_activations(spec, shard, *limits)
         with self._guard:
@@ -95,7 +96,7 @@ class LanguageRunner:
         backend, cache = self._backend, self._forward.cache
         with self._guard:
             backend.warm_up(
-                calibrate=lambda: warm_up.calibrate(self.step, self._model, backend, cache),
+                calibrate=lambda: warm_up.calibrate(self.step, self._model, backend, self._forward),
                 largest=lambda: warm_up.run_largest_steps(
                     self.step, self._text, cache, self._steps
                 ),
@@ -198,6 +199,18 @@ class LanguageRunner:
         """The inverse of `read_kv`."""
         with self._guard:
             self._forward.cache.write(blocks, start, end, data, self._place_of(heads))
+
+    def read_state(self, page: int, layers: range, heads: range, into: memoryview) -> None:
+        """Copies a part of a recurrent state to staging. `layers` are those that have one."""
+        assert self._forward.states is not None
+        with self._guard:
+            self._forward.states.read(page, layers, heads, self._forward.cache.staged(into))
+
+    def write_state(self, page: int, layers: range, heads: range, data: memoryview) -> None:
+        """The inverse of `read_state`."""
+        assert self._forward.states is not None
+        with self._guard:
+            self._forward.states.write(page, layers, heads, self._forward.cache.staged(data))
 
     def new_kv_staging(self, size: int) -> memoryview:
         """Host memory for `read_kv` and `write_kv`, which a card copies to and from directly."""

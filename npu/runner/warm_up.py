@@ -8,29 +8,34 @@ from npu.batch import Chunk, LogitsConstraints, Sampling, Scoring, Steps
 from npu.config.spec import TextSpec
 from npu.models.decoder import Decoder
 from npu.runner.attention_metadata import AttentionMetadata
+from npu.runner.forward import Forward
 from npu.runner.graphs import StepInputs
 from npu.runner.kv_cache import KVCache
 from npu.runner.progress import SLICE_ROWS
+from npu.runner.state_cache import StateMetadata
 
 _CALIBRATION_RUNS = 4
 
 Step = Callable[[Sequence[Chunk]], object]
 
 
-def calibrate(step: Step, model: Decoder, backend: Backend, cache: KVCache) -> None:
+def calibrate(step: Step, model: Decoder, backend: Backend, forward: Forward) -> None:
     """Touches every weight and measures the machine."""
     step([Chunk([0], 0, [0], Sampling(temperature=1.0))])
-    tokens = min(cache.block_size, model.text.max_positions)
+    tokens = min(backend.block_size, model.text.max_positions)
     spans = [(0, tokens, [0])] * (SLICE_ROWS // tokens)
     layout = (backend.block_size, model.text.head_dim, backend.upload)
     inputs = StepInputs.of(AttentionMetadata.causal(spans, *layout), model.text, backend)
+    if forward.states is not None:
+        lengths = inputs.metadata.query_lengths
+        inputs.metadata.states = StateMetadata(lengths, forward.states.pages, backend.upload)
 
     def first_layer() -> None:
-        """Runs one layer, as all are alike.
+        """Runs one layer, whose matmuls are like those of all.
 
         It has no collective, so no wait for a rank is timed.
         """
-        model.transformer(inputs.x.fill_(1), cache.layers[:1], inputs.metadata)
+        model.transformer(inputs.x.fill_(1), forward.layers[:1], inputs.metadata)
 
     with backend.time_slice(TimeSlice.BRIEF):
         backend.pace.calibrate(first_layer, _CALIBRATION_RUNS)

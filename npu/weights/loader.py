@@ -30,8 +30,9 @@ log = logging.getLogger(__name__)
 _REPORT_INTERVAL_S = 2.0
 # Older checkpoints carry these buffers, which follow from the config.
 _DERIVED = (".rotary_emb.inv_freq", ".rotary_pos_emb.inv_freq", ".position_ids")
-# Training with TRL leaves a value head in the checkpoint, which generation does not use.
-_UNUSED = ("v_head.",)
+# Training with TRL leaves a value head in the checkpoint, which generation does not use. Nor does
+# it need Qwen3.5's head for multi-token prediction.
+_UNUSED = ("v_head.", "mtp.")
 # Only a quantized projection has one of these tensors.
 _QUANTIZED = ("qweight", "weight_packed", "weight_scale", "deq_scale")
 

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from bench.checkpoints import builders
+from bench.checkpoints.qwen3_5 import qwen3_5
 from bench.checkpoints.qwen3_vl import qwen3_vl
 from bench.checkpoints.smolvlm2 import smolvlm2
 from tests.e2e.harness import idle
@@ -37,6 +38,7 @@ CASES = {
     "qwen2.5-vl": Case(builders.qwen2_5_vl, {(2, 4): BRIEF, (4, 2): CHECKS}),
     # The store holds only one of two images, so they reach prefill in batches.
     "qwen3-vl": Case(qwen3_vl, overrides=("transfer.capacity_mb=0.4",)),
+    "qwen3.5": Case(qwen3_5),
     "smolvlm2": Case(smolvlm2, oracle=SmolOracle),
 }
 

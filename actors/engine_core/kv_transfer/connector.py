@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from actors.engine_core.kv_transfer.mover import Mover
+from actors.engine_core.kv_transfer.state_mover import StateMover
 from actors.engine_core.parallel.leader import Leader
 from actors.engine_core.parallel.messages import GetKv, PutKv
 from actors.engine_core.request_state import EngineRequest
@@ -25,6 +26,8 @@ async def fetch_embeddings(request: EngineRequest, store: Store, images: int) ->
 class KvConnector:
     mover: Mover
     leader: Leader
+    # For a model with recurrent state. The state after the prompt follows the last of its KV.
+    state_mover: StateMover | None = None
 
     async def send(self, request: EngineRequest, store: Store, skip: int) -> SampledToken:
         """Streams the KV from position `skip` on, as it is computed. Returns the first token."""
@@ -35,6 +38,10 @@ class KvConnector:
             async with self.leader.moving(command):
                 await self.mover.put(command, store, request)
             start = command.end
+        if self.state_mover is not None:
+            command = self.state_mover.command(PutKv, request, store)
+            async with self.leader.moving(command):
+                await self.state_mover.mover.put(command, store, request)
         assert request.first is not None
         return request.first
 
@@ -50,6 +57,10 @@ class KvConnector:
         )
         async with self.leader.moving(command):
             await self.mover.get(command, store, request)
+        if self.state_mover is not None:
+            command = self.state_mover.command(GetKv, request, store)
+            async with self.leader.moving(command):
+                await self.state_mover.mover.get(command, store, request)
         await request.until(lambda: request.first is not None)
         assert request.first is not None
         return request.first

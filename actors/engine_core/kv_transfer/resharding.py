@@ -1,8 +1,11 @@
 """How the KV heads are re-split between prefill's ranks and decode's. Pure."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
+
+from actors.args import EngineArgs
+from npu.distributed.shard import Shard
 
 
 class HeadSlice(NamedTuple):
@@ -20,6 +23,17 @@ def split(senders: Sequence[range], receivers: Sequence[range]) -> list[HeadSlic
         HeadSlice(range(start, stop), _holders(senders, start)[0], _holders(receivers, start))
         for start, stop in pairwise(cuts)
     ]
+
+
+def own_slices(args: EngineArgs, heads_of: Callable[[Shard], range]) -> list[HeadSlice]:
+    """The slices that this rank of a prefill engine sends, or of a decode engine receives."""
+    ours, theirs = (
+        [heads_of(Shard.of(args.model, rank, size)) for rank in range(size)]
+        for size in (args.size, args.other_size)
+    )
+    if args.decodes:
+        return [each for each in split(theirs, ours) if args.rank in each.receivers]
+    return [each for each in split(ours, theirs) if args.rank == each.sender]
 
 
 def _holders(ranks: Sequence[range], head: int) -> tuple[int, ...]:

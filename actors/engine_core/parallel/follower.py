@@ -98,7 +98,9 @@ class Follower(Actor):
         link.post(await self._checked.obey(order))
 
     async def _move(self, command: PutKv | GetKv, transfer: TransferState, link: Link) -> None:
-        mover, store = self._model_worker.mover, self._stores[command.store]
+        worker, store = self._model_worker, self._stores[command.store]
+        states = worker.state_mover if command.is_state else None
+        mover = states.mover if states else worker.mover
         reply: KvMoved | Failed = KvMoved(command.id)
         try:
             if isinstance(command, PutKv):

@@ -36,6 +36,8 @@ class MoveKv(About, frozen=True):
     blocks: list[int]
     start: int
     end: int
+    # If set, `blocks` is one page of recurrent state, and the range is one of its layers.
+    is_state: bool = False
 
 
 class PutKv(MoveKv, frozen=True):

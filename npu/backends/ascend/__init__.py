@@ -30,6 +30,7 @@ _MAX_HEADS = 256
 _MAX_GROUP = 64
 # The limits of the in-place rotation, whose heads must all fit in a core's buffer.
 _ROTATED_HEAD_DIM, _MAX_ROTATED_HEADS = 128, 72
+_BSH_HEAD_DIM = 256  # Qwen3.5's, which the layout BSH takes and TND does not
 _CAUSAL = 3  # the sparse mode whose diagonal ends at the bottom right
 
 _ops: Any = torch.ops.npu
@@ -113,7 +114,7 @@ class AscendBackend(Accelerator):
             rotary is None
             or not metadata.is_causal
             or not fits
-            or heads.shape[2] != _ROTATED_HEAD_DIM
+            or not heads.shape[2] == rotary.shape[1] == _ROTATED_HEAD_DIM
         ):
             super().store_kv(qkv, rotary, pages, metadata)
             return
@@ -129,6 +130,9 @@ class AscendBackend(Accelerator):
     def paged_attention(
         self, queries: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
     ) -> Tensor:
+        if pages.shape[-1] == _BSH_HEAD_DIM:
+            return self._attention_by_sequence(queries, pages, metadata, out)
+
         def attend(run: slice, rows: slice) -> Tensor:
             return self._paged(
                 self._queries(queries[rows], pages),
@@ -184,7 +188,7 @@ class AscendBackend(Accelerator):
         out: Tensor,
     ) -> None:
         heads, width, row = queries.shape[1], self.page_width(metadata.head_dim), 0
-        if not _is_within_limits(heads, heads, width):
+        if not _is_within_limits(heads, heads, width) or width == _BSH_HEAD_DIM:
             super().segment_attention(queries, keys, values, metadata, out)
             return
         for first in range(0, len(metadata.query_lengths), _MAX_SEQUENCES):
@@ -357,7 +361,8 @@ class AscendBackend(Accelerator):
 
 
 def _is_within_limits(heads: int, kv_heads: int, width: int) -> bool:
-    return width in _KIND.head_dims and heads <= min(_MAX_HEADS, _MAX_GROUP * kv_heads)
+    is_taken = width in (*_KIND.head_dims, _BSH_HEAD_DIM)
+    return is_taken and heads <= min(_MAX_HEADS, _MAX_GROUP * kv_heads)
 
 
 def _padded(heads: Tensor, width: int) -> Tensor:

@@ -15,11 +15,13 @@ from torch import Tensor
 
 from npu.backends.base import Fusion, HostBackend, Kernel, Norm, Replay
 from npu.backends.cpu.core_sharing import CoreSharing, TimeSlice
+from npu.backends.delta_net.weights import DeltaWeights
 from npu.backends.reference import plain_kernel
 from npu.config.spec import DType
 from npu.platform.threads import cpu_budget
 from npu.quantization.matrices import FloatMatrix, Matrix, WeightOnlyMatrix, flatten, unflatten
 from npu.runner.attention_metadata import AttentionMetadata
+from npu.runner.state_cache import StateMetadata
 from npu.weights.store import Tensors
 
 _FORMATS = {"float32": "f", "float16": "e", "bfloat16": "H"}  # as kernels/arrays.h has them
@@ -96,6 +98,17 @@ class CpuBackend(HostBackend):
         tensors = (qkv, pages, metadata.rows, metadata.tables, out)
         self._run(self._kernels.attend(*map(_array, tensors)))
         return out
+
+    def delta_net(
+        self, x: Tensor, weights: DeltaWeights, states: Tensor, metadata: StateMetadata, out: Tensor
+    ) -> Tensor:
+        shape, *vectors, eps = weights
+        tensors = (x, out, states, metadata.table, *vectors)
+        self._run(self._kernels.delta_net(*map(_array, tensors), shape.key_dim, eps))
+        return out
+
+    def gate_attention(self, attended: Tensor, gates: Tensor) -> None:
+        self._run(self._kernels.gate_attention(attended.numpy(), gates.numpy()))
 
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
         rows = logits.numpy()

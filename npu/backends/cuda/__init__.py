@@ -13,11 +13,13 @@ from torch import Tensor
 
 from npu.backends.accelerator import Accelerator
 from npu.backends.base import Fusion, Kernel, Norm, Replay
-from npu.backends.cuda import attention, linear, rows
+from npu.backends.cuda import attention, delta_net, linear, rows
 from npu.backends.cuda.card import Card
+from npu.backends.delta_net.weights import DeltaWeights
 from npu.config.spec import DType
 from npu.quantization.matrices import Matrix
 from npu.runner.attention_metadata import AttentionMetadata
+from npu.runner.state_cache import StateMetadata
 from npu.weights.store import Tensors
 
 
@@ -82,6 +84,14 @@ class CudaBackend(Accelerator):
             super().segment_attention(queries, keys, values, metadata, out)
         else:
             attention.attend(self.card, queries, keys, values, metadata, out)
+
+    def delta_net(
+        self, x: Tensor, weights: DeltaWeights, states: Tensor, metadata: StateMetadata, out: Tensor
+    ) -> Tensor:
+        return delta_net.delta_net(x, weights, states, metadata, out)
+
+    def gate_attention(self, attended: Tensor, gates: Tensor) -> None:
+        delta_net.gate_attention(attended, gates)
 
     @property
     def has_graphs(self) -> bool:

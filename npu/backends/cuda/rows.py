@@ -37,6 +37,7 @@ def store_kv(
         HEADS=heads,
         KV_HEADS=pages.shape[3],
         HALF=head_dim // 2,
+        TURNED=0 if rotary is None else rotary.shape[1] // 2,
         PADDED=padded,
         AT_ONCE=at_once,
         num_warps=1,
@@ -84,30 +85,36 @@ def _store_kv(
     HEADS: tl.constexpr,  # of queries, keys and values together
     KV_HEADS: tl.constexpr,
     HALF: tl.constexpr,
+    TURNED: tl.constexpr,  # the pairs that are rotated, whose values lead a head
     PADDED: tl.constexpr,
     AT_ONCE: tl.constexpr,
 ) -> None:
     index = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)[:, None]
     row, head, pair = (index // HEADS).to(tl.int64), index % HEADS, tl.arange(0, PADDED)[None, :]
     inside, is_value = (index < count) & (pair < HALF), head >= HEADS - KV_HEADS
-    place = qkv + index.to(tl.int64) * (2 * HALF) + pair
+    # A pair's first value and the distance to its second. Those that do not turn pair up as well.
+    first, apart = pair, HALF
+    if TURNED % HALF:
+        first = tl.where(pair < TURNED, pair, pair + TURNED)
+        apart = tl.where(pair < TURNED, TURNED, HALF - TURNED)
+    place = qkv + index.to(tl.int64) * (2 * HALF) + first
     low = tl.load(place, inside, 0.0).to(tl.float32)
-    high = tl.load(place + HALF, inside, 0.0).to(tl.float32)
+    high = tl.load(place + apart, inside, 0.0).to(tl.float32)
     if rotary is not None:
-        turns = inside & ~is_value
-        cos = tl.load(rotary + row * (2 * HALF) + pair, turns, 0.0)
-        sin = tl.load(rotary + row * (2 * HALF) + HALF + pair, turns, 0.0)
+        turns = inside & ~is_value & (pair < TURNED)
+        cos = tl.load(rotary + row * (2 * TURNED) + pair, turns, 0.0)
+        sin = tl.load(rotary + row * (2 * TURNED) + TURNED + pair, turns, 0.0)
         low, high = (
-            tl.where(is_value, low, low * cos - high * sin),
-            tl.where(is_value, high, high * cos + low * sin),
+            tl.where(turns, low * cos - high * sin, low),
+            tl.where(turns, high * cos + low * sin, high),
         )
         tl.store(place, low, turns)
-        tl.store(place + HALF, high, turns)
+        tl.store(place + apart, high, turns)
     if slots is not None:
         slot, own = tl.load(slots + row, index < count, 0).to(tl.int64), head - HEADS + 2 * KV_HEADS
-        target = (slot * KV_HEADS + tl.where(is_value, own - KV_HEADS, own)) * (2 * HALF) + pair
+        target = (slot * KV_HEADS + tl.where(is_value, own - KV_HEADS, own)) * (2 * HALF) + first
         is_key = inside & (own >= 0) & ~is_value
         tl.store(key_pages + target, low, is_key)
-        tl.store(key_pages + target + HALF, high, is_key)
+        tl.store(key_pages + target + apart, high, is_key)
         tl.store(value_pages + target, low, inside & is_value)
-        tl.store(value_pages + target + HALF, high, inside & is_value)
+        tl.store(value_pages + target + apart, high, inside & is_value)

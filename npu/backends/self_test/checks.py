@@ -8,7 +8,9 @@ from torch import Tensor
 
 from npu.backends.base import Backend, HostBackend, Linear, Norm, Projection
 from npu.backends.reference import ReferenceBackend
+from npu.backends.self_test import delta_checks
 from npu.backends.self_test.findings import Check
+from npu.config.cache_spec import RecurrentState
 from npu.config.spec import BLOCK_SIZE, ModelSpec
 from npu.distributed.shard import Shard
 from npu.quantization.matrices import FloatMatrix, Matrix, W8A8Matrix, WeightOnlyMatrix, pack_words
@@ -34,12 +36,19 @@ class Shapes:
     is_tower: bool = False
     # The integer products that the model has beside those of floats.
     schemes: tuple[Scheme, ...] = ()
+    # The values of a head that are rotated, if not all, and the delta net's state, if it has one.
+    rotary_dim: int = 0
+    state: RecurrentState | None = None
 
     @classmethod
     def of_shard(cls, spec: ModelSpec, shard: Shard) -> Self:
         heads = (len(shard.heads), len(shard.kv_heads), spec.text.head_dim)
+        states = (s.with_key_heads(len(shard.share(s.key_heads))) for s in spec.text.states)
         return cls(
-            *heads, spec.text.hidden, len(shard.intermediate), schemes=spec.quantized_schemes
+            *(*heads, spec.text.hidden, len(shard.intermediate)),
+            schemes=spec.quantized_schemes,
+            rotary_dim=spec.text.rotary_dim,
+            state=next(states, None),
         )
 
     @classmethod
@@ -103,7 +112,7 @@ class Checks:
         return self.input(backend, rows, (shapes.heads + 2 * shapes.kv_heads) * shapes.head_dim)
 
     def rotary(self, backend: Backend, rows: int) -> Tensor:
-        angles = 2 * self.noise(rows, self.shapes.head_dim // 2, seed=6)
+        angles = 2 * self.noise(rows, (self.shapes.rotary_dim or self.shapes.head_dim) // 2, seed=6)
         return backend.place(torch.cat([angles.cos(), angles.sin()], dim=1))
 
     def matrix(self, scheme: Scheme | None, inputs: int, seed: int, *, bias: bool) -> Matrix:
@@ -145,14 +154,15 @@ class HostChecks(Checks):
     """The CPU's checks. They take milliseconds, since every restart waits for them."""
 
     def __init__(self, shapes: Shapes, dtype: torch.dtype) -> None:
-        super().__init__(replace(shapes, hidden=_CPU_WIDTH, inner=_CPU_WIDTH), dtype)
+        state = shapes.state and shapes.state.with_key_heads(min(shapes.state.key_heads, 2))
+        super().__init__(replace(shapes, hidden=_CPU_WIDTH, inner=_CPU_WIDTH, state=state), dtype)
 
     def plain(self, backend: Backend) -> Backend:
         return ReferenceBackend(lambda label: None)
 
     def by_name(self) -> dict[str, Check]:
         names = ("prepare", "normalize_heads", "store_kv", "attend", "greedy")
-        return {name: getattr(self, name) for name in names}
+        return {name: getattr(self, name) for name in names} | delta_checks.by_name(self, 6)
 
     def store_kv(self, backend: Backend) -> Tensor:
         pages, metadata = self._cache(backend)

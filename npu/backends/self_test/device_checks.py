@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from npu.backends.accelerator import OPERATORS, Accelerator
 from npu.backends.base import Backend
+from npu.backends.self_test import delta_checks
 from npu.backends.self_test.checks import Checks
 from npu.backends.self_test.findings import Check
 from npu.batch import Sampling, SlotState
@@ -43,7 +44,8 @@ class DeviceChecks(Checks):
             unused |= {"add_rms_norm", "decode_attention", "sampler"}
         kinds = {_operator(scheme) for scheme in self.shapes.schemes}
         unused |= {"weight_only", "w8a8"} - kinds
-        return {name: getattr(self, name) for name in OPERATORS if name not in unused}
+        checks = {name: getattr(self, name) for name in OPERATORS if name not in unused}
+        return checks | delta_checks.by_name(self, 80)
 
     def rms_norm(self, backend: Accelerator) -> Tensor:
         x, weight = (self.input(backend, *s, self.shapes.hidden, seed=len(s)) for s in ([3], []))
@@ -65,7 +67,8 @@ class DeviceChecks(Checks):
 
     def rotate(self, backend: Accelerator) -> Tensor:
         heads = self.qkv(backend, 5).view(5, -1, self.shapes.head_dim)
-        backend.rotate(heads[:, : -self.shapes.kv_heads], self.rotary(backend, 5))
+        rotary = self.rotary(backend, 5)
+        backend.rotate(heads[:, : -self.shapes.kv_heads, : rotary.shape[1]], rotary)
         return self.result(backend, heads)
 
     def write_kv(self, backend: Accelerator) -> Tensor:

@@ -17,6 +17,9 @@ log = logging.getLogger(__name__)
 # As shares of the largest expected value. A wrong operator is off by about that whole value.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
+# A card's own matmul, draw and delta net are as much in doubt as a fused operator.
+_ALWAYS_CHECKED = ("prepare", "sampler", "delta_net")
+
 # A check returns its results on the host. Its inputs are the same on every back end.
 Check = Callable[[Any], Tensor]
 
@@ -46,8 +49,7 @@ def examine(
         is_plain = all(
             getattr(type(backend), each) is getattr(type(plain), each) for each in methods_of(name)
         )
-        # A card's own matmul and draw are as much in doubt as a fused operator.
-        if is_plain and (name not in ("prepare", "sampler") or backend.device == plain.device):
+        if is_plain and (name not in _ALWAYS_CHECKED or backend.device == plain.device):
             continue
         backend.pace.mark(f"the self-test of {name}")
         expected = check(plain)

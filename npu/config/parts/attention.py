@@ -15,6 +15,7 @@ class AttentionTensors(NamedTuple):
     output: Matmul
     # The norm of each query head and then of each key head, or none.
     head_norms: tuple[RmsNorm, ...]
+    gates: Matmul | None = None
 
 
 class AttentionSpec(PartSpec, frozen=True):
@@ -22,6 +23,8 @@ class AttentionSpec(PartSpec, frozen=True):
     output_bias: bool = False
     # Each query and key head has an RMSNorm before it is rotated.
     qk_norm: bool = False
+    # Each head's rows in `q_proj` are followed by as many gates, which scale that head's result.
+    is_gated: bool = False
 
     def cache(self, text: "TextSpec") -> PagedKv:
         return PagedKv(text.head_dim)
@@ -39,15 +42,21 @@ class AttentionSpec(PartSpec, frozen=True):
             "self_attn.o_proj", hidden, query.outputs, self.output_bias, columns=query.rows
         )
         heads = "q" * len(shard.heads) + "k" * len(shard.kv_heads) if self.qk_norm else ""
+        norm, queries, gates = text.norm("input_layernorm"), [query], []
+        if self.is_gated:
+            halves = range(2 * shard.heads.start, 2 * shard.heads.stop)
+            parts = [to_heads("q_proj", 2 * text.heads, range(at, at + 1)) for at in halves]
+            queries, gates = parts[::2], parts[1::2]
         return AttentionTensors(
-            Matmul((query, key, value), text.norm("input_layernorm")),
+            Matmul((*queries, key, value), norm),
             Matmul((output,), residual=True),
             tuple(text.norm(f"self_attn.{head}_norm", head_dim) for head in heads),
+            Matmul(tuple(gates), norm) if gates else None,
         )
 
     def buffers(self, text: "TextSpec", shard: "Shard") -> dict[str, int]:
         queries, keys = (len(heads) * text.head_dim for heads in (shard.heads, shard.kv_heads))
-        return {"qkv": queries + 2 * keys, "attended": queries}
+        return {"qkv": queries + 2 * keys, "attended": queries, "gates": queries * self.is_gated}
 
     def obstacle(self, text: "TextSpec", size: int, unit: int) -> str | None:
         if text.heads % size:

@@ -3,11 +3,12 @@
 import msgspec
 
 from npu.config.parts.attention import AttentionSpec
+from npu.config.parts.delta_net import DeltaNetSpec
 from npu.config.parts.mlp import MlpSpec
 
 
 class BlockSpec(msgspec.Struct, frozen=True):
     # Mixes a token with those before it, which it remembers in the cache that it declares.
-    mixer: AttentionSpec = AttentionSpec()
+    mixer: AttentionSpec | DeltaNetSpec = AttentionSpec()
     # Transforms each token alone.
     mlp: MlpSpec = MlpSpec()

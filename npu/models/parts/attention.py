@@ -26,10 +26,12 @@ class Attention(Part):
         output: Linear,
         head_norm: LazyNorm | None = None,
         in_place: bool = True,
+        gates: Linear | None = None,
     ) -> None:
         super().__init__(backend, qkv.norm, in_place)
         self._backend, self._width = backend, output.projections[0].inputs
         self._qkv, self._output = (Dense(backend, self.unfused(each)) for each in (qkv, output))
+        self._gates = gates and Dense(backend, self.unfused(gates))
         self._head_norm = head_norm and Norm(backend.hold(head_norm.weight), None, head_norm.eps)
 
     @classmethod
@@ -46,22 +48,29 @@ class Attention(Part):
                 *(each.weight for each in stored.values()),
             )
             head_norm = LazyNorm(by_head, None, norms[0].eps)
-        return cls(backend, qkv, output, head_norm, in_place=False)
+        gates = read.linear(tensors.gates) if tensors.gates else None
+        return cls(backend, qkv, output, head_norm, in_place=False, gates=gates)
 
     def begin(self, x: Tensor, call: Call) -> Held:
         qkv = self._qkv.compute(x, call.buffer("qkv", self._qkv.outputs))
+        held: Held = (qkv,)
+        if self._gates is not None:
+            held += (self._gates.compute(x, call.buffer("gates", self._width)),)
         if qkv.shape[0] <= (at_once := self._backend.pace.rows_at_once):
             self._store(qkv, call.rotary, call.cache, call.metadata)
-            return (qkv,)
+            return held
         for start in range(0, len(qkv), at_once):
             rows = slice(start, start + at_once)
             turns = None if call.rotary is None else call.rotary[rows]
             self._store(qkv[rows], turns, call.cache, call.metadata.select(rows))
             self._backend.pace.mark(call.label)
-        return (qkv,)
+        return held
 
     def finish(self, held: Held, call: Call, out: Tensor) -> Tensor:
-        return self._output.compute(self._attend(held[0], call), out)
+        attended = self._attend(held[0], call)
+        if self._gates is not None:
+            self._backend.gate_attention(attended, held[1])
+        return self._output.compute(attended, out)
 
     def is_cut(self, metadata: AttentionMetadata) -> bool:
         return len(metadata.rows) > self._backend.pace.slice_rows(self._flops(metadata), _ROWS)

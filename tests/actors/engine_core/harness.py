@@ -32,7 +32,7 @@ UNCHECKED = IntegrityArgs()
 class Engine:
     """Stands in for the runtime and for the API's link."""
 
-    def __init__(self, spec, blocks=64, max_batch_tokens=64, integrity=UNCHECKED, **conf):
+    def __init__(self, spec, blocks=64, max_batch_tokens=64, integrity=UNCHECKED, state_pages=0, **conf):
         self.spec, self.tasks, self.reports = spec, [], []
         self.heard, self._mail = defaultdict(list), asyncio.Event()
         with os.fdopen(os.memfd_create("page")) as file:
@@ -60,6 +60,7 @@ class Engine:
                 blocks,
                 16,
                 integrity=integrity,
+                state_pages=state_pages,
             ),
         )
 

@@ -19,6 +19,7 @@ _READ_BACK = {aten._local_scalar_dense, aten.nonzero, aten.masked_select, aten.e
 _READ_BACK |= {aten.index_fill, aten.index_fill_}  # torch_npu reads their indexes one by one
 _STEPS = {"LanguageRunner.launch", "LanguageRunner.collect", "VisionRunner._embed"}
 _STEPS |= {"LanguageRunner.read_kv", "LanguageRunner.write_kv"}
+_STEPS |= {"LanguageRunner.read_state", "LanguageRunner.write_state"}
 _WRONG, _MISSING = (os.environ.get(f"SIMULATED_NPU_{name}") for name in ("WRONG", "MISSING"))
 
 

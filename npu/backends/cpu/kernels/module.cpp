@@ -10,6 +10,7 @@
 #include "arrays.h"
 #include "attention.h"
 #include "choice.h"
+#include "delta_net.h"
 #include "greedy.h"
 #include "heads.h"
 
@@ -160,10 +161,16 @@ struct PagedArguments {
 void bind_store_kv(PyObject* args, Operation& operation) {
   const PagedArguments a(args, operation.arrays);
   const int rows = a.kv.row_count;
-  const float* rotary = operation.arrays.optional("rotary", a.other, {rows, a.kv.head_dim});
+  const float* rotary = nullptr;
+  int turned = 0;
+  if (a.other != Py_None) {
+    const Array& table = operation.arrays.hold("rotary", a.other, kFloat32, {rows, kAny});
+    rotary = table.data<float>(), turned = table.size(1);
+    require(turned <= a.kv.head_dim && turned % 2 == 0, "rotary has the wrong shape");
+  }
   with_type(a.format, [&](auto element) {
     using T = decltype(element);
-    operation.run = [a, rotary](Pool& pool) { store_kv<T>(pool, a.kv, a.qkv, rotary); };
+    operation.run = [=](Pool& pool) { store_kv<T>(pool, a.kv, a.qkv, rotary, turned); };
   });
 }
 
@@ -178,6 +185,28 @@ void bind_attend(PyObject* args, Operation& operation) {
       AttentionKernel<Fastest<T>, T>(a.kv, a.qkv, out).run(pool);
     };
   });
+}
+
+// delta_net(x, out, states, table, convolution, rates, biases, norm, key_dim, eps)
+void bind_delta_net(PyObject* args, Operation& operation) {
+  PyObject* objects[8];
+  DeltaNet op{};
+  parse(args, "OOOOOOOOif", &objects[0], &objects[1], &objects[2], &objects[3], &objects[4],
+        &objects[5], &objects[6], &objects[7], &op.key_dim, &op.eps);
+  op.bind(objects, operation.arrays);
+  operation.run = [op](Pool& pool) { op.run(pool); };
+}
+
+// gate_attention(attended, gates)
+void bind_gate_attention(PyObject* args, Operation& operation) {
+  PyObject* objects[2];
+  parse(args, "OO", &objects[0], &objects[1]);
+  const Array& gates = operation.arrays.hold("gates", objects[1], kFloat32, {kAny, kAny});
+  const int rows = gates.size(0), width = gates.size(1);
+  float* attended = operation.arrays.output<float>("attended", objects[0], {rows, width});
+  operation.run = [=, first = gates.data<float>()](Pool& pool) {
+    gate_attention(pool, attended, first, rows, width);
+  };
 }
 
 // greedy(logits, tokens, logprobs)
@@ -273,6 +302,8 @@ PyMethodDef methods[] = {
     {"normalize_heads", exported<bind<bind_normalize_heads>>, METH_VARARGS, nullptr},
     {"store_kv", exported<bind<bind_store_kv>>, METH_VARARGS, nullptr},
     {"attend", exported<bind<bind_attend>>, METH_VARARGS, nullptr},
+    {"delta_net", exported<bind<bind_delta_net>>, METH_VARARGS, nullptr},
+    {"gate_attention", exported<bind<bind_gate_attention>>, METH_VARARGS, nullptr},
     {"greedy", exported<bind<bind_greedy>>, METH_VARARGS, nullptr},
     {"run", exported<run>, METH_VARARGS, nullptr},
     {"wants_units", wants_units, METH_NOARGS, nullptr},

@@ -58,14 +58,14 @@ inline void rotate(float* head, const float* rotary, int half) {
 }
 
 template <class T>
-void store_kv(Pool& pool, const Paged& kv, float* qkv, const float* rotary) {
+void store_kv(Pool& pool, const Paged& kv, float* qkv, const float* rotary, int turned) {
   for (int r = 0; r < kv.row_count; r++) kv.check(kv.rows[r].table, kv.rows[r].position);
   constexpr int kTaskRows = 8;
   const int dim = kv.head_dim;
   pool.for_each(ceil_div(kv.row_count, kTaskRows), [&](int task) {
     for (int r = task * kTaskRows; r < std::min((task + 1) * kTaskRows, kv.row_count); r++) {
       for (int head = 0; rotary && head < kv.heads + kv.kv_heads; head++)
-        rotate(qkv + kv.head_offset(r, head), rotary + size_t(r) * dim, dim / 2);
+        rotate(qkv + kv.head_offset(r, head), rotary + size_t(r) * turned, turned / 2);
       const Row row = kv.rows[r];
       for (int head = 0; head < kv.kv_heads; head++) {
         const float *k = qkv + kv.head_offset(r, kv.heads + head), *v = k + kv.kv_heads * dim;

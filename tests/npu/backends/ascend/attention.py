@@ -48,7 +48,8 @@ def npu_fused_infer_attention_score(
     require(key.is_contiguous() and value.is_contiguous(), "k and v are contiguous")
     (tokens, heads, dim), kv_heads = query.shape, num_key_value_heads or num_heads
     require(tokens > 0, "the query is not empty")
-    require(dim in (64, 128, 192), "the head dim is 64, 128 or 192")
+    is_wide = input_layout == "BSH" and dim == 256  # its documents allow up to 512 in this layout
+    require(dim in (64, 128, 192) or is_wide, "the head dim is 64, 128 or 192")
     require(heads == num_heads, "num_heads is the query's")
     require(kv_heads * dim <= 65535, "the KV heads are at most 65535 wide")
     require(heads <= 256, "at most 256 query heads")
