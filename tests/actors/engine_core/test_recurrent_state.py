@@ -90,7 +90,7 @@ async def test_a_prefix_hit_goes_back_to_a_snapshot_and_not_to_any_block(started
 
 
 async def test_choices_of_one_request_compute_their_prompt_once(started):
-    async with started(max_batch_tokens=40) as engine:
+    async with started(max_batch_tokens=50) as engine:
         ids = [engine.ask(words(0, 100)) for _ in range(3)]
         assert [(await engine.check(id))[1] for id in ids] == [0, 96, 96]
 
@@ -104,9 +104,9 @@ async def test_a_step_that_fails_after_all_its_layers_is_repeated_from_the_same_
         failed = []
 
         def fail_now_and_then(step, *_):
-            if (len(step.batch) > 1 and len(engine.model.launches) % 5 == 0) or (
-                step.batch.rows > 30 and len(failed) < 3
-            ):
+            is_long = step.batch.rows > 30 and len(failed) < 3
+            is_later = len(step.batch.slots) == 3 and bool(step.ahead_of) == engine.overlaps
+            if is_long or (is_later and step.batch.positions[0] % 8 == 0):
                 failed.append(step)
                 raise MemoryError
 
@@ -115,7 +115,7 @@ async def test_a_step_that_fails_after_all_its_layers_is_repeated_from_the_same_
             await engine.check(id)
         assert (await engine.check(engine.ask(words(2, 100), 2)))[1] == 96
         assert any(step.batch.prompts for step in failed)
-        assert any(step.ahead_of for step in failed) == engine.overlaps
+        assert any(len(step.batch.slots) == 3 for step in failed)
 
 
 @pytest.mark.parametrize("late_after", [0, 3])

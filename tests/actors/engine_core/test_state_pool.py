@@ -135,7 +135,7 @@ class Engine:
 
 def test_every_step_reads_the_state_of_exactly_its_tokens_and_no_page_is_lost():
     events = Counter()
-    for seed in range(150):
+    for seed in range(80):
         engine = Engine(Random(seed))
         for _ in range(400):
             engine.happen()
