@@ -90,7 +90,7 @@ async def test_a_prefix_hit_goes_back_to_a_snapshot_and_not_to_any_block(started
 
 
 async def test_choices_of_one_request_compute_their_prompt_once(started):
-    async with started(max_batch_tokens=50) as engine:
+    async with started(max_batch_tokens=25) as engine:
         ids = [engine.ask(words(0, 100)) for _ in range(3)]
         assert [(await engine.check(id))[1] for id in ids] == [0, 96, 96]
 
