@@ -44,7 +44,8 @@ class Forward:
         self.states: StateCache | None = None
         if states:
             heads = model.shard.share(states[0].key_heads)
-            self.states = StateCache(states[0], len(states), heads, steps.state_pages, backend)
+            size = (states[0], len(states), heads, steps.state_pages)
+            self.states = StateCache(*size, backend.device, backend.pace)
         paged, recurrent = iter(self.cache.layers), iter(self.states.layers if self.states else ())
         # What each layer keeps of the sequences.
         self.layers = [next(paged if isinstance(c, PagedKv) else recurrent) for c in text.caches]

@@ -1,7 +1,5 @@
 """The pages of recurrent state, and the table that tells a step which it reads and writes."""
 
-from typing import TYPE_CHECKING
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -9,9 +7,7 @@ from torch import Tensor
 from npu.batch import EMPTY_STATE, StatePages
 from npu.config.cache_spec import RESERVED_PAGES, RecurrentState
 from npu.runner.attention_metadata import Upload
-
-if TYPE_CHECKING:
-    from npu.backends.base import Backend
+from npu.runner.progress import Pace
 
 
 class StateMetadata:
@@ -76,12 +72,18 @@ class StateCache:
     """
 
     def __init__(
-        self, shape: RecurrentState, layers: int, heads: range, pages: int, backend: "Backend"
+        self,
+        shape: RecurrentState,
+        layers: int,
+        heads: range,
+        pages: int,
+        device: torch.device,
+        pace: Pace,
     ) -> None:
         """`heads` are this rank's key heads, numbered as in the whole model."""
-        self.pages, self._heads, self._backend = pages, heads, backend
+        self.pages, self._heads, self._pace = pages, heads, pace
         size = (layers, pages + RESERVED_PAGES, len(heads), shape.head_floats)
-        self._states = torch.empty(size, device=backend.device)
+        self._states = torch.empty(size, device=device)
         self._states[:, pages:] = 0
         self.layers = self._states.unbind()
 
@@ -90,7 +92,7 @@ class StateCache:
         part = self._part(page, layers, heads)
         host = into.view(torch.float32).view(part.shape)
         host.copy_(part if part.is_cpu else part.contiguous(), non_blocking=True)
-        self._backend.pace.finish("state copy")
+        self._pace.finish("state copy")
 
     def write(self, page: int, layers: range, heads: range, data: Tensor) -> None:
         part = self._part(page, layers, heads)

@@ -32,7 +32,9 @@ UNCHECKED = IntegrityArgs()
 class Engine:
     """Stands in for the runtime and for the API's link."""
 
-    def __init__(self, spec, blocks=64, max_batch_tokens=64, integrity=UNCHECKED, state_pages=0, **conf):
+    def __init__(
+        self, spec, blocks=64, max_batch_tokens=64, integrity=UNCHECKED, state_pages=0, **conf
+    ):
         self.spec, self.tasks, self.reports = spec, [], []
         self.heard, self._mail = defaultdict(list), asyncio.Event()
         with os.fdopen(os.memfd_create("page")) as file:
