@@ -6,6 +6,7 @@ import io
 import logging
 import signal
 import sys
+from functools import partial
 
 from conf.loader import ConfError, render
 from npu.config.spec import ModelError
@@ -50,7 +51,8 @@ def main() -> int:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: sys.exit(0))  # until the tree runs, nothing needs a drain
     takes_model = sys.argv[1:2] == ["serve"]
-    flags = parse_flags(_parser(), sys.argv[1 + takes_model :], takes_model=takes_model)
+    parse = partial(parse_flags, _parser(), sys.argv[1 + takes_model :], takes_model=takes_model)
+    flags = parse()
     logs.configure("supervisor")
     signal.signal(signal.SIGHUP, lambda *_: log.warning("got SIGHUP, with no tree to reload"))
 
@@ -63,7 +65,7 @@ def main() -> int:
     from actors.topology import build_tree
     from supervisor.admin.listeners import CannotListen, listen
     from supervisor.commands.flags.model import choose_model
-    from supervisor.commands.reloading.release import Release
+    from supervisor.commands.reloading.release import CommandLine, Release
     from supervisor.commands.serve import serve
     from supervisor.tree.spec import draw
     from supervisor.tree.supervisor import GaveUp, StartRefused
@@ -94,7 +96,9 @@ def main() -> int:
         admin = listen("admin", conf.admin.host, conf.admin.port)
         log_choice(conf, model)
         with logs.own_output_logged():
-            uvloop.run(serve(Release.of(written, conf, model), flags, api, admin))
+            uvloop.run(
+                serve(Release.of(written, conf, model), CommandLine(flags, parse), api, admin)
+            )
     except (ConfError, ModelError, CannotListen, StartRefused) as error:
         logs.last_line(str(error))
         return BAD_CONF

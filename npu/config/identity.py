@@ -20,7 +20,7 @@ class ModelChanged(ModelError):
     def __init__(self, path: Path, how: str = "has changed") -> None:
         super().__init__(
             f"{path} {how} since the server started; undo that, "
-            "or restart the server to serve the new model"
+            "or run `vigil reload` to serve the new model"
         )
 
 

@@ -88,9 +88,9 @@ function headline(status) {
     return trouble ? ["bad", trouble[1], `${trouble[2] ?? ""} Requests are failing: ${cause}`]
       : ["bad", "Requests are failing", cause];
   }
-  if (reload && trouble?.[0] !== "bad") return ["warn", "Vigil is reloading", `${reload.step[0].toUpperCase()}${reload.step.slice(1)}.`];
+  if (reload && trouble?.[0] !== "bad" && !actors.some(a => a.symptom)) return ["warn", "Vigil is reloading", `${reload.step[0].toUpperCase()}${reload.step.slice(1)}.`];
   if (trouble) return trouble;
-  const fault = events.findLast(isFault), title = `All ${actors.length} actors are ready`;
+  const fault = events.findLast(e => isFault(e) && e.generation === status.generation), title = `All ${actors.length} actors are ready`;
   if (!fault) return [failing ? "warn" : "good", title, failing ? failure.detail : ""];
   const resumed = fault.resumed_count ? `, ${fault.resumed_count} resumed` : "";
   const cost = fault.request_count ? `, with ${plural(fault.request_count, "request")}${resumed}` : "";

@@ -1,6 +1,5 @@
 """The command that serves: runs the tree, the admin port and the download, until a signal."""
 
-import argparse
 import asyncio
 import logging
 import signal
@@ -24,7 +23,7 @@ from supervisor.cluster.ray_client import RayClient
 from supervisor.commands import startup_log
 from supervisor.commands.admin_port import url_of
 from supervisor.commands.reloading.generations import Generations
-from supervisor.commands.reloading.release import Release
+from supervisor.commands.reloading.release import CommandLine, Release
 from supervisor.commands.reloading.reloader import Reloader
 from supervisor.process.host import HostAgent
 from supervisor.process.linux import STOP_SIGNALS, raise_file_limit
@@ -37,7 +36,7 @@ log = logging.getLogger(__name__)
 
 
 async def serve(
-    release: Release, flags: argparse.Namespace, api: socket.socket, admin: socket.socket
+    release: Release, command_line: CommandLine, api: socket.socket, admin: socket.socket
 ) -> None:
     """Returns after a signal. Raises GaveUp, ModelError, ConfError or CannotListen."""
     conf, model = release.conf, release.model
@@ -56,7 +55,7 @@ async def serve(
         specs, timeout_s = actors(scaling.tree(scaling.counts)), conf.supervisor.heartbeat_timeout_s
         host = placement.hosts(clock, specs, ModelProvision(conf, model), timeout_s)
     generations = Generations(release, scaling, host, clock, api, own_host)
-    reloader, tasks = Reloader(generations, flags), generations.tasks
+    reloader, tasks = Reloader(generations, command_line), generations.tasks
     # Beyond loopback the admin port has names that we cannot know, but it always has a key.
     guard = AdminAuth(
         conf.admin.key, is_loopback if is_loopback(conf.admin.host) else lambda _: True

@@ -36,11 +36,13 @@ def parse_flags(
 ) -> argparse.Namespace:
     """With `takes_model`, a word that follows no flag names the model, and becomes `model`.
 
-    The result also has the names of the flags that are `ignored`, and in `problems` a sentence
-    about everything that must change. Neither holds a value that could be a secret.
+    The result also has the files of `--config` in `configs`, the names of the flags that are
+    `ignored`, and in `problems` a sentence about everything that must change. None of those holds
+    a value that could be a secret.
     """
     problems: dict[str, list[str]] = defaultdict(list)  # the flags that each sentence is about
-    words = list(_with_config(argv, parser, problems))
+    configs: list[str] = []
+    words = list(_with_config(argv, parser, problems, configs))
     # Of two spellings the later one wins, so each of vLLM's flags keeps its place among the --set.
     places = [
         each if isinstance(each, str) else f"--set=\0{index}" for index, each in enumerate(words)
@@ -66,6 +68,7 @@ def parse_flags(
         ignored += [] if overrides else [_spelled(each)]
     if flags.conf is None and "--port" in line and _takes_admin_port(flags.set):
         flags.set.insert(0, f"admin.port={_SPARE_ADMIN_PORT}")
+    flags.configs = configs
     flags.ignored = list(dict.fromkeys(ignored))
     flags.problems = [
         *(f"{', '.join(dict.fromkeys(names))}: {problem}" for problem, names in problems.items()),
@@ -83,15 +86,19 @@ def _takes_admin_port(overrides: Sequence[str]) -> bool:
 
 
 def _with_config(
-    argv: Sequence[str], parser: argparse.ArgumentParser, problems: dict[str, list[str]]
+    argv: Sequence[str],
+    parser: argparse.ArgumentParser,
+    problems: dict[str, list[str]],
+    configs: list[str],
 ) -> Iterator[Given | str]:
-    """The file's flags come first, so that those of the command line win."""
+    """The file's flags come first, so that the command line's win. `configs` gets its name."""
     own, rest = parser._option_string_actions, []
     for word in split(argv, ARITIES, own):
         if isinstance(word, str) or word.name != "--config":
             rest.append(word)
             continue
         try:
+            configs.append(word.text)
             yield from split(read_config(word.text), ARITIES, own)
         except ValueError as error:
             problems[str(error)].append(word.name)

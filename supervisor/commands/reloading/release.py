@@ -3,6 +3,7 @@
 import argparse
 import dataclasses
 import hashlib
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from ssl import SSLContext
@@ -19,8 +20,22 @@ from npu.config.identity import fingerprint
 from npu.config.spec import ModelSpec
 from supervisor.admin.listeners import tls_context
 from supervisor.commands.flags.model import choose_model
-from supervisor.commands.flags.settings import load_accepted, missing_extras
+from supervisor.commands.flags.settings import load_conf, missing_extras
 from supervisor.runtime.clock import AwakeClock
+
+
+@dataclass(frozen=True)
+class CommandLine:
+    # What `parse` gave at the start. It reads the files of --config.
+    flags: argparse.Namespace
+    parse: Callable[[], argparse.Namespace]
+
+    def parse_again(self) -> argparse.Namespace:
+        """Raises ConfError for a pipe, which would now be empty and so unset every key."""
+        for name in filter(None, (self.flags.conf, *self.flags.configs)):
+            if (file := Path(name).expanduser()).exists() and not file.is_file():
+                raise ConfError(f"{name} is not a file, so it cannot be read again")
+        return self.parse()
 
 
 @dataclass(frozen=True)
@@ -41,12 +56,13 @@ class Release:
         certificate = hashlib.sha256(b"".join(map(Path.read_bytes, files))).digest()
         return cls(written, conf, model, tls, certificate)
 
-    def read_again(self, flags: argparse.Namespace) -> Self:
+    def read_again(self, command_line: CommandLine) -> Self:
         """The release that the same command line gives now.
 
         It blocks, and raises ConfError or CannotListen.
         """
-        written = load_accepted(flags)
+        flags = command_line.parse_again()
+        written = load_conf(flags)
         changed = effects(self.written, written)
         if fixed := [key for key, effect in changed.items() if effect is Effect.FIXED]:
             raise ConfError(

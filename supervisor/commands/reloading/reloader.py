@@ -1,6 +1,5 @@
 """Takes a request to reload: reads and checks the release, and chooses how to move to it."""
 
-import argparse
 import asyncio
 from collections.abc import Mapping
 from functools import partial
@@ -22,7 +21,7 @@ from supervisor.commands.flags.settings import warn_if_unguarded
 from supervisor.commands.model_check import check_apart
 from supervisor.commands.reloading.generation import Generation
 from supervisor.commands.reloading.generations import Generations
-from supervisor.commands.reloading.release import Release
+from supervisor.commands.reloading.release import CommandLine, Release
 from supervisor.commands.reloading.upgrade import Failed, Upgrade
 from supervisor.process.host import LaunchError
 from supervisor.telemetry.background import in_background
@@ -34,10 +33,10 @@ _QUEUE_POLL_S = 0.1
 class Reloader:
     """The admin port's `Trees`. One reload runs at a time, and no other change runs beside it."""
 
-    def __init__(self, generations: Generations, flags: argparse.Namespace) -> None:
+    def __init__(self, generations: Generations, command_line: CommandLine) -> None:
         self.under_way: Reload | None = None
         self._generations = generations
-        self._flags = flags
+        self._command_line = command_line
         self._is_queued = False
 
     @property
@@ -134,7 +133,9 @@ class Reloader:
         clock, timeout_s = self._generations.clock, running.conf.supervisor.download_timeout_s
         try:
             async with clock.timeout(timeout_s):
-                release = await in_background("read", partial(running.read_again, self._flags))
+                release = await in_background(
+                    "read", partial(running.read_again, self._command_line)
+                )
         except TimeoutError:
             limit = f"{timeout_s:g} s (supervisor.download_timeout_s)"
             raise ConfError(f"the conf and the model's config were not read in {limit}") from None
