@@ -130,6 +130,8 @@ class Generation(Supervisor):
             never_served = not replica_set.died_serving and state != "ready"
             if down is not None and (never_served or state == "failed"):
                 return f"{down.origin.who.name}: {down.origin.detail}"
+            if state == "failed":
+                return f"{name}: an actor that it needs is stopped or has failed"
         for each in self.registry.everyone():
             waited_s = self.clock.now() - each.born_at
             if not (each.process or each.down) and waited_s > each.spec.timeouts.load_timeout_s:

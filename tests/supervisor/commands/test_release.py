@@ -44,6 +44,6 @@ def test_a_conf_from_a_pipe_is_not_taken_for_an_empty_one(started, flag, text):
         pipe.write(text)
         pipe.close()
         release, line = started(flag, f"/dev/fd/{reader}")
-        assert release.conf.api.key == "k"
+        assert release.conf.api.keys == ("k",)
         with pytest.raises(ConfError, match="is not a file, so it cannot be read again"):
             release.read_again(line)
