@@ -83,6 +83,16 @@ def write_config(folder, name, **changes):
     return folder
 
 
+def describe_w8a8(folder):
+    """Adds ModelSlim's description, with dynamic attention and MLPs, as its Qwen recipes have."""
+    names = [f"self_attn.{each}_proj" for each in "qkvo"]
+    names += [f"mlp.{each}_proj" for each in ("gate", "up", "down")]
+    layers = range(read_spec(folder).text.layers)
+    kinds = {f"model.layers.{i}.{name}.weight": "W8A8_DYNAMIC" for i in layers for name in names}
+    (folder / "quant_model_description.json").write_text(json.dumps(kinds))
+    return folder
+
+
 def write_zeros(folder):
     """Adds a language model's weights, as a sparse file: all zeros, in no time and no room."""
     header, size = {}, 0

@@ -1,7 +1,9 @@
-"""Turns a checkpoint into GPTQ-Int8, as AutoGPTQ and GPTQModel lay it out."""
+"""Turns a checkpoint into GPTQ, as AutoGPTQ and GPTQModel lay it out."""
 
 import shutil
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load_file, save_file
@@ -9,12 +11,12 @@ from torch import Tensor
 
 from bench.checkpoints.builders import edit_json
 
+# Levels [inputs, outputs], zeros and scales [groups, outputs], and each input's group.
+Rounded = tuple[Tensor, Tensor, Tensor, Tensor]
 
-def quantize(
-    weight: Tensor, group_size: int, desc_act: bool, sym: bool = False
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Levels [inputs, outputs], zeros and scales [groups, outputs], and each input's group."""
-    weight = weight.float().T
+
+def quantize(weight: Tensor, bits: int, group_size: int, desc_act: bool, sym: bool) -> Rounded:
+    weight, top = weight.float().T, (1 << bits) - 1
     inputs = len(weight)
     g_idx = torch.arange(inputs) // (inputs if group_size == -1 else group_size)
     if desc_act:
@@ -25,17 +27,18 @@ def quantize(
     if sym:
         high = torch.maximum(high, -low)
         low = -high
-    scales = ((high - low) / 255).clamp(min=1e-4).half()
-    zeros = torch.full_like(low, 128) if sym else (-low / scales).round().clamp(0, 255)
+    scales = ((high - low) / top).clamp(min=1e-4).half()
+    zeros = torch.full_like(low, top // 2 + 1) if sym else (-low / scales).round().clamp(0, top)
     if not sym:
-        zeros[0, 1:3] = torch.tensor([0, 255])  # where the first format's offset wraps around
-    levels = (weight / scales[g_idx] + zeros[g_idx]).round().clamp(0, 255)
+        zeros[0, 1:3] = torch.tensor([0, top])  # where the first format's offset wraps around
+    levels = (weight / scales[g_idx] + zeros[g_idx]).round().clamp(0, top)
     return levels.long(), zeros.long(), scales, g_idx
 
 
-def pack(levels: Tensor) -> Tensor:
-    """Four rows to a row of words, the first in the lowest byte."""
-    return torch.stack([levels[i::4] << 8 * i for i in range(4)]).sum(0).int().contiguous()
+def pack(levels: Tensor, bits: int) -> Tensor:
+    """Several rows to a row of words, the first in the lowest bits."""
+    rows = [levels[i :: 32 // bits] << bits * i for i in range(32 // bits)]
+    return torch.stack(rows).sum(0).int().contiguous()
 
 
 def write_gptq(
@@ -46,29 +49,63 @@ def write_gptq(
     desc_act: bool = False,
     sym: bool = False,
     head: bool = False,
+    bits: int = 8,
 ) -> tuple[Path, Path]:
     """Returns two folders in `target`: the quantized model, and the floats that it stands for."""
+
+    def lay_out(rounded: Rounded) -> dict[str, Tensor]:
+        levels, zeros, scales, g_idx = rounded
+        stored = (zeros - 1) % (1 << bits) if format == "gptq" else zeros
+        tensors = {"qweight": pack(levels, bits), "qzeros": pack(stored.T, bits).T.contiguous()}
+        if format == "gptq":
+            tensors["bias"] = torch.zeros(levels.shape[1], dtype=torch.float16)
+        return tensors | {"scales": scales, "g_idx": g_idx.int()}
+
+    config = {"quant_method": "gptq", "bits": bits, "checkpoint_format": format, "lm_head": head}
+    config |= {"group_size": group_size, "desc_act": desc_act, "sym": sym}
+    return write_rounded(source, target, config, lay_out, bits, group_size, desc_act, sym)
+
+
+def write_rounded(
+    source: Path,
+    target: Path,
+    config: dict[str, Any],
+    lay_out: Callable[[Rounded], dict[str, Tensor]],
+    bits: int,
+    group_size: int,
+    desc_act: bool = False,
+    sym: bool = False,
+) -> tuple[Path, Path]:
+    """`lay_out` gives a projection's tensors in one format. The source's own bias is kept."""
     torch.manual_seed(0)
-    tensors = {k: v for file in source.glob("*.safetensors") for k, v in load_file(file).items()}
+    tensors = read_tensors(source)
     packed, floats = dict(tensors), dict(tensors)
     for key, weight in sorted(tensors.items()):
         name = key.removesuffix(".weight")
-        if (".layers." in key and weight.ndim == 2) or (head and name == "lm_head"):
-            levels, zeros, scales, g_idx = quantize(packed.pop(key), group_size, desc_act, sym)
+        if is_projection(key, weight) or (config.get("lm_head") and name == "lm_head"):
+            rounded = quantize(packed.pop(key), bits, group_size, desc_act, sym)
+            levels, zeros, scales, g_idx = rounded
             floats[key] = ((levels - zeros[g_idx]) * scales[g_idx].float()).T.contiguous()
-            stored = (zeros - 1) % 256 if format == "gptq" else zeros
-            packed[f"{name}.qweight"] = pack(levels)
-            packed[f"{name}.qzeros"] = pack(stored.T).T.contiguous()
-            packed[f"{name}.scales"] = scales
-            packed[f"{name}.g_idx"] = g_idx.int()
-            if format == "gptq" and name != "lm_head":
-                packed.setdefault(f"{name}.bias", torch.zeros(len(weight), dtype=torch.float16))
+            packed = {f"{name}.{each}": value for each, value in lay_out(rounded).items()} | packed
+    quantized = write_copy(source, target / "quantized", packed)
+    edit_json(quantized / "config.json", quantization_config=config)
+    return quantized, write_copy(source, target / "dequantized", floats)
 
-    folders = target / "quantized", target / "dequantized"
-    for folder, contents in zip(folders, (packed, floats), strict=True):
-        shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
-        save_file(contents, folder / "model.safetensors", {"format": "pt"})
-    config = {"quant_method": "gptq", "bits": 8, "checkpoint_format": format, "lm_head": head}
-    config |= {"group_size": group_size, "desc_act": desc_act, "sym": sym}
-    edit_json(folders[0] / "config.json", quantization_config=config)
-    return folders
+
+def is_projection(key: str, weight: Tensor, tower: bool = False) -> bool:
+    """Whether quantizers round this tensor. They leave a mixture's routers in floats."""
+    in_layer = ".layers." in key or (tower and ".blocks." in key)
+    is_router = key.endswith((".gate.weight", ".shared_expert_gate.weight"))
+    return in_layer and weight.ndim == 2 and not is_router
+
+
+def read_tensors(folder: Path) -> dict[str, Tensor]:
+    return {k: v for file in folder.glob("*.safetensors") for k, v in load_file(file).items()}
+
+
+def write_copy(source: Path, folder: Path, tensors: dict[str, Tensor] | None = None) -> Path:
+    """Copies a model without its weights, and writes `tensors` in their place."""
+    shutil.copytree(source, folder, ignore=shutil.ignore_patterns("*.safetensors*"))
+    if tensors is not None:
+        save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return folder

@@ -4,6 +4,8 @@ from pathlib import Path
 
 from npu.config.config_file import ModelError, convert, read_json, unreadable
 
+# ModelSlim lists each tensor's type in this file, and leaves config.json as it was.
+MODELSLIM = "quant_model_description.json"
 # Every file besides the weights that decides what the model answers.
 DESCRIPTIONS = (
     "added_tokens.json",
@@ -15,6 +17,7 @@ DESCRIPTIONS = (
     "merges.txt",
     "preprocessor_config.json",
     "processor_config.json",
+    MODELSLIM,
     "special_tokens_map.json",
     "tokenizer.json",
     "tokenizer.model",
@@ -29,9 +32,14 @@ WEIGHTS = (
     "pytorch_model.bin",
     "pytorch_model.bin.index.json",
 )
-MODELSLIM = "quant_model_description.json"
+# ModelSlim's older releases put the type in the name.
+_MODELSLIM_WEIGHTS = tuple(
+    f"quant_model_{stem}.safetensors{index}"
+    for stem in ("weights", "weight_w8a8", "weight_w8a8_dynamic", "weight_w8a8_mix")
+    for index in ("", ".index.json")
+)
 # What is fetched from a hub before the weights.
-SMALL_FILES = (*DESCRIPTIONS, "model.safetensors.index.json", MODELSLIM)
+SMALL_FILES = (*DESCRIPTIONS, "model.safetensors.index.json")
 _SLOW_TOKENIZER = ["vocab.json", "merges.txt"]
 # ModelScope keeps a file in this subfolder until it has all of it.
 _MODELSCOPE_PARTIAL = "._____temp"
@@ -48,12 +56,21 @@ def description_files(folder: Path) -> list[str]:
     return sorted(names)
 
 
+def weight_forms(folder: Path) -> tuple[str, ...]:
+    """The files that may hold or list the weights, in order of preference.
+
+    A folder of ModelSlim's may also have the index of the float model that it was made from.
+    """
+    return (*_MODELSLIM_WEIGHTS, *WEIGHTS) if (folder / MODELSLIM).exists() else WEIGHTS
+
+
 def weight_files(folder: str | Path) -> list[str]:
     """The names of the files that transformers would load the weights from."""
     folder = Path(folder)
     config = read_json(folder / "config.json") if (folder / "config.json").exists() else {}
-    present = (name for name in WEIGHTS if (folder / name).exists())
-    name = str(config.get("transformers_weights") or next(present, WEIGHTS[0]))
+    forms = weight_forms(folder)
+    present = (name for name in forms if (folder / name).exists())
+    name = str(config.get("transformers_weights") or next(present, forms[0]))
     if not name.endswith(".index.json"):
         return [name]
     weight_map = convert(read_json(folder / name).get("weight_map"), dict[str, str], name)
@@ -76,21 +93,12 @@ def is_whole(folder: Path) -> bool:
     return all(any(folder.glob(pattern)) for pattern in needed) and not missing_weights(folder)
 
 
-def refuse_modelslim(folder: Path, name: str) -> None:
-    if (folder / MODELSLIM).exists():
-        raise ModelError(
-            f"model.name: {name} was quantized by ModelSlim, whose format Vigil does not read; "
-            "name the unquantized model, whose weights --quantization ascend makes 8-bit at load"
-        )
-
-
 def require_model(folder: Path, *, for_plan: bool = False) -> None:
     """Raises ModelError with the cause and the cure. A plan needs no weights."""
     if not (folder / "config.json").exists() and not (folder / "config.json").is_symlink():
         raise ModelError(f"model.name: {folder} {_instead_of_a_model(folder)}")
-    refuse_modelslim(folder, str(folder))
     weights = weight_files(folder)
-    for name in (*DESCRIPTIONS, *WEIGHTS[1::2], *weights):
+    for name in (*DESCRIPTIONS, *weight_forms(folder)[1::2], *weights):
         file = folder / name
         if file.is_symlink() and not file.exists():
             raise unreadable(file, FileNotFoundError())
@@ -139,6 +147,7 @@ _ADAPTER = "it holds a LoRA adapter, so merge that into its base model (peft's m
 def _why_no_weights(folder: Path, weights: list[str]) -> str:
     if any(folder.glob("adapter_model.*")):
         return _ADAPTER
-    if weights == [WEIGHTS[0]] and any(folder.glob("model-*-of-*.safetensors")):
-        return f"it has shards, but not the {WEIGHTS[1]} that lists them, so download that too"
+    whole, index = weight_forms(folder)[:2]
+    if weights == [whole] and any(folder.glob(whole.replace(".", "-*-of-*."))):
+        return f"it has shards, but not the {index} that lists them, so download that too"
     return "download or copy the model again"

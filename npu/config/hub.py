@@ -20,11 +20,10 @@ from npu.config import modelscope
 from npu.config.config_file import ModelError
 from npu.config.folder import (
     SMALL_FILES,
-    WEIGHTS,
     is_whole,
     missing_weights,
-    refuse_modelslim,
     require_model,
+    weight_forms,
 )
 
 __all__ = ["fetch_weights", "locate", "missing_weights"]
@@ -56,9 +55,7 @@ def locate(name: str, revision: str | None = None, *, for_plan: bool = False) ->
         on_modelscope = modelscope.is_chosen()
         older = modelscope.older_download(name) if on_modelscope and revision is None else None
         if older is None:
-            folder = (modelscope.locate if on_modelscope else _from_hub)(name, revision)
-            refuse_modelslim(folder, name)
-            return folder
+            return (modelscope.locate if on_modelscope else _from_hub)(name, revision)
         folder = older
     folder = folder.resolve()
     if revision not in (None, folder.name):
@@ -103,7 +100,7 @@ def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None
             hf_hub_download(name, file, revision=folder.name, **options)
 
     # The first form that the hub has is the one that transformers would take.
-    for file in WEIGHTS if missing_weights(folder) else ():
+    for file in weight_forms(folder) if missing_weights(folder) else ():
         with _explained(name, file), _unless_the_hub_lacks_it():
             fetch(file)
             break

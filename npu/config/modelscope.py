@@ -13,7 +13,7 @@ from urllib.parse import quote, unquote
 from tqdm import tqdm
 
 from npu.config.config_file import ModelError
-from npu.config.folder import SMALL_FILES, WEIGHTS, is_whole, missing_weights, weight_files
+from npu.config.folder import SMALL_FILES, is_whole, missing_weights, weight_files, weight_forms
 
 if TYPE_CHECKING:
     from modelscope_hub.types import FileInfo
@@ -64,7 +64,7 @@ def fetch_weights(name: str, folder: Path, bar: Callable[..., "tqdm[None]"]) -> 
     # A branch is not a commit, so it may have moved since the small files were fetched.
     if not all(map(repository.has_intact, repository.small_files())):
         raise ModelError(f"model.name: {name} changed on ModelScope just now; start again")
-    first = [each for each in WEIGHTS if each in repository.files][:1]
+    first = [each for each in weight_forms(folder) if each in repository.files][:1]
     for path in first:
         repository.fetch(path, bar)
     # Check the files that are here too: an interrupted download may have been of an older commit.

@@ -18,7 +18,16 @@ from npu.models.registry import FAMILIES, VisionSpec
 from npu.multimodal.options import OptionError
 from npu.platform.kinds import KINDS
 from npu.quantization.config import read_quantization
-from npu.quantization.methods import AT_LOAD, AtLoad, AtLoadName, Block, Quantization, Scheme, Size
+from npu.quantization.methods import (
+    AT_LOAD,
+    W8A8,
+    AtLoad,
+    AtLoadName,
+    Block,
+    Quantization,
+    Scheme,
+    Size,
+)
 from npu.weights.digest import Content
 
 __all__ = ["ModelError", "TextSpec", "VisionSpec", "weight_files"]
@@ -84,7 +93,10 @@ class ModelSpec(msgspec.Struct, frozen=True):
 
     @property
     def at_load(self) -> AtLoad | None:
-        return AT_LOAD[self.quantize_at_load] if self.quantize_at_load else None
+        """A W8A8 checkpoint has chosen which of its layers are too sensitive to quantize."""
+        if self.quantize_at_load is None or isinstance(self.quantization, W8A8):
+            return None
+        return AT_LOAD[self.quantize_at_load]
 
     @property
     def quantized_unit(self) -> int:

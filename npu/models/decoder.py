@@ -57,7 +57,7 @@ class Decoder:
 
         norm = Reader(weights, f"{prefix}.").norm(text.norm("norm"))
         tied = text.tied_embeddings and "lm_head.weight" not in weights
-        if tied and not spec.quantize_at_load:
+        if tied and not spec.at_load:
             head = Projection.of(FloatMatrix(self._table), f"{rows.key} as the head")
         else:
             name = f"{prefix}.embed_tokens" if tied else "lm_head"

@@ -74,11 +74,12 @@ def media_limit(flag: Given, kind: str) -> int | None:
 
 def _quantization(flag: Given, _: Line) -> str | None:
     if flag.text in ("ascend", "int8"):
-        return "int8"
-    if flag.text.lower() in ("gptq", "gptq_marlin", "auto_gptq", "none"):
+        return "int8"  # This leaves a W8A8 checkpoint as it is.
+    method = flag.text.lower().removeprefix("auto_").removesuffix("_marlin")
+    if method in ("gptq", "awq", "compressed-tensors", "none"):
         return None  # The checkpoint says so itself.
     raise ValueError(
-        f"Vigil has no {flag.text!r}; serve an 8-bit GPTQ checkpoint, "
+        f"Vigil has no {flag.text!r}; serve a W8A8, GPTQ or AWQ checkpoint, "
         "or the unquantized one with --quantization int8"
     )
 

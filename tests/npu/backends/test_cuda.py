@@ -64,6 +64,9 @@ def test_each_cards_tiles_and_splits_give_the_same_results(build, card):
         conformance.check_segment_attention(backend, "float16", 1, 80, lengths)
     quantized = random_linear("swiglu", 320, 9, "float16", torch.arange(320) // 128)
     conformance.check_linear(backend, "float16", quantized, [3, 9])
+    nibbles = random_linear("swiglu", 320, 9, "float16", torch.arange(320) // 128, bits=4)
+    for each in (nibbles, conformance.linear_of(conformance.random_w8a8(320, 9, 1 / 32))):
+        conformance.check_linear(backend, "float16", each, [3, 65])
 
 
 def test_one_stream_on_a_large_card_splits_its_keys_the_most_ways(build):

@@ -131,10 +131,13 @@ async def test_a_model_that_is_not_there_is_one_line(site, name, revision, words
         await locate(name, revision)
 
 
-async def test_a_modelslim_checkpoint_is_refused_before_its_weights_are_fetched(site):
-    site.files["quant_model_description.json"] = b"{}"
-    with pytest.raises(ModelError, match="ModelSlim"):
-        await locate()
+async def test_a_modelslim_checkpoint_s_own_weights_are_fetched_and_not_its_source_s(site):
+    shard = "quant_model_weights-00001-of-00001.safetensors"
+    index = json.dumps({"weight_map": {"a": shard}}).encode()
+    site.files |= {"quant_model_description.json": b"{}", shard: b"weights"}
+    site.files["quant_model_weights.safetensors.index.json"] = index
+    await fetch_weights(folder := await locate())
+    assert contents(folder)[shard] == b"weights" and not hub.missing_weights(folder)
     assert not SHARDS.keys() & site.sent
 
 

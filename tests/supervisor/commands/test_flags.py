@@ -116,7 +116,7 @@ def test_a_flag_of_vllm_means_its_conf_key(line, overrides):
         ("--apikey sesame", "unknown flag --apikey;"),
         ("org/name sesame", "an argument follows no flag"),
         ("--hf-token sesame", "set HF_TOKEN"),
-        ("-q awq", "Vigil has no 'awq'"),
+        ("-q fp8", "Vigil has no 'fp8'"),
         ("org/name --tokenizer other/name", "copy those files"),
         ("--ssl-cert-reqs 2", "reverse proxy"),
         ("--allowed-media-domains a.example b.example", "api.media_proxy"),

@@ -13,11 +13,12 @@ from actors.planning.fit import require_fit
 from conf.loader import ConfError
 from npu.config.identity import fingerprint
 from npu.config.spec import read_spec
+from npu.quantization.methods import Scheme
 from supervisor.__main__ import _parser
 from supervisor.commands.flags.model import choose_model
 from supervisor.commands.flags.settings import load_accepted
 from supervisor.commands.flags.vllm import parse_flags
-from tests.published import write_config
+from tests.published import describe_w8a8, write_config
 
 MANUAL = Path(__file__).parents[3] / "docs/migrating.md"
 TEXT, VISION = "qwen2-32b-gptq", "qwen2.5-vl-7b-epd"
@@ -98,9 +99,16 @@ def test_the_models_refusal_and_the_plans_join_those_of_the_flags(tmp_path):
     folder = write_config(tmp_path, TEXT)
     with pytest.raises(ConfError, match=r"\(1\) --enable-lora.*\(2\) the memory plan does not fit"):
         check(folder, "--enable-lora", card_mb=8000)
-    (folder / "quant_model_description.json").write_text("{}")
-    with pytest.raises(ConfError, match=r"\(1\) --load-format.*\(2\) .*ModelSlim.*unquantized"):
+    (folder / "quant_model_description.json").write_text('{"a.weight": "W4A8_DYNAMIC"}')
+    with pytest.raises(ConfError, match=r"\(1\) --load-format.*\(2\) .*a.weight.*'W4A8_DYNAMIC'"):
         check(folder, "--load-format sharded_state --quantization ascend")
+
+
+def test_quantization_ascend_rounds_a_float_model_and_leaves_a_w8a8_one_as_it_is(tmp_path):
+    folder = write_config(tmp_path, VISION)
+    assert check(folder, "--quantization ascend")[1].quantized_schemes == (Scheme(8),)
+    _, model = check(describe_w8a8(folder), "--quantization ascend")
+    assert model.quantized_schemes == (Scheme(8, 0, "dynamic"),)
 
 
 @pytest.fixture(scope="module")
@@ -150,20 +158,18 @@ def test_a_tutorials_line_passes_as_it_is_or_after_what_its_one_message_says(tut
     for index, line in enumerate(each for each in tutorials if each["model"]):
         folder, words = published(tmp_path / str(index), line["model"]), line["words"][1:]
         if line["modelslim"]:
-            (folder / "quant_model_description.json").write_text("{}")
+            describe_w8a8(folder)
         try:
             check(folder, words)
             outcomes["passes"] += 1
         except ConfError as refusal:
-            if "ModelSlim" in str(refusal):
-                (folder / "quant_model_description.json").unlink()
             for at in reversed(range(len(words))):
                 if words[at].startswith("--") and f"{words[at]}: " in str(refusal):
                     del words[at : at + 2]
             check(folder, words)
-            outcomes["modelslim" if line["modelslim"] else "flags"] += 1
+            outcomes["sharded" if "--load-format" in str(refusal) else "flags"] += 1
     manual = " ".join(MANUAL.read_text().split())
     assert f"{outcomes.total()} of them serve a family that Vigil supports" in manual
     assert f"| {outcomes['passes']} | Pass as they are" in manual
-    assert f"| {outcomes['modelslim']} | Name a ModelSlim" in manual
+    assert f"| {outcomes['sharded']} | Load a checkpoint" in manual
     assert f"| {outcomes['flags']} | Start one half" in manual

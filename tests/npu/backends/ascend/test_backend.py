@@ -153,6 +153,28 @@ def test_an_int8_weight_may_be_larger_than_the_operator_takes(backend, inputs, o
     assert CALLS[INT8] == calls
 
 
+@pytest.mark.parametrize(("inputs", "outputs", "calls"), [(8, 65536, 2), (65536, 3, 0)])
+def test_a_w8a8_weight_may_be_larger_than_the_operator_takes(backend, inputs, outputs, calls):
+    linear = conformance.linear_of(conformance.random_w8a8(inputs, outputs))
+    conformance.check_linear(backend, "bfloat16", linear, [2])
+    assert (CALLS["npu_quant_matmul"], CALLS["npu_dynamic_quant"]) == (calls, min(calls, 1))
+
+
+@pytest.mark.parametrize("scale", [None, 1 / 32], ids=["dynamic", "static"])
+def test_w8a8_projections_that_round_alike_are_two_launches(backend, scale):
+    linear = conformance.linear_of(*(conformance.random_w8a8(64, 16, scale) for _ in "qkv"))
+    kernel, x, out = backend.prepare(linear), torch.randn(2, 64).bfloat16(), backend.empty(2, 48)
+    with Launches() as launches:
+        kernel(x, out)
+    assert launches.names == ["npu_quantize" if scale else "npu_dynamic_quant", "npu_quant_matmul"]
+
+
+def test_an_input_scale_whose_reciprocal_overflows_float16_is_refused(version):
+    linear = conformance.linear_of(conformance.random_w8a8(8, 8, 1e-5))
+    with pytest.raises(ModelError, match=r"too small for float16.*bfloat16"):
+        subjects.build(f"ascend-{version}", "float16").prepare(linear)
+
+
 def test_a_replay_updates_the_lengths_as_it_runs_and_runs_eagerly_what_one_call_cannot(backend):
     pages, batch = torch.randn(2, 5, 128, 1, 128).bfloat16(), sharing_a_prefix(3, 1)
     queries, out = torch.randn(2, 3, 2, 128).bfloat16()
