@@ -94,9 +94,11 @@ class Served:
             rows = oracle.video_logprobs(prompt + output, images, frames, FPS)[len(prompt) - 1 :]
         else:
             rows = oracle.logprobs(prompt + output, images)[len(prompt) - 1 :]
-        expected = rows[range(len(output)), output].tolist()
-        assert [draw["logprob"] for draw in draws] == pytest.approx(expected, abs=self.tolerance)
+        self.compare([draw["logprob"] for draw in draws], rows[range(len(output)), output].tolist())
         return prompt
+
+    def compare(self, logprobs, expected):
+        assert logprobs == pytest.approx(expected, abs=self.tolerance)
 
 
 @contextmanager

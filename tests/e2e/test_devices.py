@@ -27,16 +27,6 @@ pytestmark = pytest.mark.heavy
 PIXELS = "model.processor.max_pixels=50000"
 
 
-class ServedIn16Bits(Served):
-    def check(self, text, images, draws, oracle=None):
-        prompt = self.oracle.prompt(text, images)
-        output = [self.ids[bytes(draw["bytes"])] for draw in draws]
-        rows = self.oracle.logprobs(prompt + output, images)[len(prompt) - 1 :]
-        expected = rows[range(len(output)), output].tolist()
-        assert [draw["logprob"] for draw in draws] == pytest.approx(expected, abs=0.1)
-        return prompt
-
-
 @contextmanager
 def serve(folder, floats, *settings, env=None):
     vocabulary = ChatTokenizer(folder, None).vocabulary
@@ -45,7 +35,7 @@ def serve(folder, floats, *settings, env=None):
     # A canary would use up a fault that was put on the card for a request.
     settings = ("supervisor.integrity_interval_s=3600", *settings)
     with Server(f"model.name={folder}", *sizes, *STRIKABLE, *settings, env=env) as server:
-        yield ServedIn16Bits(server, Oracle(floats), ids)
+        yield Served(server, Oracle(floats), ids, tolerance=0.1)
 
 
 async def ask_several(served, session, images=()):

@@ -10,23 +10,13 @@ from bench.checkpoints.builders import FAMILIES, qwen2, qwen2_5_vl
 from bench.checkpoints.gptq import write_gptq
 from bench.checkpoints.w8a8 import write_compressed_w8a8, write_modelslim
 from tests.e2e import test_devices
-from tests.e2e.parity import QUESTION, STORY, Served, serve
+from tests.e2e.parity import QUESTION, STORY, serve
 from tests.npu.simulated.machine import Machine
 from tests.oracle import Oracle, noise
 from tests.w8a8_oracle import W8A8Oracle, assert_rounds_alike, by_role
 
 heavy = partial(pytest.param, marks=pytest.mark.heavy)
 MIXED = by_role(k_proj="FLOAT", v_proj="W8A8_MIX", down_proj="W8A8_DYNAMIC", rest="W8A8")
-
-
-class ServedW8A8(Served):
-    def check(self, text, images, draws, oracle=None):
-        prompt = self.oracle.prompt(text, images)
-        output = [self.ids[bytes(draw["bytes"])] for draw in draws]
-        rows = self.oracle.logprobs(prompt + output, images)[len(prompt) - 1 :]
-        expected = rows[range(len(output)), output].tolist()
-        assert_rounds_alike([draw["logprob"] for draw in draws], expected)
-        return prompt
 
 
 @pytest.mark.parametrize(
@@ -66,8 +56,8 @@ async def test_w8a8_is_the_documented_arithmetic(tmp_path, session, build, write
     """With one layer, an activation that rounds the other way affects only its own token."""
     quantized = write(source := build(tmp_path / "source", num_hidden_layers=1), tmp_path)
     oracle = W8A8Oracle(source, quantized, ranks)
-    with serve(quantized, ranks, ranks, oracle=oracle) as plain:
-        served = ServedW8A8(plain.server, oracle, plain.ids)
+    with serve(quantized, ranks, ranks, oracle=oracle) as served:
+        served.compare = assert_rounds_alike
         asked = [(STORY * 4, ()), (QUESTION, [noise(60, 60)] * served.sees)]
         await asyncio.gather(*(served.ask(session, *each, tokens=60) for each in asked))
 

@@ -84,12 +84,16 @@ class Checks:
         if shapes.is_tower:
             linears.append(Linear((first,), replace(norm, bias=norm.weight - 1), "gelu"))
         stream = backend.dtype if shapes.is_tower else backend.residual_dtype
+        if scheme and scheme.activations != "floats" and backend.operator_set == "device":
+            # A 16-bit norm moves many activations to the next level, which would look like a fault.
+            linears = [replace(linear, norm=None) for linear in linears]
         for linear in linears:
             kernel = backend.prepare(linear)
             for rows in _ROWS:
                 x = self.input(backend, rows, linear.projections[0].inputs)
                 out = self.input(backend, rows, linear.outputs, seed=5)
-                x, out = (x, out.to(stream)) if linear.residual else (x.to(stream), out)
+                x = x.to(stream) if linear.norm else x
+                out = out.to(stream) if linear.residual else out
                 results.append(kernel(x, out))
         return self.result(backend, *results)
 
