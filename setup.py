@@ -17,6 +17,7 @@ INSTRUCTION_SETS = {
 }
 
 FLAGS = ["-std=c++17", "-O2", "-g0", "-pthread", "-fno-strict-aliasing", "-fvisibility=hidden"]
+FLAGS += ["-ffp-contract=off"]  # or an expression could round differently in two of its copies
 FLAGS += ["-Wno-uninitialized", "-Wno-maybe-uninitialized"]  # GCC 12 warns of its AVX-512 headers
 
 kernels = [

@@ -54,6 +54,8 @@ def open_backend(
 def self_test(backend: Backend, shapes: Shapes, dtype: DType) -> Iterator[Finding]:
     rounding: torch.dtype = getattr(torch, dtype)
     checks = _CHECKS[backend.operator_set](shapes, rounding)
+    if dtype == "float16" and shapes.schemes and backend.operator_set == "host":
+        rounding = torch.bfloat16  # the CPU rounds the activations of integer products to bytes
     return examine(backend, checks.plain(backend), checks.by_name(), rounding)
 
 

@@ -1,30 +1,24 @@
-"""The tuned CPU back end: the kernels in `kernels/`, on weights as they are mapped."""
+"""The tuned CPU back end: the kernels in `kernels/`, on weights that `packing` has laid out."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
-from functools import partial, reduce
+from functools import partial
 from importlib import import_module
-from itertools import groupby
-from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
 from npu.backends.base import Fusion, HostBackend, Kernel, Norm, Replay
 from npu.backends.cpu.core_sharing import CoreSharing, TimeSlice
+from npu.backends.cpu.packing import Packer, as_array, matrix_arguments
 from npu.backends.delta_net.weights import DeltaWeights
-from npu.backends.reference import plain_kernel
 from npu.config.spec import DType
 from npu.platform.threads import cpu_budget
-from npu.quantization.matrices import FloatMatrix, Matrix, WeightOnlyMatrix, flatten, unflatten
+from npu.quantization.matrices import Matrix, name_parts, split_parts
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.state_cache import StateMetadata
 from npu.weights.store import Tensors
-
-_FORMATS = {"float32": "f", "float16": "e", "bfloat16": "H"}  # as kernels/arrays.h has them
 
 
 class CpuBackend(HostBackend):
@@ -37,8 +31,7 @@ class CpuBackend(HostBackend):
         self._threads = torch.get_num_threads()
         # Workers that were given few threads each fit side by side.
         self._shares_cores = 2 * self._threads > cpu_budget()
-        self._rounding = _FORMATS[dtype]
-        self._in_fixed_point = dtype == "bfloat16" and self._kernels.wants_units()
+        self._model_dtype = dtype
         self._recording: list[object] | None = None
         self.description = f"native {instruction_set} kernels, {dtype}, {self._threads} threads"
 
@@ -47,41 +40,36 @@ class CpuBackend(HostBackend):
 
     @property
     def packing(self) -> str:
-        return f"{super().packing},fixed point" if self._in_fixed_point else super().packing
+        return f"{super().packing},{self._model_dtype} in strips of {self._kernels.strip_width()}"
 
     def pack(self, matrices: Sequence[Matrix], fusion: Fusion) -> Tensors:
-        floats = [each for each in matrices if isinstance(each, FloatMatrix)]
-        if len(floats) < len(matrices):
-            return flatten(matrices)
-        common = reduce(torch.promote_types, (each.weight.dtype for each in floats))
-        floats = [replace(each, weight=each.weight.to(common)) for each in floats]
-        tensors = flatten(floats)
-        if self._in_fixed_point and common == torch.bfloat16:
-            for i, each in enumerate(floats):
-                units = tensors[f"units.{i}"] = torch.empty(each.outputs)
-                self._run(self._kernels.find_units(_array(each.weight), units.numpy()))
-        return tensors
+        to_fixed_point = self._to_fixed_point if self._model_dtype == "bfloat16" else None
+        tick = partial(self.pace.tick, "packing weights")
+        packer = Packer(self._kernels.strip_width(), to_fixed_point, tick)
+        return name_parts(("packed", packer.pack(matrix)) for matrix in matrices)
 
     def bind(self, tensors: Tensors, fusion: Fusion) -> Kernel:
-        matrices, norm = unflatten(tensors), fusion.norm
-        parts = [_arrays(each, tensors.get(f"units.{i}")) for i, each in enumerate(matrices)]
-        is_mixed = len({each.kind for each in matrices}) > 1
-        if is_mixed or not all(parts) or (norm and norm.is_rms and norm.bias is not None):
-            return self._in_python(plain_kernel(matrices, fusion))
-        arguments = (
-            tuple(parts),
-            isinstance(matrices[0], WeightOnlyMatrix),
-            (_array(norm.weight), _array(norm.bias), norm.eps) if norm else (None, None, 0.0),
-            fusion.activation,
-            fusion.residual,
-            self._rounding,
-        )
+        arguments = self.arguments(tensors, fusion)
 
         def kernel(x: Tensor, out: Tensor) -> Tensor:
-            self._run(self._kernels.linear(x.numpy(), out.numpy(), *arguments))
+            self._run(self._kernels.linear(x.numpy(), out.numpy(), arguments))
             return out
 
         return kernel
+
+    def arguments(self, tensors: Tensors, fusion: Fusion) -> tuple[object, ...]:
+        """A Linear that `pack` has made, as kernels/linear_arguments.h takes it."""
+        parts, norm = (part for _, part in split_parts(tensors)), fusion.norm
+        return (
+            fusion.inputs,
+            tuple(map(matrix_arguments, parts, fusion.widths)),
+            (as_array(norm.weight), as_array(norm.bias), norm.centres, norm.eps)
+            if norm
+            else (None, None, False, 0.0),
+            fusion.activation,
+            fusion.residual,
+            self._model_dtype == "float32",
+        )
 
     def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:
         self._run(self._kernels.normalize_heads(qkv.numpy(), norm.weight.numpy(), norm.eps))
@@ -90,13 +78,13 @@ class CpuBackend(HostBackend):
         self, qkv: Tensor, rotary: Tensor | None, pages: Tensor, metadata: AttentionMetadata
     ) -> None:
         tensors = (qkv, pages, metadata.rows, metadata.tables, rotary)
-        self._run(self._kernels.store_kv(*map(_array, tensors)))
+        self._run(self._kernels.store_kv(*map(as_array, tensors)))
 
     def attend(
         self, qkv: Tensor, pages: Tensor, metadata: AttentionMetadata, out: Tensor
     ) -> Tensor:
         tensors = (qkv, pages, metadata.rows, metadata.tables, out)
-        self._run(self._kernels.attend(*map(_array, tensors)))
+        self._run(self._kernels.attend(*map(as_array, tensors)))
         return out
 
     def delta_net(
@@ -104,7 +92,7 @@ class CpuBackend(HostBackend):
     ) -> Tensor:
         shape, *vectors, eps = weights
         tensors = (x, out, states, metadata.table, *vectors)
-        self._run(self._kernels.delta_net(*map(_array, tensors), shape.key_dim, eps))
+        self._run(self._kernels.delta_net(*map(as_array, tensors), shape.key_dim, eps))
         return out
 
     def gate_attention(self, attended: Tensor, gates: Tensor) -> None:
@@ -140,22 +128,13 @@ class CpuBackend(HostBackend):
         finally:
             self.pace.tick, self._recording = tick, None
         relabel(current)
-        run, threads = self._kernels.run, self._threads
-        tapes = [
-            (is_python, *zip(*steps, strict=True))
-            for is_python, steps in groupby(
-                zip(operations, labels, strict=True), lambda step: callable(step[0])
-            )
-        ]
+        tape, run, threads = tuple(operations), self._kernels.run, self._threads
 
         def replay(metadata: AttentionMetadata) -> None:
-            for is_python, tape, names in tapes:
-                done = 0
-                while done < len(tape):
-                    tick(names[done])
-                    if is_python:
-                        tape[done]()
-                    done = done + 1 if is_python else run(tape, done, threads)
+            done = 0
+            while done < len(tape):
+                tick(labels[done])
+                done = run(tape, done, threads)
 
         return replay
 
@@ -165,31 +144,5 @@ class CpuBackend(HostBackend):
         else:
             self._recording.append(operation)
 
-    def _in_python(self, plain: Kernel) -> Kernel:
-        """Lets a recording hold a kernel that is written in torch."""
-
-        def kernel(x: Tensor, out: Tensor) -> Tensor:
-            if self._recording is None:
-                return plain(x, out)
-            self._recording.append(partial(plain, x, out))
-            return out
-
-        return kernel
-
-
-def _arrays(matrix: Matrix, units: Tensor | None) -> tuple[NDArray[Any] | None, ...]:
-    """What the native kernels take of a matrix: nothing, if they have no kernel for it."""
-    if isinstance(matrix, FloatMatrix):
-        return _array(matrix.weight), _array(matrix.bias), _array(units)
-    if isinstance(matrix, WeightOnlyMatrix) and matrix.bits == 8:
-        strips = matrix.words.view(-1, *matrix.words.shape[-2:])
-        tensors = (strips, matrix.bias, matrix.of_input, matrix.zeros, matrix.scales)
-        return tuple(map(_array, tensors))
-    return ()
-
-
-def _array(tensor: Tensor | None) -> NDArray[Any] | None:
-    """The same memory, as a buffer that the kernels can check. numpy has no bfloat16."""
-    if tensor is None:
-        return None
-    return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
+    def _to_fixed_point(self, *tensors: Tensor) -> None:
+        self._run(self._kernels.to_fixed_point(*map(as_array, tensors)))

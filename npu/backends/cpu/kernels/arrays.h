@@ -18,6 +18,12 @@ inline void require(bool holds, const char* complaint) {
   if (!holds) throw std::invalid_argument(complaint);
 }
 
+template <class... Targets>
+void parse(PyObject* tuple, const char* format, Targets*... targets) {
+  require(PyTuple_Check(tuple), "a tuple is missing");
+  if (!PyArg_ParseTuple(tuple, format, targets...)) throw PythonError{};
+}
+
 constexpr int kAny = -1;
 
 // The struct module's codes. It has none for bfloat16, which arrives as uint16.

@@ -5,113 +5,50 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <functional>
 #include <mutex>
 
 #include "arrays.h"
 #include "attention.h"
-#include "choice.h"
 #include "delta_net.h"
 #include "greedy.h"
 #include "heads.h"
+#include "linear_arguments.h"
 
 namespace {
 
 struct Operation {
   Arrays arrays;
-  Run run;
+  std::function<void(Pool&)> run;
 };
 
 constexpr const char* kCapsule = "npu.backends.cpu.kernels.Operation";
 
-template <class... Targets>
-void parse(PyObject* tuple, const char* format, Targets*... targets) {
-  if (!PyArg_ParseTuple(tuple, format, targets...)) throw PythonError{};
-}
-
-Activation activation_named(const std::string& name) {
-  if (name == "gelu") return Activation::kGelu;
-  if (name == "swiglu") return Activation::kSwiglu;
-  require(name == "none", "unknown activation");
-  return Activation::kNone;
-}
-
-// (words, bias, groups, zeros, scales)
-Projection packed_projection(PyObject* tuple, int inputs, Arrays& arrays) {
-  PyObject* objects[5];
-  parse(tuple, "OOOOO", &objects[0], &objects[1], &objects[2], &objects[3], &objects[4]);
-  require(inputs % kPacked == 0, "x has the wrong shape");
-  const Array& words = arrays.hold("a weight", objects[0], kInt32, {kAny, inputs / kPacked, kAny});
-  const auto* groups = arrays.hold("groups", objects[2], kInt32, {inputs}).data<int32_t>();
-  const Array& zeros = arrays.hold("zeros", objects[3], kUint8, {kAny, kAny});
-  const int outputs = zeros.size(1), strips = words.size(0), width = words.size(2);
-  require(width > 0 && strips == ceil_div(outputs, width) && (strips == 1 || width == kStripWidth),
-          "a weight has the wrong shape");
-  const Array& scales = arrays.hold("scales", objects[4], kFloat32, {zeros.size(0), outputs});
-  const auto exists = [count = zeros.size(0)](int group) { return 0 <= group && group < count; };
-  require(std::all_of(groups, groups + inputs, exists), "a group is outside the scales");
-  const float* bias = arrays.optional("a bias", objects[1], {outputs});
-  return {words.view.buf, bias, outputs, scales.data<float>(),
-          groups, zeros.data<uint8_t>(), width, inputs / kPacked};
-}
-
-// (weight, bias, units). `format` becomes the weight's.
-Projection float_projection(PyObject* tuple, int inputs, Arrays& arrays, char& format) {
-  PyObject *weight_object, *bias, *units;
-  parse(tuple, "OOO", &weight_object, &bias, &units);
-  const Array& weight = arrays.hold("a weight", weight_object, kAnyFloat, {kAny, inputs});
-  require(!format || format == weight.format(), "the weights differ in dtype");
-  format = weight.format();
-  const int outputs = weight.size(0);
-  return {weight.view.buf, arrays.optional("a bias", bias, {outputs}), outputs,
-          arrays.optional("units", units, {outputs})};
-}
-
-// linear(x, out, (projection, ...), packed, (weight, bias, eps), activation, residual, rounding)
+// linear(x, out, linear), with the last as in linear_arguments.h
 void bind_linear(PyObject* args, Operation& operation) {
-  PyObject *x_object, *out, *projections, *norm_weight, *norm_bias;
-  const char* activation;
-  int packed, residual, rounding;
-  Linear op{};
-  parse(args, "OOO!p(OOf)spC", &x_object, &out, &PyTuple_Type, &projections, &packed, &norm_weight,
-        &norm_bias, &op.norm_eps, &activation, &residual, &rounding);
+  PyObject* objects[3];
+  parse(args, "OOO", &objects[0], &objects[1], &objects[2]);
   Arrays& arrays = operation.arrays;
-  const Array& x = arrays.hold("x", x_object, kFloat32, {kAny, kAny});
-  op.x = x.data<float>(), op.rows = x.size(0), op.inputs = x.size(1);
-  op.norm_weight = arrays.optional("the norm's weight", norm_weight, {op.inputs});
-  op.norm_bias = arrays.optional("the norm's bias", norm_bias, {op.inputs});
-  op.activation = activation_named(activation), op.residual = residual;
-
-  char format = 0;
-  for (Py_ssize_t i = 0; i < PyTuple_GET_SIZE(projections); i++) {
-    PyObject* item = PyTuple_GET_ITEM(projections, i);
-    op.projections.push_back(packed ? packed_projection(item, op.inputs, arrays)
-                                    : float_projection(item, op.inputs, arrays, format));
-    op.outputs += op.projections.back().outputs;
-  }
-  require(op.inputs > 0 && op.outputs > 0, "the weights are empty");
-  if (op.activation == Activation::kSwiglu) {
-    op.outputs /= 2;
-    require(op.projections.size() == 2 && op.projections[0].outputs == op.projections[1].outputs,
-            "SwiGLU takes two weights of one shape");
-  }
-  op.out = arrays.output<float>("out", out, {op.rows, op.outputs});
-
-  if (op.rows == 0) operation.run = [](Pool&) {};
-  else if (packed) operation.run = packed_kernel(op, rounding);
-  else with_type(format, [&](auto t) { operation.run = float_kernel<decltype(t)>(op, rounding); });
+  const Linear op = parse_linear(objects[2], arrays);
+  const Array& x = arrays.hold("x", objects[0], kFloat32, {kAny, op.inputs});
+  float* out = arrays.output<float>("out", objects[1], {x.size(0), op.outputs});
+  operation.run = [op, out, rows = x.size(0), x = x.data<float>()](Pool& pool) {
+    multiply(pool, {{&op, x, out, rows}});
+  };
 }
 
-// find_units(weight, units)
-void bind_find_units(PyObject* args, Operation& operation) {
-  PyObject* objects[2];
-  parse(args, "OO", &objects[0], &objects[1]);
-  const Array& weight = operation.arrays.hold("a weight", objects[0], "H", {kAny, kAny});
+// to_fixed_point(weight, levels, scales)
+void bind_to_fixed_point(PyObject* args, Operation& operation) {
+  PyObject* objects[3];
+  parse(args, "OOO", &objects[0], &objects[1], &objects[2]);
+  Arrays& arrays = operation.arrays;
+  const Array& weight = arrays.hold("a weight", objects[0], "H", {kAny, kAny});
   const int outputs = weight.size(0), inputs = weight.size(1);
-  require(inputs > 0, "the weights are empty");
-  float* units = operation.arrays.output<float>("units", objects[1], {outputs});
-  operation.run = [=, rows = weight.data<BFloat16>()](Pool& pool) {
-    pool.for_each(outputs, [&](int r) {
-      units[r] = unit_of_row(rows + size_t(r) * inputs, inputs);
+  const Array& levels = arrays.hold("levels", objects[1], "h", {outputs, inputs}, PyBUF_WRITABLE);
+  float* scales = arrays.output<float>("scales", objects[2], {outputs});
+  operation.run = [=, from = weight.data<BFloat16>(), to = levels.data<int16_t>()](Pool& pool) {
+    pool.for_each(outputs, [&](size_t r) {
+      scales[r] = to_fixed_point(from + r * inputs, inputs, to + r * inputs);
     });
   };
 }
@@ -278,8 +215,8 @@ PyObject* run(PyObject* args) {
   return PyLong_FromLong(next);
 }
 
-// Whether this build multiplies bfloat16 weights in fixed point, given `find_units`.
-PyObject* wants_units(PyObject*, PyObject*) { return PyBool_FromLong(kFixedBeatsBFloat16); }
+// How many outputs a strip has in this build.
+PyObject* strip_width(PyObject*, PyObject*) { return PyLong_FromLong(kStrip); }
 
 template <PyObject* (*Function)(PyObject*)>
 PyObject* exported(PyObject*, PyObject* args) {
@@ -298,7 +235,7 @@ PyObject* exported(PyObject*, PyObject* args) {
 
 PyMethodDef methods[] = {
     {"linear", exported<bind<bind_linear>>, METH_VARARGS, nullptr},
-    {"find_units", exported<bind<bind_find_units>>, METH_VARARGS, nullptr},
+    {"to_fixed_point", exported<bind<bind_to_fixed_point>>, METH_VARARGS, nullptr},
     {"normalize_heads", exported<bind<bind_normalize_heads>>, METH_VARARGS, nullptr},
     {"store_kv", exported<bind<bind_store_kv>>, METH_VARARGS, nullptr},
     {"attend", exported<bind<bind_attend>>, METH_VARARGS, nullptr},
@@ -306,7 +243,7 @@ PyMethodDef methods[] = {
     {"gate_attention", exported<bind<bind_gate_attention>>, METH_VARARGS, nullptr},
     {"greedy", exported<bind<bind_greedy>>, METH_VARARGS, nullptr},
     {"run", exported<run>, METH_VARARGS, nullptr},
-    {"wants_units", wants_units, METH_NOARGS, nullptr},
+    {"strip_width", strip_width, METH_NOARGS, nullptr},
     {},
 };
 

@@ -34,8 +34,9 @@ INLINE Vec from_integers(Bits b) { return _mm512_cvtepi32_ps((__m512i)b); }
 INLINE Bits pair_products(Bits a, Bits b) {
   return (Bits)_mm512_madd_epi16((__m512i)a, (__m512i)b);
 }
-INLINE Bits blend_halves(Bits low, Bits high) {
-  return (Bits)_mm512_mask_blend_epi16(0xAAAAAAAA, (__m512i)low, (__m512i)high);
+// In each half of a lane, the sum of the products of its two bytes, unsigned in a and signed in b.
+INLINE Bits byte_pair_products(Bits a, Bits b) {
+  return (Bits)_mm512_maddubs_epi16((__m512i)a, (__m512i)b);
 }
 INLINE Vec from_bytes(Bytes b) { return from_integers((Bits)_mm512_cvtepu8_epi32(b)); }
 INLINE Vec from_float16(Halves h) { return _mm512_cvtph_ps(h); }
@@ -70,8 +71,8 @@ INLINE Vec from_integers(Bits b) { return _mm256_cvtepi32_ps((__m256i)b); }
 INLINE Bits pair_products(Bits a, Bits b) {
   return (Bits)_mm256_madd_epi16((__m256i)a, (__m256i)b);
 }
-INLINE Bits blend_halves(Bits low, Bits high) {
-  return (Bits)_mm256_blend_epi16((__m256i)low, (__m256i)high, 0xAA);
+INLINE Bits byte_pair_products(Bits a, Bits b) {
+  return (Bits)_mm256_maddubs_epi16((__m256i)a, (__m256i)b);
 }
 INLINE Vec from_bytes(Bytes b) { return from_integers((Bits)_mm256_cvtepu8_epi32(__m128i{b})); }
 INLINE Vec from_float16(Halves h) { return _mm256_cvtph_ps(h); }
@@ -154,42 +155,50 @@ INLINE Vec widen_alternate(Bits pairs, int odd) {
 }
 
 using Shorts = uint16_t __attribute__((vector_size(sizeof(Vec))));
-using Longs = uint64_t __attribute__((vector_size(sizeof(Vec))));
-
-// The even (or odd) bytes, each widened to 16 bits.
-INLINE Bits alternate_bytes(Bits bytes, int odd) {
-  return (Bits)(odd ? (Shorts)bytes >> 8 : (Shorts)bytes & 0xFF);
-}
-
-// Of every four 16-bit values, the second and third change places.
-INLINE Bits swap_middles(Bits b) {
-  const Longs fours = (Longs)b, difference = (fours ^ fours >> 16) & 0xFFFF0000;
-  return (Bits)(fours ^ difference ^ difference << 16);
-}
 
 // The compiler must have the value in a register here, and may assume nothing of it afterwards.
+// Without this, GCC regroups a loop's additions or copies its sums, and runs out of registers.
+// Whether it stands before or after an addition was chosen by reading the assembly.
 INLINE void pin(Bits& b) { asm("" : "+v"(b)); }
 
+// The compiler may assume nothing of the pointer, and so keeps what it points to out of registers.
+template <class T>
+INLINE void forget(T*& p) { __asm__ volatile("" : "+r"(p)); }
+
+// add_short_products adds to each lane of `sums` the products of its two signed halves in a and b.
+// add_byte_products does so for its four bytes, unsigned in a and signed in b. Unless
+// kWideByteSums, it keeps them in two halves of 16 bits, until byte_product_sums adds those.
 #if defined(__AVX512VNNI__)
 
-constexpr bool kFixedBeatsFloats = true;
+constexpr bool kWideByteSums = true;
 
-INLINE void add_products(Bits a, Bits b, Bits& sums) {
+INLINE void add_short_products(Bits a, Bits b, Bits& sums) {
+  pin(sums);
   sums = (Bits)_mm512_dpwssd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
-  pin(sums);  // or GCC 12 copies every sum in every iteration of a loop
 }
+INLINE void add_byte_products(Bits a, Bits b, Bits& sums) {
+  pin(sums);
+  sums = (Bits)_mm512_dpbusd_epi32((__m512i)sums, (__m512i)a, (__m512i)b);
+}
+INLINE Bits byte_product_sums(Bits sums) { return sums; }
 
 #else
 
-// With 512-bit vectors, the addition takes the place of a multiplication.
-constexpr bool kFixedBeatsFloats = kLanes == 8;
+constexpr bool kWideByteSums = false;
 
-INLINE void add_products(Bits a, Bits b, Bits& sums) {
+INLINE void add_short_products(Bits a, Bits b, Bits& sums) {
+  pin(sums);
   sums += pair_products(a, b);
-  pin(sums);  // or the compiler regroups the additions, and runs out of registers
 }
+INLINE void add_byte_products(Bits a, Bits b, Bits& sums) {
+  sums = (Bits)((Shorts)sums + (Shorts)byte_pair_products(a, b));
+  pin(sums);
+}
+INLINE Bits byte_product_sums(Bits sums) { return pair_products(sums, Bits{} + 0x00010001); }
 
 #endif
+
+INLINE Vec vabs(Vec v) { return (Vec)((Bits)v & 0x7FFFFFFF); }
 
 // Replaces the lanes from `left` on.
 INLINE Vec keep_first(int left, Vec v, float rest) {
@@ -244,6 +253,11 @@ INLINE Vec pow2(Vec x) {
   Vec power = splat(1.5403530e-4f);
   UNROLL for (int i = 0; i < 6; i++) power = fmadd(power, fraction, splat(taylor[i]));
   return power * (Vec)((Bits)shifted << 23);
+}
+
+// The bound keeps the quotient from being denormal, which is slow.
+INLINE Vec times_sigmoid(Vec y, Vec of) {
+  return y / (1 + pow2(vmin(splat(64), of * -kLog2E)));
 }
 
 // Products run over 32-bit words, and an arithmetic says what a word holds. Its `join` makes a

@@ -6,36 +6,11 @@
 //            large operand is broadcast across them
 #pragma once
 
-#include <memory>
-
-#include "simd.h"
+#include "scratch.h"
 
 constexpr int kDotTokens = 4;     // most tokens in one call of dots
 constexpr int kPanelVectors = 3;  // most vectors across a panel
 constexpr int kProductRows = 8;
-
-// Calls f with `n` as a compile-time constant in 1..Max.
-template <int Max, class F>
-INLINE void with_constant(int n, F f) {
-  if constexpr (Max > 1) {
-    if (n < Max) return with_constant<Max - 1>(n, f);
-  }
-  f(std::integral_constant<int, Max>{});
-}
-
-// Memory that a thread keeps between calls. Growing it loses what it held.
-class Scratch {
- public:
-  Vec* reserve(size_t vectors) {
-    if (vectors > size_) data_.reset(new Slot[vectors]), size_ = vectors;
-    return reinterpret_cast<Vec*>(data_.get());
-  }
-
- private:
-  struct Slot { Vec v; };
-  std::unique_ptr<Slot[]> data_;
-  size_t size_ = 0;
-};
 
 // Prefetches what is needed next, a little in every iteration of an inner loop, so that memory and
 // arithmetic overlap.

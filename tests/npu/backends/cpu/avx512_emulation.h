@@ -2,6 +2,7 @@
 // machine can check the 16-lane kernels. Included ahead of the module, with -DEMULATE_BF16 or not.
 #include <immintrin.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdint>
 #include <cstring>
@@ -54,14 +55,21 @@ inline __m512 permutex2var_ps(__m512 a, __m512i at, __m512 b)
     LANES(__m512, uint32_t, lane<uint32_t>(lane<int>(at, i) & 16 ? b : a, lane<int>(at, i) & 15))
 inline __m512i permutexvar_epi16(__m512i at, __m512i a)
     LANES(__m512i, uint16_t, lane<uint16_t>(a, lane<uint16_t>(at, i) & 31))
-inline __m512i mask_blend_epi16(uint32_t mask, __m512i a, __m512i b)
-    LANES(__m512i, uint16_t, lane<uint16_t>(mask >> i & 1 ? b : a, i))
 inline __m512i madd_epi16(__m512i a, __m512i b)
     LANES(__m512i, uint32_t, int64_t{lane<int16_t>(a, 2 * i)} * lane<int16_t>(b, 2 * i) +
                                  lane<int16_t>(a, 2 * i + 1) * lane<int16_t>(b, 2 * i + 1))
 inline __m512i dpwssd_epi32(__m512i sum, __m512i a, __m512i b) {
   return (__m512i)((__v16su)sum + (__v16su)madd_epi16(a, b));
 }
+inline int byte_pair(__m512i a, __m512i b, int i) {
+  return lane<uint8_t>(a, 2 * i) * lane<int8_t>(b, 2 * i) +
+         lane<uint8_t>(a, 2 * i + 1) * lane<int8_t>(b, 2 * i + 1);
+}
+inline __m512i maddubs_epi16(__m512i a, __m512i b)
+    LANES(__m512i, int16_t, std::clamp(byte_pair(a, b, i), -32768, 32767))
+inline __m512i dpbusd_epi32(__m512i sum, __m512i a, __m512i b)
+    LANES(__m512i, uint32_t,
+          lane<uint32_t>(sum, i) + byte_pair(a, b, 2 * i) + byte_pair(a, b, 2 * i + 1))
 inline __m512i cvtne2ps_pbh(__m512 a, __m512 b)
     LANES(__m512i, uint16_t, narrow(i < 16 ? b[i] : a[i - 16]))
 inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b)
@@ -71,7 +79,6 @@ inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b)
 }  // namespace emulated
 
 #undef _mm512_cvtps_ph
-#undef _mm512_mask_blend_epi16
 #define _mm512_set1_ps emulated::set1_ps
 #define _mm512_set1_pd emulated::set1_pd
 #define _mm512_fmadd_ps emulated::fmadd_ps
@@ -85,7 +92,8 @@ inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b)
 #define _mm512_cvtepi32_epi16 emulated::cvtepi32_epi16
 #define _mm512_permutex2var_ps emulated::permutex2var_ps
 #define _mm512_permutexvar_epi16 emulated::permutexvar_epi16
-#define _mm512_mask_blend_epi16 emulated::mask_blend_epi16
+#define _mm512_maddubs_epi16 emulated::maddubs_epi16
+#define _mm512_dpbusd_epi32 emulated::dpbusd_epi32
 #define _mm512_madd_epi16 emulated::madd_epi16
 #define _mm512_dpwssd_epi32 emulated::dpwssd_epi32
 #define _mm512_cvtne2ps_pbh emulated::cvtne2ps_pbh

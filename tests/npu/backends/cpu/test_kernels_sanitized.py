@@ -1,4 +1,4 @@
-"""test_kernels.py again, on builds with AddressSanitizer.
+"""The tests of the kernels again, on builds with AddressSanitizer.
 
 Every instruction set that this CPU has is built, and the widest is emulated if it lacks that.
 """
@@ -55,7 +55,8 @@ def test_no_kernel_leaves_its_memory_or_strays_from_the_reference(tmp_path):
         "LD_PRELOAD": f"{library('libasan.so')} {library('libstdc++.so')}",
         "ASAN_OPTIONS": "detect_leaks=0:malloc_context_size=0",
     }
-    command = [sys.executable, "-m", "pytest", "-xvs", "--noconftest", HERE / "test_kernels.py"]
+    command = [sys.executable, "-m", "pytest", "-xvs", "--noconftest"]
+    command += [HERE / "test_kernels.py", HERE / "test_linear.py"]
     result = subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=900
     )
