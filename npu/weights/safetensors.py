@@ -3,8 +3,10 @@
 import math
 import mmap
 import os
+import weakref
 from collections.abc import Callable
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -64,9 +66,7 @@ class TensorFile:
         first += rows.start * stride + columns.start * stored.itemsize
 
         if width == stride and dtype == stored and first % stored.itemsize == 0:
-            data = torch.frombuffer(
-                self._map, dtype=torch.uint8, count=len(rows) * width, offset=first
-            )
+            data = self._view(first, len(rows) * width)
             page_in(data, tick)
             return data.view(dtype).view(len(rows), len(columns))
 
@@ -84,6 +84,13 @@ class TensorFile:
             block[start : start + step] = piece.view(stored)[:, : len(columns)]
             tick()
         return block
+
+    def _view(self, first: int, size: int) -> Tensor:
+        """Mapped bytes. Once a back end has packed them, they leave this process's memory."""
+        data = np.frombuffer(self._map, np.uint8, size, first)
+        before = first % mmap.PAGESIZE
+        weakref.finalize(data, self._map.madvise, mmap.MADV_DONTNEED, first - before, size + before)
+        return torch.from_numpy(data)
 
     def _fill(self, buffer: memoryview, offset: int) -> None:
         try:
