@@ -51,7 +51,8 @@ class Served:
     def body(self, text, images=(), tokens=12, frames=(), **fields):
         message = user(text, *map(png, images))
         if frames:
-            message["content"].insert(0, video_part(lossless(frames)))
+            others = message["content"] if images else [{"type": "text", "text": text}]
+            message["content"] = [video_part(lossless(frames)), *others]
         unspellable = set(range(VOCAB)) - set(self.ids.values())
         return {
             "messages": [message],

@@ -325,3 +325,50 @@ def test_a_chunk_of_kv_keeps_its_room_until_its_last_reader_has_it(store):
         assert following not in store.replies
         store.call(reader, Unpin, store.call(reader, Get, "chunk", "1").handle)
     assert isinstance(store.replies[following], Granted)
+
+
+def move_window(store, arrival, window, **embeddings):
+    store.replies.pop(str(arrival), None)
+    store.table.lease(API, Lease(str(arrival), arrival, embeddings, window=window), 0)
+    return store.replies.get(str(arrival))
+
+
+def test_a_window_stays_its_own_though_another_request_keeps_what_it_lets_go(store):
+    assert move_window(store, 5, 4, a=4).missing == ["a"]
+    store.write("a", 4)
+    store.write("kv", 1, "5")
+    assert store.lease(2, a=4, b=2).missing == ["b"]
+    assert store.lease(1, c=1) is None  # although 4 bytes are free
+    assert move_window(store, 5, 4, d=4).missing == ["d"]
+    assert isinstance(store.call(READER, Get, "kv", "5"), Granted)
+    store.table.release("5")
+    assert store.replies["1"].missing == ["c"]
+
+
+def test_a_windows_next_batch_waits_only_for_a_pin(store):
+    move_window(store, 1, ROOM, a=ROOM)
+    store.write("a", ROOM)
+    handle = store.call(READER, Get, "a", "1").handle
+    assert move_window(store, 1, ROOM, b=ROOM) is None
+    store.call(READER, Unpin, handle)
+    assert store.replies["1"].missing == ["b"]
+
+
+@seeded(100)
+def test_in_any_order_of_events_a_granted_window_never_waits_again(random):
+    store, sizes = Store(), {key: random.randint(1, 3) for key in "abcdefgh"}
+    windows = {}
+    for arrival in random.sample(range(1000), 200):
+        images = dict(random.sample(list(sizes.items()), random.randint(1, 2)))
+        granted = [each for each in windows if str(each) in store.replies]
+        if not granted or random.random() < 0.3:
+            windows[arrival] = random.choice([0, 6])
+            move_window(store, arrival, windows[arrival], **images)
+        elif windows[chosen := random.choice(granted)] and random.random() < 0.7:
+            assert isinstance(move_window(store, chosen, 6, **images), Leased)
+        else:
+            store.table.release(str(chosen))
+            del windows[chosen]
+    for arrival in windows:
+        store.table.release(str(arrival))
+    assert store.leased() == 0

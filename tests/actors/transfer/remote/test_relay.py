@@ -398,3 +398,31 @@ def test_several_segments_are_in_flight_unless_the_store_is_slow(monkeypatch, ro
                 world.relay(host)
     assert list(widest.values()) == [most, most]
     assert list(got.values()) == [data, data]
+
+
+@pytest.mark.parametrize("hosts", [(0, 0, 1), (0, 1, 1), (0, 1, 0), (0, 1, 2)], ids=str)
+def test_a_requests_embeddings_and_kv_cross_at_once_each_by_its_own_route(hosts):
+    world, got = World(3), {}
+    encoder, prefill, decode = (world.hosts[each] for each in hosts)
+    sent = {("1", "image"): b"i" * ROOM, ("1", "kv"): b"k" * ROOM}
+
+    def request():
+        world.begin("1", encoder, decode)
+        yield from world.lease(encoder, "1", {"image": ROOM})
+        yield from world.lease(prefill, "1", {"image": ROOM}, inbound=True)
+        if prefill is not encoder:
+            yield from world.lease(prefill, "1", {})
+        if decode is not prefill:
+            yield from world.lease(decode, "1", {}, inbound=True)
+        yield from world.route("1", encoder, prefill, [False])
+        yield from world.route("1", prefill, decode, [True])
+        yield from world.put(encoder, "image", sent["1", "image"])
+        yield from world.put(prefill, "kv", sent["1", "kv"], "1")
+        encoder.hear(API, Ship("1", ["image"]))
+        yield from world.word("1", Delivered)
+        yield from world.get(prefill, "image", "1", got)
+        yield from world.get(decode, "kv", "1", got)
+        world.end("1")
+
+    world.settle(request())
+    assert got == sent and world.holds_nothing()
