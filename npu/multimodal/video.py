@@ -8,10 +8,21 @@ class Clip(msgspec.Struct, frozen=True):
 
     frames: int
     fps: float
+    # The frames' indexes, if the client has done the sampling.
+    given: tuple[int, ...] = ()
 
     @property
     def seconds(self) -> float:
         return self.frames / self.fps
+
+
+class FrameTimes(msgspec.Struct, frozen=True):
+    """Where the frames of a list were in the video that the client took them from."""
+
+    fps: float = 1.0
+    # By default, the list is the whole video.
+    indices: tuple[int, ...] | None = None
+    total: int | None = None
 
 
 class VideoOptions(msgspec.Struct, frozen=True):
@@ -19,3 +30,4 @@ class VideoOptions(msgspec.Struct, frozen=True):
 
     fps: float | None = None
     max_frames: int | None = None
+    of_list: FrameTimes = FrameTimes()

@@ -113,7 +113,7 @@ async def test_a_video_resumes_after_a_death_between_its_batches(served, session
 async def test_a_stream_has_a_token_in_every_step_while_ten_minutes_are_read(folder, session):
     sizes = ("model.max_len=32768", "decode.kv_cache_mb=96", "engine.max_batch_tokens=256")
     with serve(folder, 1, 1, STORE, "prefill.replicas=0", *sizes) as served:
-        server, data = served.server, video(3000, 5)
+        server, data = served.server, video(1200, 2)
 
         def beside_the_stream():
             """The rows of decode's steps, if the stream has one in each, that are not its own."""
@@ -123,12 +123,13 @@ async def test_a_stream_has_a_token_in_every_step_while_ten_minutes_are_read(fol
         stream = send(session, server, served.body("1", tokens=32000, logprobs=False))
         await until(lambda: counter(server, "decode-0", "steps"))
         before = beside_the_stream()
-        body = served.body(QUESTION, tokens=1)
+        body = served.body(QUESTION, tokens=1, media_io_kwargs={"video": {"num_frames": 128}})
         body["messages"][0]["content"] = [video_part(data)]
         status, answer = await served.post(session, body)
         assert status == 200, answer
-        assert answer["usage"]["prompt_tokens_details"]["image_tokens"] == 384 * 6
+        assert answer["usage"]["prompt_tokens_details"]["image_tokens"] == 64 * 6
         await asyncio.to_thread(settled_counter, server, "decode-0", "steps")
-        assert beside_the_stream() - before == answer["usage"]["prompt_tokens"]
+        cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+        assert beside_the_stream() - before == answer["usage"]["prompt_tokens"] - cached
         assert not stream.done() and not any(restarts(server).values())
         stream.cancel()

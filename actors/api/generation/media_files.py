@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from actors.api.errors import invalid, unsupported
-from actors.api.inputs.decoder.messages import PdfJob, VideoJob
+from actors.api.inputs.decoder.messages import FrameListJob, PdfJob, VideoJob
 from actors.api.inputs.decoder.pool import DecoderPool, OpenFile
 from actors.api.inputs.messages import (
     MAX_IMAGES,
@@ -88,7 +88,11 @@ class MediaFiles:
             resolution = resolution.low_detail()
         share = self._max_len // sum(each.kind == "video" for each in chat.images)
         sampling = self._rules.video.narrowed(chat.video, resolution, share)
-        job = VideoJob(sampling)
+        job = (
+            FrameListJob(sampling, chat.video.of_list)
+            if video.is_frame_list
+            else VideoJob(sampling)
+        )
         with state.waiting_here("its video to be opened"):
             async with self._decoders.open(job, video.data, video.param, state.tenant) as file:
                 pictures = iter(await _pictures(state, file, "frame"))

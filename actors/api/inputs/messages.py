@@ -12,7 +12,12 @@ import msgspec
 
 from actors.api.errors import ApiError, invalid, unsupported
 from actors.api.parsing.body import json_excess
-from actors.api.parsing.data_url import decode_base64, decode_data_url
+from actors.api.parsing.data_url import (
+    decode_base64,
+    decode_data_url,
+    decode_frame_list,
+    is_frame_list,
+)
 from npu.models.qwen2_5_vl.video import FramePair
 from npu.models.resolution import Framing
 
@@ -73,6 +78,8 @@ class RequestImage:
     kind: MediaKind = "image"
     # Set for a picture from a video, which the request's resolution does not apply to.
     framing: Framing | None = None
+    # Whether a video's `data` is a list of images.
+    is_frame_list: bool = False
 
     @property
     def continues_video(self) -> bool:
@@ -110,6 +117,10 @@ class Conversation:
         """`part` names the content part in an error, and `param` the field that holds the URL."""
         if _HTTP.match(url):
             return self._add_image(RemoteImage(url, param, low_detail, kind), part)
+        if kind == "video" and is_frame_list(url):
+            data = _image_bytes(decode_frame_list, url, param)
+            frames = RequestImage(data, param, low_detail, kind, is_frame_list=True)
+            return self._add_image(frames, part)
         data = _image_bytes(decode_data_url, url, param)
         return self._add_image(RequestImage(data, param, low_detail, kind), part)
 

@@ -4,8 +4,13 @@ import binascii
 import re
 from contextlib import suppress
 
+import msgspec
+
+MAX_LISTED_FRAMES = 4096
+
 # The media type is often wrong or missing, so it is not read: the bytes say what they are.
 _HEADER = re.compile(r"\s*data:[^,]{0,256}?;\s*base64\s*,", re.IGNORECASE)
+_FRAME_LIST = re.compile(r"\s*data:video/jpeg\s*;", re.IGNORECASE)
 _URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _FILLER = b" \t\r\n"
 _PERCENT_ESCAPES = {
@@ -27,6 +32,18 @@ def decode_data_url(url: str) -> bytes:
 def decode_base64(text: str) -> bytes:
     """For a field in which the header of a data URL is optional. Raises ValueError likewise."""
     return decode_data_url(text) if _HEADER.match(text) else _decode(text)
+
+
+def is_frame_list(url: str) -> bool:
+    """Whether it is vLLM's form of a video: images in base64, joined by commas."""
+    return _FRAME_LIST.match(url) is not None and _HEADER.match(url) is not None
+
+
+def decode_frame_list(url: str) -> bytes:
+    """The images as a MessagePack list. Raises ValueError likewise."""
+    if url.count(",") > MAX_LISTED_FRAMES:
+        raise ValueError(f"lists more than {MAX_LISTED_FRAMES:,} frames")
+    return msgspec.msgpack.encode([_decode(frame) for frame in url.split(",")[1:]])
 
 
 def _decode(text: str) -> bytes:

@@ -36,6 +36,8 @@ class SmolVideo(msgspec.Struct, frozen=True, tag=True):
         return SmolVideo(self.tiling, self.resample, options.fps or self.fps, most)
 
     def indices(self, clip: Clip) -> list[int]:
+        if clip.given:
+            return list(clip.given)
         count = max(min(round(self.fps * clip.seconds), self.max_frames), 1)
         first, last = 0, clip.frames - 1
         if clip.seconds - 2 * _SKIP_S > self.max_frames * self.fps:

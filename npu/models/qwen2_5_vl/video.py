@@ -51,6 +51,8 @@ class QwenVideo(msgspec.Struct, frozen=True, tag=True):
 
     def indices(self, clip: Clip) -> list[int]:
         """A whole number of pairs. Only a video of one frame repeats it."""
+        if clip.given:
+            return list(clip.given)
         pair = self.frames_per_picture
         wanted = min(max(clip.seconds * self.fps, _MIN_FRAMES), self.max_frames, clip.frames)
         count = max(int(wanted // pair), 1) * pair
@@ -69,7 +71,7 @@ class QwenVideo(msgspec.Struct, frozen=True, tag=True):
         count, pair = len(self.indices(clip)), self.frames_per_picture
         pair_s = _float32(pair / (count / clip.frames * clip.fps))
         step = _float32(self.tokens_per_second * pair_s)
-        return [FramePair(int(_float32(i * step)), i == 0) for i in range(count // pair)]
+        return [FramePair(int(_float32(i * step)), i == 0) for i in range(-(-count // pair))]
 
 
 def _float32(value: float) -> float:

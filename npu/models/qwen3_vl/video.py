@@ -49,6 +49,8 @@ class Qwen3Video(msgspec.Struct, frozen=True, tag=True):
         )
 
     def indices(self, clip: Clip) -> list[int]:
+        if clip.given:
+            return list(clip.given)
         wanted = max(clip.seconds * self.fps, self.min_frames)
         count, last = int(min(wanted, self.max_frames, clip.frames)), clip.frames - 1
         return [round(i * (last / max(count - 1, 1))) for i in range(count)]

@@ -7,7 +7,7 @@ Picture for each Next, so it never runs ahead of the request's memory. Refused e
 import msgspec
 
 from npu.models.resolution import VideoSampling
-from npu.multimodal.video import Clip
+from npu.multimodal.video import Clip, FrameTimes
 
 
 class Setup(msgspec.Struct, frozen=True):
@@ -26,6 +26,13 @@ class PdfJob(msgspec.Struct, frozen=True, tag=True):
 
 class VideoJob(msgspec.Struct, frozen=True, tag=True):
     sampling: VideoSampling
+
+
+class FrameListJob(msgspec.Struct, frozen=True, tag=True):
+    """The file is a MessagePack list of images, which are a video's frames."""
+
+    sampling: VideoSampling
+    times: FrameTimes
 
 
 class Next(msgspec.Struct, frozen=True, tag=True):
@@ -51,4 +58,4 @@ class BadFile(Exception):
     """The file cannot be used. The message is for the client, and follows the field's name."""
 
 
-Job = PdfJob | VideoJob
+Job = PdfJob | VideoJob | FrameListJob

@@ -7,7 +7,7 @@ depend on, and keeps no other frame.
 
 import struct
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import BinaryIO, NoReturn
@@ -57,25 +57,33 @@ def read_video(
     """Yields Opened, and then each picture. Raises BadFile."""
     try:
         clip, shown = _survey(file)
-        indices, group = sampling.indices(clip), sampling.frames_per_picture
-        # The last frame is repeated to fill the last picture.
-        wanted = [shown[index] for index in indices + indices[-1:] * (-len(indices) % group)]
-        yield Opened(len(wanted) // group, clip)
-        sizes: list[tuple[int, int]] = []
-        frames = []
-        for image in _decode(file, wanted, tick):
-            # A recording of a call may change its size, and the first frame decides for all.
-            sizes = sizes or sampling.sizes(*image.size, len(indices))
-            for size in sizes:
-                image = image.resize(size, sampling.resample)
-            frames.append(image)
-            if len(frames) == group:
-                yield _stacked(frames)
-                frames = []
-    except UnusableSize as error:
-        raise BadFile(f"cannot be used: {error}") from None
+        wanted = [shown[index] for index in sampling.indices(clip)]
+        yield from pictures(sampling, clip, _decode(file, wanted, tick))
     except av.FFmpegError as error:
         raise BadFile(f"is a damaged video: {error.strerror}") from None
+
+
+def pictures(
+    sampling: VideoSampling, clip: Clip, frames: Iterable[Image.Image]
+) -> Iterator[Opened | Image.Image]:
+    """Yields Opened, and then the clip's sampled `frames` as the tower's pictures."""
+    count, per_picture = len(sampling.indices(clip)), sampling.frames_per_picture
+    yield Opened(-(-count // per_picture), clip)
+    sizes: list[tuple[int, int]] = []
+    group = []
+    for number, image in enumerate(frames, 1):
+        try:
+            # A recording of a call may change its size, and the first frame decides for all.
+            sizes = sizes or sampling.sizes(*image.size, count)
+        except UnusableSize as error:
+            raise BadFile(f"cannot be used: {error}") from None
+        for size in sizes:
+            image = image.resize(size, sampling.resample)
+        # The last frame is repeated to fill the last picture.
+        group += [image] * (per_picture - len(group) if number == count else 1)
+        if len(group) == per_picture:
+            yield _stacked(group)
+            group = []
 
 
 @contextmanager

@@ -6,8 +6,10 @@ import signal
 from contextlib import closing
 from typing import BinaryIO
 
+from actors.api.inputs.decoder.frame_list import read_frame_list
 from actors.api.inputs.decoder.messages import (
     BadFile,
+    FrameListJob,
     Job,
     Next,
     Opened,
@@ -52,7 +54,13 @@ def _decode(api: Owner, setup: Setup, job: Job, file: BinaryIO) -> None:
 
     tick()
     file.seek(0)
-    items = read_video(file, job.sampling, tick) if isinstance(job, VideoJob) else read_pdf(file)
+    match job:
+        case VideoJob():
+            items = read_video(file, job.sampling, tick)
+        case FrameListJob():
+            items = read_frame_list(file, job.sampling, job.times)
+        case _:
+            items = read_pdf(file)
     with closing(items):
         for item in items:
             if isinstance(item, Opened):

@@ -13,17 +13,34 @@ from actors.api.parsing.body import whole
 from actors.api.parsing.raw_fields import NULL, convert, read_field
 from npu.models.resolution import Resolution
 from npu.multimodal.options import OptionError
-from npu.multimodal.video import VideoOptions
+from npu.multimodal.video import FrameTimes, VideoOptions
 
 MAX_KWARGS_BYTES = 64 * 2**10
 
 
-_Fps = Annotated[float, msgspec.Meta(gt=0, le=1000)]
+_MOST_FPS = 1000
+# What vLLM's loader takes of a video, unless the processor samples it.
+_LOADER_FRAMES = 32
+
+_Fps = Annotated[float, msgspec.Meta(ge=1e-4, le=_MOST_FPS)]
+_Index = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 
 class _VideoIo(msgspec.Struct, forbid_unknown_fields=True):
     fps: _Fps | None = None
     num_frames: Annotated[int, msgspec.Meta(ge=-1, lt=2**31)] | None = None
+    # These describe the video from which a list of frames was taken.
+    frames_indices: tuple[_Index, ...] | None = None
+    total_num_frames: _Index | None = None
+    duration: Annotated[float, msgspec.Meta(ge=0, le=1e6)] | None = None
+    # A list's frames are never sampled again, and a file's always are.
+    do_sample_frames: bool | None = None
+
+    @property
+    def frame_times(self) -> FrameTimes:
+        fps = self.fps or 1.0
+        total = self.total_num_frames or round((self.duration or 0) * fps)
+        return FrameTimes(fps, self.frames_indices, total or None)
 
 
 class _MediaIo(msgspec.Struct, forbid_unknown_fields=True):
@@ -32,6 +49,7 @@ class _MediaIo(msgspec.Struct, forbid_unknown_fields=True):
 
 class _Sampling(msgspec.Struct):
     fps: _Fps | None = None
+    do_sample_frames: bool = True
 
 
 class SentChatOptions(SentOptions, kw_only=True):
@@ -44,7 +62,8 @@ class SentChatOptions(SentOptions, kw_only=True):
 
     def resolution(self, rules: ModelRules) -> Resolution | None:
         kwargs = _kwargs(self.mm_processor_kwargs, "mm_processor_kwargs")
-        kwargs.pop("fps", None)
+        for name in _Sampling.__struct_fields__:
+            kwargs.pop(name, None)
         return _resolution(kwargs, rules)
 
     def video(self) -> VideoOptions:
@@ -52,8 +71,11 @@ class SentChatOptions(SentOptions, kw_only=True):
         loader = read_field(self.media_io_kwargs, _MediaIo, "media_io_kwargs", MAX_KWARGS_BYTES)
         sent: _VideoIo = (loader and loader.video) or _VideoIo()
         kwargs = _kwargs(self.mm_processor_kwargs, "mm_processor_kwargs")
-        fps = convert(kwargs, _Sampling, "mm_processor_kwargs").fps or sent.fps
-        return VideoOptions(fps, None if sent.num_frames in (0, -1) else sent.num_frames)
+        sampling = convert(kwargs, _Sampling, "mm_processor_kwargs")
+        fps, most = sampling.fps or sent.fps, sent.num_frames
+        if not sampling.do_sample_frames:
+            fps, most = sent.fps or _MOST_FPS, most or (None if sent.fps else _LOADER_FRAMES)
+        return VideoOptions(fps, None if most in (0, -1) else most, sent.frame_times)
 
     def one_answer(
         self, rules: ModelRules, ceiling: Number | None, param: str, *, fewest_tokens: int = 1
