@@ -95,7 +95,7 @@ async def test_a_video_may_come_from_a_url(served, session):
 
 @pytest.mark.heavy
 @pytest.mark.parametrize("victim", ["encoder-0", "prefill-0", "transfer-0"])
-async def test_a_video_resumes_after_a_death_between_its_batches(served, session, victim):
+async def test_a_video_resumes_if_an_actor_dies_after_its_first_batch(served, session, victim):
     server, before = served.server, restarts(served.server)
     pids = {name: actor["pid"] for name, actor in server.actors().items()}
     os.kill(pids["prefill-0"], signal.SIGSTOP)  # so that the first batch is made, and no other
