@@ -47,6 +47,7 @@ class Footprint:
     kv_blocks: Mapping[str, int]
     # The role of each replica that runs, or is to run.
     replicas: Mapping[str, str]
+    on_cards: bool = False
 
     def pipeline(self) -> list[str]:
         """The fewest replicas with which any request can be served."""
@@ -62,13 +63,16 @@ class Footprint:
 
     def part(self, device: Device, running: Collection[str]) -> Need:
         """What this generation takes of `device` while only these replicas run."""
-        workers = [need for need in device.needs if need.role]
-        present = [need for need in workers if need.name.partition(".")[0] in running]
+        homes = {need.name.partition(".")[0] for need in device.needs if need.role}
+        present = [need for need in device.needs if need.name.partition(".")[0] in running]
+        if self.on_cards and not present:
+            return Need("a generation", "")
         others = [need for need in device.needs if not need.role]
-        # Each worker after the first maps weights that are in memory already.
-        shared = device.shared * max(len(present) - 1, 0) // max(len(workers) - 1, 1)
+        # Each replica after the first maps weights that are in memory already.
+        later = max(len(homes.intersection(running)) - 1, 0)
+        shared = device.shared * later // (len(homes) - 1) if len(homes) > 1 else device.shared
         part = replace(device, needs=(*present, *others), shared=shared)
-        used = max([part.used(self.kv_blocks), *(need.weights for need in present)])
+        used = part.used(self.kv_blocks) if present else 0
         return Need("a generation", "", weights=used, head_room=part.head_room)
 
 

@@ -67,7 +67,7 @@ class Scaling:
     def footprint(self, counts: Mapping[str, int]) -> Footprint:
         *cards, host = Sizes.of(self._scaled(counts), self._model, kept=self.placements).devices
         replicas = {f"{role}-{index}": role for role in counts for index in range(counts[role])}
-        return Footprint(cards or [host], self._sizes.kv_blocks, replicas)
+        return Footprint(cards or [host], self._sizes.kv_blocks, replicas, bool(cards))
 
     def tree(self, counts: Mapping[str, int]) -> GroupSpec:
         try:

@@ -117,3 +117,16 @@ def test_in_any_plan_memory_holds_what_runs_and_a_generation_in_use_is_complete(
         assert sorted(started) == sorted(new.replicas)
         kinds.add((pause, steps[1:] == BESIDE))
     assert kinds == {(False, True), (False, False), (True, False)}
+
+
+def test_replicas_that_map_the_same_weights_count_them_once_however_many_run():
+    replicas = {f"decode-{n}": "decode" for n in range(3)}
+    ranks = (Need(f"{name}.rank-{r}", "decode", 50, 1) for name in replicas for r in range(2))
+    host = Device("this host", 1000, (*ranks, Need("the API", "", head_room=7)), shared=200)
+    parts = [Footprint([host], {}, replicas).part(host, [*replicas][:n]) for n in range(4)]
+    assert [(part.weights, part.head_room) for part in parts] == [
+        (0, 7),
+        (102, 7),
+        (104, 7),
+        (106, 7),
+    ]
