@@ -52,7 +52,7 @@ class W8A8Part:
             TILE_ROWS=tile_rows,
             TILE_INPUTS=tile_inputs,
             TILE_OUTPUTS=tile_outputs,
-            num_warps=8 if tile_rows > 16 else 4,
+            num_warps=8 if tile_rows > 32 else 4,
         )
 
 
