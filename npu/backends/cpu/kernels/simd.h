@@ -203,8 +203,9 @@ INLINE Vec vabs(Vec v) { return (Vec)((Bits)v & 0x7FFFFFFF); }
 // Replaces the lanes from `left` on.
 INLINE Vec keep_first(int left, Vec v, float rest) {
   if (left >= kLanes) return v;
-  for (int lane = std::max(left, 0); lane < kLanes; lane++) v[lane] = rest;
-  return v;
+  Vec lanes{};
+  UNROLL for (int lane = 0; lane < kLanes; lane++) lanes[lane] = lane;
+  return lanes < splat(left) ? v : splat(rest);
 }
 
 INLINE float sum_lanes(Vec v) {
@@ -217,17 +218,6 @@ INLINE float max_lanes(Vec v) {
   UNROLL for (int n = 2; n <= kLanes; n *= 2)
     v = vmax(alternate_in_round<0>(n, v, v), alternate_in_round<1>(n, v, v));
   return v[0];
-}
-
-// Lane i of the result is the sum of v[i]'s lanes.
-template <int N = kLanes>
-INLINE Vec sum_each(const Vec* v) {
-  if constexpr (N == 1) {
-    return *v;
-  } else {
-    const Vec a = sum_each<N / 2>(v), b = sum_each<N / 2>(v + N / 2);
-    return alternate_in_round<0>(N, a, b) + alternate_in_round<1>(N, a, b);
-  }
 }
 
 INLINE void transpose(Vec (&v)[kLanes]) {
@@ -260,16 +250,14 @@ INLINE Vec times_sigmoid(Vec y, Vec of) {
   return y / (1 + pow2(vmin(splat(64), of * -kLog2E)));
 }
 
-// Products run over 32-bit words, and an arithmetic says what a word holds. Its `join` makes a
+// Attention multiplies 32-bit words, and an arithmetic says what a word holds. Its `join` makes a
 // vector of words from consecutive values, and its `zip` from the same lane of consecutive
 // vectors. Both take a function from 0..kPerWord to vectors of floats.
 
 // A word is a float32. Narrower operands are widened, which is exact.
 struct Floats {
-  using Element = float;
   static constexpr int kPerWord = 1;
   static INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fmadd(a, b, sum); }
-  template <class T> static INLINE Vec words(const T* p, int left) { return load(p, left); }
   template <class F> static INLINE Vec join(F part) { return part(0); }
   template <class F> static INLINE Vec zip(F part) { return part(0); }
 };
@@ -278,12 +266,10 @@ struct Floats {
 
 // A word is two bfloat16, so one instruction does twice the work. Sums stay float32.
 struct Pairs {
-  using Element = BFloat16;
   static constexpr int kPerWord = 2;
   static INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
     return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
   }
-  static INLINE Vec words(const BFloat16* p, int left) { return load_raw<Vec>(p, left); }
   template <class F> static INLINE Vec join(F part) {
     return (Vec)_mm512_cvtne2ps_pbh(part(1), part(0));
   }
@@ -291,14 +277,6 @@ struct Pairs {
     const __v32hi order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
                            8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
     return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)join(part));
-  }
-  static INLINE Vec splat_two(const float* words) {
-    return (Vec)_mm512_set1_pd(load_raw<double>(words, 2));
-  }
-  // Lanes of a and b in turn, from their low (or high) halves: the inverse of `alternate`.
-  template <int High> static INLINE Vec mingle(Vec a, Vec b) {
-    const __v16si low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
-    return _mm512_permutex2var_ps(a, (__m512i)(low + 8 * High), b);
   }
 };
 

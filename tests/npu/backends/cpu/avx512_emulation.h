@@ -41,7 +41,6 @@ inline uint16_t narrow(float value) {
 #define FLOATS(value) LANES(__m512, float, value)
 
 inline __m512 set1_ps(float x) LANES(__m512, uint32_t, lane<uint32_t>(x, 0))
-inline __m512d set1_pd(double x) LANES(__m512d, uint64_t, lane<uint64_t>(x, 0))
 inline __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) FLOATS(__builtin_fmaf(a[i], b[i], c[i]))
 inline __m512 max_ps(__m512 a, __m512 b) FLOATS(a[i] > b[i] ? a[i] : b[i])
 inline __m512 min_ps(__m512 a, __m512 b) FLOATS(a[i] < b[i] ? a[i] : b[i])
@@ -80,7 +79,6 @@ inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b)
 
 #undef _mm512_cvtps_ph
 #define _mm512_set1_ps emulated::set1_ps
-#define _mm512_set1_pd emulated::set1_pd
 #define _mm512_fmadd_ps emulated::fmadd_ps
 #define _mm512_max_ps emulated::max_ps
 #define _mm512_min_ps emulated::min_ps
