@@ -17,7 +17,8 @@ inline const Format* integer_format(int bits, bool in_floats) {
   if (bits == 16) return &kFormat<IntegerWeights<16, InShorts>>;
   require(bits == 8 || bits == 4, "levels must have 4, 8 or 16 bits");
   if (in_floats)
-    return bits == 8 ? &kFormat<IntegerWeights<8, InFloats>> : &kFormat<IntegerWeights<4, InFloats>>;
+    return bits == 8 ? &kFormat<IntegerWeights<8, InFloats>>
+                     : &kFormat<IntegerWeights<4, InFloats>>;
   return bits == 8 ? &kFormat<IntegerWeights<8, FastestForBytes>>
                    : &kFormat<IntegerWeights<4, InBytes>>;
 }
@@ -94,7 +95,8 @@ inline Linear parse_linear(PyObject* tuple, Arrays& arrays) {
   op.norm_bias = arrays.optional("the norm's bias", norm_bias, {op.inputs});
   op.norm_centres = centres, op.activation = activation_named(activation), op.residual = residual;
   for (int i = 0; i < PyTuple_GET_SIZE(matrices); i++) {
-    op.matrices.push_back(parse_matrix(PyTuple_GET_ITEM(matrices, i), op.inputs, in_floats, arrays));
+    PyObject* matrix = PyTuple_GET_ITEM(matrices, i);
+    op.matrices.push_back(parse_matrix(matrix, op.inputs, in_floats, arrays));
     op.outputs += op.matrices[i].outputs;
     int first = 0;
     while (first < i && !encode_alike(op.matrices[first], op.matrices[i])) first++;

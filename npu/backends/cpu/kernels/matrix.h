@@ -219,7 +219,8 @@ __attribute__((noinline)) void multiply_rows(const Matrix& m, const Span& span, 
         const Vec zero = groups.zeros(v), scale = groups.scales(v);
         UNROLL for (int r = 0; r < Rows; r++) {
           const Vec sum = A::to_floats(sums[r][v]) * splat(x_scales[r].unit);
-          totals[r][v] = fmadd(fmadd(zero, splat(x_scales[r].negated_sum), sum), scale, totals[r][v]);
+          const Vec centred = fmadd(zero, splat(x_scales[r].negated_sum), sum);
+          totals[r][v] = fmadd(centred, scale, totals[r][v]);
         }
       } else {
         UNROLL for (int r = 0; r < Rows; r++) totals[r][v] += sums[r][v];

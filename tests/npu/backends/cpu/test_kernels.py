@@ -5,7 +5,6 @@ import math
 import pytest
 import torch
 
-from actors.engine_core.scheduler import SHORTEST_TAIL
 from npu.backends import choice
 from npu.backends.base import Norm
 from npu.backends.reference import ReferenceBackend
@@ -14,7 +13,7 @@ from npu.config.spec import BLOCK_SIZE, ModelError
 from npu.quantization.matrices import FloatMatrix
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.kv_cache import CacheShape, HostKVCache
-from tests.npu.backends.conformance import REFERENCE, linear_of, random_linear
+from tests.npu.backends.conformance import REFERENCE, linear_of
 from tests.npu.backends.cpu.builds import DTYPES, SANITIZED
 from tests.npu.backends.cpu.builds import native as native
 
@@ -67,24 +66,20 @@ def test_attention_matches_the_reference_amid_stale_nan(native, dtype, heads, kv
     assert_close(out, expected, backend)
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
-@pytest.mark.parametrize("quantized", [False, True])
-def test_a_prompt_has_the_same_bits_wherever_it_is_cut(native, dtype, quantized):
-    backend, tokens = native(dtype), SHORTEST_TAIL + 26
-    project = backend.prepare(random_linear("gelu", 32, 48, "int8" if quantized else dtype))
-    cache = HostKVCache(CacheShape(1, 12, 1, 16, getattr(torch, dtype)))
-    x, (pages,), (_, metadata) = torch.randn(tokens, 32), cache.layers, causal(cache, [(0, tokens)])
-
-    def from_row(first):
-        rows, qkv, out = metadata.select(slice(first, None)), torch.empty(tokens, 48), x[:, :16] * 0
-        project(x[first:], qkv[first:])
-        backend.store_kv(qkv[first:], None, pages, rows)
-        backend.attend(qkv[first:], pages, rows, out[first:])
-        return torch.cat([qkv, out], dim=1)[first:]
-
-    whole = from_row(0)
-    for first in range(1, tokens - SHORTEST_TAIL + 1):
-        assert torch.equal(from_row(first), whole[first:]), first
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(("heads", "dim"), [(1, 32), (3, 20), (7, 16)])
+def test_a_query_has_the_same_bits_in_a_prompt_and_alone(native, dtype, heads, dim):
+    backend, tokens = native(dtype), 141
+    cache = HostKVCache(CacheShape(1, 12, 1, dim, getattr(torch, dtype)))
+    (pages,), (_, metadata) = cache.layers, causal(cache, [(0, tokens)])
+    qkv = 2 * torch.randn(tokens, (heads + 2) * dim)
+    backend.store_kv(qkv, None, pages, metadata)
+    whole = backend.attend(qkv, pages, metadata, torch.empty(tokens, heads * dim))
+    for count in [1, 5] if SANITIZED else [1, 2, 5, 13, 70]:
+        for first in range(0, tokens, 17 if SANITIZED else count):
+            rows = slice(first, first + count)
+            out = backend.attend(qkv[rows], pages, metadata.select(rows), whole[rows] * 0)
+            assert torch.equal(out, whole[rows])
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
