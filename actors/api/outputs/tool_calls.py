@@ -26,7 +26,7 @@ import msgspec
 from actors.api.inputs.reasoning import CLOSE_TAG, OPEN_TAG
 from actors.api.inputs.tools.format import HERMES_TAGS, ToolFormat
 from actors.api.inputs.tools.offer import MAX_NAME_LENGTH, Tools
-from actors.api.outputs.parameter_types import ParameterTypes, as_json
+from actors.api.inputs.tools.parameter_types import ParameterTypes, as_json
 
 _OPEN, _CLOSE = HERMES_TAGS
 _VALUE_END = "</parameter>"
@@ -160,7 +160,8 @@ class ToolCallStream:
         name = yield from self._xml_name("<function=")
         if name is None or name not in self._tools.allowed:
             return False
-        types = ParameterTypes(self._tools.allowed[name].function.schema)
+        tool = self._tools.allowed[name]
+        types = ParameterTypes(tool.function.schema)
         announced, write, comma = self._calls, self._begin(name), ""
         write("{")
         while True:
@@ -169,7 +170,7 @@ class ToolCallStream:
                 closed = False
             elif (key := (yield from self._xml_name("parameter="))) is not None:
                 write(f"{comma}{_quoted(key)}: ")
-                yield from self._xml_value(write, types.of(key))
+                yield from self._xml_value(write, types.of(key), tool.strict or self._tools.forced)
                 comma = ", "
                 continue
             else:  # A model may go straight to the closing tag of the call.
@@ -190,7 +191,9 @@ class ToolCallStream:
         name = "".join(self._held[start:])
         return name if (yield from self._take_word(">")) else None
 
-    def _xml_value(self, write: Callable[[str], None], types: set[str]) -> _Reading[None]:
+    def _xml_value(
+        self, write: Callable[[str], None], types: set[str], has_grammar: bool
+    ) -> _Reading[None]:
         """A string is passed along as it comes. Any other value has to be whole first."""
         yield from self._take_word("\n")
         if types == {"string"}:
@@ -199,6 +202,8 @@ class ToolCallStream:
                 write('"')
         else:
             chars: list[str] = []
+            if has_grammar and {"[": "array", "{": "object"}.get(self._char) in types:
+                yield from self._nested(chars.append)  # a string in it may spell the closing tag
             if (yield from self._xml_text(chars.append)):
                 write(as_json("".join(chars), types))
 

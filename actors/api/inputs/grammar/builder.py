@@ -5,10 +5,12 @@ Any of this may run for hours or overflow the stack, so only `worker.py` calls i
 
 import json
 import re
+from contextlib import suppress
 from typing import Any
 
 from llguidance import LLMatcher, LLTokenizer, regex_to_lark
 from llguidance.gbnf_to_lark import gbnf_to_lark
+from msgspec.structs import replace
 
 from actors.api.errors import ApiError, invalid
 from actors.api.inputs.grammar.constraint import (
@@ -23,7 +25,9 @@ from actors.api.inputs.grammar.constraint import (
 )
 from actors.api.inputs.grammar.explain import explain
 from actors.api.inputs.grammar.json_schema import Schema, SchemaError, prepare
+from actors.api.inputs.grammar.xml_call import Inexpressible, XmlCall, literal
 from actors.api.inputs.reasoning import CLOSE_TAG, OPEN_TAG
+from actors.api.inputs.tools.parameter_types import ParameterTypes
 from actors.grammar_tokens import LIMITS
 
 # The whitespace allowed between two JSON tokens. It is bounded, since a model may loop on blanks.
@@ -55,6 +59,8 @@ class GrammarBuilder:
             start, parts = "start: @answer", {"answer": self._part(constraint)}
         grammar = self._assemble(start, parts)
         if problem := self._try(grammar):
+            if isinstance(constraint, Calls) and constraint.in_xml:
+                return self.build(replace(constraint, in_xml=False))  # which names the keyword
             if isinstance(constraint, Calls):
                 self._blame_a_part(constraint)
             raise _refusal(constraint, explain(problem, parts.get("answer", {}).get("json_schema")))
@@ -71,8 +77,8 @@ class GrammarBuilder:
             ends = ",".join(map(str, [closing, *self._tokenizer.eos_tokens]))
             block = f"think: {opening} <[^{ends}]>* <[{closing}]>"
         else:
-            opening = opening and _literal(OPEN_TAG)
-            block = f"think[lazy]: {opening} /(?s:.*)/ {_literal(CLOSE_TAG)}"
+            opening = opening and literal(OPEN_TAG)
+            block = f"think[lazy]: {opening} /(?s:.*)/ {literal(CLOSE_TAG)}"
         # ReasoningStream drops two newlines, so an answer that may begin with one needs both.
         otherwise = constraint.otherwise if isinstance(constraint, Calls) else constraint
         gap = r'"\n\n"' if isinstance(otherwise, Regex | Choice | Grammar) else r"/\n\n?/?"
@@ -109,7 +115,7 @@ class GrammarBuilder:
             case Regex():
                 return {"lark_grammar": f"start: {_regex(constraint)}"}
             case Choice():
-                options = " | ".join(map(_literal, constraint.options))
+                options = " | ".join(map(literal, constraint.options))
                 return {"lark_grammar": f"start: CHOICE\nCHOICE: {options}"}
             case Grammar():
                 return {"lark_grammar": _lark(constraint)}
@@ -130,7 +136,7 @@ class GrammarBuilder:
                 raise invalid(whitespace.param, "matches more than whitespace")
         elif not self._can_match(rf"{pattern} & ~/[ \t\r\n]{{0,{MAX_BLANKS}}}/"):
             return whitespace.pattern
-        return "|".join(each for each in BLANKS if self._can_match(f"{pattern} & {_literal(each)}"))
+        return "|".join(each for each in BLANKS if self._can_match(f"{pattern} & {literal(each)}"))
 
     def _can_match(self, terminal: str) -> bool:
         matcher = self._matcher(f"start: TEXT\nTEXT: {terminal}")
@@ -140,26 +146,28 @@ class GrammarBuilder:
     def _calls(self, calls: Calls) -> tuple[str, dict[str, _Part]]:
         # JSON parts can be told apart after their first byte only if they skip the same blanks.
         whitespace = calls.otherwise.whitespace if isinstance(calls.otherwise, Json) else None
+        values: dict[str, str] = {}
         parts = {
-            f"call{index}": self._json(_call_schema(function, calls.arguments_key), whitespace)
+            f"call{index}": self._call(function, calls, whitespace, values)
             for index, function in enumerate(calls.functions)
         }
         opening, closing = map(self._tag, calls.tags) if calls.tags else ("", "")
-        gap = _literal("\n") if calls.tags else ""
-        more = f"({_literal(calls.separator)} {opening} call){{0,{calls.most - 1}}}"
+        gap = literal("\n") if calls.tags else ""
+        more = f"({literal(calls.separator)} {opening} call){{0,{calls.most - 1}}}"
         rules = [
             f"calls: call {more if calls.most > 1 else ''}",
             f"call: {gap} ({' | '.join(f'@{name}' for name in parts)}) {gap} {closing}",
         ]
+        parts |= {name: self._json(json.loads(text), whitespace) for text, name in values.items()}
         starts = [f"{opening} calls"]
         if calls.otherwise == "prose":
             # Prose is what ToolCallStream will not take for a call, whose arguments nobody checked.
             prose = r"/[ \t\r\n]*([^{ \t\r\n](?s:.*))?/"
             starts.append("PROSE")
             if calls.think:  # or else a block could pass as prose, and hide the start of a call
-                prose += rf" & ~(/\s*/ {_literal(OPEN_TAG)} /(?s:.*)/)"
+                prose += rf" & ~(/\s*/ {literal(OPEN_TAG)} /(?s:.*)/)"
             if calls.tags:
-                prose += f" & ~(/(?s:.*)/ {_literal(calls.tags[0])} /(?s:.*)/)"
+                prose += f" & ~(/(?s:.*)/ {literal(calls.tags[0])} /(?s:.*)/)"
                 if calls.tags[0] in self._special:
                     starts.append(f"PROSE {opening} calls")
                 else:  # The lexer is greedy, so a tag in text has to be one lexeme with the prose.
@@ -171,10 +179,29 @@ class GrammarBuilder:
             parts["answer"] = self._part(calls.otherwise)
         return "\n".join([f"start: {' | '.join(starts)}", *rules]), parts
 
+    def _call(
+        self,
+        function: Function,
+        calls: Calls,
+        whitespace: Whitespace | None,
+        values: dict[str, str],
+    ) -> _Part:
+        """`values` gets the schema of each JSON value that a call in XML has, with its name."""
+
+        def json_rule(schema: Schema) -> str:
+            return "@" + values.setdefault(json.dumps(schema), f"value{len(values)}")
+
+        if calls.in_xml:
+            types = ParameterTypes(function.schema)
+            with suppress(Inexpressible):
+                call = XmlCall(_schema(function), types, json_rule, self._can_match)
+                return {"lark_grammar": call.lark(function.name)}
+        return self._json(_call_schema(function, calls.arguments_key), whitespace)
+
     def _tag(self, spelling: str) -> str:
         """To llguidance every added token like <this> is special, and text never matches it."""
         token = self._special.get(spelling)
-        return _literal(spelling) if token is None else f"<[{token}]>"
+        return literal(spelling) if token is None else f"<[{token}]>"
 
     def _blame_a_part(self, calls: Calls) -> None:
         """Raises ApiError for the first tool, or the answer, that also fails alone."""
@@ -224,10 +251,6 @@ def _regex(source: Regex | Whitespace) -> str:
         raise invalid(source.param, "ends in a backslash that escapes nothing")
     # \d is ASCII, as clients who go on to call int() expect.
     return f"/{regex_to_lark(pattern, 'd')}/" if pattern else '""'
-
-
-def _literal(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")
 
 
 def _refusal(source: Constraint | Function, reason: str) -> ApiError:

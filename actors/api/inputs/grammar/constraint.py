@@ -60,6 +60,7 @@ class Calls(_Form, frozen=True):
     arguments_key: str
     separator: str
     otherwise: Json | Regex | Choice | Grammar | Literal["prose"] | None = None
+    in_xml: bool = False
 
 
 Constraint = Json | Regex | Choice | Grammar | Calls

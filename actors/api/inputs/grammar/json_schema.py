@@ -147,7 +147,7 @@ def _list_keys(schema: Schema, root: Schema) -> None:
     """A map whose keys come from a list is an object with those optional properties."""
     names = schema.get("propertyNames")
     if isinstance(names, dict) and names.keys() == {"$ref"} and isinstance(names["$ref"], str):
-        names = _resolve(root, names["$ref"])
+        names = resolve(root, names["$ref"])
     others = ("properties", "patternProperties", "minProperties", "maxProperties")
     if not isinstance(names, dict) or not schema.keys().isdisjoint(others):
         return
@@ -169,7 +169,7 @@ def _can_be_checked(value: object, root: Schema, seen: set[int]) -> bool:
         name, reference = value.get("format"), value.get("$ref")
         if isinstance(name, str) and name not in CHECKED_FORMATS and _FORMATS.get(name) != {}:
             return False
-        inner = [*value.values(), _resolve(root, reference) if isinstance(reference, str) else None]
+        inner = [*value.values(), resolve(root, reference) if isinstance(reference, str) else None]
     return all(_can_be_checked(each, root, seen) for each in inner)
 
 
@@ -274,7 +274,7 @@ def _in_place(schema: Schema, root: Schema, path: str) -> Iterator[tuple[str, Sc
     for keyword in _IN_PLACE:
         yield from _schemas(schema.get(keyword), f"{path}/{keyword}")
     if isinstance(reference := schema.get("$ref"), str):
-        yield from _schemas(_resolve(root, reference), reference)
+        yield from _schemas(resolve(root, reference), reference)
 
 
 def _schemas(value: object, path: str) -> Iterator[tuple[str, Schema]]:
@@ -284,7 +284,7 @@ def _schemas(value: object, path: str) -> Iterator[tuple[str, Schema]]:
         yield from ((f"{path}/{i}", each) for i, each in enumerate(value) if isinstance(each, dict))
 
 
-def _resolve(root: Schema, reference: str) -> object:
+def resolve(root: Schema, reference: str) -> object:
     """The target of a pointer into `root`, or of the anchor of one of its definitions.
 
     None for other references, which llguidance resolves or refuses.

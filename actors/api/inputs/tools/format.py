@@ -11,7 +11,6 @@ class ToolFormat(Enum):
     # Qwen and Hermes: <tool_call>\n{"name": ..., "arguments": {...}}\n</tool_call>
     HERMES = "hermes"
     # Qwen3.5 and Qwen3-Coder, between the same tags: <function=f><parameter=a>1</parameter>...
-    # A grammar holds these models to Hermes' JSON instead, since a schema describes JSON.
     XML = "xml"
     # {"name": ..., "parameters": {...}}, perhaps after <|python_tag|>, which is not text
     LLAMA3 = "llama3"

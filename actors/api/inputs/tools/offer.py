@@ -112,4 +112,5 @@ def tool_constraint(
         arguments_key=format.arguments_key,
         separator=format.separator,
         otherwise=None if tools.forced else answer or "prose",
+        in_xml=format is ToolFormat.XML,
     )
