@@ -14,6 +14,7 @@ import pytest
 from actors.api.inputs.tokenizer.chat import ChatTokenizer
 from bench.checkpoints.builders import VOCAB, qwen2, qwen2_5_vl
 from bench.checkpoints.gptq import write_gptq
+from bench.checkpoints.qwen3_vl import qwen3_vl
 from npu.platform.cards import present
 from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
@@ -74,6 +75,19 @@ async def test_ascend_serves_qwen2_5_vl_with_decode_graphs(ascend, machine, sess
     machine.has_replayed(pid(server, "decode-0"))
     await ask_several(ascend, session, two_images(0))
     assert machine.has_replayed(pid(server, "decode-0"))
+
+
+async def test_ascend_adds_deepstack_over_hccl_in_steps_that_a_graph_could_replay(
+    tmp_path, session
+):
+    machine, folder = Machine(tmp_path), qwen3_vl(tmp_path / "model")
+    settings = ("model.device=npu", "model.on_self_test_failure=refuse", "prefill.replicas=0")
+    settings += ("decode.tensor_parallel=2", "encoder.devices=[[0]]", "decode.devices=[[0,1]]")
+    settings += ("engine.max_batch_tokens=1", "model.processor.max_pixels=65536")
+    with serve(folder, folder, *settings, env=machine.env) as served:
+        machine.has_replayed(pid(served.server, "decode-0.rank-1"))
+        await served.ask(session, "1", frames=served.frames(0)[:4], tokens=4)
+        assert machine.has_replayed(pid(served.server, "decode-0.rank-1"))
 
 
 async def test_ascend_2_7_1_serves_gptq_over_hccl_without_the_operators_that_fail(

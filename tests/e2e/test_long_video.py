@@ -11,6 +11,7 @@ from aiohttp.test_utils import RawTestServer
 
 from bench.checkpoints.qwen3_vl import qwen3_vl
 from bench.hosts.stores import Store
+from tests.actors.api.inputs.decoder.files import pdf, text_page
 from tests.actors.api.inputs.decoder.videos import video
 from tests.e2e.harness import (
     counter,
@@ -22,7 +23,7 @@ from tests.e2e.harness import (
     until,
     waiting_for,
 )
-from tests.e2e.media_parts import video_part
+from tests.e2e.media_parts import pdf_part, video_part
 from tests.e2e.parity import QUESTION, lossless, serve
 from tests.oracle import noise
 
@@ -91,6 +92,20 @@ async def test_a_video_may_come_from_a_url(served, session):
         status, answer = await ask(host.make_url("/clip.mp4"))
     assert status == 200, answer
     served.check(QUESTION, (), answer["choices"][0]["logprobs"]["content"], frames=seen)
+
+
+async def test_a_pdf_may_be_larger_than_the_store_but_one_page_may_not(served, session):
+    body = served.body(QUESTION, tokens=1)
+    body["messages"][0]["content"] = [pdf_part(pdf(*map(text_page, "abcdefgh")))]
+    status, answer = await served.post(
+        session, body | {"mm_processor_kwargs": {"max_pixels": 16 * 32**2}}
+    )
+    assert status == 200, answer
+    assert answer["usage"]["prompt_tokens_details"]["image_tokens"] > 8 * 6
+
+    status, answer = await served.post(session, served.body(QUESTION, [noise(320, 320)]))
+    assert (status, answer["error"]["code"]) == (503, "transfer_failed")
+    assert "transfer.capacity_mb" in answer["error"]["message"]
 
 
 @pytest.mark.heavy

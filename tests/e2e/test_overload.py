@@ -86,9 +86,7 @@ async def test_what_could_never_fit_is_refused_at_once(narrow, session):
     assert (outcome.status, outcome.error) == (400, "context_length_exceeded")
     assert "engine.kv_cache_mb" in outcome.error_message
 
-    outcome = await send(session, narrow, chat(None, picture(), picture()))
-    assert outcome.error == "transfer_failed"
-    assert "transfer.capacity_mb" in outcome.error_message
+    await succeeds(session, narrow, chat(None, picture(), picture()))  # one after the other
 
 
 def test_a_low_soft_limit_on_open_files_does_not_bound_the_connections(narrow):
