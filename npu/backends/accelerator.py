@@ -93,11 +93,6 @@ class Accelerator(Backend):
         """The norm of the sum, and the sum."""
         return self.rms_norm(total := x + delta, weight, eps), total
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        """A row of `x` is its gates, then as many values."""
-        gate, up = x.chunk(2, dim=1)
-        return functional.silu(gate) * up
-
     def weight_only(self) -> Multiplier[Any]:
         """The product of float activations with weights of 8 or 4 bits."""
         return Plain(self)

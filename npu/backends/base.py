@@ -18,6 +18,7 @@ from torch import Tensor
 
 from npu.backends.cpu.core_sharing import TimeSlice
 from npu.backends.delta_net.weights import DeltaWeights
+from npu.backends.experts.operators import ExpertOperators
 from npu.config.spec import BLOCK_SIZE, DType
 from npu.quantization.matrices import Matrix
 from npu.runner.attention_metadata import AttentionMetadata
@@ -122,7 +123,7 @@ def methods_of(operator: str) -> tuple[str, ...]:
     return ("pack", "bind") if operator == "prepare" else (operator,)
 
 
-class Backend(ABC):
+class Backend(ExpertOperators, ABC):
     """The operations of one device.
 
     In attention, a row of `qkv` is its query heads, then its key heads, then its value heads, and
@@ -275,7 +276,7 @@ class Backend(ABC):
         """Another fused form, to try before plain torch if the operator fails its self-test."""
         return None
 
-    def check_peak(self, planned_bytes: int) -> None:  # noqa: B027 - the CPU's is not measured
+    def check_peak(self, planned_bytes: int) -> None:
         """Compares the most memory that was in use since the warm-up began with the plan's."""
 
     def time_slice(self, kind: TimeSlice) -> AbstractContextManager[None]:

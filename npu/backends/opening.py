@@ -12,6 +12,7 @@ from npu.backends.base import Backend
 from npu.backends.choice import choose_backend
 from npu.backends.self_test.checks import HostChecks, Shapes
 from npu.backends.self_test.device_checks import DeviceChecks
+from npu.backends.self_test.expert_checks import expert_checks
 from npu.backends.self_test.findings import Finding, act_on, examine
 from npu.config.spec import DType, ModelError, ModelSpec
 from npu.distributed.ranks import RankError
@@ -56,7 +57,8 @@ def self_test(backend: Backend, shapes: Shapes, dtype: DType) -> Iterator[Findin
     checks = _CHECKS[backend.operator_set](shapes, rounding)
     if dtype == "float16" and shapes.schemes and backend.operator_set == "host":
         rounding = torch.bfloat16  # the CPU rounds the activations of integer products to bytes
-    return examine(backend, checks.plain(backend), checks.by_name(), rounding)
+    by_name = checks.by_name() | expert_checks(checks)
+    return examine(backend, checks.plain(backend), by_name, rounding)
 
 
 def describe_numerics(backend: Backend) -> str:

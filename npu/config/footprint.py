@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from npu.config.cache_spec import RESERVED_PAGES
-from npu.config.parts.manifest import Declared, Matrix, RmsNorm, Values, declared
+from npu.config.parts.manifest import Declared, Matrix, PerExpert, RmsNorm, Values, declared
 from npu.config.spec import DTYPE_BYTES, ModelSpec
 from npu.distributed.shard import Shard
 from npu.runner.progress import SLICE_ROWS
@@ -110,6 +110,9 @@ def _tensor(spec: ModelSpec, layer: str, tensor: Declared, cut: bool, widened: b
         case Matrix():
             total, mapped = _projection(spec, layer, tensor, cut, widened)
             return Weights(total + _FLOAT * tensor.bias * tensor.own_outputs, mapped)
+        case PerExpert():  # a quantizer treats a layer's experts alike, and packing copies them
+            one = _tensor(spec, layer, tensor.of(tensor.own.start), cut, widened)
+            return Weights(len(tensor.own) * one.total, 0)
         case Values(shape=shape, rows=rows):
             return Weights(_FLOAT * len(rows or range(shape[0])) * math.prod(shape[1:]), 0)
         case RmsNorm():
@@ -120,7 +123,8 @@ def _projection(spec: ModelSpec, layer: str, matrix: Matrix, cut: bool, widened:
     """Only a slice of a file's whole rows is mapped."""
     outputs, inputs = matrix.own_outputs, matrix.own_inputs
     all_inputs = None if matrix.columns is None else matrix.inputs
-    if size := spec.quantized_size(layer + matrix.name, outputs, inputs, all_inputs, cut):
+    size = spec.quantized_size(layer + matrix.name, outputs, inputs, all_inputs, cut)
+    if size and not matrix.is_sensitive:
         return Weights(*size)
     return _floats(spec, outputs * inputs, copied=cut and bool(all_inputs), widened=widened)
 

@@ -183,9 +183,10 @@ def _choose_architecture(config: Config) -> str:
     """Trainers may leave the name out, or save a wrapper's, such as FSDPQwen2ForCausalLM."""
     named = next(iter(convert(config.get("architectures", []), list[str])), "")
     kind = config.get("model_type")
+    prefix = f"{kind}for".replace("_", "")
     for architecture in FAMILIES:
         known = architecture.lower()
-        if named.lower().endswith(known) if named else known.startswith(f"{kind}for"):
+        if named.lower().endswith(known) if named else known.replace("_", "").startswith(prefix):
             return architecture
     raise ModelError(
         f"the architecture {named or kind} is not supported; supported: {', '.join(FAMILIES)}"

@@ -8,6 +8,7 @@ import msgspec
 from npu.config.cache_spec import PagedKv, RecurrentState
 from npu.config.config_file import Config, ModelError, convert, require, section
 from npu.config.parts.block import BlockSpec
+from npu.config.parts.experts import ExpertsSpec
 from npu.config.parts.manifest import PartSpec, RmsNorm
 
 Count = Annotated[int, msgspec.Meta(gt=0)]
@@ -78,6 +79,11 @@ class TextSpec(msgspec.Struct, frozen=True):
     def parts(self) -> list[PartSpec]:
         """Every layer's mixer and MLP, in order."""
         return [part for block in self.blocks for part in (block.mixer, block.mlp)]
+
+    @property
+    def experts(self) -> ExpertsSpec | None:
+        """The mixture of experts that its layers have, if any does."""
+        return next((part for part in self.parts if isinstance(part, ExpertsSpec)), None)
 
     @property
     def caches(self) -> tuple[PagedKv | RecurrentState, ...]:

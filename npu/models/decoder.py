@@ -1,6 +1,7 @@
 """The language model of every family: a decoder of the parts that a TextSpec names.
 
-Each rank builds its shard alone: some heads, some of the MLP's width and some of the vocabulary.
+Each rank builds its shard alone: some heads, some of the vocabulary, and some of the MLP's width
+or some of the experts.
 """
 
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from npu.backends.base import Backend, Linear, Projection
 from npu.config.parts.attention import AttentionSpec
 from npu.config.parts.block import BlockSpec
 from npu.config.parts.delta_net import DeltaNetSpec
+from npu.config.parts.experts import ExpertsSpec
 from npu.config.parts.manifest import PartSpec
 from npu.config.parts.mlp import MlpSpec
 from npu.config.spec import ModelSpec, TextSpec
@@ -20,6 +22,7 @@ from npu.distributed.shard import Shard
 from npu.models.layers import Block, Dense, Part, Transformer
 from npu.models.parts.attention import Attention
 from npu.models.parts.delta_net import DeltaNet
+from npu.models.parts.experts import MixtureOfExperts
 from npu.models.parts.mlp import Mlp
 from npu.models.parts.reader import Reader
 from npu.models.rotary import Rotary
@@ -30,6 +33,7 @@ from npu.weights.loader import Checkpoint
 _PARTS: dict[type[PartSpec], Callable[[Any, Reader, Backend], Part]] = {
     AttentionSpec: Attention.load,
     DeltaNetSpec: DeltaNet.load,
+    ExpertsSpec: MixtureOfExperts,
     MlpSpec: Mlp.load,
 }
 

@@ -1,6 +1,6 @@
 """The model families that Vigil serves. Free of torch."""
 
-from npu.models import llama, qwen2, qwen3, qwen3_5
+from npu.models import llama, qwen2, qwen3, qwen3_5, qwen3_moe
 from npu.models.idefics3 import config as idefics3
 from npu.models.qwen2_5_vl import config as qwen2_5_vl
 from npu.models.qwen3_vl import config as qwen3_vl
@@ -14,7 +14,9 @@ FAMILIES = {
     "Qwen2ForCausalLM": qwen2.FAMILY,
     "Qwen2_5_VLForConditionalGeneration": qwen2_5_vl.FAMILY,
     "Qwen3ForCausalLM": qwen3.FAMILY,
+    "Qwen3MoeForCausalLM": qwen3_moe.FAMILY,
     "Qwen3VLForConditionalGeneration": qwen3_vl.FAMILY,
+    "Qwen3VLMoeForConditionalGeneration": qwen3_moe.VL_FAMILY,
     "Qwen3_5ForCausalLM": qwen3_5.TEXT_FAMILY,
     "Qwen3_5ForConditionalGeneration": qwen3_5.FAMILY,
     "SmolVLMForConditionalGeneration": idefics3.FAMILY,

@@ -100,6 +100,7 @@ class Checkpoint:
         *,
         rows: range | None = None,
         columns: range | None = None,
+        as_stored: bool = False,
     ) -> Projection:
         """`rows` selects outputs and `columns` inputs. Quantized, if the file or the spec say so.
 
@@ -107,8 +108,26 @@ class Checkpoint:
         """
         rows, columns = _within(rows, outputs, name), _within(columns, inputs, name)
         cut = Cut(name, outputs, inputs, bias or self._has_added_bias(name), rows, columns)
-        read = self._quantized(cut) or self._quantized_at_load(cut) or self._floats(cut)
+        read = self._quantized(cut) or (None if as_stored else self._quantized_at_load(cut))
+        read = read or self._floats(cut)
         return Projection(_key(name, rows, columns), len(rows), len(columns), read)
+
+    def rounded(self, stored: Projection) -> Projection:
+        """Quantizes floats if the spec says so, but without a file in the weight cache.
+
+        This is for experts, which would need tens of thousands of such files.
+        """
+        if (method := self._spec.at_load) is None or stored.inputs % method.unit:
+            return stored
+        form = resolve_name(method.form)(stored.outputs, range(stored.inputs), False)
+
+        def read() -> Matrix:
+            if not isinstance(matrix := stored.read(), FloatMatrix):
+                return matrix
+            data = form.make(matrix.weight.float().__getitem__, stored.inputs)
+            return replace(form.unpack(data), bias=matrix.bias)
+
+        return replace(stored, read=read)
 
     def convolution(self, name: str, outputs: int, *kernel: int, bias: bool = False) -> Projection:
         """A convolution whose stride is its kernel's size, as a projection of flattened patches."""

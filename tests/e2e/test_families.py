@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.checkpoints import builders
+from bench.checkpoints import builders, experts
 from bench.checkpoints.qwen3_5 import qwen3_5
 from bench.checkpoints.qwen3_vl import qwen3_vl
 from bench.checkpoints.smolvlm2 import smolvlm2
@@ -34,6 +34,8 @@ CASES = {
     "llama3": Case(builders.llama3, _LIKE_LLAMA),
     "qwen2": Case(builders.qwen2, _LIKE_LLAMA),
     "qwen3": Case(builders.qwen3, _LIKE_LLAMA),
+    "qwen3-moe": Case(experts.qwen3_moe),
+    "qwen3-vl-moe": Case(experts.qwen3_vl_moe),
     # test_qwen2_5_vl.py has it with one rank.
     "qwen2.5-vl": Case(builders.qwen2_5_vl, {(2, 4): BRIEF, (4, 2): CHECKS}),
     # The store holds only one of two images, so they reach prefill in batches.

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from npu.backends.accelerator import Accelerator
+from npu.backends.ascend.experts import AscendExperts
 from npu.backends.ascend.w8a8 import W8A8
 from npu.backends.ascend.weight_only import WeightOnly
 from npu.backends.base import AddNorm, LazyNorm, Norm, Replay
@@ -36,7 +37,7 @@ _CAUSAL = 3  # the sparse mode whose diagonal ends at the bottom right
 _ops: Any = torch.ops.npu
 
 
-class AscendBackend(Accelerator):
+class AscendBackend(AscendExperts, Accelerator):
     block_size = _KIND.block_size
 
     def __init__(self, device: torch.device, dtype: DType, tick: Callable[[str], None]) -> None:

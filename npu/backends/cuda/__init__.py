@@ -15,6 +15,7 @@ from npu.backends.accelerator import Accelerator
 from npu.backends.base import Fusion, Kernel, Norm, Replay
 from npu.backends.cuda import attention, delta_net, linear, rows
 from npu.backends.cuda.card import Card
+from npu.backends.cuda.experts import CudaExperts
 from npu.backends.delta_net.weights import DeltaWeights
 from npu.config.spec import DType
 from npu.quantization.matrices import Matrix
@@ -23,7 +24,7 @@ from npu.runner.state_cache import StateMetadata
 from npu.weights.store import Tensors
 
 
-class CudaBackend(Accelerator):
+class CudaBackend(CudaExperts, Accelerator):
     # torch's CUDA attention holds no scores in memory, so only time limits a call.
     scores_at_once = 1 << 30
 

@@ -11,6 +11,7 @@ from npu.backends.reference import ReferenceBackend
 from npu.backends.self_test import delta_checks
 from npu.backends.self_test.findings import Check
 from npu.config.cache_spec import RecurrentState
+from npu.config.parts.experts import Routing
 from npu.config.spec import BLOCK_SIZE, ModelSpec
 from npu.distributed.shard import Shard
 from npu.quantization.matrices import FloatMatrix, Matrix, W8A8Matrix, WeightOnlyMatrix, pack_words
@@ -39,16 +40,22 @@ class Shapes:
     # The values of a head that are rotated, if not all, and the delta net's state, if it has one.
     rotary_dim: int = 0
     state: RecurrentState | None = None
+    # Those of a mixture of experts.
+    routing: Routing | None = None
+    expert_width: int = 0
 
     @classmethod
     def of_shard(cls, spec: ModelSpec, shard: Shard) -> Self:
         heads = (len(shard.heads), len(shard.kv_heads), spec.text.head_dim)
+        experts = spec.text.experts
         states = (s.with_key_heads(len(shard.share(s.key_heads))) for s in spec.text.states)
         return cls(
             *(*heads, spec.text.hidden, len(shard.intermediate)),
             schemes=spec.quantized_schemes,
             rotary_dim=spec.text.rotary_dim,
             state=next(states, None),
+            routing=experts and experts.routing(shard),
+            expert_width=experts.width if experts else 0,
         )
 
     @classmethod

@@ -17,8 +17,8 @@ log = logging.getLogger(__name__)
 # As shares of the largest expected value. A wrong operator is off by about that whole value.
 _TOLERANCES = {torch.float32: 2e-3, torch.float16: 1e-2, torch.bfloat16: 4e-2}
 
-# A card's own matmul, draw and delta net are as much in doubt as a fused operator.
-_ALWAYS_CHECKED = ("prepare", "sampler", "delta_net")
+# A card's own matmul, draw, delta net and experts are as much in doubt as a fused operator.
+_ALWAYS_CHECKED = ("prepare", "sampler", "delta_net", "prepare_experts")
 
 # A check returns its results on the host. Its inputs are the same on every back end.
 Check = Callable[[Any], Tensor]

@@ -14,6 +14,7 @@ from npu.backends.ascend import AscendBackend
 from npu.backends.opening import open_backend, self_test
 from npu.backends.self_test.checks import Shapes
 from npu.backends.self_test.device_checks import DeviceChecks
+from npu.config.parts.experts import Routing
 from npu.config.spec import DType, ModelSpec
 from npu.distributed.shard import Shard
 from npu.quantization.methods import Scheme
@@ -27,6 +28,12 @@ _TYPICAL = {
         _LANGUAGE, schemes=(Scheme(4, 128), Scheme(8, 0, "static"), Scheme(8, 0, "dynamic"))
     ),
     "its vision tower": Shapes(16, 16, 80, hidden=1280, inner=3420, is_tower=True),
+    "Qwen3-30B-A3B's, on the first of two cards": Shapes(
+        *(16, 2, 128, 2048, 3072),
+        schemes=(Scheme(4, 128), Scheme(8, 0, "dynamic")),
+        routing=Routing(128, 8, True, range(64)),
+        expert_width=768,
+    ),
 }
 
 

@@ -5,7 +5,7 @@ tensor, and `rows` and `columns` select one rank's share of it.
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import msgspec
@@ -25,6 +25,8 @@ class Matrix:
     bias: bool = False
     rows: range | None = None
     columns: range | None = None
+    # Whether rounding it would cost far more than it saves, so that the conf never does.
+    is_sensitive: bool = False
 
     @property
     def own_outputs(self) -> int:
@@ -33,6 +35,19 @@ class Matrix:
     @property
     def own_inputs(self) -> int:
         return self.inputs if self.columns is None else len(self.columns)
+
+
+@dataclass(frozen=True, slots=True)
+class PerExpert:
+    """A matrix that each of `count` experts has, of which this rank holds `own`."""
+
+    name: str
+    matrix: Matrix
+    count: int
+    own: range
+
+    def of(self, expert: int) -> Matrix:
+        return replace(self.matrix, name=f"{self.name}.{expert}.{self.matrix.name}")
 
 
 @dataclass(frozen=True, slots=True)
@@ -62,7 +77,7 @@ class Matmul(NamedTuple):
     residual: bool = False
 
 
-Declared = Matrix | Values | RmsNorm
+Declared = Matrix | PerExpert | Values | RmsNorm
 # Declarations, nested in tuples. A part names them by the fields of a NamedTuple.
 Manifest = tuple[object, ...]
 

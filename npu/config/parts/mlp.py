@@ -18,11 +18,9 @@ class MlpSpec(PartSpec, frozen=True):
     bias: bool = False
 
     def tensors(self, text: "TextSpec", shard: "Shard") -> MlpTensors:
-        hidden, width, own = text.hidden, text.intermediate, shard.intermediate
-        gate, up = (Matrix(f"mlp.{n}_proj", width, hidden, self.bias, own) for n in ("gate", "up"))
-        down = Matrix("mlp.down_proj", hidden, width, self.bias, columns=own)
+        up, down = swiglu("mlp", text.hidden, text.intermediate, shard.intermediate, self.bias)
         norm = text.norm("post_attention_layernorm")
-        return MlpTensors(Matmul((gate, up), norm, "swiglu"), Matmul((down,), residual=True))
+        return MlpTensors(up._replace(norm=norm), down._replace(residual=True))
 
     def buffers(self, text: "TextSpec", shard: "Shard") -> dict[str, int]:
         return {"inner": len(shard.intermediate)}
@@ -31,3 +29,10 @@ class MlpSpec(PartSpec, frozen=True):
         if (units := -(-text.intermediate // unit)) < size:
             return f"is more than the {units} parts that the model's MLP can be cut into"
         return None
+
+
+def swiglu(name: str, hidden: int, width: int, own: range, bias: bool = False) -> MlpTensors:
+    """Declares an MLP without a norm or a residual add. This rank has `own` of its width."""
+    gate, up = (Matrix(f"{name}.{each}_proj", width, hidden, bias, own) for each in ("gate", "up"))
+    down = Matrix(f"{name}.down_proj", hidden, width, bias, columns=own)
+    return MlpTensors(Matmul((gate, up), activation="swiglu"), Matmul((down,)))

@@ -10,12 +10,12 @@ from collections import Counter
 
 import torch
 
-from tests.npu.backends.ascend import attention, integers, operators, wheels
+from tests.npu.backends.ascend import attention, experts, integers, operators, wheels
 from tests.npu.backends.ascend.limits import require
 
 STAND_INS = {
     name: function
-    for module in (attention, integers, operators)
+    for module in (attention, experts, integers, operators)
     for name, function in vars(module).items()
     if name.startswith("npu_")
 }
