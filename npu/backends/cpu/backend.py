@@ -11,6 +11,7 @@ from torch import Tensor
 
 from npu.backends.base import Fusion, HostBackend, Kernel, Norm, Replay
 from npu.backends.cpu.core_sharing import CoreSharing, TimeSlice
+from npu.backends.cpu.experts import CpuExperts
 from npu.backends.cpu.packing import Packer, as_array, matrix_arguments
 from npu.backends.delta_net.weights import DeltaWeights
 from npu.config.spec import DType
@@ -21,7 +22,7 @@ from npu.runner.state_cache import StateMetadata
 from npu.weights.store import Tensors
 
 
-class CpuBackend(HostBackend):
+class CpuBackend(CpuExperts, HostBackend):
     """Raises ValueError for a shape or a block id that would take a kernel out of bounds."""
 
     def __init__(self, instruction_set: str, dtype: DType, tick: Callable[[str], None]) -> None:

@@ -20,11 +20,14 @@ from triton.backends.compiler import GPUTarget
 from npu.backends.base import Linear, Norm, Projection
 from npu.backends.cuda import CudaBackend
 from npu.backends.cuda.card import Card
+from npu.backends.experts.base import Experts
+from npu.config.parts.experts import Routing
 from npu.quantization.matrices import FloatMatrix, W8A8Matrix, WeightOnlyMatrix
 from npu.runner.attention_metadata import AttentionMetadata
 
 CUOBJDUMP = f"{triton.__path__[0]}/backends/nvidia/bin/cuobjdump"
 HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM = 3584, 18944, 28, 4, 128
+MOE_HIDDEN, EXPERT = 2048, 768
 # Each step's rows in each sequence. The first are those of a warm-up.
 WARM_UP = [[1], [1, 1], [2048]]
 LATER = [[16], [1] * 16, [1] * 17, [1, 63], [65], [1] * 256, [1, 300, 1], [3]]
@@ -52,6 +55,22 @@ def linears():
     # SigLIP's, for the branches that Qwen does not take.
     layer = Norm(torch.ones(768), torch.ones(768), 1e-6)
     yield Linear((projection(3072, 768, bias=True),), layer, "gelu")
+
+
+def experts(backend):
+    """An eighth of a layer of Qwen3-30B-A3B, in each format."""
+    routing, found = Routing(128, 8, True, range(16)), []
+    for quantized in (False, 8, 4, "static", "dynamic"):
+        shapes = ((EXPERT, MOE_HIDDEN), (EXPERT, MOE_HIDDEN), (MOE_HIDDEN, EXPERT))
+        parts = ((projection(*shape, quantized=quantized),) * 16 for shape in shapes)
+        found.append(backend.prepare_experts(Experts(None, routing, *parts, residual=True)))
+    return found
+
+
+def expert_step(backend, kernels, rows):
+    x, logits = backend.empty(rows, MOE_HIDDEN), backend.empty(rows, 129)
+    for kernel in kernels:
+        kernel(x, logits, x, x.to(backend.residual_dtype))
 
 
 def step(backend, kernels, counts):
@@ -118,7 +137,9 @@ def main(capability, dtype):
     backend = CudaBackend(torch.device("cpu"), dtype, print)
     backend.device, backend.card = torch.device("meta"), Card(capability, 108)
     kernels = [(linear, backend.prepare(linear)) for linear in linears()]
+    layers = experts(backend)
     for counts in WARM_UP + LATER:
+        expert_step(backend, layers, sum(counts))
         step(backend, kernels, counts)
 
 

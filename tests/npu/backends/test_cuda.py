@@ -21,6 +21,7 @@ pytestmark = pytest.mark.heavy
 
 KERNELS = {"one_row", "few_rows", "widen", "finish", "_attend", "_merge"}
 KERNELS |= {"_normalize", "_store_kv", "round_rows", "integer_product"}
+EXPERT_KERNELS = {"route", "sort", "spread", "multiply", "combine"}
 # The most shared memory that one program may have: on a V100, an RTX 3090 and an H100.
 SHARED_BYTES = {70: 96 << 10, 80: 99 << 10, 90: 227 << 10}
 
@@ -40,15 +41,15 @@ def test_a_warm_up_compiles_every_kernel_and_each_fits_the_card(capability, dtyp
     done = subprocess.run(command, env=env, cwd=root, capture_output=True, text=True, timeout=600)
     assert done.returncode == 0, done.stderr
     kernels = [json.loads(line) for line in done.stdout.splitlines()]
-    assert {kernel["name"] for kernel in kernels} == KERNELS - (
+    assert {kernel["name"] for kernel in kernels} == (KERNELS | EXPERT_KERNELS) - (
         {"few_rows"} if capability < 80 else set()
     )
     for kernel in kernels:
         assert not kernel["is_late"], kernel
         assert kernel["shared_bytes"] <= SHARED_BYTES[capability], kernel
         assert kernel["spilled_bytes"] == 0, kernel
-        assert kernel["loads_16_bytes"], kernel
-        if kernel["name"] in ("_attend", "few_rows", "integer_product"):
+        assert kernel["loads_16_bytes"] or kernel["name"] in ("route", "sort"), kernel
+        if kernel["name"] in ("_attend", "few_rows", "integer_product", "multiply"):
             assert kernel["uses_matrix_units"] == Card(capability, 1).has_matrix_units, kernel
 
 

@@ -11,6 +11,7 @@
 #include "arrays.h"
 #include "attention.h"
 #include "delta_net.h"
+#include "expert_arguments.h"
 #include "greedy.h"
 #include "heads.h"
 #include "linear_arguments.h"
@@ -163,6 +164,12 @@ void bind_greedy(PyObject* args, Operation& operation) {
   };
 }
 
+// For a function that returns the operation's work.
+template <Work (*Make)(PyObject*, Arrays&)>
+void bind_work(PyObject* args, Operation& operation) {
+  operation.run = Make(args, operation.arrays);
+}
+
 template <void (*Bind)(PyObject*, Operation&)>
 PyObject* bind(PyObject* args) {
   auto operation = std::make_unique<Operation>();
@@ -242,6 +249,10 @@ PyMethodDef methods[] = {
     {"delta_net", exported<bind<bind_delta_net>>, METH_VARARGS, nullptr},
     {"gate_attention", exported<bind<bind_gate_attention>>, METH_VARARGS, nullptr},
     {"greedy", exported<bind<bind_greedy>>, METH_VARARGS, nullptr},
+    {"normalize", exported<bind<bind_work<normalize_work>>>, METH_VARARGS, nullptr},
+    {"route", exported<bind<bind_work<route_work>>>, METH_VARARGS, nullptr},
+    {"add_experts", exported<bind<bind_work<add_experts_work>>>, METH_VARARGS, nullptr},
+    {"expert_layer", exported<expert_layer>, METH_VARARGS, nullptr},
     {"run", exported<run>, METH_VARARGS, nullptr},
     {"strip_width", strip_width, METH_NOARGS, nullptr},
     {},
