@@ -12,7 +12,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from bench.checkpoints import builders, qwen3_vl
+from bench.checkpoints import builders, qwen3_5, qwen3_vl
 from bench.checkpoints.builders import Config
 
 EXPERTS: Config = {"num_experts": 10, "num_experts_per_tok": 3, "moe_intermediate_size": 96}
@@ -49,6 +49,21 @@ def qwen3_vl_moe(
     config = transformers.Qwen3VLMoeConfig(text_config=text, vision_config=tower, **qwen3_vl.TOKENS)
     model = transformers.Qwen3VLMoeForConditionalGeneration
     return as_published(qwen3_vl.write(folder, model, config, dtype, nested), layout, nested)
+
+
+def qwen3_5_moe(
+    folder: str | Path,
+    *,
+    dtype: torch.dtype = torch.float32,
+    layout: Layout = "fused",
+    **options: Any,
+) -> Path:
+    text = qwen3_5.text_config() | EXPERTS | {"shared_expert_intermediate_size": 160} | options
+    del text["intermediate_size"]
+    tower = qwen3_5.tower_config(text)
+    config = transformers.Qwen3_5MoeConfig(text_config=text, vision_config=tower, **qwen3_vl.TOKENS)
+    model = transformers.Qwen3_5MoeForConditionalGeneration
+    return as_published(qwen3_5.write(folder, model, config, dtype, True), layout, True)
 
 
 def as_published(folder: Path, layout: Layout, nested: bool) -> Path:

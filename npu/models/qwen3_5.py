@@ -7,6 +7,7 @@ from npu.config.config_file import Config, ModelError, convert, flag, section
 from npu.config.parts.attention import AttentionSpec
 from npu.config.parts.block import BlockSpec
 from npu.config.parts.delta_net import DeltaNetSpec
+from npu.config.parts.experts import ExpertsSpec
 from npu.config.parts.mlp import MlpSpec
 from npu.config.text_spec import Count, TextSpec, read_text
 from npu.models.family import Family
@@ -26,7 +27,7 @@ VISION_TOKENS = (248056, 248057)
 
 def read_language_model(
     config: Config,
-    mlp: Callable[[Config], MlpSpec] = lambda text: MlpSpec(),
+    mlp: Callable[[Config], MlpSpec | ExpertsSpec] = lambda text: MlpSpec(),
     defaults: Config = DEFAULTS,
 ) -> TextSpec:
     """`mlp` chooses every layer's MLP from the language model's section, or from a flat config."""

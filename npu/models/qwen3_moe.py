@@ -1,4 +1,4 @@
-"""Qwen3-MoE and Qwen3-VL-MoE: Qwen3's attention, with a mixture of experts in place of the MLP."""
+"""Qwen3-MoE, Qwen3-VL-MoE and Qwen3.5-MoE: the dense families, with experts in place of the MLP."""
 
 from collections.abc import Callable
 
@@ -7,7 +7,7 @@ from npu.config.parts.block import BlockSpec
 from npu.config.parts.experts import ExpertsSpec
 from npu.config.parts.mlp import MlpSpec
 from npu.config.text_spec import Count, TextSpec, read_text
-from npu.models import qwen3
+from npu.models import qwen3, qwen3_5
 from npu.models.family import Family
 from npu.models.qwen3_vl import config as qwen3_vl
 
@@ -31,6 +31,15 @@ _VL_DEFAULTS = _DEFAULTS | {
     "num_experts": 60,
     "num_experts_per_tok": 4,
     "moe_intermediate_size": 1408,
+}
+_3_5_DEFAULTS = qwen3_5.DEFAULTS | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 40,
+    "num_key_value_heads": 2,
+    "num_experts": 256,
+    "num_experts_per_tok": 8,
+    "moe_intermediate_size": 512,
+    "shared_expert_intermediate_size": 512,
 }
 
 
@@ -57,5 +66,14 @@ def _read_vl(config: Config) -> TextSpec:
     return qwen3_vl.read_language_model(config, lambda text: _parts(text, renormalize=True))
 
 
+def _read_3_5(config: Config) -> TextSpec:
+    def experts(text: Config) -> ExpertsSpec:
+        shared = text["shared_expert_intermediate_size"]
+        return ExpertsSpec.read(text, renormalize=True, shared_width=shared)
+
+    return qwen3_5.read_language_model(config, experts, _3_5_DEFAULTS)
+
+
 FAMILY = Family(_read)
 VL_FAMILY = qwen3_vl.family(_read_vl)
+QWEN3_5_FAMILY, QWEN3_5_TEXT_FAMILY = qwen3_5.families(_read_3_5)

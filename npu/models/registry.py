@@ -19,5 +19,7 @@ FAMILIES = {
     "Qwen3VLMoeForConditionalGeneration": qwen3_moe.VL_FAMILY,
     "Qwen3_5ForCausalLM": qwen3_5.TEXT_FAMILY,
     "Qwen3_5ForConditionalGeneration": qwen3_5.FAMILY,
+    "Qwen3_5MoeForCausalLM": qwen3_moe.QWEN3_5_TEXT_FAMILY,
+    "Qwen3_5MoeForConditionalGeneration": qwen3_moe.QWEN3_5_FAMILY,
     "SmolVLMForConditionalGeneration": idefics3.FAMILY,
 }

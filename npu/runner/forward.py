@@ -176,8 +176,12 @@ class Forward:
         self._fill(graph.inputs, batch, spans, tokens)
         graph.replay(graph.inputs.metadata)
         replayed = self._backend.download(graph.result[: len(chunks)])
-        inputs = self._fill(self._graphs.new_inputs(spans), batch, spans, tokens)
-        return replayed, self._backend.download(self._transform(inputs))
+        if self._text.experts:
+            # With other padding a product rounds differently, and a row may take another expert.
+            self._graphs.find(spans, len(chunks))
+        inputs = graph.inputs if self._text.experts else self._graphs.new_inputs(spans)
+        eager = self._transform(self._fill(inputs, batch, spans, tokens))
+        return replayed, self._backend.download(_first(len(chunks), eager))
 
 
 def _first(rows: int, tensor: Tensor) -> Tensor:

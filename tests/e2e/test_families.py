@@ -29,18 +29,21 @@ class Case:
 
 # These have Qwen2.5-VL's parts, so that family stands for them in the long checks.
 _LIKE_LLAMA = {(1, 1): BRIEF, (2, 4): BRIEF}
+# These join the parts of two families, each of which has the long checks on several ranks.
+_LIKE_ANOTHER = {(1, 1): CHECKS, (2, 4): BRIEF}
 
 CASES = {
     "llama3": Case(builders.llama3, _LIKE_LLAMA),
     "qwen2": Case(builders.qwen2, _LIKE_LLAMA),
     "qwen3": Case(builders.qwen3, _LIKE_LLAMA),
-    "qwen3-moe": Case(experts.qwen3_moe),
-    "qwen3-vl-moe": Case(experts.qwen3_vl_moe),
     # test_qwen2_5_vl.py has it with one rank.
     "qwen2.5-vl": Case(builders.qwen2_5_vl, {(2, 4): BRIEF, (4, 2): CHECKS}),
     # The store holds only one of two images, so they reach prefill in batches.
     "qwen3-vl": Case(qwen3_vl, overrides=("transfer.capacity_mb=0.4",)),
     "qwen3.5": Case(qwen3_5),
+    "qwen3-moe": Case(experts.qwen3_moe),
+    "qwen3-vl-moe": Case(experts.qwen3_vl_moe, _LIKE_ANOTHER),
+    "qwen3.5-moe": Case(experts.qwen3_5_moe, _LIKE_ANOTHER),
     "smolvlm2": Case(smolvlm2, oracle=SmolOracle),
 }
 
