@@ -54,7 +54,9 @@ def write(folder: Path, config: Config) -> ModelSpec:
     text += b" " * (-len(text) % 8)
     noise = torch.randn(_POOL, generator=torch.Generator().manual_seed(0)) * 0.02
     pool, at = noise.bfloat16().view(torch.uint16).numpy(), 0
-    ones = torch.ones(max(spec.text.hidden, spec.text.head_dim)).bfloat16().view(torch.uint16).numpy()
+    ones = (
+        torch.ones(max(spec.text.hidden, spec.text.head_dim)).bfloat16().view(torch.uint16).numpy()
+    )
     with (folder / "model.safetensors").open("wb") as file:
         file.write(len(text).to_bytes(8, "little") + text)
         for name, shape in shapes.items():

@@ -60,7 +60,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     bytes_per_s = measure_limits()[16].bytes_per_s
     print(f"{describe_cpu()} reads {bytes_per_s / 1e9:.1f} GB/s. Medians of {args.rounds} rounds.")
     for name in args.models:
-        config = full_size.CONFIGS[name] | ({"num_hidden_layers": args.layers} if args.layers else {})
+        config = full_size.CONFIGS[name] | (
+            {"num_hidden_layers": args.layers} if args.layers else {}
+        )
         with TemporaryDirectory() as folder:
             spec = full_size.write(Path(folder), config)
             try:

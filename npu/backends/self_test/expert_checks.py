@@ -86,7 +86,8 @@ class _ExpertChecks:
         """A small layer, in which another rank has the first expert."""
         checks, results = self.checks, []
         routing = Routing(4, 2, self.routing.renormalize, range(1, 4))
-        for scheme in self._schemes:
+        # A card's formats are checked under `grouped`. Here, 16 bits would blur W8A8's rounding.
+        for scheme in self._schemes if backend.operator_set == "host" else (None,):
             gate, up, down = (
                 tuple(
                     Projection.of(checks.matrix(scheme, _SIDE, seed, bias=False)) for seed in seeds

@@ -9,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bench.checkpoints.builders import VOCAB, edit_json
-from bench.checkpoints.experts import qwen3_moe, qwen3_vl_moe
+from bench.checkpoints.experts import qwen3_5_moe, qwen3_moe, qwen3_vl_moe
 from npu.backends.reference import ReferenceBackend
 from npu.batch import Chunk, Sampling, Scoring
 from npu.config import footprint
@@ -160,3 +160,10 @@ def test_a_missing_expert_is_named_and_so_are_too_few_for_the_ranks(tmp_path):
     save_file(tensors, file)
     with pytest.raises(ModelError, match=f"has no tensor {name}"):
         check_tensors(spec)
+
+
+def test_qwen3_5_has_its_shared_expert_in_either_published_layout(tmp_path):
+    fused, apart = (qwen3_5_moe(tmp_path / each, layout=each) for each in ("fused", "apart"))
+    expected = Oracle(fused).logprobs(TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]].tolist()
+    for folder, backend in ((fused, "auto"), (apart, "reference")):
+        assert scores(read_spec(folder), backend) == pytest.approx(expected, abs=1e-4)

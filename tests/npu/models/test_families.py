@@ -134,7 +134,11 @@ def test_yarn_stretches_the_context_as_qwen_says_to_turn_it_on(published, copy_o
 @pytest.mark.parametrize(
     ("family", "changes", "complaint"),
     [
-        ("qwen3", {"architectures": ["Qwen3NextForCausalLM"]}, "Next.*supported: .*Qwen3ForCausalLM"),
+        (
+            "qwen3",
+            {"architectures": ["Qwen3NextForCausalLM"]},
+            "Next.*supported: .*Qwen3ForCausalLM",
+        ),
         ("qwen2", {"use_sliding_window": True, "max_window_layers": 1}, "sliding-window"),
         ("qwen3", {"layer_types": ["full_attention", "sliding_attention"]}, "sliding-window"),
         ("qwen2.5-vl", {"use_sliding_window": True, "max_window_layers": 0}, "sliding-window"),

@@ -3,10 +3,10 @@
 import numpy as np
 import pytest
 import torch
-from tests.npu.backends.cpu.builds import DTYPES
-from tests.npu.backends.cpu.builds import native as native
 
 from npu.config.parts.experts import Routing
+from tests.npu.backends.cpu.builds import DTYPES
+from tests.npu.backends.cpu.builds import native as native
 from tests.npu.backends.test_experts import FORMATS, SOME, check, random_experts, random_step, run
 
 WIDE = Routing(20, 6, True, range(20))
