@@ -1,4 +1,4 @@
-"""Random language models of real sizes, for measuring speed. They are written at the disk's pace."""
+"""Random language models of real sizes, for measuring speed, written at the disk's pace."""
 
 import json
 import math

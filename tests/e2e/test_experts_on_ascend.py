@@ -15,7 +15,7 @@ pytestmark = pytest.mark.heavy
 
 class ServedWithExperts(Served):
     def check(self, text, images, draws, oracle=None):
-        """In 16 bits a near tie now and then gives a token another expert, so few may be far off."""
+        """In 16 bits a near tie may give a token another expert, so a few may be far off."""
         prompt = self.oracle.prompt(text, images)
         output = [self.ids[bytes(draw["bytes"])] for draw in draws]
         rows = self.oracle.logprobs(prompt + output, images)[len(prompt) - 1 :]

@@ -9,6 +9,7 @@ from torch.nn.functional import silu
 
 from npu.backends.accelerator import Accelerator
 from npu.backends.base import Norm, Projection
+from npu.backends.cpu.builds import INSTRUCTION_SETS
 from npu.backends.experts.base import Experts
 from npu.backends.experts.grouped import Grouped
 from npu.backends.opening import self_test
@@ -105,7 +106,9 @@ def check(backend, experts, row_counts, shared=False, dtype="float16"):
 def test_each_format_has_its_own_arithmetic(subject, form):
     # Rounding a product to 16 bits moves some of the next one's 8-bit inputs by a whole step.
     dtype = "bfloat16" if "W8A8" in form else "float16"
-    check(build(subject), random_experts(SOME, FORMATS[form]), [9], dtype=dtype)
+    # In 16 bits, the CPU rounds the inputs of 4-bit weights to bytes.
+    backend = build(subject, "float32" if subject in INSTRUCTION_SETS else "float16")
+    check(backend, random_experts(SOME, FORMATS[form]), [9], dtype=dtype)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +121,7 @@ def test_a_rank_computes_its_own_experts_share_of_any_rows(subject, routing, sha
 
 
 @pytest.mark.parametrize("subject", [each for each in SUBJECTS if each != "cuda-interpreted"])
-@pytest.mark.parametrize("form", ["floats", "dynamic W8A8"])
+@pytest.mark.parametrize("form", ["floats", "4 bits in groups", "dynamic W8A8"])
 def test_bfloat16_is_within_its_rounding(subject, form):
     check(build(subject, "bfloat16"), random_experts(ALL, FORMATS[form]), [20], True, "bfloat16")
 
