@@ -14,14 +14,10 @@ pytestmark = pytest.mark.heavy
 
 
 class ServedWithExperts(Served):
-    def check(self, text, images, draws, oracle=None):
+    def compare(self, logprobs, expected):
         """In 16 bits a near tie may give a token another expert, so a few may be far off."""
-        prompt = self.oracle.prompt(text, images)
-        output = [self.ids[bytes(draw["bytes"])] for draw in draws]
-        rows = self.oracle.logprobs(prompt + output, images)[len(prompt) - 1 :]
-        errors = torch.tensor([d["logprob"] for d in draws]) - rows[range(len(output)), output]
-        assert errors.abs().quantile(0.75) < 0.1, errors
-        return prompt
+        errors = (torch.tensor(logprobs) - torch.tensor(expected)).abs()
+        assert errors.quantile(0.75) < 0.1, errors
 
 
 async def check(folder, floats, machine, session, *settings):
