@@ -70,6 +70,12 @@ def server(request, ray, one_host, tiny_model):
         yield server
 
 
+async def test_images_cross_in_batches_while_their_kv_crosses_back(server, session):
+    body = chat("Read these.", *(picture(f"Page {n}") for n in range(66)))  # 64 are one batch
+    assert (await succeeds(session, server, body)).prompt_tokens > 66 * 64
+    await idle(server)
+
+
 async def fails_in_time(session, server, body):
     outcome = await send(session, server, body)
     assert (outcome.error, outcome.text) == ("transfer_failed", ""), outcome.error_message
