@@ -264,6 +264,8 @@ class Reserve(Message, frozen=True):
 class Reserved(About, frozen=True):
     # Decode has the KV of this many leading tokens already.
     cached_tokens: int
+    # It has the KV of so many more, but no recurrent state from which it could go on itself.
+    further_kv_tokens: int = 0
 
 
 class Prefill(Message, frozen=True):

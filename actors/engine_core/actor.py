@@ -192,8 +192,7 @@ class EngineCore(Actor):
         self._end(request, Prefilled(request.id, first))
 
     async def _receive(self, request: EngineRequest, store: Identity) -> None:
-        if (states := self._scheduler.states) is not None:
-            states.expect(request.sequence)
+        self._scheduler.begin_hand_over(request.sequence)
         first = await self._connector.receive(request, self._stores[store])
         self._scheduler.advance(request.sequence, request.sequence.left)
         self._counters.update(transfers=1, transfer_us=request.watch.lap_us())
@@ -361,7 +360,8 @@ class EngineCore(Actor):
             self._follow(request)
             request.wake()
             if self._args.decodes:
-                request.link.post(Reserved(request.id, sequence.cached))
+                beyond = len(sequence.borrowed) * self._args.model.block_size
+                request.link.post(Reserved(request.id, sequence.cached, beyond))
 
     def _fail(self, request: EngineRequest, error: Exception) -> None:
         self._scheduler.remove(request.sequence, spoiled=isinstance(error, FloatingPointError))

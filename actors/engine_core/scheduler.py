@@ -16,13 +16,10 @@ from actors.engine_core.isolation import (
 )
 from actors.engine_core.sequence import Batch, Sequence, State
 from actors.engine_core.state_pool import StatePool
-from actors.engine_core.step_size import StepSize
+from actors.engine_core.step_size import StepSize, share_out
 from actors.messages import FinishReason, Request
 from npu.config.cache_spec import PAGES_PER_SEQUENCE
 
-# Kernels may take a different path for a few rows than for many. A prompt's last chunk has at least
-# this many, so that its answer does not depend on where timing happened to cut it.
-SHORTEST_TAIL = 24
 # For what runs for every sequence in every step, since an enum's members are slow to look up.
 _DECODING, _PROMPT, _HELD = State.DECODING, State.PROMPT, State.HELD
 
@@ -49,12 +46,21 @@ class Step:
 
 
 class Scheduler:
-    def __init__(self, limits: Limits, *, decodes: bool, pool: BlockPool | None = None) -> None:
+    def __init__(
+        self,
+        limits: Limits,
+        *,
+        decodes: bool,
+        pool: BlockPool | None = None,
+        pages: BlockPool | None = None,
+    ) -> None:
+        """`pool` and `pages` take the place of plain pools, for KV and for recurrent state."""
         self.pool = pool or BlockPool(limits.num_blocks)
         self.states: StatePool | None = None
-        if pages := limits.state_pages:
+        if limits.state_pages:
+            pages = pages or BlockPool(limits.state_pages)
             self.states = StatePool(pages, limits.block_size, limits.end_tokens)
-            most = min(limits.max_sequences, pages // PAGES_PER_SEQUENCE)
+            most = min(limits.max_sequences, pages.size // PAGES_PER_SEQUENCE)
             limits = replace(limits, max_sequences=most)
         self._limits = limits
         self._decodes = decodes
@@ -128,7 +134,7 @@ class Scheduler:
                 budget = min(budget, step_size.tokens(beside_streams=bool(batch)))
             in_order = sorted(prompts, key=self._shares.order)
             _defer(prompts[: prompts.index(in_order[0])])
-            for sequence, count in _share_out(in_order, budget).items():
+            for sequence, count in share_out(in_order, budget).items():
                 if sequence.stop is not None:
                     count = min(count, sequence.stop - sequence.computed)
                 # A suspect's last token is left for its group's step.
@@ -144,6 +150,16 @@ class Scheduler:
     def begin_prompt(self, sequence: Sequence, stop: int | None = None) -> None:
         """The prompt may be computed as far as `stop`, until the next call."""
         sequence.state, sequence.stop = State.PROMPT, stop
+        self._return_borrowed(sequence)
+
+    def begin_hand_over(self, sequence: Sequence) -> None:
+        """Prefill sends the state after the prompt, so cached KV beyond a snapshot can serve."""
+        if self.states is not None:
+            first, borrowed = sequence.computed // self._limits.block_size, sequence.borrowed
+            self._replace_blocks(sequence, first, borrowed)
+            sequence.computed += len(borrowed) * self._limits.block_size
+            self._return_borrowed(sequence)
+            self.states.expect(sequence)
 
     def launched(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
@@ -203,6 +219,7 @@ class Scheduler:
         self._is_blocked = False
         if self.states is not None:
             self.states.remove(sequence, spoiled=spoiled)
+        self._return_borrowed(sequence)
         # Release the tail first, since a prefix is useful without its tail, but not the reverse.
         for block in reversed(sequence.blocks):
             if spoiled:
@@ -229,7 +246,28 @@ class Scheduler:
             self.pool.share(block)
         sequence.blocks = hits + [self.pool.allocate() for _ in range(fresh)]
         self._skip_to(sequence, len(hits), branch)
+        if self.states is not None and self._decodes:
+            self._borrow(sequence, len(hits))
         return True
+
+    def _borrow(self, sequence: Sequence, first: int) -> None:
+        """Holds the cached blocks from `first` on, until it is known who computes the prompt."""
+        while (block := self._cached_block(sequence, first + len(sequence.borrowed))) is not None:
+            if not self.pool.users(block) and self.pool.free <= len(self.holders) + 1:
+                return
+            self.pool.share(block)
+            sequence.borrowed.append(block)
+
+    def _return_borrowed(self, sequence: Sequence) -> None:
+        while sequence.borrowed:
+            self.pool.release(sequence.borrowed.pop())
+            self._is_blocked = False
+
+    def _replace_blocks(self, sequence: Sequence, first: int, cached: list[int]) -> None:
+        for index, block in enumerate(cached, first):
+            self.pool.share(block)
+            self.pool.release(sequence.blocks[index])
+            sequence.blocks[index] = block
 
     def _hits(self, sequence: Sequence, first: int) -> tuple[list[int], int]:
         """The cached blocks that can serve from block `first` on, and where the cached KV ends.
@@ -298,11 +336,8 @@ class Scheduler:
             return
         first = sequence.computed // self._limits.block_size
         hits, branch = self._hits(sequence, first)
-        for index, block in enumerate(hits, first):
-            self.pool.share(block)
-            self.pool.release(sequence.blocks[index])
-            sequence.blocks[index] = block
         if hits:
+            self._replace_blocks(sequence, first, hits)
             self._skip_to(sequence, first + len(hits), branch)
 
     def _cached_block(self, sequence: Sequence, index: int) -> int | None:
@@ -364,38 +399,6 @@ class Scheduler:
 
     def _blocks_for(self, tokens: int) -> int:
         return -(-tokens // self._limits.block_size)
-
-
-def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
-    """Divides the token budget in order, but lets much shorter prompts pass a long one.
-
-    A long prompt is one that needs more than this step. It gets as many tokens as the short ones
-    do, so it is slowed by half at most, and their step is short.
-    """
-    if not prompts:
-        return {}
-    first, *later = prompts
-    shorter = [each for each in later if 2 * each.left <= first.left]
-    if first.left > budget and (passing := _fill_in_order(shorter, budget // 2)):
-        share = max(sum(passing.values()), min(SHORTEST_TAIL, budget // 2))
-        return {first: _cut(first, share), **passing}
-    return _fill_in_order(prompts, budget)
-
-
-def _fill_in_order(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
-    counts: dict[Sequence, int] = {}
-    for sequence in prompts:
-        if not budget:
-            break
-        counts[sequence] = _cut(sequence, budget)
-        budget = max(0, budget - sequence.left)
-    return counts
-
-
-def _cut(sequence: Sequence, budget: int) -> int:
-    if sequence.left <= budget:
-        return sequence.left
-    return min(budget, sequence.left - SHORTEST_TAIL) if budget >= 2 * SHORTEST_TAIL else budget
 
 
 def _defer(sequences: list[Sequence]) -> None:

@@ -38,6 +38,8 @@ class Sequence:
     # and the numbers at which its prompt is to leave snapshots.
     states: dict[int, int] = field(default_factory=dict)
     snapshots: list[int] = field(default_factory=list)
+    # The cached blocks that follow its snapshot. They can serve only in a hand-over.
+    borrowed: list[int] = field(default_factory=list)
     # If more images are to come: the position of the first, at which its prompt waits for them.
     stop: int | None = None
 

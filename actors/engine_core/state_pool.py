@@ -16,18 +16,20 @@ from npu.config.cache_spec import PAGES_PER_SEQUENCE
 
 # A template may end a prompt with an empty reasoning block, which the next turn's prompt lacks.
 _DROPPED_TOKENS = 4
+# An output leaves a snapshot at every block. The latest may not be committed when a worker dies.
+_KEPT_OF_OUTPUT = 2
 
 
 class StatePool:
     """A snapshot has the hash of the KV block at whose end it was taken."""
 
-    def __init__(self, size: int, block_size: int, end_tokens: Collection[int]) -> None:
-        self.pool = BlockPool(size)
+    def __init__(self, pool: BlockPool, block_size: int, end_tokens: Collection[int]) -> None:
+        self.pool = pool
         self._block_size, self._end_tokens = block_size, end_tokens
         # Snapshots within prompts that have not given logits yet, as (position, page).
         self._unverified: dict[Sequence, list[tuple[int, int]]] = {}
-        # The hash of each sequence's latest snapshot of its output, which replaces the one before.
-        self._latest: dict[Sequence, bytes] = {}
+        # The hashes of the snapshots within each sequence's output, the latest last.
+        self._latest: dict[Sequence, list[bytes]] = {}
 
     def has_room(self, holders: list[Sequence]) -> bool:
         """Whether one more sequence can be admitted."""
@@ -87,6 +89,7 @@ class StatePool:
 
     def expect(self, sequence: Sequence) -> None:
         """Takes the page for the state after the whole prompt, which prefill hands over."""
+        self._drop(sequence, list(sequence.states))
         sequence.states[len(sequence.tokens)] = self._allocate()
 
     def advance(self, sequence: Sequence) -> None:
@@ -112,10 +115,11 @@ class StatePool:
             pool.release(page)
         blocks, beyond = divmod(sequence.computed, size)
         if not beyond and pool.find(hash := hashes[blocks - 1]) is None:
-            self._forget(self._latest.get(sequence))
             pool.remember(sequence.states[sequence.computed], hash)
             if sequence.computed > len(sequence.request.tokens):
-                self._latest[sequence] = hash
+                (latest := self._latest.setdefault(sequence, [])).append(hash)
+                if len(latest) > _KEPT_OF_OUTPUT:
+                    self._forget(latest.pop(0))
 
     def remove(self, sequence: Sequence, *, spoiled: bool) -> None:
         """`spoiled` takes the snapshots of all its prefixes out: any of them may hold the NaN."""
@@ -142,6 +146,6 @@ class StatePool:
         for position in positions:
             self.pool.release(sequence.states.pop(position))
 
-    def _forget(self, hash: bytes | None) -> None:
-        if hash is not None and (page := self.pool.find(hash)) is not None:
+    def _forget(self, hash: bytes) -> None:
+        if (page := self.pool.find(hash)) is not None:
             self.pool.forget(page)

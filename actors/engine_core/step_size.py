@@ -1,8 +1,9 @@
-"""How large a step may be, going by what the last ones cost and whether they fitted. Pure."""
+"""How large a step may be, going by the last ones, and how prompts share it. Pure."""
 
 import math
 import sys
 
+from actors.engine_core.sequence import Sequence
 from npu.runner.progress import SLICE_ROWS
 
 # A step's time is the gap in every stream that shares it, and the wait of a prompt that arrives.
@@ -15,6 +16,9 @@ _REFUSALS_BEFORE_PREEMPTION = 3
 # After so many steps without a refused allocation, the limits that refusals set are raised.
 RECOVERY_STEPS = 256
 _UNLIMITED = sys.maxsize
+# Kernels may take a different path for a few rows than for many. A prompt's last chunk has at least
+# this many, so that its answer does not depend on where timing happened to cut it.
+SHORTEST_TAIL = 24
 
 
 class StepSize:
@@ -61,3 +65,35 @@ class StepSize:
             step_s = max(step_s, _QUICKEST_STEPS * self._quickest_s)
             slices = max(1, round(step_s / self._token_s / SLICE_ROWS))
         return min(slices * SLICE_ROWS, self._most_prompt_tokens)
+
+
+def share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
+    """Divides the token budget in order, but lets much shorter prompts pass a long one.
+
+    A long prompt is one that needs more than this step. It gets as many tokens as the short ones
+    do, so it is slowed by half at most, and their step is short.
+    """
+    if not prompts:
+        return {}
+    first, *later = prompts
+    shorter = [each for each in later if 2 * each.left <= first.left]
+    if first.left > budget and (passing := _fill_in_order(shorter, budget // 2)):
+        share = max(sum(passing.values()), min(SHORTEST_TAIL, budget // 2))
+        return {first: _cut(first, share), **passing}
+    return _fill_in_order(prompts, budget)
+
+
+def _fill_in_order(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
+    counts: dict[Sequence, int] = {}
+    for sequence in prompts:
+        if not budget:
+            break
+        counts[sequence] = _cut(sequence, budget)
+        budget = max(0, budget - sequence.left)
+    return counts
+
+
+def _cut(sequence: Sequence, budget: int) -> int:
+    if sequence.left <= budget:
+        return sequence.left
+    return min(budget, sequence.left - SHORTEST_TAIL) if budget >= 2 * SHORTEST_TAIL else budget

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Literal
 
-from npu.config.config_file import Config, ModelError, convert, flag, section
+from npu.config.config_file import Config, ModelError, convert, flag, require, section
 from npu.config.parts.attention import AttentionSpec
 from npu.config.parts.block import BlockSpec
 from npu.config.parts.delta_net import DeltaNetSpec
@@ -33,6 +33,8 @@ def read_language_model(
     """`mlp` chooses every layer's MLP from the language model's section, or from a flat config."""
     own = qwen3_vl.text_config(config) if section(config, "text_config") else config
     own = defaults | own
+    require(own, "attn_output_gate", True)
+    require(own, "output_gate_type", "swish")
     bias = flag(own, "attention_bias")
     full = BlockSpec(AttentionSpec(bias, bias, qk_norm=True, is_gated=True), mlp(own))
     sizes = {key: value for key, value in own.items() if key.startswith("linear_")}

@@ -152,7 +152,7 @@ class Pipeline:
             attempt.claim(prefill)
             source, sink = await tensor_route.open_route(prefill, decode)
             decode.link.post(Receive(attempt.id, sink))
-            work = Prefill(request, source, reserved.cached_tokens)
+            work = Prefill(request, source, reserved.cached_tokens + reserved.further_kv_tokens)
             await attempt.give(prefill, work, "its prefill")
             await tensor_route.feed(prefill)
             prefilled = await expect(attempt, Prefilled, prompt)

@@ -59,7 +59,8 @@ class Engine:
                 self._draw(sequence, 1)
                 self.events["hand-overs"] += 1
             elif random.random() < 0.3:
-                scheduler.states.expect(sequence)
+                self.events["blocks not sent"] += len(sequence.borrowed)
+                scheduler.begin_hand_over(sequence)
             else:
                 scheduler.begin_prompt(sequence)
 
@@ -147,14 +148,14 @@ def test_every_step_reads_the_state_of_exactly_its_tokens_and_no_page_is_lost():
         else:
             pytest.fail(f"requests wait for ever, with the seed {seed}")
         pool = engine.scheduler.states.pool
-        assert pool.free == pool.size
+        assert pool.free == pool.size and engine.scheduler.pool.free == engine.scheduler.pool.size
         events += engine.events
-    kinds = ("hits", "overlaps", "failures", "late masks", "hand-overs", "finished")
+    kinds = ("hits", "overlaps", "failures", "late masks", "hand-overs", "blocks not sent")
     assert min(events[kind] for kind in kinds) > 100
 
 
-def test_an_output_keeps_only_its_latest_snapshot_and_so_evicts_no_prompts():
-    scheduler = Scheduler(Limits(64, 4, 64, 8, state_pages=5), decodes=True)
+def test_an_output_keeps_only_its_latest_snapshots_and_so_evicts_no_prompts():
+    scheduler = Scheduler(Limits(64, 4, 64, 8, state_pages=6), decodes=True)
     for arrival, output in enumerate([100, 1]):
         sequence = scheduler.add(request(arrival, [1, 2] * 7, output=output))
         scheduler.admit()
@@ -167,3 +168,20 @@ def test_an_output_keeps_only_its_latest_snapshot_and_so_evicts_no_prompts():
             finish = scheduler.drew(sequence, 1)
         scheduler.remove(sequence)
     assert sequence.cached == 12
+
+
+def test_a_hand_over_skips_cached_kv_that_has_no_snapshot_and_a_prompt_computed_here_does_not():
+    scheduler = Scheduler(Limits(64, 4, 64, 8, state_pages=8), decodes=True)
+    first = scheduler.add(request(0, [1] * 14))
+    scheduler.admit()
+    scheduler.begin_hand_over(first)
+    scheduler.advance(first, first.left)
+    scheduler.drew(first, 1)
+
+    received, computed = (scheduler.add(request(arrival, [1] * 22)) for arrival in (1, 2))
+    scheduler.admit()
+    scheduler.begin_hand_over(received)
+    scheduler.begin_prompt(computed)
+    assert (received.computed, received.blocks[:3]) == (12, first.blocks[:3])
+    assert computed.computed == 0 and set(computed.blocks).isdisjoint(first.blocks)
+    assert scheduler.pool.free == 64 - 4 - 3 - 6
