@@ -29,6 +29,8 @@ class ApiArgs(msgspec.Struct, frozen=True):
     uses_store: bool = False
     # In a reload: it accepts no connection until the supervisor sends TakeOver.
     takes_over: bool = False
+    # Whether a decode replica's successor inherits its KV.
+    keeps_kv: bool = False
 
 
 class TransferArgs(msgspec.Struct, frozen=True):
@@ -37,6 +39,12 @@ class TransferArgs(msgspec.Struct, frozen=True):
     conf: TransferConf
     # How many transfer actors share the store's capacity, this one included.
     peers: int = 1
+
+
+class KeeperArgs(msgspec.Struct, frozen=True):
+    device: str
+    # The index among the visible cards. None on the CPU.
+    card: int | None = None
 
 
 class IntegrityArgs(msgspec.Struct, frozen=True):
@@ -52,6 +60,7 @@ class EncoderArgs(msgspec.Struct, frozen=True):
     # The index among the visible cards. None on the CPU.
     card: int | None = None
     integrity: IntegrityArgs = IntegrityArgs()
+    has_keeper: bool = False
 
 
 class EngineArgs(msgspec.Struct, frozen=True):
@@ -72,6 +81,7 @@ class EngineArgs(msgspec.Struct, frozen=True):
     integrity: IntegrityArgs = IntegrityArgs()
     # The pages of recurrent state, for a model that has one.
     state_pages: int = 0
+    has_keeper: bool = False
 
     @property
     def size(self) -> int:

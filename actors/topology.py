@@ -2,18 +2,19 @@
 
 import dataclasses
 import socket
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import msgspec
 from msgspec.structs import replace
 
-from actors.args import ApiArgs, EncoderArgs, EngineArgs, TransferArgs
+from actors.args import ApiArgs, EncoderArgs, EngineArgs, KeeperArgs, TransferArgs
 from actors.integrity.schedule import integrity_args
 from actors.planning.devices import Placement, replica_counts, worker_names
 from actors.planning.memory_plan import Sizes
 from actors.planning.state_plan import StatePlan
 from conf.schema import Conf
 from npu.config.spec import ModelSpec
+from npu.platform.kinds import KINDS
 from npu.platform.preload import preload
 from npu.platform.survey import NO_AUTOLOAD
 from npu.platform.threads import worker_env
@@ -34,6 +35,7 @@ QUESTIONS = (
 _ENTRIES = {
     "api": "actors.api.actor:Api",
     "transfer": "actors.transfer.actor:Transfer",
+    "keeper": "actors.keeper.actor:Keeper",
     "encoder": "actors.encoder.actor:Encoder",
     "engine_core": "actors.engine_core.actor:EngineCore",
     "rank": "actors.engine_core.parallel.follower:Follower",
@@ -52,11 +54,10 @@ def build_tree(
     stores = _transfer_hosts(conf, own_host)
     counts = {"transfer": len(stores)} | replica_counts(conf, model)
     counts = {role: count for role, count in counts.items() if count}
-    # The API and the transfer actor stay free of torch: small, and quick to restart.
-    light = _environment("api", "transfer")
+    # The API, the transfer actor and a CPU's keeper stay free of torch: small, and quick to start.
+    light = _environment("api", "transfer", "keeper")
     workers = ("encoder", "engine_core") if model.vision else ("engine_core",)
-    heavy = _environment(*workers, "rank", first=preload(model))
-    heavy = dataclasses.replace(heavy, spawn=model.device != "cpu")
+    heavy = _environment(*workers, "rank", first=preload(model), spawn=model.device != "cpu")
 
     integrity = integrity_args(conf, model, sizes.placements)
 
@@ -65,7 +66,7 @@ def build_tree(
             ActorSpec(
                 name=f"{role}-{index}",
                 entry=_ENTRIES[kind],
-                args=replace(args, integrity=integrity),
+                args=replace(args, integrity=integrity, has_keeper=conf.memory.keeper),
                 kind=kind,
                 role=role,
                 devices=("cpu",),
@@ -74,6 +75,7 @@ def build_tree(
                 environment=_with(heavy, conf.stages[role].env),
                 monitors=(API, *stores),
                 needs=WEIGHTS,
+                standby=conf.stages[role].standby,
             )
             for index in range(counts[role])
         )
@@ -99,6 +101,9 @@ def build_tree(
         stages = [_placed(group, model.device, sizes.placements) for group in stages]
     # A replica is up, and down, to the API when its rank 0 is.
     leaders = (actors(replica)[0].name for group in stages for replica in group.children)
+    workers_of_root: tuple[Node, ...] = tuple(stages)
+    if conf.memory.keeper:
+        workers_of_root = (_under_keepers(conf, model, stages, light),)
     # A request spans the stages, so starvation is judged by the longest stall time-out.
     roles = {*counts, *sizes.kv_blocks}
     longest_stall_s = max(conf.supervisor_for(role).stall_timeout_s for role in roles)
@@ -119,6 +124,7 @@ def build_tree(
             chat_template=conf.model.chat_template,
             chat_template_kwargs=conf.model.chat_template_kwargs,
             otlp_endpoint=conf.tracing.otlp_endpoint,
+            keeps_kv=conf.memory.keeper and conf.engine_for("decode").prefix_cache,
             uses_store=conf.transfer.backend != "shm",
         ),
         kind="api",
@@ -144,7 +150,46 @@ def build_tree(
         )
         for name, hosts in stores.items()
     )
-    return GroupSpec("root", "one_for_one", (api, *transfers, *stages))
+    return GroupSpec("root", "one_for_one", (api, *transfers, *workers_of_root))
+
+
+def _under_keepers(
+    conf: Conf, model: ModelSpec, stages: list[GroupSpec], light: Environment
+) -> GroupSpec:
+    """A keeper for each device of each host where a worker may run, and then the stages.
+
+    A keeper's name depends on its place alone, so scaling renames none.
+    """
+    listed = (host for stage in conf.stages.values() for host in stage.hosts or [""])
+    hosts, environment = list(dict.fromkeys(listed)), light
+    if kind := KINDS.get(model.device):
+        imports = (kind.extension, "actors.keeper.card_regions")
+        environment = _with(_environment("keeper", first=imports, spawn=True), {})
+    keepers: dict[int, ActorSpec] = {}
+
+    def keeper_at(host: str, device: str) -> str:
+        card = int(device.partition(":")[2]) if kind else None
+        number = hosts.index(host) * max(len(model.card_bytes), 1) + (card or 0)
+        keepers[number] = ActorSpec(
+            name=f"keeper-{number}",
+            entry=_ENTRIES["keeper"],
+            args=KeeperArgs(model.device, card),
+            kind="keeper",
+            role="keeper",
+            devices=(device,),
+            hosts=(host,) if host else (),
+            timeouts=_timeouts(conf, "keeper"),
+            environment=environment,
+        )
+        return keepers[number].name
+
+    def kept(worker: ActorSpec) -> ActorSpec:
+        own = (keeper_at(host, worker.devices[0]) for host in worker.places)
+        return dataclasses.replace(worker, monitors=(*worker.monitors, *own))
+
+    stages = [_with_actors(group, kept) for group in stages]
+    in_order = (keepers[number] for number in sorted(keepers))
+    return GroupSpec("workers", "rest_for_one", (*in_order, *stages))
 
 
 def _transfer_hosts(conf: Conf, own_host: str | None) -> dict[str, tuple[str, ...]]:
@@ -181,15 +226,21 @@ def _ranks(replica: ActorSpec, size: int) -> Node:
 
 
 def _placed(group: GroupSpec, kind: str, placements: Mapping[str, Placement]) -> GroupSpec:
-    def place(node: Node) -> Node:
-        if isinstance(node, GroupSpec):
-            return _placed(node, kind, placements)
+    def place(node: ActorSpec) -> ActorSpec:
         assert node.args is not None
         card = placements[node.name].card
         args = replace(node.args, card=card)
         return dataclasses.replace(node, args=args, devices=(f"{kind}:{card}",))
 
-    return dataclasses.replace(group, children=tuple(map(place, group.children)))
+    return _with_actors(group, place)
+
+
+def _with_actors(group: GroupSpec, change: Callable[[ActorSpec], ActorSpec]) -> GroupSpec:
+    children = (
+        _with_actors(child, change) if isinstance(child, GroupSpec) else change(child)
+        for child in group.children
+    )
+    return dataclasses.replace(group, children=tuple(children))
 
 
 def _with(environment: Environment, variables: Mapping[str, str]) -> Environment:
@@ -197,11 +248,11 @@ def _with(environment: Environment, variables: Mapping[str, str]) -> Environment
     return dataclasses.replace(environment, variables=tuple(merged.items()))
 
 
-def _environment(*kinds: str, first: tuple[str, ...] = ()) -> Environment:
+def _environment(*kinds: str, first: tuple[str, ...] = (), spawn: bool = False) -> Environment:
     modules = tuple(_ENTRIES[kind].partition(":")[0] for kind in kinds)
     # The weights are on disk before a worker starts, so it has no reason to ask the hub.
     variables = worker_env() | NO_AUTOLOAD | {"HF_HUB_OFFLINE": "1"}
-    return Environment(first + modules, tuple(variables.items()))
+    return Environment(first + modules, tuple(variables.items()), spawn)
 
 
 def _timeouts(conf: Conf, role: str) -> Timeouts:

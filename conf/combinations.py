@@ -8,7 +8,7 @@ from conf.schema import Conf, EngineStageConf
 
 def conflicts(conf: Conf) -> Iterator[str]:
     """Yields one line for the operator about each conflict."""
-    for check in (_heartbeats, _listeners, _cards, _hosts, _store_access):
+    for check in (_heartbeats, _listeners, _cards, _standbys, _hosts, _store_access):
         yield from check(conf)
 
 
@@ -36,6 +36,12 @@ def _listeners(conf: Conf) -> Iterator[str]:
     for table, listener in (("api", api), ("admin", admin)):
         if listener.tls_key and not listener.tls_cert:
             yield f"{table}.tls_key is set, but {table}.tls_cert is not"
+
+
+def _standbys(conf: Conf) -> Iterator[str]:
+    for name, stage in conf.stages.items():
+        if stage.standby and not conf.memory.keeper:
+            yield f"{name}.standby needs memory.keeper, since a standby maps the keeper's memory"
 
 
 def _cards(conf: Conf) -> Iterator[str]:

@@ -123,6 +123,7 @@ class EngineConf(Table, frozen=True):
 class MemoryConf(Table, frozen=True):
     fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
     cards_mb: list[Megabytes] = []
+    keeper: bool = True
 
 
 class StageConf(Table, frozen=True):
@@ -131,6 +132,7 @@ class StageConf(Table, frozen=True):
     replicas: Replicas = 1
     hosts: list[Name] = []
     devices: list[Cards] = []
+    standby: bool = False
     env: dict[Name, Annotated[str, Meta(pattern=r"\A[^\x00]*\Z")]] = {}
     heartbeat_timeout_s: Seconds | None = None
     stall_timeout_s: Seconds | None = None
@@ -210,8 +212,8 @@ class Conf(Table, frozen=True):
         return _overridden(self.engine, self.stages[stage])
 
     def supervisor_for(self, stage: str) -> SupervisorConf:
-        """[supervisor] as it applies to a stage, or to "api" or "transfer"."""
-        if stage in ("api", "transfer"):
+        """[supervisor] as it applies to a stage, or to "api", "transfer" or "keeper"."""
+        if stage not in self.stages:
             return self.supervisor
         return _overridden(self.supervisor, self.stages[stage])
 

@@ -18,6 +18,7 @@ from actors.encoder.queue import Encoding, EncodingQueue, Stage, Waiter
 from actors.failure_streak import FailureStreak, Unsound
 from actors.integrity.checks import Checks
 from actors.integrity.inspector import reread_if_distrusted
+from actors.keeper.client.memory import KeptMemory
 from actors.messages import (
     Abort,
     Audit,
@@ -81,6 +82,7 @@ class Encoder(Actor):
         self._measurer = context.worker("layout")
         self._preparer = context.worker("images")
         self._stores = Stores(context)
+        self._memory = KeptMemory(context, args.model, self._tick, has_keeper=args.has_keeper)
         self._measuring: list[_Measuring] = []
         self._queue = EncodingQueue[Views](batch_rows(args.model))
         self._may_prepare, self._may_run = asyncio.Event(), asyncio.Event()
@@ -98,16 +100,21 @@ class Encoder(Actor):
             tick=self._tick,
             image_tick=self._image_tick,
             card=self._card,
+            memory=self._memory,
             scrubs=self._scrubs,
         )
+        await self._memory.attach()
         await reread_if_distrusted(self.context, self._worker, self._model)
         try:
             self._runner = await self._worker.run(load, self.context.loading)
         except ModelError as error:
             raise CannotStart(str(error)) from None
+        self._memory.implicate_keeper()
         await self._worker.run(self._runner.warm_up, self.context.warming_up)
+        self._memory.absolve_keeper()
         log.info("%s", self._runner.description)
         checked = CheckedEncoder(self.context, self._worker, self._runner, self._model)
+        await self.context.stand_by()
         await self._checks.start(checked)
         self.context.spawn(self._prepare_loop())
         self.context.spawn(self._checks.before_giving_up(self._tower_loop))
@@ -132,6 +139,7 @@ class Encoder(Actor):
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
+        self._memory.notice(notice)
         if isinstance(notice, Down):
             self._drop(lambda _, owner: owner == notice.who)
 

@@ -14,6 +14,8 @@ from msgspec.structs import replace
 from actors.args import EngineArgs
 from actors.engine_core.executor import Executor
 from actors.engine_core.integrity.replica import CheckedEngine
+from actors.engine_core.kept.commits import Commits
+from actors.engine_core.kept.pool import KeptPool
 from actors.engine_core.kv_transfer.connector import KvConnector, fetch_embeddings
 from actors.engine_core.model_worker import ModelWorker
 from actors.engine_core.parallel.leader import Leader
@@ -89,9 +91,11 @@ class EngineCore(Actor):
             args.model.eos_tokens,
         )
         self._args = args
-        self._scheduler = Scheduler(limits, decodes=args.decodes)
+        pools = {"kv": KeptPool(args.num_blocks)}
+        self._scheduler = Scheduler(limits, decodes=args.decodes, pool=pools["kv"])
         self._model_worker = ModelWorker(context, args)
         self._leader = Leader(context, args, lambda why: self._end(self._requests[why.id], why))
+        self._commits = Commits(context, self._model_worker, self._leader, pools)
         self._slots = Slots(engine.max_sequences)
         self._executor = Executor(
             context, self._model_worker, self._leader, self._scheduler, self._slots, self._deliver
@@ -109,10 +113,13 @@ class EngineCore(Actor):
         """The ranks warm up together, so when rank 0 is ready, all are."""
         worker = self._model_worker
         await worker.load(worker.worker.tick)
+        await self._commits.open()
         if self._leader:
             await worker.join(self._leader.rendezvous)
         await worker.warm_up()
         self._connector = KvConnector(worker.mover, self._leader, worker.state_mover)
+        await self.context.stand_by()
+        self._commits.inherit()
         checked = CheckedEngine(self.context, self._args, worker, self._leader, self._slots)
         await self._checks.start(checked)
         self.context.spawn(self._checks.before_giving_up(self._run_steps))
@@ -148,6 +155,7 @@ class EngineCore(Actor):
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
         self._leader.notice(notice)
+        self._model_worker.memory.notice(notice)
         if isinstance(notice, Down):
             for request in [each for each in self._requests.values() if each.owner == notice.who]:
                 self._end(request)
@@ -157,7 +165,7 @@ class EngineCore(Actor):
         counters = {"kv_blocks": pool.size, "kv_blocks_used": pool.size - pool.free}
         counters |= {"busy_us": self._executor.busy_us, "step_retries": self._executor.retries}
         counters |= {"steps": self._executor.steps, "step_tokens": self._executor.step_tokens}
-        counters |= {**self._counters, **self._checks.counters}
+        counters |= {**self._counters, **self._checks.counters, **self._commits.counters}
         return Load(len(self._requests), len(self._scheduler.waiting), counters)
 
     def _status_report(self) -> StatusReport:
@@ -217,6 +225,7 @@ class EngineCore(Actor):
     async def _run_steps(self) -> None:
         executor, can_overlap = self._executor, self._model_worker.runner.is_asynchronous
         while True:
+            await self._commits.commit_if_due(executor.steps)
             if self._checks.is_due:
                 await executor.drain()
                 await self._checks.advance()
@@ -234,6 +243,7 @@ class EngineCore(Actor):
                 await executor.drain()
             elif not step.batch:
                 executor.rest()
+                await self._commits.commit()
                 await self._has_work.wait()
             while self._links_used:
                 await self._links_used.pop().writable()
@@ -346,10 +356,23 @@ class EngineCore(Actor):
             # A grammar allows EOS tokens only where it is complete, and no other token may end it.
             sent = replace(sent, stop_tokens=self._args.model.eos_tokens)
         request = self._requests[sent.id] = EngineRequest(self._scheduler.add(sent), owner, link)
+        if self._commits.has_unverified:
+            self._verify_inherited(request)
         return request
 
+    def _verify_inherited(self, request: EngineRequest) -> None:
+        """Admission waits for this, so that the request finds the blocks that are sound."""
+
+        def verified() -> None:
+            request.working -= 1
+            self._admit()
+
+        blocks = range(len(request.sequence.tokens) // self._args.model.block_size)
+        hashes = [self._scheduler.hash_of(request.sequence, index) for index in blocks]
+        request.working += self._commits.verify(hashes, verified)
+
     def _admit(self) -> None:
-        admitted = self._scheduler.admit()
+        admitted = [] if self._commits.pending else self._scheduler.admit()
         # Do this first, so that the followers drop these requests before their blocks are reused.
         for sequence in self._scheduler.take_preempted():
             self._counters["preemptions"] += 1

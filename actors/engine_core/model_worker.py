@@ -6,11 +6,15 @@ import logging
 from collections.abc import Callable
 from functools import partial
 
+import torch
+
 from actors.args import EngineArgs
 from actors.engine_core.kv_transfer.mover import Mover
 from actors.engine_core.kv_transfer.resharding import own_slices
 from actors.engine_core.kv_transfer.state_mover import StateMover
+from actors.engine_core.parallel.messages import BlocksVerified, CommitBlocks, VerifyBlocks
 from actors.integrity.inspector import reread_if_distrusted
+from actors.keeper.client.memory import KeptMemory
 from actors.transfer.staging import Staging
 from actors.weight_watch import watch_weights
 from npu.batch import Steps
@@ -29,6 +33,7 @@ log = logging.getLogger(__name__)
 _CAPTURING = b"capturing graphs"
 # More than the containers that the steps in flight hold for one sequence.
 _OBJECTS_PER_SEQUENCE = 16
+_CHECKSUMS = "its KV checksums"
 
 
 class ModelWorker:
@@ -40,6 +45,7 @@ class ModelWorker:
         self._context = context
         self._args = args
         self.worker = context.worker("model")
+        self.memory = KeptMemory(context, args.model, self.worker.tick, has_keeper=args.has_keeper)
         self._has_graphs = args.engine.graphs and args.decodes and args.model.device != "cpu"
         if context.saved_state == _CAPTURING:
             log.warning("an earlier start ended while it captured graphs, so decoding is eager")
@@ -66,14 +72,17 @@ class ModelWorker:
                 ranks=self.ranks,
                 card=args.card or 0,
                 steps=Steps(tokens, args.engine.max_sequences, self._has_graphs, args.state_pages),
+                memory=self.memory,
                 scrubs=args.integrity.interval_s > 0,
             )
 
+        await self.memory.attach()
         await reread_if_distrusted(self._context, self.worker, args.model, args.rank, args.size)
         try:
             self.runner = await self.worker.run(load, self._context.loading)
         except ModelError as error:
             raise CannotStart(str(error)) from None
+        self.memory.implicate_keeper()
         self._context.spawn(watch_weights(self.runner.watch, self.worker))
         head_slices = own_slices(args, lambda shard: shard.kv_heads)
         head_bytes = args.model.kv_head_bytes()
@@ -101,8 +110,31 @@ class ModelWorker:
 
     async def step(self, job: Callable[[], None], subject: str, *, keeps_running: bool) -> None:
         """Runs a job that launches or collects steps, and perhaps leaves one on the card."""
+        completes_a_step = self._keeps_running or not keeps_running
         self._keeps_running = keeps_running
         await self.worker.run(job, subject=subject)
+        if completes_a_step:
+            self.memory.absolve_keeper()
+
+    async def new_index(self, cache: str, size: int) -> memoryview:
+        """Bytes on the host that outlive this worker as its cache does."""
+        layout = (size,), torch.uint8, torch.device("cpu")
+        allocate = partial(self.memory.allocate, f"{cache} index", *layout)
+        return (await self.worker.run(allocate, self._context.loading)).numpy().data
+
+    async def commit(self, order: CommitBlocks) -> None:
+        try:
+            commit = partial(self.runner.commit_blocks, order.cache, order.blocks)
+            await self.worker.run_own(commit, _CHECKSUMS)
+        except MemoryError as error:
+            log.warning("%d blocks will not survive this worker: %s", len(order.blocks), error)
+
+    async def verify(self, order: VerifyBlocks) -> BlocksVerified:
+        try:
+            check = partial(self.runner.damaged_blocks, order.cache, order.blocks)
+            return BlocksVerified(self._args.rank, await self.worker.run_own(check, _CHECKSUMS))
+        except MemoryError:
+            return BlocksVerified(self._args.rank, None)
 
     async def join(self, rendezvous: int) -> None:
         """Returns when every rank has loaded its shard."""

@@ -7,7 +7,7 @@ from typing import Self
 
 from actors.planning.devices import MB, Placement, assign_cards, worker_names
 from actors.planning.hand_over import HandOver
-from actors.planning.needs import Device, Need, assign_blocks
+from actors.planning.needs import Device, Need, assign_blocks, kept_twice
 from actors.planning.state_plan import StatePlan
 from conf.loader import ConfError
 from conf.schema import Conf
@@ -15,8 +15,10 @@ from npu.backends.cpu.builds import is_built, supported_instruction_sets
 from npu.config import footprint
 from npu.config.spec import ModelError, ModelSpec
 from npu.distributed.shard import Shard
+from npu.kept.scratch import scratch_blocks
 from npu.multimodal.limits import DECODE_BYTES
 from npu.platform.memory import host_memory_bytes
+from supervisor.tree.spec import STANDBY
 
 # The share of the host's memory for all KV caches together, unless memory.fraction is set.
 _KV_SHARE = 0.25
@@ -30,6 +32,8 @@ _SERVER_BYTES = 512 * MB
 _WORKER_BYTES = 128 * MB
 # Head-room on a card, for each actor: an allowance for the driver and the collectives' buffers.
 _CARD_ACTOR_BYTES = 2048 * MB
+# A keeper opens its card, but runs no operator worth the name and joins no collective.
+_CARD_KEEPER_BYTES = 512 * MB
 
 
 @dataclass(frozen=True)
@@ -115,6 +119,8 @@ def _host(conf: Conf, model: ModelSpec, rest: Need) -> tuple[Device, ...]:
     once += footprint.vision_weights(model, widened).mapped if model.vision else 0
     shared = sum(mapped for _, mapped in workers) - once
     needs = (*(need for need, _ in workers), rest)
+    if conf.memory.keeper:
+        shared = kept_twice(needs)
     return (Device("this host", host_memory_bytes(), needs, conf.memory.fraction, shared),)
 
 
@@ -126,14 +132,18 @@ def _cards(
     placements: Mapping[str, Placement],
 ) -> tuple[Device, ...]:
     workers = [need for need, _ in _workers(conf, model, widened=False)]
-    needs = [replace(need, head_room=_CARD_ACTOR_BYTES) for need in workers]
+
+    def device(place: Placement, memory: int) -> Device:
+        own = [need for need in workers if placements[need.name.removesuffix(STANDBY)] == place]
+        needs = [replace(need, head_room=_CARD_ACTOR_BYTES) for need in own]
+        if needs and conf.memory.keeper:
+            scratch = sum(_scratch_bytes(conf, model, need) for need in needs)
+            needs.append(Need("keeper", "", head_room=_CARD_KEEPER_BYTES + scratch))
+        name = f"card {place.card}" + (f" of {place.host}" if place.host else "")
+        return Device(name, memory, tuple(needs), conf.memory.fraction, kept_twice(needs))
+
     devices = (
-        Device(
-            f"card {card}" + (f" of {host}" if host else ""),
-            memory,
-            tuple(need for need in needs if placements[need.name] == (host, card)),
-            conf.memory.fraction,
-        )
+        device(Placement(host, card), memory)
         for host in sorted({placement.host for placement in placements.values()})
         for card, memory in enumerate(memories)
     )
@@ -143,15 +153,34 @@ def _cards(
     return (*devices, host)
 
 
+def _scratch_bytes(conf: Conf, model: ModelSpec, need: Need) -> int:
+    """The blocks of a card's pool on which a successor warms up."""
+    if not need.block_bytes:
+        return 0
+    sequences = conf.engine_for(need.role).max_sequences
+    return need.block_bytes * scratch_blocks(model.block_size, sequences, on_card=True)
+
+
 def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need, int]]:
-    """What each worker needs on the host, and how much of that is mapped weights."""
+    """What each worker and standby needs on the host, and how much of that is mapped weights."""
+    for need, part, mapped in _serving_workers(conf, model, widened):
+        need = replace(need, kept_as=part if conf.memory.keeper else "")
+        yield need, mapped
+        if conf.stages[need.role].standby:
+            own = need.weights, need.activations, need.head_room
+            yield Need(need.name + STANDBY, need.role, *own, kept_as=part), mapped
+
+
+def _serving_workers(
+    conf: Conf, model: ModelSpec, widened: bool
+) -> Iterator[tuple[Need, str, int]]:
     for index in range(conf.encoder.replicas if model.vision else 0):
         total, mapped = footprint.vision_weights(model, widened)
         # The encoders' queues hold a copy of each image file that the API holds.
         files = int(conf.api.max_memory_mb * MB) // conf.encoder.replicas
         head_room = _WORKER_BYTES + DECODE_BYTES + files
         activations = footprint.vision_activations(model)
-        yield Need(f"encoder-{index}", "encoder", total, activations, head_room), mapped
+        yield Need(f"encoder-{index}", "encoder", total, activations, head_room), "vision", mapped
     for role in engine_sizes(conf):
         engine, shards = conf.engine_for(role), _shards(conf, model, role)
         batch = engine.batch_tokens_on(model.device), engine.max_sequences
@@ -162,7 +191,8 @@ def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need
                 activations = footprint.language_activations(model, shard, *batch)
                 block_bytes = footprint.kv_block_bytes(model, shard)
                 caches = block_bytes, partial(StatePlan.of(conf, model, role).rank_bytes, shard)
-                yield Need(name, role, total, activations, _WORKER_BYTES, *caches), mapped
+                need = Need(name, role, total, activations, _WORKER_BYTES, *caches)
+                yield need, f"rank {shard.rank} of {shard.size}", mapped
 
 
 def _shards(conf: Conf, model: ModelSpec, role: str) -> list[Shard]:

@@ -24,10 +24,18 @@ class Need:
     block_bytes: int = 0
     # The bytes of recurrent state that go with a number of blocks. They count as KV.
     state_bytes: Callable[[int], int] = lambda blocks: 0
+    # Names its weights, if a keeper holds them. Actors on one device then share one copy.
+    kept_as: str = ""
 
     def kv(self, blocks: Mapping[str, int]) -> int:
         count = blocks.get(self.role, 0)
         return self.block_bytes * count + self.state_bytes(count) if count else 0
+
+
+def kept_twice(needs: Sequence[Need]) -> int:
+    """The bytes of these actors' weights that their keeper holds only once."""
+    kept = [need for need in needs if need.kept_as]
+    return sum(need.weights for need in kept) - sum({n.kept_as: n.weights for n in kept}.values())
 
 
 @dataclass(frozen=True)
@@ -37,7 +45,7 @@ class Device:
     needs: tuple[Need, ...]
     # None: DEFAULT_FRACTION, or less if the head-room needs it.
     fraction: float | None = None
-    # By how much the actors' weights overlap, since they map the same files.
+    # By how much the actors' weights overlap, since they map the same files or kept memory.
     shared: int = 0
 
     @property

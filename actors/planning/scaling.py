@@ -13,14 +13,14 @@ from msgspec.structs import replace
 
 from actors.planning.devices import Placement, replica_counts
 from actors.planning.memory_plan import Sizes
-from actors.planning.needs import Device, Need
+from actors.planning.needs import Device, Need, kept_twice
 from actors.planning.reload_plan import Footprint
 from actors.topology import build_tree
 from conf.loader import ConfError
 from conf.schema import Conf
 from npu.config.spec import ModelSpec
 from supervisor.tree.reconfigure import Impossible
-from supervisor.tree.spec import GroupSpec
+from supervisor.tree.spec import STANDBY, GroupSpec
 
 
 class Scaling:
@@ -80,6 +80,8 @@ class Scaling:
         self._sizes = self._placed(counts)
 
     def fits(self, counts: Mapping[str, int], doubled: Collection[str]) -> bool:
+        if any(name.startswith("keeper-") for name in doubled):
+            return False  # its workers would have to be there twice as well
         *cards, host = Sizes.of(
             self._scaled(counts), self._model, kept=self._sizes.placements
         ).devices
@@ -113,5 +115,7 @@ class Scaling:
 
 
 def _with_twins(card: Device, doubled: Collection[str]) -> Device:
-    twins = (need for need in card.needs if need.name.partition(".")[0] in doubled)
-    return dataclasses.replace(card, needs=(*card.needs, *twins))
+    """A replica's standby ends as its planned successor starts, so it has no twin."""
+    twins = [need for need in card.needs if need.name.partition(".")[0] in doubled]
+    needs = (*card.needs, *(need for need in twins if not need.name.endswith(STANDBY)))
+    return dataclasses.replace(card, needs=needs, shared=kept_twice(needs))

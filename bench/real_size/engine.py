@@ -97,6 +97,8 @@ def _use_stand_ins(args: EngineArgs) -> None:
         # StepSize uses real time, in which the stand-in's own slowness would shrink every step.
         "actors.engine_core.step_size.StepSize.tokens": lambda *_, **__: sys.maxsize,
         "npu.runner.kv_cache.KVCache.check_round_trip": lambda _: None,
+        "npu.kept.checksums.BlockChecksums.check_itself": lambda *_: None,
+        "actors.keeper.client.memory.KeptMemory._why_not_shared": lambda *_: "",
     }
     for name, stand_in in stand_ins.items():
         patch(name, stand_in).start()

@@ -1,14 +1,16 @@
 """`torch.npu` for the stand-in card: devices, events, graphs and collectives."""
 
+import itertools
 import os
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
-from types import SimpleNamespace
+from types import ModuleType, SimpleNamespace
 from typing import Any, ClassVar
 
 import torch
+from torch.multiprocessing import reductions
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from bench.real_size import shared
@@ -40,6 +42,22 @@ def install() -> None:
         setattr(torch.ops.npu, name, operator)
     plain_empty, torch.empty = torch.empty, host_empty  # type: ignore[assignment]
     torch.Tensor.pin_memory = torch.Tensor.clone  # type: ignore[method-assign, assignment]
+    _install_sharing()
+
+
+def _install_sharing() -> None:
+    """A tensor has no memory, so its size is all that another process needs."""
+    handles = itertools.count()
+
+    def reduce_tensor(tensor: torch.Tensor) -> tuple[None, tuple[object, ...]]:
+        handle = str(next(handles)).encode()
+        return None, (*[None] * 6, 0, handle, len(tensor), 0, False, handle, 0, None, False)
+
+    module = ModuleType("torch_npu.multiprocessing.reductions")
+    sys.modules[module.__name__] = module
+    vars(module)["rebuild_npu_tensor"] = lambda _, size, *__: new_tensor(size, torch.uint8)
+    vars(reductions)["reduce_tensor"] = reduce_tensor
+    torch.UntypedStorage._release_ipc_counter_npu = _nothing  # type: ignore[attr-defined]
 
 
 def set_device(card: int) -> None:
@@ -74,6 +92,7 @@ def _nothing(*_: object) -> int:
 is_available = is_initialized = _yes
 _is_in_bad_fork = manual_seed_all = graph_pool_handle = Stream = _nothing
 empty_cache = reset_peak_memory_stats = max_memory_reserved = _nothing
+synchronize = ipc_collect = _nothing
 stream = nullcontext
 
 

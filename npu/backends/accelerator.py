@@ -23,7 +23,7 @@ from npu.backends.products import Floats, Multiplier, Plain, Product, side_by_si
 from npu.config.spec import DType
 from npu.quantization.matrices import Matrix, name_parts, runs, split_parts
 from npu.runner.attention_metadata import AttentionMetadata
-from npu.runner.kv_cache import CacheShape, DeviceKVCache, KVCache
+from npu.runner.kv_cache import Allocate, CacheShape, DeviceKVCache, KVCache, new_zeros
 from npu.runner.progress import EventPace
 from npu.runner.state_cache import StateMetadata
 from npu.sampling.device import DeviceSampler
@@ -227,8 +227,8 @@ class Accelerator(Backend):
     ) -> Tensor:
         return plain.delta_net(x, weights, states, metadata, self.rms_norm)
 
-    def new_kv_cache(self, shape: CacheShape) -> KVCache:
-        return DeviceKVCache(shape, self)
+    def new_kv_cache(self, shape: CacheShape, allocate: Allocate = new_zeros) -> KVCache:
+        return DeviceKVCache(shape, self, allocate)
 
     def scratch_pages(
         self, metadata: AttentionMetadata, heads: int, head_dim: int, dtype: DType

@@ -22,7 +22,7 @@ from npu.backends.experts.operators import ExpertOperators
 from npu.config.spec import BLOCK_SIZE, DType
 from npu.quantization.matrices import Matrix
 from npu.runner.attention_metadata import AttentionMetadata
-from npu.runner.kv_cache import CacheShape, HostKVCache, KVCache
+from npu.runner.kv_cache import Allocate, CacheShape, HostKVCache, KVCache, new_zeros
 from npu.runner.progress import Pace
 from npu.runner.state_cache import StateMetadata
 from npu.sampling.cpu import CpuSampler
@@ -249,7 +249,7 @@ class Backend(ExpertOperators, ABC):
         """
 
     @abstractmethod
-    def new_kv_cache(self, shape: CacheShape) -> KVCache: ...
+    def new_kv_cache(self, shape: CacheShape, allocate: Allocate = new_zeros) -> KVCache: ...
 
     @abstractmethod
     def scratch_pages(
@@ -334,8 +334,8 @@ class HostBackend(Backend):
     def greedy(self, logits: Tensor) -> list[tuple[int, float]]:
         """Each row's first likeliest token and its logprob: NaN if any logit is not finite."""
 
-    def new_kv_cache(self, shape: CacheShape) -> KVCache:
-        return HostKVCache(shape)
+    def new_kv_cache(self, shape: CacheShape, allocate: Allocate = new_zeros) -> KVCache:
+        return HostKVCache(shape, allocate)
 
     def scratch_pages(
         self, metadata: AttentionMetadata, heads: int, head_dim: int, dtype: DType

@@ -150,10 +150,10 @@ class Group(Ranks):
             self._is_capturing = False
 
     def all_agree(self, assents: bool) -> bool:
-        assert self._card is not None
+        dissent, card = torch.tensor([[float(not assents)]]), self._card
         with self.unplanned():
-            self.all_reduce(dissent := self._card.upload(torch.tensor([[float(not assents)]])))
-            return not self._card.download(dissent).item()
+            self.all_reduce(dissent := card.upload(dissent) if card else dissent)
+            return not (card.download(dissent) if card else dissent).item()
 
     def _take(self, collective: Collective) -> None:
         if self._is_unplanned:

@@ -85,7 +85,7 @@ class Ranks:
         yield
 
     def all_agree(self, assents: bool) -> bool:
-        """Whether all ranks assent. Call it between steps, on a card. All get the same answer."""
+        """Whether all ranks assent. Call it between steps. All get the same answer."""
         return assents
 
 

@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
+from typing import TypeVar
 
 import torch
 
@@ -13,6 +14,8 @@ from npu.platform.cards import nearby_cpus
 from npu.platform.kinds import KINDS, Kind
 
 log = logging.getLogger(__name__)
+
+T = TypeVar("T")
 
 # A driver may take most of a minute to free a dead process's memory.
 MEMORY_WAIT_S = 60.0
@@ -39,16 +42,28 @@ def claim(kind: str, card: int, need_bytes: int, tick: Callable[[str], None]) ->
 def wait_for_memory(
     name: str, free_bytes: Callable[[], int], need_bytes: int, tick: Callable[[str], None]
 ) -> None:
+    def require() -> None:
+        if (free := free_bytes()) < need_bytes:
+            figures = f"{free // _MB:,} MB free, and this worker needs {need_bytes // _MB:,}"
+            raise MemoryError(f"{name} has {figures}")
+
+    retry_while_memory_is_freed(name, require, tick)
+
+
+def retry_while_memory_is_freed(name: str, work: Callable[[], T], tick: Callable[[str], None]) -> T:
+    """Does `work` again while it raises MemoryError, for as long as a driver may take."""
     deadline, has_waited = time.monotonic() + MEMORY_WAIT_S, False
-    while (free := free_bytes()) < need_bytes:
-        lack = f"{name} has {free // _MB:,} MB free, and this worker needs {need_bytes // _MB:,}"
-        if time.monotonic() > deadline:
-            raise MemoryError(
-                f"{lack}, after a wait of {MEMORY_WAIT_S:g} s; "
-                "if the card is shared with other programs, lower memory.fraction"
-            )
-        if not has_waited:
-            log.warning("%s; waiting, since a process that has ended may still hold it", lack)
+    while True:
+        try:
+            return work()
+        except MemoryError as lack:
+            if time.monotonic() > deadline:
+                raise MemoryError(
+                    f"{lack}, after a wait of {MEMORY_WAIT_S:g} s; "
+                    "if the card is shared with other programs, lower memory.fraction"
+                ) from None
+            if not has_waited:
+                log.warning("%s; waiting, since a process that has ended may still hold it", lack)
         has_waited = True
         tick(f"waiting for the memory of {name}")
         time.sleep(_POLL_S)

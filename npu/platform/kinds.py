@@ -11,6 +11,9 @@ class Kind:
     # The module whose import teaches torch this device, and "module:Class" of its back end.
     extension: str
     backend: str
+    # "module:function" that opens another process's memory, and the storage's method that frees it.
+    rebuild_shared: str
+    release_shared: str
     # Tokens in one block of the KV cache.
     block_size: int
     # The library of its collectives, and the defaults of that library's environment.
@@ -52,6 +55,8 @@ KINDS = {
     "npu": Kind(
         extension="torch_npu",
         backend="npu.backends.ascend:AscendBackend",
+        rebuild_shared="torch_npu.multiprocessing.reductions:rebuild_npu_tensor",
+        release_shared="_release_ipc_counter_npu",
         block_size=128,
         collectives="hccl",
         # HCCL's fixed ports would clash where two groups share a card, or a dead rank still has
@@ -80,6 +85,8 @@ KINDS = {
     "cuda": Kind(
         extension="torch.cuda",
         backend="npu.backends.cuda:CudaBackend",
+        rebuild_shared="torch.multiprocessing.reductions:rebuild_cuda_tensor",
+        release_shared="_release_ipc_counter_cuda",
         block_size=16,
         collectives="nccl",
         collectives_env={"NCCL_SOCKET_IFNAME": "lo"},

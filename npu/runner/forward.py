@@ -16,13 +16,19 @@ from npu.models.positions import lag, positions
 from npu.runner.attention_metadata import SlotSpans
 from npu.runner.block_tables import BlockTables
 from npu.runner.graphs import DecodeGraphs, Graphs, GraphsOnDemand, StepInputs
-from npu.runner.kv_cache import CacheShape
+from npu.runner.kv_cache import Allocate, CacheShape
 from npu.runner.state_cache import StateCache
 
 
 class Forward:
     def __init__(
-        self, model: Decoder, backend: Backend, ranks: Ranks, num_blocks: int, steps: Steps
+        self,
+        model: Decoder,
+        backend: Backend,
+        ranks: Ranks,
+        num_blocks: int,
+        steps: Steps,
+        allocate: Allocate,
     ) -> None:
         text = self._text = model.text
         self._model, self._backend, self._ranks = model, backend, ranks
@@ -40,7 +46,7 @@ class Forward:
         self.collectives = lru_cache(8)(self._collectives)
         states = text.states
         shape = (text.layers - len(states), num_blocks, model.kv_heads, text.head_dim, model.dtype)
-        self.cache = backend.new_kv_cache(CacheShape(*shape, self._graphs.spare_blocks))
+        self.cache = backend.new_kv_cache(CacheShape(*shape, self._graphs.spare_blocks), allocate)
         self.states: StateCache | None = None
         if states:
             heads = model.shard.share(states[0].key_heads)

@@ -19,6 +19,7 @@ from npu.backends.self_test.findings import Disagreement, require_close
 from npu.batch import Batch, Chunk, Steps
 from npu.config.spec import TextSpec
 from npu.distributed.ranks import Ranks
+from npu.kept.scratch import TRIAL_SPAN
 from npu.models.decoder import Decoder
 from npu.platform.errors import is_lasting
 from npu.runner.attention_metadata import AttentionMetadata, SlotSpans
@@ -201,11 +202,15 @@ class DecodeGraphs(Graphs):
         return min((size for size in self._graphs if size >= rows == sequences), default=None)
 
     def _trial(self, rows: int) -> list[Chunk]:
-        """A trial step with other lengths than the capture's. Its first sequence spans blocks."""
+        """A trial step with other lengths than the capture's. Its first sequence spans blocks.
+
+        It takes the cache's last blocks, in which each sequence writes to a place of its own.
+        """
         text, size = self._model.text, self._backend.block_size
         ends = [min(size - i % size, text.max_positions) for i in range(rows)]
-        chunks = [Chunk([i % text.vocab], end - 1, [i]) for i, end in enumerate(ends)]
-        blocks = [0, *range(rows, min(rows + 8, self._num_blocks))]
+        last = range(self._num_blocks)[::-1]
+        chunks = [Chunk([i % text.vocab], end - 1, [last[i // size]]) for i, end in enumerate(ends)]
+        blocks = [last[0], *last[-(-rows // size) :][:TRIAL_SPAN]]
         chunks[0] = Chunk([0], min(len(blocks) * size, text.max_positions) - 1, blocks)
         return chunks
 

@@ -1,5 +1,7 @@
 """The paged KV cache. The CPU and the cards lay it out differently, but export the same bytes."""
 
+import math
+import mmap
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple, Protocol
@@ -17,6 +19,26 @@ from npu.runner.progress import Pace
 _MOST_ELEMENTS = (1 << 31) - 1
 
 
+# Gives a named tensor of a pool. It holds zeros, or what a predecessor left there.
+Allocate = Callable[[str, Sequence[int], torch.dtype, torch.device], Tensor]
+
+
+def new_zeros(name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    """An `Allocate` for this process alone. On the host it takes no memory until it is touched."""
+    if device.type == "cpu":
+        untouched = mmap.mmap(-1, math.prod(shape) * dtype.itemsize, mmap.MAP_PRIVATE)
+        return torch.frombuffer(untouched, dtype=dtype).view(tuple(shape))
+    tensor = torch.empty(tuple(shape), dtype=dtype, device=device)
+    for group in in_groups(tensor):
+        group.zero_()
+    return tensor
+
+
+def in_groups(layers: Tensor) -> tuple[Tensor, ...]:
+    """Cuts the first dimension, so that no operator is given 2**31 elements or more."""
+    return torch.split(layers, max(_MOST_ELEMENTS // layers[0].numel(), 1))
+
+
 class CacheShape(NamedTuple):
     layers: int
     blocks: int
@@ -32,6 +54,8 @@ class KVCache(ABC):
 
     # One tensor for each layer, in the layout that the back end's attention reads.
     layers: tuple[Tensor, ...]
+    # The same memory as tensors of [parts, blocks, values], for the blocks' checksums.
+    by_block: Sequence[Tensor]
 
     def __init__(self, shape: CacheShape, block_size: int) -> None:
         self.shape, self.block_size = shape, block_size
@@ -87,11 +111,12 @@ class KVCache(ABC):
 class HostKVCache(KVCache):
     """`layers[i]` is [blocks, kv_heads, 2, BLOCK_SIZE, head_dim]. Untouched until first used."""
 
-    def __init__(self, shape: CacheShape) -> None:
+    def __init__(self, shape: CacheShape, allocate: Allocate = new_zeros) -> None:
         super().__init__(shape, BLOCK_SIZE)
         layers, blocks, kv_heads, head_dim, dtype, spare = shape
-        pages = torch.empty(layers, blocks + spare, kv_heads, 2, BLOCK_SIZE, head_dim, dtype=dtype)
-        self.layers = pages.unbind()
+        size = (layers, blocks + spare, kv_heads, 2, BLOCK_SIZE, head_dim)
+        pages = allocate("kv", size, dtype, torch.device("cpu"))
+        self.layers, self.by_block = pages.unbind(), [pages.flatten(2)]
         # [blocks, kv_heads, layers, 2, BLOCK_SIZE, bytes]: each block in the exported order.
         self._bytes = pages.view(torch.uint8).numpy().transpose(1, 2, 0, 3, 4, 5)
 
@@ -134,12 +159,12 @@ class Device(Protocol):
 
     block_size: int
     device: torch.device
+    dtype: torch.dtype
     runtime: Any
 
     @property
     def pace(self) -> Pace: ...
     def page_width(self, head_dim: int) -> int: ...
-    def empty(self, *shape: int) -> Tensor: ...
     def upload(self, tensor: Tensor) -> Tensor: ...
     def download(self, tensor: Tensor) -> Tensor: ...
 
@@ -151,15 +176,13 @@ class DeviceKVCache(KVCache):
     unless one layer has that many.
     """
 
-    def __init__(self, shape: CacheShape, device: Device) -> None:
+    def __init__(self, shape: CacheShape, device: Device, allocate: Allocate = new_zeros) -> None:
         super().__init__(shape, device.block_size)
         self._device, width = device, device.page_width(shape.head_dim)
         layer = (2, shape.blocks + shape.spare_blocks, self.block_size, shape.kv_heads, width)
-        pages = device.empty(shape.layers, *layer)
-        self.layers = pages.unbind()
-        self._groups = pages.split(max(_MOST_ELEMENTS // pages[0].numel(), 1))  # type: ignore[no-untyped-call]
-        for group in self._groups:
-            group.zero_()
+        pages = allocate("kv", (shape.layers, *layer), device.dtype, device.device)
+        self.layers, self._groups = pages.unbind(), in_groups(pages)
+        self.by_block = [group.flatten(3).flatten(0, 1) for group in self._groups]
         self._staging = torch.empty(0, dtype=torch.uint8)
         # For each size of group, the row of slot 0: [kv_heads, layers * 2, 1].
         rows = torch.arange(shape.kv_heads)[:, None, None]

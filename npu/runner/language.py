@@ -1,6 +1,6 @@
 """The language model as an engine sees it: batches in, tokens out, and KV that can be moved."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -14,13 +14,15 @@ from npu.config import footprint
 from npu.config.spec import ModelSpec
 from npu.distributed.ranks import ALONE, Ranks, Report
 from npu.distributed.shard import Shard
+from npu.kept.checksums import BlockChecksums
+from npu.kept.memory import Memory
+from npu.kept.scratch import scratch_blocks
 from npu.models.decoder import Decoder
 from npu.runner import warm_up
 from npu.runner.forward import Forward
 from npu.sampling.head import Head, Results
 from npu.weights.loader import Checkpoint
 from npu.weights.scrub import WeightScrubber
-from npu.weights.store import WeightStore
 
 
 @dataclass(slots=True)
@@ -51,7 +53,7 @@ class LanguageRunner:
         ranks: Ranks = ALONE,
         card: int = 0,
         steps: Steps | None = None,
-        store: WeightStore | None = None,
+        memory: Memory | None = None,
         scrubs: bool = False,
     ) -> None:
         self._spec, self._text, self._ranks = spec, spec.text, ranks
@@ -63,11 +65,15 @@ class LanguageRunner:
         need += num_blocks * footprint.kv_block_bytes(spec, shard)
         need += footprint.state_cache_bytes(spec, shard, self._steps.state_pages)
         limits = (self._steps.max_tokens, self._steps.max_sequences)
-        self._planned_bytes = need + footprint.language_activations(spec, shard, *limits)
+        activations = footprint.language_activations(spec, shard, *limits)
+        memory = self._memory = memory or Memory()
         with self._guard:
             shapes = Shapes.of_shard(spec, shard)
-            opened = self._backend = open_tested(spec, backend, card, shapes, need, tick)
-            self.store = opened.store = opened.store if store is None else store
+            own = activations if memory.is_shared else need
+            opened = self._backend = open_tested(spec, backend, card, shapes, own, tick)
+            part = f"language, rank {ranks.rank} of {ranks.size}"
+            self.store = opened.store = memory.weights(opened, part, need)
+            self._planned_bytes = activations + (0 if memory.is_shared else need)
             weights = Checkpoint(spec, tick, without=spec.vision_tensors)
             model = self._model = Decoder(spec, shard, weights, opened)
             self.scrubber, self.numerics = (
@@ -77,9 +83,20 @@ class LanguageRunner:
             if scrubs:
                 self.scrubber.record()
             weights.finish()
+            memory.publish_weights()
             self.watch = weights.watch
             ranks.run_on(opened)
-            self._forward = Forward(model, opened, ranks, num_blocks, self._steps)
+            # The blocks that the warm-up may overwrite. A shared pool has further ones for that.
+            self._scratch = range(num_blocks)
+            if memory.is_shared:
+                count = scratch_blocks(opened.block_size, limits[1], on_card=opened.is_asynchronous)
+                self._scratch = range(num_blocks, num_blocks + count)
+            blocks = self._scratch.stop
+            self._forward = Forward(model, opened, ranks, blocks, self._steps, memory.allocate)
+            # By the name of each cache.
+            self._checksums = {
+                "kv": BlockChecksums("kv", self._forward.cache.by_block, opened, memory)
+            }
             self._head = Head(model.head, opened, ranks, widths, self._steps.max_sequences)
 
     @property
@@ -92,15 +109,23 @@ class LanguageRunner:
         return self._backend.is_asynchronous
 
     def warm_up(self) -> None:
-        """Warms up. It overwrites blocks, so it must come before any sequence."""
-        backend, cache = self._backend, self._forward.cache
+        """Warms up. Unless its memory is shared it overwrites blocks, so it must come first."""
         with self._guard:
-            backend.warm_up(
-                calibrate=lambda: warm_up.calibrate(self.step, self._model, backend, self._forward),
-                largest=lambda: warm_up.run_largest_steps(
-                    self.step, self._text, cache, self._steps
-                ),
-            )
+            self._backend.warm_up(calibrate=self._calibrate, largest=self._run_largest_steps)
+
+    def _calibrate(self) -> None:
+        """A successor takes its predecessor's measure, since a step takes longer with the model."""
+        backend, speed = self._backend, self._memory.recall("speed")
+        if self._ranks.all_agree(speed is not None) and speed is not None:
+            backend.pace.flops_per_s = speed
+            return
+        warm_up.calibrate(self.step, self._model, backend, self._forward, self._scratch[0])
+        self._memory.remember("speed", backend.pace.flops_per_s)
+
+    def _run_largest_steps(self) -> None:
+        cache, scratch = self._forward.cache, self._scratch
+        warm_up.run_largest_steps(self.step, self._text, cache, self._steps, scratch)
+        self._checksums["kv"].check_itself(scratch[-1])
 
     def capture_graphs(self) -> None:
         """Captures graphs after the warm-up, if `steps` asks. The self-test's policy applies."""
@@ -172,6 +197,16 @@ class LanguageRunner:
             add_error(out)
 
         self._model.embed = embed_wrongly  # type: ignore[method-assign]
+
+    def commit_blocks(self, cache: str, blocks: Mapping[int, int]) -> None:
+        """Records the checksums of these blocks, each with its tag. On a card it does not wait."""
+        with self._guard:
+            self._checksums[cache].commit(blocks)
+
+    def damaged_blocks(self, cache: str, blocks: Mapping[int, int]) -> list[int]:
+        """Those of the blocks that are not as they were committed with these tags."""
+        with self._guard:
+            return self._checksums[cache].damaged(blocks)
 
     def read_kv(
         self,

@@ -84,11 +84,19 @@ class Pace:
             if self._flops - self._flops_at_tick > self._flops_per_tick / 2:
                 self.mark(self._label)
 
+    @property
+    def flops_per_s(self) -> float:
+        return self._flops_per_tick / TICK_INTERVAL_S
+
+    @flops_per_s.setter
+    def flops_per_s(self, speed: float) -> None:
+        self._flops_per_tick = speed * TICK_INTERVAL_S
+
     def calibrate(self, work: Callable[[], object], runs: int = 1) -> None:
         """Sets the machine's speed from the best run of `work`, so that a stall is not kept."""
-        self._flops_per_tick = max(self._flops_per_s(work) for _ in range(runs)) * TICK_INTERVAL_S
+        self.flops_per_s = max(self._measure(work) for _ in range(runs))
 
-    def _flops_per_s(self, work: Callable[[], object]) -> float:
+    def _measure(self, work: Callable[[], object]) -> float:
         flops, started = self._flops, time.perf_counter()
         work()
         return (self._flops - flops) / (time.perf_counter() - started)

@@ -18,12 +18,12 @@ from npu.backends.opening import describe_numerics, guard, open_tested
 from npu.backends.self_test.checks import Shapes
 from npu.config import footprint
 from npu.config.spec import ModelError, ModelSpec
+from npu.kept.memory import Memory
 from npu.models.resolution import Framing
 from npu.multimodal.layout import ImageLayout, UnusableSize
 from npu.runner.progress import SLICE_ROWS
 from npu.weights.loader import Checkpoint
 from npu.weights.scrub import WeightScrubber
-from npu.weights.store import WeightStore
 
 _CHECKED_AT_ONCE = 1 << 22
 
@@ -76,7 +76,7 @@ class VisionRunner:
         image_tick: Callable[[str], None] | None = None,
         backend: str | None = None,
         card: int = 0,
-        store: WeightStore | None = None,
+        memory: Memory | None = None,
         scrubs: bool = False,
     ) -> None:
         if spec.vision is None or spec.family.vision is None:
@@ -88,10 +88,12 @@ class VisionRunner:
         images = resolve_name(spec.family.vision.images)
         self._images: Images = images(spec, spec.vision, image_tick or tick)
         self._row_bytes = spec.embedding_bytes_per_token
-        need = footprint.vision_weights(spec).total + footprint.vision_activations(spec)
+        activations, memory = footprint.vision_activations(spec), memory or Memory()
+        need = footprint.vision_weights(spec).total + activations
         with self._guard:
-            self._backend = open_tested(spec, backend, card, Shapes.of_tower(spec), need, tick)
-            self.store = self._backend.store = self._backend.store if store is None else store
+            own = activations if memory.is_shared else need
+            self._backend = open_tested(spec, backend, card, Shapes.of_tower(spec), own, tick)
+            self.store = self._backend.store = memory.weights(self._backend, "vision", need)
             weights = Checkpoint(spec, tick, only=spec.vision_tensors)
             self._tower = build_tower(spec, weights, self._backend)
             self.scrubber = WeightScrubber(self._backend, self._guard)
@@ -99,8 +101,9 @@ class VisionRunner:
             if scrubs:
                 self.scrubber.record()
             weights.finish()
+            memory.publish_weights()
         self.watch = weights.watch
-        self._planned_bytes = need
+        self._planned_bytes = activations if memory.is_shared else need
 
     @property
     def description(self) -> str:

@@ -7,8 +7,8 @@ import msgspec
 from supervisor.admin.trees import Trees
 from supervisor.ipc.messages import LastExit
 from supervisor.runtime.progress import SlotState
-from supervisor.tree.incarnation import Incarnation, standby_name
-from supervisor.tree.spec import parents
+from supervisor.tree.incarnation import Incarnation
+from supervisor.tree.spec import STANDBY, parents
 from supervisor.tree.supervisor import Supervisor
 
 Symptom = Literal["silent", "stalled", "waiting"]
@@ -49,9 +49,7 @@ def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
         if spec.standby and supervisor.state(name) == "ready":
             standby = registry.replica_sets[registry.replica_of[name]].standbys.get(name)
             state = "standby" if standby and standby.is_up else "starting"
-            rows.append(
-                (standby_name(name), state, standby if standby and standby.running else None)
-            )
+            rows.append((name + STANDBY, state, standby if standby and standby.running else None))
         for label, state, incarnation in rows:
             entry = entries[label] = ActorEntry(
                 name=label,

@@ -146,7 +146,7 @@ class Server:
     def _obstacle(self) -> str | None:
         try:
             states = {name: actor["state"] for name, actor in self.actors().items()}
-            if late := [f"{name} is {state}" for name, state in states.items() if state != "ready"]:
+            if late := [f"{k} is {v}" for k, v in states.items() if v not in ("ready", "standby")]:
                 return ", ".join(late)
             # The supervisor holds this socket, so with no API the call waits unanswered.
             _call(f"{self.url}/ready", timeout_s=1)

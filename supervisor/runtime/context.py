@@ -109,12 +109,16 @@ class Context:
             name, self._page.slot(self._workers), faults, self.timeouts.stall_timeout_s
         )
 
+    @property
+    def is_standby(self) -> bool:
+        return not self.promoted.is_set()
+
     async def stand_by(self) -> None:
         """Returns once no predecessor is left, which for a standby may take for ever.
 
         An actor calls it in `start`, if a part of that must come later. That part must be quick.
         """
-        if not self.promoted.is_set():
+        if self.is_standby:
             self.tell_supervisor(StandingBy(self.address))
             await self.promoted.wait()
 

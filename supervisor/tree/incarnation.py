@@ -9,15 +9,11 @@ from supervisor.ipc.link import Link
 from supervisor.ipc.messages import Ask, Boot, Down, Identity, Load, ToActor, Up
 from supervisor.process.host import Process
 from supervisor.telemetry.events import Event
-from supervisor.tree.spec import ActorSpec
+from supervisor.tree.spec import STANDBY, ActorSpec
 
 
 class Unavailable(Exception):
     """The actor is not running, so it cannot answer."""
-
-
-def standby_name(name: str) -> str:
-    return f"{name}.standby"
 
 
 class Incarnation:
@@ -62,7 +58,7 @@ class Incarnation:
     @property
     def label(self) -> str:
         """Its name for operators. The plain name is that of the incarnation that serves."""
-        return standby_name(self.who.name) if self.is_standby else self.who.name
+        return self.who.name + STANDBY if self.is_standby else self.who.name
 
     @property
     def is_up(self) -> bool:

@@ -158,9 +158,9 @@ class Changes:
     async def _shrink(
         self, replica_sets: list[ReplicaSet], stage: str, count: int, force: bool
     ) -> None:
-        await asyncio.gather(
-            *(self._retire(each, "it was scaled away", force) for each in replica_sets)
-        )
+        owners = [each for each in replica_sets if each.name in self._registry.dependents]
+        for group in ([each for each in replica_sets if each not in owners], owners):
+            await asyncio.gather(*(self._retire(it, "it was scaled away", force) for it in group))
         self._adopt(stage, count)
 
     def _adopt(self, stage: str, count: int) -> None:

@@ -8,6 +8,8 @@ from typing import Literal
 import msgspec
 
 Strategy = Literal["one_for_one", "one_for_all", "rest_for_one"]
+# Ends the name under which operators see an actor's standby.
+STANDBY = ".standby"
 
 
 class Timeouts(msgspec.Struct, frozen=True):

@@ -20,13 +20,13 @@ from supervisor.telemetry.counters import Counters
 from supervisor.telemetry.events import Event, Events
 from supervisor.telemetry.incidents import Incidents
 from supervisor.tree import restart_policy, shutdown
-from supervisor.tree.incarnation import Incarnation, standby_name
+from supervisor.tree.incarnation import Incarnation
 from supervisor.tree.incarnation_runner import IncarnationRunner
 from supervisor.tree.monitors import Monitors
 from supervisor.tree.post_mortem import Devices, PostMortem
 from supervisor.tree.registry import Registry
 from supervisor.tree.replica_set import ReplicaSet
-from supervisor.tree.spec import GroupSpec, Intensity, actors
+from supervisor.tree.spec import STANDBY, GroupSpec, Intensity, actors
 from supervisor.tree.succession import standbys
 from supervisor.tree.succession.dependents import Dependencies
 from supervisor.tree.tasks import Tasks
@@ -199,7 +199,7 @@ class Supervisor:
         for replica_set in () if self.draining else standbys.due(self.registry, self.clock.now()):
             for name in self.registry.members[replica_set.name]:
                 if name in replica_set.standbys and (last := replica_set.standbys[name].down):
-                    self.counters.restarted(standby_name(name), last.reason)
+                    self.counters.restarted(name + STANDBY, last.reason)
                 enrolled = self.registry.enrol(name, self.clock.now(), standby=True)
                 self.spawn(self._run_incarnation(*enrolled))
 

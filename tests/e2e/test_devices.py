@@ -201,7 +201,8 @@ async def test_ascend_waits_for_a_dead_workers_memory_and_gives_up_a_card_at_its
     await until(lambda: "npu:0 has 0 MB free" in server.log())
     assert server.actors()["prefill-0"]["state"] != "ready"
     machine.taken(0).unlink()
-    await healed(server, before, "prefill-0")
+    # A memory fault replaces the card's keeper, and so its other worker too.
+    await healed(server, before, "prefill-0", "keeper-0", "encoder-0")
 
     machine.inject(pid(server, "prefill-0"), fault)
     assert (await send(session, server, chat())).error is not None

@@ -85,7 +85,7 @@ def tcp_sockets(pid):
 
 def test_each_rank_is_an_actor_with_its_share_of_the_threads(ranked_server):
     actors = ranked_server.actors()
-    assert list(actors) == ["api-0", "transfer-0", *PREFILL, *DECODE]
+    assert list(actors) == ["api-0", "transfer-0", "keeper-0", *PREFILL, *DECODE]
     assert {(actors[name]["parent"], actors[name]["role"]) for name in DECODE} == {
         ("decode-0", "decode")
     }

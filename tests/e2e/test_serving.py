@@ -47,7 +47,13 @@ def test_a_text_model_answers_and_starts_no_encoder(text_server):
     answer = client.chat.completions.create(model=TEXT_MODEL, messages=messages, temperature=0)
     assert "Paris" in answer.choices[0].message.content
     assert [model.id for model in client.models.list()] == [TEXT_MODEL]
-    assert list(text_server.actors()) == ["api-0", "transfer-0", "prefill-0", "decode-0"]
+    assert list(text_server.actors()) == [
+        "api-0",
+        "transfer-0",
+        "keeper-0",
+        "prefill-0",
+        "decode-0",
+    ]
     with pytest.raises(openai.BadRequestError, match="takes only text"):
         client.chat.completions.create(model=TEXT_MODEL, messages=[user("Hi", picture())])
 

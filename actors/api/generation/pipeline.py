@@ -37,6 +37,8 @@ from actors.messages import (
 )
 
 MAX_MOVES = 2
+# So many tokens are sooner computed again than waited for, or handed over.
+_SHORT_TOKENS = 256
 _RESUMABLE = ("actor_crashed", "actor_hung", "actor_unreachable", "request_lost", "transfer_failed")
 
 
@@ -77,6 +79,7 @@ class Pipeline:
                 if fault.code == "shutting_down":
                     continue  # a replica was stopped on purpose
                 moves += 1
+                state.lost_decode = attempt.decode or state.lost_decode
                 resume = self._args.router.on_failure == "resume"
                 if not (resume and fault.code in _RESUMABLE and moves <= MAX_MOVES):
                     fault.retry_after_s = self._router.retry_after_s()
@@ -143,12 +146,18 @@ class Pipeline:
             prefix_key = PrefixKey.of_prompt(
                 request.tokens, images, block_size, request.cache_scope
             )
-        decode = self._router.choose(await self._router.ready("decode", state), prefix_key)
+        heirs = []
+        if (dead := state.lost_decode) is not None:
+            heirs = await self._router.heir_of(dead, state, waits=len(tokens) > _SHORT_TOKENS)
+        decode = self._router.choose(heirs or await self._router.ready("decode", state), prefix_key)
         await attempt.give(decode, Reserve(request), "free KV blocks")
         reserved = await expect(attempt, Reserved, prompt)
         state.used_caches(reserved.cached_tokens)
 
-        if prefill := self._prefill_for(request, prefix_key):
+        # A resumed request whose KV has survived has no use for prefill.
+        kept = reserved.cached_tokens if state.lost_decode else 0
+        is_kept = kept > 0 and len(tokens) - kept <= _SHORT_TOKENS
+        if not is_kept and (prefill := self._prefill_for(request, prefix_key)):
             attempt.claim(prefill)
             source, sink = await tensor_route.open_route(prefill, decode)
             decode.link.post(Receive(attempt.id, sink))
@@ -166,6 +175,7 @@ class Pipeline:
         while answer.finish_reason is None:
             token = await expect(attempt, Token, prompt)
             if len(answer.tokens) == request.generated:
+                state.lost_decode, attempt.decode = None, decode.who
                 tensor_route.release()
                 await turn.aclose()
             state.waiting_for = "its next token"

@@ -133,6 +133,8 @@ class Attempt:
         self.running_at: set[Replica] = set()
         self.has_data_in_store = False
         self.sending = False
+        # The decode replica, once that has given a token.
+        self.decode: Identity | None = None
         self.error: ApiError | Rerouted | None = None
         self._claimed: Replica | None = None
         self._inbox: deque[Reply | Token] = deque()

@@ -48,6 +48,8 @@ class RequestState:
         self.spoiled_by: ApiError | None = None
         # Whether an attempt was cut short after work on the request had begun.
         self.resumed = False
+        # While it is being resumed: the decode replica that gave it its last token.
+        self.lost_decode: Identity | None = None
         # Whether its body is still coming. It is not in the queue until that has ended.
         self.uploading = False
         self.attempt: Attempt | None = None

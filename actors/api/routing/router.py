@@ -8,7 +8,7 @@ from contextlib import suppress
 
 from actors.api.errors import Fault
 from actors.api.lifecycle.attempt import Replica
-from actors.api.lifecycle.prefix_key import PrefixKey
+from actors.api.lifecycle.prefix_key import History, PrefixKey
 from actors.api.lifecycle.request_state import RequestState
 from actors.api.routing.policies import RoutingPolicy
 from actors.args import ApiArgs
@@ -18,6 +18,8 @@ from supervisor.runtime.clock import AwakeClock
 
 # A resumed request outlasts the first back-offs, however short router.stage_wait_s is.
 _LEAST_RESUME_WAIT_S = 5.0
+# How long a request with a long context waits for the replica that inherits its KV.
+_HEIR_WAIT_S = 1.0
 # A census comes five times a second. An older one is no evidence of progress.
 _CENSUS_VALID_S = 1.0
 
@@ -39,6 +41,9 @@ class Router:
         self._yet_to_start = set(args.replicas)
         self._last_down: dict[tuple[str, str | None], Down] = {}
         self._changed = asyncio.Event()
+        self._keeps_kv = args.keeps_kv
+        # By name: what a dead engine's cache held, which its successor inherits.
+        self._histories: dict[str, History] = {}
 
     def replicas(self) -> list[Replica]:
         return [replica for stage in (*self._ready.values(), self._leaving) for replica in stage]
@@ -46,6 +51,8 @@ class Router:
     def add(self, replica: Replica) -> None:
         if blocks := self._cache_blocks.get(replica.role):
             replica.history.most_marks = blocks
+        if self._keeps_kv and (history := self._histories.pop(replica.who.name, None)):
+            replica.history = history
         self._ready[replica.role].append(replica)
         self._yet_to_start.discard(replica.role)
         self._changed.set()
@@ -61,6 +68,8 @@ class Router:
         self._last_down[down.role, None] = down
         if (replica := self._take(down.who)) is not None:
             self._last_down[down.role, replica.host] = down
+            if down.role in self._cache_blocks and down.origin.reason != "requested":
+                self._histories[down.who.name] = replica.history
         return replica
 
     def expect(self, census: Census) -> None:
@@ -96,6 +105,22 @@ class Router:
         chosen = self.policy.choose(candidates, prefix_key)
         self.policy.record(chosen, prefix_key)
         return chosen
+
+    async def heir_of(self, dead: Identity, state: RequestState, *, waits: bool) -> list[Replica]:
+        """The decode replica that has inherited the KV of `dead`, if it is or soon gets ready."""
+
+        def heirs() -> list[Replica]:
+            named = (each for each in self.candidates("decode") if each.who.name == dead.name)
+            return [each for each in named if each.who != dead]
+
+        if not self._keeps_kv:
+            return []
+        with suppress(TimeoutError), state.waiting_here(f"{dead.name} to restart"):
+            async with self._clock.timeout(_HEIR_WAIT_S):
+                while waits and dead.name in self._histories:
+                    self._changed.clear()
+                    await self._changed.wait()
+        return heirs()
 
     async def least_loaded(
         self, role: str, state: RequestState, host: str | None = None

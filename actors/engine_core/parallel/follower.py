@@ -10,6 +10,7 @@ from actors.engine_core.kv_transfer.transfer_state import TransferState
 from actors.engine_core.model_worker import ModelWorker
 from actors.engine_core.parallel.messages import (
     CheckOrder,
+    CommitBlocks,
     GetKv,
     Join,
     KvMoved,
@@ -18,6 +19,7 @@ from actors.engine_core.parallel.messages import (
     ScrubWeights,
     Step,
     ToRank,
+    VerifyBlocks,
 )
 from actors.engine_core.step import InjectedOom
 from actors.messages import Abort, Audit, Failed, RequestStatus, StatusReport, Wait
@@ -63,6 +65,10 @@ class Follower(Actor):
                 pass
             case Step():
                 self.context.spawn(self._step(message))
+            case CommitBlocks():
+                self.context.spawn(self._model_worker.commit(message))
+            case VerifyBlocks():
+                self.context.spawn(self._verify(message, link))
             case RunCanary() | ScrubWeights():
                 self.context.spawn(self._check(message, link))
             case PutKv(id) | GetKv(id):
@@ -80,6 +86,7 @@ class Follower(Actor):
 
     def notice(self, notice: Notice) -> None:
         self._stores.notice(notice)
+        self._model_worker.memory.notice(notice)
 
     def load(self) -> Load:
         return Load(len(self._transfers), counters={"steps": self._steps})
@@ -93,6 +100,9 @@ class Follower(Actor):
         job = partial(self._compute, step)
         await self._model_worker.step(job, step.subject, keeps_running=step.keeps_running)
         self._steps += step.batch is not None
+
+    async def _verify(self, order: VerifyBlocks, link: Link) -> None:
+        link.post(await self._model_worker.verify(order))
 
     async def _check(self, order: CheckOrder, link: Link) -> None:
         link.post(await self._checked.obey(order))

@@ -14,13 +14,16 @@ from msgspec.structs import replace
 
 from actors.args import EngineArgs
 from actors.engine_core.parallel.messages import (
+    BlocksVerified,
     CheckOrder,
+    CommitBlocks,
     FromRank,
     Join,
     KvMoved,
     MoveKv,
     RankChecked,
     Step,
+    VerifyBlocks,
 )
 from actors.messages import Abort, Audit, Failed, Message, RequestStatus, StatusReport
 from npu.batch import Batch
@@ -50,6 +53,9 @@ class Leader:
         # Each follower's link, with the Audits that it has yet to answer.
         self._links: dict[Link, deque[asyncio.Future[StatusReport]]] = {}
         self._moves: dict[str, _Move] = {}
+        self._verified = asyncio.Queue[BlocksVerified]()
+        # A standby hears of its followers twice: when they stand by, and when they take over.
+        self._heard_of: set[str] = set()
         self._checked = asyncio.Queue[RankChecked]()
         self._announced = threading.Semaphore(0)
         if self._names:
@@ -61,7 +67,8 @@ class Leader:
         return len(self._names)
 
     def notice(self, notice: Notice) -> None:
-        if isinstance(notice, Up) and notice.who.name in self._names:
+        if isinstance(notice, Up) and notice.who.name in {*self._names} - self._heard_of:
+            self._heard_of.add(notice.who.name)
             self._context.spawn(self._connect(notice))
 
     def announce(self, batch: Batch | None, subject: str, *, keeps_running: bool) -> None:
@@ -80,6 +87,16 @@ class Leader:
     async def check_results(self) -> list[RankChecked]:
         """The followers' answers to the last order, by rank."""
         return sorted([await self._checked.get() for _ in self._names], key=lambda each: each.rank)
+
+    def commit(self, order: CommitBlocks) -> None:
+        self._post(order)
+
+    def order_verification(self, order: VerifyBlocks) -> None:
+        self._post(order)
+
+    async def verifications(self) -> list[BlocksVerified]:
+        """The followers' answers to the last order."""
+        return [await self._verified.get() for _ in self._names]
 
     def failure(self, error: RankError, id: str) -> Failed:
         name = self._names[error.rank - 1]
@@ -134,6 +151,8 @@ class Leader:
         match message:
             case StatusReport():
                 unanswered.popleft().set_result(message)
+            case BlocksVerified():
+                self._verified.put_nowait(message)
             case RankChecked():
                 self._checked.put_nowait(message)
             case _ if message.id not in self._moves:

@@ -3,6 +3,8 @@
     rank 0 -> others   Join                         meet in the rendezvous, and warm up
     rank 0 -> others   Step                         how it went comes back in its last collective
     rank 0 -> others   PutKv, GetKv   Moved         or Failed; Abort ends it from rank 0's side
+    rank 0 -> others   CommitBlocks
+    rank 0 -> others   VerifyBlocks   BlocksVerified
     rank 0 -> others   Audit          StatusReport
     rank 0 -> others   RunCanary, ScrubWeights      RankChecked
 
@@ -52,6 +54,24 @@ class KvMoved(About, frozen=True):
     pass
 
 
+class CommitBlocks(Message, frozen=True):
+    """Record the checksums of these blocks of a cache. Each block has its tag."""
+
+    cache: str
+    blocks: dict[int, int]
+
+
+class VerifyBlocks(Message, frozen=True):
+    cache: str
+    blocks: dict[int, int]
+
+
+class BlocksVerified(Message, frozen=True):
+    rank: int
+    # None if the rank had no memory for the check.
+    damaged: list[int] | None
+
+
 class RunCanary(Message, frozen=True):
     slot: int
     # Whether to take a checksum of each share that goes to a collective.
@@ -73,5 +93,5 @@ class RankChecked(Message, frozen=True):
 
 
 CheckOrder = RunCanary | ScrubWeights
-ToRank = CheckOrder | Join | Step | PutKv | GetKv | Abort | Audit
-FromRank = RankChecked | KvMoved | Failed | StatusReport
+ToRank = CheckOrder | CommitBlocks | VerifyBlocks | Join | Step | PutKv | GetKv | Abort | Audit
+FromRank = RankChecked | BlocksVerified | KvMoved | Failed | StatusReport

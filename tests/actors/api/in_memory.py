@@ -61,6 +61,7 @@ class InMemoryApi:
             model=SimpleNamespace(block_size=16),
             replicas={},
             uses_store=False,
+            keeps_kv=True,
             max_len=64,
             prefill_capacity=64,
             decode_capacity=64,

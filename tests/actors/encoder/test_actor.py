@@ -58,6 +58,7 @@ async def rig(tmp_path, monkeypatch):
     context = MagicMock(
         who=WHO, is_distrusted=False, faults=Faults(), timeouts=SimpleNamespace(stall_timeout_s=1)
     )
+    context.stand_by = AsyncMock()
     context.worker = lambda name: WorkThread(name, MagicMock(), Faults(), 1)
     context.spawn = lambda job: tasks.append(asyncio.create_task(job))
     spec = read_spec(write_config(tmp_path, "qwen2.5-vl-7b-epd"))

@@ -3,6 +3,7 @@
 import asyncio
 import os
 from collections import defaultdict
+from functools import partial
 from types import SimpleNamespace
 
 from actors.args import EngineArgs, IntegrityArgs
@@ -43,6 +44,7 @@ class Engine:
         context = SimpleNamespace(
             who=DECODE,
             saved_state=b"",
+            stand_by=partial(asyncio.sleep, 0),
             is_distrusted=False,
             faults=Faults(),
             timeouts=SimpleNamespace(stall_timeout_s=3),

@@ -122,7 +122,7 @@ async def test_a_groups_step_has_its_name_as_the_subject_of_a_death(engine, monk
     monkeypatch.setattr(worker._slot, "work_on", subjects.add)
     ids = await streams(engine, 2, isolation=Isolation("pair", 3, 6))
     await endings(engine, ids)
-    assert subjects - set(ids) == {"", "pair"}
+    assert subjects - set(ids) == {"", "pair", "its KV checksums"}
 
 
 def test_the_limits_that_refusals_set_are_raised_again():

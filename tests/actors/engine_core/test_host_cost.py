@@ -15,6 +15,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from actors.engine_core.parallel.messages import CommitBlocks, Step
 from actors.messages import Request, Reserve, Token
 from bench.checkpoints.builders import VOCAB, qwen2_5_vl
 from npu.backends import opening
@@ -53,7 +54,7 @@ async def decoding_engine(folder, patch, length, sequences=SEQUENCES, steps=SETT
     engine.card, engine.orders = card, []
     leader = engine.core._leader
     leader._names = ["follower"] * FOLLOWERS
-    link = SimpleNamespace(post=lambda order: engine.orders.append(msgspec.msgpack.encode(order)))
+    link = SimpleNamespace(post=engine.orders.append)
     leader._links = [link] * FOLLOWERS
     prompt = [at % VOCAB for at in range(length - SETTLING - COUNTED // 2)]
     for n in range(sequences):
@@ -95,8 +96,11 @@ async def cost_of_a_step(folder, length, sequences=SEQUENCES):
                 executor._launch_and_collect = job
                 tracemalloc.stop()
                 cost["launches"], cost["uploaded bytes"] = launches.count, engine.card.uploaded
-                cost["orders"] = len(engine.orders)
-                cost["order bytes"] = sum(map(len, engine.orders)) / FOLLOWERS
+                commits = [each for each in engine.orders if isinstance(each, CommitBlocks)]
+                steps = [msgspec.msgpack.encode(e) for e in engine.orders if isinstance(e, Step)]
+                cost["orders"] = len(engine.orders) - len(commits)
+                cost["order bytes"] = sum(map(len, steps)) / FOLLOWERS
+                cost["commits"] = len(commits) / FOLLOWERS
             await run_ahead(requests)
 
         executor.run_ahead = counted_step
@@ -127,6 +131,7 @@ async def test_the_hosts_work_for_a_step_does_not_grow_with_the_context(tmp_path
     assert long.pop("peak bytes") == pytest.approx(short.pop("peak bytes"), rel=0.1)
     assert long == pytest.approx(short, rel=0.01)
     assert long["orders"] == FOLLOWERS
+    assert long["commits"] == 1 / COUNTED  # one for the blocks that all sequences have filled
     assert long["order bytes"] <= 6 * SEQUENCES
     assert long["uploaded bytes"] <= 400 * SEQUENCES
     assert long["lines"] <= 90 * SEQUENCES

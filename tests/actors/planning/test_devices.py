@@ -27,7 +27,7 @@ def host(tmp_path, monkeypatch):
 
 
 def cards_of(tree):
-    workers = [each for each in actors(tree) if each.devices]
+    workers = [each for each in actors(tree) if each.needs]
     assert all(each.devices == (f"npu:{each.args.card}",) for each in workers)
     return {each.name: each.args.card for each in workers}
 

@@ -20,6 +20,8 @@ from tests.published import CONFIGS, write_config
 B7, B72, B32, B1 = CONFIGS
 GB = 1024 * MB
 
+NO_KEEPER = "memory.keeper=false"
+
 
 @pytest.fixture
 def scenario(tmp_path, monkeypatch):
@@ -48,14 +50,14 @@ def test_a_shipped_conf_fits_its_hardware_and_plans_every_worker_of_its_tree(sce
     sizes = Sizes.of(conf, model, on_cards=on_cards)
     assert sizes.kv_blocks["decode"] * BLOCK_SIZE >= 2 * conf.model.max_len
     planned = [need.name for device in sizes.devices for need in device.needs if need.role]
-    workers = [each.name for each in actors(build_tree(conf, model)) if each.devices]
+    workers = [each.name for each in actors(build_tree(conf, model)) if each.needs]
     assert sorted(planned) == sorted(workers)
 
 
 def test_the_card_that_the_encoder_shares_bounds_the_kv_of_every_rank(scenario):
     sizes = Sizes.of(*scenario(B72), on_cards=True)
     shared, *others, _ = sizes.devices
-    assert [need.name for need in shared.needs] == ["encoder-0", "decode-0.rank-3"]
+    assert [need.name for need in shared.needs] == ["encoder-0", "decode-0.rank-3", "keeper"]
     block = 320 * 1024 // 4 * BLOCK_SIZE
     assert 0 <= 0.9 * 64 * GB - shared.used(sizes.kv_blocks) < block
     assert all(card.budget - card.used(sizes.kv_blocks) > GB for card in others)
@@ -73,8 +75,8 @@ def test_what_one_role_cannot_use_goes_to_the_other():
 @pytest.mark.parametrize(
     ("name", "settings", "host_gb", "problem", "remedies"),
     [
-        (B72, ["memory.fraction=1.0"], 0, "card 0: .* head-room of 4,096", ["memory.fraction"]),
-        (B72, ["prefill.replicas=1"], 0, "= 181,", ["prefill.replicas"]),
+        (B72, ["memory.fraction=1.0"], 0, "card 0: .* head-room of 4,638", ["memory.fraction"]),
+        (B72, ["prefill.replicas=1", NO_KEEPER], 0, "= 181,", ["prefill.replicas"]),
         (B72, ["decode.tensor_parallel=2"], 0, "weights 69,", ["decode.tensor_parallel"]),
         (B32, ["memory.fraction=0.6"], 0, "32,768 tokens", ["memory.fraction", "model.max_len"]),
         (B32, ["decode.kv_cache_mb=32768"], 0, "KV 16,384 .decode.kv", ["decode.kv_cache_mb"]),
@@ -126,9 +128,9 @@ def test_on_the_cpu_kv_keeps_to_a_quarter_unless_a_request_or_a_fraction_wants_m
     assert host("memory.fraction=0.75")[1] == pytest.approx(24 * GB, abs=MB)
 
 
-def test_mapped_weights_count_once_and_copies_for_each_engine(scenario):
+def test_without_a_keeper_mapped_weights_count_once_and_copies_for_each_engine(scenario):
     def weights_gb(*settings, **options):
-        sizes = Sizes.of(*scenario(B1, "decode.replicas=3", *settings, **options))
+        sizes = Sizes.of(*scenario(B1, "decode.replicas=3", NO_KEEPER, *settings, **options))
         return sizes.devices[0].weights / GB
 
     whole, table = 1_235_814_400 * 2 / GB, 128256 * 2048 * 2 / GB
@@ -137,6 +139,23 @@ def test_mapped_weights_count_once_and_copies_for_each_engine(scenario):
     assert weights_gb("model.dtype=float32") == pytest.approx(whole, abs=0.01)
     assert weights_gb("decode.tensor_parallel=2") == pytest.approx(whole + 2 * by_inputs, abs=0.01)
     assert weights_gb(native=False) == pytest.approx(table + 3 * 2 * whole, abs=0.01)
+
+
+def test_workers_on_one_device_share_their_keepers_copy_and_a_standby_takes_no_kv(scenario):
+    def last_card(*settings):
+        conf, model = scenario(B72, "engine.kv_cache_mb=16000", *settings)
+        sizes = Sizes.of(conf, model, on_cards=True)
+        card = sizes.devices[3]
+        return card.weights, card.activations, card.kv(sizes.kv_blocks)
+
+    weights, activations, kv = last_card()
+    assert last_card("decode.standby=true") == (weights, 2 * activations, kv)
+    both = ("prefill.replicas=1", "prefill.tensor_parallel=4")
+    both += ("prefill.devices=[[1,2,3,0]]", "decode.devices=[[1,2,3,0]]")
+    assert last_card(*both) == (weights, 2 * activations, 2 * kv)
+    assert last_card(*both, NO_KEEPER)[0] == 2 * weights
+    one, three = (Sizes.of(*scenario(B1, f"decode.replicas={n}")).devices[0] for n in (1, 3))
+    assert three.weights == one.weights
 
 
 def test_the_plan_says_what_a_request_and_an_image_take(scenario):

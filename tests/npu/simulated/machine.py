@@ -2,6 +2,7 @@
 
 import json
 import os
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -15,13 +16,16 @@ printf '\\tNPU ID : %s\\n\\tHealth : Alarm on %s\\n\\tPCIe Bus Info : 0000:FF:1F
 
 class Machine:
     """`flaws` are WRONG or MISSING, which name an operator, STALE_GRAPHS or BROKEN_CAPTURE,
-    which name a card, or PEAK, in bytes."""
+    which name a card, PEAK, in bytes, or NO_SHARING, which is "export" or "import"."""
 
     def __init__(self, folder, version=wheels.VERSIONS[0], cards="4,5", **flaws):
         if reason := wheels.why_missing(version):
             pytest.skip(reason)
         self.folder = folder
         (folder / "schemas.json").write_text(json.dumps(wheels.schemas(version)))
+        with zipfile.ZipFile(wheels.wheel(version)) as files:
+            for name in ("multiprocessing/reductions.py", "utils/storage.py"):
+                (folder / Path(name).name).write_bytes(files.read(f"torch_npu/{name}"))
         (folder / "npu-smi").write_text(_NPU_SMI)
         (folder / "npu-smi").chmod(0o755)
         own = {"FOLDER": str(folder), "VERSION": version, **flaws}
@@ -44,6 +48,10 @@ class Machine:
     def taken(self, card):
         """While this file exists, the card has no free memory."""
         return self.folder / f"taken-{card}"
+
+    def shared(self, card):
+        """The files of the memory that has been exported from the card, and not freed."""
+        return sorted(self.folder.glob(f"shared-{card}-*"))
 
     def has_replayed(self, pid):
         """Since the last call."""

@@ -58,6 +58,10 @@ def mem_get_info(card):
     return (0 if (FOLDER / f"taken-{card}").exists() else MEMORY), MEMORY
 
 
+def synchronize():
+    pass
+
+
 def empty_cache():
     pass
 

@@ -9,11 +9,17 @@ from npu.backends.accelerator import Accelerator
 from npu.backends.base import Linear, Projection
 from npu.batch import Chunk, Sampling
 from npu.config.spec import read_spec
+from npu.kept.memory import Memory
 from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
 from npu.weights.safetensors import TensorFile
 from npu.weights.store import LocalStore
 from tests.npu.backends import conformance, subjects
+
+
+class Holding(Memory):
+    def __init__(self, store):
+        self.weights = lambda *_: store
 
 
 def copy_of(store):
@@ -32,18 +38,18 @@ def test_a_successor_reads_no_weights_and_answers_alike(tmp_path, monkeypatch, f
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     spec = replace(read_spec(FAMILIES[family](tmp_path / "model")), quantize_at_load=at_load)
 
-    def answers(language_store=None, vision_store=None):
-        language = LanguageRunner(spec, num_blocks=4, tick=len, store=language_store)
+    def answers(language_memory=None, vision_memory=None):
+        language = LanguageRunner(spec, num_blocks=4, tick=len, memory=language_memory)
         results = [language.step([Chunk([5, 6, 7], 0, [0], Sampling(top_logprobs=3))])]
         if spec.vision is None:
             return results, [language.store]
-        vision = VisionRunner(spec, tick=len, store=vision_store)
+        vision = VisionRunner(spec, tick=len, memory=vision_memory)
         return [*results, bytes(vision.try_blank())], [language.store, vision.store]
 
     expected, stores = answers()
     monkeypatch.delattr(TensorFile, "read")
     monkeypatch.delattr("npu.weights.cache.WeightCache.get")
-    assert answers(*map(copy_of, stores))[0] == expected
+    assert answers(*(Holding(copy_of(store)) for store in stores))[0] == expected
 
 
 @pytest.mark.parametrize("subject", subjects.SUBJECTS)

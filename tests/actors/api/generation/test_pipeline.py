@@ -3,6 +3,7 @@ import asyncio
 import pytest
 
 from actors.api.errors import ApiError, Fault
+from actors.api.generation import pipeline
 from actors.api.generation.pipeline import MAX_MOVES
 from actors.messages import (
     Abort,
@@ -14,6 +15,7 @@ from actors.messages import (
     Prefill,
     Prefilled,
     Receive,
+    Reserve,
 )
 from npu.batch import SampledToken
 from tests.actors.api.in_memory import PROMPT, InMemoryApi
@@ -85,6 +87,25 @@ async def test_a_resumed_request_goes_on_from_its_tokens_until_it_has_moved_too_
     with pytest.raises(Fault) as fault:
         await task
     assert (fault.value.code, output.tokens) == ("actor_crashed", [10, 11, 12])
+
+
+async def test_a_resumed_request_prefers_the_restarted_replica_and_skips_prefill(monkeypatch):
+    monkeypatch.setattr(pipeline, "_SHORT_TOKENS", len(PROMPT))
+    api = InMemoryApi(on_failure="resume")
+    first, other = await api.up("decode"), await api.up("decode", index=1)
+    await api.submit()
+    await api.token(first, (await api.reserve(first)).id, 10)
+    prefill = await api.up("prefill")
+    await api.down(first)
+    await api.clock.advance(0.5)
+    successor = await api.up("decode", 1)
+    request = await api.reserve(successor, cached_tokens=2)
+    assert (kinds(successor), kinds(other), kinds(prefill)) == ([Compute], [], [])
+
+    await api.token(successor, request.id, 11)
+    await api.down(successor)
+    await api.clock.advance(1.1)  # this time no successor comes
+    assert kinds(other) == [Reserve]
 
 
 async def test_a_preempted_request_ignores_a_late_token_of_its_earlier_attempt():

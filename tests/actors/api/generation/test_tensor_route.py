@@ -40,6 +40,7 @@ class Tree:
             prefill_capacity=256,
             decode_capacity=1024,
             uses_store=uses_store,
+            keeps_kv=False,
             model=SimpleNamespace(embedding_bytes_per_token=4, block_size=128),
         )
         self.router, self.sent = Router(args, AwakeClock()), []

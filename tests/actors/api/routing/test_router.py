@@ -18,7 +18,7 @@ def make_router(clock, **conf):
     args = SimpleNamespace(
         router=RouterConf(**conf), replicas=COUNTS, prefill_capacity=0, decode_capacity=0
     )
-    args.model = SimpleNamespace(block_size=16)
+    args.model, args.keeps_kv = SimpleNamespace(block_size=16), True
     return Router(args, clock)
 
 

@@ -6,18 +6,20 @@ See `tests.npu.simulated.machine` for what steers it.
 
 import json
 import os
+import sys
 
 import torch
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
 from tests.npu.backends.ascend import stand_ins, wheels
 from tests.npu.simulated import runtime as npu
-from tests.npu.simulated import tensors
+from tests.npu.simulated import sharing, tensors
 
 __version__ = os.environ["SIMULATED_NPU_VERSION"]
 
 _setup_privateuseone_for_python_backend("npu", npu)
 tensors.install()
+sharing.install(sys.modules[__name__])
 # Each process would take a second to unpack the wheel.
 _schemas = json.loads((npu.FOLDER / "schemas.json").read_text())
 wheels.schemas = lambda version: _schemas

@@ -1,0 +1,1 @@
+"""KV that survives its engine: which blocks are committed, and which must be checked first."""

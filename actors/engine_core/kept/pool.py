@@ -1,0 +1,120 @@
+"""A block pool that keeps an index of its cached blocks, from which a successor starts. Pure.
+
+A block's life: it is remembered when it is full, committed once its checksum is recorded, and
+struck from the index when it is forgotten. A successor inherits the committed blocks, and no
+request finds one until its checksum has been verified.
+
+The engine may die between any two writes. That is harmless, since a checksum includes a tag made of
+the block's hash: an entry that is torn, stale or early matches no request, or fails verification.
+"""
+
+from collections.abc import Iterable
+from itertools import count
+
+import numpy as np
+
+from actors.engine_core.block_pool import BlockPool
+
+_HASH_BYTES = 32
+_TAG_BYTES = 7
+# An entry is a hash, and when the block was last used. That is 0 if it is not committed.
+ENTRY_BYTES = _HASH_BYTES + 8
+_IN_USE = 1 << 62
+
+# Blocks, each with the tag of what it should hold.
+Tagged = dict[int, int]
+
+
+class KeptPool(BlockPool):
+    def __init__(self, size: int) -> None:
+        super().__init__(size)
+        # Remembered, and not yet committed.
+        self.uncommitted: set[int] = set()
+        # Inherited, and not yet verified. Such a block is evictable, and cannot be found.
+        self.unverified: set[int] = set()
+        self._clock = count(1)
+        self._use_index(memoryview(bytearray(size * ENTRY_BYTES)))
+
+    def inherit(self, index: memoryview) -> None:
+        """Keeps its index there from now on, and starts with its blocks. None may be in use."""
+        self._use_index(index)
+        used_at = np.frombuffer(self._used_at, np.int64)
+        listed = np.flatnonzero(used_at)[::-1]  # among equals, a prefix outlasts its tail
+        for block in listed[np.argsort(used_at[listed], kind="stable")].tolist():
+            hash = bytes(self._index[block * _HASH_BYTES : (block + 1) * _HASH_BYTES])
+            if self._by_hash.setdefault(hash, block) == block:
+                self._hashes[block], self._evictable[block] = hash, None
+            self._used_at[block] = next(self._clock) if block in self._hashes else 0
+        self.unverified = set(self._hashes)
+        self._empty = [block for block in self._empty if block not in self._hashes]
+
+    def committed(self) -> list[int]:
+        """The committed blocks that requests may use."""
+        return list(filter(self.is_committed, self._hashes))
+
+    def is_committed(self, block: int) -> bool:
+        return self._used_at[block] > 0 and block not in self.unverified
+
+    def tagged(self, blocks: Iterable[int]) -> Tagged:
+        return {block: _tag(self._hashes[block]) for block in blocks}
+
+    def _holds(self, block: int, tag: int) -> bool:
+        return block in self._hashes and _tag(self._hashes[block]) == tag
+
+    def take_uncommitted(self) -> Tagged:
+        """The caller has their checksums recorded before any later write, and calls `commit`."""
+        blocks, self.uncommitted = self.uncommitted, set()
+        return self.tagged(blocks)
+
+    def commit(self, blocks: Tagged) -> None:
+        for block, tag in blocks.items():
+            if self._holds(block, tag) and block not in self.uncommitted:
+                self._index[block * _HASH_BYTES : (block + 1) * _HASH_BYTES] = self._hashes[block]
+                self._used_at[block] = _IN_USE if self.users(block) else next(self._clock)
+
+    def unverified_among(self, hashes: Iterable[bytes]) -> set[int]:
+        return self.unverified.intersection(map(self._by_hash.get, hashes))
+
+    def settle(self, blocks: Tagged, unsound: Iterable[int]) -> None:
+        """Takes the result of verifying inherited blocks. Some may have been evicted meanwhile."""
+        for block in self.unverified.intersection(unsound):
+            self.forget(block)
+        self.unverified.difference_update(blocks)
+
+    def find(self, hash: bytes) -> int | None:
+        block = self._by_hash.get(hash)
+        return None if block in self.unverified else block
+
+    def share(self, block: int) -> None:
+        super().share(block)
+        if self._used_at[block]:
+            self._used_at[block] = _IN_USE
+
+    def release(self, block: int) -> None:
+        super().release(block)
+        if self._used_at[block] and not self._users[block]:
+            self._used_at[block] = next(self._clock)
+
+    def remember(self, block: int, hash: bytes) -> None:
+        if (twin := self._by_hash.get(hash)) is not None:
+            if twin not in self.unverified:
+                return
+            self.forget(twin)
+        if block not in self._hashes:
+            super().remember(block, hash)
+            self.uncommitted.add(block)
+
+    def forget(self, block: int) -> None:
+        self._used_at[block] = 0
+        self.uncommitted.discard(block)
+        self.unverified.discard(block)
+        super().forget(block)
+
+    def _use_index(self, index: memoryview) -> None:
+        self._index = index[: self.size * _HASH_BYTES]
+        self._used_at = index[self.size * _HASH_BYTES :].cast("q")
+
+
+def _tag(hash: bytes) -> int:
+    """Never 0, which memory that was never written would match."""
+    return int.from_bytes(hash[:_TAG_BYTES], "little") + 1

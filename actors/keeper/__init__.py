@@ -1,0 +1,1 @@
+"""The keeper, which owns weights and KV pools so that they outlive workers, and its client."""

@@ -1,0 +1,1 @@
+"""Memory that may outlive its worker: what a runner asks of it, and how it is checked."""
