@@ -38,6 +38,28 @@ def _tower(intermediate, outputs):
     }
 
 
+def _qwen3_vl(architecture, text, deepstack=()):
+    tower = {"depth": 27, "hidden_size": 1152, "intermediate_size": 4304, "num_heads": 16}
+    tower |= {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": deepstack}
+    common = {"dtype": "bfloat16", "rms_norm_eps": 1e-6, "max_position_embeddings": 262144}
+    return {"architectures": [architecture], "text_config": common | text, "vision_config": tower}
+
+
+_QWEN3_5 = {
+    "vocab_size": 248320,
+    "head_dim": 256,
+    "full_attention_interval": 4,
+    "linear_num_key_heads": 16,
+    "rope_parameters": {
+        "rope_type": "default",
+        "rope_theta": 1e7,
+        "mrope_section": [11, 11, 10],
+        "partial_rotary_factor": 0.25,
+    },
+}
+_EXPERTS = {"num_experts": 256, "num_experts_per_tok": 8, "moe_intermediate_size": 512}
+_EXPERTS |= {"shared_expert_intermediate_size": 512}
+
 # By the conf file that serves each.
 CONFIGS = {
     "qwen2.5-vl-7b-epd": _QWEN_VL | _shape(28, 3584, 18944, 28, 4) | _tower(3420, 3584),
@@ -69,6 +91,19 @@ CONFIGS = {
         "tie_word_embeddings": True,
         "torch_dtype": "bfloat16",
     },
+    "qwen3-vl-8b-epd": _qwen3_vl(
+        "Qwen3VLForConditionalGeneration",
+        _shape(36, 4096, 12288, 32, 8) | {"vocab_size": 151936, "head_dim": 128, "rope_theta": 5e6},
+        deepstack=(8, 16, 24),
+    ),
+    "qwen3.5-27b-w8a8": _qwen3_vl(
+        "Qwen3_5ForConditionalGeneration",
+        _QWEN3_5 | _shape(64, 5120, 17408, 24, 4) | {"linear_num_value_heads": 48},
+    ),
+    "qwen3.5-35b-a3b": _qwen3_vl(
+        "Qwen3_5MoeForConditionalGeneration",
+        _QWEN3_5 | _shape(40, 2048, 512, 16, 2) | _EXPERTS | {"linear_num_value_heads": 32},
+    ),
 }
 
 
@@ -79,12 +114,14 @@ def write_config(folder, name, **changes):
     (folder / "config.json").write_text(json.dumps(config))
     if "vision_config" in config:
         processor = {"min_pixels": 3136, "max_pixels": 12845056}
+        if "text_config" in config:
+            processor = {"min_pixels": 65536, "max_pixels": 16777216, "patch_size": 16}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
-    return folder
+    return describe_w8a8(folder) if name.endswith("w8a8") else folder
 
 
 def describe_w8a8(folder):
-    """Adds ModelSlim's description, with dynamic attention and MLPs, as its Qwen recipes have."""
+    """Adds ModelSlim's description, as its recipe for Qwen3.5 has it: delta nets stay in floats."""
     names = [f"self_attn.{each}_proj" for each in "qkvo"]
     names += [f"mlp.{each}_proj" for each in ("gate", "up", "down")]
     layers = range(read_spec(folder).text.layers)

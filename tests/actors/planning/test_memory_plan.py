@@ -17,7 +17,7 @@ from npu.config.spec import BLOCK_SIZE, read_spec
 from supervisor.tree.spec import actors
 from tests.published import CONFIGS, write_config
 
-B7, B72, B32, B1 = CONFIGS
+B7, B72, B32, B1, *_ = CONFIGS
 GB = 1024 * MB
 
 NO_KEEPER = "memory.keeper=false"

@@ -14,7 +14,7 @@ from npu.weights.loader import Checkpoint
 from tests.npu.shapes_only import ShapesOnly
 from tests.published import CONFIGS, GPTQ, write_config
 
-B7, B72, B32, B1 = CONFIGS
+B7, B72, B32, B1, B8, B27, B35 = CONFIGS
 
 
 @pytest.fixture
@@ -68,6 +68,9 @@ def test_a_size_that_does_not_work_is_refused(spec_of, name, changes, size, comp
         (B72, {"quantization_config": GPTQ}, 4, 72.7),
         (B32, {}, 2, 33.1),
         (B1, {}, 1, 2.3),
+        (B8, {}, 1, 15.3),
+        (B27, {}, 2, 32.6),
+        (B35, {}, 2, 64.6),
     ],
 )
 def test_a_real_shape_builds_on_the_meta_device_at_its_planned_size(
@@ -84,7 +87,7 @@ def test_a_real_shape_builds_on_the_meta_device_at_its_planned_size(
         assert weights.bytes_read == pytest.approx(planned[shard.rank], rel=1e-3)
 
 
-@pytest.mark.parametrize("name", [B7, B72])
+@pytest.mark.parametrize("name", [B7, B72, B8, B27])
 def test_a_real_tower_builds_on_the_meta_device_at_its_planned_size(spec_of, name):
     weights = ShapesOnly(spec := spec_of(name))
     build_tower(spec, weights, ReferenceBackend(len))
