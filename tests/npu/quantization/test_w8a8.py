@@ -11,6 +11,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from bench.checkpoints.builders import edit_json, qwen2, qwen2_5_vl
+from bench.checkpoints.qwen3_5 import qwen3_5
 from bench.checkpoints.w8a8 import write_compressed_w8a8, write_modelslim
 from npu.batch import Chunk, Sampling, Scoring
 from npu.config import footprint
@@ -78,6 +79,15 @@ def test_every_back_end_does_the_documented_arithmetic(source, tmp_path, writer)
         assert_rounds_alike(found := logprobs(load(quantized, backend)), expected)
     with pytest.raises(AssertionError):
         assert_rounds_alike(found, expected_of(W8A8Oracle(source, quantized, rounds=False)))
+
+
+@pytest.mark.parametrize("delta_net", ["FLOAT", "W8A8_DYNAMIC"])
+def test_qwen3_5_is_served_with_its_delta_net_in_floats_or_not(tmp_path, delta_net):
+    kinds = ["linear_attention", "full_attention"]
+    source = qwen3_5(tmp_path / "source", num_hidden_layers=2, layer_types=kinds)
+    recipe = by_role(linear_attn=delta_net, rest="W8A8_DYNAMIC")
+    check_tensors(read_spec(quantized := write_modelslim(source, tmp_path, recipe)))
+    assert_rounds_alike(logprobs(load(quantized)), expected_of(W8A8Oracle(source, quantized)))
 
 
 def test_the_static_arithmetic_by_hand(source, tmp_path):
