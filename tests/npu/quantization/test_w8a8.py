@@ -5,6 +5,7 @@ The models have one layer, so that an activation which rounds the other way affe
 
 import json
 from functools import partial
+from itertools import pairwise
 
 import pytest
 import torch
@@ -13,7 +14,7 @@ from safetensors.torch import load_file, save_file
 from bench.checkpoints.builders import edit_json, qwen2, qwen2_5_vl
 from bench.checkpoints.qwen3_5 import qwen3_5
 from bench.checkpoints.w8a8 import write_compressed_w8a8, write_modelslim
-from npu.batch import Chunk, Sampling, Scoring
+from npu.batch import EMPTY_STATE, Chunk, Scoring, Steps
 from npu.config import footprint
 from npu.config.folder import description_files, require_model
 from npu.config.spec import ModelError, read_spec
@@ -44,21 +45,21 @@ def source(tmp_path_factory):
     return qwen2(tmp_path_factory.mktemp("qwen2"), num_hidden_layers=1)
 
 
-def logprobs(runner):
+def logprobs(folder, backend="auto"):
     """Of a prompt, and then of tokens that are decoded one by one."""
-    scoring = Scoring(TOKENS[1:51])
-    runner.step([Chunk(TOKENS[:50], 0, range(4), scoring=scoring)])
-    found = [score.logprob for score in scoring.scores]
-    for at in range(50, 59):
-        (draw,) = runner.step([Chunk([TOKENS[at]], at, range(4), Sampling(top_logprobs=400))])
-        found.append(dict(draw.top).get(TOKENS[at + 1], draw.top[-1][1]))
-    return found
+    spec, scorings = read_spec(folder, "float32"), []
+    runner = LanguageRunner(
+        spec, num_blocks=4, tick=len, backend=backend, steps=Steps(state_pages=2)
+    )
+    for i, (start, end) in enumerate(pairwise([0, *range(50, 60)])):
+        scorings.append(scoring := Scoring(TOKENS[start + 1 : end + 1]))
+        pages = (i % 2 if i else EMPTY_STATE, (i + 1) % 2)
+        runner.step([Chunk(TOKENS[start:end], start, range(4), scoring=scoring, pages=pages)])
+    return [score.logprob for scoring in scorings for score in scoring.scores]
 
 
 def expected_of(oracle):
-    rows = oracle.logprobs(TOKENS)
-    least = rows.topk(400).values[:59, -1].where(torch.arange(59) >= 50, -torch.inf)
-    return rows[range(59), TOKENS[1:]].maximum(least).tolist()
+    return oracle.logprobs(TOKENS)[range(59), TOKENS[1:]].tolist()
 
 
 def edit_tensors(folder, edit):
@@ -76,7 +77,7 @@ def test_every_back_end_does_the_documented_arithmetic(source, tmp_path, writer)
     check_tensors(read_spec(quantized))
     expected = expected_of(W8A8Oracle(source, quantized))
     for backend in BACKENDS:
-        assert_rounds_alike(found := logprobs(load(quantized, backend)), expected)
+        assert_rounds_alike(found := logprobs(quantized, backend), expected)
     with pytest.raises(AssertionError):
         assert_rounds_alike(found, expected_of(W8A8Oracle(source, quantized, rounds=False)))
 
@@ -87,7 +88,7 @@ def test_qwen3_5_is_served_with_its_delta_net_in_floats_or_not(tmp_path, delta_n
     source = qwen3_5(tmp_path / "source", num_hidden_layers=2, layer_types=kinds)
     recipe = by_role(linear_attn=delta_net, rest="W8A8_DYNAMIC")
     check_tensors(read_spec(quantized := write_modelslim(source, tmp_path, recipe)))
-    assert_rounds_alike(logprobs(load(quantized)), expected_of(W8A8Oracle(source, quantized)))
+    assert_rounds_alike(logprobs(quantized), expected_of(W8A8Oracle(source, quantized)))
 
 
 def test_the_static_arithmetic_by_hand(source, tmp_path):
