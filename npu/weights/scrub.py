@@ -1,7 +1,7 @@
 """Checksums of the weights that a worker holds, taken on their device a slice at a time."""
 
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import NamedTuple
@@ -17,14 +17,21 @@ _KEY = "checksums/"
 _SLICE_BYTES = 64 << 20
 # What is checked between two waits for a card. On the CPU that is one slice's worth.
 _CARD_GROUP_BYTES = 1 << 30
+_WIDENED_WORDS = 1 << 20
 
 
 def checksum(tensor: Tensor) -> Tensor:
-    """The sum of a contiguous tensor's words, modulo 2**32. Any one flipped bit changes it.
+    """The sum of a contiguous tensor's words.
 
-    Every device sums at the speed of its memory, and integers give one result in any order.
+    Any one flipped bit changes it, and integers give one result in any order.
     """
-    return _words(tensor).sum(dtype=torch.int32)
+    parts = torch.split(_words(tensor), _WIDENED_WORDS)
+    return torch.stack([part.sum(dtype=torch.int64) for part in parts]).sum()
+
+
+def _wrapped_checksum(words: Tensor) -> Tensor:
+    """The same modulo 2**32. With no wider copy to make, it runs at the speed of memory."""
+    return words.sum(dtype=torch.int32)
 
 
 def _words(tensor: Tensor) -> Tensor:
@@ -42,6 +49,7 @@ class WeightScrubber:
 
     def __init__(self, backend: Backend, guard: AbstractContextManager[None]) -> None:
         self._backend, self._guard = backend, guard
+        self._checksum: Callable[[Tensor], Tensor] = checksum
         self._expected: list[list[int]] = []
 
     def record(self) -> None:
@@ -50,8 +58,10 @@ class WeightScrubber:
         def make() -> dict[str, Tensor]:
             return {"sums": torch.cat([self._sums(group) for group in self._groups])}
 
+        if wraps := self._sums_wrap():
+            self._checksum = _wrapped_checksum
         layout = [(name, words.dtype, len(words)) for each in self._groups for name, words in each]
-        key = _KEY + xxhash.xxh3_64_hexdigest(repr(layout).encode())
+        key = _KEY + xxhash.xxh3_64_hexdigest(repr((wraps, layout)).encode())
         sums = self._backend.download(self._backend.store.get(key, make)["sums"])
         self._expected = [each.tolist() for each in sums.split([*map(len, self._groups)])]
 
@@ -84,9 +94,15 @@ class WeightScrubber:
             tensor.reshape(-1).view(torch.uint8)[at : at + 1].bitwise_xor_(1 << bit % 8)
         return f"bit {bit % 8} of byte {at} of {name}"
 
+    def _sums_wrap(self) -> bool:
+        """A card whose integer sums saturate, or pass through floats, would miss a flipped bit."""
+        words = torch.arange(2**30, 2**30 + 4099, dtype=torch.int32, device="cpu")
+        on_device = _wrapped_checksum(self._backend.upload(words))
+        return (int(self._backend.download(on_device[None])) - int(words.sum())) % 2**32 == 0
+
     def _sums(self, group: list[_Slice]) -> Tensor:
         self._backend.pace.mark("scrubbing")
-        return torch.stack([each.words.sum(dtype=torch.int32) for each in group])
+        return torch.stack([self._checksum(each.words) for each in group])
 
     @cached_property
     def _groups(self) -> list[list[_Slice]]:

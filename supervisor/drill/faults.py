@@ -20,7 +20,7 @@ class Fault:
     kind: str
     code: str
     # The detector that finds the fault. None if no detection time is promised.
-    detector: Literal["exit", "heartbeat", "progress"] | None
+    detector: Literal["exit", "heartbeat", "progress", "check"] | None
     roles: tuple[str, ...] = _ALL
     kills: bool = True
 
@@ -35,11 +35,11 @@ class Fault:
             return False  # an injected fault needs work to act on, and this actor gets none
         return actor["role"] in self.roles and (self.kills or leads(actor["name"]))
 
-    def inflict(self, server: Server, actor: Entry) -> None:
+    def inflict(self, server: Server, actor: Entry, seed: int | None = None) -> None:
         if self.is_signal:
             os.kill(actor["pid"], signal.Signals[self.kind])
         else:
-            server.admin(f"/admin/actors/{actor['name']}/fault", {"kind": self.kind})
+            server.admin(f"/admin/actors/{actor['name']}/fault", {"kind": self.kind, "seed": seed})
 
     def code_at(self, actor: Entry) -> str:
         """The error that a client gets. A dead API can only close its connections."""
@@ -56,6 +56,12 @@ FAULTS = (
     Fault("corrupt", "transfer_failed", None, ("transfer",), kills=False),
     Fault("nan", "device_error", None, _WORKERS, kills=False),
     Fault("oom", "device_error", None, _WORKERS, kills=False),
+)
+# These make a worker's numbers wrong, and only its integrity checks find them.
+CORRUPTIONS = (
+    Fault("flip_weight", "device_error", "check", _WORKERS),
+    Fault("flip_kv", "device_error", "check", ("prefill", "decode")),
+    Fault("miscompute", "device_error", "check", _WORKERS),
 )
 
 

@@ -10,7 +10,8 @@ from supervisor.drill.client import Outcome, Rival
 from supervisor.drill.prompts import Chat, with_image
 
 # `tied` means that the answer diverged from the known one at a token that rounding decides.
-Grade = Literal["right", "tied", "wrong"]
+# `reported` means that it was wrong, and that a `corrupt` verdict has listed it.
+Grade = Literal["right", "tied", "reported", "wrong"]
 
 # The largest lead, in nats, that a different order of additions can reverse. In bfloat16 a logit of
 # 16 to 32 moves in steps of 0.125.

@@ -6,8 +6,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from supervisor.drill.client import open_session
-from supervisor.drill.faults import FAULTS, Entry, Fault, roles_of
+from supervisor.drill.faults import CORRUPTIONS, FAULTS, Entry, Fault, roles_of
 from supervisor.drill.injection import Injection, inject
+from supervisor.drill.integrity.trial import corrupt, corrupt_verdicts, note_reported
 from supervisor.drill.load_tests import LOAD_TESTS
 from supervisor.drill.questions import Question
 from supervisor.drill.server import Server
@@ -15,7 +16,7 @@ from supervisor.drill.sustained.trials import SUSTAINED
 from supervisor.drill.tables import head, row
 from supervisor.drill.traffic import Call, Traffic, complaints
 
-PARTS = (*LOAD_TESTS, *(fault.kind for fault in FAULTS), *SUSTAINED)
+PARTS = (*LOAD_TESTS, *(fault.kind for fault in (*FAULTS, *CORRUPTIONS)), *SUSTAINED)
 RECOVERY_S = 3.0
 _EXIT_S = 0.5
 # The time allowed from a detector's time-out to the client's error.
@@ -79,6 +80,8 @@ class DrillRunner:
             traffic.patience_s += max(map(max, self._plan.timeouts_s.values()))
             if faults:
                 await self._inject(traffic, clients, faults)
+            if corruptions := [each for each in CORRUPTIONS if each.kind in self._plan.parts]:
+                await self._corrupt(traffic, clients, corruptions)
             if sustained := [name for name in SUSTAINED if name in self._plan.parts]:
                 await self._sustain(traffic, clients, sustained)
 
@@ -144,6 +147,32 @@ class DrillRunner:
             row(fault.kind, *cells, self._bounds(fault), len(calls), *_losses(calls))
             self._note(fault.kind, complaints(calls))
         print()
+
+    async def _corrupt(
+        self, traffic: Traffic, clients: list[list[Question]], faults: Sequence[Fault]
+    ) -> None:
+        """No time is promised, since the checks' intervals stretch with the model."""
+        print("Seconds to the verdict + from there to ready:\n")
+        head("corruption", *self._actors, "requests", "reported", "silent", "wrong")
+        traffic.patience_s, patience_s = LOAD_TEST_PATIENCE_S, traffic.patience_s
+        for fault in faults:
+            first = len(traffic.ended)
+            async with traffic.running(clients):
+                cells = [await self._detection(traffic, fault, name) for name in self._actors]
+            calls = traffic.ended[first:]
+            note_reported(calls, await asyncio.to_thread(corrupt_verdicts, self._server))
+            reported = sum(call.grade == "reported" for call in calls)
+            row(fault.kind, *cells, len(calls), reported, *_losses(calls))
+            self._note(fault.kind, complaints(calls))
+        traffic.patience_s = patience_s
+        print()
+
+    async def _detection(self, traffic: Traffic, fault: Fault, name: str) -> str:
+        if not fault.applies(self._actors[name], self._actors):
+            return ""
+        results = [await corrupt(traffic, name, fault) for _ in range(self._plan.rounds)]
+        self._note(f"{fault.kind} of {name}", [p for each in results for p in each.problems])
+        return f"{max(r.found_s for r in results):.1f} + {max(r.ready_s for r in results):.1f}"
 
     async def _cell(self, traffic: Traffic, fault: Fault, actor: Entry) -> str:
         if not fault.applies(actor, self._actors):

@@ -22,12 +22,18 @@ def damage(scrubber):
     return [name for group in range(len(scrubber)) if (name := scrubber.damaged(group))]
 
 
-@pytest.mark.parametrize("quantization", [None, "int8"])
+@pytest.mark.parametrize(("quantization", "wraps"), [(None, True), ("int8", True), (None, False)])
 def test_each_of_200_seeded_flips_is_found_in_its_tensor_and_no_file_changes(
-    make_llama, tmp_path, monkeypatch, quantization
+    make_llama, tmp_path, monkeypatch, quantization, wraps
 ):
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
     monkeypatch.setattr(scrub, "_SLICE_BYTES", 4096)
+    if not wraps:  # as on a card that saturates
+
+        def saturated(words):
+            return words.sum().clamp(max=2**31 - 1).int()
+
+        monkeypatch.setattr(scrub, "_wrapped_checksum", saturated)
     folder = make_llama(torch.bfloat16, tie_word_embeddings=True)
     scrubber = load(replace(read_spec(folder), quantize_at_load=quantization)).scrubber
     files = [each for place in (folder, tmp_path) for each in place.rglob("*") if each.is_file()]

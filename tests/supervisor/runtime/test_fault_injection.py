@@ -1,9 +1,11 @@
 from types import SimpleNamespace
+from unittest.mock import MagicMock
 
 import pytest
 
 from supervisor.runtime import fault_injection
 from supervisor.runtime.fault_injection import SLOW_S, Faults
+from supervisor.runtime.work_thread import WorkThread
 from supervisor.tree.spec import Timeouts
 
 
@@ -51,3 +53,11 @@ def test_slowness_ends_by_itself(slowed):
     slowed.wait(SLOW_S + 1)
     slowed.faults.begin_work()
     assert slowed.added_s(cpu_s=0.05) == 0
+
+
+async def test_a_job_of_the_actors_own_leaves_an_armed_fault_for_the_next_request():
+    faults = Faults()
+    worker = WorkThread("model", MagicMock(), faults, 3)
+    faults.arm("slow")
+    await worker.run_own(lambda: worker.tick("layer 0"), "a check")
+    assert faults.take("slow")

@@ -1,0 +1,1 @@
+"""What the integrity checks find, and what they cost."""

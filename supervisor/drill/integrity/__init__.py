@@ -1,0 +1,1 @@
+"""The faults that make a worker compute wrong numbers."""

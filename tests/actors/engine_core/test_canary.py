@@ -1,0 +1,107 @@
+"""A real engine that is checked between all of its steps. Its requests notice nothing."""
+
+import asyncio
+
+import pytest
+import torch
+from msgspec.structs import replace
+
+from actors.args import IntegrityArgs
+from actors.integrity.schedule import Schedule
+from actors.messages import Failed
+from npu.backends import opening
+from npu.backends.accelerator import Accelerator
+from npu.batch import Sampling
+from npu.config.spec import read_spec
+from npu.runner import warm_up
+from supervisor.health.integrity import IntegrityRecords
+from supervisor.ipc.messages import AskBaseline, Corrupt, Note
+from tests.actors.engine_core.harness import Engine
+
+PENALIZED = Sampling(
+    0.8, seed=3, frequency_penalty=0.7, logit_bias=dict.fromkeys(range(30, 36), 30)
+)
+
+
+@pytest.fixture(params=["cpu", "card"])
+def spec(request, tiny_model, monkeypatch):
+    spec = read_spec(tiny_model, "float32")
+    if request.param == "cpu":
+        return spec
+    monkeypatch.setattr(warm_up, "run_largest_steps", lambda *_: None)
+    monkeypatch.setattr(
+        opening, "open_backend", lambda *_: Accelerator(torch.device("cpu"), "float32", len)
+    )
+    return replace(spec, device="cuda")
+
+
+@pytest.fixture
+async def start(spec, monkeypatch):
+    monkeypatch.setattr(Schedule, "busy_s", 0.0)
+    monkeypatch.setattr(Schedule, "idle_s", 0.0)
+    engines, records = [], IntegrityRecords()
+
+    async def ask_baseline(key, proposal=None):
+        return records.baseline("decode-0", AskBaseline(key, proposal))
+
+    async def start(interval_s=1):
+        engines.append(engine := Engine(spec, max_sequences=2, integrity=IntegrityArgs(interval_s)))
+        engine.core.context.ask_baseline = ask_baseline
+        await engine.core.start()
+        return engine
+
+    yield start
+    for engine in engines:
+        await engine.stop()
+
+
+def rounds(engine):
+    return engine.core.load().counters["check_rounds"]
+
+
+def reports(engine, kind):
+    return [each for each in engine.reports if isinstance(each, kind)]
+
+
+async def eventually(condition):
+    async with asyncio.timeout(60):
+        while not condition():  # noqa: ASYNC110
+            await asyncio.sleep(0.005)
+
+
+async def test_answers_and_counts_are_the_same_although_the_canary_borrows_a_slot(start):
+    results = []
+    for interval_s in (0, 1):
+        engine = await start(interval_s)
+        ids = [engine.submit([100 + n] * 9, PENALIZED, max_tokens=40) for n in range(2)]
+        tokens = [await engine.finish(id) for id in ids]
+        results.append((tokens, engine.core.load().counters["step_tokens"]))
+    assert results[0] == results[1]
+    assert rounds(engine) > 3 and not reports(engine, Corrupt | Note)
+
+
+async def test_a_canary_leaves_an_injected_fault_for_the_next_request(start):
+    engine = await start()
+    for kind in ("nan", "oom"):
+        engine.core.context.faults.arm(kind)
+        await eventually(lambda after=rounds(engine): rounds(engine) > after + 1)  # noqa: B008
+        id = engine.submit()
+        await engine.until(lambda id=id: engine.of(id, Failed))
+    assert not reports(engine, Corrupt | Note)
+
+
+@pytest.mark.parametrize(
+    ("kind", "seed", "words"),
+    [("miscompute", 1, "canary is off"), ("flip_weight", 2, "weights have changed")],
+)
+async def test_a_fault_is_a_verdict_after_which_no_step_runs(start, kind, seed, words):
+    engine = await start()
+    engine.submit(max_tokens=900)
+    await eventually(lambda: engine.core.load().counters["kv_blocks_used"] > 3)
+    engine.core.context.faults.arm(kind, seed)
+    await eventually(lambda: reports(engine, Corrupt))
+    steps = engine.status_report().steps
+    await asyncio.sleep(0.05)
+    [verdict] = reports(engine, Corrupt)
+    assert verdict.member == "decode-0" and words in verdict.detail
+    assert engine.status_report().steps == steps
