@@ -4,12 +4,16 @@ python -m bench.chaos --on-failure resume
 
 It serves the default model in float32, with two replicas of each stage and random routing. One
 fault in five has a second at the same time, and one in five is followed by a kill during the
-restart. The restart settings are the defaults, and clients retry. The legs begin by rotation with a
-flood, with frozen auxiliary processes, and with more kills of one decode replica than max_restarts
-allows. Each error and each restart must have an injected fault behind it, each answer must be the
-one that the tree gave when idle, and nothing may grow. With `resume`, a request may fail only by a
-fault of the API, a third fault that hits it, or a back-off; so `nan` and `oom`, which are not
-resumed, are left out. It exits 1 on a problem.
+restart. Keepers get faults too. The restart settings are the defaults, and clients retry.
+
+Each leg begins with a corrupted worker. It goes on by rotation with a flood and a reload during
+which a worker is killed, with frozen auxiliary processes, and with more kills of one decode replica
+than max_restarts allows.
+
+Each error and each restart must have an injected fault behind it, and nothing may grow. Each answer
+must be the one that the tree gave when idle, unless a `corrupt` verdict has listed it. With
+`resume`, a request may fail only by a fault of the API, corruption, a third fault that hits it, or
+a back-off; so `nan` and `oom`, which are not resumed, are left out. It exits 1 on a problem.
 """
 
 import argparse
@@ -17,6 +21,7 @@ import asyncio
 import itertools
 import random
 import sys
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -38,11 +43,13 @@ from bench.soak.blame import (
 from bench.soak.legs import PATIENCE_S, run_legs
 from bench.soak.mix import make_questions
 from bench.soak.readings import LEGS
+from bench.soak.reloads import ChangingConf
 from supervisor.drill.client import LoadError, open_session
-from supervisor.drill.faults import FAULTS, Entry, Fault
+from supervisor.drill.faults import CORRUPTIONS, FAULTS, Entry, Fault
+from supervisor.drill.integrity.trial import corrupt, corrupt_verdicts, note_reported
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_FLOAT32, Question
-from supervisor.drill.server import ONE_TILE, Server, ServerError
+from supervisor.drill.server import Server, ServerError
 from supervisor.drill.sustained.trials import KILLS, Trial, flood, freeze_auxiliaries
 from supervisor.drill.traffic import Traffic
 
@@ -60,13 +67,17 @@ _REASONS = {"request_lost": LOST, "failed": BACKING_OFF}
 
 
 class Chaos:
-    def __init__(self, flags: argparse.Namespace, questions: list[Question]) -> None:
+    def __init__(
+        self, flags: argparse.Namespace, questions: list[Question], conf: ChangingConf
+    ) -> None:
         self.injected_faults: list[InjectedFault] = []
         self.verdicts: list[Verdict] = []
         self.problems: list[str] = []
         self.end = 0.0  # of the traffic
         self._flags = flags
         self._questions = questions
+        self._conf = conf
+        self._corruptions = itertools.cycle(CORRUPTIONS)
         self._random = random.Random(flags.seed)
         self._openings = itertools.cycle((self._flood, self._freeze, self._kill_repeatedly))
         resume = flags.on_failure == "resume"
@@ -74,11 +85,13 @@ class Chaos:
 
     async def leg(self, traffic: Traffic) -> None:
         texts = [question for question in self._questions if question.photo is None]
-        end = time.monotonic() + 60 * self._flags.minutes / self._flags.legs
         clients = [texts, texts, texts, self._questions, self._questions]
         async with traffic.running(clients, retry=True):
             canceller = asyncio.create_task(self._cancel(traffic))
             try:
+                await self._corrupt(traffic)
+                verdicts = await asyncio.to_thread(corrupt_verdicts, traffic.server)
+                end = time.monotonic() + 60 * self._flags.minutes / self._flags.legs
                 await next(self._openings)(traffic)
                 while (now := time.monotonic()) < end:
                     gap_s = self._flags.gap_s * self._random.uniform(1, 2)
@@ -90,14 +103,26 @@ class Chaos:
             if not canceller.cancelled():
                 canceller.result()
             self.end = time.time()
+        note_reported(traffic.ended, verdicts)
         await self._note_verdicts(traffic)
 
-    async def _flood(self, traffic: Traffic) -> None:
+    async def _corrupt(self, traffic: Traffic) -> None:
+        """No other fault comes meanwhile: a death could end the corruption before any check."""
         await self._settle(traffic)
+        actors, fault = await traffic.actors(), next(self._corruptions)
+        name = self._random.choice([n for n in sorted(actors) if fault.applies(actors[n], actors)])
+        self.injected_faults.append(InjectedFault(time.time(), name, fault))
+        found = await corrupt(traffic, name, fault)
+        self._note(Trial(f"{fault.kind} of {name}, found in {found.found_s:.1f} s", found.problems))
+
+    async def _flood(self, traffic: Traffic) -> None:
         self._note(await flood(traffic, await asyncio.to_thread(traffic.server.max_len)))
+        reloading = asyncio.create_task(asyncio.to_thread(self._conf.reload, traffic.server))
+        # The old generation is the one that the admin port shows until the new one is ready.
+        await self._inflict(traffic, "decode-1", _KILL, lambda it: it["state"] == "ready")
+        self._note(Trial("a reload", await reloading))
 
     async def _freeze(self, traffic: Traffic) -> None:
-        await self._settle(traffic)
         self._note(await freeze_auxiliaries(traffic, 0))
 
     async def _kill_repeatedly(self, traffic: Traffic) -> None:
@@ -176,11 +201,11 @@ def _is_successor(pid: int | None, actor: Entry) -> bool:
     return bool(actor["state"] == "ready" and actor["pid"] != pid)
 
 
-async def soak(server: Server, flags: argparse.Namespace) -> list[str]:
+async def soak(server: Server, flags: argparse.Namespace, conf: ChangingConf) -> list[str]:
     questions = make_questions(flags.questions, varied=True)
     async with open_session() as session:
         await Traffic(server, session, TIE_FLOAT32, PATIENCE_S).learn(questions)
-    chaos, epoch = Chaos(flags, questions), time.time() - time.perf_counter()
+    chaos, epoch = Chaos(flags, questions, conf), time.time() - time.perf_counter()
     calls, problems = await run_legs(server, TIE_FLOAT32, flags.legs, chaos.leg)
     failures = [
         Failure(c.id, epoch + c.sent_at, epoch + c.ended_at, code, c.outcome.error_message)
@@ -196,7 +221,7 @@ async def soak(server: Server, flags: argparse.Namespace) -> list[str]:
         missed_injected_faults(injected_faults, verdicts, chaos.end),
     )
     errors = unexplained(injected_faults, verdicts, failures, resume=flags.on_failure == "resume")
-    print(f"{len(injected_faults)} injected faults: {kinds}.")
+    print(f"{len(injected_faults)} injected faults: {kinds}. {conf.reloads} reloads.")
     print(f"{sum(verdict.is_death for verdict in verdicts)} restarts.", end=" ")
     print(f"False verdicts: {len(false)}. Faults missed: {len(missed)}.", end=" ")
     print(f"Errors with no excuse: {len(errors)}.")
@@ -222,12 +247,14 @@ def main(argv: Sequence[str] | None = None) -> int:
     flags = parser.parse_args(argv)
     try:
         settings = *_SETTINGS, f"router.on_failure={flags.on_failure}", *flags.set
-        with Server(*settings, conf=ONE_TILE) as server:
-            try:
-                problems = asyncio.run(soak(server, flags))
-            finally:
-                if flags.log:
-                    flags.log.write_text(server.log())
+        with tempfile.TemporaryDirectory(prefix="vigil-soak-") as folder:
+            conf = ChangingConf(Path(folder))
+            with Server(*settings, conf=str(conf.path)) as server:
+                try:
+                    problems = asyncio.run(soak(server, flags, conf))
+                finally:
+                    if flags.log:
+                        flags.log.write_text(server.log())
     except (LoadError, ServerError) as error:
         problems = [str(error)]
     print(*problems or ["All held."], f"On {describe_cpu()}.", sep="\n")

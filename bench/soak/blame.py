@@ -16,7 +16,7 @@ _NEAR_S = 5.0
 _RESTART_S = 30.0
 _BACK_OFF_S = LONGEST_BACKOFF_S + _RESTART_S
 _LOSSES_BEFORE_RESTART, _LOSS_WINDOW_S = 3, 60.0
-_REASONS = {"exit": "crashed", "heartbeat": "silent", "progress": "stalled"}
+_REASONS = {"exit": "crashed", "heartbeat": "silent", "progress": "stalled", "check": "corrupt"}
 
 
 @dataclass(frozen=True)
@@ -171,7 +171,9 @@ def _backing_off(failure: Failure, verdicts: Sequence[Verdict]) -> set[str]:
 def _could_not_resume(
     failure: Failure, injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict]
 ) -> bool:
-    """Whether the request met an API fault, a back-off, or more faults than it has moves."""
+    """Whether the request met an API fault, corruption, a back-off, or too many faults."""
+    if failure.code == "device_error" and " is corrupt: " in failure.message:
+        return True
     if failure.code == "connection_error" or failure.message.startswith("api-0"):
         return True
     if failure.code == "stage_unavailable" and _backing_off(failure, verdicts):

@@ -33,6 +33,8 @@ async def run_legs(
     print(f"{len(calls):,} requests: {_tally(calls)}.")
     print(f"Lost in silence: {sum(call.silent for call in calls)}.", end=" ")
     print(f"Wrong: {grades['wrong']}. Parted at a near tie: {grades['tied']}.")
+    if grades["reported"]:
+        print(f"Wrong, and listed by a `corrupt` verdict: {grades['reported']}.")
     print(f"The longest wait for a token or an end: {max(map(_longest_wait_s, calls)):.1f} s.")
     print(describe(readings))
     return calls, [*complaints(calls), *growth(readings)]

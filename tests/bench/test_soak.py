@@ -13,9 +13,9 @@ from bench.soak.blame import (
     unexplained,
 )
 from bench.soak.readings import Reading, Usage, growth
-from supervisor.drill.faults import FAULTS
+from supervisor.drill.faults import CORRUPTIONS, FAULTS
 
-FAULT = {fault.kind: fault for fault in FAULTS}
+FAULT = {fault.kind: fault for fault in (*FAULTS, *CORRUPTIONS)}
 HANG = InjectedFault(100, "decode-0", FAULT["hang"])
 STALL = Verdict(103, "decode-0", "stalled", "no progress", ["r"])
 
@@ -112,3 +112,12 @@ def test_a_back_off_excuses_only_the_requests_that_needed_its_stage_meanwhile(at
     )
     assert len(unexplained([], verdicts, [needed, other], resume=True)) == 2 - excused
     assert false_verdicts([], verdicts) == []
+
+
+@pytest.mark.parametrize(("actor", "problems"), [("decode-0", 0), ("decode-1", 1)])
+def test_only_an_injected_corruption_explains_that_verdict_and_its_errors(actor, problems):
+    flip = InjectedFault(100, "decode-0", FAULT["flip_weight"])
+    verdict = Verdict(105, actor, "corrupt", "its canary gave NaN")
+    failure = Failure("r", 99, 105, "device_error", f"{actor} is corrupt: its canary gave NaN")
+    assert len(false_verdicts([flip], [verdict])) == problems
+    assert len(unexplained([flip], [verdict], [failure], resume=True)) == problems

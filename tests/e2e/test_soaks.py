@@ -23,6 +23,7 @@ def test_under_random_faults_each_request_resumes_and_each_restart_has_its_fault
         "model.max_len=2048",
         "engine.kv_cache_mb=1",
         "transfer.capacity_mb=2",
+        "supervisor.integrity_interval_s=1",
     ]
     flags = ["--on-failure=resume", "--minutes=0.4", "--gap-s=2", "--legs=3", "--questions=10"]
     assert chaos.main([*flags, *(f"--set={each}" for each in settings)]) == 0
