@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from actors.args import IntegrityArgs
 from actors.integrity.schedule import Schedule
 from actors.messages import Failed
+from bench.checkpoints.qwen3_5 import qwen3_5
 from npu.backends import opening
 from npu.backends.accelerator import Accelerator
 from npu.batch import Sampling
@@ -23,10 +24,16 @@ PENALIZED = Sampling(
 )
 
 
-@pytest.fixture(params=["cpu", "card"])
-def spec(request, tiny_model, monkeypatch):
-    spec = read_spec(tiny_model, "float32")
-    if request.param == "cpu":
+@pytest.fixture(scope="module")
+def hybrid_model(tmp_path_factory):
+    return qwen3_5(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(params=["cpu", "card", "hybrid"])
+def spec(request, monkeypatch):
+    name = "hybrid_model" if request.param == "hybrid" else "tiny_model"
+    spec = read_spec(request.getfixturevalue(name), "float32")
+    if request.param != "card":
         return spec
     monkeypatch.setattr(warm_up, "run_largest_steps", lambda *_: None)
     monkeypatch.setattr(
@@ -45,7 +52,8 @@ async def start(spec, monkeypatch):
         return records.baseline("decode-0", AskBaseline(key, proposal))
 
     async def start(interval_s=1):
-        engines.append(engine := Engine(spec, max_sequences=2, integrity=IntegrityArgs(interval_s)))
+        options = {"state_pages": 16 * ("3_5" in spec.architecture), "max_sequences": 2}
+        engines.append(engine := Engine(spec, integrity=IntegrityArgs(interval_s), **options))
         engine.core.context.ask_baseline = ask_baseline
         await engine.core.start()
         return engine
@@ -85,7 +93,7 @@ async def test_a_canary_leaves_an_injected_fault_for_the_next_request(start):
     for kind in ("nan", "oom"):
         engine.core.context.faults.arm(kind)
         await eventually(lambda after=rounds(engine): rounds(engine) > after + 1)  # noqa: B008
-        id = engine.submit()
+        id = engine.submit([7] * 40)
         await engine.until(lambda id=id: engine.of(id, Failed))
     assert not reports(engine, Corrupt | Note)
 
@@ -96,7 +104,7 @@ async def test_a_canary_leaves_an_injected_fault_for_the_next_request(start):
 )
 async def test_a_fault_is_a_verdict_after_which_no_step_runs(start, kind, seed, words):
     engine = await start()
-    engine.submit(max_tokens=900)
+    engine.submit([7] * 40, max_tokens=900)
     await eventually(lambda: engine.core.load().counters["kv_blocks_used"] > 3)
     engine.core.context.faults.arm(kind, seed)
     await eventually(lambda: reports(engine, Corrupt))
