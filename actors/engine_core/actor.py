@@ -75,7 +75,7 @@ _COUNTERS = (
 class EngineCore(Actor):
     args_type = EngineArgs
     inbox = ToEngine
-    faults = ("drop", "nan", "oom", "flip_weight", "miscompute")
+    faults = ("drop", "nan", "oom", "flip_weight", "flip_kv", "miscompute")
 
     def __init__(self, context: Context, args: EngineArgs) -> None:
         super().__init__(context, args)
@@ -120,8 +120,9 @@ class EngineCore(Actor):
         self._connector = KvConnector(worker.mover, self._leader, worker.state_mover)
         await self.context.stand_by()
         self._commits.inherit()
-        checked = CheckedEngine(self.context, self._args, worker, self._leader, self._slots)
-        await self._checks.start(checked)
+        parts = worker, self._leader, self._slots, self._commits
+        self._checked = CheckedEngine(self.context, self._args, *parts)
+        await self._checks.start(self._checked)
         self.context.spawn(self._checks.before_giving_up(self._run_steps))
 
     def receive(self, message: ToEngine, sender: Identity, link: Link) -> None:
@@ -387,6 +388,10 @@ class EngineCore(Actor):
                 request.link.post(Reserved(request.id, sequence.cached, beyond))
 
     def _fail(self, request: EngineRequest, error: Exception) -> None:
+        if isinstance(error, FloatingPointError) and self._checks.is_on:
+            # A damaged block may be the cause, and it is about to leave the cache unseen.
+            blocks = self._checked.blocks
+            self._checks.do_first(partial(blocks.check_held, blocks.hold(request.sequence.blocks)))
         self._scheduler.remove(request.sequence, spoiled=isinstance(error, FloatingPointError))
         if isinstance(error, RankError):
             self._end(request, self._leader.failure(error, request.id))

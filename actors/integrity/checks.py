@@ -59,7 +59,7 @@ class Checks:
         self, context: Context, args: IntegrityArgs, dtype: str, wake: Callable[[], None]
     ) -> None:
         self._context, self._dtype, self._wake = context, dtype, wake
-        self._is_on = args.interval_s > 0
+        self.is_on = args.interval_s > 0
         self._schedule = Schedule(args)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
@@ -67,12 +67,17 @@ class Checks:
         self._began_at, self._has_canary_run = time.monotonic(), False
         # The first work since the latest round began.
         self._worked_at = math.inf
-        self.is_due = False
+        self._is_piece_due = False
+        self._first: list[Callable[[], Awaitable[Finding | None]]] = []
         self.counters = {"check_rounds": 0, "check_us": 0}
+
+    @property
+    def is_due(self) -> bool:
+        return self._is_piece_due or bool(self._first)
 
     async def start(self, replica: Replica) -> None:
         """Runs the canary, unless the replica has passed before: a restart must stay quick."""
-        if not self._is_on:
+        if not self.is_on:
             return
         self._replica, self._began_at = replica, time.monotonic()
         known = await self._context.ask_baseline(replica.baseline_key)
@@ -87,14 +92,23 @@ class Checks:
 
     def worked(self) -> None:
         """Notes that the model has served a request. An idle replica is checked less often."""
-        if self._worked_at == math.inf and self._is_on:
+        if self._worked_at == math.inf and self.is_on:
             self._worked_at = time.monotonic()
-            if not self.is_due and self._pieces is None:
+            if not self._is_piece_due and self._pieces is None:
                 self._set_timer()
+
+    def do_first(self, check: Callable[[], Awaitable[Finding | None]]) -> None:
+        """Runs a check before the next step, whatever the budget. The actor's loop calls this."""
+        self._first.append(check)
 
     async def advance(self) -> None:
         """Does the next piece of a round. If that finds corruption, it never returns."""
-        self.is_due = False
+        while self._first:
+            if (finding := await self._first.pop()()) is not None:
+                await self._condemn(finding)
+        if not self._is_piece_due:
+            return
+        self._is_piece_due = False
         if self._pieces is None:
             self._began_at, self._worked_at = time.monotonic(), math.inf
             self._has_canary_run = await self._run_canary()
@@ -116,7 +130,7 @@ class Checks:
         try:
             await work()
         except Unsound:
-            if self._is_on:
+            if self.is_on:
                 await self._run_canary()
             raise
 
@@ -137,7 +151,7 @@ class Checks:
         self._timer = self._loop.call_later(max(0.0, due_at - time.monotonic()), self._fall_due)
 
     def _fall_due(self) -> None:
-        self.is_due = True
+        self._is_piece_due = True
         self._wake()
 
     async def _record_baseline(self) -> bytes:

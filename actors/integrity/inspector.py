@@ -2,8 +2,10 @@
 
 import logging
 import random
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from typing import Protocol, TypeVar
 
@@ -39,26 +41,32 @@ class Runner(Protocol):
 class Inspector:
     def __init__(self, context: Context, worker: WorkThread, runner: Runner, ranks: int) -> None:
         self._worker, self._runner, self._is_alone = worker, runner, ranks == 1
-        # A worker on the CPU sleeps while others have the cores, which costs them nothing.
-        is_synchronous = self._is_alone and not runner.is_asynchronous
-        self._device_clock = time.thread_time if is_synchronous else time.monotonic
+        self._context = context
+        self._device_clock = time.CLOCK_MONOTONIC
         self._cost = Cost()
         self._next_group = 0
-        for kind, act in (("flip_weight", self._flip_weight), ("miscompute", self._miscompute)):
-            context.faults.handle(kind, partial(self._inject, context, act))
+        context.faults.handle("flip_weight", partial(self.inject, self._flip_weight))
+        context.faults.handle("miscompute", partial(self.inject, self._miscompute))
 
     async def run(self, job: Callable[[], T]) -> T:
         """Runs a job on the model's thread, and counts its time."""
 
         def timed() -> T:
-            device_s, core_s = self._device_clock(), time.process_time()
-            try:
+            if self._is_alone and not self._runner.is_asynchronous:
+                # A worker on the CPU sleeps while others have the cores, which costs them nothing.
+                self._device_clock = time.pthread_getcpuclockid(threading.get_ident())
+            with self.timed():
                 return job()
-            finally:
-                self._cost.device_s += self._device_clock() - device_s
-                self._cost.core_s += time.process_time() - core_s
 
         return await self._worker.run_own(timed, _SUBJECT)
+
+    @contextmanager
+    def timed(self) -> Iterator[None]:
+        """Counts the model's thread's time during the block. Any thread may enter it."""
+        device_s, core_s = time.clock_gettime(self._device_clock), time.process_time()
+        yield
+        self._cost.device_s += time.clock_gettime(self._device_clock) - device_s
+        self._cost.core_s += time.process_time() - core_s
 
     def take_cost(self) -> Cost:
         cost, self._cost = self._cost, Cost()
@@ -70,6 +78,9 @@ class Inspector:
             self._next_group = 0
         damage = await self.run(self._scrub_piece)
         return self._next_group == len(self._runner.scrubber), damage
+
+    def inject(self, fault: Callable[[int | None], None], seed: int | None) -> None:
+        self._context.spawn(self._worker.run_own(partial(fault, seed), _SUBJECT))
 
     def _scrub_piece(self) -> str | None:
         scrubber = self._runner.scrubber
@@ -83,11 +94,6 @@ class Inspector:
                 if time.monotonic() > deadline:
                     break
         return None
-
-    def _inject(
-        self, context: Context, act: Callable[[int | None], None], seed: int | None
-    ) -> None:
-        context.spawn(self._worker.run_own(partial(act, seed), _SUBJECT))
 
     def _flip_weight(self, seed: int | None) -> None:
         log.warning("flipped %s (injected)", self._runner.scrubber.flip_bit(seed))

@@ -39,6 +39,13 @@ def _words(tensor: Tensor) -> Tensor:
     return data if data.numel() % 4 or data.storage_offset() % 4 else data.view(torch.int32)
 
 
+def choose_bit(size: int, itemsize: int, seed: int | None) -> tuple[int, int]:
+    """A byte and a bit to flip. With no seed it is an exponent's highest, which answers show."""
+    draw = random.Random(None if seed is None else f"bit {seed}")
+    byte, bit = divmod(8 * itemsize - 2 if seed is None else draw.randrange(8 * itemsize), 8)
+    return draw.randrange(0, size, itemsize) + byte, bit
+
+
 class _Slice(NamedTuple):
     name: str
     words: Tensor
@@ -81,18 +88,13 @@ class WeightScrubber:
         return self._backend.time_slice(TimeSlice.BRIEF) if is_alone else nullcontext()
 
     def flip_bit(self, seed: int | None) -> str:
-        """For fault injection. A file's weights are mapped privately, so the file stays as it is.
-
-        Without a seed the bit is a float's highest exponent bit, which shows in the answers.
-        """
-        draw, tensors = random.Random(seed), list(self._tensors())
-        [(name, tensor)] = draw.choices(tensors, [each.nbytes for _, each in tensors])
-        bits = 8 * tensor.itemsize
-        bit = bits - 2 if seed is None else draw.randrange(bits)
-        at = draw.randrange(tensor.numel()) * tensor.itemsize + bit // 8
+        """For fault injection. A file is mapped privately, so it stays as it is."""
+        tensors = list(self._tensors())
+        [(name, tensor)] = random.Random(seed).choices(tensors, [t.nbytes for _, t in tensors])
+        at, bit = choose_bit(tensor.nbytes, tensor.itemsize, seed)
         with self._guard:
-            tensor.reshape(-1).view(torch.uint8)[at : at + 1].bitwise_xor_(1 << bit % 8)
-        return f"bit {bit % 8} of byte {at} of {name}"
+            tensor.reshape(-1).view(torch.uint8)[at : at + 1].bitwise_xor_(1 << bit)
+        return f"bit {bit} of byte {at} of {name}"
 
     def _sums_wrap(self) -> bool:
         """A card whose integer sums saturate, or pass through floats, would miss a flipped bit."""

@@ -1,5 +1,9 @@
 """One rank's share of the canary and of scrubbing. All ranks of a replica do theirs together."""
 
+import asyncio
+import logging
+import random
+from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -12,12 +16,16 @@ from actors.engine_core.step import attempt
 from actors.integrity.canary import Reading
 from actors.integrity.inspector import Inspector
 from npu.batch import Batch, PromptChunk, SampledToken, Sampling, SlotState
+from npu.config.spec import DTYPE_BYTES
 from npu.distributed.outline import Outline
 from npu.runner.progress import UNCUT_ROWS
-from npu.weights.scrub import checksum
+from npu.weights.scrub import checksum, choose_bit
 from supervisor.runtime.context import Context
 
+log = logging.getLogger(__name__)
+
 _TOP_LOGPROBS = 8
+_POLL_S = 0.05
 
 
 def canary_steps(vocab: int, slot: int, block: int, *, decodes: bool) -> list[Batch]:
@@ -31,9 +39,18 @@ def canary_steps(vocab: int, slot: int, block: int, *, decodes: bool) -> list[Ba
 
 
 class CheckedRank:
-    def __init__(self, context: Context, args: EngineArgs, model_worker: ModelWorker) -> None:
+    def __init__(
+        self,
+        context: Context,
+        args: EngineArgs,
+        model_worker: ModelWorker,
+        committed: Callable[[], list[int]],
+    ) -> None:
+        """`committed` gives the KV blocks among which an injected `flip_kv` chooses."""
+        self._committed = committed
         self._args, self._runner, self._ranks = args, model_worker.runner, model_worker.ranks
         self.inspector = Inspector(context, model_worker.worker, self._runner, args.size)
+        context.faults.handle("flip_kv", lambda seed: context.spawn(self._flip_kv(seed)))
 
     async def canary(self, order: RunCanary) -> Reading | Exception:
         """A follower's reading has only its shares."""
@@ -45,6 +62,19 @@ class CheckedRank:
             return RankChecked(rank, *await self.inspector.scrub(from_start=order.from_start))
         reading = await self.canary(order)  # rank 0 learns of a failure in the last collective
         return RankChecked(rank, shares=() if isinstance(reading, Exception) else reading.shares[0])
+
+    async def _flip_kv(self, seed: int | None) -> None:
+        while not (blocks := self._committed()):  # noqa: ASYNC110 - it waits for the first request
+            await asyncio.sleep(_POLL_S)
+        self.inspector.inject(partial(self._flip_in, random.Random(seed).choice(blocks)), seed)
+
+    def _flip_in(self, block: int, seed: int | None) -> None:
+        model = self._args.model
+        data = bytearray(self._runner.read_kv([block], 0, model.block_size))
+        at, bit = choose_bit(len(data), DTYPE_BYTES[model.dtype], seed)
+        data[at] ^= 1 << bit
+        self._runner.write_kv([block], 0, model.block_size, memoryview(data))
+        log.warning("flipped bit %d of byte %d of block %d (injected)", bit, at, block)
 
     def _read(self, order: RunCanary) -> Reading | Exception:
         args, shares = self._args, list[Tensor]()

@@ -3,7 +3,9 @@
 from collections.abc import AsyncIterator
 
 from actors.args import EngineArgs
+from actors.engine_core.integrity.blocks import BlockScrubber
 from actors.engine_core.integrity.rank import CheckedRank
+from actors.engine_core.kept.commits import Commits
 from actors.engine_core.model_worker import ModelWorker
 from actors.engine_core.parallel.leader import Leader
 from actors.engine_core.parallel.messages import RunCanary, ScrubWeights
@@ -23,9 +25,12 @@ class CheckedEngine:
         model_worker: ModelWorker,
         leader: Leader,
         slots: Slots,
+        commits: Commits,
     ) -> None:
         self._leader, self._slots = leader, slots
-        self._rank = CheckedRank(context, args, model_worker)
+        self._pool = commits.pools["kv"]
+        self._rank = CheckedRank(context, args, model_worker, self._busiest_blocks)
+        self.blocks = BlockScrubber(commits, self._rank.inspector)
         self.members = args.ranks or (context.who.name,)
         stage = "decode" if args.decodes else "prefill"
         # The order of a sum over ranks depends on how their cards are wired.
@@ -50,6 +55,12 @@ class CheckedEngine:
             results = [await self._rank.obey(order), *await self._leader.check_results()]
             is_done, order = all(each.is_done for each in results), ScrubWeights(from_start=False)
             yield next((Finding(each.rank, each.damage) for each in results if each.damage), None)
+        async for finding in self.blocks.scrub():
+            yield finding
 
     def take_cost(self) -> Cost:
         return self._rank.inspector.take_cost()
+
+    def _busiest_blocks(self) -> list[int]:
+        committed = self._pool.committed()
+        return list(filter(self._pool.users, committed)) or committed[-1:]

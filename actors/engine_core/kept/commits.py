@@ -90,6 +90,11 @@ class Commits:
             found = await self._check(name, pool.tagged(filter(pool.is_committed, blocks)))
             return found or {}
 
+    async def changed(self, name: str, blocks: Tagged) -> dict[int, int]:
+        """As `damaged`, for blocks that were committed with these tags and not written since."""
+        async with self._verifying:
+            return await self._check(name, blocks) or {}
+
     async def _verify_inherited(self, name: str, wanted: set[int]) -> None:
         async with self._verifying:
             pool, watch = self.pools[name], Stopwatch()

@@ -12,6 +12,7 @@ from collections.abc import Iterable
 from itertools import count
 
 import numpy as np
+from numpy.typing import NDArray
 
 from actors.engine_core.block_pool import BlockPool
 
@@ -32,7 +33,7 @@ class KeptPool(BlockPool):
         self.uncommitted: set[int] = set()
         # Inherited, and not yet verified. Such a block is evictable, and cannot be found.
         self.unverified: set[int] = set()
-        self._clock = count(1)
+        self._clock, self._taken_at = count(1), 0
         self._use_index(memoryview(bytearray(size * ENTRY_BYTES)))
 
     def inherit(self, index: memoryview) -> None:
@@ -51,6 +52,12 @@ class KeptPool(BlockPool):
     def committed(self) -> list[int]:
         """The committed blocks that requests may use."""
         return list(filter(self.is_committed, self._hashes))
+
+    def split_by_use(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
+        """The indexed blocks that have been in use since the last call, and the others."""
+        since, self._taken_at = self._taken_at, next(self._clock)
+        used_at = np.frombuffer(self._used_at, np.int64)
+        return np.flatnonzero(used_at > since), np.flatnonzero((used_at > 0) & (used_at <= since))
 
     def is_committed(self, block: int) -> bool:
         return self._used_at[block] > 0 and block not in self.unverified

@@ -38,7 +38,7 @@ log = logging.getLogger(__name__)
 class Follower(Actor):
     args_type = EngineArgs
     inbox = ToRank
-    faults = ("drop", "nan", "oom", "flip_weight", "miscompute")
+    faults = ("drop", "nan", "oom", "flip_weight", "flip_kv", "miscompute")
 
     def __init__(self, context: Context, args: EngineArgs) -> None:
         super().__init__(context, args)
@@ -48,6 +48,7 @@ class Follower(Actor):
         # The requests whose KV this rank is moving.
         self._transfers: dict[str, TransferState] = {}
         self._steps = 0
+        self._last_committed: list[int] = []
         # Launched and not yet collected. The model's thread alone uses it.
         self._running: StepHandle | None = None
         self._injected_oom = InjectedOom(context.faults)
@@ -55,7 +56,9 @@ class Follower(Actor):
 
     async def start(self) -> None:
         await self._model_worker.load(self._tick)
-        self._checked = CheckedRank(self.context, self._args, self._model_worker)
+        self._checked = CheckedRank(
+            self.context, self._args, self._model_worker, lambda: self._last_committed
+        )
 
     def receive(self, message: ToRank, sender: Identity, link: Link) -> None:
         match message:
@@ -66,6 +69,8 @@ class Follower(Actor):
             case Step():
                 self.context.spawn(self._step(message))
             case CommitBlocks():
+                if message.cache == "kv":
+                    self._last_committed = list(message.blocks)
                 self.context.spawn(self._model_worker.commit(message))
             case VerifyBlocks():
                 self.context.spawn(self._verify(message, link))

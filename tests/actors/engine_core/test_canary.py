@@ -100,7 +100,11 @@ async def test_a_canary_leaves_an_injected_fault_for_the_next_request(start):
 
 @pytest.mark.parametrize(
     ("kind", "seed", "words"),
-    [("miscompute", 1, "canary is off"), ("flip_weight", 2, "weights have changed")],
+    [
+        ("miscompute", 1, "canary is off"),
+        ("flip_weight", 2, "weights have changed"),
+        ("flip_kv", 3, "cached block"),
+    ],
 )
 async def test_a_fault_is_a_verdict_after_which_no_step_runs(start, kind, seed, words):
     engine = await start()
@@ -113,3 +117,43 @@ async def test_a_fault_is_a_verdict_after_which_no_step_runs(start, kind, seed, 
     [verdict] = reports(engine, Corrupt)
     assert verdict.member == "decode-0" and words in verdict.detail
     assert engine.status_report().steps == steps
+
+
+@pytest.fixture
+async def cached(start, monkeypatch):
+    """An engine with no round due, whose cache holds the blocks of one prompt."""
+    monkeypatch.setattr(Schedule, "busy_s", 3600.0)
+    monkeypatch.setattr(Schedule, "idle_s", 3600.0)
+    engine = await start()
+    await engine.generate([7] * 100, max_tokens=2)
+    await eventually(lambda: len(engine.core._scheduler.pool.committed()) == 6)
+    return engine
+
+
+async def spoil(engine, block):
+    worker = engine.core._model_worker
+    size = len(await worker.worker.run(lambda: worker.runner.read_kv([block], 0, 16)))
+    nan = memoryview(bytearray(b"\xff") * size)
+    await worker.worker.run(lambda: worker.runner.write_kv([block], 0, 16, nan))
+
+
+@pytest.mark.parametrize("spec", ["cpu", "card"], indirect=True)
+async def test_a_damaged_block_that_gives_nan_is_a_verdict_before_it_leaves_the_cache(cached):
+    await spoil(cached, block := cached.core._scheduler.pool.committed()[2])
+    cached.submit([7] * 100)
+    await eventually(lambda: reports(cached, Corrupt))
+    assert reports(cached, Corrupt)[0].detail == f"its cached block {block} has changed"
+
+
+@pytest.mark.parametrize("spec", ["cpu"], indirect=True)
+async def test_a_round_covers_all_used_blocks_and_the_others_in_turn(cached, monkeypatch):
+    scrubber, pool = cached.core._checked.blocks, cached.core._scheduler.pool
+    monkeypatch.setattr("actors.engine_core.integrity.blocks.PIECE_S", 0.0)
+    scrubber._piece["kv"] = 1
+
+    async def finds_damage():
+        return any([finding async for finding in scrubber.scrub()])
+
+    await spoil(cached, sorted(pool.committed())[4])
+    assert await finds_damage()
+    assert [await finds_damage() for _ in range(6)] == [False] * 4 + [True, False]
