@@ -63,10 +63,13 @@ class Inspector:
     @contextmanager
     def timed(self) -> Iterator[None]:
         """Counts the model's thread's time during the block. Any thread may enter it."""
-        device_s, core_s = time.clock_gettime(self._device_clock), time.process_time()
+        device_s, core_s = self.device_time(), time.process_time()
         yield
-        self._cost.device_s += time.clock_gettime(self._device_clock) - device_s
+        self._cost.device_s += self.device_time() - device_s
         self._cost.core_s += time.process_time() - core_s
+
+    def device_time(self) -> float:
+        return time.clock_gettime(self._device_clock)
 
     def take_cost(self) -> Cost:
         cost, self._cost = self._cost, Cost()
@@ -85,13 +88,13 @@ class Inspector:
     def _scrub_piece(self) -> str | None:
         scrubber = self._runner.scrubber
         with scrubber.time_slice(is_alone=self._is_alone):
-            deadline = time.monotonic() + PIECE_S
+            deadline = self.device_time() + PIECE_S
             while (group := self._next_group) < len(scrubber):
                 # A mismatch is checked again, since the first sum may be what went wrong.
                 if scrubber.damaged(group) and (name := scrubber.damaged(group)):
                     return f"its weights have changed in {name}"
                 self._next_group += 1
-                if time.monotonic() > deadline:
+                if self.device_time() > deadline:
                     break
         return None
 

@@ -20,7 +20,7 @@ _KILL, _KILL_EVERY_S = FAULTS[0], 60.0
 
 
 async def detect(settings: Sequence[str], flags: argparse.Namespace) -> list[str]:
-    """Each fault comes at the worst moment: just after its replica's checks have passed."""
+    """Each fault comes just after a round of checks, and so waits long for the next."""
     found_s, problems = defaultdict[str, list[float]](list), []
     async with served(settings) as (traffic, clients):
         actors, verdicts = await traffic.actors(), []

@@ -1,6 +1,5 @@
 """Scrubs a replica's committed blocks, those that requests have used first."""
 
-import time
 from collections.abc import AsyncIterator, Iterable
 
 import numpy as np
@@ -10,14 +9,15 @@ from actors.engine_core.kept.pool import Tagged
 from actors.integrity.checks import Finding
 from actors.integrity.inspector import PIECE_S, Inspector
 
-_FIRST_PIECE = 16
+# A step comes between two pieces, so smaller ones would make a round very long.
+_FEWEST_BLOCKS = 16
 
 
 class BlockScrubber:
     def __init__(self, commits: Commits, inspector: Inspector) -> None:
         self._commits, self._inspector = commits, inspector
         # By pool: the blocks that fit a piece's time, and where the tour of the unused ones is.
-        self._piece = dict.fromkeys(commits.pools, _FIRST_PIECE)
+        self._piece = dict.fromkeys(commits.pools, _FEWEST_BLOCKS)
         self._next_unused = dict.fromkeys(commits.pools, 0)
 
     async def scrub(self) -> AsyncIterator[Finding | None]:
@@ -49,12 +49,12 @@ class BlockScrubber:
         return _finding(found)
 
     async def _check_piece(self, name: str, blocks: list[int]) -> Finding | None:
-        began = time.monotonic()
+        began = self._inspector.device_time()
         with self._inspector.timed():
             found = await self._commits.damaged(name, blocks)
         if len(blocks) == self._piece[name]:
-            factor = min(PIECE_S / (time.monotonic() - began), 2)
-            self._piece[name] = max(int(len(blocks) * factor), 1)
+            factor = PIECE_S / max(self._inspector.device_time() - began, PIECE_S / 4)
+            self._piece[name] = max(int(len(blocks) * factor), _FEWEST_BLOCKS)
         # A mismatch is checked again, since the first sum may be what went wrong.
         return _finding(await self._commits.damaged(name, found))
 

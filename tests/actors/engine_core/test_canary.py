@@ -148,7 +148,8 @@ async def test_a_damaged_block_that_gives_nan_is_a_verdict_before_it_leaves_the_
 @pytest.mark.parametrize("spec", ["cpu"], indirect=True)
 async def test_a_round_covers_all_used_blocks_and_the_others_in_turn(cached, monkeypatch):
     scrubber, pool = cached.core._checked.blocks, cached.core._scheduler.pool
-    monkeypatch.setattr("actors.engine_core.integrity.blocks.PIECE_S", 0.0)
+    monkeypatch.setattr("actors.engine_core.integrity.blocks.PIECE_S", 1e-9)
+    monkeypatch.setattr("actors.engine_core.integrity.blocks._FEWEST_BLOCKS", 1)
     scrubber._piece["kv"] = 1
 
     async def finds_damage():

@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from npu.config.identity import reread_weights
 from npu.config.spec import ModelError, read_spec
+from npu.kept.memory import Memory
 from npu.runner.language import LanguageRunner
 from npu.weights import digest, scrub
 from npu.weights.store import LocalStore
@@ -52,11 +53,12 @@ def test_each_of_200_seeded_flips_is_found_in_its_tensor_and_no_file_changes(
 def test_a_successor_sums_no_weight_to_start_and_finds_what_changed_before_it(
     tiny_llama, monkeypatch
 ):
-    spec, store, sums = read_spec(tiny_llama), LocalStore(), []
-    flipped = load(spec, store=store).scrubber.flip_bit(0)
+    spec, store, memory, sums = read_spec(tiny_llama), LocalStore(), Memory(), []
+    memory.weights = lambda *_: store
+    flipped = load(spec, memory=memory).scrubber.flip_bit(0)
     with monkeypatch.context() as patch:
         patch.setattr(scrub.WeightScrubber, "_sums", sums.append)
-        successor = load(spec, store=store)
+        successor = load(spec, memory=memory)
     [name] = damage(successor.scrubber)
     assert not sums and flipped.endswith(name)
 
