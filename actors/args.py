@@ -47,19 +47,11 @@ class KeeperArgs(msgspec.Struct, frozen=True):
     card: int | None = None
 
 
-class IntegrityArgs(msgspec.Struct, frozen=True):
-    # The least time between canaries. 0 turns the checks off.
-    interval_s: float = 0.0
-    # The checks' budgets are shared: among the replicas on one device, and the tree's workers.
-    on_device: int = 1
-    in_tree: int = 1
-
-
 class EncoderArgs(msgspec.Struct, frozen=True):
     model: ModelSpec
     # The index among the visible cards. None on the CPU.
     card: int | None = None
-    integrity: IntegrityArgs = IntegrityArgs()
+    integrity_interval_s: float = 0.0
     has_keeper: bool = False
 
 
@@ -78,7 +70,7 @@ class EngineArgs(msgspec.Struct, frozen=True):
     card: int | None = None
     # How many chunks of KV this rank's staging memory holds.
     staging_chunks: int = 2
-    integrity: IntegrityArgs = IntegrityArgs()
+    integrity_interval_s: float = 0.0
     # The pages of recurrent state, for a model that has one.
     state_pages: int = 0
     has_keeper: bool = False

@@ -8,7 +8,6 @@ import msgspec
 from msgspec.structs import replace
 
 from actors.args import ApiArgs, EncoderArgs, EngineArgs, KeeperArgs, TransferArgs
-from actors.integrity.schedule import integrity_args
 from actors.planning.devices import Placement, replica_counts, worker_names
 from actors.planning.memory_plan import Sizes
 from actors.planning.state_plan import StatePlan
@@ -59,14 +58,14 @@ def build_tree(
     workers = ("encoder", "engine_core") if model.vision else ("engine_core",)
     heavy = _environment(*workers, "rank", first=preload(model), spawn=model.device != "cpu")
 
-    integrity = integrity_args(conf, model, sizes.placements)
+    interval_s = conf.supervisor.integrity_interval_s
 
     def stage(role: str, kind: str, args: msgspec.Struct) -> GroupSpec:
         replicas = tuple(
             ActorSpec(
                 name=f"{role}-{index}",
                 entry=_ENTRIES[kind],
-                args=replace(args, integrity=integrity, has_keeper=conf.memory.keeper),
+                args=replace(args, integrity_interval_s=interval_s, has_keeper=conf.memory.keeper),
                 kind=kind,
                 role=role,
                 devices=("cpu",),

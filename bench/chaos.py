@@ -93,6 +93,7 @@ class Chaos:
                 verdicts = await asyncio.to_thread(corrupt_verdicts, traffic.server)
                 end = time.monotonic() + 60 * self._flags.minutes / self._flags.legs
                 await next(self._openings)(traffic)
+                end = max(end, time.monotonic() + 1)  # on a slow machine too, it has one fault
                 while (now := time.monotonic()) < end:
                     gap_s = self._flags.gap_s * self._random.uniform(1, 2)
                     await self._inject(traffic)

@@ -86,8 +86,10 @@ class Encoder(Actor):
         self._measuring: list[_Measuring] = []
         self._queue = EncodingQueue[Views](batch_rows(args.model))
         self._may_prepare, self._may_run = asyncio.Event(), asyncio.Event()
-        self._checks = Checks(context, args.integrity, args.model.dtype, self._may_run.set)
-        self._scrubs = args.integrity.interval_s > 0
+        self._checks = Checks(
+            context, args.integrity_interval_s, args.model.dtype, self._may_run.set
+        )
+        self._scrubs = args.integrity_interval_s > 0
         self._busy_watch, self._was_busy = Stopwatch(), False
         self._counters = Counter(steps=0, busy_us=0, started=0, queue_us=0, images_encoded=0)
         options = cache_key(args.model), args.model.processor

@@ -106,7 +106,9 @@ class EngineCore(Actor):
         self._stores = Stores(context)
         self._requests: dict[str, EngineRequest] = {}
         self._has_work = asyncio.Event()
-        self._checks = Checks(context, args.integrity, args.model.dtype, self._has_work.set)
+        self._checks = Checks(
+            context, args.integrity_interval_s, args.model.dtype, self._has_work.set
+        )
         self._counters = Counter(dict.fromkeys(_COUNTERS, 0))
 
     async def start(self) -> None:

@@ -73,7 +73,7 @@ class ModelWorker:
                 card=args.card or 0,
                 steps=Steps(tokens, args.engine.max_sequences, self._has_graphs, args.state_pages),
                 memory=self.memory,
-                scrubs=args.integrity.interval_s > 0,
+                scrubs=args.integrity_interval_s > 0,
             )
 
         await self.memory.attach()

@@ -12,7 +12,6 @@ from typing import NamedTuple, NoReturn, Protocol
 
 import msgspec
 
-from actors.args import IntegrityArgs
 from actors.failure_streak import Unsound
 from actors.integrity.canary import Expectation, Reading
 from actors.integrity.schedule import Cost, Schedule
@@ -56,11 +55,11 @@ class Checks:
     """The actor's loop calls `advance` whenever `is_due`, and `wake` tells it to look."""
 
     def __init__(
-        self, context: Context, args: IntegrityArgs, dtype: str, wake: Callable[[], None]
+        self, context: Context, interval_s: float, dtype: str, wake: Callable[[], None]
     ) -> None:
         self._context, self._dtype, self._wake = context, dtype, wake
-        self.is_on = args.interval_s > 0
-        self._schedule = Schedule(args)
+        self.is_on = interval_s > 0
+        self._schedule = Schedule(interval_s)
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
         self._pieces: AsyncIterator[Finding | None] | None = None
@@ -136,7 +135,7 @@ class Checks:
 
     def _end_round(self) -> None:
         self._pieces = None
-        self._schedule.observe(cost := self._replica.take_cost())
+        self._schedule.observe(cost := self._replica.take_cost(), self._context.sharers)
         self.counters["check_rounds"] += 1
         self.counters["check_us"] += round(cost.device_s * 1e6)
         if self._has_canary_run:

@@ -1,14 +1,10 @@
 """How long a replica waits between two rounds of checks. Pure: it is told what rounds cost."""
 
-from collections import Counter, deque
-from collections.abc import Mapping
+from collections import deque
 from dataclasses import dataclass
 from statistics import median_low
 
-from actors.args import IntegrityArgs
-from actors.planning.devices import Placement, replica_counts
-from conf.schema import Conf
-from npu.config.spec import ModelSpec
+from supervisor.ipc.messages import Sharers
 
 # The share of a device's time for the checks of all its workers, while they serve.
 BUSY_SHARE = 0.024
@@ -17,16 +13,6 @@ IDLE_SHARE = 0.01
 _IDLE_INTERVALS = 6
 # One round that met a stall must not delay the next.
 _ROUNDS_REMEMBERED = 3
-
-
-def integrity_args(
-    conf: Conf, model: ModelSpec, placements: Mapping[str, Placement]
-) -> IntegrityArgs:
-    counts = replica_counts(conf, model)
-    ranks = {"prefill": conf.prefill.tensor_parallel, "decode": conf.decode.tensor_parallel}
-    in_tree = sum(count * ranks.get(role, 1) for role, count in counts.items())
-    on_device = max(Counter(placements.values()).values(), default=sum(counts.values()))
-    return IntegrityArgs(conf.supervisor.integrity_interval_s, on_device, in_tree)
 
 
 @dataclass
@@ -38,21 +24,22 @@ class Cost:
 
 
 class Schedule:
-    def __init__(self, args: IntegrityArgs) -> None:
-        self._args = args
+    def __init__(self, interval_s: float) -> None:
+        self._interval_s, self._sharers = interval_s, Sharers()
         self._costs = deque[Cost](maxlen=_ROUNDS_REMEMBERED)
 
-    def observe(self, cost: Cost) -> None:
+    def observe(self, cost: Cost, sharers: Sharers) -> None:
+        self._sharers = sharers
         self._costs.append(cost)
 
     @property
     def busy_s(self) -> float:
         """From the first work after a round's beginning to the next round."""
         cost_s = median_low([each.device_s for each in self._costs] or [0.0])
-        return max(self._args.interval_s, cost_s * self._args.on_device / BUSY_SHARE)
+        return max(self._interval_s, cost_s * self._sharers.on_device / BUSY_SHARE)
 
     @property
     def idle_s(self) -> float:
         """Between two rounds, with no work."""
         cost_s = median_low([each.core_s for each in self._costs] or [0.0])
-        return max(_IDLE_INTERVALS * self.busy_s, cost_s * self._args.in_tree / IDLE_SHARE)
+        return max(_IDLE_INTERVALS * self.busy_s, cost_s * self._sharers.in_tree / IDLE_SHARE)

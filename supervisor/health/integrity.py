@@ -1,11 +1,11 @@
 """What the supervisor remembers of its workers' checks. Pure: the time is an argument."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from msgspec.structs import replace
 
-from supervisor.ipc.messages import AskBaseline, Baseline, Down
+from supervisor.ipc.messages import AskBaseline, Baseline, Down, Sharers
 
 
 class IntegrityRecords:
@@ -30,6 +30,11 @@ class IntegrityRecords:
     def passed(self, replica: str, began_at: float) -> None:
         self._good_at[replica] = began_at
         self._distrusted.discard(replica)
+
+    def sharers(self, place: object, running: Iterable[tuple[str, object]]) -> Sharers:
+        """`running` has the replica and the place, a host and a device, of each actor."""
+        checked = [(replica, at) for replica, at in running if replica in self._good_at]
+        return Sharers(len({replica for replica, at in checked if at == place}), len(checked))
 
     def accused(self, host: str, devices: Collection[str]) -> None:
         """Counts a verdict against a card that is alone in doubt. Nothing could replace a CPU."""

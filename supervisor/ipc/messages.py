@@ -177,13 +177,21 @@ class Baseline(Control, frozen=True):
     has_passed: bool
 
 
+class Sharers(Control, frozen=True):
+    """The answer to `Checked`: among how many the checks' budgets are shared, as of now."""
+
+    # The replicas on the sender's device, and the workers of the whole tree.
+    on_device: int = 1
+    in_tree: int = 1
+
+
 class Ask(Control, frozen=True):
     ticket: int
     topic: str
 
 
 Notice = Up | Down | Reaped | Leaving | TakeOver | Census | Dependents
-ToActor = Notice | Promote | Drain | Stop | Inject | Ask | Baseline
+ToActor = Notice | Promote | Drain | Stop | Inject | Ask | Baseline | Sharers
 
 
 # Actor to supervisor.

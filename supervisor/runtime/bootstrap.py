@@ -26,6 +26,7 @@ from supervisor.ipc.messages import (
     Note,
     Promote,
     Ready,
+    Sharers,
     Stop,
     ToActor,
 )
@@ -158,6 +159,8 @@ def _obey(actor: Actor, message: ToActor) -> None:
             context.spawn(_drain(actor))
         case Inject(kind, seed):
             context.faults.arm(kind, seed)
+        case Sharers():
+            context.sharers = message
         case Baseline():
             context.baselines.put_nowait(message)
         case Ask(ticket, topic):

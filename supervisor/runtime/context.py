@@ -17,6 +17,7 @@ from supervisor.ipc.messages import (
     FromActor,
     Identity,
     Notice,
+    Sharers,
     StandingBy,
     Up,
 )
@@ -59,6 +60,7 @@ class Context:
         self.timeouts = boot.timeouts
         self.saved_state = boot.saved_state
         self.is_distrusted, self.corruptions = boot.is_distrusted, boot.corruptions
+        self.sharers = Sharers()
         self.baselines = asyncio.Queue[Baseline]()
         self.lineage = boot.lineage
         # Until this is set the actor is a standby, and must not touch its predecessor's state.

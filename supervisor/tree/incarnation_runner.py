@@ -244,13 +244,24 @@ class IncarnationRunner:
             case AskBaseline():
                 incarnation.tell(supervisor.integrity.baseline(self._replica_set.name, message))
             case Checked(age_s):
-                supervisor.integrity.passed(self._replica_set.name, time.monotonic() - age_s)
+                self._passed_checks(age_s)
             case Corrupt(member, detail):
                 self._condemn_as_corrupt(member, detail)
             case Suspects(who, names):
                 if (dead := supervisor.registry.find(who)) and dead.down is not None:
                     since = dead.verdict.result().time - dead.down.suspect_s
                     (dead.fell_with or dead).verdict.result().add_suspects(names, since)
+
+    def _passed_checks(self, age_s: float) -> None:
+        own, integrity = self._incarnation, self._supervisor.integrity
+        integrity.passed(self._replica_set.name, time.monotonic() - age_s)
+        running = (
+            (replica_set.name, (each.host, each.spec.devices))
+            for replica_set in self._supervisor.registry.all_replica_sets()
+            for each in replica_set.incarnations.values()
+            if each.down is None
+        )
+        own.tell(integrity.sharers((own.host, own.spec.devices), running))
 
     def _condemn_as_corrupt(self, member: str | None, detail: str) -> None:
         members = self._replica_set.peers_of(self._incarnation)

@@ -6,7 +6,7 @@ from collections import defaultdict
 from functools import partial
 from types import SimpleNamespace
 
-from actors.args import EngineArgs, IntegrityArgs
+from actors.args import EngineArgs
 from actors.engine_core.actor import EngineCore
 from actors.messages import (
     Audit,
@@ -19,7 +19,7 @@ from actors.messages import (
 )
 from conf.schema import EngineConf
 from npu.batch import Sampling
-from supervisor.ipc.messages import Identity
+from supervisor.ipc.messages import Identity, Sharers
 from supervisor.runtime.fault_injection import Faults
 from supervisor.runtime.progress import ProgressPage
 from supervisor.runtime.work_thread import Phase, WorkThread
@@ -27,15 +27,12 @@ from supervisor.runtime.work_thread import Phase, WorkThread
 API, DECODE = Identity("api-0", 0), Identity("decode-0", 0)
 PROMPT = list(range(1000, 1040))
 GREEDY = Sampling()
-UNCHECKED = IntegrityArgs()
 
 
 class Engine:
     """Stands in for the runtime and for the API's link."""
 
-    def __init__(
-        self, spec, blocks=64, max_batch_tokens=64, integrity=UNCHECKED, state_pages=0, **conf
-    ):
+    def __init__(self, spec, blocks=64, max_batch_tokens=64, interval_s=0, state_pages=0, **conf):
         self.spec, self.tasks, self.reports = spec, [], []
         self.heard, self._mail = defaultdict(list), asyncio.Event()
         with os.fdopen(os.memfd_create("page")) as file:
@@ -46,6 +43,7 @@ class Engine:
             saved_state=b"",
             stand_by=partial(asyncio.sleep, 0),
             is_distrusted=False,
+            sharers=Sharers(),
             faults=Faults(),
             timeouts=SimpleNamespace(stall_timeout_s=3),
             loading=phase,
@@ -63,7 +61,7 @@ class Engine:
                 True,
                 blocks,
                 16,
-                integrity=integrity,
+                integrity_interval_s=interval_s,
                 state_pages=state_pages,
             ),
         )

@@ -6,7 +6,6 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from actors.args import IntegrityArgs
 from actors.integrity.schedule import Schedule
 from actors.messages import Failed
 from bench.checkpoints.qwen3_5 import qwen3_5
@@ -53,7 +52,7 @@ async def start(spec, monkeypatch):
 
     async def start(interval_s=1):
         options = {"state_pages": 16 * ("3_5" in spec.architecture), "max_sequences": 2}
-        engines.append(engine := Engine(spec, integrity=IntegrityArgs(interval_s), **options))
+        engines.append(engine := Engine(spec, interval_s=interval_s, **options))
         engine.core.context.ask_baseline = ask_baseline
         await engine.core.start()
         return engine

@@ -7,14 +7,13 @@ from types import SimpleNamespace
 
 import pytest
 
-from actors.args import IntegrityArgs
 from actors.failure_streak import Unsound
 from actors.integrity import checks
 from actors.integrity.canary import Expectation, Reading
 from actors.integrity.checks import Checks, Finding
 from actors.integrity.schedule import Cost
 from supervisor.health.integrity import IntegrityRecords
-from supervisor.ipc.messages import AskBaseline, Checked, Corrupt, Down, Identity, Note
+from supervisor.ipc.messages import AskBaseline, Checked, Corrupt, Down, Identity, Note, Sharers
 from supervisor.runtime.actor import CannotStart
 
 GOOD, WRONG = Reading([-1.0, -2.0]), Reading([-1.0, -2.0000002])
@@ -25,7 +24,9 @@ class Worker:
 
     baseline_key = "model"
 
-    def __init__(self, monkeypatch, records=None, *, round_s=0.01, cores=1, ranks=1, **args):
+    def __init__(
+        self, monkeypatch, records=None, *, round_s=0.01, cores=1, ranks=1, interval_s=5, **sharers
+    ):
         self.records, self.told = records or IntegrityRecords(), []
         self.members = tuple(f"rank-{rank}" for rank in range(ranks))
         self.readings, self.damage = itertools.repeat(GOOD), None
@@ -33,8 +34,8 @@ class Worker:
         self.canaries = 0
         self._piece_s, self._cores, self._taken_s, self._timer = round_s / 2, cores, 0.0, None
         monkeypatch.setattr(checks, "time", SimpleNamespace(monotonic=lambda: self.now))
-        self.who = Identity("decode-0", 0)
-        self.checks = Checks(self, IntegrityArgs(**{"interval_s": 5} | args), "float32", list)
+        self.who, self.sharers = Identity("decode-0", 0), Sharers(**sharers)
+        self.checks = Checks(self, interval_s, "float32", list)
         self.checks._loop = self
 
     def call_later(self, delay_s, callback):
@@ -224,3 +225,11 @@ def test_a_step_that_does_not_repeat_gets_a_tolerance_and_one_that_does_gets_non
 def test_the_rank_at_fault_is_the_only_one_whose_share_went_wrong_first(shares, rank):
     expected = Expectation(Reading([0.0], ((1, 2, 3), (4, 5, 6))), 0.0, "")
     assert expected.rank_at_fault(Reading([1.0], shares)) == rank
+
+
+def test_the_budgets_are_shared_among_the_checked_actors_that_are_running():
+    records = IntegrityRecords()
+    for replica in ("prefill-0", "decode-0", "scaled-away"):
+        records.passed(replica, 0.0)
+    running = [("keeper-0", 0), ("prefill-0", 0), ("decode-0", 0), ("decode-0", 1)]
+    assert [records.sharers(card, running) for card in (0, 1)] == [Sharers(2, 3), Sharers(1, 3)]
