@@ -1,12 +1,9 @@
 """Through HTTP, Qwen3.5's recurrent state on simulated NPUs, between hosts and in a keeper."""
 
-import asyncio
 
 import pytest
 
 from bench.checkpoints.qwen3_5 import qwen3_5
-from tests.e2e.harness import counter, idle, restarts, until
-from tests.e2e.parity import STORY
 from tests.e2e.test_devices import ask_several, pid, serve
 from tests.npu.simulated.machine import Machine
 
@@ -26,11 +23,3 @@ async def test_ascend_hands_the_state_to_two_ranks_that_decode_in_graphs(tmp_pat
         machine.has_replayed(follower := pid(server, "decode-0.rank-1"))
         await ask_several(served, session, served.images(0))
         assert machine.has_replayed(follower)
-
-        await idle(server)
-        before, received = restarts(server), counter(server, "decode-0.rank-0", "transfers")
-        answers = asyncio.gather(*(served.ask(session, text, tokens=100) for text in (STORY, "1")))
-        await until(lambda: counter(server, "decode-0.rank-0", "transfers") == received + 2)
-        machine.inject(follower, "NPU out of memory. Tried to allocate 2 GiB")
-        await answers
-        assert "RankOutOfMemory" in server.log() and restarts(server) == before

@@ -54,7 +54,8 @@ def delta_net(
 
 
 def gate_attention(attended: Tensor, gates: Tensor) -> None:
-    _gate[(triton.cdiv(count := attended.numel(), _TILE),)](attended, gates, count, AT_ONCE=_TILE)
+    rows, width = attended.shape
+    _gate[(rows, triton.cdiv(width, _TILE))](attended, gates, WIDTH=width, AT_ONCE=_TILE)
 
 
 @triton.jit(do_not_specialize=["stride", "unread"])
@@ -186,8 +187,9 @@ def _normalize_and_gate(
     tl.store(out + index * VALUE + feature, result, inside)
 
 
-@triton.jit(do_not_specialize=["count"])
-def _gate(x: tl.tensor, gates: tl.tensor, count: tl.tensor, AT_ONCE: tl.constexpr) -> None:
-    index = tl.program_id(0) * AT_ONCE + tl.arange(0, AT_ONCE)
-    gate = tl.sigmoid(tl.load(gates + index, index < count, 0.0).to(tl.float32))
-    tl.store(x + index, tl.load(x + index, index < count, 0.0).to(tl.float32) * gate, index < count)
+@triton.jit
+def _gate(x: tl.tensor, gates: tl.tensor, WIDTH: tl.constexpr, AT_ONCE: tl.constexpr) -> None:
+    column = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    place, inside = tl.program_id(0) * WIDTH + column, column < WIDTH
+    gate = tl.sigmoid(tl.load(gates + place, inside, 0.0).to(tl.float32))
+    tl.store(x + place, tl.load(x + place, inside, 0.0).to(tl.float32) * gate, inside)

@@ -20,10 +20,13 @@ from triton.backends.compiler import GPUTarget
 from npu.backends.base import Linear, Norm, Projection
 from npu.backends.cuda import CudaBackend
 from npu.backends.cuda.card import Card
+from npu.backends.delta_net.weights import DeltaWeights
 from npu.backends.experts.base import Experts
+from npu.config.cache_spec import RecurrentState
 from npu.config.parts.experts import Routing
 from npu.quantization.matrices import FloatMatrix, W8A8Matrix, WeightOnlyMatrix
 from npu.runner.attention_metadata import AttentionMetadata
+from npu.runner.state_cache import StateMetadata
 
 CUOBJDUMP = f"{triton.__path__[0]}/backends/nvidia/bin/cuobjdump"
 HIDDEN, INNER, HEADS, KV_HEADS, HEAD_DIM = 3584, 18944, 28, 4, 128
@@ -73,6 +76,20 @@ def expert_step(backend, kernels, rows):
         kernel(x, logits, x, x.to(backend.residual_dtype))
 
 
+def hybrid_step(backend, counts):
+    """One rank of two of Qwen3.5-27B."""
+    shape, rows = RecurrentState(8, 24, 128, 128, 4), sum(counts)
+    sizes = [(8, 4, shape.head_channels), (24,), (24,), (128,), (9, 8, shape.head_floats)]
+    *vectors, states = (backend.empty(*size).float() for size in sizes)
+    x, out = backend.empty(rows, sum(shape.widths)), backend.empty(rows, shape.widths[2])
+    metadata = StateMetadata(counts, 7, lambda table, out=None: backend.place(table))
+    backend.delta_net(x, DeltaWeights(shape, *vectors, 1e-6), states, metadata, out)
+    backend.gate_attention(out, out)
+    spans = [(5, 5 + count, [0] * (count // 16 + 2)) for count in counts]
+    batch = AttentionMetadata.causal(spans, backend.block_size, 256, backend.place)
+    attention(backend, batch, backend.empty(2, 4096, backend.block_size, 2, 256), 12, 2, 64)
+
+
 def step(backend, kernels, counts):
     rows = sum(counts)
     for linear, kernel in kernels:
@@ -90,12 +107,12 @@ def step(backend, kernels, counts):
     attention(backend, segments, backend.scratch_pages(segments, 16, 80, None), 16, 16)
 
 
-def attention(backend, metadata, pages, heads, kv_heads):
+def attention(backend, metadata, pages, heads, kv_heads, rotated=None):
     rows, head_dim = len(metadata.rows), metadata.head_dim
     qkv = backend.empty(rows, (heads + 2 * kv_heads) * head_dim)
     if heads != kv_heads:
         backend.normalize_heads(qkv, Norm(backend.empty(heads + kv_heads, head_dim), None, 1e-6))
-    backend.store_kv(qkv, backend.empty(rows, head_dim).float(), pages, metadata)
+    backend.store_kv(qkv, backend.empty(rows, rotated or head_dim).float(), pages, metadata)
     backend.attend(qkv, pages, metadata, backend.empty(rows, heads * head_dim))
 
 
@@ -140,6 +157,7 @@ def main(capability, dtype):
     layers = experts(backend)
     for counts in WARM_UP + LATER:
         expert_step(backend, layers, sum(counts))
+        hybrid_step(backend, counts)
         step(backend, kernels, counts)
 
 

@@ -21,6 +21,7 @@ pytestmark = pytest.mark.heavy
 
 KERNELS = {"one_row", "few_rows", "widen", "finish", "_attend", "_merge"}
 KERNELS |= {"_normalize", "_store_kv", "round_rows", "integer_product"}
+KERNELS |= {"_convolve", "_recur", "_normalize_and_gate", "_gate"}
 EXPERT_KERNELS = {"route", "sort", "spread", "multiply", "combine"}
 # The most shared memory that one program may have: on a V100, an RTX 3090 and an H100.
 SHARED_BYTES = {70: 96 << 10, 80: 99 << 10, 90: 227 << 10}

@@ -57,6 +57,7 @@ def test_no_kernel_leaves_its_memory_or_strays_from_the_reference(tmp_path):
     }
     command = [sys.executable, "-m", "pytest", "-xvs", "--noconftest"]
     command += [HERE / "test_kernels.py", HERE / "test_linear.py", HERE / "test_experts.py"]
+    command += [HERE / "test_delta_net.py"]
     result = subprocess.run(
         command, env=os.environ | variables, capture_output=True, text=True, timeout=900
     )
