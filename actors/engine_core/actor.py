@@ -92,7 +92,11 @@ class EngineCore(Actor):
         )
         self._args = args
         pools = {"kv": KeptPool(args.num_blocks)}
-        self._scheduler = Scheduler(limits, decodes=args.decodes, pool=pools["kv"])
+        if args.state_pages:
+            pools["states"] = KeptPool(args.state_pages)
+        self._scheduler = Scheduler(
+            limits, decodes=args.decodes, pool=pools["kv"], pages=pools.get("states")
+        )
         self._model_worker = ModelWorker(context, args)
         self._leader = Leader(context, args, lambda why: self._end(self._requests[why.id], why))
         self._commits = Commits(context, self._model_worker, self._leader, pools)

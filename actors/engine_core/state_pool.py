@@ -16,8 +16,9 @@ from npu.config.cache_spec import PAGES_PER_SEQUENCE
 
 # A template may end a prompt with an empty reasoning block, which the next turn's prompt lacks.
 _DROPPED_TOKENS = 4
-# An output leaves a snapshot at every block. The latest may not be committed when a worker dies.
-_KEPT_OF_OUTPUT = 2
+# An output leaves snapshots this far apart, since the checksum of one costs several tokens' work. It
+# keeps two, since the latest may not be committed when its worker dies.
+OUTPUT_INTERVAL, _KEPT_OF_OUTPUT = 128, 2
 
 
 class StatePool:
@@ -114,7 +115,8 @@ class StatePool:
             pool.remember(page, hashes[position // size - 1])
             pool.release(page)
         blocks, beyond = divmod(sequence.computed, size)
-        if not beyond and pool.find(hash := hashes[blocks - 1]) is None:
+        is_due = not (beyond or sequence.computed % OUTPUT_INTERVAL)
+        if is_due and pool.find(hash := hashes[blocks - 1]) is None:
             pool.remember(sequence.states[sequence.computed], hash)
             if sequence.computed > len(sequence.request.tokens):
                 (latest := self._latest.setdefault(sequence, [])).append(hash)

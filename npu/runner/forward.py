@@ -9,7 +9,7 @@ from torch import Tensor
 
 from npu.backends.base import Backend
 from npu.batch import Batch, Chunk, Grid, Steps, require_in_vocabulary
-from npu.config.cache_spec import PagedKv
+from npu.config.cache_spec import RESERVED_PAGES, PagedKv
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.decoder import Decoder
 from npu.models.positions import lag, positions
@@ -50,8 +50,14 @@ class Forward:
         self.states: StateCache | None = None
         if states:
             heads = model.shard.share(states[0].key_heads)
-            size = (states[0], len(states), heads, steps.state_pages)
-            self.states = StateCache(*size, backend.device, backend.pace)
+            size = (
+                len(states),
+                steps.state_pages + RESERVED_PAGES,
+                len(heads),
+                states[0].head_floats,
+            )
+            pages = allocate("states", size, torch.float32, backend.device)
+            self.states = StateCache(pages, heads, backend.pace)
         paged, recurrent = iter(self.cache.layers), iter(self.states.layers if self.states else ())
         # What each layer keeps of the sequences.
         self.layers = [next(paged if isinstance(c, PagedKv) else recurrent) for c in text.caches]

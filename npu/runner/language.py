@@ -97,6 +97,8 @@ class LanguageRunner:
             self._checksums = {
                 "kv": BlockChecksums("kv", self._forward.cache.by_block, opened, memory)
             }
+            if (states := self._forward.states) is not None:
+                self._checksums["states"] = BlockChecksums("states", states.by_page, opened, memory)
             self._head = Head(model.head, opened, ranks, widths, self._steps.max_sequences)
 
     @property
@@ -126,6 +128,8 @@ class LanguageRunner:
         cache, scratch = self._forward.cache, self._scratch
         warm_up.run_largest_steps(self.step, self._text, cache, self._steps, scratch)
         self._checksums["kv"].check_itself(scratch[-1])
+        if self._forward.states is not None:  # its page of zeros, which no incarnation writes
+            self._checksums["states"].check_itself(self._forward.states.pages)
 
     def capture_graphs(self) -> None:
         """Captures graphs after the warm-up, if `steps` asks. The self-test's policy applies."""

@@ -5,8 +5,9 @@ import torch
 from torch import Tensor
 
 from npu.batch import EMPTY_STATE, StatePages
-from npu.config.cache_spec import RESERVED_PAGES, RecurrentState
+from npu.config.cache_spec import RESERVED_PAGES
 from npu.runner.attention_metadata import Upload
+from npu.runner.kv_cache import in_groups
 from npu.runner.progress import Pace
 
 
@@ -71,21 +72,16 @@ class StateCache:
     A page is exported as flat [key_heads, layers, head_floats].
     """
 
-    def __init__(
-        self,
-        shape: RecurrentState,
-        layers: int,
-        heads: range,
-        pages: int,
-        device: torch.device,
-        pace: Pace,
-    ) -> None:
-        """`heads` are this rank's key heads, numbered as in the whole model."""
-        self.pages, self._heads, self._pace = pages, heads, pace
-        size = (layers, pages + RESERVED_PAGES, len(heads), shape.head_floats)
-        self._states = torch.empty(size, device=device)
-        self._states[:, pages:] = 0
-        self.layers = self._states.unbind()
+    def __init__(self, states: Tensor, heads: range, pace: Pace) -> None:
+        """`states` has every layer, and zeros in its first reserved page.
+
+        `heads` are this rank's key heads, numbered as in the whole model.
+        """
+        self._states, self._heads, self._pace = states, heads, pace
+        self.pages = states.shape[1] - RESERVED_PAGES
+        self.layers = states.unbind()
+        # The same memory as groups of [layers, pages, values], for checksums.
+        self.by_page = [group.flatten(2) for group in in_groups(states)]
 
     def read(self, page: int, layers: range, heads: range, into: Tensor) -> None:
         """`into` is bytes of staging memory. It waits for the copy."""

@@ -78,11 +78,11 @@ async def test_a_prefix_hit_goes_back_to_a_snapshot_and_not_to_any_block(started
         async def cached(prompt):
             return (await engine.check(engine.ask(prompt, 2)))[1]
 
-        output, hit = await engine.check(engine.ask(system + turn, 40))
+        output, hit = await engine.check(engine.ask(system + turn, 130))
         assert hit == 0
         assert await cached(system + turn) == 128
         assert await cached(system + turn[:-4] + words(2, 30)) == 112  # the next turn
-        assert await cached(system + turn + output) == 160  # a resumed request
+        assert await cached(system + turn + output) == 256  # a resumed request
         assert await cached(system + words(3, 20)) == 32
         # The KV of 96 tokens is cached, but only a second branch finds a snapshot there.
         assert await cached(system + turn[:60] + words(4, 40)) == 32
@@ -156,3 +156,17 @@ async def test_a_snapshot_that_gives_nan_is_not_used_again(started):
         await engine.until(lambda: engine.of(spoiled, Failed))
         await engine.check(engine.ask(words(0, 33), 2))
         assert (await engine.check(engine.ask(words(0, 40), 2)))[1] == 32
+
+
+async def test_a_snapshot_is_committed_with_a_checksum_that_one_bit_changes(started):
+    async with started() as engine:
+        await engine.check(engine.ask(words(0, 40), 2))
+        commits = engine.core._commits
+        await commits.commit()
+        await engine.check(engine.ask(words(0, 40) + words(1, 30), 20))
+        await commits.commit()
+        pages = commits.pools["states"].committed()
+        assert len(pages) == 2 and not await commits.damaged("states", pages)
+        layers = engine.core._model_worker.runner._forward.states.layers
+        layers[-1][pages[0]].view(torch.int32)[-1, -1] ^= 1
+        assert list(await commits.damaged("states", pages)) == pages[:1]

@@ -17,6 +17,11 @@ from tests.actors.engine_core.simulation import request
 END = 3
 
 
+@pytest.fixture(autouse=True)
+def _snapshots_at_every_block(monkeypatch):
+    monkeypatch.setattr("actors.engine_core.state_pool.OUTPUT_INTERVAL", 4)
+
+
 class Engine:
     def __init__(self, random):
         self.random, self.pages, self.running, self.events = (
