@@ -16,8 +16,8 @@ from npu.config.cache_spec import PAGES_PER_SEQUENCE
 
 # A template may end a prompt with an empty reasoning block, which the next turn's prompt lacks.
 _DROPPED_TOKENS = 4
-# An output leaves snapshots this far apart, since the checksum of one costs several tokens' work. It
-# keeps two, since the latest may not be committed when its worker dies.
+# An output leaves snapshots this far apart, since the checksum of one costs several tokens' work.
+# It keeps two, since the latest may not be committed when its worker dies.
 OUTPUT_INTERVAL, _KEPT_OF_OUTPUT = 128, 2
 
 
