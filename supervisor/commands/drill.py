@@ -1,8 +1,9 @@
 """Starts the conf's tree on spare ports, makes it slow, and injects each fault into each actor.
 
 It then starts the tree again with the default restart settings, for repeated faults, frozen
-auxiliary processes and a flood. All of that happens under load. The exit status is 1 if a bound is
-missed, a request is lost in silence, an answer is wrong or a working actor is restarted.
+auxiliary processes and a flood. A third tree measures how long resumed streams pause. All of that
+happens under load. The exit status is 1 if a bound is missed, a request is lost in silence, an
+answer is wrong or a working actor is restarted.
 """
 
 import argparse
@@ -27,6 +28,7 @@ from supervisor.drill.client import LoadError
 from supervisor.drill.load_tests import CROWD
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.questions import TIE_16_BIT, TIE_FLOAT32
+from supervisor.drill.recovery.measure import RECOVERY, Streams
 from supervisor.drill.runner import LOAD_TEST_PATIENCE_S, PARTS, RECOVERY_S, DrillRunner, Plan
 from supervisor.drill.server import Server, ServerError
 from supervisor.drill.sustained.trials import SUSTAINED
@@ -54,6 +56,11 @@ _SUSTAINED_CHANGES = _CHANGES | {
     "supervisor": _CHANGES["supervisor"]
     | dict.fromkeys(("max_restarts", "restart_window_s", "give_up_after_s")),
 }
+_RECOVERY_CHANGES = _CHANGES | {
+    "router": {"on_failure": "resume"},
+    "prefill": {"replicas": 0},
+    "decode": {"replicas": 1},
+}
 
 
 def main(argv: list[str]) -> int:
@@ -74,17 +81,25 @@ def main(argv: list[str]) -> int:
 
 def _drill(conf: Conf, flags: argparse.Namespace) -> list[str]:
     """Raises ServerError if a tree does not start."""
-    roles = {role: conf.supervisor_for(role) for role in ("api", "transfer", *conf.stages)}
+    roles = {
+        role: conf.supervisor_for(role) for role in ("api", "transfer", "keeper", *conf.stages)
+    }
     plan = Plan(
         flags.only,
         flags.rounds,
         TIE_FLOAT32 if conf.model.dtype == "float32" else TIE_16_BIT,
         {role: (each.heartbeat_timeout_s, each.stall_timeout_s) for role, each in roles.items()},
         flags.load_s,
+        Streams(flags.streams, flags.tokens),
     )
     problems = []
-    for changes, sustained in (_CHANGES, False), (_SUSTAINED_CHANGES, True):
-        if parts := [part for part in plan.parts if (part in SUSTAINED) == sustained]:
+    trees = [
+        (_CHANGES, {*PARTS} - {*SUSTAINED, RECOVERY}),
+        (_SUSTAINED_CHANGES, {*SUSTAINED}),
+        (_RECOVERY_CHANGES, {RECOVERY}),
+    ]
+    for changes, own in trees:
+        if parts := [part for part in plan.parts if part in own]:
             problems += _run(_changed(conf, changes), replace(plan, parts=parts))
     return problems
 
@@ -136,6 +151,12 @@ def _parser() -> argparse.ArgumentParser:
         default=0.0,
         metavar="SECONDS",
         help=f"the model's load time, which a restart may take on top of {RECOVERY_S:g} s",
+    )
+    parser.add_argument(
+        "--streams", type=_count, default=Streams.count, help=f"the streams of {RECOVERY}"
+    )
+    parser.add_argument(
+        "--tokens", type=_count, default=Streams.tokens, help="the length of each at the fault"
     )
     return parser
 

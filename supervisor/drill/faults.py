@@ -69,6 +69,15 @@ def replica_of(name: str) -> str:
     return name.partition(".")[0]
 
 
+def falls_with(name: str, actors: Mapping[str, Entry]) -> list[str]:
+    """The actors that a verdict on `name` restarts: its replica, and a keeper's workers' too."""
+    struck, replicas = actors[name], {replica_of(name)}
+    if struck["role"] == "keeper":
+        place = struck["host"], struck["devices"]
+        replicas |= {replica_of(k) for k, v in actors.items() if (v["host"], v["devices"]) == place}
+    return [each for each in actors if replica_of(each) in replicas]
+
+
 def leads(name: str) -> bool:
     """Whether the actor is a leader, which is sent requests, and not a follower rank."""
     return name.partition(".")[2] in ("", "rank-0")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from supervisor.drill.client import LoadError
-from supervisor.drill.faults import Entry, Fault, replica_of
+from supervisor.drill.faults import Entry, Fault, falls_with, replica_of
 from supervisor.drill.targets import occupy, stage_behind
 from supervisor.drill.traffic import Call, Traffic
 
@@ -38,7 +38,7 @@ async def inject(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Inj
 async def _inject_once(traffic: Traffic, name: str, fault: Fault, max_len: int) -> Injection:
     before, first_call = await traffic.actors(), len(traffic.ended)
     actor, image = before[name], stage_behind(before[name], before) == "encoder"
-    doomed = [each for each in before if replica_of(each) == replica_of(name) and fault.kills]
+    doomed = falls_with(name, before) if fault.kills else []
 
     def failures() -> list[Call]:
         return [call for call in traffic.ended[first_call:] if call.outcome.error]

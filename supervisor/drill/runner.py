@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from supervisor.drill.client import open_session
 from supervisor.drill.faults import CORRUPTIONS, FAULTS, Entry, Fault, roles_of
@@ -11,12 +11,13 @@ from supervisor.drill.injection import Injection, inject
 from supervisor.drill.integrity.trial import corrupt, corrupt_verdicts, note_reported
 from supervisor.drill.load_tests import LOAD_TESTS
 from supervisor.drill.questions import Question
+from supervisor.drill.recovery.measure import RECOVERY, Streams, measure_recovery
 from supervisor.drill.server import Server
 from supervisor.drill.sustained.trials import SUSTAINED
 from supervisor.drill.tables import head, row
 from supervisor.drill.traffic import Call, Traffic, complaints
 
-PARTS = (*LOAD_TESTS, *(fault.kind for fault in (*FAULTS, *CORRUPTIONS)), *SUSTAINED)
+PARTS = (*LOAD_TESTS, *(fault.kind for fault in (*FAULTS, *CORRUPTIONS)), *SUSTAINED, RECOVERY)
 RECOVERY_S = 3.0
 _EXIT_S = 0.5
 # The time allowed from a detector's time-out to the client's error.
@@ -34,6 +35,7 @@ class Plan:
     # By role: heartbeat_timeout_s and stall_timeout_s.
     timeouts_s: Mapping[str, tuple[float, float]]
     load_s: float = 0.0
+    streams: Streams = field(default_factory=Streams)
 
     def error_bound_s(self, fault: Fault, role: str) -> float | None:
         heartbeat_s, stall_s = self.timeouts_s[role]
@@ -70,6 +72,9 @@ class DrillRunner:
         async with open_session(self._server.api_key) as session:
             traffic = Traffic(self._server, session, self._plan.tie, LOAD_TEST_PATIENCE_S)
             await traffic.weigh_words()
+            if RECOVERY in self._plan.parts:  # it has a tree to itself
+                self.problems += await measure_recovery(traffic, self._plan.streams)
+                return
             texts = [traffic.question(48, 32) for _ in range(8)]
             images = [traffic.question(48, 32, image=True) for _ in range(2 * has_images)]
             await traffic.learn([*texts, *images])

@@ -16,6 +16,7 @@ from typing import Any, Self
 from prometheus_client.parser import text_string_to_metric_families
 
 from supervisor.process.linux import die_with_parent
+from supervisor.tree.spec import STANDBY
 
 # The default tree with cheap images, for runs that do not depend on the images' content.
 ONE_TILE = "conf/epd-one-tile.toml"
@@ -112,15 +113,17 @@ class Server:
     def max_len(self) -> int:
         """The most tokens of one request: the context, or a decode replica's KV cache."""
         model = json.loads(_call(f"{self.url}/v1/models", key=self.api_key))["data"][0]
-        metrics = _call(f"{self.url}/metrics", key=self.api_key).decode()
-        families = {each.name: each for each in text_string_to_metric_families(metrics)}
-        cache = families["vllm:cache_config_info"].samples[0].labels
+        cache = self._cache_config()
         decodes = {n.partition(".")[0] for n, a in self.actors().items() if a["role"] == "decode"}
         capacity = int(cache["block_size"]) * int(cache["num_gpu_blocks"]) // len(decodes)
         return min(int(model["max_model_len"]), capacity)
 
-    def actors(self) -> dict[str, dict[str, Any]]:
-        return {actor["name"]: actor for actor in self.admin("/admin/actors")["actors"]}
+    def block_size(self) -> int:
+        return int(self._cache_config()["block_size"])
+
+    def actors(self, *, with_standbys: bool = False) -> dict[str, dict[str, Any]]:
+        listed = self.admin("/admin/actors")["actors"]
+        return {e["name"]: e for e in listed if with_standbys or not e["name"].endswith(STANDBY)}
 
     def auxiliaries(self) -> dict[str, dict[str, Any]]:
         """The auxiliary processes on the supervisor's host, whose process ids are valid here."""
@@ -143,9 +146,15 @@ class Server:
         tail = self.log().splitlines()[-_LOG_TAIL_LINES:]
         return ServerError("\n".join([f"{what}. Its log ends:", *tail]))
 
+    def _cache_config(self) -> dict[str, str]:
+        metrics = _call(f"{self.url}/metrics", key=self.api_key).decode()
+        families = {each.name: each for each in text_string_to_metric_families(metrics)}
+        return families["vllm:cache_config_info"].samples[0].labels
+
     def _obstacle(self) -> str | None:
         try:
-            states = {name: actor["state"] for name, actor in self.actors().items()}
+            actors = self.actors(with_standbys=True)
+            states = {name: actor["state"] for name, actor in actors.items()}
             if late := [f"{k} is {v}" for k, v in states.items() if v not in ("ready", "standby")]:
                 return ", ".join(late)
             # The supervisor holds this socket, so with no API the call waits unanswered.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 
 from supervisor.drill.client import LoadError
-from supervisor.drill.faults import Entry, replica_of, roles_of
+from supervisor.drill.faults import Entry, falls_with, replica_of, roles_of
 from supervisor.drill.traffic import Call, Traffic
 
 _TRIES = 50
@@ -21,6 +21,9 @@ def stage_behind(actor: Entry, actors: Mapping[str, Entry]) -> str:
     """The stage whose requests need this actor."""
     if actor["role"] == "transfer":
         return next((role for role in ("prefill", "encoder") if role in roles_of(actors)), "decode")
+    if actor["role"] == "keeper":
+        roles = {actors[name]["role"] for name in falls_with(actor["name"], actors)}
+        return next((role for role in ("decode", "prefill", "encoder") if role in roles), "decode")
     return "decode" if actor["role"] == "api" else str(actor["role"])
 
 

@@ -45,10 +45,11 @@ def test_it_injects_faults_into_every_actor_of_a_conf_whatever_that_says_of_port
     )
     done = drill("--conf", "mine.toml", "--only", "context", "SIGKILL", "nan", cwd=tmp_path)
     table = rows(done.stdout)
-    assert table["fault"][:5] == ["api-0", "transfer-0", "prefill-0", "decode-0", "decode-1"], done
-    for cell in table["SIGKILL"][:5]:
+    actors = ["api-0", "transfer-0", "keeper-0", "prefill-0", "decode-0", "decode-1"]
+    assert table["fault"][:6] == actors, done
+    for cell in table["SIGKILL"][:6]:
         assert re.fullmatch(r"[\d.]+ \+ [\d.]+ \([\d.]+\)", cell), done.stdout
-    assert [bool(cell) for cell in table["nan"][:5]] == [False, False, True, True, True]
+    assert [bool(cell) for cell in table["nan"][:6]] == [False] * 3 + [True] * 3
     (context,) = [cells for name, cells in table.items() if name.startswith("a prompt of")]
     assert context[2:] == ["0"] * 4
     assert table["SIGKILL"][-2:] == table["nan"][-2:] == ["0", "0"]

@@ -58,7 +58,9 @@ async def test_a_tree_outlasts_a_moved_link_and_overwritten_files(tmp_path, sess
         await until(lambda: server.actors()["decode-0"]["counters"].get("steps", 0) > 30)
         shutil.copyfile(v2 / shard, v1 / shard)
         changed = f"{v1 / shard} has changed"
-        assert changed in (await stream).error_message
+        assert await answer() == expected  # the keeper has its own copy
+        os.kill(server.actors()["keeper-0"]["pid"], 9)
+        assert (await stream).error == "actor_crashed"
         await refusal(session, server, f"cannot start: {changed}")
         assert changed in (await send(session, server, chat())).error_message
 
