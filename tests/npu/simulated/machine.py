@@ -16,7 +16,8 @@ printf '\\tNPU ID : %s\\n\\tHealth : Alarm on %s\\n\\tPCIe Bus Info : 0000:FF:1F
 
 class Machine:
     """`flaws` are WRONG or MISSING, which name an operator, STALE_GRAPHS or BROKEN_CAPTURE,
-    which name a card, PEAK, in bytes, or NO_SHARING, which is "export" or "import"."""
+    which name a card, PEAK, in bytes, or NO_SHARING. That names a card that refuses to export its
+    memory, and every other card's exports then open as zeros."""
 
     def __init__(self, folder, version=wheels.VERSIONS[0], cards="4,5", **flaws):
         if reason := wheels.why_missing(version):

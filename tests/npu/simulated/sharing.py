@@ -24,7 +24,7 @@ _released = []
 
 
 def _share_npu_(storage):
-    if _BROKEN == "export":
+    if str(Card.current) == _BROKEN:
         raise RuntimeError("aclrtIpcMemGetExportKey: the feature is not supported")
     host = _on_card[storage._cdata].host
     assert host.data_ptr() not in _opened, "a received tensor cannot be sent on"
@@ -37,7 +37,7 @@ def _share_npu_(storage):
 def _new_shared_npu(device, handle, size, offset, counter, counter_offset, event, waits):
     assert (device, offset) == (Card.current, 0) and (FOLDER / handle.decode()).exists()
     shared = torch.from_file(str(FOLDER / handle.decode()), True, size, dtype=torch.uint8)
-    storage = (torch.zeros_like(shared) if _BROKEN == "import" else shared).untyped_storage()
+    storage = (torch.zeros_like(shared) if _BROKEN else shared).untyped_storage()
     _opened.add(storage.data_ptr())
     return storage
 
