@@ -11,8 +11,9 @@ import statistics
 import sys
 from collections.abc import Iterator
 
-from bench.real_size import card, measures
+from bench.real_size import card, measures, recovery
 from bench.real_size.models import MODELS
+from supervisor.drill.recovery.measure import RECOVERY, Streams
 
 _SHORT, _LONG, _CROWD = 4096, 32000, 256
 # The sequences that decode during a hand-over. The 72B's step then takes about 60 ms.
@@ -54,8 +55,22 @@ def _hand_over(dilation: float, rounds: int, settings: list[str]) -> Iterator[Ve
     yield f"72B: a hand-over of {_SHORT:,} tokens takes {median:.1f} decode steps; 3", median <= 3
 
 
+def _recovery(settings: list[str]) -> Iterator[Verdict]:
+    limits = ("engine.max_sequences=8", "engine.kv_cache_mb=120000")
+    own = ("decode.standby=true", "router.on_failure=resume")
+    with measures.serving(MODELS["72B"], *limits, *own, *settings) as tree:
+        got, read = asyncio.run(recovery.with_standby(tree, Streams(8, 2000)))
+    print(
+        f"\n72B with a standby, simulated, 8 streams of 2,000 tokens: ready {got.ready_s:.2f} s "
+        f"after the verdict, {got.verified_blocks} blocks verified in {got.verify_s:.2f} s, "
+        f"{got.computed_again} tokens computed again, a step of {got.step_s:.2f} s"
+    )
+    yield f"72B: a kill pauses the streams for {got.pause_s:.2f} s; 1", got.pause_s <= 1
+    yield f"72B: its successors read and copy {read:,} bytes of weights; none", not read
+
+
 def main() -> int:
-    parts = [*MODELS, _HAND_OVER]
+    parts = [*MODELS, RECOVERY, _HAND_OVER]
     parser = argparse.ArgumentParser(prog="python -m bench.real_size", description=__doc__)
     parser.add_argument("--parts", nargs="+", choices=parts, default=parts)
     parser.add_argument("--steps", type=int, default=40, help="decode steps for each figure")
@@ -78,6 +93,8 @@ def main() -> int:
     for part in flags.parts:
         if part == _HAND_OVER:
             verdicts += _hand_over(flags.dilation, flags.rounds, flags.set)
+        elif part == RECOVERY:
+            verdicts += _recovery(flags.set)
         else:
             verdicts += _decoding(part, flags.steps, flags.set)
     print()

@@ -18,7 +18,7 @@ from actors.engine_core.actor import EngineCore
 from actors.engine_core.parallel.follower import Follower
 from bench.real_size.operators import launches_at_attention
 from bench.real_size.runtime import Collectives, Event
-from bench.real_size.shared import FOLDER_VARIABLE, Ring, RingPeers, StepRecord
+from bench.real_size.shared import FOLDER_VARIABLE, Ring, RingPeers, StepRecord, weights_read
 from bench.real_size.tensors import Rank
 from npu.batch import Batch, SampledToken
 from npu.config.spec import ModelSpec
@@ -31,6 +31,10 @@ ORDER_S = 200e-6
 
 
 class _NoWeights(Checkpoint):
+    def __init__(self, is_successor: bool, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        self._read_by = weights_read(Path(os.environ[FOLDER_VARIABLE]))[is_successor:]
+
     def _open(self) -> dict[str, Any]:
         return {}
 
@@ -38,17 +42,18 @@ class _NoWeights(Checkpoint):
         return self._dtype
 
     def _block(self, name: str, rows: range, columns: range, dtype: torch.dtype) -> Tensor:
+        self._read_by[0] += len(rows) * len(columns) * dtype.itemsize
         return torch.empty(len(rows), len(columns), dtype=dtype, device="meta")
 
 
 class TimedRunner(LanguageRunner):
-    def __init__(self, args: EngineArgs, spec: ModelSpec, **options: Any) -> None:
+    def __init__(self, args: EngineArgs, incarnation: int, spec: ModelSpec, **options: Any) -> None:
         super().__init__(spec, **options)
         folder, role = Path(os.environ[FOLDER_VARIABLE]), "decode" if args.decodes else "prefill"
-        Rank.card.peers = RingPeers(folder, role, args.rank, args.size)
+        Rank.card.peers = RingPeers(folder, f"{role}.{incarnation}", args.rank, args.size)
         # A group polls while it waits, which is waiting and not the step's work.
         self._backend.pace.wait = Event.synchronize
-        self._orders, self._launched = Ring(folder / f"{role}.orders"), 0
+        self._orders, self._launched = Ring(folder / f"{role}.{incarnation}.orders"), 0
         self._log = None if args.rank else (folder / f"{role}.steps").open("ab", buffering=0)
         self._running: deque[Batch] = deque()
         self._launches_per_layer = 0
@@ -86,11 +91,11 @@ class TimedRunner(LanguageRunner):
         return tokens
 
 
-def _use_stand_ins(args: EngineArgs) -> None:
+def _use_stand_ins(args: EngineArgs, incarnation: int) -> None:
     """Installs the stand-ins for the lifetime of this worker's process."""
     stand_ins = {
-        "actors.engine_core.model_worker.LanguageRunner": partial(TimedRunner, args),
-        "npu.runner.language.Checkpoint": _NoWeights,
+        "actors.engine_core.model_worker.LanguageRunner": partial(TimedRunner, args, incarnation),
+        "npu.runner.language.Checkpoint": partial(_NoWeights, incarnation > 0),
         "npu.distributed.group.open_process_group": Collectives,
         "npu.distributed.group.Group.all_agree": lambda _, assents: assents,
         "npu.backends.opening.self_test": lambda *_: (),
@@ -106,11 +111,11 @@ def _use_stand_ins(args: EngineArgs) -> None:
 
 class TimedLeader(EngineCore):
     def __init__(self, context: Context, args: EngineArgs) -> None:
-        _use_stand_ins(args)
+        _use_stand_ins(args, context.who.incarnation)
         super().__init__(context, args)
 
 
 class TimedFollower(Follower):
     def __init__(self, context: Context, args: EngineArgs) -> None:
-        _use_stand_ins(args)
+        _use_stand_ins(args, context.who.incarnation)
         super().__init__(context, args)

@@ -48,6 +48,11 @@ def dilation(folder: Path) -> "memoryview[float]":
     return shared_floats(folder / "dilation", 1)
 
 
+def weights_read(folder: Path) -> "memoryview[float]":
+    """Bytes that the first incarnations have read, roughly, and those that later ones have."""
+    return shared_floats(folder / "weights read", 2)
+
+
 class Ring:
     """Numbered pairs of floats, which one process writes in order and others wait for."""
 

@@ -308,6 +308,7 @@ class Supervisor:
     ) -> None:
         """Declares the verdict, and ends the incarnation's group and its dependents with it."""
         replica_set, name = self.registry.replica_set_of(incarnation), incarnation.who.name
+        external |= name in self.registry.dependents  # no request reaches an owner
         down = self._declare(replica_set, incarnation, reason, detail, cause, external)
         if not incarnation.is_standby:
             replica_set.last_down, replica_set.died_serving = down, incarnation.up is not None

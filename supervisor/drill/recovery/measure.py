@@ -44,14 +44,21 @@ class Recovery:
         return self.detected_s + _PAUSE_S + self.step_s
 
 
-async def measure_recovery(traffic: Traffic, streams: Streams) -> list[str]:
-    """Prints a table, and returns the bounds that were missed. Raises LoadError."""
+async def long_questions(traffic: Traffic, streams: Streams) -> list[Question]:
+    """A question for each stream. The server has answered each, and so has cached its prompt."""
     template = traffic.question(2, 1)
     await traffic.learn([template])
     assert template.known is not None
     words = streams.tokens - _BEFORE - (template.known.prompt_tokens or 0)
     # Their lengths differ, so that their last blocks are filled to different points.
     questions = [traffic.question(words + 2 * i, 1) for i in range(streams.count)]
+    await traffic.learn(questions)
+    return questions
+
+
+async def measure_recovery(traffic: Traffic, streams: Streams) -> list[str]:
+    """Prints a table, and returns the bounds that were missed. Raises LoadError."""
+    questions = await long_questions(traffic, streams)
     print(f"{streams.count} streams of about {streams.tokens:,} tokens, which are resumed:\n")
     head(
         *("fault", "detected, s", "verdict to ready, s", "longest pause, s", "bound, s"),
@@ -60,7 +67,7 @@ async def measure_recovery(traffic: Traffic, streams: Streams) -> list[str]:
     most_again = streams.count * (traffic.server.block_size() + _COMMIT_STEPS)
     problems = []
     for fault in (each for each in FAULTS if each.kind in _KINDS):
-        if (got := await _recover(traffic, questions, fault)) is None:
+        if (got := await recover(traffic, questions, fault)) is None:
             continue
         seconds = (got.detected_s, got.ready_s, got.pause_s, got.bound_s, got.step_s)
         counts = (got.computed_again, got.verified_blocks, f"{got.verify_s:.3f}")
@@ -74,7 +81,7 @@ async def measure_recovery(traffic: Traffic, streams: Streams) -> list[str]:
     return problems
 
 
-async def _recover(traffic: Traffic, questions: list[Question], fault: Fault) -> Recovery | None:
+async def recover(traffic: Traffic, questions: list[Question], fault: Fault) -> Recovery | None:
     """None if the fault cannot be injected from this host."""
     await asyncio.to_thread(traffic.server.wait_ready)
     actors = await traffic.actors()
@@ -82,7 +89,6 @@ async def _recover(traffic: Traffic, questions: list[Question], fault: Fault) ->
     if not fault.applies(leader, actors):
         return None
     room = traffic.server.max_len()
-    await traffic.learn(each for each in questions if each.known is None)
     # The streams are cancelled before they end.
     calls = [
         traffic.ask(each, min(1000, room - (each.known.prompt_tokens or 0)))
