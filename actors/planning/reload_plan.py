@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from actors.planning.devices import Placement
-from actors.planning.needs import Device, Need
+from actors.planning.needs import Device, Need, kept_twice
 
 # A pipeline is complete with one replica of each. Decode can prefill for itself.
 ESSENTIAL = ("decode", "encoder")
@@ -71,6 +71,8 @@ class Footprint:
         # Each replica after the first maps weights that are in memory already.
         later = max(len(homes.intersection(running)) - 1, 0)
         shared = device.shared * later // (len(homes) - 1) if len(homes) > 1 else device.shared
+        if any(need.kept_as for need in present):  # a keeper's copies are known exactly
+            shared = kept_twice(present)
         part = replace(device, needs=(*present, *others), shared=shared)
         used = part.used(self.kv_blocks) if present else 0
         return Need("a generation", "", weights=used, head_room=part.head_room)

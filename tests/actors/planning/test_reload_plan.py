@@ -130,3 +130,11 @@ def test_replicas_that_map_the_same_weights_count_them_once_however_many_run():
         (104, 7),
         (106, 7),
     ]
+
+
+def test_a_card_holds_the_language_model_until_its_last_engine_stops():
+    sizes = {"encoder": (10, "vision"), "prefill": (100, "text"), "decode": (100, "text")}
+    needs = (Need(f"{role}-0", role, size, kept_as=part) for role, (size, part) in sizes.items())
+    card = Device("card 0", 1000, tuple(needs), shared=100)
+    footprint = Footprint([card], {}, {f"{role}-0": role for role in sizes}, on_cards=True)
+    assert footprint.part(card, ["encoder-0", "decode-0"]).weights == 110
