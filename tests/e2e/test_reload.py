@@ -139,7 +139,7 @@ async def test_a_reload_outlasts_the_death_of_either_api(site, session, victim):
 
 
 @pytest.mark.heavy
-async def test_the_command_brings_back_a_tree_whose_files_were_overwritten(site, session, tmp_path):
+async def test_the_command_moves_to_files_that_were_overwritten_in_place(site, session, tmp_path):
     server = site.server
     site.point(site.b)
     await reload(server)
@@ -149,8 +149,9 @@ async def test_the_command_brings_back_a_tree_whose_files_were_overwritten(site,
     await asyncio.to_thread(
         server.admin, "/admin/scale", {"stage": "prefill", "replicas": 1, "wait": True}
     )
+    before = await answer(session, server)
     shutil.copytree(site.b, folder, dirs_exist_ok=True)
-    assert "has changed" in (await send(session, server, endless())).error_message
+    assert await answer(session, server) == before != expected  # the keeper has its own copy
     assert (await command(server, "reload")).startswith("reloaded, with changes to model; serving")
     assert await answer(session, server) == expected
     assert "prefill-0" in server.actors()  # the conf's number has not changed, so the scale stays
