@@ -30,7 +30,7 @@ class ModelConf(Table, frozen=True):
     served_name: Name | Annotated[tuple[Name, ...], Meta(min_length=1)] | None = None
     device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
-    quantization: Literal["int8"] | None = None
+    quantization: Literal["int8", "int4"] | None = None
     kernels: Literal["auto", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "reference"] = "auto"
     on_self_test_failure: Literal["fall_back", "refuse"] = "fall_back"
     max_len: Annotated[int, Meta(ge=2, le=_LARGEST)] | Literal["auto"] | None = None

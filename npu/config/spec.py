@@ -118,7 +118,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
         block = Block(outputs, inputs, all_inputs, cut)
         if self.quantization and self.quantization.applies_to(name):
             return self.quantization.size(block)
-        return self.at_load.size(block) if self.at_load and not inputs % self.at_load.unit else None
+        method = self.at_load and self.at_load.of(name)
+        return method.size(block) if method and not inputs % method.unit else None
 
     @property
     def block_size(self) -> int:

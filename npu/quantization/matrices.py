@@ -46,9 +46,7 @@ class WeightOnlyMatrix:
 
     kind: ClassVar[str] = "weight_only"
 
-    # int32 [inputs * bits / 32, outputs]. Weights that were quantized at load for the CPU may be
-    # cut into strips of outputs, the last one padded: [strips, inputs * bits / 32, width].
-    words: Tensor
+    words: Tensor  # int32 [inputs * bits / 32, outputs]
     of_input: Tensor  # int32 [inputs]: each input's group, in any order
     zeros: Tensor  # uint8 [groups, outputs]
     scales: Tensor  # float32 [groups, outputs]
@@ -64,13 +62,12 @@ class WeightOnlyMatrix:
 
     @property
     def bits(self) -> int:
-        return 32 * self.words.shape[-2] // self.inputs
+        return 32 * len(self.words) // self.inputs
 
     def levels(self, inputs: slice = slice(None)) -> Tensor:
         """uint8 [outputs, inputs]. `inputs` covers whole words."""
         (start, stop, _), per_word = inputs.indices(self.inputs), 32 // self.bits
-        words = self.words[..., start // per_word : stop // per_word, :]
-        return unpack_words(words.mT.flatten(0, -2)[: self.outputs], self.bits)
+        return unpack_words(self.words[start // per_word : stop // per_word].T, self.bits)
 
     def dequantize(self, inputs: slice = slice(None)) -> Tensor:
         """Float32 [outputs, inputs]. `inputs` covers whole words."""

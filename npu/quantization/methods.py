@@ -171,6 +171,13 @@ class AtLoad(NamedTuple):
     group_size: int  # 0: all of a projection's inputs are one group
     # The class that rounds and lays out one projection: see npu.quantization.int8.
     form: str
+    # The name of another method for the output head, whose errors go straight into the logits.
+    for_head: AtLoadName | None = None
+
+    def of(self, name: str) -> "AtLoad":
+        """The method for a projection. A tied head has the embedding table's name."""
+        is_head = name.endswith(("lm_head", "embed_tokens"))
+        return AT_LOAD[self.for_head] if self.for_head and is_head else self
 
     @property
     def unit(self) -> int:
@@ -179,7 +186,7 @@ class AtLoad(NamedTuple):
 
     @property
     def schemes(self) -> tuple[Scheme, ...]:
-        return (Scheme(self.bits, self.group_size),)
+        return tuple({Scheme(m.bits, m.group_size): None for m in (self, self.of("lm_head"))})
 
     def size(self, block: Block) -> Size:
         entries = block.outputs * (block.inputs // (self.group_size or block.inputs))
@@ -189,6 +196,7 @@ class AtLoad(NamedTuple):
 
 AT_LOAD: dict[str, AtLoad] = {
     "int8": AtLoad(8, 0, "npu.quantization.int8:Int8Form"),
+    "int4": AtLoad(4, 32, "npu.quantization.int4:Int4Form", for_head="int8"),
 }
 
 

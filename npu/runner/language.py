@@ -19,6 +19,7 @@ from npu.kept.memory import Memory
 from npu.kept.scratch import scratch_blocks
 from npu.models.decoder import Decoder
 from npu.runner import warm_up
+from npu.runner.calibration import summarize_inputs
 from npu.runner.forward import Forward
 from npu.sampling.head import Head, Results
 from npu.weights.loader import Checkpoint
@@ -74,7 +75,12 @@ class LanguageRunner:
             part = f"language, rank {ranks.rank} of {ranks.size}"
             self.store = opened.store = memory.weights(opened, part, need)
             self._planned_bytes = activations + (0 if memory.is_shared else need)
-            weights = Checkpoint(spec, tick, without=spec.vision_tensors)
+            weights = Checkpoint(
+                spec,
+                tick,
+                without=spec.vision_tensors,
+                summarize_inputs=lambda: summarize_inputs(spec, tick),
+            )
             model = self._model = Decoder(spec, shard, weights, opened)
             self.scrubber, self.numerics = (
                 WeightScrubber(opened, self._guard),

@@ -3,9 +3,9 @@
 import logging
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
 
@@ -17,6 +17,7 @@ from npu.config.config_file import unreadable
 from npu.config.folder import MODELSLIM
 from npu.config.identity import ModelChanged, require_descriptions
 from npu.config.spec import ModelError, ModelSpec, weight_files
+from npu.quantization.int4 import InputSummary, Int4Form
 from npu.quantization.int8 import Int8Form
 from npu.quantization.matrices import FloatMatrix, Matrix
 from npu.quantization.source import FLOATS, Cut, ReadBlock, ReadMatrix
@@ -52,8 +53,11 @@ class Checkpoint:
         *,
         only: tuple[str, ...] = ("",),
         without: tuple[str, ...] = (),
+        summarize_inputs: Callable[[], Mapping[str, InputSummary]] = dict,
     ) -> None:
+        """`summarize_inputs` is called once, if a projection must be rounded to 4 bits."""
         self._spec = spec
+        self._summaries = cache(summarize_inputs)
         self._dtype: torch.dtype = getattr(torch, spec.dtype)
         self._tick = tick
         self.watch = Watch(tick)
@@ -119,7 +123,7 @@ class Checkpoint:
         """
         if (method := self._spec.at_load) is None or stored.inputs % method.unit:
             return stored
-        form = resolve_name(method.form)(stored.outputs, range(stored.inputs), False)
+        form = resolve_name(method.form)(stored.outputs, range(stored.inputs))
 
         def read() -> Matrix:
             if not isinstance(matrix := stored.read(), FloatMatrix):
@@ -152,6 +156,7 @@ class Checkpoint:
             more = f" and {len(others)} more" if others else ""
             raise ModelError(f"the checkpoint has {first}{more}, which config.json does not imply")
         self.watch.check()
+        self._summaries.cache_clear()
         if self._spec.device != "cpu":
             self.watch.cache = None  # the card has its own copy
         self._report()
@@ -201,13 +206,13 @@ class Checkpoint:
 
     def _quantized_at_load(self, cut: Cut) -> ReadMatrix | None:
         """A vision tower would gain no time: it runs 1,000 rows at once."""
-        method = self._spec.at_load
+        method = self._spec.at_load and self._spec.at_load.of(cut.name)
         is_language = not cut.name.startswith(self._spec.vision_tensors)
         if method is None or not is_language or len(cut.columns) % method.unit:
             return None
         name, bias = f"{cut.name}.weight", cut.bias(self)
         self._expect(name, (cut.outputs, cut.inputs), FLOATS)
-        form = resolve_name(method.form)(len(cut.rows), cut.columns, self._spec.device == "cpu")
+        form = resolve_name(method.form)(len(cut.rows), cut.columns)
 
         def read() -> Matrix:
             data = self._rounded_bytes(name, cut.inputs, cut.rows, form)
@@ -216,12 +221,18 @@ class Checkpoint:
 
         return read
 
-    def _rounded_bytes(self, name: str, inputs: int, rows: range, form: Int8Form) -> Tensor:
+    def _rounded_bytes(
+        self, name: str, inputs: int, rows: range, form: Int8Form | Int4Form
+    ) -> Tensor:
         def read(part: slice) -> Tensor:
             return self._files[name].read(name, rows[part], range(inputs), torch.float32, advance)
 
+        def summarize() -> InputSummary | None:
+            whole = map(range, self._files[name].entries[name].shape)
+            return self._summaries().get(_key(name.removesuffix(".weight"), *whole))
+
         def make() -> Tensor:
-            made = form.make(read, inputs)
+            made = form.make(read, inputs, summarize, advance)
             self._files[name].file.check(advance, was_read=True)  # before it enters the cache
             return made
 

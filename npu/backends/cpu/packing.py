@@ -59,7 +59,7 @@ class Packer:
         return self._scaled(words, _form(16, inputs), scales[None], zero=0)
 
     def _weight_only(self, matrix: WeightOnlyMatrix) -> Tensors:
-        bits, rows = matrix.bits, matrix.words.mT.flatten(0, -2)[: matrix.outputs]
+        bits, rows = matrix.bits, matrix.words.T
         if not 0 <= matrix.of_input.min() <= matrix.of_input.max() < len(matrix.scales):
             raise ValueError("a group is outside the scales")
         size, groups, order = _even_groups(matrix.of_input, bits)

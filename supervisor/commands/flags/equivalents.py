@@ -75,12 +75,14 @@ def media_limit(flag: Given, kind: str) -> int | None:
 def _quantization(flag: Given, _: Line) -> str | None:
     if flag.text in ("ascend", "int8"):
         return "int8"  # This leaves a W8A8 checkpoint as it is.
+    if flag.text == "int4":
+        return "int4"
     method = flag.text.lower().removeprefix("auto_").removesuffix("_marlin")
     if method in ("gptq", "awq", "compressed-tensors", "none"):
         return None  # The checkpoint says so itself.
     raise ValueError(
         f"Vigil has no {flag.text!r}; serve a W8A8, GPTQ or AWQ checkpoint, "
-        "or the unquantized one with --quantization int8"
+        "or the unquantized one with --quantization int8 or int4"
     )
 
 

@@ -31,8 +31,8 @@ def assert_close(actual, expected, dtype):
     assert errors.max() <= BOUNDS[dtype]
 
 
-def at_load(weight, strips=True):
-    form = Int8Form(len(weight), range(weight.shape[1]), strips)
+def at_load(weight):
+    form = Int8Form(len(weight), range(weight.shape[1]))
     return form.unpack(form.make(weight.float().__getitem__, weight.shape[1]))
 
 

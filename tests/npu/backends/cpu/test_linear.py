@@ -1,6 +1,7 @@
 """The linear kernel of every build that this CPU can run, in every format, on odd shapes."""
 
 import math
+import multiprocessing
 from dataclasses import replace
 
 import pytest
@@ -242,3 +243,25 @@ def test_packed_tensors_of_the_wrong_shape_are_refused(native, name):
 def test_a_projection_refuses_tensors_of_the_wrong_form(native, x, out):
     with pytest.raises(ValueError, match=r"wrong|contiguous"):
         native().prepare(random_linear("residual", 6, 5, "float32"))(x, out)
+
+
+@pytest.mark.skipif(bool(SANITIZED), reason="too much work for those builds")
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_the_number_of_threads_changes_no_bit(native):
+    backend, x = native("bfloat16"), torch.randn(130, 264)
+    kernels = [backend.prepare(linear_in(name, "swiglu", 264, 300)) for name in FORMATS]
+    results = torch.zeros(3, len(kernels), 130, 300).share_memory_()
+
+    def compute(threads, outs):
+        backend._threads = threads  # a process starts its pool once, so each size needs a child
+        for kernel, out in zip(kernels, outs, strict=True):
+            kernel(x, out)
+
+    for threads, outs in zip([1, 2, 5], results, strict=True):
+        child = multiprocessing.get_context("fork").Process(target=compute, args=(threads, outs))
+        child.start()
+        child.join(60)
+        child.kill()
+        assert child.exitcode == 0
+    assert results.any(dim=3).all()
+    assert (results == results[0]).all()
