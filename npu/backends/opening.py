@@ -55,8 +55,6 @@ def open_backend(
 def self_test(backend: Backend, shapes: Shapes, dtype: DType) -> Iterator[Finding]:
     rounding: torch.dtype = getattr(torch, dtype)
     checks = _CHECKS[backend.operator_set](shapes, rounding)
-    if dtype == "float16" and shapes.schemes and backend.operator_set == "host":
-        rounding = torch.bfloat16  # the CPU rounds the activations of integer products to bytes
     by_name = checks.by_name() | expert_checks(checks)
     return examine(backend, checks.plain(backend), by_name, rounding)
 

@@ -21,6 +21,9 @@ from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.state_cache import StateMetadata
 from npu.weights.store import Tensors
 
+# Weight-only products may round their activations to integers that are as precise as the dtype.
+_ACTIVATION_BITS = {"float32": 32, "float16": 16, "bfloat16": 8}
+
 
 class CpuBackend(CpuExperts, HostBackend):
     """Raises ValueError for a shape or a block id that would take a kernel out of bounds."""
@@ -69,7 +72,7 @@ class CpuBackend(CpuExperts, HostBackend):
             else (None, None, False, 0.0),
             fusion.activation,
             fusion.residual,
-            self._model_dtype == "float32",
+            _ACTIVATION_BITS[self._model_dtype],
         )
 
     def normalize_heads(self, qkv: Tensor, norm: Norm) -> None:

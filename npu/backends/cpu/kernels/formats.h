@@ -86,9 +86,6 @@ struct IntegerWeights {
   }
 };
 
-// Where sums of byte products have only 16 bits, 8-bit levels would saturate them.
-using FastestForBytes = std::conditional_t<kWideByteSums, InBytes, InShorts>;
-
 constexpr float kLeastUnit = 0x1p-60f;
 // Adding this to a float leaves the nearest whole number in its low bits. Halves go to even.
 constexpr float kRounder = 0x1.8p23f;

@@ -13,14 +13,19 @@ inline Activation activation_named(const std::string& name) {
   return Activation::kNone;
 }
 
-inline const Format* integer_format(int bits, bool in_floats) {
+template <int Width>
+const Format* format_of_levels(int activation_bits) {
+  // Where sums of byte products have only 16 bits, 8-bit levels would saturate them.
+  if constexpr (Width == 4 || kWideByteSums)
+    if (activation_bits == 8) return &kFormat<IntegerWeights<Width, InBytes>>;
+  return activation_bits <= 16 ? &kFormat<IntegerWeights<Width, InShorts>>
+                               : &kFormat<IntegerWeights<Width, InFloats>>;
+}
+
+inline const Format* integer_format(int bits, int activation_bits) {
   if (bits == 16) return &kFormat<IntegerWeights<16, InShorts>>;
   require(bits == 8 || bits == 4, "levels must have 4, 8 or 16 bits");
-  if (in_floats)
-    return bits == 8 ? &kFormat<IntegerWeights<8, InFloats>>
-                     : &kFormat<IntegerWeights<4, InFloats>>;
-  return bits == 8 ? &kFormat<IntegerWeights<8, FastestForBytes>>
-                   : &kFormat<IntegerWeights<4, InBytes>>;
+  return bits == 8 ? format_of_levels<8>(activation_bits) : format_of_levels<4>(activation_bits);
 }
 
 inline Table table_of(const Matrix& m, const Array& array) {
@@ -31,7 +36,7 @@ inline Table table_of(const Matrix& m, const Array& array) {
 
 // (words, outputs, bits, group, scales, zeros, order, bias, w8a8). `w8a8` is None, or the input's
 // scale and offset, which are 0 where each row has a scale of its own.
-inline Matrix parse_matrix(PyObject* tuple, int inputs, bool in_floats, Arrays& arrays) {
+inline Matrix parse_matrix(PyObject* tuple, int inputs, int activation_bits, Arrays& arrays) {
   PyObject *words_object, *scales_object, *zeros, *order, *bias, *w8a8;
   Matrix m{};
   int bits;
@@ -42,7 +47,7 @@ inline Matrix parse_matrix(PyObject* tuple, int inputs, bool in_floats, Arrays& 
                                    {kPlanes, m.strips(), kAny, kAny});
   require(words.size(3) * words.view.itemsize == kStepBytes, "a weight has the wrong shape");
   const bool is_scaled = words.format() == *kInt32;
-  if (is_scaled) m.format = integer_format(bits, in_floats && w8a8 == Py_None);
+  if (is_scaled) m.format = integer_format(bits, w8a8 == Py_None ? activation_bits : 8);
   else with_type(words.format(), [&](auto t) { m.format = &kFormat<FloatWeights<decltype(t)>>; });
 
   m.words = words.data<char>(), m.steps = words.size(2);
@@ -80,15 +85,15 @@ inline bool encode_alike(const Matrix& a, const Matrix& b) {
   return key(a) == key(b) && (!a.order || std::equal(a.order, a.order + a.inputs, b.order));
 }
 
-// (inputs, (matrix, ...), (weight, bias, centres, eps), activation, residual, in_floats). With
-// `in_floats`, weight-only matrices leave their activations in float32.
+// (inputs, (matrix, ...), (weight, bias, centres, eps), activation, residual, activation_bits). The
+// last is the fewest bits to which a weight-only matrix may round its activations.
 inline Linear parse_linear(PyObject* tuple, Arrays& arrays) {
   PyObject *matrices, *norm_weight, *norm_bias;
   const char* activation;
-  int centres, residual, in_floats;
+  int centres, residual, activation_bits;
   Linear op{};
-  parse(tuple, "iO!(OOpf)spp", &op.inputs, &PyTuple_Type, &matrices, &norm_weight, &norm_bias,
-        &centres, &op.norm_eps, &activation, &residual, &in_floats);
+  parse(tuple, "iO!(OOpf)spi", &op.inputs, &PyTuple_Type, &matrices, &norm_weight, &norm_bias,
+        &centres, &op.norm_eps, &activation, &residual, &activation_bits);
   require(0 < op.inputs && op.inputs < INT_MAX / 4 && PyTuple_GET_SIZE(matrices) > 0,
           "the weights are empty");
   op.norm_weight = arrays.optional("the norm's weight", norm_weight, {op.inputs});
@@ -96,7 +101,7 @@ inline Linear parse_linear(PyObject* tuple, Arrays& arrays) {
   op.norm_centres = centres, op.activation = activation_named(activation), op.residual = residual;
   for (int i = 0; i < PyTuple_GET_SIZE(matrices); i++) {
     PyObject* matrix = PyTuple_GET_ITEM(matrices, i);
-    op.matrices.push_back(parse_matrix(matrix, op.inputs, in_floats, arrays));
+    op.matrices.push_back(parse_matrix(matrix, op.inputs, activation_bits, arrays));
     op.outputs += op.matrices[i].outputs;
     int first = 0;
     while (first < i && !encode_alike(op.matrices[first], op.matrices[i])) first++;

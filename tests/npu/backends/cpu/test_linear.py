@@ -43,7 +43,8 @@ def bound_of(backend, matrix):
         is_fixed = "bfloat16" in backend.description and matrix.weight.dtype == torch.bfloat16
         return 2**-11 if is_fixed else 1e-5
     has_vnni = any(name in backend.description for name in ("avx512_vnni", "avx512_bf16"))
-    return 2**-5 if has_vnni or matrix.bits == 4 else 2**-11
+    in_bytes = "bfloat16" in backend.description and (has_vnni or matrix.bits == 4)
+    return 2**-5 if in_bytes else 2**-11
 
 
 def assert_projects(backend, linear, x, row_counts=None, bound=None):
@@ -84,7 +85,7 @@ def test_projections_match_the_reference(native, kind, stored, dtype):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-@pytest.mark.parametrize("dtype", ["float32", "float16"])
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("bits", [8, 4])
 @pytest.mark.parametrize("desc_act", [False, True])
 def test_weight_only_projections_match_the_reference(native, kind, dtype, bits, desc_act):
@@ -143,7 +144,7 @@ def test_scales_that_float16_cannot_hold_are_kept_exactly(native):
     assert_projects(native(), linear_of(matrix), torch.randn(3, 128))
 
 
-@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_has_the_same_bits_in_any_batch(native, dtype, name):
     inputs, most = (328, 27) if SANITIZED else (2120, 200)
