@@ -59,13 +59,14 @@ def _recovery(settings: list[str]) -> Iterator[Verdict]:
     limits = ("engine.max_sequences=8", "engine.kv_cache_mb=120000")
     own = ("decode.standby=true", "router.on_failure=resume")
     with measures.serving(MODELS["72B"], *limits, *own, *settings) as tree:
-        got, read = asyncio.run(recovery.with_standby(tree, Streams(8, 2000)))
+        got, pause_s, read = asyncio.run(recovery.with_standby(tree, Streams(8, 2000)))
     print(
         f"\n72B with a standby, simulated, 8 streams of 2,000 tokens: ready {got.ready_s:.2f} s "
-        f"after the verdict, {got.verified_blocks} blocks verified in {got.verify_s:.2f} s, "
-        f"{got.computed_again} tokens computed again, a step of {got.step_s:.2f} s"
+        f"after the verdict, {got.verified_blocks} blocks verified, "
+        f"{got.computed_again} tokens computed again. With the stand-in's own work, the pause took "
+        f"{got.pause_s:.2f} s of real time"
     )
-    yield f"72B: a kill pauses the streams for {got.pause_s:.2f} s; 1", got.pause_s <= 1
+    yield f"72B: a kill pauses the streams for {pause_s:.2f} s; 1", pause_s <= 1
     yield f"72B: its successors read and copy {read:,} bytes of weights; none", not read
 
 

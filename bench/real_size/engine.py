@@ -18,7 +18,14 @@ from actors.engine_core.actor import EngineCore
 from actors.engine_core.parallel.follower import Follower
 from bench.real_size.operators import launches_at_attention
 from bench.real_size.runtime import Collectives, Event
-from bench.real_size.shared import FOLDER_VARIABLE, Ring, RingPeers, StepRecord, weights_read
+from bench.real_size.shared import (
+    FOLDER_VARIABLE,
+    Ring,
+    RingPeers,
+    StepRecord,
+    resumed_in,
+    weights_read,
+)
 from bench.real_size.tensors import Rank
 from npu.batch import Batch, SampledToken
 from npu.config.spec import ModelSpec
@@ -57,6 +64,13 @@ class TimedRunner(LanguageRunner):
         self._log = None if args.rank else (folder / f"{role}.steps").open("ab", buffering=0)
         self._running: deque[Batch] = deque()
         self._launches_per_layer = 0
+        self._resumed_in = resumed_in(folder) if incarnation and not args.rank else None
+        self._ready_at = 0.0
+
+    def capture_graphs(self) -> None:
+        super().capture_graphs()
+        with Rank.clock as now:
+            self._ready_at = now
 
     def warm_up(self) -> None:
         super().warm_up()  # its last step is an eager one of as many sequences as may decode
@@ -86,6 +100,8 @@ class TimedRunner(LanguageRunner):
                 *Event.latest,
                 self._launches_per_layer,
             )
+            if self._resumed_in is not None and len(batch.slots) == self._steps.max_sequences:
+                self._resumed_in[0], self._resumed_in = record.card_at - self._ready_at, None
             if self._log is not None:
                 self._log.write(msgspec.json.encode(record) + b"\n")
         return tokens

@@ -10,8 +10,12 @@ from supervisor.drill.traffic import Traffic
 _PATIENCE_S = 600
 
 
-async def with_standby(tree: Tree, streams: Streams) -> tuple[Recovery, int]:
-    """The recovery in real time, and the bytes of weights that any successor has read."""
+async def with_standby(tree: Tree, streams: Streams) -> tuple[Recovery, float, int]:
+    """The recovery in real time, the simulated pause, and the weights' bytes that successors read.
+
+    The simulated pause has the supervisor's part in real time, and then the successor's in virtual
+    time, up to the end of its first step that decodes every stream.
+    """
     [kill] = (fault for fault in FAULTS if fault.kind == "SIGKILL")
     async with open_session() as session:
         traffic = Traffic(tree.server, session, 0, _PATIENCE_S)
@@ -24,4 +28,5 @@ async def with_standby(tree: Tree, streams: Streams) -> tuple[Recovery, int]:
     first, later = shared.weights_read(tree.folder)
     if not first:
         raise RuntimeError("no read of weights was counted, not even at the first start")
-    return recovery, int(later)
+    pause_s = recovery.verdict_s + recovery.ready_s + shared.resumed_in(tree.folder)[0]
+    return recovery, pause_s, int(later)

@@ -53,6 +53,11 @@ def weights_read(folder: Path) -> "memoryview[float]":
     return shared_floats(folder / "weights read", 2)
 
 
+def resumed_in(folder: Path) -> "memoryview[float]":
+    """The virtual seconds from a standby's readiness to its first step with every sequence."""
+    return shared_floats(folder / "resumed in", 1)
+
+
 class Ring:
     """Numbered pairs of floats, which one process writes in order and others wait for."""
 

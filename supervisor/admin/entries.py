@@ -46,8 +46,9 @@ def describe(supervisor: Supervisor) -> dict[str, ActorEntry]:
         # During a planned restart, the entry describes the predecessor until that has exited.
         running = (each for each in registry.incarnations_of(name) if each.running)
         rows = [(name, supervisor.state(name), next(running, None))]
-        if spec.standby and supervisor.state(name) == "ready":
-            standby = registry.replica_sets[registry.replica_of[name]].standbys.get(name)
+        replica_set = registry.replica_sets[registry.replica_of[name]]
+        if spec.standby and registry.is_serving(replica_set):
+            standby = replica_set.standbys.get(name)
             state = "standby" if standby and standby.is_up else "starting"
             rows.append((name + STANDBY, state, standby if standby and standby.running else None))
         for label, state, incarnation in rows:

@@ -3,10 +3,12 @@
 import asyncio
 import mmap
 import os
+import re
 import signal
 from pathlib import Path
 
 import pytest
+from tokenizers import Tokenizer
 
 from bench.checkpoints.builders import qwen2
 from supervisor.drill.client import Outcome, stream_chat
@@ -43,6 +45,13 @@ async def kept(server, keeper, **expected):
     await until(lambda: all(counter(server, keeper, k) == v for k, v in expected.items()))
 
 
+async def logprob(session, server, body):
+    """Of the first token. It comes before any bias."""
+    body = body | {"max_tokens": 1, "logprobs": True}
+    async with session.post(f"{server.url}/v1/chat/completions", json=body) as response:
+        return (await response.json())["choices"][0]["logprobs"]["content"][0]["logprob"]
+
+
 def damage_every_block(server):
     """Writes over the KV pools, which are the keeper's only regions of a few megabytes."""
     for link in Path(f"/proc/{server.actors()['keeper-0']['pid']}/fd").iterdir():
@@ -59,6 +68,8 @@ async def test_a_successor_goes_on_from_kept_weights_and_checked_blocks(tmp_path
         body = long_chat(600)
         text = (await resumed(session, server, body, "decode-0")).text
         assert "loaded 0 of" in server.log().rpartition("restart: pid")[2]
+        # A successor that described itself otherwise would record a new canary baseline.
+        assert len(set(re.findall(r"decode-0 +(.*; KV for)", server.log()))) == 1
         decode = await counters(server, "decode-0")
         # It computed at most the block that was being committed, and the one after it.
         assert decode["prefix_queries"] - decode["prefix_hits"] <= 17
@@ -95,16 +106,21 @@ def on_ascend(tmp_path, machine, *settings):
 async def test_ascend_ranks_hand_their_kv_to_standbys_and_their_keepers_free_it(tmp_path, session):
     machine = Machine(tmp_path, "2.7.1")
     with on_ascend(tmp_path, machine, "decode.tensor_parallel=2", "decode.standby=true") as server:
-        ranks, body = ("decode-0.rank-1", "decode-0.rank-0"), long_chat(60)
+        # A token that is no whole character would have no chunk of its own.
+        letter = Tokenizer.from_file(str(tmp_path / "model/tokenizer.json")).token_to_id("a")
+        ranks, body = (
+            ("decode-0.rank-1", "decode-0.rank-0"),
+            long_chat(48) | {"logit_bias": {letter: 100}},
+        )
         waiting = server.actors(with_standbys=True)["decode-0.rank-0.standby"]
         assert waiting["state"] == "standby"
-        # The next standby warms up beside the blocks that the second request finds.
-        text = (await resumed(session, server, body, *ranks, after=12)).text
+        expected = await logprob(session, server, body)
+        await resumed(session, server, body, *ranks, after=12)
         assert server.actors()[ranks[1]]["pid"] == waiting["pid"]
         leader = await counters(server, ranks[1])
         assert (leader["prefix_hits"] >= 128, leader["blocks_damaged"]) == (True, 0)
-        again = await succeeds(session, server, body | {"max_tokens": 8})
-        assert text.startswith(again.text.rstrip("\ufffd"))
+        # The next standby has warmed up beside the blocks that this request finds.
+        assert await logprob(session, server, body) == pytest.approx(expected, abs=0.05)
 
         server.admin("/admin/actors/decode-0/stop", {"wait": True})
         await until(lambda: [len(machine.shared(card)) for card in (0, 1)] == [1, 1])  # the probes

@@ -75,7 +75,6 @@ class KeptMemory(Memory):
         packing = (model.dtype, backend.packing, *backend.replaced)
         key = "/".join([fingerprint(model) or model.folder, part, *packing])
         self._weights = KeptWeights(self._connection, self._regions, key, self._tick)
-        backend.description += "; weights from the keeper" if self._weights.were_kept else ""
         return self._weights
 
     def publish_weights(self) -> None:

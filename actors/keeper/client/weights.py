@@ -50,11 +50,11 @@ class KeptWeights(WeightStore):
             time.sleep(_POLL_S)
         self._manifest: _Manifest = {}
         self._slabs: list[Tensor] = []
-        self.were_kept = isinstance(answer, Weights)
+        self._is_loading = not isinstance(answer, Weights)
         if isinstance(answer, Weights):
+            log.info("its keeper has the weights, so it reads none")
             self._manifest = msgspec.msgpack.decode(answer.manifest, type=_Manifest)
             self._slabs = [regions.open(slab, shared=False) for slab in answer.slabs]
-        self._is_loading = not self.were_kept
         # While it loads: each slab's writable form, the bytes used of the last, and where each
         # tensor that `get` has returned lies.
         self._writable: list[Tensor] = []

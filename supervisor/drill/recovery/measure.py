@@ -30,7 +30,9 @@ class Streams:
 
 @dataclass(frozen=True)
 class Recovery:
-    detected_s: float
+    fault: Fault
+    # From the fault to the verdict, and from there until the successor is ready.
+    verdict_s: float
     ready_s: float
     pause_s: float
     step_s: float
@@ -41,7 +43,7 @@ class Recovery:
 
     @property
     def bound_s(self) -> float:
-        return self.detected_s + _PAUSE_S + self.step_s
+        return _PAUSE_S + self.step_s + (0 if self.fault.detector == "exit" else self.verdict_s)
 
 
 async def long_questions(traffic: Traffic, streams: Streams) -> list[Question]:
@@ -69,7 +71,7 @@ async def measure_recovery(traffic: Traffic, streams: Streams) -> list[str]:
     for fault in (each for each in FAULTS if each.kind in _KINDS):
         if (got := await recover(traffic, questions, fault)) is None:
             continue
-        seconds = (got.detected_s, got.ready_s, got.pause_s, got.bound_s, got.step_s)
+        seconds = (got.verdict_s, got.ready_s, got.pause_s, got.bound_s, got.step_s)
         counts = (got.computed_again, got.verified_blocks, f"{got.verify_s:.3f}")
         row(fault.kind, *(f"{each:.2f}" for each in seconds), *counts)
         name = f"{RECOVERY} from {fault.kind}"
@@ -114,7 +116,8 @@ async def recover(traffic: Traffic, questions: list[Question], fault: Fault) -> 
 
     counted = await traffic.until("the successor's counters", counters)
     return Recovery(
-        0.0 if fault.detector == "exit" else times["verdict"] - injected_at,
+        fault,
+        times["verdict"] - injected_at,
         times["ready"] - times["verdict"],
         max(gap for call in calls for gap in _gaps(call, since=began)),
         step_s,
