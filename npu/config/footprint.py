@@ -1,6 +1,7 @@
 """The bytes that a runner holds, from the model's config files alone. Free of torch.
 
-`widened` is for the reference back end, which keeps a float32 copy of each float matrix.
+`widened` is for the reference back end, which keeps a float32 copy of each float matrix, and maps
+the quantized ones. Every other back end packs a copy of each matrix.
 """
 
 import math
@@ -36,7 +37,7 @@ def mapped_by_ranks(spec: ModelSpec, size: int, widened: bool = False) -> int:
 
 def vision_weights(spec: ModelSpec, widened: bool = False) -> Weights:
     assert spec.vision is not None
-    return _floats(spec, spec.vision.parameters(spec.text.hidden), widened=widened)
+    return _floats(spec, spec.vision.parameters(spec.text.hidden), widened)
 
 
 def kv_block_bytes(spec: ModelSpec, shard: Shard) -> int:
@@ -97,12 +98,13 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
                 yield _tensor(spec, f"layers.{i}.", tensor, cut, widened)
 
     table = len(shard.vocab) * hidden
-    yield _floats(spec, table)
+    is_mapped = spec.device == "cpu" and DTYPE_BYTES[spec.stored_dtype] <= DTYPE_BYTES[spec.dtype]
+    yield Weights(rows := _floats(spec, table).total, rows if is_mapped else 0)
     yield Weights(_FLOAT * hidden, 0)
     if size := spec.quantized_size("lm_head", len(shard.vocab), hidden, cut=cut):
-        yield Weights(*size)
-    elif widened or not text.tied_embeddings or _is_converted_on_card(spec):
-        yield _floats(spec, table, widened=widened)
+        yield Weights(size.total, size.mapped if widened else 0)
+    elif not text.tied_embeddings or _copies_tied_head(spec):
+        yield _floats(spec, table, widened)
 
 
 def _tensor(spec: ModelSpec, layer: str, tensor: Declared, cut: bool, widened: bool) -> Weights:
@@ -120,30 +122,26 @@ def _tensor(spec: ModelSpec, layer: str, tensor: Declared, cut: bool, widened: b
 
 
 def _projection(spec: ModelSpec, layer: str, matrix: Matrix, cut: bool, widened: bool) -> Weights:
-    """Only a slice of a file's whole rows is mapped."""
     outputs, inputs = matrix.own_outputs, matrix.own_inputs
     all_inputs = None if matrix.columns is None else matrix.inputs
     size = spec.quantized_size(layer + matrix.name, outputs, inputs, all_inputs, cut)
     if size and not matrix.is_sensitive:
-        return Weights(*size)
-    return _floats(spec, outputs * inputs, copied=cut and bool(all_inputs), widened=widened)
+        return Weights(size.total, size.mapped if widened else 0)
+    return _floats(spec, outputs * inputs, widened)
 
 
-def _is_converted_on_card(spec: ModelSpec) -> bool:
-    """Whether a card converts the weights, as a V100 does bfloat16.
-
-    The embedding table stays as stored, so a tied head is then a copy.
-    """
+def _copies_tied_head(spec: ModelSpec) -> bool:
+    """The embedding table stays as stored. A card's head is that table, unless the card converts
+    it, as a V100 does bfloat16."""
     stored, dtype = spec.stored_dtype, spec.dtype
-    return spec.device != "cpu" and stored != dtype and DTYPE_BYTES[stored] <= DTYPE_BYTES[dtype]
+    return spec.device == "cpu" or (stored != dtype and DTYPE_BYTES[stored] <= DTYPE_BYTES[dtype])
 
 
-def _floats(spec: ModelSpec, count: int, *, copied: bool = False, widened: bool = False) -> Weights:
+def _floats(spec: ModelSpec, count: int, widened: bool = False) -> Weights:
     stored, widest = DTYPE_BYTES[spec.stored_dtype], DTYPE_BYTES[spec.dtype]
     if spec.device != "cpu":
         return Weights(count * widest, 0)
-    total = count * (_FLOAT if widened else min(stored, widest))
-    return Weights(total, 0 if copied or widened or stored > widest else total)
+    return Weights(count * (_FLOAT if widened else min(stored, widest)), 0)
 
 
 def _sum(parts: Iterator[Weights]) -> Weights:

@@ -6,7 +6,7 @@ import torch
 from bench.checkpoints.experts import qwen3_5_moe, qwen3_moe
 from bench.checkpoints.w8a8 import write_modelslim
 from tests.e2e.parity import Served
-from tests.e2e.test_devices import PIXELS, ask_several, pid, serve
+from tests.e2e.test_devices import ask_several, pid, serve
 from tests.npu.simulated.machine import Machine
 from tests.w8a8_oracle import by_role
 
@@ -33,8 +33,8 @@ async def check(folder, floats, machine, session, *settings):
 async def test_two_ranks_serve_qwen3_5_moe_in_w8a8(tmp_path, session):
     source = qwen3_5_moe(tmp_path / "source", layout="apart")
     folder = write_modelslim(source, tmp_path, by_role(expert="W8A8_DYNAMIC", rest="FLOAT"))
-    settings = ("model.dtype=float16", "model.on_self_test_failure=refuse", PIXELS)
-    cards = ("encoder.devices=[[0]]", "decode.devices=[[0,1]]", "model.processor.min_pixels=4096")
+    settings = ("model.dtype=float16", "model.on_self_test_failure=refuse")
+    cards = ("encoder.devices=[[0]]", "decode.devices=[[0,1]]", "model.processor.max_pixels=100000")
     await check(folder, source, Machine(tmp_path), session, *settings, *cards)
 
 

@@ -117,7 +117,9 @@ class CudaGrouped(Grouped):
             (pairs, inputs), fast = x.shape, self.card.has_matrix_units
             y = x.new_empty(pairs, outputs, dtype=dtype)
             tile_rows = _MANY_ROWS if fast and pairs > _FEW_ROWS * experts else _FEW_ROWS
-            is_wide = fast and (groups == 1 or inputs // groups % (2 * _SMALLEST_STEP) == 0)
+            is_wide = (fast or "pairs" in tensors) and (
+                groups == 1 or inputs // groups % (2 * _SMALLEST_STEP) == 0
+            )
             tiles = min(pairs // tile_rows + experts, pairs)
             kernels.multiply[(tiles, triton.cdiv(outputs, 64))](
                 *(x, counts, matrix, *map(tensors.get, ("zeros", "scales", "sum_bias")), steps, y),

@@ -1,9 +1,12 @@
 """How the real models divide among ranks, and that each rank's part builds as it was planned."""
 
+from pathlib import Path
+
 import pytest
 
 from bench.checkpoints.builders import FAMILIES
 from bench.checkpoints.gptq import write_gptq
+from npu.backends.choice import choose_backend
 from npu.backends.reference import ReferenceBackend
 from npu.config import footprint
 from npu.config.spec import ModelError, read_spec
@@ -67,7 +70,7 @@ def test_a_size_that_does_not_work_is_refused(spec_of, name, changes, size, comp
         (B72, {}, 4, 135.4),
         (B72, {"quantization_config": GPTQ}, 4, 72.7),
         (B32, {}, 2, 33.1),
-        (B1, {}, 1, 2.3),
+        (B1, {"tie_word_embeddings": False}, 1, 2.8),
         (B8, {}, 1, 15.3),
         (B27, {}, 2, 32.6),
         (B35, {}, 2, 64.6),
@@ -100,18 +103,17 @@ def test_the_plan_knows_which_weights_are_shared_with_other_processes(tmp_path, 
     folder = FAMILIES["qwen3"](tmp_path / "floats")
     if quantized:
         folder, _ = write_gptq(folder, tmp_path, format="gptq_v2")
-    spec, views = read_spec(folder, dtype), []
-
-    class Watched(Checkpoint):
-        def _block(self, name, *block):
-            tensor = super()._block(name, *block)
-            # torch can resize only the memory that it has allocated itself.
-            is_view = not tensor.untyped_storage().resizable()
-            if is_view and name.endswith("weight") and "norm" not in name:
-                views.append(tensor.nbytes)
-            return tensor
-
+    spec = read_spec(folder, dtype)
     for shard in [Shard.of(spec), *shards(spec, 2)]:
-        views.clear()
-        Decoder(spec, shard, Watched(spec, len), ReferenceBackend(len))
-        assert footprint.language_weights(spec, shard).mapped == sum(views)
+        backend = choose_backend("auto", dtype, len)
+        Decoder(spec, shard, Checkpoint(spec, len), backend)
+        held = [each for key, own in backend.store if "norm" not in key for each in own.values()]
+        views = [each.nbytes for each in held if _is_in_a_file(each)]
+        planned = footprint.language_weights(spec, shard, isinstance(backend, ReferenceBackend))
+        assert planned.mapped == sum(views)
+
+
+def _is_in_a_file(tensor):
+    lines = (line.split() for line in Path("/proc/self/maps").read_text().splitlines())
+    spans = (line[0].split("-") for line in lines if line[-1].endswith(".safetensors"))
+    return any(int(start, 16) <= tensor.data_ptr() < int(end, 16) for start, end in spans)

@@ -100,7 +100,7 @@ def test_the_plan_counts_what_is_loaded_and_a_tied_head_is_quantized_too(folder,
     files = [file for file in cache.glob("*/*") if file.is_file()]
     assert any("embed_tokens" in file.name for file in files)
     table = 2 * spec.text.vocab * spec.text.hidden
-    planned = footprint.language_weights(spec, Shard.of(spec)).mapped - table
+    planned = footprint.language_weights(spec, Shard.of(spec), widened=True).mapped - table
     assert planned == pytest.approx(sum(file.stat().st_size for file in files), rel=0.01)
     assert ShapesOnly(spec).projection(DOWN, 128, 160).read().words.is_meta
 
