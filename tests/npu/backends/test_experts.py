@@ -162,6 +162,15 @@ def test_an_experts_output_may_exceed_float16_where_the_stream_is_float32(subjec
     conformance.assert_close(result, wanted, "float16")
 
 
+@pytest.mark.heavy
+@pytest.mark.parametrize("subject", ["cuda-interpreted", "cuda-device"])
+def test_cudas_tiles_for_a_v100_and_for_many_pairs_give_the_same_results(subject):
+    check(backend := build(subject), random_experts(SOME), [350])
+    backend.card = replace(backend.card, capability=70)
+    check(backend, random_experts(SOME, FORMATS["4 bits in uneven groups"]), [9])
+    check(backend, random_experts(SOME, FORMATS["static W8A8"]), [9], dtype="bfloat16")
+
+
 def test_experts_in_two_formats_are_refused():
     formats = iter([random_w8a8, *[_floats] * 17])
     with pytest.raises(ModelError, match="all of a layer's experts in one format"):
