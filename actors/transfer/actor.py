@@ -87,6 +87,8 @@ class Transfer(Actor):
             case Down(who):
                 self._table.down(who)
                 self._links.pop(who, None)
+                if notice.role == "encoder" and notice.origin.reason == "corrupt":
+                    self._table.clear_cache()  # the API will never ask for these names again
             case Reaped(who):
                 self._table.reaped(who)
         self._wake()

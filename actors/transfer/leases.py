@@ -129,6 +129,11 @@ class LeaseTable:
             self._tidy(item)
         self._settle()
 
+    def clear_cache(self) -> None:
+        """Frees the embeddings that no request holds."""
+        for key in list(self._cache):
+            self._free(self._uncache(key))
+
     def call(self, caller: Identity, call: StoreCall) -> None:
         match call:
             case Has(key=key):

@@ -139,6 +139,10 @@ class StoreRelay:
         self._inbox.reaped(who)
         self._settle()
 
+    def clear_cache(self) -> None:
+        self._outbox.clear_cache()
+        self._inbox.clear_cache()
+
     def statuses(self) -> list[RequestStatus]:
         working = self.sender.working() | self.receiver.working()
         merged: dict[str, RequestStatus] = {}

@@ -372,3 +372,10 @@ def test_in_any_order_of_events_a_granted_window_never_waits_again(random):
     for arrival in windows:
         store.table.release(str(arrival))
     assert store.leased() == 0
+
+
+def test_clearing_the_cache_frees_only_what_no_request_holds(store):
+    store.cache(1, unused=2, held=3)
+    store.lease(2, held=3)
+    store.table.clear_cache()
+    assert (store.has("unused"), store.has("held"), store.leased()) == (False, True, 3)
