@@ -25,6 +25,7 @@ from npu.quantization.int4 import InputSummary
 from npu.quantization.matrices import FloatMatrix, Matrix
 from npu.quantization.workers import repeatable_map, single_threaded
 from npu.runner.forward import Forward
+from npu.runner.kv_cache import new_zeros
 from npu.runner.progress import SLICE_ROWS, Pace
 from npu.weights.loader import Checkpoint
 
@@ -57,7 +58,8 @@ def summarize_inputs(spec: ModelSpec, tick: Callable[[str], None]) -> dict[str, 
     files = SavedTokenizer(Path(spec.folder))
     if spec.quantization is not None or spec.text.experts or not files.exists():
         return {}
-    spec = replace(spec, quantize_at_load=None, device="cpu")
+    # The weight cache is shared by every dtype and device.
+    spec = replace(spec, quantize_at_load=None, device="cpu", dtype=spec.stored_dtype)
     ids = files.load().encode(_TEXT).ids
     tokens = [each for each in ids if each < spec.text.vocab]
     if not (tokens := tokens[: min(_MOST_TOKENS, spec.text.max_positions)]):
@@ -68,7 +70,8 @@ def summarize_inputs(spec: ModelSpec, tick: Callable[[str], None]) -> dict[str, 
         backend = _Observer(tick, threads)
         weights = Checkpoint(spec, tick, without=spec.vision_tensors)
         model = Decoder(spec, Shard.of(spec), weights, backend)
-        forward = Forward(model, backend, ALONE, len(blocks), Steps(len(tokens), 1, state_pages=1))
+        steps = Steps(len(tokens), 1, state_pages=1)
+        forward = Forward(model, backend, ALONE, len(blocks), steps, new_zeros)
         forward(Batch.of([chunk]), None, list(range(len(tokens))))
         weights.watch.check()
     return backend.summaries

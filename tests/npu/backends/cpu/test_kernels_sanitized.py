@@ -1,6 +1,6 @@
 """The tests of the kernels again, on builds with AddressSanitizer.
 
-Every instruction set that this CPU has is built, and the widest is emulated if it lacks that.
+Every instruction set that this CPU has is built, and those of AVX-512 are emulated if it lacks them.
 """
 
 import os
@@ -20,8 +20,9 @@ pytestmark = pytest.mark.heavy
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[3]
-WIDEST = "avx512_bf16"
-EMULATION = ["-include", HERE / "avx512_emulation.h", "-DEMULATE_BF16", "-Wno-psabi"]
+EMULATION = ["-include", HERE / "avx512_emulation.h", "-Wno-psabi"]
+# avx512_vnni has the matmuls of the first and the attention of the second.
+EMULATED = {"avx512_bf16": [*EMULATION, "-DEMULATE_BF16"], "avx512": EMULATION}
 
 
 def library(name):
@@ -36,7 +37,7 @@ def build(folder, names):
     compilers = []
     for name in names:
         is_native = name in supported_instruction_sets()
-        flags = setup["INSTRUCTION_SETS"][name] if is_native else [*setup["AVX2"], *EMULATION]
+        flags = setup["INSTRUCTION_SETS"][name] if is_native else [*setup["AVX2"], *EMULATED[name]]
         own = [*flags, f"-DMODULE=_{name}", "-o", folder / f"_{name}.so"]
         compilers.append(subprocess.Popen([*command, *own]))
     assert [compiler.wait(900) for compiler in compilers] == [0] * len(names)
@@ -47,7 +48,7 @@ def test_no_kernel_leaves_its_memory_or_strays_from_the_reference(tmp_path):
         pytest.skip("this CPU lacks AVX2")
     if not shutil.which("g++") or not os.path.isabs(library("libasan.so")):
         pytest.skip("there is no g++ with AddressSanitizer")
-    names = {*supported, WIDEST}
+    names = {*supported, *EMULATED}
     build(tmp_path, names)
     variables = {
         "SANITIZED_KERNELS": str(tmp_path),
