@@ -1,6 +1,6 @@
 """The tests of the kernels again, on builds with AddressSanitizer.
 
-Every instruction set that this CPU has is built, and those of AVX-512 are emulated if it lacks them.
+Every instruction set that this CPU has is built, and AVX-512 is emulated if it lacks that.
 """
 
 import os
