@@ -16,7 +16,7 @@ from actors.engine_core.isolation import (
 )
 from actors.engine_core.sequence import Batch, Sequence, State
 from actors.engine_core.state_pool import StatePool
-from actors.engine_core.step_size import StepSize, share_out
+from actors.engine_core.step_size import StepSize, resumed_tails, share_out
 from actors.messages import FinishReason, Request
 from npu.config.cache_spec import PAGES_PER_SEQUENCE
 
@@ -131,7 +131,8 @@ class Scheduler:
             most = self._limits.max_batch_tokens
             budget = max(most - len(batch), (most + 3) // 4)
             if step_size is not None:
-                budget = min(budget, step_size.tokens(beside_streams=bool(batch)))
+                tails = resumed_tails(prompts, self._limits.block_size)
+                budget = min(budget, step_size.tokens(beside_streams=bool(batch), least=tails))
             in_order = sorted(prompts, key=self._shares.order)
             _defer(prompts[: prompts.index(in_order[0])])
             for sequence, count in share_out(in_order, budget).items():

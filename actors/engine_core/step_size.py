@@ -57,14 +57,22 @@ class StepSize:
             self._most_prompt_tokens = min(_UNLIMITED, 2 * self._most_prompt_tokens)
             self.most_sequences = min(_UNLIMITED, self.most_sequences * 8 // 7 + 1)
 
-    def tokens(self, *, beside_streams: bool) -> int:
-        """The prompt tokens of the next step."""
+    def tokens(self, *, beside_streams: bool, least: int = 0) -> int:
+        """The prompt tokens of the next step. Only a lack of memory makes them under `least`."""
         slices = 1
         if self._token_s:
             step_s = BESIDE_STREAMS_S if beside_streams else PROMPTS_ALONE_S
             step_s = max(step_s, _QUICKEST_STEPS * self._quickest_s)
             slices = max(1, round(step_s / self._token_s / SLICE_ROWS))
-        return min(slices * SLICE_ROWS, self._most_prompt_tokens)
+        return min(max(slices * SLICE_ROWS, least), self._most_prompt_tokens)
+
+
+def resumed_tails(prompts: list[Sequence], block_size: int) -> int:
+    """The tokens that resumed streams lack beyond their kept blocks.
+
+    Their clients are waiting already, and the last of them would wait longer for several steps.
+    """
+    return sum(it.left for it in prompts if it.request.generated and it.left <= 2 * block_size)
 
 
 def share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:

@@ -108,10 +108,8 @@ async def test_ascend_ranks_hand_their_kv_to_standbys_and_their_keepers_free_it(
     with on_ascend(tmp_path, machine, "decode.tensor_parallel=2", "decode.standby=true") as server:
         # A token that is no whole character would have no chunk of its own.
         letter = Tokenizer.from_file(str(tmp_path / "model/tokenizer.json")).token_to_id("a")
-        ranks, body = (
-            ("decode-0.rank-1", "decode-0.rank-0"),
-            long_chat(48) | {"logit_bias": {letter: 100}},
-        )
+        body = long_chat(48) | {"logit_bias": {letter: 100}}
+        ranks = ("decode-0.rank-1", "decode-0.rank-0")
         waiting = server.actors(with_standbys=True)["decode-0.rank-0.standby"]
         assert waiting["state"] == "standby"
         expected = await logprob(session, server, body)

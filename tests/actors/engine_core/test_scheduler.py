@@ -2,6 +2,7 @@ from collections import Counter
 from itertools import pairwise
 
 import pytest
+from msgspec.structs import replace
 
 from actors.engine_core.isolation import BURST_STEPS
 from actors.engine_core.scheduler import Limits, Scheduler, Step
@@ -30,6 +31,15 @@ def draw(scheduler, sequence, token=2):
 def decoding(scheduler, request):
     draw(scheduler, sequence := admitted(scheduler, request))
     return sequence
+
+
+@pytest.mark.parametrize(("generated", "tokens"), [(1, 64), (0, 48)])
+def test_the_last_blocks_of_resumed_streams_are_computed_in_one_step(generated, tokens):
+    scheduler = scheduler_of(64)
+    for n in range(8):
+        sent = replace(request(n, [n + 2] * 8), generated=generated)
+        scheduler.begin_prompt(admitted(scheduler, sent))
+    assert sum(count for _, count in scheduler.plan(StepSize()).batch) == tokens
 
 
 def test_a_request_that_could_never_finish_is_refused():
