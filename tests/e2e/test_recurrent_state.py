@@ -21,6 +21,15 @@ def folder(tmp_path_factory):
     return qwen3_5(tmp_path_factory.mktemp("qwen3.5"))
 
 
+@pytest.fixture(scope="module")
+def served(folder, tmp_path_factory):
+    path = tmp_path_factory.mktemp("template") / "template.jinja"
+    template = json.loads((folder / "tokenizer_config.json").read_text())["chat_template"]
+    path.write_text("{% if tools %}<tool_call><function=f><parameter=a>{% endif %}" + template)
+    with parity.serve(folder, 1, 1, f"model.chat_template={path}") as served:
+        yield served
+
+
 async def killed_after(tokens, served, session, text):
     """Checks an answer whose decode is killed. Returns the successor's counters."""
     server, draws, before = served.server, [], restarts(served.server)
@@ -41,11 +50,10 @@ async def killed_after(tokens, served, session, text):
     return server.actors()["decode-0"]["counters"]
 
 
-async def test_a_resumed_request_goes_on_from_a_snapshot_that_its_keeper_held(folder, session):
-    with parity.serve(folder) as served:
-        counters = await killed_after(120, served, session, STORY)
-        assert counters["transfers"] == 0 and counters["prefix_hits"] >= 128
-        assert counters["prefix_queries"] - counters["prefix_hits"] <= 2 * 128
+async def test_a_resumed_request_goes_on_from_a_snapshot_that_its_keeper_held(served, session):
+    counters = await killed_after(120, served, session, STORY)
+    assert counters["transfers"] == 0 and counters["prefix_hits"] >= 128
+    assert counters["prefix_queries"] - counters["prefix_hits"] <= 2 * 128
 
 
 @pytest.mark.heavy
@@ -85,3 +93,22 @@ async def test_ascend_hands_the_state_to_two_ranks_that_decode_in_graphs(tmp_pat
         machine.has_replayed(follower := pid(server, "decode-0.rank-1"))
         await ask_several(served, session, served.images(0))
         assert machine.has_replayed(follower)
+
+
+async def test_a_forced_call_is_written_in_xml_and_arrives_as_json(served, session):
+    """The model is random, so the grammar alone shapes its answer."""
+    properties = {"city": {"enum": ["Oslo", "Rome"]}, "days": {"enum": [2, 3]}}
+    function = {
+        "name": "weather",
+        "parameters": {"properties": properties, "required": [*properties]},
+    }
+    fields = {"tools": [{"type": "function", "function": function}], "tool_choice": "required"}
+    body = served.body("Go.", tokens=300, ignore_eos=False, parallel_tool_calls=False, **fields)
+    status, answer = await served.post(session, body)
+    assert status == 200, answer
+    [choice] = answer["choices"]
+    [call] = choice["message"]["tool_calls"]
+    city, days = json.loads(call["function"]["arguments"]).values()
+    written = b"".join(bytes(draw["bytes"]) for draw in choice["logprobs"]["content"]).decode()
+    assert f"<function=weather>\n<parameter=city>\n{city}\n</parameter>\n" in written
+    assert choice["finish_reason"] == "tool_calls" and days in (2, 3)

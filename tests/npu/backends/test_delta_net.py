@@ -15,7 +15,7 @@ from npu.runner.state_cache import StateMetadata
 from tests.npu.backends import conformance, subjects
 from tests.npu.backends.conformance import REFERENCE, assert_close, given, random
 
-ODD, REAL = RecurrentState(2, 6, 20, 13, 4), RecurrentState(1, 2, 128, 128, 4)
+ODD, REAL = RecurrentState(2, 6, 22, 13, 4), RecurrentState(1, 2, 128, 128, 4)
 PAGES = 12
 NATIVE = [each for each in subjects.SUBJECTS if each not in subjects.ACCELERATORS]
 SUBJECTS = [

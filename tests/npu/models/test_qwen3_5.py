@@ -18,8 +18,10 @@ from conf.loader import ConfError, load
 from npu.batch import EMPTY_STATE, Chunk, Scoring, Steps
 from npu.config.spec import ModelError, read_spec
 from npu.distributed.shard import workable_sizes
+from npu.runner.dry_run import check_tensors
 from npu.runner.language import LanguageRunner
 from tests.npu.backends.test_conformance_of_models import ASCEND, on_both
+from tests.npu.quantization.test_experts import WEIGHT_ONLY
 from tests.oracle import Oracle
 
 OPTIONS = {"num_blocks": 6, "steps": Steps(max_tokens=96, state_pages=2)}
@@ -142,3 +144,13 @@ def test_the_27b_has_its_published_sizes_and_its_plan_counts_the_states(of_27b):
     for key, needs in [("engine.state_cache_mb=200", "299"), ("transfer.capacity_mb=2", "3.12")]:
         with pytest.raises(ConfError, match=f"{key.partition('=')[0]} is .* needs {needs}"):
             Sizes.of(conf(key), of_27b, on_cards=True)
+
+
+@pytest.mark.parametrize("form", ["GPTQ-Int4", "GPTQ-Int8 with desc_act", "AWQ"])
+def test_weight_only_formats_are_the_floats_that_they_stand_for(form, tmp_path):
+    """The queries, gates, keys and values are slices of quantized tensors."""
+    source = qwen3_5(tmp_path / "source", linear_num_value_heads=8, linear_key_head_dim=16)
+    quantized, floats = WEIGHT_ONLY[form](source, tmp_path)
+    check_tensors(spec := read_spec(quantized, "float32"))
+    runner = LanguageRunner(spec, tick=len, **OPTIONS)
+    assert scores(runner, [40, 89]) == pytest.approx(expected(floats), abs=2e-4)

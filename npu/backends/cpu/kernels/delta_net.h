@@ -30,6 +30,7 @@ inline void gate_attention(Pool& pool, float* x, const float* gates, int rows, i
 struct DeltaNet {
   // A task keeps one key head's state on its stack.
   static constexpr int kMaxFloats = 1 << 17, kMaxChannels = 1 << 11;
+  static constexpr int kAhead = 4096;  // bytes
 
   const float* x;
   float* out;
@@ -118,12 +119,17 @@ struct DeltaNet {
     scale(key, key_dim, 1 / std::sqrt(squares(key, key_dim) + 1e-6f));
 
     std::fill_n(change, width, 0.0f);
-    for (int i = 0; i < key_dim; i++) {
-      const float* old = before + i * width;
-      const Vec k = splat(key[i]);
-      for (int j = 0, left = width; left > 0; j += kLanes, left -= kLanes)
-        store(change + j, fmadd(k, load(old + j, left), load(change + j, left)), left);
-    }
+    over_matrix([&](auto count, int i, int j, int left) INLINED {
+      // A decode step finds both pages in memory, and would wait for each line in turn.
+      for (int at = 0; before != after && at < count * kLanes; at += kCacheLine / sizeof(float)) {
+        prefetch(before + i * width + j * count + at, kAhead);
+        prefetch(after + i * width + j * count + at);
+      }
+      Vec sum = load(change + j, left);
+      UNROLL for (int n = 0; n < count; n++)
+        sum = fmadd(splat(key[i + n]), load(before + (i + n) * width + j, left), sum);
+      store(change + j, sum, left);
+    });
     for (int g = 0, own = head * group; g < group; g++, own++) {
       const float time = decays[own] + decay_biases[own];
       const float softplus = std::max(time, 0.0f) + std::log1p(std::exp(-std::abs(time)));
@@ -135,18 +141,33 @@ struct DeltaNet {
 
     float* result = value;
     std::fill_n(result, width, 0.0f);
-    for (int i = 0; i < key_dim; i++) {
-      const float* old = before + i * width;
-      const Vec k = splat(key[i]), q = splat(query[i]);
-      for (int j = 0, left = width; left > 0; j += kLanes, left -= kLanes) {
-        const Vec kept = load(old + j, left) * load(decay + j, left);
-        const Vec updated = fmadd(k, load(change + j, left), kept);
-        store(after + i * width + j, updated, left);
-        store(result + j, fmadd(q, updated, load(result + j, left)), left);
+    over_matrix([&](auto count, int i, int j, int left) INLINED {
+      const Vec kept = load(decay + j, left), added = load(change + j, left);
+      Vec sum = load(result + j, left);
+      UNROLL for (int n = 0; n < count; n++) {
+        const int at = (i + n) * width + j;
+        const Vec updated = fmadd(splat(key[i + n]), added, load(before + at, left) * kept);
+        store(after + at, updated, left);
+        sum = fmadd(splat(query[i + n]), updated, sum);
       }
-    }
+      store(result + j, sum, left);
+    });
     for (int at = 0; at < width; at += value_dim)
       finish(result + at, gates + head * width + at, out + size_t(r) * values + head * width + at);
+  }
+
+  // Calls tile(count of rows, first row, first column, columns left) for a vector of a few rows.
+  template <class F>
+  INLINE void over_matrix(F tile) const {
+    const int width = columns(), height = key_dim;
+    const auto across = [&](auto count, int i) INLINED {
+      int j = 0;
+      for (; j + kLanes <= width; j += kLanes) tile(count, i, j, kLanes);
+      if (j < width) tile(count, i, j, width - j);
+    };
+    int i = 0;
+    for (; i + 4 <= height; i += 4) across(std::integral_constant<int, 4>{}, i);
+    for (; i < height; i++) across(std::integral_constant<int, 1>{}, i);
   }
 
   // Convolves one head's inputs in place, and moves them into the history of its last inputs.
