@@ -4,7 +4,15 @@ from typing import Any
 
 import msgspec
 
-from conf.schema import ApiConf, EngineConf, RouterConf, SupervisorConf, TransferConf
+from conf.schema import (
+    ApiConf,
+    EngineConf,
+    RouterConf,
+    SpeculationConf,
+    SupervisorConf,
+    TransferConf,
+)
+from npu.batch import SPECULATIVE_ROWS
 from npu.config.spec import ModelSpec
 
 
@@ -55,6 +63,11 @@ class EncoderArgs(msgspec.Struct, frozen=True):
     has_keeper: bool = False
 
 
+def runner_slots(engine: EngineConf, speculation: SpeculationConf) -> int:
+    """A runner sizes its graphs and its sampler by its slots, and each guess takes a row there."""
+    return max(engine.max_sequences, 0 if speculation.method == "none" else SPECULATIVE_ROWS)
+
+
 class EngineArgs(msgspec.Struct, frozen=True):
     model: ModelSpec
     engine: EngineConf
@@ -74,6 +87,11 @@ class EngineArgs(msgspec.Struct, frozen=True):
     # The pages of recurrent state, for a model that has one.
     state_pages: int = 0
     has_keeper: bool = False
+    speculation: SpeculationConf = SpeculationConf("none")
+
+    @property
+    def slots(self) -> int:
+        return runner_slots(self.engine, self.speculation)
 
     @property
     def size(self) -> int:

@@ -88,6 +88,8 @@ def build_tree(
         args = EngineArgs(model, engine, role == "decode", blocks, sizes.chunk_tokens)
         args = replace(args, staging_chunks=sizes.staging_chunks)
         args = replace(args, state_pages=StatePlan.of(conf, model, role).pages(blocks))
+        if role == "decode":
+            args = replace(args, speculation=conf.speculation.on(model.device))
         if len(sizes.kv_blocks) > 1:
             args = replace(args, other_size=other.tensor_parallel)
         group = stage(role, "engine_core", args)

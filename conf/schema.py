@@ -120,6 +120,23 @@ class EngineConf(Table, frozen=True):
         return self.max_batch_tokens or (512 if device == "cpu" else 2048)
 
 
+class SpeculationConf(Table, frozen=True):
+    method: Literal["none", "ngram", "draft", "mtp"] | None = None
+    model: Name | None = None
+    revision: Name | None = None
+    max_tokens: Annotated[int, Meta(ge=1, le=31)] | None = None
+    min_match: Annotated[int, Meta(ge=1, le=64)] = 2
+
+    def on(self, device: str) -> "SpeculationConf":
+        """With the method that applies on this kind of device."""
+        default = "draft" if self.model else "ngram" if device == "cpu" else "none"
+        return structs.replace(self, method=self.method or default)
+
+    @property
+    def draft_tokens(self) -> int:
+        return self.max_tokens or (15 if self.method == "ngram" else 7)
+
+
 class MemoryConf(Table, frozen=True):
     fraction: Annotated[float, Meta(gt=0, le=1)] | None = None
     cards_mb: list[Megabytes] = []
@@ -198,6 +215,7 @@ class Conf(Table, frozen=True):
     prefill: PrefillConf = PrefillConf()
     decode: DecodeConf = DecodeConf()
     engine: EngineConf = EngineConf()
+    speculation: SpeculationConf = SpeculationConf()
     memory: MemoryConf = MemoryConf()
     transfer: TransferConf = TransferConf()
     cluster: ClusterConf = ClusterConf()

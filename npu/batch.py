@@ -19,6 +19,8 @@ Mask = bytes | None
 Embeddings = Sequence[tuple[int, memoryview]]
 # In place of a page of recurrent state: the state of a sequence that has no tokens yet.
 EMPTY_STATE = -1
+# The most rows of a step that verifies drafts.
+SPECULATIVE_ROWS = 32
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,19 @@ class PromptChunk:
         return self.start + len(self.tokens)
 
 
+@dataclass(slots=True)
+class Draft:
+    """Guesses at the tokens that a slot draws next. A step computes a row for each.
+
+    A row's draw counts only if the draws before it have given the guesses. So the slot draws the
+    same tokens as it would one step at a time.
+    """
+
+    tokens: Sequence[int] = ()
+    # With a grammar: the mask after each of the tokens, as far as they are ready.
+    masks: Callable[[], Sequence[bytes]] | None = None
+
+
 class StatePages(msgspec.Struct, array_like=True):
     """Where a step finds its sequences' recurrent states, and where it leaves them.
 
@@ -141,18 +156,25 @@ class Batch:
     masks: Callable[[], Mapping[int, Mask]] | None = None
     # Without these, recurrent states begin empty and are not kept, which suits a trial step.
     states: StatePages | None = None
+    # If any slot has guesses: one for each. Such a step has no prompts, and overlaps no later step.
+    drafts: list[Draft] = field(default_factory=list)
 
     def __len__(self) -> int:
         return len(self.slots) + len(self.prompts)
 
     @property
-    def rows(self) -> int:
+    def decode_rows(self) -> int:
         rows = len(self.slots)
+        return rows + sum(len(draft.tokens) for draft in self.drafts) if self.drafts else rows
+
+    @property
+    def rows(self) -> int:
+        rows = self.decode_rows
         return rows + sum(len(chunk.tokens) for chunk in self.prompts) if self.prompts else rows
 
     @property
     def draws(self) -> int:
-        return len(self.slots) + sum(chunk.draws for chunk in self.prompts)
+        return self.decode_rows + sum(chunk.draws for chunk in self.prompts)
 
     @classmethod
     def of(cls, chunks: Sequence["Chunk"]) -> Self:

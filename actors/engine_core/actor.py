@@ -23,6 +23,7 @@ from actors.engine_core.request_state import EngineRequest
 from actors.engine_core.scheduler import Limits, Scheduler, Step
 from actors.engine_core.sequence import State
 from actors.engine_core.slots import RequestBatch, Slots
+from actors.engine_core.speculation.speculator import Speculator
 from actors.engine_core.step import Outcome
 from actors.engine_core.structured.mask_pool import MaskPool
 from actors.engine_core.structured.matcher import GrammarCursor, GrammarError
@@ -101,12 +102,12 @@ class EngineCore(Actor):
         self._leader = Leader(context, args, lambda why: self._end(self._requests[why.id], why))
         self._commits = Commits(context, self._model_worker, self._leader, pools)
         self._slots = Slots(engine.max_sequences)
-        self._executor = Executor(
-            context, self._model_worker, self._leader, self._scheduler, self._slots, self._deliver
-        )
+        self._masks = MaskPool(context, args.model)
+        parts = self._model_worker, self._leader, self._scheduler, self._slots
+        self._speculator = Speculator(args, *parts, self._masks)
+        self._executor = Executor(context, *parts, self._deliver, self._speculator)
         # The links that have been sent tokens since the last wait for their buffers to drain.
         self._links_used: set[Link] = set()
-        self._masks = MaskPool(context, args.model)
         self._stores = Stores(context)
         self._requests: dict[str, EngineRequest] = {}
         self._has_work = asyncio.Event()
@@ -173,6 +174,7 @@ class EngineCore(Actor):
         counters |= {"busy_us": self._executor.busy_us, "step_retries": self._executor.retries}
         counters |= {"steps": self._executor.steps, "step_tokens": self._executor.step_tokens}
         counters |= {**self._counters, **self._checks.counters, **self._commits.counters}
+        counters |= self._speculator.counters
         return Load(len(self._requests), len(self._scheduler.waiting), counters)
 
     def _status_report(self) -> StatusReport:
@@ -237,6 +239,7 @@ class EngineCore(Actor):
                 await executor.drain()
                 await self._checks.advance()
             is_ahead = can_overlap and self._scheduler.can_plan_ahead()
+            is_ahead = is_ahead and not self._speculator.wants_step()
             if executor.is_running and not is_ahead:
                 await executor.drain()
                 continue
@@ -410,6 +413,7 @@ class EngineCore(Actor):
         self._leader.abort(request.id)
         self._scheduler.remove(request.sequence)
         self._slots.release(request)
+        self._speculator.release(request)
         if request.cursor is not None:
             self._masks.drop(request.cursor)
         request.cancel()

@@ -15,6 +15,7 @@ from actors.engine_core.parallel.leader import Leader
 from actors.engine_core.scheduler import Scheduler
 from actors.engine_core.sequence import Sequence, State
 from actors.engine_core.slots import RequestBatch, Slots
+from actors.engine_core.speculation.speculator import Drafts, Speculator
 from actors.engine_core.step import (
     InjectedOom,
     Outcome,
@@ -26,7 +27,7 @@ from actors.engine_core.step import (
 from actors.engine_core.step_size import StepSize
 from actors.failure_streak import FailureStreak
 from actors.stopwatch import Stopwatch
-from npu.batch import Batch, Mask, SampledToken
+from npu.batch import Batch, Draft, Mask, SampledToken
 from npu.platform.errors import is_refused_allocation
 from npu.runner.language import StepHandle
 from supervisor.ipc.messages import Working
@@ -58,6 +59,8 @@ class _Step:
 
     @property
     def counts(self) -> list[int]:
+        if self.batch.drafts:
+            return [1 + len(draft.tokens) for draft in self.batch.drafts]
         return [count for _, count in self.requests]
 
 
@@ -70,6 +73,7 @@ class Executor:
         scheduler: Scheduler,
         slots: Slots,
         deliver: Deliver,
+        speculator: Speculator,
     ) -> None:
         self._context = context
         self._model_worker = model_worker
@@ -77,6 +81,7 @@ class Executor:
         self._scheduler = scheduler
         self._slots = slots
         self._deliver = deliver
+        self._speculator = speculator
         self._loop = asyncio.get_running_loop()
         self._streak = FailureStreak()
         self._injected_oom = InjectedOom(context.faults)
@@ -95,7 +100,8 @@ class Executor:
 
     async def run(self, requests: RequestBatch, group: str) -> None:
         """Computes one step, and delivers it. No step may be running."""
-        await self._conclude(await self._compute(requests, group))
+        drafts = await self._speculator.propose(requests)
+        await self._conclude(await self._compute(requests, group, drafts))
 
     async def run_ahead(self, requests: RequestBatch) -> None:
         """Launches a decode step, and meanwhile delivers the one before it."""
@@ -116,11 +122,19 @@ class Executor:
     def rest(self) -> None:
         self._report([])
 
-    def _prepare(self, requests: RequestBatch, group: str, previous: _Step | None) -> _Step:
+    def _prepare(
+        self,
+        requests: RequestBatch,
+        group: str,
+        previous: _Step | None,
+        drafts: Drafts | None = None,
+    ) -> _Step:
         if previous is None:
             self._watch.lap_us()
         batch = self._slots.batch(requests)
         self._report(requests, has_chunks=batch.rows > len(batch))
+        if drafts:
+            batch.drafts = [drafts.get(request, Draft()) for request, _ in requests]
         masks = {
             self._slots.of[request]: request.next_mask()
             for request, count in requests
@@ -136,9 +150,11 @@ class Executor:
         self._scheduler.launched(step.sequences)
         return step
 
-    async def _compute(self, requests: RequestBatch, group: str) -> _Step:
+    async def _compute(
+        self, requests: RequestBatch, group: str, drafts: Drafts | None = None
+    ) -> _Step:
         assert self._running is None
-        step = self._prepare(requests, group, None)
+        step = self._prepare(requests, group, None, drafts)
         await self._work(launch=step, collect=step)
         self._observe(step)
         return step
@@ -159,7 +175,8 @@ class Executor:
         self.busy_us += self._step_us
 
     def _observe(self, step: _Step) -> None:
-        if not isinstance(step.outcomes, Exception):
+        if isinstance(step.outcomes, list):
+            self._speculator.observe(step.batch, step.outcomes, self._step_us / 1e6)
             lengths = [len(chunk.tokens) for chunk in step.batch.prompts]
             prompt_tokens = sum(lengths) - lengths.count(1)
             self.step_size.observe(step.batch.rows, prompt_tokens, self._step_us / 1e6)
@@ -171,7 +188,7 @@ class Executor:
             await self._deliver_and_review(step)
             self.step_size.fitted()
         self.steps += 1
-        self.step_tokens += sum(tokens for _, tokens in step.requests)
+        self.step_tokens += step.batch.rows
 
     async def _retry(self, failed: _Step) -> None:
         """Runs ever smaller parts, until each has succeeded or is one request that fails."""
@@ -184,9 +201,12 @@ class Executor:
         while step is not None:
             if isinstance(error := step.outcomes, Exception):
                 self._slots.invalidate()
-                if is_refused_allocation(error):
-                    refused.append(step.counts)
                 smaller = smaller_steps(step.requests, error)
+                if step.batch.drafts:
+                    self._speculator.pause()
+                    smaller = [step.requests]
+                elif is_refused_allocation(error):
+                    refused.append(step.counts)
                 _log_and_strip(error, step.requests, is_final=not smaller)
                 if smaller:
                     self._scheduler.landed(step.sequences)
@@ -220,6 +240,9 @@ class Executor:
             step.is_delivered = True
             self._scheduler.landed(step.sequences)
             step.has_new_failure = self._deliver(step.requests, step.batch, step.outcomes)
+            if step.batch.drafts and (states := self._scheduler.states) is not None:
+                for sequence in step.sequences:
+                    states.discard(sequence)
 
     async def _deliver_and_review(self, step: _Step) -> None:
         """Raises Unsound if steps keep failing, and it is not their requests' fault."""

@@ -71,7 +71,7 @@ class ModelWorker:
                 tick=tick,
                 ranks=self.ranks,
                 card=args.card or 0,
-                steps=Steps(tokens, args.engine.max_sequences, self._has_graphs, args.state_pages),
+                steps=Steps(tokens, args.slots, self._has_graphs, args.state_pages),
                 memory=self.memory,
                 scrubs=args.integrity_interval_s > 0,
             )

@@ -143,6 +143,19 @@ class Scheduler:
                 batch.append((sequence, count - is_cut))
         return Step(batch, group)
 
+    def most_draft_tokens(self, wanted: int) -> int:
+        """In all of the next step. A recurrent state needs a page for each."""
+        return wanted if self.states is None else min(wanted, self.states.spare(self.holders))
+
+    def make_room(self, sequence: Sequence, draft: int) -> int:
+        """Takes spare blocks for so many draft tokens. Returns how many of them fit."""
+        length, size = len(sequence.tokens), self._limits.block_size
+        end = min(length + draft, sequence.request.max_len - 1)
+        while len(sequence.blocks) * size < end and self.pool.free > len(self.holders):
+            sequence.blocks.append(self.pool.allocate())
+            self._shares.charge(sequence, 1)
+        return min(end, len(sequence.blocks) * size) - length
+
     def take_preempted(self) -> list[Sequence]:
         """The sequences that `admit` and `plan` have preempted since the last call."""
         preempted, self._preempted = self._preempted, []

@@ -32,6 +32,10 @@ class Slots:
                 batch.prompts.append(request.chunk(slots[request], count))
         return batch
 
+    def is_current(self, request: EngineRequest) -> bool:
+        """Whether its slot has held it since its last step."""
+        return request in self._blocks_sent
+
     def release(self, request: EngineRequest) -> None:
         """Frees the slot.
 

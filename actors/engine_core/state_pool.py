@@ -10,7 +10,7 @@ A sequence is sure of two pages. It takes others, for overlap or for snapshots, 
 from collections.abc import Collection
 
 from actors.engine_core.block_pool import BlockPool
-from actors.engine_core.sequence import Batch, Sequence
+from actors.engine_core.sequence import Batch, Sequence, State
 from npu.batch import EMPTY_STATE, StatePages
 from npu.config.cache_spec import PAGES_PER_SEQUENCE
 
@@ -34,7 +34,7 @@ class StatePool:
 
     def has_room(self, holders: list[Sequence]) -> bool:
         """Whether one more sequence can be admitted."""
-        return self._spare(holders) >= PAGES_PER_SEQUENCE
+        return self.spare(holders) >= PAGES_PER_SEQUENCE
 
     def can_overlap(self, holders: int) -> bool:
         """Whether each holder can have a third page, without keeping a newcomer out."""
@@ -69,7 +69,7 @@ class StatePool:
         sequence.snapshots = list(dict.fromkeys(place // size * size for place in places))
 
     def pages_for(self, batch: Batch, holders: list[Sequence]) -> StatePages:
-        """Takes the pages for a step that follows those in flight."""
+        """Takes the pages for a step that follows those in flight. Drafts need `spare` ones."""
         sources, targets, within, row = [], [], [], 0
         for sequence, count in batch:
             states, start = sequence.states, sequence.computed + sequence.in_flight
@@ -78,12 +78,16 @@ class StatePool:
             sources.append(states[start] if start else EMPTY_STATE)
             states[start + count] = page = self._allocate()
             targets.append(page)
-            if count > 1:
+            if (
+                count > 1 and sequence.state is State.DECODING
+            ):  # any guess may be the last right one
+                within += [(sequence, start + at + 1, row + at) for at in range(count - 1)]
+            elif count > 1:
                 places = (each for each in sequence.snapshots if start < each < start + count)
                 within += [(sequence, place, row + place - start - 1) for place in places]
             row += count
         pages = StatePages(sources, targets)
-        for sequence, position, row in within[: self._spare(holders)] if within else ():
+        for sequence, position, row in within[: self.spare(holders)] if within else ():
             sequence.states[position] = page = self._allocate()
             pages.within.append((row, page))
         return pages
@@ -132,7 +136,7 @@ class StatePool:
         self._latest.pop(sequence, None)
         self._drop(sequence, list(sequence.states))
 
-    def _spare(self, holders: list[Sequence]) -> int:
+    def spare(self, holders: list[Sequence]) -> int:
         """A sequence with a step in flight may yet take a page for the step that overlaps it."""
         taken = (max(PAGES_PER_SEQUENCE + bool(s.in_flight), len(s.states)) for s in holders)
         return self.pool.size - sum(taken)

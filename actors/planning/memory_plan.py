@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
+from actors.args import runner_slots
 from actors.planning.devices import MB, Placement, assign_cards, worker_names
 from actors.planning.hand_over import HandOver
 from actors.planning.needs import Device, Need, assign_blocks, kept_twice
@@ -183,7 +184,8 @@ def _serving_workers(
         yield Need(f"encoder-{index}", "encoder", total, activations, head_room), "vision", mapped
     for role in engine_sizes(conf):
         engine, shards = conf.engine_for(role), _shards(conf, model, role)
-        batch = engine.batch_tokens_on(model.device), engine.max_sequences
+        slots = runner_slots(engine, conf.speculation.on(model.device))
+        batch = engine.batch_tokens_on(model.device), slots
         for index in range(conf.stages[role].replicas):
             names = worker_names(f"{role}-{index}", len(shards))
             for name, shard in zip(names, shards, strict=True):

@@ -5,7 +5,7 @@ from typing import Self
 
 import msgspec
 
-from npu.batch import Batch, Grid, PromptChunk, Scoring, SlotState, StatePages
+from npu.batch import Batch, Draft, Grid, PromptChunk, Scoring, SlotState, StatePages
 
 
 class Outline(msgspec.Struct, frozen=True, array_like=True):
@@ -22,6 +22,8 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
     # (slot, start, tokens, whether it draws, tokens to score)
     prompts: list[tuple[int, int, int, bool, int]]
     states: StatePages | None = None
+    # The number of each draft's tokens.
+    drafts: list[int] = []
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
@@ -30,7 +32,9 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
             (each.slot, each.start, len(each.tokens), each.draws, _scores(each))
             for each in batch.prompts
         ]
-        return cls(list(assigned), batch.grown, batch.slots, batch.positions, prompts, batch.states)
+        decoding = batch.grown, batch.slots, batch.positions
+        drafts = [len(draft.tokens) for draft in batch.drafts]
+        return cls(list(assigned), *decoding, prompts, batch.states, drafts)
 
     def batch(self) -> Batch:
         """A Batch with which a step does the same collectives as rank 0's."""
@@ -39,7 +43,9 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
             PromptChunk(slot, [0] * count, start, draws, (), Scoring([0] * n) if n else None)
             for slot, start, count, draws, n in self.prompts
         ]
-        return Batch(assigned, self.grown, self.slots, self.positions, prompts, states=self.states)
+        batch = Batch(assigned, self.grown, self.slots, self.positions, prompts, states=self.states)
+        batch.drafts = [Draft([0] * count) for count in self.drafts]
+        return batch
 
 
 def _scores(chunk: PromptChunk) -> int:

@@ -39,6 +39,12 @@ class SlotSpans(NamedTuple):
     # It changes whenever the tables do.
     version: int
 
+    def by_row(self) -> "SlotSpans":
+        """Each row as a sequence of its own. A row still sees the KV that earlier rows write."""
+        lengths = self.ends - self.starts
+        starts = np.arange(lengths.sum()) + (self.ends - lengths.cumsum()).repeat(lengths)
+        return self._replace(slots=self.slots.repeat(lengths), starts=starts, ends=starts + 1)
+
 
 class AttentionMetadata:
     """The tensors are int32 and on the device. Those that the host fills share one copy.

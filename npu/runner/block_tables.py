@@ -56,6 +56,8 @@ class BlockTables:
         ends = starts + 1
         if prompts:
             ends[len(batch.slots) :] = [chunk.end for chunk in prompts]
+        if batch.drafts:
+            ends += [len(draft.tokens) for draft in batch.drafts]
         misfits = ends > (capacity := self._capacity[slots])
         if prompts or min(positions, default=0) < 0:
             misfits |= (starts < 0) | (ends <= starts)

@@ -65,7 +65,7 @@ class Forward:
     def __call__(self, batch: Batch, last_tokens: Tensor | None, wanted: list[int]) -> Tensor:
         """The hidden states of the `wanted` rows. They last until the next call.
 
-        `last_tokens` are those of the slots that decode, on the device. Only rank 0 has them.
+        `last_tokens` are those of the rows that decode, on the device. Only rank 0 has them.
         """
         spans, rows = self._update_slots(batch), batch.rows
         tokens = self._tokens(batch, last_tokens)
@@ -104,7 +104,16 @@ class Forward:
         self._tables.update(batch)
         for state in batch.assigned:
             self._grids[state.slot], self._lags[state.slot] = state.grids, lag(state.grids)
-        return self._tables.spans(batch)
+        spans = self._tables.spans(batch)
+        return spans.by_row() if self._is_split(batch) else spans
+
+    def _is_split(self, batch: Batch) -> bool:
+        """A card's graphs have one row for each sequence, and a recurrent state cannot be split."""
+        return bool(batch.drafts) and self.states is None and not self._backend.captures_on_demand
+
+    def sequences(self, batch: Batch) -> int:
+        """The number of sequences that attention sees."""
+        return batch.rows if self._is_split(batch) else len(batch)
 
     def _tokens(self, batch: Batch, last_tokens: Tensor | None) -> Tensor:
         """Each row's token, as int32 on the device of every rank."""
@@ -165,7 +174,8 @@ class Forward:
 
     def _places(self, batch: Batch, spans: SlotSpans) -> Tensor:
         """Each row's time, row and column, or one number for all three if there is no prompt."""
-        places = (spans.starts - self._lags[spans.slots])[: len(batch.slots), None]
+        spans = spans.by_row() if batch.drafts else spans
+        places = (spans.starts - self._lags[spans.slots])[: batch.decode_rows, None]
         if batch.prompts:
             of_prompts = [
                 place

@@ -162,10 +162,11 @@ class LanguageRunner:
         """
         wanted = self._head.wanted_rows(batch)
         if self._ranks.size == 1:
-            with self._backend.time_slice(TimeSlice.of_step(len(batch), batch.rows)):
+            decoding = batch.decode_rows + len(batch.prompts)
+            with self._backend.time_slice(TimeSlice.of_step(decoding, batch.rows)):
                 return StepHandle(self._launch(batch, wanted), Report())
         # Ranks wait for one another, so they must run side by side, and take no time slices.
-        layers = self._forward.collectives(len(batch), batch.rows, len(wanted))
+        layers = self._forward.collectives(self._forward.sequences(batch), batch.rows, len(wanted))
         with self._ranks.step([*layers, *self._head.collectives(batch)]) as report:
             return StepHandle(self._launch(batch, wanted), report)
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import torch
@@ -66,15 +66,19 @@ class CpuSampler:
         return torch.from_numpy(np.array([self._slots[slot].last for slot in slots], np.int32))
 
     def draw(self, logits: Tensor, draws: Draws) -> list[SampledToken]:
-        tokens = []
+        tokens, drawn = [], None
         for row, (own, token) in enumerate(self._rows(logits, "sampling")):
             slot, mask = self._slots[draws.slots[row]], draws.masks.get(row)
             is_late = mask is None and row in draws.masks
-            if not is_late and not math.isnan(token.logprob):
+            counts, drawn = draws.guesses.get(row, drawn) == drawn, None
+            if counts and not is_late and not math.isnan(token.logprob):
                 token = _draw(own, token, slot, mask, draws.positions[row])
-                slot.append(token.token)
+                slot.append(drawn := token.token)
             tokens.append(token)
         return tokens
+
+    def accept(self, tokens: Mapping[int, Sequence[int]]) -> None:
+        pass  # `draw` has stopped at each slot's first wrong guess
 
     def score(self, logits: Tensor, targets: Sequence[int], top: int) -> list[SampledToken]:
         rows = zip(self._rows(logits, "scoring"), targets, strict=True)

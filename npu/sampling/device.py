@@ -16,7 +16,7 @@ from torch.nn import functional
 from npu.batch import SampledToken, SlotState
 from npu.sampling import race
 from npu.sampling.options import LARGEST, BatchOptions, SlotOptions
-from npu.sampling.passes import Passes, Rows, rate
+from npu.sampling.passes import Additions, Passes, Rows, rate
 from npu.sampling.sampler import Draws
 
 # In the penalty counts, each output token adds one, and a prompt token has this value.
@@ -77,14 +77,25 @@ class DeviceSampler:
         options, positions = self._options.of(draws.slots), np.array(draws.positions, np.uint64)
         masks = {row: mask for row, mask in draws.masks.items() if mask is not None}
         passes = self._passes_for(len(positions))
-        rows = passes.load(logits, options, [row for row in draws.masks if row not in masks])
-        self._adjust(passes, rows, options)
+        # Only the host learns which guesses were right, so until `accept` no slot takes a token.
+        late = [row for row in draws.masks if row not in masks]
+        rows = passes.load(logits, options, list(range(len(positions))) if draws.guesses else late)
+        self._adjust(passes, rows, options, self._guessed(draws) if options.has_penalties else None)
         self._restrict(rows.scores, masks, options.bans(positions))
         self._choose(passes, rows, options, positions)
         passes.run(passes.commit, rows)
         if options.has_penalties:
             passes.run(passes.count, rows)
         return _with_likeliest([rows.results], rows.scores, options.tops)
+
+    def accept(self, tokens: Mapping[int, Sequence[int]]) -> None:
+        if not tokens:
+            return
+        last = self._send([own[-1] for own in tokens.values()], np.int32)
+        self._last.index_copy_(0, self._send(list(tokens), np.int64), last)
+        counted = [slot for slot in tokens if self._options.table["has_penalties"][slot]]
+        if places := [slot * self._vocab + token for slot in counted for token in tokens[slot]]:
+            self._all_counts().view(-1).index_add_(0, *self._ones_at(places))
 
     def score(self, logits: Tensor, targets: Sequence[int], top: int) -> Rated:
         logprobs = functional.log_softmax(logits.float(), dim=1)
@@ -133,15 +144,30 @@ class DeviceSampler:
         np.add.at(counts, tokens[len(tokens) - state.generated :], 1)
         self._all_counts()[state.slot].copy_(self._send(counts, np.float32))
 
-    def _adjust(self, passes: Passes, rows: Rows, options: BatchOptions) -> None:
+    def _guessed(self, draws: Draws) -> Additions | None:
+        """Adds to each row's penalty counts the guesses that come before it."""
+        places, before = list[int](), list[int]()
+        for row, guess in draws.guesses.items():
+            before = [*before, guess] if row - 1 in draws.guesses else [guess]
+            places += [row * self._vocab + token for token in before]
+        return self._ones_at(places) if places else None
+
+    def _ones_at(self, places: list[int]) -> Additions:
+        return self._send(places, np.int64), self._send([1] * len(places), np.float32)
+
+    def _adjust(
+        self, passes: Passes, rows: Rows, options: BatchOptions, guessed: Additions | None
+    ) -> None:
         """Scores the logits with the bias and then the penalties, as in vLLM. Each stays finite."""
         scores = torch.clamp(rows.logits, -LARGEST, LARGEST, out=rows.scores)
         if options.bias is not None:
             scores.view(-1).index_add_(0, *options.bias)
-        if options.has_repetition:
+        if options.has_repetition and guessed is not None:
+            passes.penalize_repetition(rows, guessed)
+        elif options.has_repetition:
             passes.run(passes.penalize_repetition, rows)
         if options.counts_output:
-            counts = torch.index_select(self._all_counts(), 0, options.index, out=rows.scratch)
+            counts = passes.counts_of(rows, guessed)
             scores.sub_(counts.floor_() * options.frequency)
             scores.sub_(counts.clamp_(max=1).mul_(options.presence))
 

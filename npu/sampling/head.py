@@ -13,6 +13,7 @@ from npu.batch import Batch, Mask, SampledToken, Scoring, require_in_vocabulary
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.layers import Dense
 from npu.runner.progress import SLICE_ROWS
+from npu.sampling import drafts
 from npu.sampling.sampler import Draws
 
 # How often, and how far apart, the host looks for masks while a card runs the forward pass.
@@ -43,7 +44,7 @@ class Head:
             raise Disagreement("it draws other tokens")
 
     def begin(self, batch: Batch) -> Tensor | None:
-        """Fills the new slots. Returns the last tokens of those that decode, on rank 0's device."""
+        """Fills the new slots. Returns the tokens of the rows that decode, on rank 0's device."""
         if self._ranks.rank:
             return None
         for state in batch.assigned:
@@ -51,11 +52,13 @@ class Head:
                 require_in_vocabulary(tokens, sum(self._widths))
         if batch.assigned:
             self._sampler.assign(batch.assigned)
+        if batch.drafts:
+            return self._last_and_guessed(drafts.draws_of(batch, {}))
         return self._sampler.last_tokens(batch.slots) if batch.slots else None
 
     def wanted_rows(self, batch: Batch) -> list[int]:
         """The rows that decode, then each prompt's rows to score and its row to sample."""
-        wanted = list(range(row := len(batch.slots)))
+        wanted = list(range(row := batch.decode_rows))
         for chunk in batch.prompts:
             if chunk.scoring is not None:
                 wanted += range(row, row + len(chunk.scoring.targets))
@@ -73,6 +76,8 @@ class Head:
 
     def launch(self, hidden: Tensor, batch: Batch) -> Results:
         """`hidden` has the `wanted_rows`."""
+        if batch.drafts:
+            return self._verify(hidden, batch)
         pending: list[object] = []
         drawing = list(range(row := len(batch.slots)))
         for chunk in batch.prompts:
@@ -95,6 +100,29 @@ class Head:
         def results() -> list[list[SampledToken]]:
             rated = fetched()
             return [] if self._ranks.rank else _by_sequence(batch, rated, late)
+
+        return results
+
+    def _last_and_guessed(self, draws: Draws) -> Tensor:
+        require_in_vocabulary(list(draws.guesses.values()), sum(self._widths))
+        listed = [draws.guesses.get(row, -1) for row in range(len(draws.slots))]
+        guesses = self._backend.upload(torch.tensor(listed, dtype=torch.int32))
+        return torch.where(guesses < 0, self._sampler.last_tokens(draws.slots), guesses)
+
+    def _verify(self, hidden: Tensor, batch: Batch) -> Results:
+        if (logits := self._logits_of(hidden)) is None:
+            finished = self._sampler.fetch([])
+            return lambda: [[each] for each in finished()]
+        if batch.masks is not None and self._backend.is_asynchronous:
+            self._backend.pace.checkpoint("masks")()  # the drafts' masks have until then
+        draws = drafts.draws_of(batch, batch.masks() if batch.masks else {})
+        fetched = self._sampler.fetch([self._sampler.draw(logits, draws)])
+
+        def results() -> list[list[SampledToken]]:
+            by_slot = drafts.accepted(draws, fetched())
+            ids = {slot: [each.token for each in own] for slot, own in by_slot.items() if own}
+            self._sampler.accept(ids)
+            return list(by_slot.values())
 
         return results
 

@@ -41,6 +41,8 @@ class Rows(NamedTuple):
 
 
 Pass = Callable[[Rows], None]
+# Places in a flattened tensor, and what to add at each.
+Additions = tuple[Tensor, Tensor]
 
 
 class Passes:
@@ -89,9 +91,16 @@ class Passes:
         else:
             work(rows)
 
-    def penalize_repetition(self, rows: Rows) -> None:
+    def counts_of(self, rows: Rows, guessed: Additions | None) -> Tensor:
+        """Each row's penalty counts, in its scratch."""
         assert self.counts is not None
-        is_new = torch.index_select(self.counts, 0, rows.slots, out=rows.scratch) == 0
+        counts = torch.index_select(self.counts, 0, rows.slots, out=rows.scratch)
+        if guessed is not None:
+            counts.view(-1).index_add_(0, *guessed)
+        return counts
+
+    def penalize_repetition(self, rows: Rows, guessed: Additions | None = None) -> None:
+        is_new = self.counts_of(rows, guessed) == 0
         factors = torch.where(rows.scores > 0, rows.reward, rows.repetition, out=rows.scratch)
         rows.scores.mul_(factors.masked_fill_(is_new, 1)).clamp_(-LARGEST, LARGEST)
 

@@ -19,6 +19,8 @@ class Draws(NamedTuple):
     positions: Sequence[int]
     # By row. A row whose mask is None is rated, so that a NaN shows, but its slot stays as it was.
     masks: Mapping[int, Mask]
+    # By row: the token that the row before must have drawn, for the same slot, if this is to count.
+    guesses: Mapping[int, int] = {}
 
 
 class Sampler(Protocol[Pending]):
@@ -37,7 +39,13 @@ class Sampler(Protocol[Pending]):
         """The slots' last tokens as int32 on the device, including those of unfinished steps."""
 
     def draw(self, logits: Tensor, draws: Draws) -> Pending:
-        """Draws a token for each row, and adds it to the row's slot."""
+        """Draws a token for each row, and adds it to the row's slot.
+
+        With guesses, a row that does not count gives any token, and `accept` must follow.
+        """
+
+    def accept(self, tokens: Mapping[int, Sequence[int]]) -> None:
+        """Ends a draw that had guesses, given each slot's tokens that count."""
 
     def score(self, logits: Tensor, targets: Sequence[int], top: int) -> Pending:
         """Rates each row's target, and lists its `top` likeliest tokens."""

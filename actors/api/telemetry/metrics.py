@@ -104,11 +104,23 @@ class Metrics:
             ("num_preemptions", "Requests that lost their KV blocks", "preemptions"),
             ("mm_cache_queries", "Images looked up in the embedding cache", "embedding_queries"),
             ("mm_cache_hits", "Images found there", "embedding_hits"),
+            ("spec_decode_num_drafts", "Drafts that a step has verified", "drafts"),
+            ("spec_decode_num_draft_tokens", "Tokens of those drafts", "draft_tokens"),
+            ("spec_decode_num_accepted_tokens", "Those that were right", "accepted_tokens"),
         ):
             total = sum(stage.get(key, 0) for stage in self.census.totals.values())
             yield self._counter(name, meaning, total)
+        yield self._accepted_by_position()
         yield self._iteration_tokens()
         yield from SupervisionCollector(lambda: self.census, SERIES).collect()
+
+    def _accepted_by_position(self) -> Metric:
+        name, labels = "vllm:spec_decode_num_accepted_tokens_per_pos", [*self._labels, "position"]
+        family = CounterMetricFamily(name, "Accepted tokens by place in the draft", labels=labels)
+        totals = self.census.totals.get("decode", {})
+        for at in range(max(sum(key.startswith("accepted_at_") for key in totals), 1)):
+            family.add_metric([*self._labels.values(), str(at)], totals.get(f"accepted_at_{at}", 0))
+        return family
 
     def _iteration_tokens(self) -> Metric:
         """Engines report only sums, so it has one bucket."""

@@ -7,12 +7,18 @@ mask was costly, one time slice at a time.
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 from llguidance import LLMatcher
 
-from actors.engine_core.structured.matcher import GrammarCursor, GrammarError, MaskCursor, Matchers
+from actors.engine_core.structured.matcher import (
+    GrammarCursor,
+    GrammarError,
+    LookAhead,
+    MaskCursor,
+    Matchers,
+)
 from actors.grammar_tokens import grammar_tokenizer
 from npu.config.spec import ModelSpec
 from supervisor.runtime.context import Context
@@ -74,6 +80,13 @@ class MaskPool:
         if cursor not in self._pending:
             self._enqueue(cursor)
 
+    def look_ahead(self, cursor: MaskCursor, draft: Sequence[int]) -> Callable[[], list[bytes]]:
+        """Begins the masks after each token of a draft. The result gives those that are ready."""
+        ahead = cursor.ahead = LookAhead(len(cursor.output), draft)
+        if cursor not in self._pending:
+            self._enqueue(cursor)
+        return ahead.masks.copy
+
     def drop(self, cursor: MaskCursor) -> None:
         self._settled.pop(cursor, None)
         self._pending.discard(cursor)
@@ -115,7 +128,7 @@ class MaskPool:
         if error is not None:
             self.drop(cursor)
             settled(error)
-        elif cursor.mask() is None:
+        elif cursor.is_behind:
             self._enqueue(cursor)
         else:
             self._pending.remove(cursor)
@@ -131,6 +144,9 @@ class MaskPool:
                 cursor.catch_up(LLMatcher.consume_token, time.monotonic() + _REPLAY_SLICE_S)
             except GrammarError as error:
                 errors[cursor] = error
+        for cursor in cursors:  # only now, since a sequence skips a step for want of its first mask
+            if cursor not in errors:
+                cursor.look_ahead()
         return errors
 
     def _slow_job(self, cursor: GrammarCursor) -> None:

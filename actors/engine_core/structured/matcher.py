@@ -6,7 +6,7 @@ What is marked as blocking runs on a grammar thread, inside llguidance, without 
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from llguidance import LLExecutor, LLMatcher, LLTokenizer
 
@@ -15,6 +15,8 @@ from actors.grammar_tokens import LIMITS
 # llguidance's limits count parser items, and an ambiguous grammar can make each of them slow.
 MAX_MASK_CPU_S = 2.0
 
+# Only a grammar whose latest mask took less than this gets drafts, each token of which needs one.
+_LOOK_AHEAD_CPU_S = 0.002
 _CACHED_GRAMMARS = 64
 # A matcher's memory goes with the length of its grammar.
 _CACHED_CHARACTERS = 4 * 2**20
@@ -54,6 +56,15 @@ class Matchers:
         self._executor.consume_token_par([(matcher, token), (self._spent, token)])
 
 
+class LookAhead:
+    """The masks after each token of a draft, which follows `start` tokens of output."""
+
+    def __init__(self, start: int, tokens: Sequence[int]) -> None:
+        self.start, self.tokens = start, tokens
+        self.masks: list[bytes] = []
+        self.is_done = False
+
+
 class MaskCursor(ABC):
     """Says which tokens may follow a request's output so far.
 
@@ -67,6 +78,31 @@ class MaskCursor(ABC):
         self.cost_s: float | None = None
         # A mask, and the length of the output that it follows.
         self._latest = (b"", -1)
+        self.ahead: LookAhead | None = None
+
+    @property
+    def can_look_ahead(self) -> bool:
+        return self.cost_s is not None and self.cost_s <= _LOOK_AHEAD_CPU_S
+
+    @property
+    def is_behind(self) -> bool:
+        """Whether a mask is wanted that has not been computed."""
+        ahead = self.ahead
+        is_wanted = ahead is not None and ahead.start == len(self.output) and not ahead.is_done
+        return self.mask() is None or (is_wanted and self.can_look_ahead)
+
+    def look_ahead(self) -> None:
+        """Blocks. Computes the draft's masks, as far as its tokens are allowed and cheap."""
+        ahead = self.ahead
+        if ahead is None or ahead.is_done or (mask := self.mask_after(ahead.start)) is None:
+            return
+        ahead.is_done, follow = True, self._fork(ahead.start)
+        until = time.thread_time() + _LOOK_AHEAD_CPU_S * len(ahead.tokens)
+        for token in ahead.tokens:
+            is_allowed = int.from_bytes(mask[token // 8 : token // 8 + 1]) >> token % 8 & 1
+            if not is_allowed or time.thread_time() > until or not (mask := follow(token)):
+                break
+            ahead.masks.append(mask)
 
     def mask(self) -> bytes | None:
         """A bit for each token that may follow, with at least one set. None if not yet known."""
@@ -79,6 +115,13 @@ class MaskCursor(ABC):
 
     @abstractmethod
     def catch_up(self, consume: Callable[[LLMatcher, int], object], until: float) -> None: ...
+
+    @abstractmethod
+    def _fork(self, length: int) -> Callable[[int], bytes | None]:
+        """Goes on from the latest mask, which follows `length` tokens, without changing the cursor.
+
+        The result takes one further token at a time, and gives the mask after it, if there is one.
+        """
 
 
 class GrammarCursor(MaskCursor):
@@ -103,6 +146,8 @@ class GrammarCursor(MaskCursor):
         """Blocks. Raises GrammarError. Past `until`, leaves the rest of a long output for later."""
         matcher, length = self._matcher, len(self.output)
         assert matcher is not None
+        if self.mask_after(length) is not None:
+            return
         while self._consumed < length:
             consume(matcher, self.output[self._consumed])
             _check(matcher)
@@ -115,6 +160,18 @@ class GrammarCursor(MaskCursor):
         if self.cost_s > MAX_MASK_CPU_S:
             raise GrammarError(f"one token took more than {MAX_MASK_CPU_S:g} s of CPU time")
         self._latest = (mask, length)
+
+    def _fork(self, length: int) -> Callable[[int], bytes | None]:
+        assert self._matcher is not None
+        matcher = self._matcher.deep_copy()
+
+        def follow(token: int) -> bytes | None:
+            try:
+                return self._compute_mask(matcher) if matcher.consume_token(token) else None
+            except GrammarError:
+                return None  # if the token is accepted, `catch_up` meets the same error
+
+        return follow if self._consumed == length else lambda token: None
 
     def _compute_mask(self, matcher: LLMatcher) -> bytes:
         mask = bytearray(matcher.compute_bitmask())

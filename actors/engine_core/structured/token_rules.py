@@ -20,8 +20,21 @@ class TokenRulesCursor(MaskCursor):
             self._banned.setdefault(sequence[-2], []).append(sequence)
 
     def catch_up(self, consume: Callable[[LLMatcher, int], object], until: float) -> None:
-        length, mask = len(self.output), bytearray(self._allowed)
-        for *start, last in self._banned.get(self.output[length - 1], ()) if length else ():
-            if self.output[max(0, length - len(start)) : length] == start:
+        length = len(self.output)
+        self._latest = (self._mask_for(self.output, length), length)
+
+    def _fork(self, length: int) -> Callable[[int], bytes | None]:
+        output = self.output[:length]
+
+        def follow(token: int) -> bytes:
+            output.append(token)
+            return self._mask_for(output, len(output))
+
+        return follow
+
+    def _mask_for(self, output: list[int], length: int) -> bytes:
+        mask = bytearray(self._allowed)
+        for *start, last in self._banned.get(output[length - 1], ()) if length else ():
+            if output[max(0, length - len(start)) : length] == start:
                 mask[last // 8] &= ~(1 << last % 8)
-        self._latest = (bytes(mask), length)
+        return bytes(mask)

@@ -17,7 +17,7 @@ from actors.messages import (
     Token,
     Tokens,
 )
-from conf.schema import EngineConf
+from conf.schema import EngineConf, SpeculationConf
 from npu.batch import Sampling
 from supervisor.ipc.messages import Identity, Sharers
 from supervisor.runtime.fault_injection import Faults
@@ -27,12 +27,23 @@ from supervisor.runtime.work_thread import Phase, WorkThread
 API, DECODE = Identity("api-0", 0), Identity("decode-0", 0)
 PROMPT = list(range(1000, 1040))
 GREEDY = Sampling()
+PLAIN = SpeculationConf("none")
 
 
 class Engine:
     """Stands in for the runtime and for the API's link."""
 
-    def __init__(self, spec, blocks=64, max_batch_tokens=64, interval_s=0, state_pages=0, **conf):
+    def __init__(
+        self,
+        spec,
+        blocks=64,
+        max_batch_tokens=64,
+        interval_s=0,
+        state_pages=0,
+        speculation=PLAIN,
+        decodes=True,
+        **conf,
+    ):
         self.spec, self.tasks, self.reports = spec, [], []
         self.heard, self._mail = defaultdict(list), asyncio.Event()
         with os.fdopen(os.memfd_create("page")) as file:
@@ -58,11 +69,12 @@ class Engine:
             EngineArgs(
                 spec,
                 EngineConf(max_batch_tokens=max_batch_tokens, **conf),
-                True,
+                decodes,
                 blocks,
                 16,
                 integrity_interval_s=interval_s,
                 state_pages=state_pages,
+                speculation=speculation,
             ),
         )
 
