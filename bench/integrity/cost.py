@@ -31,6 +31,8 @@ async def busy(settings: Sequence[str], flags: argparse.Namespace) -> list[str]:
     error = statistics.stdev(losses) / len(losses) ** 0.5
     print(f"The checks took {share:.1%} of the time.", end=" ")
     print(f"Throughput fell by {loss:.1%}, with a standard error of {error:.1%}.")
+    if 2 * error >= _MOST_THROUGHPUT:
+        return ["the throughput is too noisy to judge; use a quiet machine, or more --minutes"]
     is_over = max(share, loss - 2 * error) >= _MOST_THROUGHPUT
     return [f"they cost {_MOST_THROUGHPUT:.0%} or more"] if is_over else []
 
