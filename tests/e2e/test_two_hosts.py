@@ -126,7 +126,7 @@ class TestOverIpv4:
         self, server, session, one_host, tiny_model
     ):
         far = {name for name, host in hosts(server).items() if host == "b"}
-        assert far == {"decode-0", "transfer-1"}
+        assert far == {"decode-0", "transfer-1", "keeper-1"}
         assert os.getpriority(os.PRIO_PROCESS, server.actors()["decode-0"]["pid"]) == os.nice(0)
         await equal_answers_cross_the_link(session, server, one_host, tiny_model)
 
@@ -140,7 +140,7 @@ class TestOverIpv4:
         await ends_a_stream_in_time(session, server, lambda: network.cut("a", "b"))
         await until(lambda: not titled(network["b"], "vigil decode-0"))
         network.heal()
-        await healed(server, before, "decode-0", "transfer-1")
+        await healed(server, before, "decode-0", "transfer-1", "keeper-1")
         assert [outcome.text for outcome in await answers(session, server)] == one_host
         await idle(server)
 
@@ -214,7 +214,7 @@ class TestOverIpv4:
         before = restarts(server)
         await ends_a_stream_in_time(session, server, server.network["b"].kill)
         server.ray.start_node("b")
-        await healed(server, before, "decode-0", "transfer-1")
+        await healed(server, before, "decode-0", "transfer-1", "keeper-1")
         assert [outcome.text for outcome in await answers(session, server)] == one_host
 
 
