@@ -1,9 +1,9 @@
 "use strict";
 const POLL_MS = 500, PATIENCE_MS = 4000, LONG_PATIENCE_MS = 60000, RESTART_PATIENCE_MS = 3600000, NOTE_MS = 8000;
 const FAILING_S = 15, RECENT_S = 60, SMOOTH = 5, MOST_REQUESTS = 100;
-const TONES = { ready: "good", starting: "warn", draining: "warn", restarting: "bad", failed: "bad", stopped: "plain" };
+const TONES = { ready: "good", standby: "good", starting: "warn", draining: "warn", restarting: "bad", failed: "bad", stopped: "plain" };
 const VERBS = { crashed: "crashed", silent: "froze", stalled: "stalled", unreachable: "is unreachable", sibling: "went down with its group" };
-const ROUTINE = ["start", "restart", "ready", "stop", "change", "incident", "host_joined"];
+const ROUTINE = ["start", "restart", "ready", "standby", "stop", "change", "incident", "host_joined"];
 const SEVERE = ["verdict", "failed", "requests_failed"];
 // The replicas whose restart this page has asked for, until the answer comes.
 const asked = new Set();
@@ -54,6 +54,9 @@ const verb = event => event.event === "report" && !event.reason ? "left a reques
 const symptom = actor => actor.symptom === "silent" ? [`${actor.name} is silent`, `No heartbeat for ${span(actor.heartbeat_age_s)}.`]
   : [`${actor.name} is not moving`, `No progress for ${span(actor.progress_age_s)} in ${actor.activity}.`];
 
+// The actor that a standby stands by for. Any other name stays as it is.
+const served = name => name.replace(/\.standby$/, "");
+
 // The worst thing that is true of the actors now, as [tone, title, detail], or nothing.
 function troubleOfActors({ actors, replica_of }) {
   const first = state => actors.find(a => a.state === state && a.last_exit?.reason !== "sibling")
@@ -65,10 +68,10 @@ function troubleOfActors({ actors, replica_of }) {
   if ((actor = showing("silent") ?? showing("stalled")))
     return ["warn", ...symptom(actor)];
   if ((actor = showing("waiting")))
-    return ["warn", `${replica_of[actor.name]} is not moving`, `Its ranks have waited ${span(actor.progress_age_s)} for each other.`];
+    return ["warn", `${replica_of[served(actor.name)]} is not moving`, `Its ranks have waited ${span(actor.progress_age_s)} for each other.`];
   if ((actor = first("restarting")))
     return [actor.last_exit?.reason === "requested" ? "warn" : "bad", `${actor.name} is restarting`, actor.last_exit?.detail];
-  const others = actors.filter(a => a.state !== "ready");
+  const others = actors.filter(a => TONES[a.state] !== "good");
   if (others.length)
     return ["warn", `${actors.length - others.length} of ${actors.length} actors are ready`,
       `${others.slice(0, 6).map(a => `${a.name} is ${a.state}`).join(", ")}.`];
@@ -165,7 +168,7 @@ const otherGenerations = ({ reload, generation: current }) => (reload?.others ??
 function tree({ actors, paths, replica_of, reload }) {
   const rows = [], seen = new Set(), manyHosts = new Set(actors.map(a => a.host)).size > 1;
   for (const actor of actors) {
-    const { name, pid, state } = actor, groups = paths[name].slice(1), replica = replica_of[name];
+    const { name, pid, state } = actor, own = served(name), groups = paths[own].slice(1), replica = replica_of[own];
     const stuck = actor.symptom && actor.symptom !== "waiting";
     groups.forEach((group, depth) => seen.has(group) || seen.add(group) && rows.push(
       h("tr", { class: depth ? "group member" : "group", "data-key": group }, h("td", { colspan: 10, class: `depth${depth}` }, group))));
@@ -179,7 +182,7 @@ function tree({ actors, paths, replica_of, reload }) {
       h("td", {}, memory(actor.counters)),
       restarts(actor),
       h("td", { class: "dim", title: actor.host }, [manyHosts && actor.host, ...actor.devices, pid && `pid ${pid}`].filter(Boolean).join(", ")),
-      h("td", { class: "number" }, h("button", { "data-replica": replica, disabled: (state === "draining" || !!reload || asked.has(replica)) && "" },
+      h("td", { class: "number" }, own !== name ? "" : h("button", { "data-replica": replica, disabled: (state === "draining" || !!reload || asked.has(replica)) && "" },
         state === "stopped" ? "Start" : "Restart"))));
   }
   return rows;

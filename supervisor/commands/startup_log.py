@@ -69,7 +69,7 @@ async def show_progress(supervisor: Supervisor) -> None:
             return
         except TimeoutError:
             entries = describe(supervisor).values()
-        late = [each for each in entries if each.state != "ready"]
+        late = [each for each in entries if each.state not in ("ready", "standby")]
         places = "; ".join(f"{each.name}: {each.activity or each.state}" for each in late[:8])
         log.info("%d of %d actors are ready; %s", len(entries) - len(late), len(entries), places)
 

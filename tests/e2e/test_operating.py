@@ -167,7 +167,7 @@ async def test_the_page_shows_a_fault_its_cost_the_recovery_and_the_loss_of_the_
         find("#key").send_keys("wrong\n")
         await shows("#banner", "That is not admin.key")
         find("#key").send_keys(f"{KEY}\n")
-        await shows("#banner", "All 5 actors are ready")
+        await shows("#banner", "All 6 actors are ready")
         assert text("#model") == HOSTILE
 
         async with aiohttp.ClientSession(headers={"x-request-id": HOSTILE}) as session:
@@ -179,7 +179,7 @@ async def test_the_page_shows_a_fault_its_cost_the_recovery_and_the_loss_of_the_
             assert (await request).error == "actor_crashed"
         await shows("#events", "decode-0 crashed: killed by SIGSEGV")
         await until(lambda: re.search(r"(?s)decode-0 ready.*decode-0 crashed", text("#events")))
-        await shows("#banner", "All 5 actors are ready decode-0 crashed")
+        await shows("#banner", "All 6 actors are ready decode-0 crashed")
         find("#events summary").click()
         await shows("#events details[open]", f"It held 1 request: {HOSTILE}")
         await shows("#events details[open] pre", "most recent call first")
@@ -197,4 +197,4 @@ async def test_the_page_shows_a_fault_its_cost_the_recovery_and_the_loss_of_the_
             await shows("#banner", "Lost the supervisor")
         finally:
             server.process.send_signal(signal.SIGCONT)
-        await shows("#banner", "All 5 actors are ready")
+        await shows("#banner", "All 6 actors are ready")

@@ -35,6 +35,7 @@ def browser(tmp_path_factory):
 @pytest.fixture(scope="module")
 def ranked_server(model):
     settings = "prefill.replicas=0", "decode.tensor_parallel=2", "router.on_failure=resume"
+    settings += ("decode.standby=true",)
     with Server(f"model.name={model}", "engine.kv_cache_mb=200", *settings, *STRIKABLE) as server:
         yield server
 
@@ -65,6 +66,7 @@ async def test_a_failure_with_no_verdict_turns_the_banner_red_and_is_on_the_time
     server, session, page
 ):
     assert await page.shows("#banner", "actors are ready") == "good"
+    await page.shows("tr[data-key='decode-0.rank-1.standby']", "cpu, pid")
     inject(server, "decode-0.rank-0", "nan")
     assert (await send(session, server, chat())).error == "device_error"
     assert await page.shows("#banner", "Requests are failing device_error at decode-0") == "bad"
