@@ -113,9 +113,27 @@ def unexplained(
     return [
         f"{failure.id} got {failure.code}: {failure.message}"
         for failure in failures
-        if not _has_cause(failure, injected_faults, verdicts)
-        or (resume and not _could_not_resume(failure, injected_faults, verdicts))
+        if not _is_early_sign_of_corruption(failure, injected_faults, verdicts)
+        and (
+            not _has_cause(failure, injected_faults, verdicts)
+            or (resume and not _could_not_resume(failure, injected_faults, verdicts))
+        )
     ]
+
+
+def _is_early_sign_of_corruption(
+    failure: Failure, injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict]
+) -> bool:
+    """Until its verdict, a corrupt worker may give NaN, also to the stages after it."""
+    is_nan = failure.code == "device_error" and "NaN" in failure.message
+    return is_nan and any(
+        (verdict.actor, verdict.reason) == (injected.actor, "corrupt")
+        and injected.at <= failure.at <= verdict.at + _NEAR_S
+        and injected.at <= verdict.at <= injected.deadline
+        for injected in injected_faults
+        if injected.reason == "corrupt"
+        for verdict in verdicts
+    )
 
 
 def _lost_too_many(death: Verdict, verdicts: Sequence[Verdict]) -> bool:
@@ -171,13 +189,18 @@ def _backing_off(failure: Failure, verdicts: Sequence[Verdict]) -> set[str]:
 def _could_not_resume(
     failure: Failure, injected_faults: Sequence[InjectedFault], verdicts: Sequence[Verdict]
 ) -> bool:
-    """Whether the request met an API fault, corruption, a back-off, or too many faults."""
+    """Whether it met an API fault, corruption, a back-off, a new keeper, or too many faults."""
     if failure.code == "device_error" and " is corrupt: " in failure.message:
         return True
     if failure.code == "connection_error" or failure.message.startswith("api-0"):
         return True
     if failure.code == "stage_unavailable" and _backing_off(failure, verdicts):
         return True
+    recent = (v for v in verdicts if 0 <= failure.at - v.at <= _RESTART_S)
+    if failure.code == "stage_unavailable" and any(
+        v.actor.startswith("keeper") and v.at - _NEAR_S <= failure.sent_at for v in recent
+    ):
+        return True  # a new request waits only so long for workers that load from their files
     hits = sum(failure.id in verdict.requests for verdict in verdicts)
     # Nothing records which requests the non-fatal faults hit, so count them all.
     hits += sum(

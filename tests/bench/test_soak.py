@@ -121,3 +121,20 @@ def test_only_an_injected_corruption_explains_that_verdict_and_its_errors(actor,
     failure = Failure("r", 99, 105, "device_error", f"{actor} is corrupt: its canary gave NaN")
     assert len(false_verdicts([flip], [verdict])) == problems
     assert len(unexplained([flip], [verdict], [failure], resume=True)) == problems
+
+
+@pytest.mark.parametrize(("at", "problems"), [(99, 1), (102, 0), (115, 1)])
+def test_nan_is_excused_only_between_a_corruption_and_its_verdict(at, problems):
+    flip = InjectedFault(100, "prefill-0", FAULT["flip_kv"])
+    verdict = Verdict(105, "prefill-0", "corrupt", "its cached block 3 has changed")
+    failure = Failure("r", 98, at, "device_error", "decode-0 could not compute it: NaN logits")
+    assert len(unexplained([flip], [verdict], [failure], resume=True)) == problems
+
+
+@pytest.mark.parametrize(("sent_at", "problems"), [(101, 0), (90, 1)])
+def test_only_a_new_request_may_give_up_on_workers_whose_keeper_has_died(sent_at, problems):
+    kill = InjectedFault(100, "keeper-0", FAULT["SIGKILL"])
+    verdicts = [Verdict(100, name, "sibling", "") for name in ("decode-0", "decode-1")]
+    verdicts.append(Verdict(100, "keeper-0", "crashed", "killed"))
+    failure = Failure("r", sent_at, 106, "stage_unavailable", "no decode replica is ready")
+    assert len(unexplained([kill], verdicts, [failure], resume=True)) == problems
