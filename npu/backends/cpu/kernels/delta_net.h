@@ -126,7 +126,7 @@ struct DeltaNet {
         prefetch(after + i * width + j * count + at);
       }
       Vec sum = load(change + j, left);
-      UNROLL for (int n = 0; n < count; n++)
+      UNROLL for (int n = 0; n < count.value; n++)
         sum = fmadd(splat(key[i + n]), load(before + (i + n) * width + j, left), sum);
       store(change + j, sum, left);
     });
@@ -144,7 +144,7 @@ struct DeltaNet {
     over_matrix([&](auto count, int i, int j, int left) INLINED {
       const Vec kept = load(decay + j, left), added = load(change + j, left);
       Vec sum = load(result + j, left);
-      UNROLL for (int n = 0; n < count; n++) {
+      UNROLL for (int n = 0; n < count.value; n++) {
         const int at = (i + n) * width + j;
         const Vec updated = fmadd(splat(key[i + n]), added, load(before + at, left) * kept);
         store(after + at, updated, left);
