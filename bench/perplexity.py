@@ -77,9 +77,9 @@ def main() -> None:
         first = first or losses
         changes = [own - other for own, other in zip(losses, first, strict=True)]
         rise = math.expm1(statistics.fmean(changes))
-        error = statistics.stdev(changes) / math.sqrt(len(changes))
+        spread = statistics.stdev(changes) / math.sqrt(len(changes))
         perplexity = math.exp(statistics.fmean(losses))
-        cells = f"{size / 1e6:.0f} | {perplexity:.4f} | {rise:.2%} | {error:.2%}"
+        cells = f"{size / 1e6:.0f} | {perplexity:.4f} | {rise:.2%} | {spread:.2%}"
         print(f"| {name} | {cells} |", flush=True)
 
 

@@ -114,7 +114,7 @@ def write_config(folder, name, **changes):
     (folder / "config.json").write_text(json.dumps(config))
     if "vision_config" in config:
         processor = {"min_pixels": 3136, "max_pixels": 12845056}
-        if "text_config" in config:
+        if "text_config" in CONFIGS[name]:
             processor = {"min_pixels": 65536, "max_pixels": 16777216, "patch_size": 16}
         (folder / "preprocessor_config.json").write_text(json.dumps(processor))
     return describe_w8a8(folder) if name.endswith("w8a8") else folder

@@ -26,7 +26,7 @@ class CheckedEncoder:
         side = model.vision.patch_size * model.vision.merge
         # Stripes, since a blank image would hide the weights that its zeros are multiplied by.
         stripes = np.arange(3 * side * side, dtype=np.float32) % 17 / 8 - 1
-        self._pixels = stripes.reshape(3, side, side)
+        self._pixels = stripes.reshape(3, side, side).astype(np.float32)
         self.members: tuple[str, ...] = (context.who.name,)
         self.baseline_key = f"{cache_key(model)}; encoder; {runner.numerics}"
 

@@ -82,7 +82,11 @@ class Device:
             return None
         room = self.budget - self.used(given)
         counts = range(1, room // least + 1)
-        return bisect_right(counts, room, key=lambda count: self.kv(dict.fromkeys(roles, count)))
+
+        def kv_bytes(count: int) -> int:
+            return self.kv(dict.fromkeys(roles, count))
+
+        return bisect_right(counts, room, key=kv_bytes)
 
 
 def assign_blocks(

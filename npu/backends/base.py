@@ -173,7 +173,7 @@ class Backend(ExpertOperators, ABC):
 
     def prepare(self, linear: Linear) -> Kernel:
         """Makes a Linear's kernel. Its weights are read and packed only if the store lacks them."""
-        parts, norm = linear.projections, linear.norm and self.hold_norm(linear.norm)
+        parts, norm = linear.projections, self.hold_norm(linear.norm) if linear.norm else None
         widths = tuple(part.outputs for part in parts)
         fusion = Fusion(parts[0].inputs, widths, norm, linear.activation, linear.residual)
 

@@ -91,7 +91,7 @@ class _Observer(ReferenceBackend):
         self.summaries: dict[str, InputSummary] = {}
 
     def prepare(self, linear: Linear) -> Kernel:
-        parts, norm = linear.projections, linear.norm and self.hold_norm(linear.norm)
+        parts, norm = linear.projections, self.hold_norm(linear.norm) if linear.norm else None
         widths = tuple(part.outputs for part in parts)
         fusion = Fusion(parts[0].inputs, widths, norm, linear.activation, linear.residual)
 

@@ -129,7 +129,8 @@ class Checkpoint:
             if not isinstance(matrix := stored.read(), FloatMatrix):
                 return matrix
             data = form.make(matrix.weight.float().__getitem__, stored.inputs)
-            return replace(form.unpack(data), bias=matrix.bias)
+            rounded: Matrix = form.unpack(data)
+            return replace(rounded, bias=matrix.bias)
 
         return replace(stored, read=read)
 
@@ -217,7 +218,8 @@ class Checkpoint:
         def read() -> Matrix:
             data = self._rounded_bytes(name, cut.inputs, cut.rows, form)
             self.bytes_read += data.nbytes
-            return replace(form.unpack(data), bias=bias())
+            rounded: Matrix = form.unpack(data)
+            return replace(rounded, bias=bias())
 
         return read
 

@@ -51,12 +51,12 @@ _CHANGES: dict[str, dict[str, object]] = {
     "router": {"on_failure": "fail"},
 }
 # Sustained faults run on a second tree, with the default limits on restarts and on the queue.
-_SUSTAINED_CHANGES = _CHANGES | {
+_SUSTAINED_CHANGES: dict[str, dict[str, object]] = _CHANGES | {
     "api": _CHANGES["api"] | {"max_queue": None},
     "supervisor": _CHANGES["supervisor"]
     | dict.fromkeys(("max_restarts", "restart_window_s", "give_up_after_s")),
 }
-_RECOVERY_CHANGES = _CHANGES | {
+_RECOVERY_CHANGES: dict[str, dict[str, object]] = _CHANGES | {
     "router": {"on_failure": "resume"},
     "prefill": {"replicas": 0},
     "decode": {"replicas": 1},

@@ -198,8 +198,8 @@ class Supervisor:
                 self.spawn(self._run_incarnation(*self.registry.enrol(name, self.clock.now())))
         for replica_set in () if self.draining else standbys.due(self.registry, self.clock.now()):
             for name in self.registry.members[replica_set.name]:
-                if name in replica_set.standbys and (last := replica_set.standbys[name].down):
-                    self.counters.restarted(name + STANDBY, last.reason)
+                if name in replica_set.standbys and (down := replica_set.standbys[name].down):
+                    self.counters.restarted(name + STANDBY, down.reason)
                 enrolled = self.registry.enrol(name, self.clock.now(), standby=True)
                 self.spawn(self._run_incarnation(*enrolled))
 

@@ -6,7 +6,7 @@ No wait here handles the keeper's death or hang, since the supervisor then ends 
 import asyncio
 
 from actors.keeper.protocol import Attach, Attached, FromKeeper, Region, ToKeeper
-from supervisor.ipc.link import fetch_fd
+from supervisor.ipc.link import Link, fetch_fd
 from supervisor.ipc.messages import Notice, Up
 from supervisor.runtime.context import Context
 
@@ -27,7 +27,7 @@ class Connection:
 
     async def attach(self) -> Attached:
         link = await self._context.connect(await self._keeper, FromKeeper, self._answers.put_nowait)
-        self._link = link or await asyncio.Future()
+        self._link: Link = link or await asyncio.Future[Link]()
         answer = await self._ask(Attach(self._context.lineage))
         assert isinstance(answer, Attached)
         return answer

@@ -122,7 +122,7 @@ def _in_blocks(
         before.append(matrix)
         change.sub_(recalls[block] @ matrix)
         matrix = (keys_at_end[block] @ change).addcmul_(matrix, decays[block, ..., -1:, :])
-    results = (queries @ torch.stack(before)).mul_(decays)
+    results: Tensor = (queries @ torch.stack(before)).mul_(decays)
     results.add_(((queries @ keys.mT) * between) @ changes)
     stored.copy_(matrix.transpose(1, 2))
     states.index_copy_(0, targets[:, -1], pages)

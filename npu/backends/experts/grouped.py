@@ -82,7 +82,7 @@ def _multiply(tiles: Tensor, stack: Tensors) -> Tensor:
         return tiles @ levels_of(stack).mT.float().sub_(zeros).mul_(scales).to(tiles.dtype)
     pieces = (each.split(_EXACT_INPUTS, dim=2) for each in (tiles, stack["levels"]))
     first, *others = ((x.float() @ w.float().mT).int() for x, w in zip(*pieces, strict=True))
-    sums = sum(others, first)
+    sums: Tensor = sum(others, first)
     if "sum_bias" in stack:
         sums += stack["sum_bias"][:, None]
     return sums * stack["scales"][:, None]

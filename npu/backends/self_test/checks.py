@@ -54,7 +54,7 @@ class Shapes:
             schemes=spec.quantized_schemes,
             rotary_dim=spec.text.rotary_dim,
             state=next(states, None),
-            routing=experts and experts.routing(shard),
+            routing=experts.routing(shard) if experts else None,
             expert_width=experts.width if experts else 0,
         )
 

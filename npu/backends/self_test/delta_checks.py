@@ -39,7 +39,8 @@ def _delta_net(
         checks.noise(shape.value_heads, seed=2),
         1 + checks.noise(shape.value_dim, seed=3) / 4,
     )
-    weights = DeltaWeights(shape, *map(backend.place, vectors), 1e-6)
+    convolution, rates, biases, norm = map(backend.place, vectors)
+    weights = DeltaWeights(shape, convolution, rates, biases, norm, 1e-6)
     states = torch.zeros(_PAGES + RESERVED_PAGES, shape.key_heads, shape.head_floats)
     states[:2] = checks.noise(*states[:2].shape, seed=4)
     states = backend.place(states)

@@ -31,8 +31,10 @@ class Attention(Part):
         super().__init__(backend, qkv.norm, in_place)
         self._backend, self._width = backend, output.projections[0].inputs
         self._qkv, self._output = (Dense(backend, self.unfused(each)) for each in (qkv, output))
-        self._gates = gates and Dense(backend, self.unfused(gates))
-        self._head_norm = head_norm and Norm(backend.hold(head_norm.weight), None, head_norm.eps)
+        self._gates = Dense(backend, self.unfused(gates)) if gates else None
+        self._head_norm: Norm | None = None
+        if head_norm is not None:
+            self._head_norm = Norm(backend.hold(head_norm.weight), None, head_norm.eps)
 
     @classmethod
     def load(cls, tensors: AttentionTensors, read: Reader, backend: Backend) -> Self:

@@ -35,7 +35,8 @@ class DeltaNet(Part):
             read.values(tensors.decay_biases),
             read.norm(tensors.norm).weight,
         )
-        weights = DeltaWeights(shape, *map(backend.hold, vectors), tensors.norm.eps)
+        convolution, rates, biases, norm = map(backend.hold, vectors)
+        weights = DeltaWeights(shape, convolution, rates, biases, norm, tensors.norm.eps)
         return cls(backend, read.linear(tensors.inputs), read.linear(tensors.output), weights)
 
     def begin(self, x: Tensor, call: Call) -> Held:

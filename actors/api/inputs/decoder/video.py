@@ -70,7 +70,7 @@ def pictures(
     count, per_picture = len(sampling.indices(clip)), sampling.frames_per_picture
     yield Opened(-(-count // per_picture), clip)
     sizes: list[tuple[int, int]] = []
-    group = []
+    group: list[Image.Image] = []
     for number, image in enumerate(frames, 1):
         try:
             # A recording of a call may change its size, and the first frame decides for all.
