@@ -8,7 +8,7 @@ from conf.schema import Conf, EngineStageConf
 
 def conflicts(conf: Conf) -> Iterator[str]:
     """Yields one line for the operator about each conflict."""
-    for check in (_heartbeats, _listeners, _cards, _standbys, _hosts, _store_access):
+    for check in (_heartbeats, _listeners, _cards, _standbys, _speculation, _hosts, _store_access):
         yield from check(conf)
 
 
@@ -42,6 +42,11 @@ def _standbys(conf: Conf) -> Iterator[str]:
     for name, stage in conf.stages.items():
         if stage.standby and not conf.memory.keeper:
             yield f"{name}.standby needs memory.keeper, since a standby maps the keeper's memory"
+
+
+def _speculation(conf: Conf) -> Iterator[str]:
+    if conf.speculation.method == "draft" and conf.speculation.model is None:
+        yield 'speculation.method is "draft", so speculation.model must name the draft model'
 
 
 def _cards(conf: Conf) -> Iterator[str]:

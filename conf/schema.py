@@ -6,6 +6,7 @@ from msgspec import Meta, Struct, structs
 
 # Every number has an upper bound, which also keeps out inf, nan and what msgpack cannot carry.
 _LARGEST = 1_000_000_000
+MOST_DRAFT_TOKENS = 15
 
 Name = Annotated[str, Meta(min_length=1)]
 # What an Authorization header can carry.
@@ -124,17 +125,13 @@ class SpeculationConf(Table, frozen=True):
     method: Literal["none", "ngram", "draft", "mtp"] | None = None
     model: Name | None = None
     revision: Name | None = None
-    max_tokens: Annotated[int, Meta(ge=1, le=31)] | None = None
+    max_tokens: Annotated[int, Meta(ge=1, le=MOST_DRAFT_TOKENS)] = MOST_DRAFT_TOKENS
     min_match: Annotated[int, Meta(ge=1, le=64)] = 2
 
     def on(self, device: str) -> "SpeculationConf":
         """With the method that applies on this kind of device."""
         default = "draft" if self.model else "ngram" if device == "cpu" else "none"
         return structs.replace(self, method=self.method or default)
-
-    @property
-    def draft_tokens(self) -> int:
-        return self.max_tokens or (15 if self.method == "ngram" else 7)
 
 
 class MemoryConf(Table, frozen=True):

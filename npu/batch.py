@@ -21,6 +21,8 @@ Embeddings = Sequence[tuple[int, memoryview]]
 EMPTY_STATE = -1
 # The most rows of a step that verifies drafts.
 SPECULATIVE_ROWS = 32
+# For an MTP head, in each slot: those of the longest draft, of its token, and of the one before.
+KEPT_HIDDEN_STATES = 17
 
 
 @dataclass(frozen=True)
@@ -158,6 +160,9 @@ class Batch:
     states: StatePages | None = None
     # If any slot has guesses: one for each. Such a step has no prompts, and overlaps no later step.
     drafts: list[Draft] = field(default_factory=list)
+    # A step that makes guesses. A runner that has an MTP head gives it to that head, which has
+    # slots of its own, and takes chunks of one token.
+    is_draft: bool = False
 
     def __len__(self) -> int:
         return len(self.slots) + len(self.prompts)

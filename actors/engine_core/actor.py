@@ -121,6 +121,7 @@ class EngineCore(Actor):
         worker = self._model_worker
         await worker.load(worker.worker.tick)
         await self._commits.open()
+        await self._speculator.open()
         if self._leader:
             await worker.join(self._leader.rendezvous)
         await worker.warm_up()

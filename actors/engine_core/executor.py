@@ -100,8 +100,11 @@ class Executor:
 
     async def run(self, requests: RequestBatch, group: str) -> None:
         """Computes one step, and delivers it. No step may be running."""
+        self._watch.lap_us()
         drafts = await self._speculator.propose(requests)
-        await self._conclude(await self._compute(requests, group, drafts))
+        self.busy_us += self._watch.lap_us()
+        if requests := _without_ended(requests):
+            await self._conclude(await self._compute(requests, group, drafts))
 
     async def run_ahead(self, requests: RequestBatch) -> None:
         """Launches a decode step, and meanwhile delivers the one before it."""
@@ -226,8 +229,7 @@ class Executor:
 
     async def _next_part(self, pending: list[RequestBatch], group: str) -> _Step | None:
         while pending:
-            # The blocks of a request that has ended since may be another's by now.
-            if part := [each for each in pending.pop() if each[0].sequence.state is not State.GONE]:
+            if part := _without_ended(pending.pop()):
                 return await self._compute(part, group)
         return None
 
@@ -312,6 +314,12 @@ class Executor:
             self._collect(step := previous.pop())
             asyncio.run_coroutine_threadsafe(deliver(step), self._loop).result()
         return {slot: mask() for slot, mask in masks.items()}
+
+
+def _without_ended(requests: RequestBatch) -> RequestBatch:
+    """The blocks of a request that has ended since it was planned may be another's by now."""
+    gone = State.GONE
+    return [each for each in requests if each[0].sequence.state is not gone]
 
 
 def _log_and_strip(error: Exception, requests: RequestBatch, *, is_final: bool) -> None:

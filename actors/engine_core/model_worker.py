@@ -19,7 +19,7 @@ from actors.transfer.staging import Staging
 from actors.weight_watch import watch_weights
 from npu.batch import Steps
 from npu.config.identity import cache_key
-from npu.config.spec import ModelError
+from npu.config.spec import ModelError, ModelSpec
 from npu.distributed.group import Group, share_threads
 from npu.distributed.ranks import ALONE, RankError, Ranks
 from npu.runner.language import LanguageRunner
@@ -38,6 +38,8 @@ _CHECKSUMS = "its KV checksums"
 
 class ModelWorker:
     runner: LanguageRunner
+    # A draft model's, which rank 0 holds whole. Otherwise the model's, for its MTP head.
+    drafting_runner: LanguageRunner
     mover: Mover
     state_mover: StateMover | None = None
 
@@ -82,6 +84,9 @@ class ModelWorker:
             self.runner = await self.worker.run(load, self._context.loading)
         except ModelError as error:
             raise CannotStart(str(error)) from None
+        self.drafting_runner = self.runner
+        if args.model.draft is not None and args.decodes and not args.rank:
+            await self._load_draft(args.model.draft)
         self.memory.implicate_keeper()
         self._context.spawn(watch_weights(self.runner.watch, self.worker))
         head_slices = own_slices(args, lambda shard: shard.kv_heads)
@@ -144,10 +149,7 @@ class ModelWorker:
     async def warm_up(self) -> None:
         """Warms up the model. All ranks do so together."""
         try:
-            await self.worker.run(self.runner.warm_up, self._context.warming_up)
-            self._save_if_capturing(_CAPTURING)
-            await self.worker.run(self.runner.capture_graphs, self._context.compiling)
-            self._save_if_capturing(b"")
+            await self._warm_up(self.runner)
         except ModelError as error:
             raise CannotStart(str(error)) from None
         except RankError:
@@ -156,6 +158,35 @@ class ModelWorker:
         gc.set_threshold(1000 + _OBJECTS_PER_SEQUENCE * self._args.engine.max_sequences)
         tokens = self._args.num_blocks * self._args.model.block_size
         log.info("%s; KV for %d tokens", self.runner.description, tokens)
+
+    async def _load_draft(self, draft: ModelSpec) -> None:
+        args = self._args
+        tokens = args.engine.batch_tokens_on(draft.device)
+        load = partial(
+            LanguageRunner,
+            draft,
+            num_blocks=args.num_blocks,
+            tick=self.worker.tick,
+            card=args.card or 0,
+            steps=Steps(tokens, args.slots, self._has_graphs),
+            memory=self.memory.beside("draft"),
+        )
+        try:
+            runner = self.drafting_runner = await self.worker.run(load, self._context.loading)
+            # A card reports one peak for both.
+            runner.planned_bytes = self.runner.planned_bytes = (
+                runner.planned_bytes + self.runner.planned_bytes
+            )
+            await self._warm_up(runner)
+        except ModelError as error:
+            raise CannotStart(f"speculation.model: {error}") from None
+        self._context.spawn(watch_weights(runner.watch, self.worker))
+
+    async def _warm_up(self, runner: LanguageRunner) -> None:
+        await self.worker.run(runner.warm_up, self._context.warming_up)
+        self._save_if_capturing(_CAPTURING)
+        await self.worker.run(runner.capture_graphs, self._context.compiling)
+        self._save_if_capturing(b"")
 
     def _save_if_capturing(self, state: bytes) -> None:
         if self._has_graphs:

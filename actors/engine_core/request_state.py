@@ -90,19 +90,22 @@ class EngineRequest(TransferState):
         ahead = sequence.in_flight
         return Work(self.id, len(sequence.tokens) + ahead, sequence.computed + ahead, count, grids)
 
-    def slot_state(self, slot: int) -> SlotState:
-        sequence, request = self.sequence, self.sequence.request
+    def grids(self) -> tuple[Grid, ...]:
         grids: list[Grid] = []
-        for image in request.images:
+        for image in self.sequence.request.images:
             if (layout := image.layout).time is None:
                 grids.append((image.start + layout.spans[0][0], *layout.grid[1:]))
             else:
                 grids[-1] += (layout.time,)
+        return tuple(grids)
+
+    def slot_state(self, slot: int) -> SlotState:
+        sequence, request = self.sequence, self.sequence.request
         has_penalties = request.sampling.has_penalties
         return SlotState(
             slot,
             list(sequence.blocks),
-            tuple(grids),
+            self.grids(),
             request.sampling,
             sequence.tokens[0 if has_penalties else -1 :],
             sequence.generated if has_penalties else 0,

@@ -78,9 +78,9 @@ class Keeper(Actor):
     async def _serve(self, message: p.ToKeeper, holder: Holder, who: Identity) -> p.FromKeeper:
         holdings, pool = self._holdings, self._holdings.pools[holder]
         match message:
-            case p.OpenWeights(key):
+            case p.OpenWeights(key, purpose):
                 self._forget_the_dead()
-                answer = holdings.open_weights(holder, who, key)
+                answer = holdings.open_weights(holder, who, key, purpose)
                 await self._free_unused()  # before the worker looks for free memory
                 return answer
             case p.NewSlab(size):

@@ -19,7 +19,8 @@ class Holder(NamedTuple):
 class Pool:
     tensors: dict[str, Region] = field(default_factory=dict)
     measurements: dict[str, float] = field(default_factory=dict)
-    weights_key: str | None = None
+    # By purpose.
+    weights_keys: dict[str, str] = field(default_factory=dict)
 
 
 @dataclass
@@ -35,7 +36,7 @@ class Holdings:
         self.pools: dict[Holder, Pool] = {}
         self._weights: dict[str, _Weights] = {}
         # The weights that each actor opened last. They wait for it through a planned restart.
-        self._latest: dict[str, str] = {}
+        self._latest: dict[tuple[str, str], str] = {}
         # The regions that nobody will use again. Whoever frees them empties this.
         self.unused: list[Region] = []
 
@@ -43,8 +44,10 @@ class Holdings:
     def weight_sets(self) -> int:
         return len(self._weights)
 
-    def open_weights(self, holder: Holder, who: Identity, key: str) -> Weights | Loading | Missing:
-        self.pools[holder].weights_key = self._latest[holder.name] = key
+    def open_weights(
+        self, holder: Holder, who: Identity, key: str, purpose: str = ""
+    ) -> Weights | Loading | Missing:
+        self.pools[holder].weights_keys[purpose] = self._latest[holder.name, purpose] = key
         self._drop_unwanted_weights()
         if (weights := self._weights.get(key)) is None:
             self._weights[key] = _Weights(who)
@@ -77,11 +80,12 @@ class Holdings:
         for holder in list(self.pools):
             if holder.lineage <= wanted.newest and holder.lineage not in wanted.lineages:
                 self.unused += self.pools.pop(holder).tensors.values()
-        self._latest = {name: key for name, key in self._latest.items() if name in wanted.names}
+        self._latest = {use: key for use, key in self._latest.items() if use[0] in wanted.names}
         self._drop_unwanted_weights()
 
     def _drop_unwanted_weights(self) -> None:
-        wanted = {*self._latest.values(), *(pool.weights_key for pool in self.pools.values())}
+        wanted = {key for pool in self.pools.values() for key in pool.weights_keys.values()}
+        wanted.update(self._latest.values())
         for key in self._weights.keys() - wanted:
             self.unused += self._weights.pop(key).slabs
 

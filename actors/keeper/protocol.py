@@ -45,6 +45,8 @@ class Attached(Message, frozen=True):
 class OpenWeights(Message, frozen=True):
     # Names the model, its part, and all that decides how it is packed.
     key: str
+    # A worker holds one set of weights for each purpose: its model's, and perhaps a draft's.
+    purpose: str = ""
 
 
 class Weights(Message, frozen=True):

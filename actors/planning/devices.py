@@ -9,6 +9,7 @@ from typing import NamedTuple, cast
 
 from msgspec.structs import replace
 
+from actors.planning.speculation import with_speculation
 from conf.loader import ConfError
 from conf.schema import Conf, EngineStageConf
 from npu.config.identity import read_descriptions, read_own_template
@@ -48,7 +49,7 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
         cards = found.cards
         _check_keys(conf, kind)
     dtype = dtype_on(kind, cards, asked.dtype, model.dtype)
-    return replace(
+    model = replace(
         model,
         descriptions=descriptions,
         own_template=read_own_template(asked.chat_template),
@@ -60,6 +61,7 @@ def model_for(conf: Conf, folder: str | Path, *, for_plan: bool = False) -> Mode
         quantize_at_load=asked.quantization,
         on_self_test_failure=asked.on_self_test_failure,
     )
+    return with_speculation(model, conf.speculation, for_plan=for_plan)
 
 
 def log_choice(conf: Conf, model: ModelSpec) -> None:

@@ -40,6 +40,7 @@ class _Wanted(msgspec.Struct):
     revision: str | None
     digests: dict[str, str]
     download_timeout_s: float
+    draft: "_Wanted | None" = None
 
 
 class _Facts(msgspec.Struct):
@@ -48,6 +49,7 @@ class _Facts(msgspec.Struct):
     descriptions: dict[str, Content]
     # Thread counts follow that host's cores.
     variables: dict[str, str]
+    draft: "_Facts | None" = None
 
 
 class ModelProvision:
@@ -56,27 +58,16 @@ class ModelProvision:
     def __init__(self, conf: Conf, model: ModelSpec) -> None:
         self._conf = conf
         self._own_variables = worker_env()
-        path, timeout_s = Path(conf.model.name).expanduser(), conf.supervisor.download_timeout_s
-        if model.revision and not path.is_dir():
-            # ModelScope's revision is a branch, which may move before a host joins.
-            digests = identity.digests(model) if modelscope.is_chosen() else {}
-            wanted = _Wanted(conf.model.name, model.revision, digests, timeout_s)
-        else:
-            # Each host resolves its own symlinks, so send the path as the conf has it.
-            name = str(path.absolute()) if path.is_dir() else model.folder
-            wanted = _Wanted(name, None, identity.digests(model), timeout_s)
+        timeout_s = conf.supervisor.download_timeout_s
+        wanted = _wanted(conf.model.name, model, timeout_s)
+        if model.draft is not None and conf.speculation.model is not None:
+            wanted.draft = _wanted(conf.speculation.model, model.draft, timeout_s)
         self.welcome = Welcome(f"{__name__}:{provide.__name__}", msgspec.msgpack.encode(wanted))
 
     def adapt(self, spec: ActorSpec, facts: bytes) -> ActorSpec:
         there, args = msgspec.msgpack.decode(facts, type=_Facts), spec.args
         if isinstance(args, EncoderArgs | EngineArgs):
-            model = replace(
-                args.model,
-                folder=there.folder,
-                descriptions=there.descriptions,
-                weights=_with_stamps(args.model.weights, there.weights),
-            )
-            args = replace(args, model=model)
+            args = replace(args, model=_as_found(args.model, there))
         stage = self._conf.stages.get(spec.role)
         ours = self._own_variables.items() - (stage.env if stage else {}).items()
         kept = dict(each for each in spec.environment.variables if each not in ours)
@@ -85,8 +76,35 @@ class ModelProvision:
         return dataclasses.replace(spec, args=args, environment=environment)
 
 
+def _wanted(name: str, model: ModelSpec, timeout_s: float) -> _Wanted:
+    path = Path(name).expanduser()
+    if model.revision and not path.is_dir():
+        # ModelScope's revision is a branch, which may move before a host joins.
+        digests = identity.digests(model) if modelscope.is_chosen() else {}
+        return _Wanted(name, model.revision, digests, timeout_s)
+    # Each host resolves its own symlinks, so send the path as the conf has it.
+    name = str(path.absolute()) if path.is_dir() else model.folder
+    return _Wanted(name, None, identity.digests(model), timeout_s)
+
+
+def _as_found(model: ModelSpec, there: _Facts) -> ModelSpec:
+    return replace(
+        model,
+        folder=there.folder,
+        descriptions=there.descriptions,
+        weights=_with_stamps(model.weights, there.weights),
+        draft=_as_found(model.draft, there.draft) if model.draft and there.draft else None,
+    )
+
+
 async def provide(args: bytes, clock: AwakeClock) -> bytes:
     wanted = msgspec.msgpack.decode(args, type=_Wanted)
+    facts = await _provide(wanted, clock)
+    facts.draft = await _provide(wanted.draft, clock) if wanted.draft else None
+    return msgspec.msgpack.encode(facts)
+
+
+async def _provide(wanted: _Wanted, clock: AwakeClock) -> _Facts:
     name, allowance_s = wanted.name, wanted.download_timeout_s
 
     def require_same(found: dict[str, Content], names: set[str]) -> None:
@@ -112,7 +130,7 @@ async def provide(args: bytes, clock: AwakeClock) -> bytes:
         raise CannotStart(f"the files of {name} were not read in {allowance_s:g} s") from None
     except (ModelError, OSError) as error:
         raise CannotStart(str(error)) from None
-    return msgspec.msgpack.encode(_Facts(str(folder), weights, descriptions, worker_env()))
+    return _Facts(str(folder), weights, descriptions, worker_env())
 
 
 async def download(name: str, folder: Path, clock: AwakeClock, allowance_s: float) -> None:
@@ -126,6 +144,8 @@ async def download(name: str, folder: Path, clock: AwakeClock, allowance_s: floa
 
 async def pin_weights(model: ModelSpec, clock: AwakeClock, allowance_s: float) -> None:
     """Fills in `model.weights`, which every actor's spec shares. Raises ModelError."""
+    if model.draft is not None:  # first, since the fingerprint is known once the model is pinned
+        await pin_weights(model.draft, clock, allowance_s)
     if not model.weights:
         model.weights.update(await _read_all(Path(model.folder), clock, allowance_s))
 

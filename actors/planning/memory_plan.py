@@ -191,10 +191,24 @@ def _serving_workers(
             for name, shard in zip(names, shards, strict=True):
                 total, mapped = footprint.language_weights(model, shard, widened)
                 activations = footprint.language_activations(model, shard, *batch)
-                block_bytes = footprint.kv_block_bytes(model, shard)
+                if draft := _draft_of(model, role, shard):
+                    total += footprint.language_weights(draft, Shard.of(draft), widened).total
+                    activations += footprint.language_activations(draft, Shard.of(draft), *batch)
+                block_bytes = _block_bytes(model, role, shard)
                 caches = block_bytes, partial(StatePlan.of(conf, model, role).rank_bytes, shard)
                 need = Need(name, role, total, activations, _WORKER_BYTES, *caches)
                 yield need, f"rank {shard.rank} of {shard.size}", mapped
+
+
+def _draft_of(model: ModelSpec, role: str, shard: Shard) -> ModelSpec | None:
+    return model.draft if role == "decode" and not shard.rank else None
+
+
+def _block_bytes(model: ModelSpec, role: str, shard: Shard) -> int:
+    """A draft model has a block of its own beside each of the model's."""
+    draft = _draft_of(model, role, shard)
+    beside = footprint.kv_block_bytes(draft, Shard.of(draft)) if draft else 0
+    return footprint.kv_block_bytes(model, shard) + beside
 
 
 def _shards(conf: Conf, model: ModelSpec, role: str) -> list[Shard]:
@@ -214,7 +228,7 @@ def _kv_blocks(
     share /= 2 if model.state_bytes else 1  # recurrent state takes as much again
     for role in engine_sizes(conf):
         engine = conf.engine_for(role)
-        block_bytes = sum(footprint.kv_block_bytes(model, s) for s in _shards(conf, model, role))
+        block_bytes = sum(_block_bytes(model, role, s) for s in _shards(conf, model, role))
         if engine.kv_cache_mb is not None:
             _check_size(
                 kv_cache_key(conf, role), engine.kv_cache_mb, block_bytes, "one block of KV"

@@ -34,7 +34,8 @@ class Need:
 
 def kept_twice(needs: Sequence[Need]) -> int:
     """The bytes of these actors' weights that their keeper holds only once."""
-    kept = [need for need in needs if need.kept_as]
+    # Of those that share a name, the largest also has a draft model, and counts.
+    kept = sorted((need for need in needs if need.kept_as), key=lambda need: need.weights)
     return sum(need.weights for need in kept) - sum({n.kept_as: n.weights for n in kept}.values())
 
 

@@ -14,10 +14,10 @@ from itertools import chain
 from pathlib import Path
 
 from bench.load import LoadError
-from bench.speed import beside_itself, beside_peers, latency
+from bench.speed import beside_itself, beside_peers, latency, speculation
 from bench.speed.flags import make_parser
 from bench.speed.side import Side
-from bench.speed.stage import HEADLINE_MODEL, OURS, VISION_MODEL, Stage
+from bench.speed.stage import HEADLINE_MODEL, OURS, TEXT_MODEL, VISION_MODEL, Stage
 from bench.speed.turns import progress
 from supervisor.drill.machine import describe_cpu
 from supervisor.drill.server import ServerError
@@ -27,9 +27,12 @@ _PEERS = {
     "text": "the model, with weights of 16 bits",
     "int8": "the model, with weights of 8 bits",
     "int4": "the model, with weights of 4 bits",
+    "draft": f"the model in 16 bits, with {TEXT_MODEL} as its draft",
     "vision": f"{VISION_MODEL}, at one tile an image",
     "page": f"{VISION_MODEL}, at the model's own size",
 }
+_BESIDE_PEERS = beside_peers.ROWS | speculation.BESIDE_PEERS
+_BESIDE_ITSELF = beside_itself.ROWS | speculation.BESIDE_ITSELF
 
 
 def _peer(text: str) -> Side:
@@ -51,13 +54,13 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
             metavar="NAME=URL",
             help=f"serves {what}",
         )
-    rows = [*beside_peers.ROWS, *beside_itself.ROWS]
+    rows = [*_BESIDE_PEERS, *_BESIDE_ITSELF]
     parser.add_argument("--rows", nargs="*", choices=rows, metavar="ROW", help=", ".join(rows))
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help="draws latency against request rate (matplotlib)"
     )
     args = parser.parse_args(argv)
-    lacking = {row for row, (flag, _) in beside_peers.ROWS.items() if not getattr(args, flag)}
+    lacking = {row for row, (flag, _) in _BESIDE_PEERS.items() if not getattr(args, flag)}
     if args.rows is None:
         args.rows = [row for row in rows if row not in lacking]
     elif lacking := lacking.intersection(args.rows):
@@ -81,15 +84,15 @@ def _run(stage: Stage, rows: Sequence[str], plot: Path | None) -> None:
     first: list[beside_peers.Row] = []
     second: list[beside_itself.Row] = []
     try:
-        if any(row in beside_peers.ROWS for row in rows):
+        if any(row in _BESIDE_PEERS for row in rows):
             progress(f"the machine reaches {_limits(stage)}")
         asyncio.run(_greet(stage))
         for row in rows:
             progress(row)
-            if row in beside_peers.ROWS:
-                first.append(beside_peers.ROWS[row][1](stage))
+            if row in _BESIDE_PEERS:
+                first.append(_BESIDE_PEERS[row][1](stage))
             else:
-                second += beside_itself.ROWS[row](stage)
+                second += _BESIDE_ITSELF[row](stage)
         if plot is not None:
             progress("plot")
             latency.plot(latency.measure(stage), plot)

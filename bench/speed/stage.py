@@ -62,7 +62,8 @@ class Stage:
     def serve(
         self, model: str, *settings: str, module: str = "supervisor", conf: str = ONE_TILE
     ) -> Iterator[tuple[Server, Side]]:
-        settings = f"model.name={model}", *self.settings, *settings
+        """There is no speculation unless asked, since the made-up prompts get repetitive answers."""
+        settings = f"model.name={model}", "speculation.method=none", *self.settings, *settings
         with Server(*settings, conf=conf, module=module) as server:
             side = Side(OURS, server.url)
             asyncio.run(side.greet())

@@ -8,8 +8,10 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from npu.batch import KEPT_HIDDEN_STATES, SPECULATIVE_ROWS
 from npu.config.cache_spec import RESERVED_PAGES
 from npu.config.parts.manifest import Declared, Matrix, PerExpert, RmsNorm, Values, declared
+from npu.config.parts.mtp import LAYER_PREFIX, PREFIX, mtp_tensors
 from npu.config.spec import DTYPE_BYTES, ModelSpec
 from npu.distributed.shard import Shard
 from npu.runner.progress import SLICE_ROWS
@@ -70,7 +72,12 @@ def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: 
     if spec.device != "cpu" and not shard.rank:
         # Each slot also has its penalty counts.
         sampling = _SAMPLING_ROWS * min(sequences, tokens) + sequences + 1
-    return _FLOAT * (tokens * layer + rows * logits + sampling * text.vocab)
+    kept = 0
+    if text.mtp is not None:  # the head's inputs, the slots' hidden states, and its own sampler
+        layer += 4 * text.hidden
+        kept = sequences * KEPT_HIDDEN_STATES * text.hidden
+        sampling += (_SAMPLING_ROWS if spec.device != "cpu" else 1) * SPECULATIVE_ROWS // 2
+    return _FLOAT * (tokens * layer + rows * logits + sampling * text.vocab + kept)
 
 
 def vision_activations(spec: ModelSpec) -> int:
@@ -92,10 +99,14 @@ def _layer_floats(hidden: int, qkv: int, attended: int, inner: int) -> int:
 
 def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> Iterator[Weights]:
     text, hidden = spec.text, spec.text.hidden
-    for i, block in enumerate(text.blocks):
+    blocks = {f"layers.{i}.": block for i, block in enumerate(text.blocks)}
+    if text.mtp is not None:
+        blocks[LAYER_PREFIX] = text.mtp
+        yield from (_tensor(spec, PREFIX, e, cut, widened) for e in declared(mtp_tensors(text)))
+    for prefix, block in blocks.items():
         for part in (block.mixer, block.mlp):
             for tensor in declared(part.tensors(text, shard)):
-                yield _tensor(spec, f"layers.{i}.", tensor, cut, widened)
+                yield _tensor(spec, prefix, tensor, cut, widened)
 
     table = len(shard.vocab) * hidden
     is_mapped = spec.device == "cpu" and DTYPE_BYTES[spec.stored_dtype] <= DTYPE_BYTES[spec.dtype]

@@ -85,6 +85,8 @@ def fingerprint(model: ModelSpec) -> str | None:
     facts: tuple[object, ...] = sorted(digests(model).items()), template, model.quantize_at_load
     if model.config_overrides:
         facts += (json.dumps(model.config_overrides, sort_keys=True),)
+    if model.draft or model.text.mtp:
+        facts += (fingerprint(model.draft) if model.draft else "mtp",)
     return hashlib.sha256(repr(facts).encode()).hexdigest()[:32]
 
 

@@ -67,6 +67,8 @@ class ModelSpec(msgspec.Struct, frozen=True):
     weights: dict[str, Content] = {}
     # The operator's own chat template: its path, and what it held.
     own_template: tuple[str, Content] | None = None
+    # The smaller model that guesses this one's tokens.
+    draft: "ModelSpec | None" = None
 
     @property
     def revision(self) -> str | None:

@@ -74,6 +74,8 @@ class TextSpec(msgspec.Struct, frozen=True):
     norm_offset: float = 0.0
     # The parts of each layer.
     blocks: tuple[BlockSpec, ...] = ()
+    # The layer of the head for multi-token prediction, if the conf speculates with it.
+    mtp: BlockSpec | None = None
 
     @property
     def parts(self) -> list[PartSpec]:
@@ -87,8 +89,8 @@ class TextSpec(msgspec.Struct, frozen=True):
 
     @property
     def caches(self) -> tuple[PagedKv | RecurrentState, ...]:
-        """What each layer keeps of a sequence."""
-        return tuple(block.mixer.cache(self) for block in self.blocks)
+        """What each layer keeps of a sequence, and last the MTP head's."""
+        return tuple(block.mixer.cache(self) for block in (*self.blocks, self.mtp) if block)
 
     @property
     def states(self) -> list[RecurrentState]:
@@ -131,6 +133,7 @@ def read_text(
     own = {
         "norm_offset": norm_offset,
         "blocks": (),
+        "mtp": None,
         "rotated_share": 1.0 if rotated_share is None else rotated_share,
         "mrope_section": mrope_section and rope.pop("mrope_section", mrope_section),
         "mrope_interleaved": mrope_interleaved,

@@ -77,13 +77,16 @@ class SavedTokenizer:
         for id, token in self.added_tokens().items():
             if token == spelling:
                 return id
+        return self.vocabulary().get(spelling)
+
+    def vocabulary(self) -> dict[str, int]:
+        """The id of each piece. It may lack the added tokens."""
         vocab = msgspec.json.decode(self._ids.model.vocab) or self.json("vocab.json")
         if not vocab and self._pieces:
             vocab = self._pieces.vocab
         if isinstance(vocab, list):  # a Unigram model lists its pieces with their scores
             vocab = {piece: id for id, (piece, _) in enumerate(vocab)}
-        found: int | None = vocab.get(spelling)
-        return found
+        return dict(vocab)
 
     def load(self) -> Tokenizer:
         """The vocabulary with all added tokens, and the pipeline that the files describe."""

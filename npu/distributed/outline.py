@@ -24,6 +24,7 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
     states: StatePages | None = None
     # The number of each draft's tokens.
     drafts: list[int] = []
+    is_draft: bool = False
 
     @classmethod
     def of(cls, batch: Batch) -> Self:
@@ -34,7 +35,7 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
         ]
         decoding = batch.grown, batch.slots, batch.positions
         drafts = [len(draft.tokens) for draft in batch.drafts]
-        return cls(list(assigned), *decoding, prompts, batch.states, drafts)
+        return cls(list(assigned), *decoding, prompts, batch.states, drafts, batch.is_draft)
 
     def batch(self) -> Batch:
         """A Batch with which a step does the same collectives as rank 0's."""
@@ -45,6 +46,7 @@ class Outline(msgspec.Struct, frozen=True, array_like=True):
         ]
         batch = Batch(assigned, self.grown, self.slots, self.positions, prompts, states=self.states)
         batch.drafts = [Draft([0] * count) for count in self.drafts]
+        batch.is_draft = self.is_draft
         return batch
 
 

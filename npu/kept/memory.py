@@ -26,6 +26,10 @@ class Memory:
         """
         return LocalStore()
 
+    def beside(self, name: str) -> "Memory":
+        """The memory of a further model in this worker. Call it after `weights`."""
+        return Memory()
+
     def publish_weights(self) -> None:
         """Call it when all are in the store, and their files have been checked since."""
 

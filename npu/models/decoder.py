@@ -66,7 +66,8 @@ class Decoder:
         else:
             name = f"{prefix}.embed_tokens" if tied else "lm_head"
             head = weights.projection(name, text.vocab, text.hidden, rows=shard.vocab)
-        self.head = Dense(backend, Linear((head,), norm))
+        self.to_logits = Linear((head,), norm)
+        self.head = Dense(backend, self.to_logits)
 
     def embed(self, tokens: Tensor, out: Tensor) -> None:
         """Another rank's tokens get zeros, so the sum over the ranks is the embedding."""

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from npu.config.config_file import Config
+from npu.config.parts.block import BlockSpec
 from npu.config.text_spec import TextSpec
 
 if TYPE_CHECKING:
@@ -36,3 +37,5 @@ class Family:
     # Where a checkpoint may keep the language model, the longer name first.
     text_prefixes: tuple[str, ...] = ("model",)
     vision: VisionHalf | None = None
+    # The parts of the one layer of its head for multi-token prediction, if it has such a head.
+    mtp_layer: Callable[[TextSpec], BlockSpec] | None = None

@@ -186,6 +186,15 @@ class Transformer:
             residual.add(mlp, mlp.begin(residual.read(mlp.add_norm), call), call, addition)
         return residual.total()
 
+    def fill_cache(
+        self, x: Tensor, cache: Tensor, metadata: AttentionMetadata, rotary: Tensor
+    ) -> None:
+        """Runs the first layer only until its cache has the rows. That takes no collective."""
+        block, call = self._blocks[0], Call(self._backend, len(x), metadata, rotary)
+        call.label, call.cache = block.label, cache
+        metadata.shared_by_layers.clear()
+        block.mixer.begin(_Residual(x, ALONE, False).read(block.mixer.add_norm), call)
+
     def collectives(self, rows: int, wanted: int, hidden: int) -> Iterator[Collective]:
         """The collectives of a call with `rows` rows, of which `wanted` are wanted."""
         for block in self._blocks:

@@ -1,6 +1,7 @@
 """Qwen3.5, 3.6 and 3.8: most layers mix by a gated delta net, and the rest by gated attention."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Literal
 
 from npu.config.config_file import Config, ModelError, convert, flag, require, section
@@ -65,10 +66,15 @@ def _full_attention(config: Config) -> list[bool]:
     return chosen
 
 
+def mtp_layer(text: TextSpec) -> BlockSpec:
+    return next(block for block in text.blocks if isinstance(block.mixer, AttentionSpec))
+
+
 def families(read: Callable[[Config], TextSpec]) -> tuple[Family, Family]:
     """The model with its vision tower, and as trainers save the language model alone."""
     whole = qwen3_vl.family(read, VISION_TOKENS)
-    return whole, Family(read, whole.text_prefixes)
+    alone = Family(read, whole.text_prefixes, mtp_layer=mtp_layer)
+    return replace(whole, mtp_layer=mtp_layer), alone
 
 
 FAMILY, TEXT_FAMILY = families(read_language_model)

@@ -60,6 +60,7 @@ def summarize_inputs(spec: ModelSpec, tick: Callable[[str], None]) -> dict[str, 
         return {}
     # The weight cache is shared by every dtype and device.
     spec = replace(spec, quantize_at_load=None, device="cpu", dtype=spec.stored_dtype)
+    spec = replace(spec, text=replace(spec.text, mtp=None))
     ids = files.load().encode(_TEXT).ids
     tokens = [each for each in ids if each < spec.text.vocab]
     if not (tokens := tokens[: min(_MOST_TOKENS, spec.text.max_positions)]):

@@ -14,6 +14,7 @@ from npu.backends.reference import ReferenceBackend
 from npu.config.spec import ModelError, ModelSpec
 from npu.distributed.shard import Shard
 from npu.models.decoder import Decoder
+from npu.models.mtp import MtpHead
 from npu.runner.vision import build_tower
 from npu.weights.loader import Checkpoint
 
@@ -34,8 +35,12 @@ def check_tensors(spec: ModelSpec) -> None:
     spec = msgspec.structs.replace(spec, quantize_at_load=None, device="cpu")
     backend = ReferenceBackend(_ignore)
     language = _Headers(spec, _ignore, without=spec.vision_tensors)
-    Decoder(spec, Shard.of(spec), language, backend)
+    model = Decoder(spec, Shard.of(spec), language, backend)
+    if spec.text.mtp is not None:
+        MtpHead(model, language, backend)
     language.finish()
+    if spec.draft is not None:
+        check_tensors(msgspec.structs.replace(spec.draft, vision=None))
     if spec.vision is not None:
         vision = _Headers(spec, _ignore, only=spec.vision_tensors)
         build_tower(spec, vision, backend)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from npu.backends.base import Backend
-from npu.batch import Batch, Chunk, Grid, Steps, require_in_vocabulary
+from npu.batch import SPECULATIVE_ROWS, Batch, Chunk, Grid, Steps, require_in_vocabulary
 from npu.config.cache_spec import RESERVED_PAGES, PagedKv
 from npu.distributed.ranks import Collective, Ranks
 from npu.models.decoder import Decoder
@@ -28,8 +28,9 @@ class Forward:
         ranks: Ranks,
         num_blocks: int,
         steps: Steps,
-        allocate: Allocate,
+        allocate: Allocate | None,
     ) -> None:
+        """Without `allocate` it has no caches, and the caller sets its `layers`."""
         text = self._text = model.text
         self._model, self._backend, self._ranks = model, backend, ranks
         slots = steps.max_sequences
@@ -44,10 +45,17 @@ class Forward:
             model, backend, ranks, tables, num_blocks, steps, self._transform
         )
         self.collectives = lru_cache(8)(self._collectives)
-        states = text.states
-        shape = (text.layers - len(states), num_blocks, model.kv_heads, text.head_dim, model.dtype)
-        self.cache = backend.new_kv_cache(CacheShape(*shape, self._graphs.spare_blocks), allocate)
+        # Whether the rows that are not wanted leave the last layer early.
+        self._drops_rows = backend.attends_row_by_row
         self.states: StateCache | None = None
+        if allocate is not None:
+            self._allocate_caches(num_blocks, steps, allocate)
+
+    def _allocate_caches(self, num_blocks: int, steps: Steps, allocate: Allocate) -> None:
+        model, backend, text, states = self._model, self._backend, self._text, self._text.states
+        paged_layers = len(text.caches) - len(states)
+        shape = (paged_layers, num_blocks, model.kv_heads, text.head_dim, model.dtype)
+        self.cache = backend.new_kv_cache(CacheShape(*shape, self._graphs.spare_blocks), allocate)
         if states:
             heads = model.shard.share(states[0].key_heads)
             size = (
@@ -76,9 +84,10 @@ class Forward:
             x = _first(rows, self._transform(inputs) if is_eager else self._graphs.replay(graph))
         else:
             inputs = self._fill(self._graphs.new_inputs(spans), batch, spans, tokens)
-            if self._backend.attends_row_by_row:
+            if self._drops_rows:
                 return self._transform(inputs, torch.tensor(wanted, dtype=torch.int64))
             x = self._transform(inputs)
+        self._after_layers(batch, inputs, x)
         if len(wanted) == rows:
             return x
         return x.index_select(0, self._backend.upload(torch.tensor(wanted))) if wanted else x[:0]
@@ -97,7 +106,7 @@ class Forward:
             Collective("all_reduce", rows, self._text.hidden),
         ]
         rows = self._graphs.padded_rows(sequences, rows)
-        last = wanted if self._backend.attends_row_by_row else rows
+        last = wanted if self._drops_rows else rows
         return [*first, *self._model.transformer.collectives(rows, last, self._text.hidden)]
 
     def _update_slots(self, batch: Batch) -> SlotSpans:
@@ -109,7 +118,8 @@ class Forward:
 
     def _is_split(self, batch: Batch) -> bool:
         """A card's graphs have one row for each sequence, and a recurrent state cannot be split."""
-        return bool(batch.drafts) and self.states is None and not self._backend.captures_on_demand
+        is_short = bool(batch.drafts) or (batch.is_draft and batch.rows <= SPECULATIVE_ROWS)
+        return is_short and self.states is None and not self._backend.captures_on_demand
 
     def sequences(self, batch: Batch) -> int:
         """The number of sequences that attention sees."""
@@ -184,6 +194,9 @@ class Forward:
             ]
             places = np.concatenate([places.repeat(3, axis=1), of_prompts])
         return torch.from_numpy(places.astype(np.int32))
+
+    def _after_layers(self, batch: Batch, inputs: StepInputs, x: Tensor) -> None:
+        """For a subclass that drops no rows: `x` has the hidden state of each."""
 
     def _transform(self, inputs: StepInputs, wanted: Tensor | None = None) -> Tensor:
         x, rotary, metadata, deepstack = inputs

@@ -1,6 +1,7 @@
 """The language model as an engine sees it: batches in, tokens out, and KV that can be moved."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -9,7 +10,7 @@ from npu.backends.cpu.core_sharing import TimeSlice
 from npu.backends.opening import describe_numerics, guard, open_tested
 from npu.backends.self_test.checks import Shapes
 from npu.backends.self_test.findings import Finding, act_on, explain
-from npu.batch import Batch, Chunk, SampledToken, Steps
+from npu.batch import Batch, Chunk, SampledToken, Sampling, Steps
 from npu.config import footprint
 from npu.config.spec import ModelSpec
 from npu.distributed.ranks import ALONE, Ranks, Report
@@ -18,9 +19,11 @@ from npu.kept.checksums import BlockChecksums
 from npu.kept.memory import Memory
 from npu.kept.scratch import scratch_blocks
 from npu.models.decoder import Decoder
+from npu.models.mtp import MtpHead
 from npu.runner import warm_up
 from npu.runner.calibration import summarize_inputs
 from npu.runner.forward import Forward
+from npu.runner.mtp.forward import ForwardWithMtp
 from npu.sampling.head import Head, Results
 from npu.weights.loader import Checkpoint
 from npu.weights.scrub import WeightScrubber
@@ -74,7 +77,7 @@ class LanguageRunner:
             opened = self._backend = open_tested(spec, backend, card, shapes, own, tick)
             part = f"language, rank {ranks.rank} of {ranks.size}"
             self.store = opened.store = memory.weights(opened, part, need)
-            self._planned_bytes = activations + (0 if memory.is_shared else need)
+            self.planned_bytes = activations + (0 if memory.is_shared else need)
             weights = Checkpoint(
                 spec,
                 tick,
@@ -82,6 +85,7 @@ class LanguageRunner:
                 summarize_inputs=lambda: summarize_inputs(spec, tick),
             )
             model = self._model = Decoder(spec, shard, weights, opened)
+            mtp = MtpHead(model, weights, opened) if spec.text.mtp else None
             self.scrubber, self.numerics = (
                 WeightScrubber(opened, self._guard),
                 describe_numerics(opened),
@@ -97,8 +101,13 @@ class LanguageRunner:
             if memory.is_shared:
                 count = scratch_blocks(opened.block_size, limits[1], on_card=opened.is_asynchronous)
                 self._scratch = range(num_blocks, num_blocks + count)
-            blocks = self._scratch.stop
-            self._forward = Forward(model, opened, ranks, blocks, self._steps, memory.allocate)
+            parts = model, opened, ranks, self._scratch.stop, self._steps, memory.allocate
+            self._mtp: tuple[Forward, Head] | None = None
+            if mtp is None:
+                self._forward = Forward(*parts)
+            else:
+                self._forward = forward = ForwardWithMtp(mtp, *parts)
+                self._mtp = forward.draft, Head(mtp.head, opened, ranks, widths, limits[1])
             # By the name of each cache.
             self._checksums = {
                 "kv": BlockChecksums("kv", self._forward.cache.by_block, opened, memory)
@@ -133,6 +142,10 @@ class LanguageRunner:
     def _run_largest_steps(self) -> None:
         cache, scratch = self._forward.cache, self._scratch
         warm_up.run_largest_steps(self.step, self._text, cache, self._steps, scratch)
+        if self._mtp is not None:
+            guess = Batch.of([Chunk([0], 0, [scratch[0]], Sampling(temperature=1.0, top_p=0.9))])
+            guess.is_draft = True
+            self.collect(self.launch(guess))
         self._checksums["kv"].check_itself(scratch[-1])
         if self._forward.states is not None:  # its page of zeros, which no incarnation writes
             self._checksums["states"].check_itself(self._forward.states.pages)
@@ -151,7 +164,13 @@ class LanguageRunner:
                 device = self._backend.device
                 finding = Finding(graph, explain(error, device))
                 act_on(finding, device, self._spec.on_self_test_failure)
-            self._backend.check_peak(self._planned_bytes)
+            self._backend.check_peak(self.planned_bytes)
+
+    def decoding(self) -> AbstractContextManager[None]:
+        """Surrounds several short steps, which then share one time slice."""
+        return (
+            self._backend.time_slice(TimeSlice.DECODE) if self._ranks.size == 1 else nullcontext()
+        )
 
     def launch(self, batch: Batch) -> StepHandle:
         """Starts a step, perhaps while earlier ones run. Each handle is to be collected, in order.
@@ -160,22 +179,23 @@ class LanguageRunner:
         Whatever one rank raises, rank 0 raises too, here or in `collect`, and the ranks can go on.
         After an error, every slot must be assigned again, and later steps' results are void.
         """
-        wanted = self._head.wanted_rows(batch)
+        forward, head = self._mtp if batch.is_draft and self._mtp else (self._forward, self._head)
+        wanted = head.wanted_rows(batch)
         if self._ranks.size == 1:
             decoding = batch.decode_rows + len(batch.prompts)
             with self._backend.time_slice(TimeSlice.of_step(decoding, batch.rows)):
-                return StepHandle(self._launch(batch, wanted), Report())
+                return StepHandle(self._launch(forward, head, batch, wanted), Report())
         # Ranks wait for one another, so they must run side by side, and take no time slices.
-        layers = self._forward.collectives(self._forward.sequences(batch), batch.rows, len(wanted))
-        with self._ranks.step([*layers, *self._head.collectives(batch)]) as report:
-            return StepHandle(self._launch(batch, wanted), report)
+        layers = forward.collectives(forward.sequences(batch), batch.rows, len(wanted))
+        with self._ranks.step([*layers, *head.collectives(batch)]) as report:
+            return StepHandle(self._launch(forward, head, batch, wanted), report)
 
-    def _launch(self, batch: Batch, wanted: list[int]) -> Results:
+    def _launch(self, forward: Forward, head: Head, batch: Batch, wanted: list[int]) -> Results:
         with self._guard:
-            hidden = self._forward(batch, self._head.begin(batch), wanted)
+            hidden = forward(batch, head.begin(batch), wanted)
             if self._ranks.rank:
                 self.watch.check()  # a follower can fail the step only before its last collective
-            results = self._head.launch(hidden, batch)
+            results = head.launch(hidden, batch)
             self.watch.check()
             return results
 

@@ -16,6 +16,7 @@ from npu.backends.base import LazyNorm, Projection
 from npu.config.config_file import unreadable
 from npu.config.folder import MODELSLIM
 from npu.config.identity import ModelChanged, require_descriptions
+from npu.config.parts import mtp
 from npu.config.spec import ModelError, ModelSpec, weight_files
 from npu.quantization.int4 import InputSummary, Int4Form
 from npu.quantization.int8 import Int8Form
@@ -31,9 +32,8 @@ log = logging.getLogger(__name__)
 _REPORT_INTERVAL_S = 2.0
 # Older checkpoints carry these buffers, which follow from the config.
 _DERIVED = (".rotary_emb.inv_freq", ".rotary_pos_emb.inv_freq", ".position_ids")
-# Training with TRL leaves a value head in the checkpoint, which generation does not use. Nor does
-# it need Qwen3.5's head for multi-token prediction.
-_UNUSED = ("v_head.", "mtp.")
+# Training with TRL leaves a value head in the checkpoint, which generation does not use.
+_UNUSED = ("v_head.",)
 # Only a quantized projection has one of these tensors.
 _QUANTIZED = ("qweight", "weight_packed", "weight_scale", "deq_scale")
 
@@ -62,6 +62,7 @@ class Checkpoint:
         self._tick = tick
         self.watch = Watch(tick)
         self._opened: list[OpenFile] = []
+        without += () if spec.text.mtp else (mtp.PREFIX,)
         self._files = {
             name: file
             for name, file in self._open().items()

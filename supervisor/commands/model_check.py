@@ -34,6 +34,8 @@ def check_files(conf: Conf, model: ModelSpec) -> list[str]:
     # A plan may be made from the config files alone.
     if not missing or SavedTokenizer(folder).exists():
         lines.append(_check_chat(conf.model, model))
+    if model.draft is not None:
+        missing += missing_weights(Path(model.draft.folder))
     if missing:
         return [*lines, f"weight files that are not here yet: {len(missing)}, such as {missing[0]}"]
 

@@ -148,8 +148,9 @@ class Follower(Actor):
     def _launch(self, batch: Batch) -> StepHandle:
         faults, ranks = self.context.faults, self._model_worker.ranks
         assert isinstance(ranks, Group)
-        self._short_of_memory = self._injected_oom.refuses(batch)
-        ranks.spoil = batch.draws > 0 and faults.take("nan")
+        if not batch.is_draft:  # a fault there would fail no request
+            self._short_of_memory = self._injected_oom.refuses(batch)
+            ranks.spoil = batch.draws > 0 and faults.take("nan")
         return self._model_worker.runner.launch(batch)
 
     def _tick(self, where: str) -> None:

@@ -46,12 +46,13 @@ class Costs:
     """Fits a line to the decode steps' times by their rows. Recent steps count most."""
 
     def __init__(self) -> None:
-        self._steps = 0
-        self._rows = self._seconds = self._tokens = self._drafting_s = self._draft_step_s = 0.0
+        self._steps = self._new_draft_steps = 0
+        # The averages of one step of the model, and the time of one step of a draft.
+        self._rows = self._seconds = self._tokens = self._draft_steps = self._draft_step_s = 0.0
         self._variance = self._covariance = 0.0
 
-    def observe(self, rows: int, seconds: float, tokens: int, drafting_s: float = 0.0) -> None:
-        """Records a step that gave `tokens` tokens, and the time that its drafts took to make."""
+    def observe(self, rows: int, seconds: float, tokens: int) -> None:
+        """Records a step of the model that gave `tokens` tokens."""
         self._steps += 1
         weight = max(1 / self._steps, _LATEST)
         if self._steps > 1:  # a step may have waited for its turn at the cores
@@ -62,10 +63,12 @@ class Costs:
         self._variance = (1 - weight) * (self._variance + weight * more_rows * more_rows)
         self._covariance = (1 - weight) * (self._covariance + weight * more_rows * more_s)
         self._tokens += weight * (tokens - self._tokens)
-        self._drafting_s += weight * (drafting_s - self._drafting_s)
+        self._draft_steps += weight * (self._new_draft_steps - self._draft_steps)
+        self._new_draft_steps = 0
 
     def observe_draft_step(self, seconds: float) -> None:
         """A quicker step is believed at once, since the first ones also capture their graphs."""
+        self._new_draft_steps += 1
         known = self._draft_step_s or seconds
         change = min(seconds, 2 * known) - known
         self._draft_step_s = seconds if 2 * seconds < known else known + _LATEST * change
@@ -75,6 +78,6 @@ class Costs:
             return Prices(_CHEAPEST_ROW, 0.0)
         prior_s = self._seconds / (self._rows + _PRIOR_FIXED_ROWS)
         row_s = (self._covariance + _PRIOR_VARIANCE * prior_s) / (self._variance + _PRIOR_VARIANCE)
-        tokens_per_s = self._tokens / (self._seconds + self._drafting_s)
+        tokens_per_s = self._tokens / (self._seconds + self._draft_steps * self._draft_step_s)
         row = min(max(row_s * tokens_per_s, _CHEAPEST_ROW), _DEAREST_ROW)
         return Prices(row, self._draft_step_s * tokens_per_s)

@@ -6,6 +6,7 @@ from actors.engine_core.speculation.estimates import Acceptance
 
 # A request's own record outweighs the engine's after a few guesses, and forgets quickly.
 _MEMORY = 24
+ENGINE_MEMORY = 512
 # In place of a grade: a guess that has not been made yet.
 ANY_GRADE = -1
 
@@ -32,6 +33,10 @@ class Guesses:
             if guess != token:
                 break
         self.start, self.tokens, self.chances, self._grades = len(tokens), [], [], []
+
+    def first_chance(self) -> float:
+        """That of the next draft's first guess."""
+        return self._own.chance(ANY_GRADE)
 
     def chance_of_next(self, grade: int = ANY_GRADE) -> float:
         return (self.chances[-1] if self.chances else 1) * self._own.chance(grade)

@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Callable, Sequence
+from copy import copy
 from functools import partial
 
 import torch
@@ -40,6 +41,8 @@ class KeptMemory(Memory):
         self._attached = Attached(False, {})
         self._weights: KeptWeights | None = None
         self._is_unproven = False
+        # Comes before every name of a further model, such as a draft.
+        self._prefix = ""
         # By the address of each part of the pool: the address up to which it has huge pages.
         self._huge_up_to: dict[int, int] = {}
 
@@ -63,7 +66,7 @@ class KeptMemory(Memory):
 
     def weights(self, backend: Backend, part: str, need_bytes: int) -> WeightStore:
         self._regions = Regions(self._connection, backend.device, self._tick)
-        if self.is_shared and (failure := self._why_not_shared(backend)):
+        if self.is_shared and not self._prefix and (failure := self._why_not_shared(backend)):
             self._do_without_keeper(f"{backend.device} cannot share its memory: {failure}")
             free = partial(
                 torch.get_device_module(backend.device).mem_get_info, backend.device.index
@@ -73,9 +76,14 @@ class KeptMemory(Memory):
             return super().weights(backend, part, need_bytes)
         model = self._model
         packing = (model.dtype, backend.packing, *backend.replaced)
-        key = "/".join([fingerprint(model) or model.folder, part, *packing])
-        self._weights = KeptWeights(self._connection, self._regions, key, self._tick)
+        key = "/".join([fingerprint(model) or model.folder, self._prefix + part, *packing])
+        self._weights = KeptWeights(self._connection, self._regions, key, self._tick, self._prefix)
         return self._weights
+
+    def beside(self, name: str) -> Memory:
+        further = copy(self)
+        further._prefix, further._weights = f"{name} ", None
+        return further
 
     def publish_weights(self) -> None:
         if self._weights is not None:
@@ -86,7 +94,10 @@ class KeptMemory(Memory):
     ) -> Tensor:
         if not self.is_shared:
             return super().allocate(name, shape, dtype, device)
-        size, name = math.prod(shape) * dtype.itemsize, f"{name} {list(shape)} {dtype}"
+        size, name = (
+            math.prod(shape) * dtype.itemsize,
+            f"{self._prefix}{name} {list(shape)} {dtype}",
+        )
         region = self._regions.ask_for(OpenTensor(name, size, on_host=device.type == "cpu"))
         return self._regions.open(region, shared=True).view(dtype).view(tuple(shape))
 
@@ -100,11 +111,11 @@ class KeptMemory(Memory):
             self._tick("KV checksums")
 
     def recall(self, name: str) -> float | None:
-        return self._attached.measurements.get(name)
+        return self._attached.measurements.get(self._prefix + name)
 
     def remember(self, name: str, value: float) -> None:
         if self.is_shared:
-            self._connection.ask(Remember(name, value))
+            self._connection.ask(Remember(self._prefix + name, value))
 
     def _why_not_shared(self, backend: Backend) -> str:
         """The self-test: this process must see what the keeper has written to its card."""

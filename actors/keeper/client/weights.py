@@ -40,12 +40,17 @@ class KeptWeights(WeightStore):
     """
 
     def __init__(
-        self, connection: Connection, regions: Regions, key: str, tick: Callable[[str], None]
+        self,
+        connection: Connection,
+        regions: Regions,
+        key: str,
+        tick: Callable[[str], None],
+        purpose: str = "",
     ) -> None:
         self._connection, self._regions, self._tick = connection, regions, tick
         self._on_host = regions.device.type == "cpu"
         self._held: dict[str, Tensors] = {}
-        while isinstance(answer := connection.ask(OpenWeights(key)), Loading):
+        while isinstance(answer := connection.ask(OpenWeights(key, purpose)), Loading):
             tick(f"waiting for {answer.loader} to load")
             time.sleep(_POLL_S)
         self._manifest: _Manifest = {}

@@ -89,6 +89,9 @@ class CoreSharing:
 
     @contextmanager
     def take(self, kind: TimeSlice) -> Iterator[None]:
+        if self._own != _NOBODY:  # a slice may hold several steps
+            yield
+            return
         now, count = time.monotonic(), len(self._claims)
         places = ((os.getpid() + i) % count for i in range(count))
         self._own = next((i for i in places if not self._claims[i].is_live(now)), _NOBODY)

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from decimal import Decimal
 from typing import Any
 
+from supervisor.commands.flags import speculation
 from supervisor.commands.flags.words import Arity, Given
 
 # The last of each flag on the command line, by name.
@@ -141,6 +142,7 @@ EQUIVALENTS = {
     "--kv-cache-memory-bytes": Equivalent("engine.kv_cache_mb", _kv_cache_mb),
     "--max-num-seqs": Equivalent("engine.max_sequences", _count),
     "--max-num-batched-tokens": Equivalent("engine.max_batch_tokens", _count),
+    **dict.fromkeys(speculation.FLAGS, Equivalent("speculation.method")),
     "--enforce-eager": Equivalent("engine.graphs", lambda flag, _: not flag.is_on, "none"),
     "--enable-prefix-caching": Equivalent(
         "engine.prefix_cache", lambda flag, _: flag.is_on, "none"

@@ -41,8 +41,7 @@ _TUNING = _flags(
     prefix-caching-hash-algo kv-offloading-size kv-offloading-backend max-seq-len-to-capture
     max-cudagraph-capture-size long-prefill-token-threshold max-num-partial-prefills
     max-long-partial-prefills num-scheduler-steps max-num-scheduled-tokens scheduling-policy
-    stream-interval async-scheduling-depth encoder-cache-size speculative-config spec-method
-    spec-model spec-tokens speculative-model num-speculative-tokens distributed-executor-backend
+    stream-interval async-scheduling-depth encoder-cache-size distributed-executor-backend
     distributed-timeout-seconds cpu-distributed-timeout-seconds master-addr master-port
     data-parallel-address data-parallel-rpc-port data-parallel-backend api-server-count
     renderer-num-workers max-parallel-loading-workers safetensors-load-strategy

@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from conf.hosts import overlap
 from conf.schema import AdminConf, ApiConf
+from supervisor.commands.flags import speculation
 from supervisor.commands.flags.equivalents import EQUIVALENTS, Line, media_limit
 from supervisor.commands.flags.unsupported import IGNORED, REFUSED
 from supervisor.commands.flags.words import Arity, Given, is_flag, read_config, split
@@ -60,7 +61,8 @@ def parse_flags(
             flags.set.append(each)
             continue
         try:
-            overrides = _overrides(each, line)
+            is_speculative = each.name in speculation.FLAGS
+            overrides = _speculation(given) if is_speculative else _overrides(each, line)
         except ValueError as error:
             problems[str(error)].append(each.name)
             continue
@@ -125,6 +127,13 @@ def _overrides(flag: Given, line: Line) -> list[str]:
     if flag.name == "--override-generation-config" and (most := flag.table().get("max_new_tokens")):
         sets.append(f"api.max_output_tokens={_toml(most)}")  # in vLLM no request may exceed it
     return sets
+
+
+def _speculation(given: Sequence[Given | str]) -> list[str]:
+    """These flags mean something only together, and a dotted one may come several times."""
+    flags = (each for each in given if isinstance(each, Given) and each.name in speculation.FLAGS)
+    keys = speculation.speculation_keys(flags)
+    return [f"speculation.{key}={_toml(value)}" for key, value in keys.items()]
 
 
 def _entries(value: object, path: str = "") -> Iterator[tuple[str, object]]:

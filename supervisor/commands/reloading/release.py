@@ -73,9 +73,13 @@ class Release:
 
     async def pin(self, clock: AwakeClock) -> None:
         """Downloads the weights if need be, and reads their digests. Raises ModelError."""
-        folder, settings = Path(self.model.folder), self.conf.supervisor
-        if hub.missing_weights(folder):
-            await download(self.conf.model.name, folder, clock, settings.download_timeout_s)
+        conf, settings = self.conf, self.conf.supervisor
+        for name, model in (
+            (conf.model.name, self.model),
+            (conf.speculation.model, self.model.draft),
+        ):
+            if name and model and hub.missing_weights(folder := Path(model.folder)):
+                await download(name, folder, clock, settings.download_timeout_s)
         await pin_weights(self.model, clock, settings.load_timeout_s)
 
     def over(self, running: Self, conf: Conf) -> Self:
@@ -103,4 +107,5 @@ class Release:
 
     def _spec(self) -> ModelSpec:
         """The model without its files' stamps, which a `touch` or a copy of equal bytes changes."""
-        return replace(self.model, descriptions={}, weights={}, own_template=None)
+        draft = self.model.draft and replace(self.model.draft, descriptions={}, weights={})
+        return replace(self.model, descriptions={}, weights={}, own_template=None, draft=draft)

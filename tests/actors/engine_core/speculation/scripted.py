@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from actors.messages import Token, TokenRules
 from bench.checkpoints.builders import qwen3
+from bench.checkpoints.mtp import with_mtp_head
 from bench.checkpoints.qwen3_5 import qwen3_5
 from npu.backends import opening
 from npu.backends.accelerator import Accelerator
@@ -39,7 +40,7 @@ PROMPTS = {kind: [20 * n + i for i in range(9)] for n, kind in enumerate(KINDS)}
 
 @pytest.fixture(scope="module")
 def folders(tmp_path_factory):
-    builders = {"attention": qwen3, "hybrid": qwen3_5}
+    builders = {"attention": qwen3, "hybrid": lambda folder: with_mtp_head(qwen3_5(folder))}
     return cache(lambda name: builders[name](tmp_path_factory.mktemp(name)))
 
 
