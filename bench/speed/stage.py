@@ -62,7 +62,7 @@ class Stage:
     def serve(
         self, model: str, *settings: str, module: str = "supervisor", conf: str = ONE_TILE
     ) -> Iterator[tuple[Server, Side]]:
-        """There is no speculation unless asked, since the made-up prompts get repetitive answers."""
+        """It speculates only if asked, since made-up prompts get repetitive answers."""
         settings = f"model.name={model}", "speculation.method=none", *self.settings, *settings
         with Server(*settings, conf=conf, module=module) as server:
             side = Side(OURS, server.url)
