@@ -81,6 +81,24 @@ def conf_of(line):
         ),
         ("--language-model-only", ["api.max_images=0"]),
         (
+            """-sc '{"method": "ngram", "num_speculative_tokens": 40, "prompt_lookup_min": 3}'""",
+            ["speculation={method = 'ngram', max_tokens = 15, min_match = 3}"],
+        ),
+        (
+            """--speculative-config '{"model": "org/small", "num_speculative_tokens": 5}'""",
+            ["speculation={method = 'draft', model = 'org/small', max_tokens = 5}"],
+        ),
+        (
+            "--speculative_config.method qwen3_5_mtp --speculative-config.enforce_eager true",
+            ["speculation.method=mtp"],
+        ),
+        (
+            "--speculative-model [ngram] --num-speculative-tokens 4",
+            ["speculation={method = 'ngram', max_tokens = 4}"],
+        ),
+        ("--speculative-config.model org/head --speculative-config.method eagle3", []),
+        ("--spec-model org/Qwen3-8B-EAGLE3", []),
+        (
             """--mm-processor-kwargs '{"min_pixels": 1}' --mm-processor-kwargs.max_pixels 9""",
             ["model.processor={min_pixels = 1, max_pixels = 9}"],
         ),
@@ -112,6 +130,8 @@ def test_a_flag_of_vllm_means_its_conf_key(line, overrides):
         ("--port http", "--port: 'http' is not a number"),
         ("--port --seed 1", "--port: it needs a value"),
         ("--enforce-eager=false", "takes no value"),
+        ("--spec-method ngram --spec-tokens many", "'many', which is not a count"),
+        ("--spec-method draft_model", "speculation.model must name the draft model"),
         ("--apikey=sesame", "unknown flag --apikey; did you mean --api-key?"),
         ("--apikey sesame", "unknown flag --apikey;"),
         ("org/name sesame", "an argument follows no flag"),
