@@ -40,7 +40,7 @@ async def check_that_guesses_are_accepted(served, session):
 
 async def test_a_draft_model_follows_a_hand_over_and_its_keeper_holds_it(tmp_path, session):
     folder, draft = qwen2_5_vl(tmp_path / "model"), qwen2(tmp_path / "draft")
-    with parity.serve(folder, 1, 1, f"speculation.model={draft}") as served:
+    with parity.serve(folder, 1, 1, f"speculation.model={draft}", "decode.kv_cache_mb=2") as served:
         await check_that_guesses_are_accepted(served, session)
         await parity.check_a_prefix_hit(served, session)
         await parity.check_a_resume(served, session)

@@ -106,7 +106,12 @@ async def handed_over(prefill, decode, index):
 @pytest.mark.parametrize("kernels", list(filter(is_built, supported_instruction_sets())))
 @pytest.mark.parametrize(
     ("model", "quantization"),
-    [("attention", None), ("attention", "int8"), ("attention", "int4"), ("hybrid", None)],
+    [
+        ("attention", None),
+        ("attention", "int8"),
+        ("attention", "int4"),
+        pytest.param("hybrid", None, marks=pytest.mark.heavy),
+    ],
 )
 async def test_32_answers_have_the_same_bits(folders, model, quantization, kernels, monkeypatch):
     spec = replace(read_spec(folders(model)), quantize_at_load=quantization, kernels=kernels)
