@@ -1,96 +1,36 @@
 // Attention over the pages, with an online softmax in base 2. A query is one head of one row, and a
-// task has queries of one sequence that share a KV head. `A` is an arithmetic of simd.h.
+// task has queries of one sequence that share a KV head. `A` is from attention_arithmetic.h.
 //
 // Prompts and decoding do the same sums, so a query's result has the same bits in any task. Keys
-// come in rounds that begin at fixed positions, and no sum crosses queries. A key that a query
-// cannot see has a weight of exactly zero, which leaves every sum as it was.
-//
-// The end of a sequence's last page may hold anything, and is never read.
+// come in rounds that begin at fixed positions, and no sum or unit crosses queries or depends on a
+// later key. A key that a query cannot see has a weight of exactly zero, which changes no sum.
 #pragma once
 
+#include <cfloat>
 #include <cmath>
 #include <vector>
 
-#include "pages.h"
+#include "attention_round.h"
 #include "scratch.h"
-
-constexpr int kRound = 64, kRoundVectors = kRound / kLanes, kRoundPages = kRound / kBlockSize;
-constexpr int kTileQueries = 6;
-
-// Prefetches the pages of a round, side by side, a little in each turn of an inner loop. Pages are
-// scattered, so the hardware cannot guess them.
-struct Lookahead {
-  const void* pages[kRoundPages];
-  int done, page_bytes;
-
-  INLINE void advance() {
-    if (done >= page_bytes) return;
-    UNROLL for (const void* page : pages) prefetch(page, done);
-    done += kCacheLine;
-  }
-};
-
-// A few rows of words, and the rows of vectors that get their results.
-struct QueryRows {
-  const Vec* words;
-  Vec* sums;
-  int words_stride, sums_stride;
-
-  INLINE float word(int r, int k) const {
-    return reinterpret_cast<const float*>(words + r * words_stride)[k];
-  }
-  INLINE Vec& sum(int r, int v) const { return sums[r * sums_stride + v]; }
-};
-
-// rows.sum(r, v) += the sum over k < depth of rows.word(r, k) * right(k, v), in the order of k, for
-// r < Count and first <= v < end. It takes as many vectors at a time as the registers hold.
-template <class A, int Count, int Width = 8, class Right>
-void add_product(QueryRows rows, int depth, int first, int end, Right right) {
-  if constexpr (Count == 1 || (Count + 1) * Width < kRegisters)
-    for (; first + Width <= end; first += Width) {
-      Vec sums[Count][Width];
-      UNROLL for (int r = 0; r < Count; r++)
-        UNROLL for (int v = 0; v < Width; v++) sums[r][v] = rows.sum(r, first + v);
-      for (int k = 0; k < depth; k++) {
-        Vec x[Width];
-        right(k, first, x);
-        UNROLL for (int r = 0; r < Count; r++)
-          UNROLL for (int v = 0; v < Width; v++)
-            sums[r][v] = A::multiply_add(splat(rows.word(r, k)), x[v], sums[r][v]);
-      }
-      UNROLL for (int r = 0; r < Count; r++)
-        UNROLL for (int v = 0; v < Width; v++) rows.sum(r, first + v) = sums[r][v];
-    }
-  if constexpr (Width > 1)
-    if (first < end) add_product<A, Count, Width / 2>(rows, depth, first, end, right);
-}
-
-// The right side of a product, as rows of vectors in memory.
-struct VectorRows {
-  const Vec* vectors;
-  int stride;
-
-  template <int Width>
-  INLINE void operator()(int k, int first, Vec (&x)[Width]) const {
-    UNROLL for (int v = 0; v < Width; v++) x[v] = vectors[k * stride + first + v];
-  }
-};
 
 template <class A, class T>
 class AttentionKernel {
  public:
   AttentionKernel(const Paged& kv, const float* qkv, float* out)
       : kv_(kv), qkv_(qkv), out_(out), dim_(kv.head_dim), group_(kv.heads / kv.kv_heads),
-        vectors_(ceil_div(dim_, kLanes)) {}
+        vectors_(2 * ceil_div(dim_, 2 * kLanes)), word_vectors_(vectors_ / A::kPerWord) {}
 
   void run(Pool& pool) const {
-    const std::vector<Task> tasks = plan();
+    const std::vector<Task> tasks = plan(pool.threads());
     const int count = tasks.size();
     pool.for_each(count, [&](int i) { attend(tasks[i], tasks[std::min(i + 1, count - 1)]); });
   }
 
  private:
-  static constexpr int kTaskQueries = 96;
+  // The registers hold the sums of a few queries.
+  static constexpr int kFewQueries = 6, kTaskQueries = 384;
+  // How far, in log2, a score may pass its query's reference before the sums are rescaled.
+  static constexpr float kHeadroom = 24;
 
   // Queries first .. first + count of a KV head, numbered row * group + place in the group.
   struct Task {
@@ -98,19 +38,26 @@ class AttentionKernel {
     int keys;  // the most that one of them sees
   };
 
-  struct Round {
-    const T* pages[kRoundPages];
-    int first, keys;
-  };
-
-  // A query's softmax so far: its highest score, and by lanes the sum of its weights.
-  struct Softmax {
-    Vec total;
-    float top;
+  // A query's softmax so far. A key counts as 2^(score - reference) in its total and its sums.
+  struct Query {
+    Vec total;  // by lanes
+    float reference;
+    float unit;  // in fixed point
     int visible;
   };
 
-  std::vector<Task> plan() const {
+  // A task's working memory.
+  struct Work {
+    Vec* words;  // [queries][word_vectors_]
+    Vec* sums;   // [queries][vectors_]
+    Vec *keys, *values;  // of a round. There are no `values` if they are read in place.
+    Query queries[kTaskQueries];
+  };
+
+  std::vector<Task> plan(int threads) const {
+    // Larger tasks read each key fewer times, but every thread should get several.
+    const int share = int64_t{kv_.row_count} * kv_.heads / (8 * threads);
+    const int most = std::clamp(share, kTaskQueries / 8, kTaskQueries);
     std::vector<Task> tasks;
     for (int begin = 0, end; begin < kv_.row_count; begin = end) {
       const int table = kv_.rows[begin].table;
@@ -118,7 +65,7 @@ class AttentionKernel {
         if (kv_.rows[end].visible < 1) throw std::invalid_argument("a row sees no key");
       for (int64_t key = 0, keys = most_visible(begin, end); key < keys; key += kBlockSize)
         kv_.check(table, key);
-      const EvenParts parts((end - begin) * group_, kTaskQueries);
+      const EvenParts parts((end - begin) * group_, most);
       for (int head = 0; head < kv_.kv_heads; head++)
         for (int part = 0; part < parts.count; part++) {
           const int first = begin * group_ + parts.first(part), count = parts.size(part);
@@ -135,153 +82,120 @@ class AttentionKernel {
     return most;
   }
 
-  // A task's working memory.
-  struct Work {
-    Vec *queries, *sums;  // [queries][vectors_]
-    Vec* scores;          // [queries][kRoundVectors]
-    Vec* tile;            // a round's keys, and later its values
-    Softmax softmax[kTaskQueries];
-  };
-
   // `following` is the task that this thread will probably take next.
   void attend(const Task& task, const Task& following) const {
     static thread_local Scratch scratch;
-    const int size = task.count * vectors_, scores = task.count * kRoundVectors;
+    const int tile = kRound / A::kPerWord * vectors_;
+    const int page = 2 * kBlockSize * vectors_;
+    const bool in_place = task.count <= kFewQueries && dim_ == vectors_ * kLanes;
     Work work;
-    work.queries = scratch.reserve(2 * size + scores + kRound * (vectors_ + 1));
-    work.sums = work.queries + size, work.scores = work.sums + size;
-    work.tile = work.scores + scores;
-    std::fill_n(work.sums, size, Vec{});
+    work.keys = scratch.reserve(2 * tile + page + task.count * (word_vectors_ + vectors_));
+    work.values = in_place ? nullptr : work.keys + tile;
+    work.words = work.keys + 2 * tile + page, work.sums = work.words + task.count * word_vectors_;
+    std::fill_n(work.sums, task.count * vectors_, Vec{});
     for (int q = 0; q < task.count; q++) {
-      load_query(task, q, work.queries + q * vectors_);
-      work.softmax[q] = {Vec{}, -INFINITY, kv_.rows[row(task, q)].visible};
+      const float unit = load_query(task, q, work.words + q * word_vectors_);
+      work.queries[q] = {Vec{}, -FLT_MAX, unit, kv_.rows[row(task, q)].visible};
     }
-    for (int first = 0; first < task.keys; first += kRound) {
-      Lookahead ahead = after(first + kRound, task, following);
-      attend_round(round_of(task, first), task.count, ahead, work);
+    Round<A, T> round{};
+    round.dim = dim_;
+    for (; round.first < task.keys; round.first += kRound) {
+      round.keys = std::min(kRound, task.keys - round.first);
+      for (int p = 0; p * kBlockSize < round.keys; p++)
+        round.pages[p] = kv_.key<T>(task.table, round.first + p * kBlockSize, task.kv_head);
+      if (round.keys < kRound) round.pad(reinterpret_cast<T*>(work.keys + 2 * tile));
+      round.ahead = after(round.first + kRound, task, following);
+      attend_round(round, task.count, work);
     }
     for (int q = 0; q < task.count; q++) {
-      const float scale = 1 / sum_lanes(work.softmax[q].total);
+      const float scale = 1 / sum_lanes(work.queries[q].total);
       float* out = out_ + (size_t(row(task, q)) * kv_.heads + head(task, q)) * dim_;
-      for (int v = 0; v < vectors_; v++)
-        store(out + v * kLanes, work.sums[q * vectors_ + v] * scale, dim_ - v * kLanes);
-    }
-  }
-
-  void attend_round(const Round& round, int queries, Lookahead& ahead, Work& work) const {
-    // Calls f(first query, queries, keys) for each few queries that see some of the round.
-    const auto for_each_few = [&](auto f) {
-      for (int q = 0; q < queries; q += kTileQueries) {
-        const int count = std::min(kTileQueries, queries - q);
-        int keys = 0;
-        for (int i = q; i < q + count; i++)
-          keys = std::max(keys, std::min(work.softmax[i].visible - round.first, kRound));
-        if (keys) with_constant<kTileQueries>(count, [&](auto n) { f(q, n, keys); });
+      Vec* sums = work.sums + q * vectors_;
+      for (int i = 0; i < dim_; i += kLanes, sums++) {
+        if (Round<A, T>::kReadsPairs && i % (2 * kLanes) == 0) interleave(sums);
+        store(out + i, *sums * scale, dim_ - i);
       }
-    };
-    load_keys(round, ahead, work.tile);
-    for_each_few([&](int q, auto count, int keys) {
-      Vec* scores = work.scores + q * kRoundVectors;
-      std::fill_n(scores, count * kRoundVectors, Vec{});
-      add_product<A, count>({work.queries + q * vectors_, scores, vectors_, kRoundVectors},
-                            dim_ / A::kPerWord, 0, ceil_div(keys, kLanes),
-                            VectorRows{work.tile, kRoundVectors});
-      for (int i = q; i < q + count; i++, scores += kRoundVectors)
-        weigh(work.softmax[i], round.first, scores, work.sums + i * vectors_);
-    });
-    const Values values{round, ahead, dim_};
-    const bool in_place = queries <= kTileQueries && dim_ % kLanes == 0;
-    if (!in_place) values.copy_to(work.tile);
-    for_each_few([&](int q, auto count, int keys) {
-      const QueryRows rows{work.scores + q * kRoundVectors, work.sums + q * vectors_, kRoundVectors,
-                           vectors_};
-      const int depth = ceil_div(keys, A::kPerWord);
-      if (in_place) add_product<A, count>(rows, depth, 0, vectors_, values);
-      else add_product<A, count>(rows, depth, 0, vectors_, VectorRows{work.tile, vectors_});
-    });
-  }
-
-  // Turns a query's scores into words of weights, and rescales its sums if it has a new top.
-  void weigh(Softmax& softmax, int first, Vec* scores, Vec* sums) const {
-    if (const int seen = softmax.visible - first; seen < kRound)
-      UNROLL for (int v = 0; v < kRoundVectors; v++)
-        scores[v] = keep_first(seen - v * kLanes, scores[v], -INFINITY);
-    Vec tops = scores[0];
-    UNROLL for (int v = 1; v < kRoundVectors; v++) tops = vmax(tops, scores[v]);
-    if (const float top = max_lanes(tops); top > softmax.top) {
-      const Vec decay = pow2(splat(std::exchange(softmax.top, top) - top));
-      for (int v = 0; v < vectors_; v++) sums[v] *= decay;
-      softmax.total *= decay;
-    }
-    Vec weights[kRoundVectors], total = softmax.total;
-    UNROLL for (int v = 0; v < kRoundVectors; v++)
-      total += weights[v] = pow2(scores[v] - softmax.top);
-    UNROLL for (int v = 0; v < kRoundVectors / A::kPerWord; v++)
-      scores[v] = A::join([&](int part) { return weights[v * A::kPerWord + part]; });
-    softmax.total = total;
-  }
-
-  // Keys in lanes: [words along a head][kRoundVectors]. Lanes past the last key repeat it.
-  void load_keys(const Round& round, Lookahead& ahead, Vec* out) const {
-    // bfloat16 is transposed in pairs, which halves the shuffles, and widened afterwards.
-    constexpr int kAtOnce = std::is_same_v<T, BFloat16> ? 2 : 1, kParts = kAtOnce / A::kPerWord;
-    const int dim = dim_;
-    for (int first = 0, v = 0; first < round.keys; first += kLanes, v++) {
-      const T* keys = round.pages[first / kBlockSize] + first % kBlockSize * dim;
-      const int last = std::min(round.keys - first, kLanes) - 1;
-      const auto put = [&](int i, int left) INLINED {
-        ahead.advance();
-        Vec square[kLanes];
-        const T* key = keys + i;
-        UNROLL for (int k = 0; k < kLanes; key += k++ < last ? dim : 0)
-          square[k] = kAtOnce == 2 ? load_raw<Vec>(key, left) : load(key, left);
-        transpose(square);
-        Vec* column = out + i / A::kPerWord * kRoundVectors + v;
-        UNROLL for (int w = 0; w < kLanes; w++)
-          UNROLL for (int part = 0; part < kParts; part++, column += kRoundVectors)
-            *column = kParts == 2 ? widen_alternate((Bits)square[w], part) : square[w];
-      };
-      int i = 0;
-      for (; i + kAtOnce * kLanes <= dim; i += kAtOnce * kLanes) put(i, kAtOnce * kLanes);
-      if (i < dim) put(i, dim - i);
     }
   }
 
-  // A round's values where they lie, in words along the keys.
-  struct Values {
-    const Round& round;
-    Lookahead& ahead;
-    int dim;
-
-    INLINE Vec word(int k, int i, int left) const {
-      const unsigned key = k * A::kPerWord;
-      const T* value = round.pages[key / kBlockSize] + (kBlockSize + key % kBlockSize) * dim + i;
-      return A::zip([&](int part) INLINED {
-        return !part || int(key) + part < round.keys ? load(value + part * dim, left) : Vec{};
+  void attend_round(Round<A, T>& round, int queries, Work& work) const {
+    round.load_keys(work.keys);
+    if constexpr (A::kFixedPoint) round.measure_values();
+    if (work.values) round.load_values(work.values);
+    Vec scores[kFewQueries][kRoundVectors] = {};
+    for (int q = 0; q < queries; q += kFewQueries) {
+      const int count = std::min(kFewQueries, queries - q), vectors = vectors_;
+      int keys = 0;
+      for (int i = q; i < q + count; i++)
+        keys = std::max(keys, std::min(work.queries[i].visible - round.first, kRound));
+      if (!keys) continue;
+      with_constant<kFewQueries>(count, [&](auto few) {
+        small_product<A, few>({work.words + q * word_vectors_, word_vectors_},
+                              VectorRows{work.keys, kRoundVectors}, dim_ / A::kPerWord, 0,
+                              round.key_vectors(keys), StoreTo{scores[0], kRoundVectors});
       });
+      Vec* const sums = work.sums + q * vectors;
+      float tops[kFewQueries], gains[kFewQueries];
+      // In two loops, so that one query's arithmetic goes on while another waits for its top.
+      for (int i = 0; i < count; i++) tops[i] = top_of(round, work.queries[q + i], scores[i]);
+      for (int i = 0; i < count; i++)
+        gains[i] = weigh(round, work.queries[q + i], tops[i], scores[i], sums + i * vectors);
+      const auto add_values = [&](auto values) {
+        with_constant<kFewQueries>(count, [&](auto few) {
+          small_product<A, few>({scores[0], kRoundVectors}, values, round.value_words(keys), 0,
+                                vectors, AddTo{sums, vectors, gains});
+        });
+      };
+      if (work.values) add_values(VectorRows{work.values, vectors});
+      else add_values(typename Round<A, T>::ValuesInPlace{round});
     }
-
-    template <int Width>
-    INLINE void operator()(int k, int first, Vec (&x)[Width]) const {
-      ahead.advance();
-      UNROLL for (int v = 0; v < Width; v++) x[v] = word(k, (first + v) * kLanes, kLanes);
-    }
-
-    // For queries that are many enough to share the cost.
-    void copy_to(Vec* out) const {
-      for (int k = 0; k < ceil_div(round.keys, A::kPerWord); k++) {
-        ahead.advance();
-        for (int i = 0; i < dim; i += kLanes) *out++ = word(k, i, dim - i);
-      }
-    }
-  };
-
-  Round round_of(const Task& task, int first) const {
-    Round round{{}, first, std::min(kRound, task.keys - first)};
-    for (int p = 0; p * kBlockSize < round.keys; p++)
-      round.pages[p] = kv_.key<T>(task.table, first + p * kBlockSize, task.kv_head);
-    return round;
   }
+
+  // Scales and masks a query's scores, and returns the highest. In fixed point, a weight is to
+  // include its value's unit, so the score gets that unit's log2.
+  INLINE float top_of(const Round<A, T>& round, const Query& query, Vec* scores) const {
+    const int seen = query.visible - round.first;
+    const Vec unit = splat(query.unit);
+    Vec own[kRoundVectors];
+    UNROLL for (int v = 0; v < kRoundVectors; v++) {
+      own[v] = scores[v];
+      if (A::kFixedPoint) own[v] = fmadd(own[v] * round.key_units[v], unit, round.value_logs[v]);
+    }
+    if (seen < kRound)
+      UNROLL for (int v = 0; v < kRoundVectors; v++)
+        own[v] = keep_first(seen - v * kLanes, own[v], -INFINITY);
+    Vec tops = splat(-FLT_MAX);
+    UNROLL for (int v = 0; v < kRoundVectors; v++) tops = vmax(scores[v] = own[v], tops);
+    return max_lanes(tops);
+  }
+
+  // Turns scores into words of weights, which are relative to the round's top and so use all their
+  // bits. Returns the factor that makes them relative to the query's reference.
+  INLINE float weigh(const Round<A, T>& round, Query& query, float top, Vec* scores,
+                     Vec* sums) const {
+    if (top > query.reference + kHeadroom) {
+      const Vec decay = pow2(splat(std::exchange(query.reference, top) - top));
+      for (int v = 0; v < vectors_; v++) sums[v] *= decay;
+      query.total *= decay;
+    }
+    Vec total{};
+    UNROLL for (int w = 0; w < kRoundVectors / A::kPerWord; w++) {
+      Vec weights[A::kPerWord];
+      UNROLL for (int part = 0, v = w * A::kPerWord; part < A::kPerWord; part++, v++) {
+        const Vec weight = exponential<kWeightBits>(scores[v] - top);
+        total = A::kFixedPoint ? fmadd(weight, round.value_inverses[v], total) : total + weight;
+        weights[part] = A::kFixedPoint ? weight + kRounder : weight;
+      }
+      scores[w] = A::zip(weights);
+    }
+    const Vec gain = exponential<0>(splat(top - query.reference));
+    query.total = fmadd(total, gain, query.total);
+    return gain[0];
+  }
+
+  // Weights that are rounded to 16 bits need no exact powers, and are 2^Shift times as large.
+  template <int Shift>
+  static INLINE Vec exponential(Vec x) { return A::kPerWord > 1 ? rough_pow2<Shift>(x) : pow2(x); }
 
   // For the pages from `position` on, and then those of the following task.
   Lookahead after(int position, const Task& task, const Task& following) const {
@@ -295,13 +209,30 @@ class AttentionKernel {
     return ahead;
   }
 
-  void load_query(const Task& task, int q, Vec* out) const {
+  // Returns the query's unit.
+  float load_query(const Task& task, int q, Vec* out) const {
     const float scale = kLog2E / std::sqrt(float(dim_));
     const float* query = qkv_ + kv_.head_offset(row(task, q), head(task, q));
-    for (int i = 0; i < dim_; i += kLanes * A::kPerWord)
-      *out++ = A::join([&](int part) {
-        return load(query + i + part * kLanes, dim_ - i - part * kLanes) * scale;
-      });
+    float unit = 1;
+    if constexpr (A::kFixedPoint) {
+      Vec largest{}, squares{};
+      for (int i = 0; i < dim_; i += kLanes) {
+        const Vec x = load(query + i, dim_ - i);
+        largest = vmax(largest, vabs(x)), squares = fmadd(x, x, squares);
+      }
+      unit = std::max(A::unit(largest, squares), kLeastUnit);
+    }
+    for (int i = 0; i < dim_;) {
+      Vec parts[A::kPerWord];
+      UNROLL for (Vec& part : parts) {
+        const Vec x = load(query + i, dim_ - i);
+        part = A::kFixedPoint ? fmadd(x, splat(1 / unit), splat(kRounder)) : x * scale;
+        i += kLanes;
+      }
+      deinterleave<A::kPerWord>(parts);
+      *out++ = A::zip(parts);
+    }
+    return unit * scale + unit * 0;  // NaN, if the query is not finite
   }
 
   int row(const Task& task, int q) const { return (task.first + q) / group_; }
@@ -313,5 +244,5 @@ class AttentionKernel {
   const float* qkv_;
   float* out_;
   const int dim_, group_;
-  const int vectors_;  // of floats, in a head
+  const int vectors_, word_vectors_;  // in a head: an even number of floats, and of words
 };

@@ -85,19 +85,6 @@ inline float round_as_w8a8(const Matrix& m, Vec* row) {
   return (dynamic ? step : 1) + sum_lanes(poison);  // NaN, if a value is not finite
 }
 
-// Regroups N vectors of consecutive values, so that vector i has values i, i + N and so on.
-template <int N>
-INLINE void deinterleave(Vec* v) {
-  UNROLL for (int n = 1; n < N; n *= 2) {
-    Vec next[N];
-    UNROLL for (int i = 0; i < N / 2; i++) {
-      next[i] = alternate<0>(v[2 * i], v[2 * i + 1]);
-      next[i + N / 2] = alternate<1>(v[2 * i], v[2 * i + 1]);
-    }
-    UNROLL for (int i = 0; i < N; i++) v[i] = next[i];
-  }
-}
-
 // How many vectors past its end `encode` may read in a row.
 constexpr int kRowMargin = 8;
 

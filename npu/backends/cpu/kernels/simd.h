@@ -28,6 +28,7 @@ INLINE Vec splat(float x) { return _mm512_set1_ps(x); }
 INLINE Vec fmadd(Vec a, Vec b, Vec c) { return _mm512_fmadd_ps(a, b, c); }
 INLINE Vec vmax(Vec a, Vec b) { return _mm512_max_ps(a, b); }  // b, if either is NaN
 INLINE Vec vmin(Vec a, Vec b) { return _mm512_min_ps(a, b); }
+INLINE Vec vsqrt(Vec v) { return _mm512_sqrt_ps(v); }
 INLINE Vec zero_extend(Halves h) { return (Vec)_mm512_cvtepu16_epi32(h); }
 INLINE Vec from_integers(Bits b) { return _mm512_cvtepi32_ps((__m512i)b); }
 // In each lane, the sum of the products of its two signed halves.
@@ -42,6 +43,8 @@ INLINE Vec from_bytes(Bytes b) { return from_integers((Bits)_mm512_cvtepu8_epi32
 INLINE Vec from_float16(Halves h) { return _mm512_cvtph_ps(h); }
 INLINE Halves to_float16(Vec v) { return _mm512_cvtps_ph(v, _MM_FROUND_TO_NEAREST_INT); }
 INLINE Halves low_halves(Vec v) { return _mm512_cvtepi32_epi16((__m512i)v); }
+// In each lane, the low half of a and then that of b.
+INLINE Bits zip_low_halves(Vec a, Vec b) { return ((Bits)a & 0xFFFF) | (Bits)b << 16; }
 
 // The even (or odd) lanes of a, followed by those of b.
 template <int Odd>
@@ -66,6 +69,7 @@ INLINE Vec splat(float x) { return _mm256_set1_ps(x); }
 INLINE Vec fmadd(Vec a, Vec b, Vec c) { return _mm256_fmadd_ps(a, b, c); }
 INLINE Vec vmax(Vec a, Vec b) { return _mm256_max_ps(a, b); }
 INLINE Vec vmin(Vec a, Vec b) { return _mm256_min_ps(a, b); }
+INLINE Vec vsqrt(Vec v) { return _mm256_sqrt_ps(v); }
 INLINE Vec zero_extend(Halves h) { return (Vec)_mm256_cvtepu16_epi32(h); }
 INLINE Vec from_integers(Bits b) { return _mm256_cvtepi32_ps((__m256i)b); }
 INLINE Bits pair_products(Bits a, Bits b) {
@@ -80,6 +84,9 @@ INLINE Halves to_float16(Vec v) { return _mm256_cvtps_ph(v, _MM_FROUND_TO_NEARES
 INLINE Halves low_halves(Vec v) {
   return _mm_packus_epi32(_mm256_castsi256_si128((__m256i)v),
                           _mm256_extracti128_si256((__m256i)v, 1));
+}
+INLINE Bits zip_low_halves(Vec a, Vec b) {
+  return (Bits)_mm256_blend_epi16((__m256i)a, (__m256i)((Bits)b << 16), 0xAA);
 }
 
 template <int Odd>
@@ -198,6 +205,22 @@ INLINE Bits byte_product_sums(Bits sums) { return pair_products(sums, Bits{} + 0
 
 #endif
 
+#if defined(__AVX512BF16__)
+
+INLINE void add_bfloat16_products(Vec a, Vec b, Vec& sums) {
+  sums = _mm512_dpbf16_ps(sums, (__m512bh)a, (__m512bh)b);
+}
+// In each lane, a and then b.
+INLINE Vec zip_as_bfloat16(Vec a, Vec b) {
+  const __v32hi order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
+                         8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
+  return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)_mm512_cvtne2ps_pbh(b, a));
+}
+
+#endif
+
+constexpr bool kFastShorts = true;
+
 INLINE Vec vabs(Vec v) { return (Vec)((Bits)v & 0x7FFFFFFF); }
 
 // Replaces the lanes from `left` on.
@@ -231,6 +254,24 @@ INLINE void transpose(Vec (&v)[kLanes]) {
   }
 }
 
+// Regroups N vectors of consecutive values, so that vector i has values i, i + N and so on.
+template <int N>
+INLINE void deinterleave(Vec* v) {
+  UNROLL for (int n = 1; n < N; n *= 2) {
+    Vec next[N];
+    UNROLL for (int i = 0; i < N / 2; i++) {
+      next[i] = alternate<0>(v[2 * i], v[2 * i + 1]);
+      next[i + N / 2] = alternate<1>(v[2 * i], v[2 * i + 1]);
+    }
+    UNROLL for (int i = 0; i < N; i++) v[i] = next[i];
+  }
+}
+
+// Undoes deinterleave<2>, which comes back to where it began after log2(2 * kLanes) rounds.
+INLINE void interleave(Vec* v) {
+  UNROLL for (int n = 1; n < kLanes; n *= 2) deinterleave<2>(v);
+}
+
 constexpr float kLog2E = 1.44269504f;
 
 // 2^x within two units in the last place. It is 0 from -127 down, and NaN stays NaN.
@@ -245,47 +286,19 @@ INLINE Vec pow2(Vec x) {
   return power * (Vec)((Bits)shifted << 23);
 }
 
+// 2^(x + Shift) within 8e-5 of itself, for x + Shift < 127. It is 0 and NaN as pow2 is.
+template <int Shift>
+INLINE Vec rough_pow2(Vec x) {
+  x = vmax(splat(-127 - Shift), x);
+  const Vec magic = splat(0x1.8p23f + 127 + Shift);
+  const Vec shifted = x + magic, fraction = x - (shifted - magic);
+  Vec power = splat(5.517167e-2f);
+  UNROLL for (float term : {2.4261112e-1f, 6.9326098e-1f, 9.9992807e-1f})
+    power = fmadd(power, fraction, splat(term));
+  return power * (Vec)((Bits)shifted << 23);
+}
+
 // The bound keeps the quotient from being denormal, which is slow.
 INLINE Vec times_sigmoid(Vec y, Vec of) {
   return y / (1 + pow2(vmin(splat(64), of * -kLog2E)));
 }
-
-// Attention multiplies 32-bit words, and an arithmetic says what a word holds. Its `join` makes a
-// vector of words from consecutive values, and its `zip` from the same lane of consecutive
-// vectors. Both take a function from 0..kPerWord to vectors of floats.
-
-// A word is a float32. Narrower operands are widened, which is exact.
-struct Floats {
-  static constexpr int kPerWord = 1;
-  static INLINE Vec multiply_add(Vec a, Vec b, Vec sum) { return fmadd(a, b, sum); }
-  template <class F> static INLINE Vec join(F part) { return part(0); }
-  template <class F> static INLINE Vec zip(F part) { return part(0); }
-};
-
-#if defined(__AVX512BF16__)
-
-// A word is two bfloat16, so one instruction does twice the work. Sums stay float32.
-struct Pairs {
-  static constexpr int kPerWord = 2;
-  static INLINE Vec multiply_add(Vec a, Vec b, Vec sum) {
-    return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-  }
-  template <class F> static INLINE Vec join(F part) {
-    return (Vec)_mm512_cvtne2ps_pbh(part(1), part(0));
-  }
-  template <class F> static INLINE Vec zip(F part) {
-    const __v32hi order = {0, 16, 1, 17, 2,  18, 3,  19, 4,  20, 5,  21, 6,  22, 7,  23,
-                           8, 24, 9, 25, 10, 26, 11, 27, 12, 28, 13, 29, 14, 30, 15, 31};
-    return (Vec)_mm512_permutexvar_epi16((__m512i)order, (__m512i)join(part));
-  }
-};
-
-#else
-
-using Pairs = Floats;
-
-#endif
-
-// The fastest arithmetic for operands stored as T, where rounding the other side to T is allowed.
-template <class T>
-using Fastest = std::conditional_t<std::is_same_v<T, BFloat16>, Pairs, Floats>;

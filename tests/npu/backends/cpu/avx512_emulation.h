@@ -44,6 +44,7 @@ inline __m512 set1_ps(float x) LANES(__m512, uint32_t, lane<uint32_t>(x, 0))
 inline __m512 fmadd_ps(__m512 a, __m512 b, __m512 c) FLOATS(__builtin_fmaf(a[i], b[i], c[i]))
 inline __m512 max_ps(__m512 a, __m512 b) FLOATS(a[i] > b[i] ? a[i] : b[i])
 inline __m512 min_ps(__m512 a, __m512 b) FLOATS(a[i] < b[i] ? a[i] : b[i])
+inline __m512 sqrt_ps(__m512 a) FLOATS(std::sqrt(a[i]))
 inline __m512 cvtepi32_ps(__m512i a) FLOATS(lane<int32_t>(a, i))
 inline __m512 cvtph_ps(__m256i a) FLOATS(_cvtsh_ss(lane<uint16_t>(a, i)))
 inline __m256i cvtps_ph(__m512 a, int) LANES(__m256i, uint16_t, _cvtss_sh(a[i], 0))
@@ -82,6 +83,7 @@ inline __m512 dpbf16_ps(__m512 sum, __m512bh a, __m512bh b)
 #define _mm512_fmadd_ps emulated::fmadd_ps
 #define _mm512_max_ps emulated::max_ps
 #define _mm512_min_ps emulated::min_ps
+#define _mm512_sqrt_ps emulated::sqrt_ps
 #define _mm512_cvtepi32_ps emulated::cvtepi32_ps
 #define _mm512_cvtph_ps emulated::cvtph_ps
 #define _mm512_cvtps_ph emulated::cvtps_ph

@@ -19,8 +19,10 @@ from tests.npu.backends.cpu.builds import native as native
 
 
 def assert_close(actual, expected, backend):
-    """One build's attention rounds its operands to bfloat16's 8 bits."""
-    bound = 2**-6 if "avx512_bf16 kernels, bfloat16" in backend.description else 1e-5
+    """With bfloat16 KV, one build rounds attention's operands to 8 bits, and others to 12."""
+    bound = 1e-5
+    if "bfloat16" in backend.description:
+        bound = 2**-6 if "avx512_bf16" in backend.description else 2**-11
     assert (actual - expected).abs().max() <= bound * expected.abs().max()
 
 
@@ -95,6 +97,46 @@ def test_bidirectional_attention_matches_the_reference(native, dtype, tokens):
         each.attend(qkv, cache, metadata, result)
     torch.testing.assert_close(pages, expected_pages, rtol=0, atol=0, equal_nan=True)
     assert_close(out, expected, backend)
+
+
+def attend_both_ways(backend, queries, keys, values):
+    """Causal attention of one head over bfloat16 KV, by `backend` and by the reference."""
+    (tokens, dim), qkv = queries.shape, torch.cat([queries, keys, values], dim=1)
+    cache = HostKVCache(CacheShape(1, 12, 1, dim, torch.bfloat16))
+    (pages,), (_, metadata) = cache.layers, causal(cache, [(0, tokens)])
+    backend.store_kv(qkv, None, pages, metadata)
+    return [
+        each.attend(qkv, pages, metadata, torch.empty(tokens, dim)) for each in (backend, REFERENCE)
+    ]
+
+
+def test_attention_keeps_its_precision_at_any_scale_and_no_sum_overflows(native):
+    backend, (q, k, v) = native("bfloat16"), torch.randn(3, 150, 64)
+    ones, first = torch.ones_like(q), torch.eye(150)[:, :1]
+    cases = {
+        "the largest sums": (ones, ones, ones * 255 / 256),
+        "the lowest sums": (ones, -ones, ones * -255 / 256),
+        "zeros": (0 * q, 0 * k, v),
+        "small values": (q * 1e4, k * 1e-4, v * 1e-9),
+        "large values": (q * 1e-4, k * 1e4, v * 1e9),
+        "a sink without a value": (ones * q[0], k / 4 + first * q[0] * 1.5, v * (1 - first)),
+        "a huge value that is ignored": (ones, k - first * 5, v * (1 + first * 1e6)),
+        "scores that keep rising": (ones, ones * (torch.arange(150)[:, None] // 32 * 4), v),
+    }
+    for case in cases.values():
+        actual, expected = attend_both_ways(backend, *case)
+        assert_close(actual[1:], expected[1:], backend)
+
+
+@pytest.mark.parametrize("bad", [math.nan, math.inf])
+@pytest.mark.parametrize("part", range(3), ids=["query", "key", "value"])
+def test_attention_shows_what_is_not_finite(native, part, bad):
+    for element in (6, 7):
+        qkv = torch.randn(3, 140, 24).abs()
+        qkv[part, 70, element] = bad
+        actual, _ = attend_both_ways(native("bfloat16"), *qkv)
+        assert actual[:64].isfinite().all()
+        assert not actual[70 : None if part else 71].isfinite().all(dim=1).any()
 
 
 @pytest.mark.parametrize("dim", [2, 24, 128])
