@@ -8,6 +8,7 @@ import torch
 from msgspec.structs import replace
 
 from bench.checkpoints import builders
+from bench.checkpoints.experts import qwen3_moe
 from npu.backends.cpu.builds import is_built, supported_instruction_sets
 from npu.batch import Chunk, Sampling
 from npu.config.spec import BLOCK_SIZE, read_spec
@@ -64,21 +65,19 @@ class Model:
         self.runner.write_kv(everything, 0, len(everything) * BLOCK_SIZE, nans)
 
 
-@pytest.fixture(scope="module")
-def folder(tmp_path_factory):
-    return builders.qwen3(tmp_path_factory.mktemp("model"), dtype=torch.bfloat16)
-
-
 BUILDS = list(filter(is_built, supported_instruction_sets()))
+MODELS = {
+    "bfloat16": (builders.qwen3, None),
+    "int8": (builders.qwen3, "int8"),
+    "int4": (builders.qwen3, "int4"),
+    "experts": (qwen3_moe, None),
+}
 
 
-@pytest.fixture(
-    scope="module",
-    params=[(build, weights) for build in BUILDS for weights in (None, "int8", "int4")],
-    ids=lambda param: f"{param[0]}-{param[1] or 'bfloat16'}",
-)
-def answered(request, folder, tmp_path_factory):
-    build, weights = request.param
+@pytest.fixture(scope="module", params=[(b, name) for b in BUILDS for name in MODELS], ids="-".join)
+def answered(request, tmp_path_factory):
+    build, (write, weights) = request.param[0], MODELS[request.param[1]]
+    folder = write(tmp_path_factory.mktemp("model"), dtype=torch.bfloat16)
     spec = replace(read_spec(folder, "bfloat16"), quantize_at_load=weights)
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))

@@ -52,9 +52,10 @@ def assert_projects(backend, linear, x, row_counts=None, bound=None):
     kernel, before = backend.prepare(linear), torch.randn(len(x) + 1, linear.outputs)
     expected = before[:-1].clone()
     REFERENCE.prepare(linear)(x, expected)
-    for rows in row_counts or [len(x)]:
-        if SANITIZED:  # those builds are a hundred times slower
-            rows = min(rows, max(2_000_000 // linear.flops_per_row, 1))
+    row_counts = row_counts or [len(x)]
+    if SANITIZED:  # those builds are a hundred times slower
+        row_counts = [min(row_counts[-1], max(200_000 // linear.flops_per_row, 1))]
+    for rows in row_counts:
         out = before.clone()
         kernel(x[:rows], out[:rows])
         assert (out[:rows] - expected[:rows]).abs().max() <= bound * expected.abs().max()
@@ -147,9 +148,9 @@ def test_scales_that_float16_cannot_hold_are_kept_exactly(native):
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", FORMATS)
 def test_a_row_has_the_same_bits_in_any_batch(native, dtype, name):
-    inputs, most = (328, 27) if SANITIZED else (2120, 200)
+    inputs, most = (264, 15) if SANITIZED else (2120, 200)
     x = torch.randn(most, inputs) * torch.rand(most, 1).mul(8).exp()
-    for kind in KINDS:
+    for kind in ["gelu"] if SANITIZED else KINDS:
         linear = linear_in(name, kind, inputs, 35)
         kernel = native(dtype).prepare(linear)
         whole = kernel(x, torch.ones(most, linear.outputs))
