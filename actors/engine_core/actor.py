@@ -92,15 +92,22 @@ class EngineCore(Actor):
             args.model.eos_tokens,
         )
         self._args = args
-        pools = {"kv": KeptPool(args.num_blocks)}
+        has_checks = args.integrity_interval_s > 0
+        pools = {"kv": KeptPool(args.num_blocks, has_checks=has_checks)}
         if args.state_pages:
-            pools["states"] = KeptPool(args.state_pages)
+            pools["states"] = KeptPool(args.state_pages, has_checks=has_checks)
         self._scheduler = Scheduler(
             limits, decodes=args.decodes, pool=pools["kv"], pages=pools.get("states")
         )
         self._model_worker = ModelWorker(context, args)
         self._leader = Leader(context, args, lambda why: self._end(self._requests[why.id], why))
-        self._commits = Commits(context, self._model_worker, self._leader, pools)
+        self._commits = Commits(
+            context,
+            self._model_worker,
+            self._leader,
+            pools,
+            is_needed=args.has_keeper or has_checks,
+        )
         self._slots = Slots(engine.max_sequences)
         self._masks = MaskPool(context, args.model)
         parts = self._model_worker, self._leader, self._scheduler, self._slots

@@ -37,6 +37,8 @@ class BlockPool:
         self._users = [0] * size
         self._by_hash: dict[bytes, int] = {}
         self._hashes: dict[int, bytes] = {}
+        # Cached blocks that come from work which no integrity check has covered, or ever will.
+        self.doubted: set[int] = set()
 
     @property
     def free(self) -> int:
@@ -68,14 +70,17 @@ class BlockPool:
             else:
                 self._empty.append(block)
 
-    def remember(self, block: int, hash: bytes) -> None:
+    def remember(self, block: int, hash: bytes, *, is_doubted: bool = False) -> None:
         """Offers a full, verified block to later requests."""
         if hash not in self._by_hash and block not in self._hashes:
             self._by_hash[hash], self._hashes[block] = block, hash
+            if is_doubted:
+                self.doubted.add(block)
 
     def forget(self, block: int) -> None:
         if block in self._hashes:
             del self._by_hash[self._hashes.pop(block)]
+            self.doubted.discard(block)
         if block in self._evictable:
             del self._evictable[block]
             self._empty.append(block)

@@ -172,6 +172,7 @@ class Scheduler:
             first, borrowed = sequence.computed // self._limits.block_size, sequence.borrowed
             self._replace_blocks(sequence, first, borrowed)
             sequence.computed += len(borrowed) * self._limits.block_size
+            sequence.is_doubted |= not self.pool.doubted.isdisjoint(borrowed)
             self._return_borrowed(sequence)
             self.states.expect(sequence)
 
@@ -298,6 +299,7 @@ class Scheduler:
 
     def _skip_to(self, sequence: Sequence, blocks: int, branch: int) -> None:
         sequence.computed = sequence.cached = blocks * self._limits.block_size
+        sequence.is_doubted |= not self.pool.doubted.isdisjoint(sequence.blocks)
         if self.states is not None:
             self.states.start(sequence)
             if self._limits.prefix_cache:
@@ -366,7 +368,8 @@ class Scheduler:
         full = sequence.computed // self._limits.block_size
         if self._limits.prefix_cache:
             for index in range(sequence.remembered_blocks, full):
-                self.pool.remember(sequence.blocks[index], self.hash_of(sequence, index))
+                block, hash = sequence.blocks[index], self.hash_of(sequence, index)
+                self.pool.remember(block, hash, is_doubted=sequence.is_doubted)
             if self.states is not None:
                 self.states.remember(sequence)
         sequence.remembered_blocks = full

@@ -30,6 +30,8 @@ class Sequence:
     is_rewound: bool = False
     hashes: list[bytes] = field(default_factory=list)
     remembered_blocks: int = 0
+    # It has taken a doubted block from the cache, so all that it computes is doubted too.
+    is_doubted: bool = False
     # It keeps its blocks and its place, but is in no step, until its grammar's mask is ready.
     paused: bool = False
     # How often the scheduler let a later arrival go first, which the audit counts as progress.

@@ -54,6 +54,7 @@ class StatePool:
             assert page is not None
             self.pool.share(page)
             sequence.states[sequence.computed] = page
+            sequence.is_doubted |= page in self.pool.doubted
 
     def choose_snapshots(self, sequence: Sequence, branch: int) -> None:
         """Chooses the places at which a later prompt is likely to leave this one.
@@ -116,12 +117,12 @@ class StatePool:
         pool, hashes, size = self.pool, sequence.hashes, self._block_size
         sequence.snapshots = []
         for position, page in self._unverified.pop(sequence, ()):
-            pool.remember(page, hashes[position // size - 1])
+            pool.remember(page, hashes[position // size - 1], is_doubted=sequence.is_doubted)
             pool.release(page)
         blocks, beyond = divmod(sequence.computed, size)
         is_due = not (beyond or sequence.computed % OUTPUT_INTERVAL)
         if is_due and pool.find(hash := hashes[blocks - 1]) is None:
-            pool.remember(sequence.states[sequence.computed], hash)
+            pool.remember(sequence.states[sequence.computed], hash, is_doubted=sequence.is_doubted)
             if sequence.computed > len(sequence.request.tokens):
                 (latest := self._latest.setdefault(sequence, [])).append(hash)
                 if len(latest) > _KEPT_OF_OUTPUT:

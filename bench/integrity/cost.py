@@ -1,4 +1,4 @@
-"""What the checks cost a busy tree and an idle one."""
+"""What the keeper, the checksums and the checks cost a busy tree and an idle one."""
 
 import argparse
 import asyncio
@@ -13,11 +13,12 @@ from supervisor.drill.traffic import Traffic
 
 _MOST_THROUGHPUT, _MOST_OF_A_CORE = 0.03, 0.05
 _TURN_S = 20.0
-_UNCHECKED = ("supervisor.integrity_interval_s=0",)
+# With neither of these, an engine takes no checksums of its blocks.
+_UNCHECKED = ("supervisor.integrity_interval_s=0", "memory.keeper=false")
 
 
 async def busy(settings: Sequence[str], flags: argparse.Namespace) -> list[str]:
-    """Two servers take turns, with and without checks, so that both meet the same noise."""
+    """Two servers take turns, with and without all that, so that both meet the same noise."""
     async with served(settings) as checked, served([*settings, *_UNCHECKED]) as plain:
         losses, checks_us, busy_s = [], 0, 0.0
         for _ in range(max(2, round(30 * flags.minutes / _TURN_S))):

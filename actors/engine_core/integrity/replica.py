@@ -28,7 +28,7 @@ class CheckedEngine:
         commits: Commits,
     ) -> None:
         self._leader, self._slots = leader, slots
-        self._pool = commits.pools["kv"]
+        self._pool, self._pools = commits.pools["kv"], commits.pools.values()
         self._rank = CheckedRank(context, args, model_worker, self._busiest_blocks)
         self.blocks = BlockScrubber(commits, self._rank.inspector)
         self.members = args.ranks or (context.who.name,)
@@ -45,6 +45,8 @@ class CheckedEngine:
         if isinstance(own, Exception):
             self._slots.invalidate()
             return own
+        for pool in self._pools:
+            pool.begin_round()
         shares = (*own.shares, *(each.shares for each in others))
         return Reading(own.values, shares if traced and others else ())
 
@@ -57,6 +59,8 @@ class CheckedEngine:
             yield next((Finding(each.rank, each.damage) for each in results if each.damage), None)
         async for finding in self.blocks.scrub():
             yield finding
+        for pool in self._pools:
+            pool.pass_round()
 
     def take_cost(self) -> Cost:
         return self._rank.inspector.take_cost()

@@ -16,10 +16,12 @@ log = logging.getLogger(__name__)
 
 # A commit launches as many operators for one block as for a hundred, so a card's are batched.
 _CARD_STEPS = 8
+# How long doubted blocks serve. Resumed requests and clients' retries come well within it.
+DOUBTED_S = 60.0
 
 
 class Commits:
-    """`pools` are named as the runner's caches are."""
+    """`pools` are named as the runner's caches are. Only a keeper or a scrub needs commits."""
 
     def __init__(
         self,
@@ -27,9 +29,11 @@ class Commits:
         model_worker: ModelWorker,
         leader: Leader,
         pools: Mapping[str, KeptPool],
+        *,
+        is_needed: bool,
     ) -> None:
         self._context, self._model_worker, self._leader = context, model_worker, leader
-        self.pools = pools
+        self.pools, self._is_needed = pools, is_needed
         self._indexes: dict[str, memoryview] = {}
         self._due_at_step = 0
         self._verifying = asyncio.Lock()
@@ -48,6 +52,7 @@ class Commits:
         for name, pool in self.pools.items():
             pool.inherit(self._indexes[name])
             self.counters["blocks_inherited"] += len(pool.unverified)
+            asyncio.get_running_loop().call_later(DOUBTED_S, pool.withdraw_doubted)
 
     async def commit_if_due(self, steps: int) -> None:
         """`steps` counts the engine's steps so far."""
@@ -58,7 +63,7 @@ class Commits:
     async def commit(self) -> None:
         """Commits what has been remembered. Every rank reads it before any later write."""
         for name, pool in self.pools.items():
-            if blocks := pool.take_uncommitted():
+            if (blocks := pool.take_uncommitted()) and self._is_needed:
                 self._leader.commit(order := CommitBlocks(name, blocks))
                 await self._model_worker.commit(order)
                 pool.commit(blocks)

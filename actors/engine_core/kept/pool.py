@@ -6,6 +6,10 @@ request finds one until its checksum has been verified.
 
 The engine may die between any two writes. That is harmless, since a checksum includes a tag made of
 the block's hash: an entry that is torn, stale or early matches no request, or fails verification.
+
+A checksum cannot show that a block was computed rightly. Only a good round of its engine's checks
+does. If the engine dies before that round, the block is doubted: it serves the requests that the
+death has cut off, and is then withdrawn.
 """
 
 from collections.abc import Iterable
@@ -18,17 +22,20 @@ from actors.engine_core.block_pool import BlockPool
 
 _HASH_BYTES = 32
 _TAG_BYTES = 7
-# An entry is a hash, and when the block was last used. That is 0 if it is not committed.
-ENTRY_BYTES = _HASH_BYTES + 8
+# An entry is a hash, when the block was last used (0 if it is not committed), and its proof.
+ENTRY_BYTES = _HASH_BYTES + 8 + 1
 _IN_USE = 1 << 62
+# The proof: a good round has followed the block, the running round will, the next will, none will.
+_PROVEN, _IN_THIS_ROUND, _IN_NEXT_ROUND, _NEVER = range(4)
 
 # Blocks, each with the tag of what it should hold.
 Tagged = dict[int, int]
 
 
 class KeptPool(BlockPool):
-    def __init__(self, size: int) -> None:
+    def __init__(self, size: int, *, has_checks: bool = False) -> None:
         super().__init__(size)
+        self._has_checks, self._is_withdrawn = has_checks, False
         # Remembered, and not yet committed.
         self.uncommitted: set[int] = set()
         # Inherited, and not yet verified. Such a block is evictable, and cannot be found.
@@ -47,7 +54,24 @@ class KeptPool(BlockPool):
                 self._hashes[block], self._evictable[block] = hash, None
             self._used_at[block] = next(self._clock) if block in self._hashes else 0
         self.unverified = set(self._hashes)
+        self._proof[self._proof != _PROVEN] = _NEVER
+        self.doubted = self.unverified.intersection(np.flatnonzero(self._proof).tolist())
         self._empty = [block for block in self._empty if block not in self._hashes]
+
+    def begin_round(self) -> None:
+        self._proof[self._proof == _IN_NEXT_ROUND] = _IN_THIS_ROUND
+
+    def pass_round(self) -> None:
+        self._proof[self._proof == _IN_THIS_ROUND] = _PROVEN
+
+    def withdraw_doubted(self) -> None:
+        """No request finds a doubted block from now on.
+
+        Those of running requests stay committed, in case this engine dies too.
+        """
+        self._is_withdrawn = True
+        for block in [each for each in self.doubted if not self.users(each)]:
+            self.forget(block)
 
     def committed(self) -> list[int]:
         """The committed blocks that requests may use."""
@@ -77,6 +101,8 @@ class KeptPool(BlockPool):
         for block, tag in blocks.items():
             if self._holds(block, tag) and block not in self.uncommitted:
                 self._index[block * _HASH_BYTES : (block + 1) * _HASH_BYTES] = self._hashes[block]
+                proof = _IN_NEXT_ROUND if self._has_checks else _PROVEN
+                self._proof[block] = _NEVER if block in self.doubted else proof
                 self._used_at[block] = _IN_USE if self.users(block) else next(self._clock)
 
     def unverified_among(self, hashes: Iterable[bytes]) -> set[int]:
@@ -90,7 +116,8 @@ class KeptPool(BlockPool):
 
     def find(self, hash: bytes) -> int | None:
         block = self._by_hash.get(hash)
-        return None if block in self.unverified else block
+        is_hidden = block in self.unverified or (self._is_withdrawn and block in self.doubted)
+        return None if is_hidden else block
 
     def share(self, block: int) -> None:
         super().share(block)
@@ -102,13 +129,13 @@ class KeptPool(BlockPool):
         if self._used_at[block] and not self._users[block]:
             self._used_at[block] = next(self._clock)
 
-    def remember(self, block: int, hash: bytes) -> None:
+    def remember(self, block: int, hash: bytes, *, is_doubted: bool = False) -> None:
         if (twin := self._by_hash.get(hash)) is not None:
-            if twin not in self.unverified:
+            if twin == block or self.find(hash) is not None:
                 return
             self.forget(twin)
         if block not in self._hashes:
-            super().remember(block, hash)
+            super().remember(block, hash, is_doubted=is_doubted)
             self.uncommitted.add(block)
 
     def forget(self, block: int) -> None:
@@ -119,7 +146,8 @@ class KeptPool(BlockPool):
 
     def _use_index(self, index: memoryview) -> None:
         self._index = index[: self.size * _HASH_BYTES]
-        self._used_at = index[self.size * _HASH_BYTES :].cast("q")
+        self._used_at = index[self.size * _HASH_BYTES : -self.size].cast("q")
+        self._proof = np.frombuffer(index[-self.size :], np.uint8)
 
 
 def _tag(hash: bytes) -> int:

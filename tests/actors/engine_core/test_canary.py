@@ -6,6 +6,7 @@ import pytest
 import torch
 from msgspec.structs import replace
 
+from actors.engine_core.kept.pool import KeptPool
 from actors.integrity.schedule import Schedule
 from actors.messages import Failed
 from bench.checkpoints.qwen3_5 import qwen3_5
@@ -157,3 +158,23 @@ async def test_a_round_covers_all_used_blocks_and_the_others_in_turn(cached, mon
     await spoil(cached, sorted(pool.committed())[4])
     assert await finds_damage()
     assert [await finds_damage() for _ in range(6)] == [False] * 4 + [True, False]
+
+
+@pytest.mark.parametrize("spec", ["cpu"], indirect=True)
+async def test_a_successor_would_doubt_the_blocks_until_a_round_has_passed(cached):
+    def doubted():
+        index = memoryview(bytearray(cached.core._commits._indexes["kv"]))
+        (successor := KeptPool(64)).inherit(index)
+        return len(successor.doubted)
+
+    assert doubted() == 6
+    cached.core._checks._fall_due()
+    await eventually(lambda: rounds(cached))
+    assert doubted() == 0
+
+
+@pytest.mark.parametrize("spec", ["cpu"], indirect=True)
+async def test_with_neither_a_keeper_nor_checks_no_checksum_is_taken(start):
+    engine = await start(interval_s=0)
+    await engine.generate([7] * 100, max_tokens=8)
+    assert engine.core._scheduler.pool.committed() == []

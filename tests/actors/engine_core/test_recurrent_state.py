@@ -160,8 +160,9 @@ async def test_a_snapshot_that_gives_nan_is_not_used_again(started):
 
 async def test_a_snapshot_is_committed_with_a_checksum_that_one_bit_changes(started):
     async with started() as engine:
-        await engine.check(engine.ask(words(0, 40), 2))
         commits = engine.core._commits
+        commits._is_needed = True  # as with a keeper
+        await engine.check(engine.ask(words(0, 40), 2))
         await commits.commit()
         await engine.check(engine.ask(words(0, 40) + words(1, 30), 20))
         await commits.commit()

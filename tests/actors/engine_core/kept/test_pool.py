@@ -39,7 +39,7 @@ def kv_of(tokens, position, layer):
 
 class Engine:
     def __init__(self, memory):
-        self.pool = KeptPool(BLOCKS)
+        self.pool = KeptPool(BLOCKS, has_checks=True)
         self.scheduler = Scheduler(Limits(BLOCKS, SIZE, 4, 2), decodes=True, pool=self.pool)
         shape = (LAYERS, BLOCKS, SIZE)
         pages = [memory.allocate(f"kv {rank}", shape, torch.int32) for rank in range(RANKS)]
@@ -157,3 +157,36 @@ def test_the_blocks_that_were_in_use_at_the_death_are_evicted_last():
         pool.release(block)
     (successor := KeptPool(3)).inherit(index)
     assert [successor.allocate() for _ in range(3)] == [2, 1, 0]
+
+
+@seeded(1)
+def test_a_block_that_no_good_round_has_followed_serves_only_until_it_is_withdrawn(random):
+    first, prompt = Engine(memory := Kept()), [1, 0, 1, 1, 0, 0, 1, 1, 0]
+    first.serve(prompt[:3], 1, random)
+    first.commit(random)
+    first.pool.begin_round()
+    first.serve(prompt[:5], 1, random)
+    first.commit(random)
+    first.pool.pass_round()
+
+    successor = Engine(memory)
+    assert successor.serve(prompt, 1, random) == 4
+    successor.commit(random)
+    for engine in (successor, Engine(Kept(memory.tensors))):
+        # A successor's rounds say nothing of that block, nor of the two computed from it.
+        engine.pool.begin_round()
+        engine.pool.pass_round()
+        assert len(engine.pool.doubted) == 3
+        engine.pool.withdraw_doubted()
+        assert [engine.serve(prompt, 1, random) for _ in range(2)] == [2, 8]
+
+
+def test_a_withdrawn_block_that_is_in_use_stays_committed_until_a_sound_one_replaces_it():
+    pool, hash = KeptPool(2), bytes(32)
+    pool.remember(doubted := pool.allocate(), hash, is_doubted=True)
+    pool.commit(pool.take_uncommitted())
+    pool.withdraw_doubted()
+    pool.remember(doubted, hash, is_doubted=True)
+    assert pool.find(hash) is None and pool.committed() == [doubted]
+    pool.remember(sound := pool.allocate(), hash)
+    assert pool.find(hash) == sound and not pool.doubted
