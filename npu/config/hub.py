@@ -1,6 +1,7 @@
 """Finds a model's files: in a folder, in the hub's cache, or on a hub. Free of torch."""
 
 import inspect
+import logging
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -8,7 +9,14 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import errors, hf_hub_download, snapshot_download, try_to_load_from_cache
+from huggingface_hub import (
+    constants,
+    errors,
+    hf_hub_download,
+    model_info,
+    snapshot_download,
+    try_to_load_from_cache,
+)
 from huggingface_hub.utils.tqdm import (
     are_progress_bars_disabled,
     disable_progress_bars,
@@ -26,8 +34,11 @@ from npu.config.folder import (
     weight_forms,
 )
 
-__all__ = ["fetch_weights", "locate", "missing_weights"]
+__all__ = ["fetch_weights", "follow_branch", "locate", "missing_weights"]
 
+log = logging.getLogger(__name__)
+
+_ASK_S = 5.0
 _OTHER_SOURCES = (
     "; if this host cannot reach Hugging Face, set HF_ENDPOINT to a mirror, "
     "or VLLM_USE_MODELSCOPE=true"
@@ -74,6 +85,27 @@ def _from_hub(name: str, revision: str | None) -> Path:
             return Path(
                 snapshot_download(name, revision=revision, allow_patterns=list(SMALL_FILES))
             )
+
+
+def follow_branch(name: str, revision: str | None, commit: str | None) -> None:
+    """Makes `locate` give the commit that the branch has on the hub now, if that is not `commit`.
+
+    A hub that cannot be asked changes nothing, so a host with no network can still reload its conf.
+    Raises ModelError.
+    """
+    is_path = name.startswith(("/", ".", "~")) or Path(name).exists()
+    is_fixed = commit is not None and revision == commit
+    if is_path or is_fixed or constants.HF_HUB_OFFLINE or modelscope.is_chosen():
+        return
+    try:
+        with _explained(name, "the latest commit", revision):
+            latest = model_info(name, revision=revision, timeout=_ASK_S).sha
+    except ModelError as error:
+        log.warning("%s; the cached commit stays", error)
+        return
+    if latest != commit:
+        with _explained(name, revision=revision), _without_bars():
+            snapshot_download(name, revision=revision, allow_patterns=list(SMALL_FILES))
 
 
 def fetch_weights(name: str, folder: Path, progress: Callable[[], None]) -> None:

@@ -59,7 +59,7 @@ class Release:
     def read_again(self, command_line: CommandLine) -> Self:
         """The release that the same command line gives now.
 
-        It blocks, and raises ConfError or CannotListen.
+        It blocks, and raises ConfError, ModelError or CannotListen.
         """
         flags = command_line.parse_again()
         written = load_conf(flags)
@@ -69,6 +69,7 @@ class Release:
                 f"{', '.join(fixed)} cannot change while the server runs; "
                 "undo that, or restart the server"
             )
+        hub.follow_branch(written.model.name, written.model.revision, self.model.revision)
         return self.of(written, *choose_model(written, missing_extras(written), for_plan=False))
 
     async def pin(self, clock: AwakeClock) -> None:
