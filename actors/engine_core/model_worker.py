@@ -79,7 +79,7 @@ class ModelWorker:
             )
 
         await self.memory.attach()
-        await reread_if_distrusted(self._context, self.worker, args.model, args.rank, args.size)
+        await reread_if_distrusted(self._context, self.worker, args.model)
         try:
             self.runner = await self.worker.run(load, self._context.loading)
         except ModelError as error:

@@ -112,14 +112,16 @@ class Inspector:
         log.warning("every eighth result of an operator is now off by %g (injected)", error)
 
 
-async def reread_if_distrusted(
-    context: Context, worker: WorkThread, model: ModelSpec, rank: int = 0, size: int = 1
-) -> None:
-    """After a `corrupt` verdict no file is taken on trust. The ranks share the reading."""
+async def reread_if_distrusted(context: Context, worker: WorkThread, model: ModelSpec) -> None:
+    """After a `corrupt` verdict no file is taken on trust.
+
+    Each rank reads them all. Otherwise it could give its keeper a shard of a damaged file before
+    another rank had found the damage.
+    """
 
     def reread() -> None:
         distrust_cache()
-        reread_weights(model, sorted(model.weights)[rank::size], worker.tick)
+        reread_weights(model, sorted(model.weights), worker.tick)
 
     if context.is_distrusted:
         try:

@@ -95,6 +95,8 @@ class LanguageRunner:
             weights.finish()
             memory.publish_weights()
             self.watch = weights.watch
+            if memory.is_shared:
+                self.watch.cache = None  # the keeper has its own copy
             ranks.run_on(opened)
             # The blocks that the warm-up may overwrite. A shared pool has further ones for that.
             self._scratch = range(num_blocks)

@@ -76,6 +76,7 @@ class Generation(Supervisor):
         self._holds_api_back = False
         if predecessor is not None:
             self.policy.assume_served()
+            self.integrity.card_verdicts = predecessor.integrity.card_verdicts
 
     @property
     def api(self) -> Incarnation | None:

@@ -6,7 +6,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
-from actors.planning.devices import replica_counts
+from actors.planning.devices import Placement, replica_counts
 from actors.planning.fit import require_fit
 from actors.planning.reload_plan import Drain, Switch, has_pause, on_free_cards, plan
 from actors.planning.scaling import Scaling
@@ -191,7 +191,7 @@ class Reloader:
         await upgrade.replace_all(new, steps, after.pipeline())
 
     def _scaling(self, release: Release, counts: Mapping[str, int]) -> Scaling:
-        """The new generation's plan, on unused cards where there are some. Raises ConfError."""
+        """The new generation's plan, on sound unused cards if there are any. Raises ConfError."""
         stages = {
             stage: replace(release.conf.stages[stage], replicas=n) for stage, n in counts.items()
         }
@@ -200,6 +200,8 @@ class Reloader:
         scaling = generations.scaling(release, conf)
         if conf.cluster.ray_address:  # Ray has reserved only the cards that are in use
             return scaling
-        taken = self.current.scaling.placements.values()
+        accused = (device for _, device in self.current.integrity.card_verdicts)
+        taken = {*self.current.scaling.placements.values()}
+        taken |= {Placement("", int(device.partition(":")[2])) for device in accused}
         moved = on_free_cards(scaling.placements, taken, release.model.card_bytes)
         return generations.scaling(release, conf, moved)
