@@ -107,6 +107,7 @@ class Pipeline:
     async def _generate(self, attempt: Attempt, answer: ChoiceOutput, turn: AsyncExitStack) -> None:
         """Returns when the answer is complete. Raises Rerouted if decode preempts the request."""
         state, query, prompt = attempt.request, answer.query, answer.query.prompt
+        attempt.generates = True
         # Before any heavy work, so that a prompt that is too long is refused for free.
         tokens, images = await self.lay_out(attempt, prompt)
         prompt_tokens = len(tokens)

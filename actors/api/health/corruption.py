@@ -62,4 +62,6 @@ def _has_used(state: RequestState, sources: tuple[str, ...], since: float) -> bo
 
 def _may_reach(state: RequestState, role: str) -> bool:
     """Whether the request may yet come upon the results of a replica that it never met."""
+    if state.attempt is None or not state.attempt.generates:
+        return False
     return role == "prefill" or (role == "encoder" and state.has_images)

@@ -132,6 +132,8 @@ class Attempt:
         self.holds: Counter[Replica] = Counter()
         self.running_at: set[Replica] = set()
         self.has_data_in_store = False
+        # False while it only reads or tokenizes its request, which nothing could begin again.
+        self.generates = False
         self.sending = False
         # The decode replica, once that has given a token.
         self.decode: Identity | None = None

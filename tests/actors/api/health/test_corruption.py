@@ -102,3 +102,11 @@ async def test_the_verdict_lists_only_the_requests_that_ended_since_the_good_che
     api.requests.clear()
     await api.down(decode, **VERDICT)
     assert api.told_supervisor[-1].names == ["r1", "r2"]
+
+
+async def test_a_request_whose_body_is_still_being_read_notices_no_verdict(api):
+    api.requests.append(state := request_state.RequestState("r0", 0, 0.0, set()))
+    prefill = await api.up("prefill")
+    async with attempt.new_attempt(state) as reading:
+        await api.down(prefill, **VERDICT)
+    assert reading.error is None and api.corruption.epochs == {"prefill": 1}
