@@ -14,7 +14,9 @@ INSTRUCTION_SETS = {
     "avx512": AVX512,
     "avx512_vnni": [*AVX512, "-mavx512vnni"],
     "avx512_bf16": [*AVX512, "-mavx512vnni", "-mavx512bf16"],
+    "neon": ["-march=armv8.2-a+dotprod"],
 }
+BUILDS = {"x86_64": ["avx2", "avx512", "avx512_vnni", "avx512_bf16"], "aarch64": ["neon"]}
 
 FLAGS = ["-std=c++17", "-O2", "-g0", "-pthread", "-fno-strict-aliasing", "-fvisibility=hidden"]
 FLAGS += ["-ffp-contract=off"]  # or an expression could round differently in two of its copies
@@ -27,11 +29,11 @@ kernels = [
         depends=sorted(glob("npu/backends/cpu/kernels/*.h")),
         define_macros=[("MODULE", f"_{name}")],
         # CPython's own flags include -fwrapv, which keeps index arithmetic inside the inner loops.
-        extra_compile_args=[*FLAGS, "-fno-wrapv", *flags],
+        extra_compile_args=[*FLAGS, "-fno-wrapv", *INSTRUCTION_SETS[name]],
         extra_link_args=["-pthread"],
         optional=True,  # without a compiler the install goes on, and the torch back end runs
     )
-    for name, flags in INSTRUCTION_SETS.items()
+    for name in BUILDS.get(platform.machine(), [])
 ]
 
 
@@ -48,6 +50,6 @@ class BuildAllAtOnce(build_ext):
 
 
 setup(
-    ext_modules=kernels if (platform.system(), platform.machine()) == ("Linux", "x86_64") else [],
+    ext_modules=kernels if platform.system() == "Linux" else [],
     cmdclass={"build_ext": BuildAllAtOnce},
 )

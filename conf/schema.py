@@ -32,7 +32,9 @@ class ModelConf(Table, frozen=True):
     device: Literal["auto", "npu", "cuda", "cpu"] = "auto"
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = "auto"
     quantization: Literal["int8", "int4"] | None = None
-    kernels: Literal["auto", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "reference"] = "auto"
+    kernels: Literal[
+        "auto", "avx2", "avx512", "avx512_vnni", "avx512_bf16", "neon", "reference"
+    ] = "auto"
     on_self_test_failure: Literal["fall_back", "refuse"] = "fall_back"
     max_len: Annotated[int, Meta(ge=2, le=_LARGEST)] | Literal["auto"] | None = None
     chat_template: Name | None = None

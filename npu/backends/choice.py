@@ -22,6 +22,7 @@ def choose_backend(name: str, dtype: DType, tick: Callable[[str], None]) -> Back
         raise ModelError(f"the back end {name} cannot run here; available: {choices}")
     backend = ReferenceBackend(tick)
     if name == "auto":
-        cure = "reinstall with a C++ compiler" if supported else "they need x86-64 with AVX2"
+        needed = "they need x86-64 with AVX2, or aarch64 with the dot product"
+        cure = "reinstall with a C++ compiler" if supported else needed
         backend.description += f"; slow, since the native kernels were not built ({cure})"
     return backend

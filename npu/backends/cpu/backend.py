@@ -47,7 +47,8 @@ class CpuBackend(CpuExperts, HostBackend):
         return f"{super().packing},{self._model_dtype} in strips of {self._kernels.strip_width()}"
 
     def pack(self, matrices: Sequence[Matrix], fusion: Fusion) -> Tensors:
-        to_fixed_point = self._to_fixed_point if self._model_dtype == "bfloat16" else None
+        is_fixed = self._model_dtype == "bfloat16" and self._kernels.has_fast_shorts()
+        to_fixed_point = self._to_fixed_point if is_fixed else None
         tick = partial(self.pace.tick, "packing weights")
         packer = Packer(self._kernels.strip_width(), to_fixed_point, tick)
         return name_parts(("packed", packer.pack(matrix)) for matrix in matrices)

@@ -11,6 +11,7 @@ INSTRUCTION_SETS = {
     "avx512_vnni": _AVX512 | {"avx512_vnni"},
     "avx512": _AVX512,
     "avx2": _AVX2,
+    "neon": {"asimd", "asimddp", "asimdrdm", "atomics", "crc32"},  # ARMv8.2, with the dot product
 }
 
 

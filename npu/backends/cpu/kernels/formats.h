@@ -74,12 +74,14 @@ struct IntegerWeights {
   // Bytes are coarse, so few of them share a unit. Sums of 16 bits hold 16 products of 15 and 127.
   static constexpr int kBlock = A::kPerWord < 4 ? kLongestBlock : kWideByteSums ? 64 : 32;
   static constexpr bool kScaled = true;
+  // `part` lowers the levels by this, where the CPU can multiply only signed bytes.
+  static constexpr int kLowered = kSignedBytes && Width == 8 && A::kPerWord == 4 ? 128 : 0;
 
   // Part p has the word's levels p, p + kParts and so on.
   static INLINE Vec part(const char* words, int, int v, int part) {
     constexpr uint32_t kOnes = A::kPerWord == 1 ? 1 : A::kPerWord == 2 ? 0x00010001 : 0x01010101;
     const Bits word = load_raw<Bits>(words + v * sizeof(Vec), sizeof(Vec));
-    if constexpr (kParts == 1) return (Vec)word;
+    if constexpr (kParts == 1) return (Vec)(word ^ kLowered * kOnes);
     if (A::kPerWord == 2 && Width == 8 && part) return (Vec)((Shorts)word >> 8);
     const Bits levels = word >> part * Width & kOnes * ((1u << Width) - 1);
     return A::kPerWord == 1 ? from_integers(levels) : (Vec)levels;

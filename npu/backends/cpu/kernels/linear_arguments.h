@@ -18,8 +18,9 @@ const Format* format_of_levels(int activation_bits) {
   // Where sums of byte products have only 16 bits, 8-bit levels would saturate them.
   if constexpr (Width == 4 || kWideByteSums)
     if (activation_bits == 8) return &kFormat<IntegerWeights<Width, InBytes>>;
-  return activation_bits <= 16 ? &kFormat<IntegerWeights<Width, InShorts>>
-                               : &kFormat<IntegerWeights<Width, InFloats>>;
+  if constexpr (kFastShorts)
+    if (activation_bits <= 16) return &kFormat<IntegerWeights<Width, InShorts>>;
+  return &kFormat<IntegerWeights<Width, InFloats>>;
 }
 
 inline const Format* integer_format(int bits, int activation_bits) {

@@ -203,7 +203,7 @@ __attribute__((noinline)) void multiply_rows(const Matrix& m, const Span& span, 
     forget(totals), forget(x_scales);
     UNROLL for (int v = 0; v < kStripVectors; v++) {
       if constexpr (W::kScaled) {
-        const Vec zero = groups.zeros(v), scale = groups.scales(v);
+        const Vec zero = groups.zeros(v) - float{W::kLowered}, scale = groups.scales(v);
         UNROLL for (int r = 0; r < Rows; r++) {
           const Vec sum = A::to_floats(sums[r][v]) * splat(x_scales[r].unit);
           const Vec centred = fmadd(zero, splat(x_scales[r].negated_sum), sum);

@@ -225,6 +225,9 @@ PyObject* run(PyObject* args) {
 // How many outputs a strip has in this build.
 PyObject* strip_width(PyObject*, PyObject*) { return PyLong_FromLong(kStrip); }
 
+// Whether bfloat16 weights are best kept in fixed point.
+PyObject* has_fast_shorts(PyObject*, PyObject*) { return PyLong_FromLong(kFastShorts); }
+
 template <PyObject* (*Function)(PyObject*)>
 PyObject* exported(PyObject*, PyObject* args) {
   try {
@@ -255,6 +258,7 @@ PyMethodDef methods[] = {
     {"expert_layer", exported<expert_layer>, METH_VARARGS, nullptr},
     {"run", exported<run>, METH_VARARGS, nullptr},
     {"strip_width", strip_width, METH_NOARGS, nullptr},
+    {"has_fast_shorts", has_fast_shorts, METH_NOARGS, nullptr},
     {},
 };
 

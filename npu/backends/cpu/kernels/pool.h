@@ -2,9 +2,11 @@
 //
 // The caller always works, and never waits for a helper that has not started. Each thread takes
 // tasks from its own contiguous share, which keeps its reads sequential, and then from the others'.
+//
+// A job's fields and results are plain memory. The sequentially consistent operations on the door
+// order them, also on a CPU that reorders stores.
 #pragma once
 
-#include <immintrin.h>
 #include <linux/futex.h>
 #include <pthread.h>
 #include <sched.h>
@@ -19,6 +21,8 @@
 #include <utility>
 #include <vector>
 
+#include "simd.h"
+
 // A number whose change can be waited for.
 class alignas(64) Signal {
  public:
@@ -31,7 +35,7 @@ class alignas(64) Signal {
       if (now - start > std::chrono::microseconds(20)) sched_yield();
       for (int i = 0; i < 64; i++) {
         if (value != old) return true;
-        _mm_pause();
+        spin_pause();
       }
     }
     return false;

@@ -12,14 +12,15 @@ from npu.backends.cpu.backend import CpuBackend
 from npu.backends.cpu.builds import INSTRUCTION_SETS, is_built, supported_instruction_sets
 
 DTYPES = ["float32", "bfloat16", "float16"]
-# From test_kernels_sanitized.py: a folder of builds that take the place of the installed ones.
+# From test_kernels_sanitized.py or test_neon.py: a folder of slow builds that take the place of the
+# installed ones.
 if SANITIZED := os.environ.get("SANITIZED_KERNELS"):
     cpu.__path__.insert(0, SANITIZED)
 
 
 @pytest.fixture(params=list(INSTRUCTION_SETS))
 def native(request):
-    if SANITIZED and not Path(SANITIZED, f"_{request.param}.so").exists():
+    if SANITIZED and not any(Path(SANITIZED).glob(f"_{request.param}.*")):
         pytest.skip(f"{request.param} was not built with the sanitizer")
     if not SANITIZED and request.param not in supported_instruction_sets():
         pytest.skip(f"this CPU lacks {request.param}")

@@ -42,8 +42,8 @@ def bound_of(backend, matrix):
     if isinstance(matrix, FloatMatrix):
         is_fixed = "bfloat16" in backend.description and matrix.weight.dtype == torch.bfloat16
         return 2**-11 if is_fixed else 1e-5
-    has_vnni = any(name in backend.description for name in ("avx512_vnni", "avx512_bf16"))
-    in_bytes = "bfloat16" in backend.description and (has_vnni or matrix.bits == 4)
+    has_dot = any(name in backend.description for name in ("avx512_vnni", "avx512_bf16", "neon"))
+    in_bytes = "bfloat16" in backend.description and (has_dot or matrix.bits == 4)
     return 2**-5 if in_bytes else 2**-11
 
 
