@@ -18,10 +18,14 @@ inline void greedy(const float* logits, int vocab, int32_t* token, float* logpro
   *token = (std::find(logits + best_stretch, logits + vocab, best) - logits) % vocab;
 
   Vec total{}, poison{};
-  for (int i = 0; i < vocab; i += kLanes) {
-    const Vec x = load(logits + i, vocab - i);
-    total += keep_first(vocab - i, pow2((x - best) * kLog2E), 0);
-    poison += x * 0;  // NaN for any logit that is not finite
+  for (int first = 0; first < vocab; first += kStretch) {
+    Vec part{};  // or the best token's lane would absorb its smallest terms
+    for (int i = first; i < std::min(first + kStretch, vocab); i += kLanes) {
+      const Vec x = load(logits + i, vocab - i);
+      part += keep_first(vocab - i, pow2((x - best) * kLog2E), 0);
+      poison += x * 0;  // NaN for any logit that is not finite
+    }
+    total += part;
   }
   *logprob = -std::log(sum_lanes(total + poison));
 }

@@ -23,9 +23,15 @@ class Proxy:
     def function(self, name):
         if name.startswith("_"):
             raise AttributeError(name)
-        if name in ("run", "strip_width", "has_fast_shorts"):
+        if name == "run":
+            return self._run
+        if name in ("strip_width", "has_fast_shorts"):
             return lambda *arguments: self._ask(Call(name, arguments))
         return lambda *arguments: Call(name, arguments)
+
+    def _run(self, operations, first, threads):
+        """Runs only one, since the next may read an array that this one writes."""
+        return first + self._ask(Call("run", ((operations[first],), 0, threads)))
 
     def _ask(self, call):
         arrays = []
