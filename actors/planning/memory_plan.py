@@ -158,8 +158,9 @@ def _scratch_bytes(conf: Conf, model: ModelSpec, need: Need) -> int:
     """The blocks of a card's pool on which a successor warms up."""
     if not need.block_bytes:
         return 0
-    sequences = conf.engine_for(need.role).max_sequences
-    return need.block_bytes * scratch_blocks(model.block_size, sequences, on_card=True)
+    engine = conf.engine_for(need.role)
+    rows = max(engine.max_sequences, engine.batch_tokens_on(model.device))
+    return need.block_bytes * scratch_blocks(model.block_size, rows, on_card=True)
 
 
 def _workers(conf: Conf, model: ModelSpec, widened: bool) -> Iterator[tuple[Need, int]]:

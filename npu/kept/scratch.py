@@ -4,6 +4,6 @@
 TRIAL_SPAN = 8
 
 
-def scratch_blocks(block_size: int, max_sequences: int, *, on_card: bool) -> int:
-    """On a card, each sequence of a graph's trial needs a place of its own in them."""
-    return -(-max_sequences // block_size) + TRIAL_SPAN if on_card else 1
+def scratch_blocks(block_size: int, rows: int, *, on_card: bool) -> int:
+    """On a card, each of the largest step's rows needs a place of its own in them."""
+    return -(-rows // block_size) + TRIAL_SPAN if on_card else 1

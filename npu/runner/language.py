@@ -101,7 +101,9 @@ class LanguageRunner:
             # The blocks that the warm-up may overwrite. A shared pool has further ones for that.
             self._scratch = range(num_blocks)
             if memory.is_shared:
-                count = scratch_blocks(opened.block_size, limits[1], on_card=opened.is_asynchronous)
+                count = scratch_blocks(
+                    opened.block_size, max(limits), on_card=opened.is_asynchronous
+                )
                 self._scratch = range(num_blocks, num_blocks + count)
             parts = model, opened, ranks, self._scratch.stop, self._steps, memory.allocate
             self._mtp: tuple[Forward, Head] | None = None

@@ -46,12 +46,12 @@ def run_largest_steps(
 ) -> None:
     """Steps of every kind, so that no request is the first to compile one or to need its memory.
 
-    Nobody reads their results, so their sequences may share blocks.
+    Nobody reads their results, so sequences may share blocks. Ascend needs a place for each row.
     """
     size, num_blocks = cache.block_size, cache.shape.blocks
     left, first, prompts = limits.max_tokens, 0, []
-    while count := min(left, text.max_positions, (num_blocks - first) * size):
-        blocks = [scratch[i % len(scratch)] for i in range(first, first - (-count // size))]
+    while count := min(left, text.max_positions, (len(scratch) - first) * size):
+        blocks = scratch[first : first - (-count // size)]
         prompts.append(Chunk([i % text.vocab for i in range(count)], 0, blocks))
         left, first = left - count, first + len(blocks)
     step(prompts[: limits.max_sequences])
@@ -62,7 +62,8 @@ def run_largest_steps(
     for count in sorted({1, min(2, most), most}):
         # The first is greedy, since a batch of both kinds takes further operators.
         samplings = [Sampling() if count > 1 else sampling, *[sampling] * (count - 1)]
-        step([Chunk([0], 0, [scratch[i % len(scratch)]], each) for i, each in enumerate(samplings)])
+        places = ((*divmod(i, len(scratch)), each) for i, each in enumerate(samplings))
+        step([Chunk([0], start, [scratch[block]], each) for start, block, each in places])
     cache.check_round_trip()
 
 
