@@ -20,7 +20,7 @@ from npu.backends.cpu.core_sharing import TimeSlice
 from npu.backends.delta_net.weights import DeltaWeights
 from npu.backends.experts.operators import ExpertOperators
 from npu.config.spec import BLOCK_SIZE, DType
-from npu.quantization.matrices import Matrix
+from npu.quantization.matrices import FloatMatrix, Matrix
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.kv_cache import Allocate, CacheShape, HostKVCache, KVCache, new_zeros
 from npu.runner.progress import Pace
@@ -112,6 +112,8 @@ class Fusion:
 
 # Maps (x, out) to the result, which is `out` unless an operator allocated its own tensor.
 Kernel = Callable[[Tensor, Tensor], Tensor]
+# Given (rows, out), writes those rows of an embedding table into `out`.
+LookUp = Callable[[Tensor, Tensor], object]
 # Maps (x, what is yet to be added to it) to the norm of their sum, and that sum.
 AddNorm = Callable[[Tensor, Tensor | None], tuple[Tensor, Tensor]]
 # Repeats a captured step. It is given that step's metadata, loaded with new values.
@@ -173,6 +175,24 @@ class Backend(ExpertOperators, ABC):
 
     def prepare(self, linear: Linear) -> Kernel:
         """Makes a Linear's kernel. Its weights are read and packed only if the store lacks them."""
+        return self.bind(*self._packed(linear))
+
+    def prepare_look_up(self, table: Lazy) -> LookUp:
+        held = self.hold(table)
+
+        def look_up(rows: Tensor, out: Tensor) -> Tensor:
+            if out.dtype == held.dtype:
+                return torch.index_select(held, 0, rows, out=out)
+            return out.copy_(held.index_select(0, rows))
+
+        return look_up
+
+    def tie(self, table: Lazy, outputs: int, inputs: int) -> tuple[LookUp, Projection]:
+        """An embedding table that is also the output head, in one copy where the device can."""
+        head = Projection.of(FloatMatrix(self.hold(table)), f"{table.key} as the head")
+        return self.prepare_look_up(table), head
+
+    def _packed(self, linear: Linear) -> tuple[Tensors, Fusion]:
         parts, norm = linear.projections, self.hold_norm(linear.norm) if linear.norm else None
         widths = tuple(part.outputs for part in parts)
         fusion = Fusion(parts[0].inputs, widths, norm, linear.activation, linear.residual)
@@ -181,8 +201,8 @@ class Backend(ExpertOperators, ABC):
             return self.pack([part.read() for part in parts], fusion)
 
         if not (keys := [part.key for part in parts if part.key]):
-            return self.bind(make(), fusion)
-        return self.bind(self.store.get(f"{self.packing}/{' + '.join(keys)}", make), fusion)
+            return make(), fusion
+        return self.store.get(f"{self.packing}/{' + '.join(keys)}", make), fusion
 
     @abstractmethod
     def pack(self, matrices: Sequence[Matrix], fusion: Fusion) -> Tensors:

@@ -110,12 +110,14 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
 
     table = len(shard.vocab) * hidden
     is_mapped = spec.device == "cpu" and DTYPE_BYTES[spec.stored_dtype] <= DTYPE_BYTES[spec.dtype]
-    yield Weights(rows := _floats(spec, table).total, rows if is_mapped else 0)
+    rows = Weights(held := _floats(spec, table).total, held if is_mapped else 0)
     yield Weights(_FLOAT * hidden, 0)
     if size := spec.quantized_size("lm_head", len(shard.vocab), hidden, cut=cut):
-        yield Weights(size.total, size.mapped if widened else 0)
-    elif not text.tied_embeddings or _copies_tied_head(spec):
-        yield _floats(spec, table, widened)
+        yield from (rows, Weights(size.total, size.mapped if widened else 0))
+    elif text.tied_embeddings and _holds_tied_table_once(spec, widened):
+        yield _floats(spec, table)
+    else:
+        yield from (rows, _floats(spec, table, widened))
 
 
 def _tensor(spec: ModelSpec, layer: str, tensor: Declared, cut: bool, widened: bool) -> Weights:
@@ -141,11 +143,14 @@ def _projection(spec: ModelSpec, layer: str, matrix: Matrix, cut: bool, widened:
     return _floats(spec, outputs * inputs, widened)
 
 
-def _copies_tied_head(spec: ModelSpec) -> bool:
-    """The embedding table stays as stored. A card's head is that table, unless the card converts
-    it, as a V100 does bfloat16."""
-    stored, dtype = spec.stored_dtype, spec.dtype
-    return spec.device == "cpu" or (stored != dtype and DTYPE_BYTES[stored] <= DTYPE_BYTES[dtype])
+def _holds_tied_table_once(spec: ModelSpec, widened: bool) -> bool:
+    """The CPU's kernels read embeddings out of the packed head. A card's head is the stored table,
+    unless the card converts it, as a V100 does bfloat16."""
+    if spec.device == "cpu":
+        return not widened
+    return (
+        spec.stored_dtype == spec.dtype or DTYPE_BYTES[spec.stored_dtype] > DTYPE_BYTES[spec.dtype]
+    )
 
 
 def _floats(spec: ModelSpec, count: int, widened: bool = False) -> Weights:

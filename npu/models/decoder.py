@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from npu.backends.base import Backend, Linear, Projection
+from npu.backends.base import Backend, Linear
 from npu.config.parts.attention import AttentionSpec
 from npu.config.parts.block import BlockSpec
 from npu.config.parts.delta_net import DeltaNetSpec
@@ -26,7 +26,6 @@ from npu.models.parts.experts import MixtureOfExperts
 from npu.models.parts.mlp import Mlp
 from npu.models.parts.reader import Reader
 from npu.models.rotary import Rotary
-from npu.quantization.matrices import FloatMatrix
 from npu.weights.loader import Checkpoint
 
 # Builds each kind of part from the tensors that it declares.
@@ -47,9 +46,8 @@ class Decoder:
         # The dtype of KV and of image embeddings.
         self.dtype: torch.dtype = getattr(torch, spec.dtype)
         self.shard, self._backend = shard, backend
-        table = f"{prefix}.embed_tokens.weight"
-        rows = weights.tensor(table, text.vocab, text.hidden, rows=shard.vocab)
-        self._table = backend.hold(rows)
+        name = f"{prefix}.embed_tokens"
+        table = weights.tensor(f"{name}.weight", text.vocab, text.hidden, rows=shard.vocab)
         blocks = (
             load_block(
                 f"layer {i}", parts, shard, text, Reader(weights, f"{prefix}.layers.{i}."), backend
@@ -62,9 +60,9 @@ class Decoder:
         norm = Reader(weights, f"{prefix}.").norm(text.norm("norm"))
         tied = text.tied_embeddings and "lm_head.weight" not in weights
         if tied and not spec.at_load:
-            head = Projection.of(FloatMatrix(self._table), f"{rows.key} as the head")
+            self._look_up, head = backend.tie(table, len(shard.vocab), text.hidden)
         else:
-            name = f"{prefix}.embed_tokens" if tied else "lm_head"
+            self._look_up, name = backend.prepare_look_up(table), name if tied else "lm_head"
             head = weights.projection(name, text.vocab, text.hidden, rows=shard.vocab)
         self.to_logits = Linear((head,), norm)
         self.head = Dense(backend, self.to_logits)
@@ -78,12 +76,6 @@ class Decoder:
         held = tokens.clamp(own.start, own.stop - 1)
         self._look_up(held - own.start if own.start else held, out)
         out.masked_fill_((held != tokens)[:, None], 0)
-
-    def _look_up(self, rows: Tensor, out: Tensor) -> None:
-        if out.dtype == self._table.dtype:
-            torch.index_select(self._table, 0, rows, out=out)
-        else:
-            out.copy_(self._table.index_select(0, rows))
 
 
 def load_block(

@@ -3,11 +3,12 @@
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cache, cached_property, partial
 from pathlib import Path
 from pkgutil import resolve_name
+from typing import cast
 
 import torch
 from torch import Tensor
@@ -76,6 +77,9 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._files
 
+    def is_quantized(self, projection: str) -> bool:
+        return any(f"{projection}.{each}" in self for each in _QUANTIZED)
+
     def prefix(self, *candidates: str) -> str:
         """The first candidate that has tensors, or else the last. List longer prefixes first."""
         used = (c for c in candidates if any(name.startswith(f"{c}.") for name in self._files))
@@ -117,23 +121,25 @@ class Checkpoint:
         read = read or self._floats(cut)
         return Projection(_key(name, rows, columns), len(rows), len(columns), read)
 
-    def rounded(self, stored: Projection) -> Projection:
-        """Quantizes floats if the spec says so, but without a file in the weight cache.
+    def rounded(self, name: str, experts: Sequence[Projection]) -> tuple[Projection, ...]:
+        """Quantizes a layer's experts if the spec says so. They are floats of one shape.
 
-        This is for experts, which would need tens of thousands of such files.
+        They share one file of the weight cache, or a model would need tens of thousands.
         """
-        if (method := self._spec.at_load) is None or stored.inputs % method.unit:
-            return stored
-        form = resolve_name(method.form)(stored.outputs, range(stored.inputs))
+        inputs = experts[0].inputs
+        if (method := self._spec.at_load) is None or inputs % method.unit:
+            return tuple(experts)
+        form = resolve_name(method.form)(experts[0].outputs, range(inputs))
+        # Emptied as the experts are read, so that their bytes are released once they are packed.
+        waiting: dict[int, Tensor] = {}
 
-        def read() -> Matrix:
-            if not isinstance(matrix := stored.read(), FloatMatrix):
-                return matrix
-            data = form.make(matrix.weight.float().__getitem__, stored.inputs)
-            rounded: Matrix = form.unpack(data)
-            return replace(rounded, bias=matrix.bias)
+        def read(index: int) -> Matrix:
+            if index not in waiting:
+                waiting.update(enumerate(self._rounded_experts(name, experts, form)))
+            matrix: Matrix = form.unpack(waiting.pop(index)[: form.size])
+            return matrix
 
-        return replace(stored, read=read)
+        return tuple(replace(each, read=partial(read, i)) for i, each in enumerate(experts))
 
     def convolution(self, name: str, outputs: int, *kernel: int, bias: bool = False) -> Projection:
         """A convolution whose stride is its kernel's size, as a projection of flattened patches."""
@@ -199,7 +205,7 @@ class Checkpoint:
         if (method := self._spec.quantization) is not None:
             read: ReadMatrix | None = resolve_name(method.reader)(method, self, cut)
             return read
-        if any(f"{cut.name}.{each}" in self for each in _QUANTIZED):
+        if self.is_quantized(cut.name):
             raise ModelError(
                 f"{cut.name} is quantized, but config.json has no quantization_config, "
                 f"and the folder has no {MODELSLIM}"
@@ -244,6 +250,24 @@ class Checkpoint:
         data = self._cache.get(key, form.size, make, advance)
         self._unread.discard(name)
         return data
+
+    def _rounded_experts(
+        self, name: str, experts: Sequence[Projection], form: Int8Form | Int4Form
+    ) -> Tensor:
+        """A row of bytes for each expert, which is padded so that the next one's words align."""
+
+        def make() -> Tensor:
+            made = torch.zeros(shape, dtype=torch.uint8)
+            for row, expert in zip(made, experts, strict=True):
+                floats = cast(FloatMatrix, expert.read()).weight.float()
+                row[: form.size] = form.make(floats.__getitem__, expert.inputs)
+            for file in self._opened:
+                file.check(advance, was_read=True)  # before it enters the cache
+            return made.flatten()
+
+        advance, shape = partial(self._advance, name), (len(experts), form.size + -form.size % 4)
+        key = f"{name}.{self._spec.dtype}.{form}"  # wider floats are read in the model's dtype
+        return self._cache.get(key, math.prod(shape), make, advance).view(shape)
 
     @cached_property
     def _cache(self) -> WeightCache:

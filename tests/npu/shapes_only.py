@@ -28,3 +28,6 @@ class ShapesOnly(Checkpoint):
 
     def _rounded_bytes(self, name, inputs, rows, form):
         return torch.empty(form.size, dtype=torch.uint8, device="meta")
+
+    def _rounded_experts(self, name, experts, form):
+        return torch.empty(len(experts), form.size, dtype=torch.uint8, device="meta")

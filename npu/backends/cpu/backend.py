@@ -9,17 +9,17 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from npu.backends.base import Fusion, HostBackend, Kernel, Norm, Replay
+from npu.backends.base import Fusion, HostBackend, Kernel, Linear, LookUp, Norm, Projection, Replay
 from npu.backends.cpu.core_sharing import CoreSharing, TimeSlice
 from npu.backends.cpu.experts import CpuExperts
-from npu.backends.cpu.packing import Packer, as_array, matrix_arguments
+from npu.backends.cpu.packing import Packer, as_array, matrix_arguments, row_reader
 from npu.backends.delta_net.weights import DeltaWeights
 from npu.config.spec import DType
 from npu.platform.threads import cpu_budget
-from npu.quantization.matrices import Matrix, name_parts, split_parts
+from npu.quantization.matrices import FloatMatrix, Matrix, name_parts, split_parts
 from npu.runner.attention_metadata import AttentionMetadata
 from npu.runner.state_cache import StateMetadata
-from npu.weights.store import Tensors
+from npu.weights.store import Lazy, Tensors
 
 # Weight-only products may round their activations to integers that are as precise as the dtype.
 _ACTIVATION_BITS = {"float32": 32, "float16": 16, "bfloat16": 8}
@@ -61,6 +61,15 @@ class CpuBackend(CpuExperts, HostBackend):
             return out
 
         return kernel
+
+    def tie(self, table: Lazy, outputs: int, inputs: int) -> tuple[LookUp, Projection]:
+        """Only the packed head is held, and a token's embedding is read out of it."""
+        if "prepare" in self.replaced:
+            return super().tie(table, outputs, inputs)
+        key = f"{table.key} as the head"
+        head = Projection(key, outputs, inputs, lambda: FloatMatrix(table.read()))
+        [(_, packed)] = split_parts(self._packed(Linear((head,)))[0])
+        return row_reader(packed), head
 
     def arguments(self, tensors: Tensors, fusion: Fusion) -> tuple[object, ...]:
         """A Linear that `pack` has made, as kernels/linear_arguments.h takes it."""

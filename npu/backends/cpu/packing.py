@@ -130,6 +130,24 @@ def matrix_arguments(tensors: Tensors, outputs: int) -> tuple[object, ...]:
     return (as_array(tensors["words"]), outputs, *tensors["form"].tolist(), *rest)
 
 
+def row_reader(tensors: Tensors) -> Callable[[Tensor, Tensor], None]:
+    """For a packed float matrix. Given (rows, out), it writes those outputs' weights into `out`."""
+    words, scales = tensors["words"], tensors.get("scales")
+    by_output = words.unflatten(3, (4 // words.itemsize, -1)).permute(1, 4, 2, 0, 3)
+    width = by_output.shape[1]
+
+    def read(rows: Tensor, out: Tensor) -> None:
+        strips, lanes = rows // width, rows % width
+        weights = by_output[strips, lanes].contiguous().flatten(1)
+        if scales is None:
+            out.copy_(weights[:, : out.shape[1]])
+        else:
+            levels = weights.view(torch.int16)[:, : out.shape[1]]
+            torch.mul(levels, scales[strips, :, lanes], out=out)
+
+    return read
+
+
 def as_array(tensor: Tensor | None) -> NDArray[Any] | None:
     """The same memory, as a buffer that the kernels can check. numpy has no bfloat16."""
     if tensor is None:

@@ -43,7 +43,7 @@ class Reader:
             stored = self._fused(gate)
         else:
             stored = [self._apart(each) for each in (gate, up, down)]
-        gates, ups, downs = (tuple(map(self.weights.rounded, each)) for each in stored)
+        gates, ups, downs = map(self._rounded, (gate, up, down), stored)
         return gates, ups, downs
 
     def norm(self, norm: RmsNorm) -> LazyNorm:
@@ -55,6 +55,13 @@ class Reader:
         name = self.prefix + values.name
         stored = self.weights.tensor(name, *values.shape, rows=values.rows)
         return stored.map("float32", Tensor.float)
+
+    def _rounded(self, matrices: PerExpert, stored: list[Projection]) -> _Each:
+        own, names = matrices.own, (matrices.of(expert).name for expert in matrices.own)
+        if any(self.weights.is_quantized(self.prefix + name) for name in names):
+            return tuple(stored)
+        name = f"{self.prefix}{matrices.name}.{own.start}-{own.stop}.{matrices.matrix.name}"
+        return self.weights.rounded(name, stored)
 
     def _apart(self, matrices: PerExpert) -> list[Projection]:
         """Asks for the other ranks' experts too, or their tensors would count as unexpected."""

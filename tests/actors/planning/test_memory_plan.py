@@ -123,7 +123,7 @@ def test_on_the_cpu_kv_keeps_to_a_quarter_unless_a_request_or_a_fraction_wants_m
         return sizes.devices[0].kv(sizes.kv_blocks), sizes.devices[0].used(sizes.kv_blocks)
 
     assert host("prefill.replicas=1")[0] == 8 * GB
-    assert host("model.max_len=131072", host_gb=9)[0] == 4 * GB
+    assert host("model.max_len=131072", host_gb=8)[0] == 4 * GB
     assert host("engine.max_sequences=2")[0] == GB
     assert host("memory.fraction=0.75")[1] == pytest.approx(24 * GB, abs=MB)
 
@@ -134,9 +134,9 @@ def test_without_a_keeper_mapped_weights_count_once_and_copies_for_each_engine(s
         return sizes.devices[0].weights / GB
 
     whole, table = 1_235_814_400 * 2 / GB, 128256 * 2048 * 2 / GB
-    # Each engine packs every matrix, the tied head included.
+    # Each engine packs every matrix, and the tied head is its only embedding table.
     for settings in ([], ["model.dtype=float32"], ["decode.tensor_parallel=2"]):
-        assert weights_gb(*settings) == pytest.approx(table + 3 * whole, abs=0.01)
+        assert weights_gb(*settings) == pytest.approx(3 * whole, abs=0.01)
     assert weights_gb(native=False) == pytest.approx(table + 3 * 2 * whole, abs=0.01)
 
 

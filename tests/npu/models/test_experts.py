@@ -167,3 +167,19 @@ def test_qwen3_5_has_its_shared_expert_in_either_published_layout(tmp_path):
     expected = Oracle(fused).logprobs(TOKENS)[range(len(TOKENS) - 1), TOKENS[1:]].tolist()
     for folder, backend in ((fused, "auto"), (apart, "reference")):
         assert scores(read_spec(folder), backend) == pytest.approx(expected, abs=1e-4)
+
+
+@pytest.mark.parametrize("method", ["int8", "int4"])
+def test_rounded_experts_are_cached_in_three_files_a_layer(method, tmp_path, monkeypatch):
+    def load(rank):
+        weights, backend = Checkpoint(spec, len), ReferenceBackend(len)
+        Decoder(spec, Shard.of(spec, rank, 2), weights, backend)
+        return {key: tensors for key, tensors in backend.store if "mlp.experts" in key}
+
+    monkeypatch.setenv("XDG_CACHE_HOME", str(cache := tmp_path / "cache"))
+    spec = read_spec(qwen3_moe(tmp_path / "model", layout="transposed"))
+    spec = msgspec.structs.replace(spec, quantize_at_load=method)
+    made = [load(rank) for rank in range(2)]
+    assert len(list(cache.glob("vigil/weights/*/*.mlp.experts.*"))) == 2 * 2 * 3
+    monkeypatch.delattr(f"npu.quantization.{method}.{method.title()}Form.make")
+    torch.testing.assert_close([load(rank) for rank in range(2)], made, rtol=0, atol=0)
