@@ -65,6 +65,8 @@ class ApiConf(Table, frozen=True):
     cors_origins: list[Name] = []
     max_images: Count | None = None
     max_videos: Count | None = None
+    video_fps: Annotated[float, Meta(ge=1e-4, le=1000)] | None = None
+    video_frames: PositiveCount | None = None
     seed: Annotated[int, Meta(ge=0, le=2**63 - 1)] | None = None
     tls_cert: Name | None = None
     tls_key: Name | None = None

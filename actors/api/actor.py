@@ -98,7 +98,7 @@ class Api(Actor):
                 args.chat_template,
                 args.chat_template_kwargs,
             )
-            rules = await asyncio.to_thread(ModelRules.of, model, args.api.max_images)
+            rules = await asyncio.to_thread(ModelRules.of, model, args.api)
             # check again, now that the files have been read
             await asyncio.to_thread(require_descriptions, model)
             await asyncio.to_thread(require_own_template, model)

@@ -29,7 +29,7 @@ _Model = TypeVar("_Model", bound=torch.nn.Module)
 
 VOCAB = 467
 _TEXT_TOKENS = 400
-_SHAPE: Config = {
+SHAPE: Config = {
     "vocab_size": VOCAB,
     "hidden_size": 128,
     "intermediate_size": 160,
@@ -38,7 +38,7 @@ _SHAPE: Config = {
     "num_key_value_heads": 2,
     "max_position_embeddings": 4096,
 }
-_TOWER: Config = {
+TOWER: Config = {
     "depth": 3,
     "fullatt_block_indexes": [1],
     "hidden_size": 160,
@@ -67,8 +67,8 @@ _QWEN_TEMPLATE = (
     "{% for message in messages %}<|im_start|>{{ message.role }}\nCONTENT<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-_STRING = "{{ '' + message.content }}"
-_PARTS = (
+STRING_CONTENT = "{{ '' + message.content }}"
+PARTS_CONTENT = (
     "{% if message.content is string %}{{ message.content }}{% else %}"
     "{% for part in message.content %}"
     "{% if part.type == 'image' or 'image_url' in part %}"
@@ -94,18 +94,18 @@ def llama3(
     ends = [LLAMA_TOKENS["end_of_text"], LLAMA_TOKENS["eot_id"]]
     own: Config = {"rope_parameters": rope, "tie_word_embeddings": True, "rms_norm_eps": 1e-5}
     own |= {"bos_token_id": LLAMA_TOKENS["begin_of_text"], "eos_token_id": ends}
-    config = transformers.LlamaConfig(**_SHAPE | own | options)
+    config = transformers.LlamaConfig(**SHAPE | own | options)
     _write_llama_tokenizer(folder)
-    return _write_model(folder, transformers.LlamaForCausalLM, config, dtype, nested)
+    return write_model(folder, transformers.LlamaForCausalLM, config, dtype, nested)
 
 
 def qwen2(
     folder: str | Path, *, dtype: torch.dtype = torch.float32, nested: bool = False, **options: Any
 ) -> Path:
     """Qwen2.5's text models have this architecture too."""
-    config = transformers.Qwen2Config(**_qwen_text() | options)
-    _write_qwen_tokenizer(folder, _STRING)
-    return _write_model(folder, transformers.Qwen2ForCausalLM, config, dtype, nested)
+    config = transformers.Qwen2Config(**qwen_text() | options)
+    write_qwen_tokenizer(folder, STRING_CONTENT)
+    return write_model(folder, transformers.Qwen2ForCausalLM, config, dtype, nested)
 
 
 def qwen3(
@@ -113,9 +113,9 @@ def qwen3(
 ) -> Path:
     """As in the real ones, the heads together are wider than the hidden state."""
     options.setdefault("head_dim", 24)
-    config = transformers.Qwen3Config(**_qwen_text() | options)
-    _write_qwen_tokenizer(folder, _STRING)
-    return _write_model(folder, transformers.Qwen3ForCausalLM, config, dtype, nested)
+    config = transformers.Qwen3Config(**qwen_text() | options)
+    write_qwen_tokenizer(folder, STRING_CONTENT)
+    return write_model(folder, transformers.Qwen3ForCausalLM, config, dtype, nested)
 
 
 def qwen2_5_vl(
@@ -128,18 +128,18 @@ def qwen2_5_vl(
     **options: Any,
 ) -> Path:
     """`renamed` gives the weights the names that they have in transformers 5's memory."""
-    text = _qwen_text()
+    text = qwen_text()
     text["rope_parameters"] |= {"mrope_section": [2, 3, 3]}
     text |= options
     config = transformers.Qwen2_5_VLConfig(
         text_config=text,
-        vision_config=_TOWER | {"out_hidden_size": text["hidden_size"]} | (tower or {}),
+        vision_config=TOWER | {"out_hidden_size": text["hidden_size"]} | (tower or {}),
         image_token_id=QWEN_TOKENS["image_pad"],
         video_token_id=QWEN_TOKENS["video_pad"],
         vision_start_token_id=QWEN_TOKENS["vision_start"],
         vision_end_token_id=QWEN_TOKENS["vision_end"],
     )
-    _write_qwen_tokenizer(folder, _PARTS)
+    write_qwen_tokenizer(folder, PARTS_CONTENT)
     processor = {
         "image_processor_type": "Qwen2VLImageProcessor",
         "min_pixels": 3136,
@@ -150,9 +150,9 @@ def qwen2_5_vl(
         "image_mean": [0.48145466, 0.4578275, 0.40821073],
         "image_std": [0.26862954, 0.26130258, 0.27577711],
     }
-    _write_json(Path(folder) / "preprocessor_config.json", processor)
+    write_json(Path(folder) / "preprocessor_config.json", processor)
     model = transformers.Qwen2_5_VLForConditionalGeneration
-    return _write_model(folder, model, config, dtype, nested, save_original_format=not renamed)
+    return write_model(folder, model, config, dtype, nested, save_original_format=not renamed)
 
 
 # Each takes a folder, which it fills and returns. `nested` keeps config.json as transformers 5
@@ -174,17 +174,17 @@ def randomize(model: _Model) -> _Model:
 
 
 def edit_json(path: Path, **changes: Any) -> None:
-    _write_json(path, json.loads(path.read_text()) | changes)
+    write_json(path, json.loads(path.read_text()) | changes)
 
 
-def _qwen_text() -> Config:
+def qwen_text() -> Config:
     # A low base, so that a position that is wrong by one shows in every section of M-RoPE.
     rope = {"rope_type": "default", "rope_theta": 100.0}
     ends = {"bos_token_id": QWEN_TOKENS["endoftext"], "eos_token_id": QWEN_TOKENS["im_end"]}
-    return _SHAPE | ends | {"rope_parameters": rope, "rms_norm_eps": 1e-6}
+    return SHAPE | ends | {"rope_parameters": rope, "rms_norm_eps": 1e-6}
 
 
-def _write_model(
+def write_model(
     folder: str | Path,
     model_class: Any,
     config: object,
@@ -197,7 +197,7 @@ def _write_model(
     model.save_pretrained(folder, max_shard_size="600KB", **saving)
     if not nested:
         path = Path(folder) / "config.json"
-        _write_json(path, _as_published(json.loads(path.read_text())))
+        write_json(path, _as_published(json.loads(path.read_text())))
     return Path(folder)
 
 
@@ -219,8 +219,8 @@ def _as_published(config: Config) -> Config:
     return config
 
 
-def _write_qwen_tokenizer(folder: str | Path, content: str) -> None:
-    tokenizer = _train(r"\p{N}", QWEN_TOKENS)
+def write_qwen_tokenizer(folder: str | Path, content: str) -> None:
+    tokenizer = train_tokenizer(r"\p{N}", QWEN_TOKENS)
     tokenizer.normalizer = normalizers.NFC()
     tokenizer.post_processor = processors.ByteLevel(trim_offsets=False)
     tokenizer.add_tokens([AddedToken(f"<{end}tool_call>", normalized=False) for end in ("", "/")])
@@ -233,11 +233,11 @@ def _write_qwen_tokenizer(folder: str | Path, content: str) -> None:
         "additional_special_tokens": [f"<|{name}|>" for name in list(QWEN_TOKENS)[1:]],
         "chat_template": _QWEN_TEMPLATE.replace("CONTENT", content),
     }
-    _write_tokenizer(folder, tokenizer, config)
+    write_tokenizer(folder, tokenizer, config)
 
 
 def _write_llama_tokenizer(folder: str | Path) -> None:
-    tokenizer, begin = _train(r"\p{N}{1,3}", LLAMA_TOKENS), "<|begin_of_text|>"
+    tokenizer, begin = train_tokenizer(r"\p{N}{1,3}", LLAMA_TOKENS), "<|begin_of_text|>"
     tokenizer.model.ignore_merges = True
     first = [(begin, LLAMA_TOKENS["begin_of_text"])]
     tokenizer.post_processor = processors.Sequence(
@@ -253,10 +253,10 @@ def _write_llama_tokenizer(folder: str | Path) -> None:
         "clean_up_tokenization_spaces": True,
         "chat_template": _LLAMA_TEMPLATE,
     }
-    _write_tokenizer(folder, tokenizer, config)
+    write_tokenizer(folder, tokenizer, config)
 
 
-def _train(digits: str, special: Iterable[str]) -> Tokenizer:
+def train_tokenizer(digits: str, special: Iterable[str]) -> Tokenizer:
     tokenizer = Tokenizer(models.BPE())
     words = pre_tokenizers.Split(Regex(_WORDS.replace("DIGITS", digits)), "isolated")
     to_bytes = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
@@ -271,13 +271,13 @@ def _train(digits: str, special: Iterable[str]) -> Tokenizer:
     return tokenizer
 
 
-def _write_tokenizer(folder: str | Path, tokenizer: Tokenizer, config: Config) -> None:
+def write_tokenizer(folder: str | Path, tokenizer: Tokenizer, config: Config) -> None:
     Path(folder).mkdir(parents=True, exist_ok=True)
     tokenizer.save(str(Path(folder) / "tokenizer.json"))
     added = json.loads(tokenizer.to_str())["added_tokens"]
     config["added_tokens_decoder"] = {token.pop("id"): token for token in added}
-    _write_json(Path(folder) / "tokenizer_config.json", config)
+    write_json(Path(folder) / "tokenizer_config.json", config)
 
 
-def _write_json(path: Path, value: Config) -> None:
+def write_json(path: Path, value: Config) -> None:
     path.write_text(json.dumps(value, indent=1))

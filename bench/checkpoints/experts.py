@@ -30,9 +30,9 @@ def qwen3_moe(
     **options: Any,
 ) -> Path:
     own = EXPERTS | {"head_dim": 24, "norm_topk_prob": True}
-    config = transformers.Qwen3MoeConfig(**builders._qwen_text() | own | options)
-    builders._write_qwen_tokenizer(folder, builders._STRING)
-    folder = builders._write_model(folder, transformers.Qwen3MoeForCausalLM, config, dtype, nested)
+    config = transformers.Qwen3MoeConfig(**builders.qwen_text() | own | options)
+    builders.write_qwen_tokenizer(folder, builders.STRING_CONTENT)
+    folder = builders.write_model(folder, transformers.Qwen3MoeForCausalLM, config, dtype, nested)
     return as_published(folder, layout, nested)
 
 

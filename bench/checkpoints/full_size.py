@@ -43,7 +43,7 @@ CONFIGS = {
 
 
 def write(folder: Path, config: Config) -> ModelSpec:
-    builders._write_qwen_tokenizer(folder, builders._STRING)
+    builders.write_qwen_tokenizer(folder, builders.STRING_CONTENT)
     (folder / "config.json").write_text(json.dumps(config))
     spec = read_spec(folder)
     shapes, header, size = dict(_tensors(spec)), {}, 0

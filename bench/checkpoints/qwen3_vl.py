@@ -45,7 +45,7 @@ def qwen3_vl(
 
 def text_config() -> Config:
     """As in the real sections, the time has pairs left over after the others' turns."""
-    text = builders._qwen_text()
+    text = builders.qwen_text()
     text["rope_parameters"] |= {"mrope_section": [6, 3, 3], "mrope_interleaved": True}
     return text | {"head_dim": 24, "num_hidden_layers": 4}
 
@@ -54,8 +54,8 @@ def write(
     folder: str | Path, model_class: Any, config: object, dtype: torch.dtype, nested: bool
 ) -> Path:
     """Writes any model that has this tower, with its tokenizer and processors."""
-    builders._write_qwen_tokenizer(folder, builders._PARTS)
-    folder = builders._write_model(folder, model_class, config, dtype, nested=True)
+    builders.write_qwen_tokenizer(folder, builders.PARTS_CONTENT)
+    folder = builders.write_model(folder, model_class, config, dtype, nested=True)
     write_processor(folder)
     if not nested:
         text = json.loads((path := folder / "config.json").read_text())["text_config"]

@@ -28,15 +28,15 @@ _TOWER: Config = {
 
 def smolvlm2(folder: str | Path) -> Path:
     """It takes two frames a second, as the Qwen models do."""
-    tokenizer = builders._train(r"\p{N}", ["im_start"])
+    tokenizer = builders.train_tokenizer(r"\p{N}", ["im_start"])
     tiles = (f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7))
     named = ["<image>", "<fake_token_around_image>", "<global-img>", "<end_of_utterance>"]
     tokenizer.add_special_tokens([*named, *tiles])
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _TEMPLATE}
-    builders._write_tokenizer(folder, tokenizer, settings | {"eos_token": named[-1]})
+    builders.write_tokenizer(folder, tokenizer, settings | {"eos_token": named[-1]})
     ends = dict.fromkeys(("eos_token_id", "pad_token_id"), tokenizer.token_to_id(named[-1]))
     config = transformers.SmolVLMConfig(
-        text_config=builders._SHAPE | ends | {"model_type": "llama"},
+        text_config=builders.SHAPE | ends | {"model_type": "llama"},
         vision_config=_TOWER,
         image_token_id=tokenizer.token_to_id(named[0]),
         scale_factor=2,
@@ -46,6 +46,6 @@ def smolvlm2(folder: str | Path) -> Path:
         "max_image_size": {"longest_edge": 32},
         "video_sampling": {"fps": 2, "max_frames": 64},
     }
-    builders._write_json(Path(folder) / "preprocessor_config.json", processor)
+    builders.write_json(Path(folder) / "preprocessor_config.json", processor)
     model = transformers.SmolVLMForConditionalGeneration
-    return builders._write_model(folder, model, config, torch.float32, nested=True)
+    return builders.write_model(folder, model, config, torch.float32, nested=True)

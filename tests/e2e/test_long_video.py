@@ -9,6 +9,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
+from bench.checkpoints.qwen3_5 import qwen3_5
 from bench.checkpoints.qwen3_vl import qwen3_vl
 from bench.hosts.stores import Store
 from tests.actors.api.inputs.decoder.files import pdf, text_page
@@ -76,6 +77,20 @@ async def test_choices_and_later_questions_take_a_video_from_the_prefix_cache(se
     # The first batch is encoded before any engine is asked.
     assert PAIRS <= encoded <= PAIRS + 4
     assert computed < answer["usage"]["prompt_tokens"] + 3 * 40
+
+
+@pytest.mark.heavy
+@pytest.mark.parametrize("prefills", [1, 0])
+async def test_a_recurrent_state_waits_for_each_batch(prefills, tmp_path, session):
+    """Qwen3.5's rows are a quarter as wide, and so is its store."""
+    keys = ("transfer.capacity_mb=0.05", f"prefill.replicas={prefills}")
+    with serve(qwen3_5(tmp_path, max_position_embeddings=32768), 1, 1, *keys) as served:
+        seeds = enumerate((0, 1, 1, 2))
+        await asyncio.gather(*(served.ask(session, f"{n}?", frames=frames(s)) for n, s in seeds))
+        assert await served.ask(session, "Why?", frames=frames(0)) < 48
+        # Its first half has KV in the cache, but no snapshot, so it needs its embeddings again.
+        await served.ask(session, "Why?", frames=frames(0)[:PAIRS] + frames(3)[PAIRS:])
+        await idle(served.server)
 
 
 async def test_a_video_may_come_from_a_url(served, session):

@@ -10,9 +10,11 @@ import msgspec
 from msgspec import Meta
 
 from actors.api.errors import invalid
+from conf.schema import ApiConf
 from npu.config.config_file import convert, read_json
 from npu.config.spec import ModelSpec
 from npu.models.resolution import Resolution, VideoSampling
+from npu.multimodal.video import VideoOptions
 
 Temperature = Annotated[float, Meta(ge=0, le=2)]
 Probability = Annotated[float, Meta(ge=0, le=1)]
@@ -43,13 +45,17 @@ class ModelRules:
     max_images: int | None = None
     # None if it takes no video.
     video: VideoSampling | None = None
+    # api.video_fps and api.video_frames
+    video_defaults: VideoOptions = field(default_factory=VideoOptions)
 
     @classmethod
-    def of(cls, model: ModelSpec, max_images: int | None = None) -> Self:
+    def of(cls, model: ModelSpec, api: ApiConf | None = None) -> Self:
         """Raises ModelError if generation_config.json cannot be used."""
         resolution = model.vision.resolution if model.vision else None
         video = model.vision.video if model.vision else None
-        return cls(model.text.vocab, resolution, _read_defaults(model), max_images, video)
+        api, defaults = api or ApiConf(), _read_defaults(model)
+        sampling = VideoOptions(api.video_fps, api.video_frames)
+        return cls(model.text.vocab, resolution, defaults, api.max_images, video, sampling)
 
 
 def check_tokens(tokens: Sequence[int], rules: ModelRules, param: str) -> None:

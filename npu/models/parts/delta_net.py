@@ -8,6 +8,7 @@ from torch import Tensor
 from npu.backends.base import Backend, Linear
 from npu.backends.delta_net.weights import DeltaWeights
 from npu.config.parts.delta_net import DeltaNetTensors
+from npu.config.spec import ModelError
 from npu.models.layers import Call, Dense, Held, Part
 from npu.models.parts.reader import Reader
 from npu.weights.store import Lazy
@@ -23,7 +24,9 @@ class DeltaNet(Part):
 
     @classmethod
     def load(cls, tensors: DeltaNetTensors, read: Reader, backend: Backend) -> Self:
-        shape = tensors.shape
+        shape, norm = tensors.shape, read.norm(tensors.norm)
+        if norm.bias:
+            raise ModelError(f"a bias in {read.prefix}{tensors.norm.name} is not supported")
 
         def by_key_head(*taps: Tensor) -> Tensor:
             heads = [each.reshape(shape.key_heads, -1, shape.conv_width) for each in taps]
@@ -33,7 +36,7 @@ class DeltaNet(Part):
             Lazy.join("by key head", by_key_head, *map(read.values, tensors.convolutions)),
             read.values(tensors.log_rates).map("minus exp", lambda logs: -logs.exp()),
             read.values(tensors.decay_biases),
-            read.norm(tensors.norm).weight,
+            norm.weight,
         )
         convolution, rates, biases, norm = map(backend.hold, vectors)
         weights = DeltaWeights(shape, convolution, rates, biases, norm, tensors.norm.eps)

@@ -14,6 +14,7 @@ from supervisor.commands.flags.words import Arity, Given
 Line = Mapping[str, Given]
 
 _DTYPES = {"half": "float16", "float": "float32"}
+_VIDEO_KEYS = {"fps": "video_fps", "num_frames": "video_frames"}
 _SCALES = {"": 1, "k": 10**3, "m": 10**6, "g": 10**9, "K": 2**10, "M": 2**20, "G": 2**30}
 
 
@@ -73,6 +74,16 @@ def media_limit(flag: Given, kind: str) -> int | None:
     return None if limit is None else count(str(limit))
 
 
+def _video_sampling(flag: Given, _: Line) -> dict[str, Any]:
+    """The entries of [api]. A value of -1 lifts vLLM's own limit, which Vigil does not have."""
+    video = (given := flag.table()).get("video", {})
+    if "image" in given:
+        raise ValueError("Vigil has no options for reading images, so drop those")
+    if not isinstance(video, dict) or video.keys() - _VIDEO_KEYS:
+        raise ValueError("Vigil takes only `fps` and `num_frames` for video, so drop the others")
+    return {_VIDEO_KEYS[key]: value for key, value in video.items() if value != -1}
+
+
 def _quantization(flag: Given, _: Line) -> str | None:
     if flag.text in ("ascend", "int8"):
         return "int8"  # This leaves a W8A8 checkpoint as it is.
@@ -122,6 +133,7 @@ EQUIVALENTS = {
     "--limit-mm-per-prompt": Equivalent(
         "api.max_images", lambda flag, _: media_limit(flag, "image")
     ),
+    "--media-io-kwargs": Equivalent("api", _video_sampling, by_entry=True),
     "--language-model-only": Equivalent(
         "api.max_images", lambda flag, _: 0 if flag.is_on else None, "none"
     ),

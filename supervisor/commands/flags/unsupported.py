@@ -207,11 +207,6 @@ REFUSALS = (
         "Vigil does not have this, so drop it if no client depends on it",
     ),
     Refusal(
-        _flags(one="media-io-kwargs"),
-        "Vigil has no options for reading images, so drop those",
-        lambda flag, _: "image" not in flag.table(),
-    ),
-    Refusal(
         _flags(one="allowed-local-media-path"),
         "Vigil reads no file for a client, so drop it and send images as data: URLs",
     ),

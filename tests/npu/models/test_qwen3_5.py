@@ -82,7 +82,7 @@ def test_the_language_model_alone_loads_with_yarn_and_beside_its_mtp_head(tmp_pa
     text = text_config()
     text["rope_parameters"] |= {"rope_type": "yarn", "factor": 4.0}
     text["rope_parameters"] |= {"original_max_position_embeddings": 1024}
-    builders._write_qwen_tokenizer(tmp_path, builders._STRING)
+    builders.write_qwen_tokenizer(tmp_path, builders.STRING_CONTENT)
     model = builders.randomize(
         transformers.Qwen3_5ForCausalLM(transformers.Qwen3_5TextConfig(**text))
     )

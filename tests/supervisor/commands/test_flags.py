@@ -53,6 +53,11 @@ def conf_of(line):
         ),
         ("""--limit-mm-per-prompt '{"image": {"count": 2}}'""", ["api.max_images=2"]),
         ("--limit-mm-per-prompt video=1,image=0", ["api.max_images=0", "api.max_videos=1"]),
+        (
+            """--media-io-kwargs '{"video": {"num_frames": 8, "fps": 0.5}}'""",
+            ["api.video_frames=8", "api.video_fps=0.5"],
+        ),
+        ("--media-io-kwargs.video.num_frames -1", []),
         ("--chat-template my_own.jinja", ["model.chat_template=my_own.jinja"]),
         ("--tensor-parallel-size 2 --set prefill.tensor_parallel=1", ["decode.tensor_parallel=2"]),
         ("org/name --served-model-name a", ["model.name=org/name", "model.served_name=['a']"]),
@@ -127,6 +132,7 @@ def test_a_flag_of_vllm_means_its_conf_key(line, overrides):
     [
         ("--max-model-len 1.5", "--max-model-len: '1.5' is not a count"),
         ("--limit-mm-per-prompt '{image: 4}'", "takes a JSON object"),
+        ("--media-io-kwargs.video.backend opencv", "only `fps` and `num_frames`"),
         ("--port http", "--port: 'http' is not a number"),
         ("--port --seed 1", "--port: it needs a value"),
         ("--enforce-eager=false", "takes no value"),

@@ -49,7 +49,7 @@ def test_the_tower_and_quantized_layers_are_checked_too(folder, tiny_model, tmp_
     quantized, _ = gptq.write_gptq(builders.qwen2(tmp_path / "floats"), tmp_path / "gptq")
     for sound in (folder, tiny_model, quantized):
         check_tensors(read_spec(sound))
-    vision = builders._TOWER | {"out_hidden_size": 128, "intermediate_size": 108}
+    vision = builders.TOWER | {"out_hidden_size": 128, "intermediate_size": 108}
     edit_json(folder / "config.json", vision_config=vision)
     with pytest.raises(ModelError, match=r"visual\.blocks\.0\.mlp.*107.*implies.*108"):
         check_tensors(read_spec(folder))

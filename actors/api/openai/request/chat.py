@@ -51,7 +51,7 @@ def parse_chat(body: bytes, rules: ModelRules) -> ChatRequest:
         messages=conversation.messages,
         images=conversation.images,
         resolution=sent.resolution(rules),
-        video=sent.video(),
+        video=sent.video(rules.video_defaults),
         tools=parse_tools(body),
         constraint=parse_constraint(body),
         reasoning=_reasoning(sent),

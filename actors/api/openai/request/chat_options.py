@@ -66,16 +66,17 @@ class SentChatOptions(SentOptions, kw_only=True):
             kwargs.pop(name, None)
         return _resolution(kwargs, rules)
 
-    def video(self) -> VideoOptions:
+    def video(self, defaults: VideoOptions) -> VideoOptions:
         """vLLM samples twice, in its loader and in the processor, so either may give the rate."""
         loader = read_field(self.media_io_kwargs, _MediaIo, "media_io_kwargs", MAX_KWARGS_BYTES)
         sent: _VideoIo = (loader and loader.video) or _VideoIo()
         kwargs = _kwargs(self.mm_processor_kwargs, "mm_processor_kwargs")
         sampling = convert(kwargs, _Sampling, "mm_processor_kwargs")
-        fps, most = sampling.fps or sent.fps, sent.num_frames
+        loader_fps, most = sent.fps or defaults.fps, sent.num_frames or defaults.max_frames
+        fps = sampling.fps or loader_fps
         if not sampling.do_sample_frames:
-            fps, most = sent.fps or _MOST_FPS, most or (None if sent.fps else _LOADER_FRAMES)
-        return VideoOptions(fps, None if most in (0, -1) else most, sent.frame_times)
+            fps, most = loader_fps or _MOST_FPS, most or (None if loader_fps else _LOADER_FRAMES)
+        return VideoOptions(fps, None if most == -1 else most, sent.frame_times)
 
     def one_answer(
         self, rules: ModelRules, ceiling: Number | None, param: str, *, fewest_tokens: int = 1

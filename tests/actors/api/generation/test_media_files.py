@@ -18,6 +18,7 @@ from npu.models.idefics3.tiling import Tiling
 from npu.models.idefics3.video import SmolVideo
 from npu.models.qwen2_5_vl.bounds import PixelBounds
 from npu.models.qwen3_vl.video import Qwen3Video
+from npu.multimodal.video import VideoOptions
 from supervisor.process.auxiliary import Auxiliaries
 from supervisor.runtime.clock import AwakeClock
 from tests.actors.api.inputs.decoder.files import pdf, text_page
@@ -67,6 +68,21 @@ async def expand(*parts, max_images=None, max_videos=None, memory=2**30, samplin
         await auxiliaries.close()
     text = "".join(part.get("text", "<image>") for part in message["content"])
     return SimpleNamespace(text=text, images=images, waits=waits, held=state.memory.held, peak=peak)
+
+
+@pytest.mark.parametrize(
+    ("fields", "expected"),
+    [
+        ({}, (0.5, 8)),
+        ({"media_io_kwargs": {"video": {"num_frames": -1, "fps": 3}}}, (3, None)),
+        ({"mm_processor_kwargs": {"fps": 4}}, (4, 8)),
+        ({"mm_processor_kwargs": {"do_sample_frames": False}}, (0.5, 8)),
+    ],
+)
+def test_a_request_overrides_the_servers_sampling_of_videos(fields, expected):
+    rules = ModelRules(9, TILING, video=SMOL, video_defaults=VideoOptions(0.5, 8))
+    body = {"messages": [{"role": "user", "content": [VIDEO]}], **fields}
+    assert parse_chat(json.encode(body), rules).video == VideoOptions(*expected)
 
 
 async def test_pages_and_frames_take_their_files_places_with_progress_and_are_paid_for():
