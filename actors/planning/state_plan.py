@@ -19,7 +19,9 @@ _USEFUL_PAGES = PAGES_PER_SEQUENCE + 2
 
 @dataclass(frozen=True)
 class StatePlan:
-    model: ModelSpec
+    # Of all the ranks together: one page of state, and one block of KV.
+    page_bytes: int
+    block_bytes: int
     fewest: int
     most: int
 
@@ -27,26 +29,24 @@ class StatePlan:
     def of(cls, conf: Conf, model: ModelSpec, role: str) -> Self:
         """Raises ConfError for a size with which no request could run."""
         engine, page_bytes = conf.engine_for(role), model.state_bytes
+        sizes = page_bytes, model.block_size * model.kv_bytes_per_token
         if not page_bytes:
-            return cls(model, 0, 0)
+            return cls(*sizes, 0, 0)
         if (size_mb := engine.state_cache_mb) is None:
-            return cls(model, _FEWEST_PAGES, _FEWEST_PAGES + _USEFUL_PAGES * engine.max_sequences)
+            return cls(*sizes, _FEWEST_PAGES, _FEWEST_PAGES + _USEFUL_PAGES * engine.max_sequences)
         if (pages := int(size_mb * MB // page_bytes)) < PAGES_PER_SEQUENCE:
             table = "engine" if size_mb == conf.engine.state_cache_mb else role
             least = PAGES_PER_SEQUENCE * page_bytes / MB
             raise ConfError(
                 f"{table}.state_cache_mb is {size_mb:g}, but a request needs {least:.3g}"
             )
-        return cls(model, pages, pages)
+        return cls(*sizes, pages, pages)
 
     def pages(self, blocks: int) -> int:
         """The states take as much memory as the KV, within the bounds."""
         if self.fewest == self.most:
             return self.most
-        kv_bytes = blocks * self.model.block_size * self.model.kv_bytes_per_token
-        return min(max(kv_bytes // self.model.state_bytes, self.fewest), self.most)
+        return min(max(blocks * self.block_bytes // self.page_bytes, self.fewest), self.most)
 
     def rank_bytes(self, shard: Shard, blocks: int) -> int:
-        return (
-            footprint.state_cache_bytes(self.model, shard, self.pages(blocks)) if self.most else 0
-        )
+        return footprint.state_cache_bytes(self.page_bytes, shard, self.pages(blocks))

@@ -5,6 +5,7 @@ the quantized ones. Every other back end packs a copy of each matrix.
 """
 
 import math
+from collections import defaultdict
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -46,9 +47,9 @@ def kv_block_bytes(spec: ModelSpec, shard: Shard) -> int:
     return spec.kv_head_bytes(in_cache=True) * len(shard.kv_heads) * spec.block_size
 
 
-def state_cache_bytes(spec: ModelSpec, shard: Shard, pages: int) -> int:
-    """The bytes of so many pages of recurrent state, and of those that a runner adds."""
-    return (pages + RESERVED_PAGES) * spec.state_bytes // shard.size
+def state_cache_bytes(page_bytes: int, shard: Shard, pages: int) -> int:
+    """A rank's share of so many pages of recurrent state, and of those that a runner adds."""
+    return (pages + RESERVED_PAGES) * page_bytes // shard.size
 
 
 def language_activations(spec: ModelSpec, shard: Shard, tokens: int, sequences: int) -> int:
@@ -103,10 +104,12 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
     if text.mtp is not None:
         blocks[LAYER_PREFIX] = text.mtp
         yield from (_tensor(spec, PREFIX, e, cut, widened) for e in declared(mtp_tensors(text)))
-    for prefix, block in blocks.items():
-        for part in (block.mixer, block.mlp):
-            for tensor in declared(part.tensors(text, shard)):
-                yield _tensor(spec, prefix, tensor, cut, widened)
+    for part in {part for block in blocks.values() for part in (block.mixer, block.mlp)}:
+        layers = [prefix for prefix, block in blocks.items() if part in (block.mixer, block.mlp)]
+        for tensor in declared(part.tensors(text, shard)):
+            for count, layer in _alike(spec, layers, tensor):
+                total, mapped = _tensor(spec, layer, tensor, cut, widened)
+                yield Weights(count * total, count * mapped)
 
     table = len(shard.vocab) * hidden
     is_mapped = spec.device == "cpu" and DTYPE_BYTES[spec.stored_dtype] <= DTYPE_BYTES[spec.dtype]
@@ -118,6 +121,17 @@ def _language_parts(spec: ModelSpec, shard: Shard, cut: bool, widened: bool) -> 
         yield _floats(spec, table)
     else:
         yield from (rows, _floats(spec, table, widened))
+
+
+def _alike(spec: ModelSpec, layers: list[str], tensor: Declared) -> list[tuple[int, str]]:
+    """Groups layers' prefixes by whether `tensor` is quantized, and gives each count and one."""
+    method, groups = spec.quantization, defaultdict[bool, list[str]](list)
+    if method is None or isinstance(tensor, Values | RmsNorm):
+        return [(len(layers), layers[0])]
+    name = tensor.of(tensor.own.start).name if isinstance(tensor, PerExpert) else tensor.name
+    for prefix in layers:
+        groups[method.applies_to(prefix + name)].append(prefix)
+    return [(len(group), group[0]) for group in groups.values()]
 
 
 def _tensor(spec: ModelSpec, layer: str, tensor: Declared, cut: bool, widened: bool) -> Weights:

@@ -67,7 +67,7 @@ class LanguageRunner:
         self._kv_heads = shard.kv_heads
         need = footprint.language_weights(spec, shard).total
         need += num_blocks * footprint.kv_block_bytes(spec, shard)
-        need += footprint.state_cache_bytes(spec, shard, self._steps.state_pages)
+        need += footprint.state_cache_bytes(spec.state_bytes, shard, self._steps.state_pages)
         limits = (self._steps.max_tokens, self._steps.max_sequences)
         activations = footprint.language_activations(spec, shard, *limits)
         memory = self._memory = memory or Memory()

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from unittest.mock import Mock
 
 import msgspec
 import pytest
@@ -129,6 +130,20 @@ def test_the_published_models_are_planned_at_their_published_sizes(
     assert whole / 2e9 == pytest.approx(billions, abs=0.05)
     assert footprint.language_weights(spec, Shard.of(spec, 7, 8)).total < 1.03 * whole / 8
     assert workable_sizes(spec) == sizes
+
+
+def test_the_plan_sizes_like_layers_once_and_tells_quantized_ones_apart(tmp_path, monkeypatch):
+    def planned(quantized_layers):
+        names = (f"model.layers.{i}.mlp.experts.0.up_proj.weight" for i in quantized_layers)
+        description = json.dumps(dict.fromkeys(names, "W8A8_DYNAMIC"))
+        (tmp_path / "quant_model_description.json").write_text(description)
+        return footprint.language_weights(spec := read_spec(tmp_path), Shard.of(spec)).total
+
+    config = {"model_type": "qwen3_moe", "num_hidden_layers": 94, "torch_dtype": "bfloat16"}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    monkeypatch.setattr(footprint, "_tensor", sized := Mock(wraps=footprint._tensor))
+    assert planned([]) - planned([1, 50, 93]) == 3 * 128 * 768 * (2048 - 4)
+    assert sized.call_count < 2 * 94
 
 
 @pytest.mark.parametrize(

@@ -169,7 +169,7 @@ def test_a_tutorials_line_passes_as_it_is_or_after_what_its_one_message_says(tut
             check(folder, words)
             outcomes["sharded" if "--load-format" in str(refusal) else "flags"] += 1
     manual = " ".join(MANUAL.read_text().split())
-    assert f"{outcomes.total()} of them serve a family that Vigil supports" in manual
+    assert f"{outcomes.total()} of them serve Qwen2.5, Qwen2.5-VL or dense Qwen3" in manual
     assert f"| {outcomes['passes']} | Pass as they are" in manual
     assert f"| {outcomes['sharded']} | Load a checkpoint" in manual
     assert f"| {outcomes['flags']} | Start one half" in manual
