@@ -82,14 +82,16 @@ async def test_choices_and_later_questions_take_a_video_from_the_prefix_cache(se
 @pytest.mark.heavy
 @pytest.mark.parametrize("prefills", [1, 0])
 async def test_a_recurrent_state_waits_for_each_batch(prefills, tmp_path, session):
-    """Qwen3.5's rows are a quarter as wide, and so is its store."""
-    keys = ("transfer.capacity_mb=0.05", f"prefill.replicas={prefills}")
+    """Qwen3.5's rows are a quarter as wide, so this store holds 25 of a video's 40 pairs."""
+    keys = ("transfer.capacity_mb=0.15", f"prefill.replicas={prefills}", "model.max_len=2048")
+    keys += ("decode.kv_cache_mb=16",)
+    first, second, third = (frames(0) + frames(1), frames(2) + frames(3), frames(0) + frames(4))
     with serve(qwen3_5(tmp_path, max_position_embeddings=32768), 1, 1, *keys) as served:
-        seeds = enumerate((0, 1, 1, 2))
-        await asyncio.gather(*(served.ask(session, f"{n}?", frames=frames(s)) for n, s in seeds))
-        assert await served.ask(session, "Why?", frames=frames(0)) < 48
+        videos = enumerate((first, first, second))
+        await asyncio.gather(*(served.ask(session, f"{n}?", frames=each) for n, each in videos))
+        assert await served.ask(session, "Why?", frames=first) < 48
         # Its first half has KV in the cache, but no snapshot, so it needs its embeddings again.
-        await served.ask(session, "Why?", frames=frames(0)[:PAIRS] + frames(3)[PAIRS:])
+        await served.ask(session, "Why?", frames=third)
         await idle(served.server)
 
 

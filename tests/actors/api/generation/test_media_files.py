@@ -82,7 +82,8 @@ async def expand(*parts, max_images=None, max_videos=None, memory=2**30, samplin
 def test_a_request_overrides_the_servers_sampling_of_videos(fields, expected):
     rules = ModelRules(9, TILING, video=SMOL, video_defaults=VideoOptions(0.5, 8))
     body = {"messages": [{"role": "user", "content": [VIDEO]}], **fields}
-    assert parse_chat(json.encode(body), rules).video == VideoOptions(*expected)
+    options = parse_chat(json.encode(body), rules).video
+    assert (options.fps, options.max_frames) == expected
 
 
 async def test_pages_and_frames_take_their_files_places_with_progress_and_are_paid_for():
