@@ -29,7 +29,7 @@ class MtpHead(Decoder):
             )
         self.text = replace(text, layers=1, blocks=(text.mtp,), mtp=None, deepstack_layers=0)
         self.kv_heads, self.dtype, self.shard = model.kv_heads, model.dtype, model.shard
-        self.rotary, self._table = model.rotary, model._table
+        self.rotary, self._look_up = model.rotary, model._look_up
         layer = Reader(weights, LAYER_PREFIX)
         block = load_block("the MTP head", text.mtp, model.shard, text, layer, backend)
         self.transformer = Transformer(backend, [block])
