@@ -165,6 +165,8 @@ class Checkpoint:
             raise ModelError(f"the checkpoint has {first}{more}, which config.json does not imply")
         self.watch.check()
         self._summaries.cache_clear()
+        # A model may keep a Projection, but only its tensors may keep a file mapped and watched.
+        self._files = {}
         if self._spec.device != "cpu":
             self.watch.cache = None  # the card has its own copy
         self._report()

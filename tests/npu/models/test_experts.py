@@ -20,6 +20,7 @@ from npu.models.decoder import Decoder
 from npu.runner.dry_run import check_tensors
 from npu.runner.language import LanguageRunner
 from npu.weights.loader import Checkpoint
+from tests.npu.backends.cpu.builds import native as native
 from tests.oracle import Oracle
 
 TOKENS = torch.randint(400, [64], generator=torch.Generator().manual_seed(0)).tolist()
@@ -198,3 +199,15 @@ def test_rounded_experts_are_cached_in_three_files_a_layer(method, tmp_path, mon
     assert len(list(cache.glob("vigil/weights/*/*.mlp.experts.*"))) == 2 * 2 * 3
     monkeypatch.delattr(f"npu.quantization.{method}.{method.title()}Form.make")
     torch.testing.assert_close([load(rank) for rank in range(2)], made, rtol=0, atol=0)
+
+
+def test_a_model_that_has_packed_all_its_weights_needs_its_files_no_more(tmp_path, native):
+    folder = qwen3_moe(tmp_path, dtype=torch.bfloat16, tie_word_embeddings=True)
+    weights = Checkpoint(spec := read_spec(folder), len)
+    model = Decoder(spec, Shard.of(spec), weights, native(spec.dtype))
+    weights.finish()
+    model.embed(tokens := torch.tensor(TOKENS), before := torch.empty(64, spec.text.hidden))
+    (folder / "model.safetensors").write_bytes(b"")
+    weights.watch.check()
+    model.embed(tokens, after := torch.empty_like(before))
+    assert torch.equal(before, after)
