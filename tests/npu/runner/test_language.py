@@ -182,7 +182,8 @@ def test_a_stall_while_the_machine_is_measured_does_not_count(monkeypatch):
         (72, 10**7, [48, 24]),
         (108, 10**7, [48, 60]),
         (60, 4 * 10**7, [48, 12]),
-        (3, 10**10, [1, 1, 1]),
+        (4, 10**10, [4]),
+        (5, 10**10, [1] * 5),
     ],
 )
 def test_no_slice_is_a_few_last_rows_unless_the_others_are_already_late(
