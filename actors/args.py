@@ -88,6 +88,8 @@ class EngineArgs(msgspec.Struct, frozen=True):
     state_pages: int = 0
     has_keeper: bool = False
     speculation: SpeculationConf = SpeculationConf("none")
+    # Whether its requests are resumed after its death.
+    is_resumed: bool = False
 
     @property
     def slots(self) -> int:

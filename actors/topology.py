@@ -90,6 +90,7 @@ def build_tree(
         args = replace(args, state_pages=StatePlan.of(conf, model, role).pages(blocks))
         if role == "decode":
             args = replace(args, speculation=conf.speculation.on(model.device))
+        args = replace(args, is_resumed=conf.router.on_failure == "resume")
         if len(sizes.kv_blocks) > 1:
             args = replace(args, other_size=other.tensor_parallel)
         group = stage(role, "engine_core", args)

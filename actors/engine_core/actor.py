@@ -16,6 +16,7 @@ from actors.engine_core.executor import Executor
 from actors.engine_core.integrity.replica import CheckedEngine
 from actors.engine_core.kept.commits import Commits
 from actors.engine_core.kept.pool import KeptPool
+from actors.engine_core.kept.tails import Tails, keeps_tails
 from actors.engine_core.kv_transfer.connector import KvConnector, fetch_embeddings
 from actors.engine_core.model_worker import ModelWorker
 from actors.engine_core.parallel.leader import Leader
@@ -101,11 +102,13 @@ class EngineCore(Actor):
         )
         self._model_worker = ModelWorker(context, args)
         self._leader = Leader(context, args, lambda why: self._end(self._requests[why.id], why))
+        tails = Tails(self._scheduler, pools["kv"], limits.block_size)
         self._commits = Commits(
             context,
             self._model_worker,
             self._leader,
             pools,
+            tails if keeps_tails(args) else None,
             is_needed=args.has_keeper or has_checks,
         )
         self._slots = Slots(engine.max_sequences)
@@ -194,6 +197,8 @@ class EngineCore(Actor):
 
     async def _compute(self, request: EngineRequest, store: Identity | None) -> None:
         await request.until(lambda: request.sequence.state is State.HELD)
+        if self._commits.tails:  # not at admission, since a hand-over begins at a block's start
+            self._commits.tails.adopt(request.sequence)
         sent = request.sequence.request
         await self._fetch(request, store, sent.first_batch or len(sent.images))
         request.watch.lap_us()
@@ -242,7 +247,7 @@ class EngineCore(Actor):
     async def _run_steps(self) -> None:
         executor, can_overlap = self._executor, self._model_worker.runner.is_asynchronous
         while True:
-            await self._commits.commit_if_due(executor.steps)
+            await self._commits.commit_if_due(executor.steps, executor.last_step_us)
             if self._checks.is_due:
                 await executor.drain()
                 await self._checks.advance()
@@ -387,6 +392,7 @@ class EngineCore(Actor):
 
         blocks = range(len(request.sequence.tokens) // self._args.model.block_size)
         hashes = [self._scheduler.hash_of(request.sequence, index) for index in blocks]
+        hashes += tails.hashes(request.sequence) if (tails := self._commits.tails) else ()
         request.working += self._commits.verify(hashes, verified)
 
     def _admit(self) -> None:

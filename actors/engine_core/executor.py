@@ -95,6 +95,10 @@ class Executor:
         self.busy_us = self.steps = self.step_tokens = self.retries = 0
 
     @property
+    def last_step_us(self) -> int:
+        return self._step_us
+
+    @property
     def is_running(self) -> bool:
         return self._running is not None
 

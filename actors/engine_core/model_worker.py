@@ -129,7 +129,7 @@ class ModelWorker:
 
     async def commit(self, order: CommitBlocks) -> None:
         try:
-            commit = partial(self.runner.commit_blocks, order.cache, order.blocks)
+            commit = partial(self.runner.commit_blocks, order.cache, order.blocks, order.copies)
             await self.worker.run_own(commit, _CHECKSUMS)
         except MemoryError as error:
             log.warning("%d blocks will not survive this worker: %s", len(order.blocks), error)

@@ -176,6 +176,13 @@ class Scheduler:
             self._return_borrowed(sequence)
             self.states.expect(sequence)
 
+    def take_partial_block(self, sequence: Sequence, block: int, end: int) -> None:
+        """Takes a block out of the cache, which has the KV from `computed` up to `end`."""
+        self._replace_blocks(sequence, sequence.computed // self._limits.block_size, [block])
+        sequence.is_doubted |= block in self.pool.doubted
+        self.pool.forget(block)
+        sequence.computed = sequence.cached = end
+
     def launched(self, sequences: list[Sequence]) -> None:
         for sequence in sequences:
             sequence.in_flight += 1

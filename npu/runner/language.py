@@ -233,9 +233,17 @@ class LanguageRunner:
 
         self._model.embed = embed_wrongly  # type: ignore[method-assign]
 
-    def commit_blocks(self, cache: str, blocks: Mapping[int, int]) -> None:
-        """Records the checksums of these blocks, each with its tag. On a card it does not wait."""
+    def commit_blocks(
+        self, cache: str, blocks: Mapping[int, int], copies: Sequence[tuple[int, int]] = ()
+    ) -> None:
+        """Records the checksums of these blocks, each with its tag. On a card it does not wait.
+
+        It first makes the `copies` of blocks of KV, each a source and a target.
+        """
         with self._guard:
+            for source, target in copies:
+                for group in self._forward.cache.by_block:
+                    group[:, target].copy_(group[:, source])
             self._checksums[cache].commit(blocks)
 
     def damaged_blocks(self, cache: str, blocks: Mapping[int, int]) -> list[int]:

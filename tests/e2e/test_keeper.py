@@ -73,7 +73,7 @@ async def test_a_successor_goes_on_from_kept_weights_and_checked_blocks(tmp_path
         decode = await counters(server, "decode-0")
         # It computed at most the block that was being committed, and the one after it.
         assert decode["prefix_queries"] - decode["prefix_hits"] <= 17
-        assert decode["blocks_verified"] * 16 == decode["prefix_hits"] > 100
+        assert decode["blocks_verified"] * 16 >= decode["prefix_hits"] > 100
         assert (decode["transfers"], decode["blocks_damaged"]) == (0, 0)
         assert text == (await succeeds(session, server, body | {"cache_salt": "other"})).text
 

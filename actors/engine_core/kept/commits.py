@@ -2,10 +2,12 @@
 
 import asyncio
 import logging
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 
 from actors.engine_core.kept.pool import ENTRY_BYTES, KeptPool, Tagged
+from actors.engine_core.kept.tails import Tails
 from actors.engine_core.model_worker import ModelWorker
 from actors.engine_core.parallel.leader import Leader
 from actors.engine_core.parallel.messages import CommitBlocks, VerifyBlocks
@@ -18,6 +20,9 @@ log = logging.getLogger(__name__)
 _CARD_STEPS = 8
 # How long doubted blocks serve. Resumed requests and clients' retries come well within it.
 DOUBTED_S = 60.0
+# Where steps are quicker than this, a successor computes the partial blocks again in no time.
+_SLOW_STEP_US = 100_000
+_TAILS_SHARE = 0.01
 
 
 class Commits:
@@ -29,11 +34,13 @@ class Commits:
         model_worker: ModelWorker,
         leader: Leader,
         pools: Mapping[str, KeptPool],
+        tails: Tails | None,
         *,
         is_needed: bool,
     ) -> None:
         self._context, self._model_worker, self._leader = context, model_worker, leader
-        self.pools, self._is_needed = pools, is_needed
+        self.pools, self.tails, self._is_needed = pools, tails, is_needed
+        self._tails_due_at = 0.0
         self._indexes: dict[str, memoryview] = {}
         self._due_at_step = 0
         self._verifying = asyncio.Lock()
@@ -54,17 +61,22 @@ class Commits:
             self.counters["blocks_inherited"] += len(pool.unverified)
             asyncio.get_running_loop().call_later(DOUBTED_S, pool.withdraw_doubted)
 
-    async def commit_if_due(self, steps: int) -> None:
-        """`steps` counts the engine's steps so far."""
+    async def commit_if_due(self, steps: int, step_us: int) -> None:
+        """`steps` counts the engine's steps so far, and `step_us` is the time of the last."""
+        if self.tails and step_us >= _SLOW_STEP_US and time.monotonic() >= self._tails_due_at:
+            began = time.monotonic()
+            await self.commit(self.tails.copy())
+            self.tails.drop_replaced()
+            self._tails_due_at = began + (time.monotonic() - began) / _TAILS_SHARE
         if steps >= self._due_at_step and any(pool.uncommitted for pool in self.pools.values()):
             self._due_at_step = steps + _CARD_STEPS * self._model_worker.runner.is_asynchronous
             await self.commit()
 
-    async def commit(self) -> None:
+    async def commit(self, kv_copies: Iterable[tuple[int, int]] = ()) -> None:
         """Commits what has been remembered. Every rank reads it before any later write."""
         for name, pool in self.pools.items():
             if (blocks := pool.take_uncommitted()) and self._is_needed:
-                self._leader.commit(order := CommitBlocks(name, blocks))
+                self._leader.commit(order := CommitBlocks(name, blocks, list(kv_copies)))
                 await self._model_worker.commit(order)
                 pool.commit(blocks)
 

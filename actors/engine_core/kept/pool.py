@@ -40,6 +40,8 @@ class KeptPool(BlockPool):
         self.uncommitted: set[int] = set()
         # Inherited, and not yet verified. Such a block is evictable, and cannot be found.
         self.unverified: set[int] = set()
+        # Cached only for a successor's sake, and only for a few steps.
+        self.short_lived: set[int] = set()
         self._clock, self._taken_at = count(1), 0
         self._use_index(memoryview(bytearray(size * ENTRY_BYTES)))
 
@@ -75,7 +77,8 @@ class KeptPool(BlockPool):
 
     def committed(self) -> list[int]:
         """The committed blocks that requests may use."""
-        return list(filter(self.is_committed, self._hashes))
+        blocks = filter(self.is_committed, self._hashes)
+        return [block for block in blocks if block not in self.short_lived]
 
     def split_by_use(self) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
         """The indexed blocks that have been in use since the last call, and the others."""
@@ -142,6 +145,7 @@ class KeptPool(BlockPool):
         self._used_at[block] = 0
         self.uncommitted.discard(block)
         self.unverified.discard(block)
+        self.short_lived.discard(block)
         super().forget(block)
 
     def _use_index(self, index: memoryview) -> None:

@@ -69,8 +69,9 @@ class Follower(Actor):
             case Step():
                 self.context.spawn(self._step(message))
             case CommitBlocks():
-                if message.cache == "kv":
-                    self._last_committed = list(message.blocks)
+                lasting = message.blocks.keys() - {target for _, target in message.copies}
+                if message.cache == "kv" and lasting:
+                    self._last_committed = sorted(lasting)
                 self.context.spawn(self._model_worker.commit(message))
             case VerifyBlocks():
                 self.context.spawn(self._verify(message, link))

@@ -59,6 +59,8 @@ class CommitBlocks(Message, frozen=True):
 
     cache: str
     blocks: dict[int, int]
+    # (source, target): blocks to copy first.
+    copies: list[tuple[int, int]]
 
 
 class VerifyBlocks(Message, frozen=True):

@@ -12,6 +12,7 @@ import torch
 
 from actors.engine_core.kept import pool as pool_module
 from actors.engine_core.kept.pool import ENTRY_BYTES, KeptPool
+from actors.engine_core.kept.tails import Tails
 from actors.engine_core.scheduler import Limits, Scheduler
 from actors.messages import Request
 from npu.backends.reference import ReferenceBackend
@@ -21,7 +22,7 @@ from npu.kept.checksums import BlockChecksums
 from npu.kept.memory import Memory
 from tests.seeded import seeded
 
-BLOCKS, SIZE, LAYERS, RANKS = 7, 2, 2, 2
+BLOCKS, SIZE, LAYERS, RANKS = 9, 2, 2, 2
 TRACED = (__file__, pool_module.__file__, checksums_module.__file__)
 
 
@@ -51,16 +52,18 @@ class Engine:
         self.pool.inherit(
             memory.allocate("index", [BLOCKS * ENTRY_BYTES], torch.uint8).numpy().data
         )
-        self.inherited = dict(self.pool._hashes)
+        self.tails = Tails(self.scheduler, self.pool, SIZE)
 
     def serve(self, prompt, answer, random, *, spoils=False):
         """Returns the tokens that the cache served. Each step reads only KV that is right."""
         scheduler, pool = self.scheduler, self.pool
-        sequence = scheduler.add(Request("", 0, prompt, (), Sampling(), len(prompt) + answer, ()))
+        limit = len(prompt) + answer
+        sequence = scheduler.add(Request("", 0, prompt, (), Sampling(), limit, (), generated=1))
         hashes = [scheduler.hash_of(sequence, index) for index in range(len(prompt) // SIZE)]
-        if blocks := pool.tagged(pool.unverified_among(hashes)):
+        if blocks := pool.tagged(pool.unverified_among([*hashes, *self.tails.hashes(sequence)])):
             pool.settle(blocks, [each for rank in self.checksums for each in rank.damaged(blocks)])
         assert scheduler.admit() == [sequence]
+        self.tails.adopt(sequence)
         scheduler.begin_prompt(sequence)
         finish = None
         while finish is None:
@@ -74,14 +77,20 @@ class Engine:
         if spoils:
             self.pages[0][0, sequence.blocks[0]] = -1
         scheduler.remove(sequence, spoiled=spoils)
+        self.last_tokens = sequence.tokens
         return sequence.cached
 
     def commit(self, random):
+        for source, target in self.tails.copy():
+            for pages in self.pages:
+                for layer in range(LAYERS):
+                    pages[layer, target] = pages[layer, source]
         if blocks := self.pool.take_uncommitted():
             steps = [self.checksums[0].commit, self.pool.commit]
             steps.insert(random.randrange(3), self.checksums[1].commit)
             for step in steps:
                 step(blocks)
+        self.tails.drop_replaced()
 
     def _compute(self, sequence, count):
         for position in range(sequence.computed + count):
@@ -115,23 +124,25 @@ def states_left_by_a_kill(memory, work):
 @seeded(4)
 def test_a_successor_uses_no_block_that_is_uncommitted_stale_or_damaged(random):
     prompts = [[random.randrange(2) for _ in range(random.randint(3, 7))] for _ in range(5)]
-    first = Engine(memory := Kept())
+    first, resumed = Engine(memory := Kept()), []
 
     def work():
         for index, prompt in enumerate(prompts):
             first.serve(prompt, 3, random, spoils=index == 2)
+            resumed.extend(first.last_tokens[:end] for end in range(len(prompt), len(prompt) + 4))
 
-    states, served = states_left_by_a_kill(memory, work), 0
+    states, served = states_left_by_a_kill(memory, work), []
     assert len(states) > 100
     for state in states:
         if random.random() < 0.5:  # the dying worker also wrote somewhere that it should not
             victim = random.choice(list(state.tensors.values())).view(-1).view(torch.uint8)
             victim[random.randrange(len(victim))] ^= 1 << random.randrange(8)
         successor = Engine(state)
-        served += successor.serve(random.choice(prompts), 1, random)
+        served.append(successor.serve(random.choice(resumed), 1, random))
         successor.serve(random.choice(prompts), 2, random)
         assert successor.pool.free == BLOCKS
-    assert served > len(states) // 2
+    assert sum(served) > len(states) // 2
+    assert any(tokens % SIZE for tokens in served)  # from the copy of a partial block
 
 
 @pytest.mark.parametrize("is_damaged", [False, True])
