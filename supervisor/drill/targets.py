@@ -1,5 +1,6 @@
 """Gets a request running on an actor, so that a fault injected there affects a client."""
 
+import asyncio
 from collections.abc import Mapping
 
 from supervisor.drill.client import LoadError
@@ -69,11 +70,13 @@ async def _place_of(traffic: Traffic, call: Call, stage: str) -> str | None:
     name = await traffic.until(f"a request to reach {stage}", lambda: call.task.done() or place())
     if not isinstance(name, str):
         return None
+
+    def steps() -> int:
+        return int(server.actors()[name]["counters"].get("steps", 0))
+
     if stage == "prefill":  # a request's KV transfer starts only after its first step
-
-        def steps() -> int:
-            return int(server.actors()[name]["counters"]["steps"])
-
-        before = (await traffic.actors())[name]["counters"]["steps"]
+        before = await asyncio.to_thread(steps)
         await traffic.until("the prefill", lambda: place() != name or steps() > before + 1)
+    elif stage == "decode":  # a successor's death before its first step ends its keeper too
+        await traffic.until("a step of decode", lambda: place() != name or steps() > 0)
     return None if call.task.done() else replica_of(name)
