@@ -84,13 +84,15 @@ async def test_a_stage_is_scaled_up_from_none_and_down_under_load(session, serve
     assert await readiness(session, server) == (200, [])
 
 
-async def test_every_actor_is_restarted_under_load(session, server):
+async def test_every_actor_but_the_keeper_is_restarted_under_load(session, server):
     await change(server, "scale", stage="prefill", replicas=1)
     before = server.actors()
     async with under_load(session, server):
         for name in ("api-0", "transfer-0", "encoder-0", "prefill-0", "decode-0.rank-1"):
             assert (await change(server, f"actors/{name}/restart"))["done"]
-    for name, actor in server.actors().items():
+    after = server.actors()
+    assert after.pop("keeper-0")["pid"] == before["keeper-0"]["pid"]  # it outlives its workers
+    for name, actor in after.items():
         assert actor["pid"] != before[name]["pid"]
         assert actor["restarts"] == before[name]["restarts"] + 1
         assert (actor["state"], actor["last_exit"]["reason"]) == ("ready", "requested")

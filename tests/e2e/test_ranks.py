@@ -194,6 +194,7 @@ async def test_an_error_on_one_rank_restarts_nothing_and_spoils_no_later_answer(
 async def test_a_request_that_kills_another_rank_than_the_first_is_quarantined(server, session):
     poison, errors = endless(), []
     for guilty in DECODE[1:]:
+        await succeeds(session, server)  # or the death might be put down to the keeper's memory
         before, stream = restarts(server), send(session, server, poison)
         await waiting_for(server, "its next token")
         inject(server, guilty, "crash")
@@ -241,6 +242,7 @@ async def test_slow_ranks_restart_nothing(server, session):
     before, steps = restarts(server), counter(server, DECODE[1], "steps")
     for actor in (DECODE[1], DECODE[2], PREFILL[1]):
         inject(server, actor, "slow")
-    await succeeds(session, server, chat("ship " * 300, tokens=10))
+    # An answer that repeats itself would be guessed, and take fewer steps.
+    await succeeds(session, server, chat("ship " * 300, tokens=10, temperature=2, seed=1))
     await until(lambda: counter(server, DECODE[1], "steps") >= steps + 9)
     assert restarts(server) == before
