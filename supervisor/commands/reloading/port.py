@@ -6,7 +6,7 @@ from contextlib import suppress
 
 import msgspec
 
-from supervisor.ipc.messages import HAND_OVER, HandOver, TakeOver
+from supervisor.ipc.messages import HAND_OVER, Census, HandOver, TakeOver
 from supervisor.tree.incarnation import Incarnation, Unavailable
 
 # New connections wait in the port's backlog meanwhile, so a hung API is not waited for long.
@@ -33,8 +33,13 @@ class PortHandOver:
                 answer = msgspec.json.decode(json, type=HandOver)
                 self._totals, self._requests = answer.totals, answer.requests
 
-    async def follow(self, new: Incarnation | None) -> None:
-        """Has `new` accept, and passes on what the old API counts until that has stopped."""
+    async def follow(self, new: Incarnation | None, census: Census) -> None:
+        """Has `new` accept, and passes on what the old API counts until that has stopped.
+
+        Without a `census` newer than the old API's last, the workers' counters would fall.
+        """
+        if new is not None:
+            new.tell(census)
         while True:
             if new is not None:
                 new.tell(TakeOver(self._totals))

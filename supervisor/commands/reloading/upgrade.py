@@ -50,7 +50,7 @@ class Upgrade:
             raise
         finally:
             tree.let_api_accept()
-        self._generations.tasks.vital(self._port.follow(tree.api))
+        self._generations.tasks.vital(self._port.follow(tree.api, tree.census()))
         self._say("new requests go to the new API, and the old one finishes its own")
         await self._until(outcome.done)
 
@@ -119,7 +119,7 @@ class Upgrade:
         await self._port.release()
         self._generations.make_current(new)
         new.let_api_accept()
-        self._generations.tasks.vital(self._port.follow(new.api))
+        self._generations.tasks.vital(self._port.follow(new.api, new.census()))
         self._say(f"new requests go to generation {new.number}")
         self._old_api_gone = old.changes.retire(API, _WHY, self._force)
 
