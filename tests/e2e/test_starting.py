@@ -52,7 +52,7 @@ def test_check_plans_for_cards_from_config_files_alone_and_serving_does_not(tmp_
     result = run(*flags, "--check", "--set", "memory.fraction=1.0")
     assert result.returncode == 2
     assert "card 3" in result.stdout
-    assert "It fits with memory.fraction=0.93" in result.stderr
+    assert "It fits with memory.fraction=0.92" in result.stderr
 
     assert "has no model.safetensors" in run(*flags).stderr
     (huge / "model.safetensors").touch()
