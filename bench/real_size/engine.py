@@ -15,7 +15,10 @@ from torch import Tensor
 
 from actors.args import EngineArgs
 from actors.engine_core.actor import EngineCore
+from actors.engine_core.integrity.rank import CheckedRank
 from actors.engine_core.parallel.follower import Follower
+from actors.engine_core.parallel.messages import RunCanary
+from actors.integrity.canary import Reading
 from bench.real_size.operators import launches_at_attention
 from bench.real_size.runtime import Collectives, Event
 from bench.real_size.shared import (
@@ -54,6 +57,9 @@ class _NoWeights(Checkpoint):
 
 
 class TimedRunner(LanguageRunner):
+    # A canary's steps get no record. Their time and launches count with the next step.
+    in_canary = False
+
     def __init__(self, args: EngineArgs, incarnation: int, spec: ModelSpec, **options: Any) -> None:
         super().__init__(spec, **options)
         folder, role = Path(os.environ[FOLDER_VARIABLE]), "decode" if args.decodes else "prefill"
@@ -102,9 +108,17 @@ class TimedRunner(LanguageRunner):
             )
             if self._resumed_in is not None and len(batch.slots) == self._steps.max_sequences:
                 self._resumed_in[0], self._resumed_in = record.card_at - self._ready_at, None
-            if self._log is not None:
+            if self._log is not None and not TimedRunner.in_canary:
                 self._log.write(msgspec.json.encode(record) + b"\n")
         return tokens
+
+
+_read_canary = CheckedRank._read
+
+
+def _unrecorded_canary(rank: CheckedRank, order: RunCanary) -> Reading | Exception:
+    with patch.object(TimedRunner, "in_canary", True):
+        return _read_canary(rank, order)
 
 
 def _use_stand_ins(args: EngineArgs, incarnation: int) -> None:
@@ -119,6 +133,11 @@ def _use_stand_ins(args: EngineArgs, incarnation: int) -> None:
         "actors.engine_core.step_size.StepSize.tokens": lambda *_, **__: sys.maxsize,
         "npu.runner.kv_cache.KVCache.check_round_trip": lambda _: None,
         "npu.kept.checksums.BlockChecksums.check_itself": lambda *_: None,
+        "npu.weights.scrub.WeightScrubber._sums_wrap": lambda _: True,
+        "actors.engine_core.integrity.rank.CheckedRank._read": _unrecorded_canary,
+        "actors.engine_core.integrity.rank.checksum": lambda _: torch.zeros(
+            (), device="cpu"
+        ).long(),
         "actors.keeper.client.memory.KeptMemory._why_not_shared": lambda *_: "",
     }
     for name, stand_in in stand_ins.items():

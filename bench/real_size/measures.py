@@ -76,7 +76,8 @@ def serving(model: Model, *settings: str, with_prefill: bool = False) -> Iterato
             "supervisor.stall_timeout_s=120",
             "supervisor.heartbeat_timeout_s=60",
             "supervisor.drain_s=0",
-            "supervisor.integrity_interval_s=0",  # its steps would count among the measured ones
+            # The checks' interval is real time, of which a simulated step takes many times its share.
+            "supervisor.integrity_interval_s=0",
             *settings,
             module="bench.real_size.server",
             env=env | {"OMP_NUM_THREADS": "1"},
