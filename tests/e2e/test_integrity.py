@@ -9,6 +9,7 @@ from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import chat, counter, endless, inject, picture, send, succeeds, until
 from tests.e2e.harness import waiting_for as requests_wait_for
+from tests.e2e.reloading import Deployment, reload
 from tests.npu.simulated.machine import Machine
 
 OFTEN = ("supervisor.integrity_interval_s=1", "router.on_failure=resume")
@@ -85,3 +86,18 @@ async def test_a_verdict_names_the_rank_and_its_card_and_a_second_one_retires_th
         await send(session, server, chat())
         await until(lambda: "has had 2 corrupt verdicts" in server.log())
         assert [each["actor"] for each in verdicts(server)] == [rank, rank]
+
+
+@pytest.mark.heavy
+async def test_no_reload_moves_a_replica_back_to_a_card_that_has_had_a_verdict(tmp_path, session):
+    sizes = {"engine.max_batch_tokens": 16, "engine.max_sequences": 1, "engine.graphs": False}
+    settings = {"model.device": "npu", "model.dtype": None, "prefill.replicas": 0, **sizes}
+    site = Deployment(tmp_path, settings=settings)
+    with site.serve(*STRIKABLE, *OFTEN, env=Machine(tmp_path, cards="4,5,6").env) as server:
+        inject(server, "decode-0", "miscompute")
+        await send(session, server, chat())
+        await verdict_after(server, 0)
+        for model, card in ((site.b, "npu:1"), (site.a, "npu:2")):
+            site.point(model)
+            await reload(server)
+            assert server.actors()["decode-0"]["devices"] == [card]

@@ -16,6 +16,7 @@ from npu.config.identity import (
     require_own_template,
 )
 from npu.config.spec import ModelError, read_spec, weight_files
+from npu.kept.memory import Memory
 from npu.runner.language import LanguageRunner
 from npu.runner.vision import VisionRunner
 from npu.weights import digest
@@ -176,3 +177,12 @@ def test_a_damaged_int8_cache_fails_its_worker_and_is_made_again(folder, caplog,
     assert step(language(spec)) == expected
     monkeypatch.delattr("npu.weights.cache._checksum")  # a restart verifies nothing again
     assert step(language(spec)) == expected
+
+
+def test_a_worker_whose_keeper_has_the_weights_outlasts_a_damaged_int8_cache(folder):
+    (memory := Memory()).is_shared = True
+    spec = pinned(folder, quantize_at_load="int8")
+    runner = LanguageRunner(spec, num_blocks=1, tick=len, memory=memory)
+    [file] = digest.cache_home().glob("weights/*/*layers.0.mlp.down_proj*")
+    os.utime(file)
+    assert not runner.watch.is_touched()
