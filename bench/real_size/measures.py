@@ -76,7 +76,7 @@ def serving(model: Model, *settings: str, with_prefill: bool = False) -> Iterato
             "supervisor.stall_timeout_s=120",
             "supervisor.heartbeat_timeout_s=60",
             "supervisor.drain_s=0",
-            # The checks' interval is real time, of which a simulated step takes many times its share.
+            # The checks' interval is real time, so they would come many times too often.
             "supervisor.integrity_interval_s=0",
             *settings,
             module="bench.real_size.server",
