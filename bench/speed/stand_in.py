@@ -3,7 +3,8 @@
     python -m bench.speed.stand_in --conf conf/epd.toml
 
 It takes the flags of `python -m supervisor`. The API, the scheduler, the mailboxes and the
-hand-over are the real ones, and the KV that crosses has its true size.
+hand-over are the real ones, and the KV that crosses has its true size. With no weights and no logits,
+it has no keeper, no integrity checks and no speculation.
 """
 
 import sys
@@ -18,10 +19,12 @@ from supervisor.__main__ import main
 
 # Ordinary words and parts of words, in the usual vocabularies.
 TOKENS = range(1000, 2000)
+_SETTINGS = ("memory.keeper=false", "supervisor.integrity_interval_s=0", "speculation.method=none")
 
 
 class IdleModel:
     description = "a stand-in that does no work"
+    numerics = "none"
     is_asynchronous = False
 
     def __init__(self, spec: ModelSpec, **_: object) -> None:
@@ -61,5 +64,6 @@ class IdleEngine(EngineCore):
 
 
 if __name__ == "__main__":
+    sys.argv += [f"--set={each}" for each in _SETTINGS]
     with patch.dict("actors.topology._ENTRIES", engine_core="bench.speed.stand_in:IdleEngine"):
         sys.exit(main())
