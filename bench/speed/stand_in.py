@@ -3,8 +3,8 @@
     python -m bench.speed.stand_in --conf conf/epd.toml
 
 It takes the flags of `python -m supervisor`. The API, the scheduler, the mailboxes and the
-hand-over are the real ones, and the KV that crosses has its true size. With no weights and no logits,
-it has no keeper, no integrity checks and no speculation.
+hand-over are the real ones, and the KV that crosses has its true size. With no weights and no
+logits, it has no keeper, no integrity checks and no speculation.
 """
 
 import sys

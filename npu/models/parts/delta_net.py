@@ -38,8 +38,8 @@ class DeltaNet(Part):
             read.values(tensors.decay_biases),
             norm.weight,
         )
-        convolution, rates, biases, norm = map(backend.hold, vectors)
-        weights = DeltaWeights(shape, convolution, rates, biases, norm, tensors.norm.eps)
+        convolution, rates, biases, gains = map(backend.hold, vectors)
+        weights = DeltaWeights(shape, convolution, rates, biases, gains, tensors.norm.eps)
         return cls(backend, read.linear(tensors.inputs), read.linear(tensors.output), weights)
 
     def begin(self, x: Tensor, call: Call) -> Held:
