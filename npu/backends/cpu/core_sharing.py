@@ -138,7 +138,8 @@ class CoreSharing:
             _futex(self._board, _FUTEX_WAKE, len(self._claims))
 
 
-_SYS_FUTEX, _FUTEX_WAIT, _FUTEX_WAKE = 202, 0, 1  # x86-64 numbers, since the kernels are x86-64
+_SYS_FUTEX = 98 if os.uname().machine == "aarch64" else 202  # otherwise the kernels are x86-64
+_FUTEX_WAIT, _FUTEX_WAKE = 0, 1
 _TIMEOUT = (ctypes.c_long * 2)(0, _LOOK_NS)
 _syscall = ctypes.CDLL(None).syscall
 
