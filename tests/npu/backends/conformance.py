@@ -26,9 +26,15 @@ def given(backend, tensor):
     return backend.place(tensor.to(backend.dtype, copy=True))
 
 
-def assert_close(actual, expected, dtype):
-    errors = (actual.cpu().float() - expected).abs().amax(1) / expected.abs().amax(1)
-    assert errors.max() <= BOUNDS[dtype]
+def assert_close(actual, expected, dtype, by_row=True):
+    largest = expected.abs().amax(1) if by_row else expected.abs().max()
+    assert ((actual.cpu().float() - expected).abs().amax(1) / largest).max() <= BOUNDS[dtype]
+
+
+def rounds_to_bytes(backend, matrix):
+    """Whether the CPU's dot product of bytes takes the activations of this weight-only matrix."""
+    builds = (f"native {name} kernels, bfloat16" for name in ("avx512_vnni", "avx512_bf16", "neon"))
+    return isinstance(matrix, WeightOnlyMatrix) and backend.description.startswith(tuple(builds))
 
 
 def at_load(weight):
@@ -94,13 +100,15 @@ def random_linear(kind, inputs, outputs, dtype, groups=None, symmetric=False, bi
 
 def check_linear(backend, dtype, linear, row_counts):
     kernel, reference = backend.prepare(linear), REFERENCE.prepare(linear)
+    # A byte's error goes with the largest activation near it, however small the row's results are.
+    by_row = not any(rounds_to_bytes(backend, each.read()) for each in linear.projections)
     for rows in row_counts:
         x = random(dtype, rows, linear.projections[0].inputs).abs_().sub_(0.5)
         x, expected = x.to(getattr(torch, dtype)).float(), random(dtype, rows + 1, linear.outputs)
         own_x, guarded = given(backend, x), given(backend, expected)
         guarded[:rows] = kernel(own_x, guarded[:rows])
         reference(x, expected[:rows])
-        assert_close(guarded, expected, dtype)
+        assert_close(guarded, expected, dtype, by_row)
         assert torch.equal(guarded[rows].cpu().float(), expected[rows])
         assert torch.equal(own_x.cpu().float(), x)
 

@@ -16,6 +16,7 @@ from tests.npu.backends.conformance import (
     random_linear,
     random_w8a8,
     random_weight_only,
+    rounds_to_bytes,
 )
 from tests.npu.backends.cpu.builds import DTYPES, SANITIZED
 from tests.npu.backends.cpu.builds import native as native
@@ -42,8 +43,8 @@ def bound_of(backend, matrix):
     if isinstance(matrix, FloatMatrix):
         is_fixed = "bfloat16" in backend.description and matrix.weight.dtype == torch.bfloat16
         return 2**-11 if is_fixed else 1e-5
-    has_dot = any(name in backend.description for name in ("avx512_vnni", "avx512_bf16", "neon"))
-    in_bytes = "bfloat16" in backend.description and (has_dot or matrix.bits == 4)
+    has_4_bits = "bfloat16" in backend.description and matrix.bits == 4
+    in_bytes = has_4_bits or rounds_to_bytes(backend, matrix)
     return 2**-5 if in_bytes else 2**-11
 
 
