@@ -27,10 +27,10 @@ constexpr int kSums = 12;  // enough to hide any instruction's latency
 
 }  // namespace
 
-// Bfloat16 where the CPU multiplies it, and else 16-bit integers.
+// In integers, as the matmuls are. Some CPUs multiply bfloat16 far more slowly.
 extern "C" double multiply_16_bits(long rounds) {
-#ifdef __AVX512BF16__
-  REPEAT("vdpbf16ps", 2);
+#ifdef __AVX512VNNI__
+  REPEAT("vpdpwssd", 2);
 #else
   REPEAT("vpmaddwd", 2);
 #endif
