@@ -38,19 +38,33 @@ class Client:
         except OSError as error:
             raise StoreFault(str(error)) from None
         try_ms = round(timeout_s * 1000 / _TRIES)
-        self._worker = _call(lambda: _connect(ip, port, try_ms))
+        self._connect = partial(_connect, ip, port, try_ms)
+        self._worker = _call(self._connect)
 
     def put(self, segments: Mapping[str, memoryview], expiry_s: int) -> None:
         """One at a time, since the client's batch call takes only values under 500 KB."""
         for name, data in segments.items():
-            _call(partial(self._worker.set, name, data, ttl_second=expiry_s))
+            self._call(partial(self._set, name, data, expiry_s))
 
     def get(self, names: Sequence[str]) -> list[bytes | None]:
-        return _call(lambda: self._find(names))
+        return self._call(lambda: self._find(names))
 
     def delete(self, names: Sequence[str]) -> None:
-        if kept := _call(lambda: self._worker.delete(list(names))):
+        if kept := self._call(lambda: self._worker.delete(list(names))):
             raise StoreFault(f"{len(kept)} of {len(names)} keys could not be deleted")
+
+    def _call(self, call: Callable[[], T]) -> T:
+        """A worker that has restarted refuses a client until that client connects again."""
+        try:
+            return _call(call)
+        except StoreFault as fault:
+            if not str(fault).startswith("Client and Worker disconnect"):
+                raise
+        self._worker = _call(self._connect)
+        return _call(call)
+
+    def _set(self, name: str, data: memoryview, expiry_s: int) -> None:
+        self._worker.set(name, data, ttl_second=expiry_s)
 
     def _find(self, names: Sequence[str]) -> list[bytes | None]:
         try:
