@@ -13,7 +13,7 @@ from supervisor.drill.traffic import Traffic
 
 pytestmark = pytest.mark.heavy
 
-TIMEOUTS_S = dict.fromkeys(("api", "transfer", "encoder", "prefill", "decode"), (60, 60))
+TIMEOUTS_S = dict.fromkeys(("api", "transfer", "keeper", "encoder", "prefill", "decode"), (60, 60))
 
 
 def drill(*flags, cwd=None):

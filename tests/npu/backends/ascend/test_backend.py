@@ -140,7 +140,7 @@ def test_more_than_4096_sequences_take_two_calls(backend):
     assert CALLS[ATTENTION] == 4
 
 
-@pytest.mark.parametrize("shape", [(65, 1, 64), (260, 130, 64), (2, 1, 256)], ids=str)
+@pytest.mark.parametrize("shape", [(65, 1, 64), (260, 130, 64), (2, 1, 320)], ids=str)
 def test_heads_beyond_the_limits_are_left_to_plain_torch(backend, shape):
     conformance.check_paged_attention(backend, "bfloat16", shape, [(3, 5)])
     assert CALLS[ATTENTION] == 0
