@@ -46,12 +46,14 @@ CASES = {
     "qwen3.5-moe": Case(experts.qwen3_5_moe, _LIKE_ANOTHER),
     "smolvlm2": Case(smolvlm2, oracle=SmolOracle),
 }
+# Also with one rank: qwen3.5 and qwen3-moe cover most of their code.
+_HEAVY = ("qwen3-vl", "qwen3-vl-moe", "qwen3.5-moe", "smolvlm2")
 
 
 def _trees():
     for name, case in CASES.items():
         for tree in case.trees:
-            marks = [pytest.mark.heavy] if max(tree) > 1 else []
+            marks = [pytest.mark.heavy] if max(tree) > 1 or name in _HEAVY else []
             yield pytest.param(case, tree, id="{}-{}-to-{}".format(name, *tree), marks=marks)
 
 

@@ -52,6 +52,7 @@ def test_4_bit_weights_take_little_more_than_half_a_byte(backend, dtype):
     assert sum(each.nbytes for each in tensors.values()) < 0.7 * 4352 * 64
 
 
+@pytest.mark.heavy
 @pytest.mark.parametrize("scales", INPUT_SCALES)
 @pytest.mark.parametrize("kind", ["qkv", "swiglu", "biased residual"])
 def test_w8a8_projections_match_the_reference(backend, dtype, kind, scales):

@@ -55,6 +55,7 @@ def logprobs(runner):
         ("cuda-interpreted", "v1 in groups"),
     ],
 )
+@pytest.mark.heavy
 def test_a_gptq_checkpoint_has_the_cpus_logprobs(subject, form, source, tmp_path, monkeypatch):
     folder, _ = write_gptq(source, tmp_path, **GPTQ[form])
     options = {"num_blocks": 4, "steps": Steps(max_tokens=16)}
@@ -66,6 +67,7 @@ def test_a_gptq_checkpoint_has_the_cpus_logprobs(subject, form, source, tmp_path
 
 
 @pytest.mark.parametrize("subject", ["plain", "cuda-interpreted", "cuda-device"])
+@pytest.mark.heavy
 def test_a_bfloat16_qwen2_whose_sums_overflow_float16_runs_in_it(subject, tmp_path, monkeypatch):
     """As on a V100. The residual stream reaches 10**5 and more, and so do attention's scores."""
     folder = qwen2(tmp_path)
