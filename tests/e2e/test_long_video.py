@@ -144,7 +144,8 @@ async def test_a_video_resumes_if_an_actor_dies_after_its_first_batch(served, se
 @pytest.mark.heavy
 async def test_a_stream_has_a_token_in_every_step_while_ten_minutes_are_read(folder, session):
     sizes = ("model.max_len=32768", "decode.kv_cache_mb=96", "engine.max_batch_tokens=256")
-    with serve(folder, 1, 1, STORE, "prefill.replicas=0", *sizes) as served:
+    one_row_each = "speculation.method=none"
+    with serve(folder, 1, 1, STORE, "prefill.replicas=0", one_row_each, *sizes) as served:
         server, data = served.server, video(1200, 2)
 
         def beside_the_stream():
