@@ -120,6 +120,7 @@ async def test_a_request_that_ends_during_a_retry_is_in_no_later_part(engine, mo
 async def test_a_groups_step_has_its_name_as_the_subject_of_a_death(engine, monkeypatch):
     worker, subjects = engine.core._model_worker.worker, set()
     monkeypatch.setattr(worker._slot, "work_on", subjects.add)
+    engine.core._commits._is_needed = True  # as with a keeper
     ids = await streams(engine, 2, isolation=Isolation("pair", 3, 6))
     await endings(engine, ids)
     assert subjects - set(ids) == {"", "pair", "its KV checksums"}

@@ -52,6 +52,7 @@ async def decoding_engine(folder, patch, length, sequences=SEQUENCES, steps=SETT
     engine = Engine(spec, blocks=1280)
     await engine.core.start()
     engine.card, engine.orders = card, []
+    engine.core._commits._is_needed = True  # as with a keeper
     leader = engine.core._leader
     leader._names = ["follower"] * FOLLOWERS
     link = SimpleNamespace(post=engine.orders.append)

@@ -75,7 +75,7 @@ def test_what_one_role_cannot_use_goes_to_the_other():
 @pytest.mark.parametrize(
     ("name", "settings", "host_gb", "problem", "remedies"),
     [
-        (B72, ["memory.fraction=1.0"], 0, "card 0: .* head-room of 4,638", ["memory.fraction"]),
+        (B72, ["memory.fraction=1.0"], 0, "card 0: .* head-room of 4,658", ["memory.fraction"]),
         (B72, ["prefill.replicas=1", NO_KEEPER], 0, "= 181,", ["prefill.replicas"]),
         (B72, ["decode.tensor_parallel=2"], 0, "weights 69,", ["decode.tensor_parallel"]),
         (B32, ["memory.fraction=0.6"], 0, "32,768 tokens", ["memory.fraction", "model.max_len"]),
