@@ -29,7 +29,7 @@ def qwen3_moe(
     layout: Layout = "apart",
     **options: Any,
 ) -> Path:
-    own = EXPERTS | {"head_dim": 24, "norm_topk_prob": True}
+    own: Config = EXPERTS | {"head_dim": 24, "norm_topk_prob": True}
     config = transformers.Qwen3MoeConfig(**builders.qwen_text() | own | options)
     builders.write_qwen_tokenizer(folder, builders.STRING_CONTENT)
     folder = builders.write_model(folder, transformers.Qwen3MoeForCausalLM, config, dtype, nested)

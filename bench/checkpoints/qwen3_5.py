@@ -23,7 +23,7 @@ def qwen3_5(
 
 def text_config() -> Config:
     """Its end token is not the one that ends a turn, as in the published configs."""
-    text = builders.qwen_text() | {"eos_token_id": QWEN_TOKENS["endoftext"]}
+    text: Config = builders.qwen_text() | {"eos_token_id": QWEN_TOKENS["endoftext"]}
     text["rope_parameters"] |= {"mrope_section": [3, 3, 2], "mrope_interleaved": True}
     text["rope_parameters"] |= {"partial_rotary_factor": 0.25}
     text |= {"head_dim": 64, "num_hidden_layers": 4}

@@ -38,7 +38,7 @@ def smolvlm2(folder: str | Path) -> Path:
     config = transformers.SmolVLMConfig(
         text_config=builders.SHAPE | ends | {"model_type": "llama"},
         vision_config=_TOWER,
-        image_token_id=tokenizer.token_to_id(named[0]),
+        image_token_id=tokenizer.get_vocab()[named[0]],
         scale_factor=2,
     )
     processor = {
