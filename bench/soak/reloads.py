@@ -6,6 +6,7 @@ from urllib.error import HTTPError
 
 import tomli_w
 
+from bench.soak.legs import PATIENCE_S
 from supervisor.drill.server import ONE_TILE, Server
 
 
@@ -22,7 +23,7 @@ class ChangingConf:
         self._write()
         before = server.admin("/admin/actors")["generation"]
         try:
-            server.admin("/admin/reload", {"wait": True})
+            server.admin("/admin/reload", {"wait": True}, PATIENCE_S)
         except HTTPError as error:
             return [f"a reload failed: {error.read().decode()}"]
         is_new = server.admin("/admin/actors")["generation"] > before

@@ -105,10 +105,12 @@ class Server:
             return self._final_log
         return self._log_file.read_text(encoding="utf-8", errors="replace")
 
-    def admin(self, path: str, body: Mapping[str, Any] | None = None) -> Any:
+    def admin(
+        self, path: str, body: Mapping[str, Any] | None = None, timeout_s: float = _CALL_TIMEOUT_S
+    ) -> Any:
         """The JSON from a GET, or from a POST if there is a body. Raises urllib's HTTPError."""
         key = self._env.get("VIGIL_ADMIN_KEY")
-        return json.loads(_call(self.admin_url + path, body, key) or "null")
+        return json.loads(_call(self.admin_url + path, body, key, timeout_s) or "null")
 
     def max_len(self) -> int:
         """The most tokens of one request: the context, or a decode replica's KV cache."""
