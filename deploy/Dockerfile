@@ -5,7 +5,7 @@
 ARG BASE_IMAGE=python:3.11-slim
 FROM ${BASE_IMAGE}
 
-# Any of ascend, ray, valkey and datasystem, with commas between.
+# Any of ascend, ray, valkey, datasystem, modelscope and tracing, with commas between.
 ARG EXTRAS=""
 USER 0
 

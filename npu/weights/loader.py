@@ -169,7 +169,8 @@ class Checkpoint:
         self._files = {}
         if self._spec.device != "cpu":
             self.watch.cache = None  # the card has its own copy
-        self._report()
+        if self.bytes_read:  # a keeper may have had them all
+            self._report()
 
     # What the readers of quantized formats use: see npu.quantization.source.
 

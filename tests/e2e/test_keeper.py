@@ -67,7 +67,8 @@ async def test_a_successor_goes_on_from_kept_weights_and_checked_blocks(tmp_path
         await kept(server, "keeper-0", weight_sets=1, pools=2)
         body = long_chat(600)
         text = (await resumed(session, server, body, "decode-0")).text
-        assert "loaded 0 of" in server.log().rpartition("restart: pid")[2]
+        successor = server.log().rpartition("restart: pid")[2]
+        assert "so it reads none" in successor and " tensors, " not in successor
         # A successor that described itself otherwise would record a new canary baseline.
         assert len(set(re.findall(r"decode-0 +(.*; KV for)", server.log()))) == 1
         decode = await counters(server, "decode-0")
