@@ -133,7 +133,9 @@ class StripsTask {
 
  private:
   static constexpr int kSpanBytes = 16 << 10;  // half of a small L1
-  static constexpr int kNearBytes = 512;       // how far ahead a lone panel prefetches
+  // How far ahead a lone panel prefetches. At the distance that suits a Zen 3, a Zen 5 takes a
+  // quarter longer for eight rows.
+  static constexpr int kNearBytes = kLanes == 16 ? 3072 : 512;
 
   void multiply(int matrix, int strip, int first, int end, int rows, StripSums* totals) const {
     const Matrix& m = product_->linear->matrices[matrix];
