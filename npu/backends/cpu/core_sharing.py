@@ -16,12 +16,14 @@ from enum import Enum
 _BULK_TOKENS = 256
 _STALE_S = 0.25  # a worker that has not ticked for so long is passed over
 _LONGEST_WAIT_S = 1.0
+# Each decode step reads all the weights, so with a large model the other slices grow with it.
+_DECODE_TURNS, _LONGEST_SLICE_S = 8, 0.9
 _LOOK_NS = 50_000_000  # how often a waiting worker ticks and checks the board
 _NOBODY = -1
 
 
 class TimeSlice(Enum):
-    """For how many seconds a worker keeps the cores from one that waits.
+    """For how many seconds, at least, a worker keeps the cores from one that waits.
 
     A decode step is seldom cut, and comes between any two other slices, which bounds the gaps in a
     stream. But each decode step reads all the weights, so a backlog of prompts lets fewer of them
@@ -38,6 +40,11 @@ class TimeSlice(Enum):
             return cls.DECODE
         return cls.BULK if tokens >= _BULK_TOKENS else cls.BRIEF
 
+    def seconds(self, decode_s: float) -> float:
+        if self is TimeSlice.DECODE:
+            return self.value
+        return max(self.value, min(_DECODE_TURNS * decode_s, _LONGEST_SLICE_S))
+
 
 class Claim(ctypes.Structure):
     """A worker that has the cores, or wants them."""
@@ -51,7 +58,11 @@ class Claim(ctypes.Structure):
 class Board(ctypes.Structure):
     """The workers' shared claims. The holder comes first, since its address is the futex."""
 
-    _fields_ = (("holder", ctypes.c_int32), ("claims", Claim * 16))
+    _fields_ = (
+        ("holder", ctypes.c_int32),
+        ("claims", Claim * 16),
+        ("decode_s", ctypes.c_double),  # for how long a decode step last had the cores
+    )
 
     @classmethod
     def shared(cls) -> "Board":
@@ -85,7 +96,7 @@ class CoreSharing:
         self._claims: list[Claim] = list(board.claims)
         self._own = _NOBODY
         self._slice = TimeSlice.BRIEF
-        self._ends = 0.0
+        self._began = self._ends = 0.0
 
     @contextmanager
     def take(self, kind: TimeSlice) -> Iterator[None]:
@@ -130,9 +141,11 @@ class CoreSharing:
             if _futex(board, _FUTEX_WAIT, holder) < 0:
                 self._tick(label)
             now = claim.seen = time.monotonic()
-        self._ends = now + self._slice.value
+        self._began, self._ends = now, now + self._slice.seconds(board.decode_s)
 
     def _pass_to(self, following: int) -> None:
+        if self._slice is TimeSlice.DECODE:
+            self._board.decode_s = time.monotonic() - self._began
         if self._board.holder == self._own:
             self._board.holder = following
             _futex(self._board, _FUTEX_WAKE, len(self._claims))
