@@ -69,7 +69,8 @@ def _parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
 
 def _limits(stage: Stage) -> str:
-    return f"{stage.limits[16]} in 16 bits, and {stage.limits[8].flops_per_s / 1e9:.0f} GOP/s in 8"
+    wide, narrow = stage.peaks.limits(16), stage.peaks.limits(8)
+    return f"{wide} in 16 bits, and {narrow.flops_per_s / 1e9:.0f} GOP/s in 8"
 
 
 async def _greet(stage: Stage) -> None:
@@ -84,8 +85,6 @@ def _run(stage: Stage, rows: Sequence[str], plot: Path | None) -> None:
     first: list[beside_peers.Row] = []
     second: list[beside_itself.Row] = []
     try:
-        if any(row in _BESIDE_PEERS for row in rows):
-            progress(f"the machine reaches {_limits(stage)}")
         asyncio.run(_greet(stage))
         for row in rows:
             progress(row)

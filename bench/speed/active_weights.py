@@ -16,7 +16,7 @@ from tempfile import TemporaryDirectory
 from bench.checkpoints import full_size
 from bench.load import LoadError, positive
 from bench.speed.flags import make_parser
-from bench.speed.limits import measure_limits
+from bench.speed.limits import Peaks
 from bench.speed.side import Side
 from npu.config.parts.manifest import Matrix, PerExpert, declared
 from npu.config.spec import DTYPE_BYTES, ModelSpec
@@ -41,11 +41,12 @@ def active_weights(spec: ModelSpec) -> int:
     return count
 
 
-async def _tokens_per_s(url: str, rounds: int) -> list[float]:
+async def _tokens_per_s(url: str, rounds: int, peaks: Peaks) -> list[float]:
     """Few of the random model's tokens have text, so a one-token answer times the prompt."""
     side, prompts, rates = Side("Vigil", url), Prompts(), []
     await side.greet()
     for _ in range(rounds):
+        await asyncio.to_thread(peaks.measure)
         short = await side.run([prompts.messages(2)], 1)
         long = await side.run([prompts.messages(2)], 1 + _TOKENS)
         rates.append(_TOKENS / (long.wall_s - short.wall_s))
@@ -57,24 +58,25 @@ def main(argv: Sequence[str] | None = None) -> int:
     parser.add_argument("models", nargs="+", choices=full_size.CONFIGS)
     parser.add_argument("--layers", type=positive, help="fewer than the model has, to save memory")
     args = parser.parse_args(argv)
-    bytes_per_s = measure_limits()[16].bytes_per_s
-    print(f"{describe_cpu()} reads {bytes_per_s / 1e9:.1f} GB/s. Medians of {args.rounds} rounds.")
+    print(f"On {describe_cpu()}. Medians of {args.rounds} rounds.")
     for name in args.models:
         config = full_size.CONFIGS[name] | (
             {"num_hidden_layers": args.layers} if args.layers else {}
         )
         with TemporaryDirectory() as folder:
-            spec = full_size.write(Path(folder), config)
+            spec, peaks = full_size.write(Path(folder), config), Peaks()
             try:
                 with Server(f"model.name={folder}", *_SETTINGS, *args.set) as server:
-                    rates = asyncio.run(_tokens_per_s(server.url, args.rounds))
+                    rates = asyncio.run(_tokens_per_s(server.url, args.rounds, peaks))
             except (LoadError, ServerError) as error:
                 print(error, file=sys.stderr)
                 return 1
         size, rate = active_weights(spec) * DTYPE_BYTES[spec.stored_dtype], statistics.median(rates)
+        limit = peaks.limits(16).bytes_per_s
         print(
             f"{name}: {rate:.1f} tokens/s ({min(rates):.1f} to {max(rates):.1f}), with "
-            f"{size / 1e9:.2f} GB of active weights: {rate * size / bytes_per_s:.0%} of the limit"
+            f"{size / 1e9:.2f} GB of active weights: {rate * size / limit:.0%} of the "
+            f"{limit / 1e9:.0f} GB/s that the memory reached"
         )
     return 0
 

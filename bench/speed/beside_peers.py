@@ -68,8 +68,12 @@ def _compare(
     *,
     more_is_better: bool,
 ) -> Comparison:
+    def new_round() -> Sequence[Chat]:
+        stage.peaks.measure()
+        return new_chats()
+
     turns = {side.name: partial(turn, side) for side in sides}
-    return asyncio.run(take_turns(turns, new_chats, stage.rounds, more_is_better=more_is_better))
+    return asyncio.run(take_turns(turns, new_round, stage.rounds, more_is_better=more_is_better))
 
 
 def _text_sides(stage: Stage, bits: int) -> list[Side]:
@@ -82,10 +86,10 @@ def crowd(count: int, bits: int, target: float, stage: Stage) -> Row:
     def turn(side: Side, chats: Sequence[Chat]) -> Awaitable[Reading]:
         return side.tokens_per_s(chats, tokens_out)
 
-    text = stage.spec(stage.model).text
-    least_s = stage.limits[bits].batch_s(text, count, tokens_in, tokens_out, bits / 8)
     chats = stage.texts(sides[0], count, tokens_in)
     result = _compare(stage, sides, turn, chats, more_is_better=True)
+    text = stage.spec(stage.model).text
+    least_s = stage.peaks.limits(bits).batch_s(text, count, tokens_in, tokens_out, bits / 8)
     who = "one stream" if count == 1 else f"{count} at once"
     work = f"{bits} bits, {who}, {tokens_in} in and {tokens_out} out, tokens/s"
     return Row(work, result, target, count * tokens_out / least_s)
@@ -95,12 +99,12 @@ def prompt(bits: int, target: float, stage: Stage) -> Row:
     sides = _text_sides(stage, bits)
     chats = stage.texts(sides[0], 1, 1024)
     result = _compare(stage, sides, Side.first_token_s, chats, more_is_better=False)
-    limit = stage.limits[bits].prefill_s(stage.spec(stage.model).text, 1024)
+    limit = stage.peaks.limits(bits).prefill_s(stage.spec(stage.model).text, 1024)
     return Row(f"{bits} bits, first token of a 1,024-token prompt, s", result, target, limit)
 
 
 def _images_s(stage: Stage, count: int, tokens: int, tiles: int = 1) -> float:
-    spec, limits = stage.spec(VISION_MODEL), stage.limits[16]
+    spec, limits = stage.spec(VISION_MODEL), stage.peaks.limits(16)
     text_s = limits.batch_s(spec.text, count, tiles * _TILE_TOKENS + _OTHER_TOKENS, tokens)
     return count * tiles * limits.tile_s(spec) + text_s
 

@@ -16,7 +16,7 @@ from npu.config.spec import ModelSpec, TextSpec
 from npu.platform.threads import cpu_budget
 
 _READ_BYTES = 1 << 30  # far more than any cache
-_ROUNDS = 10_000_000
+_ROUNDS, _TRIES = 10_000_000, 2
 
 
 @dataclass(frozen=True)
@@ -52,50 +52,55 @@ class Limits:
         return patches * vision.layers * layer / self.flops_per_s
 
 
-def measure_limits() -> dict[int, Limits]:
-    """The limits by the weights' bits. Weights of 4 bits are multiplied as bytes."""
-    cores, source = cpu_budget(), Path(__file__).with_name("peaks.cpp")
-    with TemporaryDirectory() as folder:
-        library = f"{folder}/peaks.so"
-        flags = ("-O2", "-march=native", "-shared", "-fPIC")
-        subprocess.run(["c++", *flags, source, "-o", library], check=True)
-        peaks = ctypes.CDLL(library)
-    reading = _reading_rate(peaks, cores)
-    wide, narrow = (Limits(reading, _multiplying_rate(peaks, bits, cores)) for bits in (16, 8))
-    return {16: wide, 8: narrow, 4: narrow}
+class Peaks:
+    """The best rates that the machine has reached. They drift, so each round measures again."""
+
+    def __init__(self) -> None:
+        self._cores, source = cpu_budget(), Path(__file__).with_name("peaks.cpp")
+        with TemporaryDirectory() as folder:
+            library = f"{folder}/peaks.so"
+            flags = ("-O2", "-march=native", "-shared", "-fPIC")
+            subprocess.run(["c++", *flags, source, "-o", library], check=True)
+            self._library = ctypes.CDLL(library)
+        self._memory = mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE)
+        self._memory.madvise(mmap.MADV_HUGEPAGE)
+        self._start = ctypes.addressof(ctypes.c_char.from_buffer(self._memory))
+        ctypes.memset(self._start, 1, _READ_BYTES)
+        self._bytes_per_s, self._flops_per_s = 0.0, {16: 0.0, 8: 0.0}
+        self.measure()
+
+    def limits(self, bits: int) -> Limits:
+        """For weights of that width. Those of 4 bits are multiplied as bytes."""
+        return Limits(self._bytes_per_s, self._flops_per_s[max(bits, 8)])
+
+    def measure(self) -> None:
+        # No one way to read is the fastest on every CPU.
+        for way in product((1, 2, 4, 8), (0, 512, 2048)):
+            self._bytes_per_s = max(self._bytes_per_s, self._rate(partial(self._read, *way)))
+        for bits, best in self._flops_per_s.items():
+            self._flops_per_s[bits] = max(best, self._rate(partial(self._multiply, bits)))
+
+    def _rate(self, work: Callable[[int], float]) -> float:
+        """`work` runs on every core at once, without the GIL. It is given the core's number."""
+        rates = []
+        with ThreadPoolExecutor(self._cores) as threads:
+            for _ in range(_TRIES):
+                started = time.perf_counter()
+                done = sum(threads.map(work, range(self._cores)))
+                rates.append(done / (time.perf_counter() - started))
+        return max(rates)
+
+    def _read(self, streams: int, ahead: int, core: int) -> float:
+        read, share = self._library.read_streams, _READ_BYTES // self._cores // 64 * 64
+        read.argtypes, read.restype = [ctypes.c_size_t] * 4, ctypes.c_long
+        return float(read(self._start + core * share, share, streams, ahead))
+
+    def _multiply(self, bits: int, _core: int) -> float:
+        multiply = getattr(self._library, f"multiply_{bits}_bits")
+        multiply.argtypes, multiply.restype = [ctypes.c_long], ctypes.c_double
+        return float(multiply(_ROUNDS))
 
 
 def _in_layers(text: TextSpec) -> int:
     attention = 2 * (text.heads + text.kv_heads) * text.head_dim
     return text.layers * text.hidden * (attention + 3 * text.intermediate)
-
-
-def _best_rate(work: Callable[[int], float], cores: int, tries: int) -> float:
-    """`work` runs on every core at once, without the GIL. It is given the core's number."""
-    rates = []
-    with ThreadPoolExecutor(cores) as threads:
-        for _ in range(tries):
-            started = time.perf_counter()
-            rates.append(sum(threads.map(work, range(cores))) / (time.perf_counter() - started))
-    return max(rates)
-
-
-def _reading_rate(peaks: ctypes.CDLL, cores: int) -> float:
-    """The best of several ways to read, since none is the fastest on every CPU."""
-    memory, share = mmap.mmap(-1, _READ_BYTES, mmap.MAP_PRIVATE), _READ_BYTES // cores // 64 * 64
-    memory.madvise(mmap.MADV_HUGEPAGE)
-    start = ctypes.addressof(ctypes.c_char.from_buffer(memory))
-    ctypes.memset(start, 1, _READ_BYTES)
-    peaks.read_streams.argtypes, peaks.read_streams.restype = [ctypes.c_size_t] * 4, ctypes.c_long
-
-    def read(streams: int, ahead: int, core: int) -> float:
-        return float(peaks.read_streams(start + core * share, share, streams, ahead))
-
-    ways = product((1, 2, 4, 8), (0, 512, 2048))
-    return max(_best_rate(partial(read, *way), cores, tries=4) for way in ways)
-
-
-def _multiplying_rate(peaks: ctypes.CDLL, bits: int, cores: int) -> float:
-    multiply = peaks[f"multiply_{bits}_bits"]
-    multiply.argtypes, multiply.restype = [ctypes.c_long], ctypes.c_double
-    return _best_rate(lambda _: multiply(_ROUNDS), cores, tries=10)

@@ -6,7 +6,7 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from bench.speed.limits import Limits, measure_limits
+from bench.speed.limits import Peaks
 from bench.speed.side import Side
 from npu.config.hub import locate
 from npu.config.spec import ModelSpec, read_spec
@@ -32,8 +32,8 @@ class Stage:
     _headline: tuple[int, Side, ExitStack] | None = None
 
     @cached_property
-    def limits(self) -> dict[int, Limits]:
-        return measure_limits()
+    def peaks(self) -> Peaks:
+        return Peaks()
 
     def headline(self, bits: int) -> Side:
         """The default tree on `model`. It stays up until a row needs weights of another width."""

@@ -10,7 +10,7 @@ from tokenizers import Tokenizer
 
 from bench.load import LoadError
 from bench.speed.__main__ import main
-from bench.speed.limits import Limits, measure_limits
+from bench.speed.limits import Limits, Peaks
 from bench.speed.processes import cpu_s, family, summed_pss_bytes
 from bench.speed.stage import TEXT_MODEL, Stage
 from bench.speed.stand_in import TOKENS
@@ -72,11 +72,14 @@ def test_one_stream_is_bound_by_reading_the_weights_and_a_crowd_by_arithmetic():
 def test_the_machines_limits_are_measured_for_each_width(monkeypatch):
     monkeypatch.setattr("bench.speed.limits._READ_BYTES", 16 << 20)
     monkeypatch.setattr("bench.speed.limits._ROUNDS", 1000)
-    limits = measure_limits()
-    assert limits[4] == limits[8] != limits[16]
-    assert all(
-        0 < each.bytes_per_s < 1e13 and 0 < each.flops_per_s < 1e15 for each in limits.values()
-    )
+    peaks = Peaks()
+    assert peaks.limits(4) == peaks.limits(8) != peaks.limits(16)
+    limits = [peaks.limits(bits) for bits in (16, 8)]
+    assert all(0 < each.bytes_per_s < 1e13 and 0 < each.flops_per_s < 1e15 for each in limits)
+    for rate, expected in ((1.0, limits[0]), (1e16, Limits(1e16, 1e16))):
+        monkeypatch.setattr(peaks, "_rate", lambda _, rate=rate: rate)
+        peaks.measure()
+        assert peaks.limits(16) == expected
 
 
 def test_a_row_without_its_peer_is_refused_before_anything_starts(capsys):
