@@ -113,7 +113,8 @@ async def test_embeddings_and_kv_cross_the_links_and_the_answers_are_one_hosts(
 async def test_kv_reaches_decodes_host_while_prefill_is_still_at_work(server, session, tiny_model):
     far = server.network["b"]
     before, early = far.traffic()[0], 0
-    request = send(session, server, LONG)
+    # So long that prefill outlasts the store's first round trips, on a fast or a busy machine too.
+    request = send(session, server, chat(" ".join(map(str, range(1400))), tokens=16))
     while not request.done():
         received = far.traffic()[0] - before
         if [each["waiting_for"] for each in requests(server)] == ["its prefill"]:
