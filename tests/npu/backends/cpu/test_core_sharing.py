@@ -72,15 +72,23 @@ def test_long_work_lets_decode_in_first_and_waiting_workers_tick(board):
 
 
 @pytest.mark.parametrize(
-    ("sequences", "tokens", "lets_decode_in_after_s"),
-    [(2, 170, 0.09), (3, 384, 0.3), (1, 256, 0.3), (300, 300, 0.2)],
-    ids=["two short prompts", "a backlog", "a long prompt", "another replica's decode step"],
+    ("sequences", "tokens", "decode_s", "lets_decode_in_after_s"),
+    [
+        pytest.param(2, 170, 0.01, 0.09, id="two short prompts"),
+        pytest.param(3, 384, 0.01, 0.3, id="a backlog"),
+        pytest.param(1, 256, 0.01, 0.3, id="a long prompt"),
+        pytest.param(300, 300, 0.1, 0.2, id="another replica's decode step"),
+        pytest.param(2, 96, 0.1, 0.8, id="prompts of a large model"),
+        pytest.param(2, 96, 0.2, 0.9, id="but under the longest wait"),
+    ],
 )
 def test_a_turn_lasts_as_long_as_its_work_deserves(
-    board, monkeypatch, sequences, tokens, lets_decode_in_after_s
+    board, monkeypatch, sequences, tokens, decode_s, lets_decode_in_after_s
 ):
-    clock = SimpleNamespace(monotonic=lambda: NOW)
+    clock = SimpleNamespace(monotonic=lambda: NOW - decode_s)
     monkeypatch.setattr(core_sharing, "time", clock)
+    with CoreSharing(len, board).take(TimeSlice.DECODE):
+        clock.monotonic = NOW.__float__
     worker, done, ticks = CoreSharing(len, board), [], []
     with ThreadPoolExecutor() as pool, worker.take(TimeSlice.of_step(sequences, tokens)):
         pool.submit(step, board, done, "decode", TimeSlice.DECODE, ticks.append)
