@@ -132,7 +132,10 @@ class Scheduler:
             budget = max(most - len(batch), (most + 3) // 4)
             if step_size is not None:
                 tails = resumed_tails(prompts, self._limits.block_size)
-                budget = min(budget, step_size.tokens(beside_streams=bool(batch), least=tails))
+                timed = step_size.tokens(
+                    beside_streams=bool(batch), prompts=len(prompts), least=tails
+                )
+                budget = min(budget, timed)
             in_order = sorted(prompts, key=self._shares.order)
             _defer(prompts[: prompts.index(in_order[0])])
             for sequence, count in share_out(in_order, budget).items():

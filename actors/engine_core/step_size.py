@@ -9,6 +9,9 @@ from npu.runner.progress import SLICE_ROWS
 # A step's time is the gap in every stream that shares it, and the wait of a prompt that arrives.
 BESIDE_STREAMS_S = 0.15
 PROMPTS_ALONE_S = 0.5
+# A prompt that comes to a backlog waits anyway. On a CPU, decode reads all its weights between any
+# two of these steps, so fewer of them finish the backlog sooner.
+BACKLOG_S, BACKLOG_PROMPTS = 0.8, 3
 # Where even the smallest step is slow, shorter chunks would only pay that fixed cost more often.
 _QUICKEST_STEPS = 4
 # Preemption loses work, so it waits until the streams have not fitted in so many steps in a row.
@@ -57,11 +60,12 @@ class StepSize:
             self._most_prompt_tokens = min(_UNLIMITED, 2 * self._most_prompt_tokens)
             self.most_sequences = min(_UNLIMITED, self.most_sequences * 8 // 7 + 1)
 
-    def tokens(self, *, beside_streams: bool, least: int = 0) -> int:
+    def tokens(self, *, beside_streams: bool, prompts: int = 1, least: int = 0) -> int:
         """The prompt tokens of the next step. Only a lack of memory makes them under `least`."""
         slices = 1
         if self._token_s:
-            step_s = BESIDE_STREAMS_S if beside_streams else PROMPTS_ALONE_S
+            alone_s = BACKLOG_S if prompts >= BACKLOG_PROMPTS else PROMPTS_ALONE_S
+            step_s = BESIDE_STREAMS_S if beside_streams else alone_s
             step_s = max(step_s, _QUICKEST_STEPS * self._quickest_s)
             slices = max(1, round(step_s / self._token_s / SLICE_ROWS))
         return min(max(slices * SLICE_ROWS, least), self._most_prompt_tokens)

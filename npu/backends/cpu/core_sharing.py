@@ -17,7 +17,7 @@ _BULK_TOKENS = 256
 _STALE_S = 0.25  # a worker that has not ticked for so long is passed over
 _LONGEST_WAIT_S = 1.0
 # Each decode step reads all the weights, so with a large model the other slices grow with it.
-_DECODE_TURNS, _LONGEST_SLICE_S = 8, 0.9
+_DECODE_TURNS, _LONGEST_SLICE_S = 12, 0.95
 _LOOK_NS = 50_000_000  # how often a waiting worker ticks and checks the board
 _NOBODY = -1
 

@@ -74,12 +74,12 @@ def test_long_work_lets_decode_in_first_and_waiting_workers_tick(board):
 @pytest.mark.parametrize(
     ("sequences", "tokens", "decode_s", "lets_decode_in_after_s"),
     [
-        pytest.param(2, 170, 0.01, 0.09, id="two short prompts"),
+        pytest.param(2, 170, 0.005, 0.09, id="two short prompts"),
         pytest.param(3, 384, 0.01, 0.3, id="a backlog"),
         pytest.param(1, 256, 0.01, 0.3, id="a long prompt"),
         pytest.param(300, 300, 0.1, 0.2, id="another replica's decode step"),
-        pytest.param(2, 96, 0.1, 0.8, id="prompts of a large model"),
-        pytest.param(2, 96, 0.2, 0.9, id="but under the longest wait"),
+        pytest.param(2, 96, 0.05, 0.6, id="prompts of a large model"),
+        pytest.param(2, 96, 0.2, 0.95, id="but under the longest wait"),
     ],
 )
 def test_a_turn_lasts_as_long_as_its_work_deserves(
