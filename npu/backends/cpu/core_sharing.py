@@ -41,9 +41,10 @@ class TimeSlice(Enum):
         return cls.BULK if tokens >= _BULK_TOKENS else cls.BRIEF
 
     def seconds(self, decode_s: float) -> float:
+        least: float = self.value
         if self is TimeSlice.DECODE:
-            return self.value
-        return max(self.value, min(_DECODE_TURNS * decode_s, _LONGEST_SLICE_S))
+            return least
+        return max(least, min(_DECODE_TURNS * decode_s, _LONGEST_SLICE_S))
 
 
 class Claim(ctypes.Structure):

@@ -114,6 +114,15 @@ def test_chunks_settle_at_what_fits_a_steps_time(fixed_s, token_s, beside_stream
     assert settled() == alone
 
 
+@pytest.mark.parametrize(("prompts", "tokens"), [(1, 96), (2, 96), (3, 192), (8, 192)])
+def test_a_backlog_of_prompts_gets_longer_steps(prompts, tokens):
+    scheduler, step_size = scheduler_of(10_000, batch_tokens=512), StepSize()
+    prompts_of(scheduler, *[500] * prompts)
+    step_size.observe(1, 0, 0.08)
+    step_size.observe(96, 96, 96 * 0.0044)
+    assert sum(count for _, count in scheduler.plan(step_size).batch) == tokens
+
+
 def test_a_full_cache_preempts_the_latest_arrival():
     scheduler = scheduler_of(3)
     late, early = (decoding(scheduler, request(n, [n] * 3, output=9)) for n in (5, 4))
