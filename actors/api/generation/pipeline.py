@@ -61,9 +61,9 @@ class Pipeline:
 
         However it ends, the actors hold nothing for it.
         """
-        moves = 0
+        moves, resume, rerouted = 0, self._args.router.on_failure == "resume", False
         while answer.finish_reason is None:  # once more after each preemption
-            state.resumed = moves > 0 or state.started
+            state.resumed = moves > 0 or state.started or (resume and rerouted)
             state.isolation = self._quarantine.check(state.content_hash)
             state.generated = len(answer.tokens)
             try:
@@ -71,6 +71,7 @@ class Pipeline:
                     async with new_attempt(state) as attempt, AsyncExitStack() as turn:
                         await self._generate(attempt, answer, turn)
             except Rerouted:
+                rerouted = True
                 continue
             except Fault as fault:
                 self._quarantine.check(state.content_hash)
@@ -80,7 +81,6 @@ class Pipeline:
                     continue  # a replica was stopped on purpose
                 moves += 1
                 state.lost_decode = attempt.decode or state.lost_decode
-                resume = self._args.router.on_failure == "resume"
                 if not (resume and fault.code in _RESUMABLE and moves <= MAX_MOVES):
                     fault.retry_after_s = self._router.retry_after_s()
                     raise

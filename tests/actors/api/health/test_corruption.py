@@ -10,6 +10,7 @@ from actors.api.health import corruption
 from actors.api.lifecycle import attempt, request_state
 from actors.messages import Leased, Preempted, Prefilled, Started
 from npu.batch import SampledToken
+from supervisor.ipc.messages import Census
 from tests.actors.api.in_memory import InMemoryApi
 
 VERDICT = {"reason": "corrupt", "suspect_s": 10, "corruptions": 1}
@@ -89,6 +90,25 @@ async def test_a_request_with_no_output_yet_begins_again_out_of_reach_of_the_old
     new = decode.link.take()[-1].request
     assert not task.done()
     assert new.cache_scope != old.cache_scope
+
+
+@pytest.mark.parametrize(("on_failure", "waits"), [("resume", True), ("fail", False)])
+async def test_with_resume_a_request_that_begins_again_outwaits_a_long_load(api, on_failure, waits):
+    api = InMemoryApi(on_failure=on_failure)
+    decode = await api.up("decode")
+    task, _ = await api.submit()
+    await api.reserve(decode)
+    api.router.retire(decode.who)
+    await api.down(await api.up("prefill"), **VERDICT)
+    for second in range(60):
+        api.router.expect(Census(replicas={"decode": 1}, loading_s={"decode": second / 2}))
+        await api.clock.advance(0)
+        await api.clock.advance(0.5)
+    if waits:
+        await api.reserve(await api.up("decode", index=1))
+        assert not task.done()
+    else:
+        assert task.exception().code == "stage_unavailable"
 
 
 async def test_the_verdict_lists_only_the_requests_that_ended_since_the_good_check(api):
