@@ -106,9 +106,13 @@ class Watchdog:
             detail = f"no heartbeat for {silent_s:.1f} s{state}"
             return Verdict("silent", detail, external=usage.stopped)
 
+        stuck_starting = not ready and self._quiet_s >= announced_s
         for slot, gap_s in zip(vitals.slots, self._slot_gaps_s, strict=True):
             if slot.allowance_s is None or slot.waiting:
                 continue
+            if stuck_starting and slot.phase:
+                # A slot's own gap pauses while heartbeats are late, but its verdict says where.
+                gap_s = max(gap_s, self._quiet_s)
             if not announced_s:
                 self.longest_progress_gap_s = max(self.longest_progress_gap_s, gap_s)
             if gap_s >= slot.allowance_s:
@@ -116,7 +120,7 @@ class Watchdog:
                 detail = f"no progress for {gap_s:.1f} s in {slot.where}{phase}"
                 return Verdict("stalled", detail, after_s=gap_s)
 
-        if not ready and self._quiet_s >= announced_s and not self.rank_progress.waiting:
+        if stuck_starting and not self.rank_progress.waiting:
             detail = f"no progress for {self._quiet_s:.1f} s while starting (load_timeout_s)"
             return Verdict("stalled", detail, after_s=self._quiet_s)
         return None

@@ -99,6 +99,16 @@ def test_a_start_has_the_allowance_for_loading(beats):
     assert actor.run(2, beats=beats, ticks=()) is not None
 
 
+def test_a_start_that_hangs_in_a_phase_says_where_although_heartbeats_were_late():
+    actor = Watched(ready=False)
+    actor.expect(WORKER, 120, "load")
+    assert actor.freeze(5) is None
+    assert actor.run(115, ticks=()) is None
+    assert actor.run(LOOK_S, ticks=()).detail == (
+        "no progress for 120.0 s in layer 9, over the allowance of its load phase"
+    )
+
+
 @pytest.mark.parametrize("usage", [Usage(cpu_share=0.0), Usage(reading_disk=True)])
 def test_waiting_for_a_cpu_or_a_disk_is_not_held_against_an_actor(usage):
     assert Watched().freeze(100, usage) is None
