@@ -1,6 +1,7 @@
 """The errors that a client can get. Each dialect writes them in its own shape."""
 
 from actors.messages import Failed
+from supervisor.ipc.messages import Identity
 
 
 class ApiError(Exception):
@@ -24,10 +25,12 @@ class ApiError(Exception):
 class Fault(ApiError):
     """The server is to blame, so the request is worth sending again."""
 
-    def __init__(self, failed: Failed) -> None:
+    def __init__(self, failed: Failed, death: Identity | None = None) -> None:
+        """`death` is the actor whose death took the request's replica down, which may be itself."""
         super().__init__(503, failed.message, code=failed.code)
         self.store_down = failed.store_down
         self.actor = failed.actor
+        self.death = death
 
 
 def invalid(param: str, problem: str) -> ApiError:

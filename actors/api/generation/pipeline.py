@@ -61,9 +61,10 @@ class Pipeline:
 
         However it ends, the actors hold nothing for it.
         """
-        moves, resume, rerouted = 0, self._args.router.on_failure == "resume", False
+        resume, rerouted = self._args.router.on_failure == "resume", False
+        faults: set[object] = set()
         while answer.finish_reason is None:  # once more after each preemption
-            state.resumed = moves > 0 or state.started or (resume and rerouted)
+            state.resumed = bool(faults) or state.started or (resume and rerouted)
             state.isolation = self._quarantine.check(state.content_hash)
             state.generated = len(answer.tokens)
             try:
@@ -79,9 +80,10 @@ class Pipeline:
                     continue  # the request has lost no work
                 if fault.code == "shutting_down":
                     continue  # a replica was stopped on purpose
-                moves += 1
+                # A keeper's workers are reported down one by one, so one death may strike twice.
+                faults.add(fault.death or attempt.id)
                 state.lost_decode = attempt.decode or state.lost_decode
-                if not (resume and fault.code in _RESUMABLE and moves <= MAX_MOVES):
+                if not (resume and fault.code in _RESUMABLE and len(faults) <= MAX_MOVES):
                     fault.retry_after_s = self._router.retry_after_s()
                     raise
         self._quarantine.absolve(state.content_hash)

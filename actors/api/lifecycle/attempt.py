@@ -79,7 +79,7 @@ class Replica:
 
     def fail_attempts(self, down: Down) -> None:
         for attempt in self.attempts.values():
-            attempt.fail(Fault(Failed.by(down, attempt.id)))
+            attempt.fail(Fault(Failed.by(down, attempt.id), down.origin.who))
 
 
 @contextmanager

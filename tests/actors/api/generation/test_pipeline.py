@@ -18,6 +18,7 @@ from actors.messages import (
     Reserve,
 )
 from npu.batch import SampledToken
+from supervisor.ipc.messages import Down, Identity
 from tests.actors.api.in_memory import PROMPT, InMemoryApi
 
 
@@ -87,6 +88,23 @@ async def test_a_resumed_request_goes_on_from_its_tokens_until_it_has_moved_too_
     with pytest.raises(Fault) as fault:
         await task
     assert (fault.value.code, output.tokens) == ("actor_crashed", [10, 11, 12])
+
+
+async def test_a_death_that_takes_several_replicas_down_counts_as_one_fault():
+    api = InMemoryApi(on_failure="resume")
+    task, _ = await api.submit()
+    for death in range(MAX_MOVES + 1):
+        keeper = Down(Identity("keeper-0", death), "keeper", "crashed", "killed by SIGKILL")
+        for index in range(3):
+            decode = await api.up("decode", death, index=index)
+            await api.clock.advance(1.1)
+            await api.reserve(decode)
+            await api.down(decode, "sibling", cause=keeper)
+            if task.done():
+                break
+    assert (death, index) == (MAX_MOVES, 0)
+    with pytest.raises(Fault, match="keeper-0 crashed"):
+        await task
 
 
 async def test_a_resumed_request_prefers_the_restarted_replica_and_skips_prefill(monkeypatch):
