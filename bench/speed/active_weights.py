@@ -26,7 +26,11 @@ from supervisor.drill.prompts import Prompts
 from supervisor.drill.server import Server, ServerError
 
 _TOKENS = 96
-_SETTINGS = ("prefill.replicas=0", "model.max_len=2048", "engine.max_sequences=4")
+_SETTINGS = (
+    *("prefill.replicas=0", "model.max_len=2048", "engine.max_sequences=4"),
+    # A random model repeats itself, so drafts would give several tokens for each read.
+    "speculation.method=none",
+)
 
 
 def active_weights(spec: ModelSpec) -> int:
