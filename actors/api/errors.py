@@ -26,7 +26,7 @@ class Fault(ApiError):
     """The server is to blame, so the request is worth sending again."""
 
     def __init__(self, failed: Failed, death: Identity | None = None) -> None:
-        """`death` is the actor whose death took the request's replica down, which may be itself."""
+        """`death` is the actor that died first: the request's replica, or one that it needs."""
         super().__init__(503, failed.message, code=failed.code)
         self.store_down = failed.store_down
         self.actor = failed.actor

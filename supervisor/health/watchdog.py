@@ -111,7 +111,7 @@ class Watchdog:
             if slot.allowance_s is None or slot.waiting:
                 continue
             if stuck_starting and slot.phase:
-                # A slot's own gap pauses while heartbeats are late, but its verdict says where.
+                # Late heartbeats pause the slot's gap, and only the slot's verdict names the place.
                 gap_s = max(gap_s, self._quiet_s)
             if not announced_s:
                 self.longest_progress_gap_s = max(self.longest_progress_gap_s, gap_s)
