@@ -230,4 +230,5 @@ class Api(Actor):
             "actor": (state.actor or self.context.who).name,
             "age_s": round(self.context.clock.now() - state.arrived_at, 3),
             "waiting_for": state.waiting_for,
+            "generated_tokens": state.generated,
         }

@@ -74,6 +74,14 @@ async def waiting_for(server, what, count=1):
     await until(lambda: sum(each["waiting_for"] == what for each in requests(server)) >= count)
 
 
+async def decoding(server, count=1):
+    """Waits for second tokens, since the first may be prefill's.
+
+    A successor that is struck before it has completed a step takes its keeper with it.
+    """
+    await until(lambda: sum(each["generated_tokens"] > 1 for each in requests(server)) >= count)
+
+
 def inject(server, actor, kind):
     """Returns once the fault is armed."""
     server.admin(f"/admin/actors/{actor}/fault", {"kind": kind})
@@ -88,7 +96,7 @@ async def healed(server, before, *victims):
     expected = {name: count + victims.count(name) for name, count in before.items()}
     await until(lambda: all(restarts(server)[name] >= expected[name] for name in victims))
     await asyncio.to_thread(server.wait_ready)
-    assert restarts(server) == expected, server.log()
+    assert restarts(server) == expected
 
 
 async def idle(server):

@@ -11,6 +11,7 @@ import pytest
 
 from tests.e2e.harness import (
     chat,
+    decoding,
     endless,
     healed,
     idle,
@@ -22,7 +23,6 @@ from tests.e2e.harness import (
     send,
     succeeds,
     until,
-    waiting_for,
 )
 
 WORKERS = ["encoder-0", "prefill-0", "decode-0"]
@@ -62,7 +62,7 @@ async def test_a_worker_that_stops_working_is_found_and_its_stack_is_kept(
 async def test_a_hung_api_closes_its_connections_and_its_requests_are_dropped(server, session):
     before = restarts(server)
     stream = send(session, server, endless())
-    await waiting_for(server, "its next token")
+    await decoding(server)
     inject(server, "api-0", "hang")
     assert (await stream).error == "connection_error"
     await until(lambda: server.actors()["api-0"]["last_exit"]["reason"] == "stalled")
@@ -79,8 +79,8 @@ async def test_a_connection_made_while_the_api_restarts_waits_and_is_served(serv
 
 async def test_the_death_of_the_store_fails_only_the_requests_with_data_in_it(server, session):
     before = restarts(server)
-    decoding = send(session, server, endless())
-    await waiting_for(server, "its next token")
+    stream = send(session, server, endless())
+    await decoding(server)
     prefilling = send(session, server, chat("word " * 100_000))
     await until(lambda: server.actors()["prefill-0"]["counters"]["kv_blocks_used"] > 6000)
     await until(lambda: server.actors()["prefill-0"]["in_flight"] == 1)
@@ -92,8 +92,8 @@ async def test_the_death_of_the_store_fails_only_the_requests_with_data_in_it(se
     assert outcome.error == "actor_hung"
     assert outcome.error_message.startswith("transfer-0")
     assert (await newcomer).error is None
-    assert not decoding.done()
-    decoding.cancel()
+    assert not stream.done()
+    stream.cancel()
     await healed(server, before, "transfer-0")
 
     # The dead store's memory is given back only when nobody maps it.
@@ -105,7 +105,7 @@ async def test_the_death_of_the_store_fails_only_the_requests_with_data_in_it(se
 async def test_a_dropped_request_fails_alone_while_others_are_served(server, session, actor):
     before = restarts(server)
     bystander = send(session, server, endless())
-    await waiting_for(server, "its next token")
+    await decoding(server)
     inject(server, actor, "drop")
 
     outcome = await send(session, server, chat(None, picture()))
@@ -159,7 +159,7 @@ async def test_a_request_that_kills_actors_is_quarantined_and_its_batch_mate_is_
     async def crash_with(*bodies):
         before = restarts(server)
         streams = [send(session, server, body) for body in bodies]
-        await waiting_for(server, "its next token", len(bodies))
+        await decoding(server, len(bodies))
         inject(server, "decode-0", "crash")
         outcomes = await asyncio.gather(*streams)
         await healed(server, before, "decode-0")
@@ -194,7 +194,7 @@ async def test_signals_from_outside_make_no_request_a_suspect(server, session):
     bodies = [endless() for _ in range(8)]
     for number, code in [(signal.SIGKILL, "actor_crashed"), (signal.SIGSTOP, "actor_hung")] * 2:
         before, streams = restarts(server), [send(session, server, body) for body in bodies]
-        await waiting_for(server, "its next token", len(bodies))
+        await decoding(server, len(bodies))
         os.kill(server.actors()["decode-0"]["pid"], number)
         assert {outcome.error for outcome in await asyncio.gather(*streams)} == {code}
         await healed(server, before, "decode-0")

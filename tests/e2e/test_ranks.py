@@ -17,6 +17,7 @@ from tests.e2e.conftest import STRIKABLE
 from tests.e2e.harness import (
     chat,
     counter,
+    decoding,
     endless,
     healed,
     idle,
@@ -25,7 +26,6 @@ from tests.e2e.harness import (
     send,
     succeeds,
     until,
-    waiting_for,
 )
 
 PREFILL = [f"prefill-0.rank-{rank}" for rank in range(2)]
@@ -121,7 +121,7 @@ async def test_a_rank_that_gets_a_fault_in_a_step_is_named(
     server, session, guilty, kind, code, reason
 ):
     before, stream = restarts(server), send(session, server, endless())
-    await waiting_for(server, "its next token")
+    await decoding(server)
     inject_fault(server, guilty, kind)
     outcome = await stream
     assert (outcome.error, outcome.error_message.split()[0]) == (code, guilty)
@@ -196,7 +196,7 @@ async def test_a_request_that_kills_another_rank_than_the_first_is_quarantined(s
     for guilty in DECODE[1:]:
         await succeeds(session, server)  # or the death might be put down to the keeper's memory
         before, stream = restarts(server), send(session, server, poison)
-        await waiting_for(server, "its next token")
+        await decoding(server)
         inject(server, guilty, "crash")
         errors.append((await stream).error)
         await healed(server, before, *DECODE)

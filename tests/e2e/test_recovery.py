@@ -9,6 +9,7 @@ import pytest
 from tests.e2e.harness import (
     chat,
     counter,
+    decoding,
     endless,
     healed,
     idle,
@@ -19,7 +20,6 @@ from tests.e2e.harness import (
     send,
     succeeds,
     until,
-    waiting_for,
 )
 
 
@@ -47,7 +47,7 @@ async def test_a_resumed_stream_is_what_it_would_have_been(resuming, session, ac
         inject(resuming, actor, kind)
     request = send(session, resuming, body)
     if mid_stream:
-        await waiting_for(resuming, "its next token")
+        await decoding(resuming)
         inject(resuming, actor, kind)
 
     resumed = await request
@@ -62,7 +62,7 @@ async def test_a_resumed_stream_is_what_it_would_have_been(resuming, session, ac
 async def test_a_request_is_moved_twice_at_most(resuming, session):
     before, stream = restarts(resuming), send(session, resuming, endless())
     for deaths in (1, 2, 3):
-        await waiting_for(resuming, "its next token")
+        await decoding(resuming)
         assert not stream.done()
         os.kill(resuming.actors()["decode-0"]["pid"], signal.SIGKILL)
         await healed(resuming, before, *["decode-0"] * deaths)
@@ -95,7 +95,7 @@ async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny
         assert "encoder-0 crashed" in outcome.error_message
 
         stream = send(session, server, endless())
-        await waiting_for(server, "its next token")
+        await decoding(server)
         inject_fault("decode-0")
         # It would have been resumed, so it was waiting in the API when the tree gave up.
         outcome = await stream

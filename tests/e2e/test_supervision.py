@@ -7,7 +7,7 @@ import signal
 
 import pytest
 
-from tests.e2e.harness import chat, endless, inject, send, succeeds, until, waiting_for
+from tests.e2e.harness import chat, decoding, endless, inject, send, succeeds, until
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +32,7 @@ def decode(server):
 
 async def test_sighup_to_every_process_is_logged_and_loses_nothing(server, session):
     stream = send(session, server, chat(tokens=300))
-    await waiting_for(server, "its next token")
+    await decoding(server)
     os.killpg(server.process.pid, signal.SIGHUP)
     assert (await stream).output_tokens == 300
     await until(lambda: "got SIGHUP" in server.log())
@@ -58,7 +58,7 @@ async def test_the_api_notices_a_frozen_supervisor_and_ends_only_stuck_requests(
 ):
     server.admin("/admin/actors/decode-0/restart", {"wait": True})  # wipes its record of deaths
     pid, stream = decode(server)["pid"], send(session, server, endless())
-    await waiting_for(server, "its next token")
+    await decoding(server)
     if fault == "hung":
         inject(server, "decode-0", "hang")
     server.process.send_signal(signal.SIGSTOP)

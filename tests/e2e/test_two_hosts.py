@@ -23,6 +23,7 @@ from supervisor.tree.spec import ActorSpec
 from tests.e2e.harness import (
     DEADLINE_S,
     chat,
+    decoding,
     endless,
     healed,
     idle,
@@ -31,7 +32,6 @@ from tests.e2e.harness import (
     send,
     succeeds,
     until,
-    waiting_for,
 )
 from tests.supervisor.cluster.conftest import ToyProvision
 
@@ -106,7 +106,7 @@ async def equal_answers_cross_the_link(session, server, one_host, model):
 
 async def ends_a_stream_in_time(session, server, inject_fault):
     request = send(session, server, endless())
-    await waiting_for(server, "its next token")
+    await decoding(server)
     began = time.monotonic()
     inject_fault()
     outcome = await request
