@@ -1,7 +1,7 @@
-from tests.e2e.harness import chat, client_of, picture
+from tests.e2e.harness import chat, client_of, counter, picture, until
 
 
-def test_cache_aware_finds_each_image_at_the_prefill_replica_that_had_it(tiny):
+async def test_cache_aware_finds_each_image_at_the_prefill_replica_that_had_it(tiny):
     images = [picture() for _ in range(3)]
     with tiny("router.policy=cache_aware", "prefill.replicas=2") as server:
         client = client_of(server)
@@ -16,5 +16,5 @@ def test_cache_aware_finds_each_image_at_the_prefill_replica_that_had_it(tiny):
 
         assert [cached("What is it?", image) for image in images] == [0, 0, 0]
         assert all(cached("Read it out.", image) >= 64 for image in images)
-        prefills = [each for each in server.actors().values() if each["role"] == "prefill"]
-    assert all(each["counters"]["prefix_queries"] for each in prefills)
+        for prefill in ("prefill-0", "prefill-1"):
+            await until(lambda prefill=prefill: counter(server, prefill, "prefix_queries"))

@@ -5,7 +5,9 @@ import threading
 import pytest
 
 from actors.engine_core.speculation import ngram
+from actors.engine_core.speculation.estimates import Costs
 from actors.engine_core.speculation.speculator import MOST_SEQUENCES
+from actors.engine_core.structured import mask_pool, matcher
 from actors.engine_core.structured.matcher import GrammarCursor
 from actors.messages import Failed, Preempted, Started
 from conf.schema import SpeculationConf
@@ -35,6 +37,14 @@ def subject(request, folders):  # noqa: F811
     with pytest.MonkeyPatch.context() as patch:
         on_device(patch, device)
         yield Subject(folders(model), device)
+
+
+@pytest.fixture(autouse=True)
+def untimed(monkeypatch):
+    """The times of steps and masks decide what is drafted, and on a busy machine they are noise."""
+    monkeypatch.setattr(Costs, "observe", lambda *_: None)
+    monkeypatch.setattr(matcher, "_LOOK_AHEAD_CPU_S", matcher.MAX_MASK_CPU_S)
+    monkeypatch.setattr(mask_pool, "QUICK_MASK_CPU_S", matcher.MAX_MASK_CPU_S)
 
 
 @pytest.fixture
@@ -94,9 +104,14 @@ async def test_a_draft_follows_its_grammar_as_far_as_its_masks_are_ready(subject
 
         runner.launch, catch_up, is_late = launch, GrammarCursor.catch_up, threading.Event()
 
+        def is_in_steps(cursor):
+            requests = list(engine.core._requests.values())
+            return any(each.cursor is cursor and not each.sequence.paused for each in requests)
+
         def late(cursor, *arguments):
-            if len(cursor.output) > 3:
-                assert is_late.wait(30)
+            """Each mask misses its step, until one of those steps has had drafts."""
+            while len(cursor.output) > 3 and is_in_steps(cursor) and not is_late.wait(0.001):
+                pass
             catch_up(cursor, *arguments)
 
         def collected(step, drawn):
