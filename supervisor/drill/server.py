@@ -52,8 +52,13 @@ class Server:
         ready_timeout_s: float = 300,
         stop_timeout_s: float = 30,
     ) -> None:
+        self._reserved = {section: _reserve_port() for section in ("api", "admin")}
+        settings: dict[str, str] = {}
+        for section, reserved in self._reserved.items():
+            host, port = reserved.getsockname()
+            settings |= {f"{section}.host": host, f"{section}.port": str(port)}
         # An override of an address or a port wins, and the URLs follow it.
-        settings = _spare_addresses() | dict(o.partition("=")[::2] for o in overrides)
+        settings |= dict(o.partition("=")[::2] for o in overrides)
         self.url = _url(settings["api.host"], settings["api.port"])
         self.admin_url = _url(settings["admin.host"], settings["admin.port"])
         self._command = [sys.executable, "-m", module, "--conf", conf]
@@ -98,6 +103,8 @@ class Server:
             self.process.wait()
         self._final_log = self.log()
         self._log_file.unlink()
+        for reserved in self._reserved.values():
+            reserved.close()
 
     def log(self) -> str:
         """All that the tree has written to stdout and stderr. Works after the block too."""
@@ -180,15 +187,12 @@ def _call(
         return bytes(response.read())
 
 
-def _spare_addresses() -> dict[str, str]:
-    host = "127.0.0.1"
-    with socket.create_server((host, 0)) as api, socket.create_server((host, 0)) as admin:
-        return {
-            "api.host": host,
-            "api.port": str(api.getsockname()[1]),
-            "admin.host": host,
-            "admin.port": str(admin.getsockname()[1]),
-        }
+def _reserve_port() -> socket.socket:
+    """While it is open, Linux picks its port for nobody else, but the server may listen there."""
+    reserved = socket.socket()
+    reserved.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reserved.bind(("127.0.0.1", 0))
+    return reserved
 
 
 def _url(host: str, port: str) -> str:
