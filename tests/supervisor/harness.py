@@ -30,10 +30,12 @@ async def until(condition, explain=lambda: ""):
 def children():
     """The ids of this process's children, zombies too."""
     found = set()
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    # Not a glob for the file, which raises ProcessLookupError if any process ends meanwhile.
+    for pid in filter(str.isdigit, os.listdir("/proc")):
         with suppress(OSError, IndexError):
-            if int(stat.read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
-                found.add(int(stat.parent.name))
+            stat = Path(f"/proc/{pid}/stat").read_bytes()
+            if int(stat.rpartition(b")")[2].split()[1]) == os.getpid():
+                found.add(int(pid))
     return found
 
 

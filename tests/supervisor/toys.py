@@ -21,6 +21,7 @@ from supervisor.ipc.messages import (
     Stranded,
     Up,
 )
+from supervisor.runtime import context as contexts
 from supervisor.runtime.actor import Actor, CannotStart
 
 
@@ -226,6 +227,10 @@ class Toy(Actor):
 
     def cut(self, name):
         self.links[name].close("cut")
+
+    def await_verdicts(self):
+        """Never accuses a dead peer, which would overtake a starved supervisor's own verdict."""
+        contexts._DOWN_GRACE_S = 300
 
     def accuse(self, name):
         self.context.tell_supervisor(Accuse(self.peers[name].who, "stalled", "lost requests"))

@@ -1,11 +1,14 @@
 """An auxiliary process that sends each message back."""
 
+import os
 import time
 
 
 def serve(owner):
     if fault := owner.args(str):
         raise RuntimeError(fault)
+    while (gate := os.environ["ECHO_GATE"]) and not os.path.exists(gate):
+        time.sleep(0.01)
     owner.ready()
     while True:
         message, began = owner.receive(str), time.monotonic()

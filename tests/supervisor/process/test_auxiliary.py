@@ -21,21 +21,26 @@ class Family(Auxiliaries):
         self.statuses = []
         super().__init__("owner", AwakeClock(), self.statuses.append)
 
-    def echo(self, fault=""):
+    def echo(self, fault="", gate=""):
+        """With `gate`, it does not become ready until that file exists."""
         entry = "tests.supervisor.process.echo:serve"
-        return self.start(
-            AuxiliarySpec("echo", "echo_server", entry, fault, limit_signals=(signal.SIGPROF,))
-        )
+        options = {"variables": {"ECHO_GATE": str(gate)}, "limit_signals": (signal.SIGPROF,)}
+        return self.start(AuxiliarySpec("echo", "echo_server", entry, fault, **options))
 
     def losses(self):
         return [each.last_exit for each in self.statuses if each.state == "restarting"]
 
 
 @pytest.fixture
-async def family(monkeypatch):
-    monkeypatch.setattr(auxiliary_process, "FROZEN_S", SHORT_S)
+async def family():
     yield (family := Family())
     await family.close()
+
+
+@pytest.fixture
+def watchful(monkeypatch):
+    """Not for every test: a process has no heartbeat while a large message crosses."""
+    monkeypatch.setattr(auxiliary_process, "FROZEN_S", SHORT_S)
 
 
 def sockets_of(pid):
@@ -59,7 +64,7 @@ async def test_large_messages_cross_whole_and_none_of_the_owners_descriptors_doe
     assert process.pid not in children()
 
 
-async def test_idle_and_busy_are_not_frozen_but_asleep_in_a_call_is(family):
+async def test_idle_and_busy_are_not_frozen_but_asleep_in_a_call_is(family, watchful):
     echo = family.echo()
     process = echo.process()
     assert await call(process, "spin") == "spin"
@@ -72,9 +77,12 @@ async def test_idle_and_busy_are_not_frozen_but_asleep_in_a_call_is(family):
     assert (echo.status().restarts, echo.status().last_exit.reason) == (1, "silent")
 
 
-async def test_one_that_is_stopped_while_it_starts_is_replaced_with_nobody_asking(family):
-    echo = family.echo()
+async def test_one_that_is_stopped_while_it_starts_is_replaced_with_nobody_asking(
+    family, watchful, tmp_path
+):
+    echo = family.echo(gate=tmp_path / "go")
     os.kill(first := echo.status().pid, signal.SIGSTOP)
+    (tmp_path / "go").touch()
     await until(lambda: echo.status().state == "ready")
     assert echo.status().pid != first
     assert echo.status().last_exit.detail.endswith("the process is stopped")
@@ -104,9 +112,10 @@ async def test_a_launch_that_the_host_refuses_is_tried_again(family, monkeypatch
     await until(lambda: echo.status().state == "ready")
 
 
-async def test_a_limits_signal_is_a_fault_only_before_the_process_is_ready(family):
-    echo = family.echo()
+async def test_a_limits_signal_is_a_fault_only_before_the_process_is_ready(family, tmp_path):
+    echo = family.echo(gate=tmp_path / "go")
     os.kill(echo.status().pid, signal.SIGPROF)
+    (tmp_path / "go").touch()
     await until(lambda: echo.status().state == "ready")
     os.kill(echo.status().pid, signal.SIGPROF)
     await until(lambda: len(family.losses()) == 2)

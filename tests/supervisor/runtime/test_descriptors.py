@@ -1,4 +1,3 @@
-import os
 import resource
 import socket
 from contextlib import ExitStack
@@ -7,12 +6,11 @@ from signal import SIGKILL
 from supervisor.tree import restart_policy
 
 
-def limit_files(pid, spare):
-    """Leaves the process about `spare` free descriptors. Returns the limits that it had."""
-    in_use = {int(fd) for fd in os.listdir(f"/proc/{pid}/fd")}
-    first_free = min(set(range(len(in_use) + 1)) - in_use)
+def limit_files(pid):
+    """Leaves the process no free descriptor. Returns the limits that it had."""
     _, hard = resource.prlimit(pid, resource.RLIMIT_NOFILE)
-    return resource.prlimit(pid, resource.RLIMIT_NOFILE, (first_free + spare, hard))
+    # Not the number in use, which may include a journal that is about to be closed.
+    return resource.prlimit(pid, resource.RLIMIT_NOFILE, (3, hard))
 
 
 async def test_an_actor_that_runs_out_warns_once_and_blames_no_peer(tree):
@@ -22,7 +20,7 @@ async def test_an_actor_that_runs_out_warns_once_and_blames_no_peer(tree):
         await tree.start(*toys)
         await tree.noted("a#0 Up b#0")
         await tree.noted("b#0 Up a#0")
-        before = limit_files(pid := tree.pid("a"), spare=0)
+        before = limit_files(pid := tree.pid("a"))
         tree.cast("a", "ping", "b", "outgoing")
         tree.cast("b", "ping", "a", "incoming")
         assert "ulimit" in (await tree.event("descriptors_low", "a")).detail

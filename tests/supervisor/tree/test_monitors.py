@@ -48,6 +48,7 @@ async def test_a_monitor_that_starts_late_hears_only_the_latest_news(tree):
 
 
 async def test_a_down_names_what_the_actor_was_working_on(pair):
+    await pair.call("a", "await_verdicts")
     pair.cast("b", "work", "hang_in_layer", 0, None, "request-7")
     await pair.noted("b#0 hanging")
     pair.signal("b", SIGKILL)
@@ -56,6 +57,7 @@ async def test_a_down_names_what_the_actor_was_working_on(pair):
 
 async def test_a_message_comes_with_its_sender_and_one_that_raises_crashes_the_receiver(pair):
     assert "b#0 got hello from a#0" in pair.journal()
+    await pair.call("a", "await_verdicts")
     pair.cast("a", "ping", "b", "poison")
     await pair.ready("b", 1)
 

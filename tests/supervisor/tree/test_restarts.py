@@ -195,7 +195,8 @@ async def test_a_killed_fork_server_is_replaced_and_costs_no_actor(tree):
     for _ in range(2):  # the second has never forked
         [server] = await tree.until(tree.fork_servers)
         os.kill(server, SIGKILL)
-        await tree.until(lambda server=server: server not in tree.processes())
+        # It is still listed for a turn of the loop after it is reaped.
+        await tree.until(lambda pid=server: pid not in {*tree.processes(), *tree.fork_servers()})
     tree.signal("a", SIGKILL)
 
     await tree.until(lambda: len(tree.events("ready", "a")) == 2)
@@ -206,13 +207,15 @@ async def test_a_killed_fork_server_is_replaced_and_costs_no_actor(tree):
 async def test_a_frozen_fork_server_is_named_and_replaced_and_costs_no_start(
     tree, monkeypatch, during_a_launch
 ):
-    monkeypatch.setattr(auxiliary_process, "FROZEN_S", 0.5)
     await tree.start(tree.toy("a"), tree.toy("b"))
     [server] = tree.fork_servers()
-    os.kill(server, SIGSTOP)
-    if during_a_launch:
-        tree.signal("a", SIGKILL)
-    event = await tree.event("auxiliary_lost", "supervisor.fork-server-0")
+    # Only for the stopped one: a sound server sleeps while a child that it forks waits for a CPU.
+    with monkeypatch.context() as patch:
+        patch.setattr(auxiliary_process, "FROZEN_S", 0.5)
+        os.kill(server, SIGSTOP)
+        if during_a_launch:
+            tree.signal("a", SIGKILL)
+        event = await tree.event("auxiliary_lost", "supervisor.fork-server-0")
     assert (event.reason, event.detail.endswith("the process is stopped")) == ("silent", True)
     if not during_a_launch:
         tree.signal("a", SIGKILL)
@@ -223,7 +226,8 @@ async def test_a_frozen_fork_server_is_named_and_replaced_and_costs_no_start(
     await tree.until(lambda: server not in tree.processes())
 
 
-async def test_a_fork_server_that_dies_during_a_launch_leaves_one_successor(tree):
+async def test_a_fork_server_that_dies_during_a_launch_leaves_one_successor(tree, monkeypatch):
+    monkeypatch.setattr(auxiliary_process, "FROZEN_S", 300)  # it must live until the test kills it
     await tree.start(tree.toy("a"))
     [server] = tree.fork_servers()
     os.kill(server, SIGSTOP)
