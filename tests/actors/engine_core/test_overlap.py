@@ -5,6 +5,7 @@ Both run an accelerator's path in plain torch, so their tokens must be the same.
 
 import asyncio
 import threading
+import time
 from contextlib import asynccontextmanager
 from types import SimpleNamespace
 
@@ -13,6 +14,7 @@ import torch
 from msgspec.structs import replace
 
 from actors.engine_core.kv_transfer.transfer_state import TransferState
+from actors.engine_core.request_state import EngineRequest
 from actors.engine_core.structured import mask_pool
 from actors.engine_core.structured.matcher import GrammarCursor
 from actors.grammar_tokens import grammar_tokenizer
@@ -93,6 +95,25 @@ async def started(spec, **options):
 async def engine(spec):
     async with started(spec) as engine:
         yield engine
+
+
+@pytest.fixture
+def punctual_masks(monkeypatch):
+    """A draw waits for a mask that is under way, so a slow thread changes no step's requests."""
+
+    def next_mask(request, real=EngineRequest.next_mask):
+        mask = real(request)
+
+        def awaited():
+            deadline = time.monotonic() + 30
+            while mask() is None and request.cursor.mask() is None:
+                assert time.monotonic() < deadline
+                time.sleep(0.001)
+            return mask()
+
+        return awaited
+
+    monkeypatch.setattr(EngineRequest, "next_mask", next_mask)
 
 
 @pytest.fixture(scope="module")
@@ -195,13 +216,18 @@ async def test_a_late_mask_voids_the_step_behind_it_too(engine, expected, monkey
     monkeypatch.setattr(GrammarCursor, "catch_up", held)
     engine.model.launched = open_later
     beside = engine.submit(max_tokens=400)
-    assert await finish(engine, submit(engine)) == expected
+    ids = submit(engine)
+    # If a starved mask outlasts `beside`, no launch is left to open it.
+    await engine.until(lambda: opened.is_set() or beside not in engine.core._requests)
+    opened.set()
+    assert await finish(engine, ids) == expected
     assert engine.core.load().counters["late_masks"]
     engine.send(Abort(beside))
 
 
 @pytest.mark.parametrize("when", ["launched", "collected"])
 @pytest.mark.parametrize("kind", ["penalties", "grammar"])
+@pytest.mark.usefixtures("punctual_masks")
 async def test_a_failed_step_is_retried_and_counts_no_token_twice(engine, expected, when, kind):
     ids = submit(engine)
     failed = once(engine, when, fail, ids[kind], tokens=4)
@@ -217,6 +243,7 @@ async def test_an_injected_oom_fails_one_request_and_changes_no_other(engine, ex
     assert await finish(engine, ids) == {kind: expected[kind] for kind in ids}
 
 
+@pytest.mark.usefixtures("punctual_masks")
 async def test_a_nan_ends_its_request_and_the_token_behind_it_is_never_sent(engine, expected):
     ids = submit(engine)
 

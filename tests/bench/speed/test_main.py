@@ -4,6 +4,7 @@ import asyncio
 import os
 import platform
 import signal
+from contextlib import asynccontextmanager
 
 import pytest
 from tokenizers import Tokenizer
@@ -38,16 +39,28 @@ async def test_a_request_that_fails_voids_the_figure(served):
 
 async def test_the_longest_gap_is_at_least_a_pause_of_the_decoder(served, monkeypatch):
     server, side = served
-    run, decode = side.run, server.actors()["decode-0"]["pid"]
+    run, decode, streams = side.run, server.actors()["decode-0"]["pid"], []
+
+    @asynccontextmanager
+    async def stream(real=side._stream):
+        async with real() as times_s:
+            streams.append(times_s)
+            yield times_s
 
     async def run_after_a_pause(*args):
         os.kill(decode, signal.SIGSTOP)
         try:
-            await asyncio.sleep(0.5)
+            # Tokens from before the stop may still be on their way, so count from the last.
+            quiet = 0
+            while quiet < 10:
+                chunks = len(streams[0])
+                await asyncio.sleep(0.05)
+                quiet = quiet + 1 if len(streams[0]) == chunks else 0
         finally:
             os.kill(decode, signal.SIGCONT)
         return await run(*args)
 
+    monkeypatch.setattr(side, "_stream", stream)
     monkeypatch.setattr(side, "run", run_after_a_pause)
     monkeypatch.setattr("bench.speed.side._STREAM_TOKENS", 8000)
     assert (await side.longest_gap_s(Stage.texts(side, 1, 32)())).figure > 0.3

@@ -5,7 +5,7 @@ import random
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from PIL import Image
 from transformers.models.qwen2_vl.image_processing_pil_qwen2_vl import smart_resize
@@ -136,6 +136,7 @@ SIDES = st.integers(1, 60) | st.integers(1, 9000)
 AREAS = st.integers(1, 5000) | st.integers(1, 13_000_000)
 
 
+@settings(deadline=None)
 @given(SIDES, SIDES, st.tuples(AREAS, AREAS).map(sorted))
 def test_any_size_gets_the_processors_grid_or_its_refusal(width, height, areas):
     bounds = PixelBounds(28, *areas)

@@ -173,7 +173,7 @@ async def test_a_frozen_worker_is_named_and_replaced_and_costs_no_request(make):
     [loss] = compiler.losses()
     assert loss.reason == "silent"
     assert 2 <= float(loss.detail.split()[3]) < 3
-    assert stat(pid) is None
+    await until(lambda: stat(pid) is None)  # its successor does not wait for its death
 
 
 async def test_a_worker_that_has_not_answered_is_killed_at_the_deadline(make):
