@@ -51,11 +51,13 @@ class LocalProcess:
         self._process.signal(signal.SIGUSR1)
         if wake:
             self._process.signal(signal.SIGCONT)
-        text = ""
+        text, meter = "", UsageMeter(self.pid)
+        meter.measure()
         for _ in range(round(_STACKS_S / 0.01)):
             await asyncio.sleep(0.01)
-            more = self._read()
-            if not more and (text or self._process.status.done()):
+            # A pause ends the dump, unless the process has spent it waiting for a core.
+            more, is_starved = self._read(), meter.measure().cpu_share == 0
+            if not more and not is_starved and (text or self._process.status.done()):
                 break
             text += more
         return text
