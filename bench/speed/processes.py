@@ -7,9 +7,9 @@ from pathlib import Path
 
 def family(pid: int) -> list[int]:
     children = defaultdict(list)
-    for file in Path("/proc").glob("[0-9]*/stat"):
-        if fields := _read(file).rpartition(")")[2].split():
-            children[int(fields[1])].append(int(file.parent.name))
+    for folder in _numbered(Path("/proc")):
+        if fields := _read(folder / "stat").rpartition(")")[2].split():
+            children[int(fields[1])].append(int(folder.name))
     members = [pid]
     for member in members:
         members += children[member]
@@ -18,7 +18,7 @@ def family(pid: int) -> list[int]:
 
 def cpu_s(pids: Iterable[int]) -> float:
     """The CPU time of the processes' live threads, from the scheduler's nanosecond counts."""
-    files = (file for pid in pids for file in Path(f"/proc/{pid}/task").glob("*/schedstat"))
+    files = (each / "schedstat" for pid in pids for each in _numbered(Path(f"/proc/{pid}/task")))
     return sum(int(ns) for file in files for ns in _read(file).split()[:1]) / 1e9
 
 
@@ -44,6 +44,14 @@ def summed_pss_bytes(pids: Iterable[int]) -> int:
     for (file, _), kilobytes in resident.items():
         shares[file] = max(shares[file], kilobytes)
     return 1024 * sum(shares.values())
+
+
+def _numbered(folder: Path) -> list[Path]:
+    """The folders of processes or of threads. A glob would raise if one ended meanwhile."""
+    try:
+        return [each for each in folder.iterdir() if each.name.isdigit()]
+    except (FileNotFoundError, ProcessLookupError):
+        return []
 
 
 def _read(file: Path) -> str:

@@ -4,6 +4,7 @@ import asyncio
 import base64
 import io
 import itertools
+import os
 import time
 from pathlib import Path
 
@@ -124,11 +125,12 @@ def settled_counter(server, actor, name):
 def processes(server):
     """The live processes of the server's session, whoever their parent is by now."""
     found = []
-    for stat in Path("/proc").glob("[0-9]*/stat"):
+    for pid in filter(str.isdigit, os.listdir("/proc")):  # a glob raises if any process ends
         try:
-            state, _, _, session = stat.read_text().rpartition(")")[2].split()[:4]
+            stat = Path(f"/proc/{pid}/stat").read_text(errors="replace")
         except (FileNotFoundError, ProcessLookupError):
             continue
+        state, _, _, session = stat.rpartition(")")[2].split()[:4]
         if int(session) == server.process.pid and state != "Z":
-            found.append(int(stat.parent.name))
+            found.append(int(pid))
     return found
