@@ -1,5 +1,7 @@
 import os
 import signal
+import socket
+from urllib.parse import urlsplit
 
 import pytest
 
@@ -52,6 +54,14 @@ def test_the_block_runs_with_every_actor_ready_and_ends_with_sigterm(cwd):
         assert os.getsid(server.process.pid) == server.process.pid
     assert server.process.returncode == -signal.SIGTERM
     assert "started with --conf conf/epd.toml" in server.log()
+
+
+def test_its_ports_are_taken_while_it_does_not_listen(cwd):
+    with Server("mode=broken", cwd=cwd, wait=False) as server:
+        server.process.wait()
+        for url in (server.url, server.admin_url):
+            with socket.socket() as other, pytest.raises(OSError, match="in use"):
+                other.bind(("127.0.0.1", urlsplit(url).port))
 
 
 def test_a_server_that_ignores_sigterm_is_killed(cwd):

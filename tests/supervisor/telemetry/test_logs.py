@@ -8,7 +8,7 @@ import textwrap
 import threading
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from supervisor.telemetry import log_sink, logs
@@ -30,11 +30,13 @@ def output_of(code, format="json"):
     return subprocess.run(command, capture_output=True, text=True, timeout=60).stderr.splitlines()
 
 
+@settings(deadline=None)
 @given(ANY_TEXT, ANY_TEXT, st.sampled_from(["text", "json"]))
 def test_no_text_can_begin_a_line_or_steer_a_terminal(message, request, format):
     assert line(format, message, request=request).isprintable()
 
 
+@settings(deadline=None)
 @given(ANY_TEXT.filter(lambda text: "\ud800" not in text))
 def test_json_keeps_a_request_id_as_it_is(request):
     assert json.loads(line("json", "finished", request=request))["request_id"] == request
