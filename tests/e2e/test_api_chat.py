@@ -1,5 +1,6 @@
 """Chat completions and the model routes, through the official client."""
 
+import asyncio
 import os
 import signal
 
@@ -28,7 +29,6 @@ from tests.e2e.harness import (
     inject,
     picture,
     restarts,
-    settled_counter,
     until,
     user,
 )
@@ -85,9 +85,17 @@ def test_every_answer_fits_openais_schemas(tiny_server, shared_data):
     check("CreateCompletionResponse", *chunks)
 
 
+def images_encoded(server):
+    """A damaged image is started but not encoded, and its report brings the current count."""
+    started = counter(server, "encoder-0", "started")
+    refused(ask, server, chat(None, picture()[:-200]))
+    asyncio.run(until(lambda: counter(server, "encoder-0", "started") > started))
+    return counter(server, "encoder-0", "images_encoded")
+
+
 def test_n_choices_differ_repeat_with_their_seed_and_share_one_prompt(tiny_server):
     body = chat("Count " * 40, picture(), tokens=8, **SAMPLED)
-    encoded = settled_counter(tiny_server, "encoder-0", "images_encoded")
+    encoded = images_encoded(tiny_server)
     three = ask(tiny_server, body, n=3)
     alone = ask(tiny_server, body)
     chunks = ask(tiny_server, body, n=3, stream=True, stream_options={"include_usage": True})
@@ -97,7 +105,7 @@ def test_n_choices_differ_repeat_with_their_seed_and_share_one_prompt(tiny_serve
     assert [chunk.choices[0].finish_reason for chunk in chunks[-4:-1]] == ["length"] * 3
     for usage in (three.usage, chunks[-1].usage):
         assert (usage.prompt_tokens, usage.completion_tokens) == (alone.usage.prompt_tokens, 24)
-    assert settled_counter(tiny_server, "encoder-0", "images_encoded") <= encoded + 1
+    assert images_encoded(tiny_server) <= encoded + 1
 
 
 def test_usage_counts_the_cached_tokens_and_those_of_images(tiny_server):
@@ -207,7 +215,8 @@ async def test_penalized_choices_are_the_same_through_preemption_and_resume(
 ):
     favoured = dict.fromkeys(range(1000, 1020), 30)
     penalties = {"frequency_penalty": 0.5, "presence_penalty": 1, "repetition_penalty": 1.1}
-    body = chat(tokens=150, n=4, top_k=0, logit_bias=favoured, **penalties, **SAMPLED)
+    # Two such choices outgrow the cache, even if one starts much later.
+    body = chat(tokens=350, n=4, top_k=0, logit_bias=favoured, **penalties, **SAMPLED)
     expected = said(ask(tiny_server, body))
     before = restarts(guarded_server)
     preemptions = counter(guarded_server, "decode-0", "preemptions")

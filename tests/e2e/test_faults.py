@@ -158,6 +158,7 @@ async def test_a_request_that_kills_actors_is_quarantined_and_its_batch_mate_is_
 
     async def crash_with(*bodies):
         before = restarts(server)
+        inject(server, "decode-0", "slow")  # a suspect is cleared 256 tokens past its last death
         streams = [send(session, server, body) for body in bodies]
         await decoding(server, len(bodies))
         inject(server, "decode-0", "crash")
@@ -202,14 +203,24 @@ async def test_signals_from_outside_make_no_request_a_suspect(server, session):
 
 
 async def test_a_slow_device_and_a_paused_tree_cost_no_restart_and_no_request(server, session):
+    def lengths():
+        return [each["generated_tokens"] for each in requests(server)]
+
+    def ended():
+        return [stream.result() for stream in streams if stream.done()]
+
     before = restarts(server)
-    streams = [send(session, server, chat(None, picture(), tokens=400)) for _ in range(8)]
+    streams = [send(session, server, endless(picture())) for _ in range(8)]  # all meet the pause
     await until(lambda: len(requests(server)) == 8)
     inject(server, "prefill-0", "slow")
     os.killpg(server.process.pid, signal.SIGSTOP)
     await asyncio.sleep(3)  # the fault itself: twice the longest time-out
     os.killpg(server.process.pid, signal.SIGCONT)
-    assert [outcome.error for outcome in await asyncio.gather(*streams)] == [None] * 8
+    goal = max(await until(lengths)) + 400
+    await until(lambda: ended() or sum(length >= goal for length in lengths()) == 8)
+    assert ended() == []
+    for stream in streams:
+        stream.cancel()
     assert restarts(server) == before
     os.kill(server.actors()["prefill-0"]["pid"], signal.SIGKILL)  # ends its slowness
     await healed(server, before, "prefill-0")

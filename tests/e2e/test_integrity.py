@@ -41,7 +41,8 @@ def margins(outcome):
 
 
 async def test_what_a_corrupt_worker_computed_is_in_no_later_answer(tiny, session):
-    with tiny(*OFTEN, "model.dtype=float32") as server:
+    # A wrong answer has one interval in which to leave before its verdict.
+    with tiny(*OFTEN, "supervisor.integrity_interval_s=4", "model.dtype=float32") as server:
         for known, actor in enumerate(("encoder-0", "prefill-0")):
             body = chat(QUESTION, picture(), logprobs=True, top_logprobs=2)
             apart = await next_round(server, session, actor, body | {"cache_salt": "apart"})

@@ -14,7 +14,7 @@ from bench.checkpoints.builders import qwen2
 from supervisor.drill.client import Outcome, stream_chat
 from supervisor.drill.server import Server
 from tests.e2e.conftest import STRIKABLE
-from tests.e2e.harness import DEADLINE_S, chat, counter, healed, restarts, succeeds, until
+from tests.e2e.harness import DEADLINE_S, chat, counter, healed, inject, restarts, succeeds, until
 from tests.npu.simulated.machine import Machine
 
 SETTINGS = (*STRIKABLE, "router.on_failure=resume", "engine.kv_cache_mb=4")
@@ -66,6 +66,7 @@ async def test_a_successor_goes_on_from_kept_weights_and_checked_blocks(tmp_path
     with Server(f"model.name={qwen2(tmp_path)}", *SETTINGS, *settings) as server:
         await kept(server, "keeper-0", weight_sets=1, pools=2)
         body = long_chat(600)
+        inject(server, "decode-0", "slow")  # so that it cannot finish before the kill
         text = (await resumed(session, server, body, "decode-0")).text
         successor = server.log().rpartition("restart: pid")[2]
         assert "so it reads none" in successor and " tensors, " not in successor
