@@ -84,7 +84,7 @@ async def decoding(server, count=1):
 
 
 def inject(server, actor, kind):
-    """Returns once the fault is armed."""
+    """Returns once the fault has been sent to the actor."""
     server.admin(f"/admin/actors/{actor}/fault", {"kind": kind})
 
 

@@ -16,7 +16,7 @@ from npu.config.spec import read_spec
 from supervisor.drill.server import Server
 from tests.actors.api.inputs.decoder.videos import video
 from tests.e2e.conftest import STRIKABLE
-from tests.e2e.harness import counter, healed, idle, restarts, until, user
+from tests.e2e.harness import counter, healed, idle, inject, restarts, until, user
 from tests.e2e.media_parts import video_part
 from tests.oracle import Oracle, noise, png
 
@@ -173,6 +173,7 @@ async def check_a_resume(served, session):
     frames = served.frames(6)
     tokens = min(850, CONTEXT - len(served.prompt(QUESTION, images, frames)))
     body = served.body(QUESTION, images, tokens, frames, stream=True)
+    inject(server, victims[0], "slow")  # so that it cannot finish before the kill
     async with session.post(f"{server.url}/v1/chat/completions", json=body) as response:
         async for line in response.content:
             if line.startswith(b"data: {"):
