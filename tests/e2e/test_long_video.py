@@ -41,6 +41,7 @@ def folder(tmp_path_factory):
 def served(request, folder):
     with ExitStack() as stack:
         keys = [STORE, "api.allowed_media_hosts=127.0.0.1", "decode.kv_cache_mb=4"]
+        keys.append("prefill.heartbeat_timeout_s=600")  # a test holds it stopped
         if request.param != "shm":
             if obstacle := Store.obstacle(request.param):
                 pytest.skip(obstacle)
@@ -73,6 +74,7 @@ async def test_choices_and_later_questions_take_a_video_from_the_prefix_cache(se
     status, answer = await served.post(session, served.body(QUESTION, frames=seen, n=3))
     assert status == 200, answer
     assert await served.ask(session, "Why?", frames=seen) < 40
+    await until(lambda: counter(server, "encoder-0", "images_encoded") >= before[0] + PAIRS)
     encoded, computed = (now - then for now, then in zip(await work(), before, strict=True))
     # The first batch is encoded before any engine is asked.
     assert PAIRS <= encoded <= PAIRS + 4
@@ -161,8 +163,11 @@ async def test_a_stream_has_a_token_in_every_step_while_ten_minutes_are_read(fol
         status, answer = await served.post(session, body)
         assert status == 200, answer
         assert answer["usage"]["prompt_tokens_details"]["image_tokens"] == 64 * 6
-        await asyncio.to_thread(settled_counter, server, "decode-0", "steps")
         cached = answer["usage"]["prompt_tokens_details"]["cached_tokens"]
+        await until(
+            lambda: beside_the_stream() - before >= answer["usage"]["prompt_tokens"] - cached
+        )
+        await asyncio.to_thread(settled_counter, server, "decode-0", "steps")
         assert beside_the_stream() - before == answer["usage"]["prompt_tokens"] - cached
         assert not stream.done() and not any(restarts(server).values())
         stream.cancel()

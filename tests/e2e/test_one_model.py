@@ -25,7 +25,8 @@ async def refusal(session, server, words):
 
 
 async def test_a_tree_outlasts_a_moved_link_and_overwritten_files(tmp_path, session):
-    v1 = builders.qwen2(tmp_path / "v1")
+    # A long context, or the endless stream could end before its keeper is killed.
+    v1 = builders.qwen2(tmp_path / "v1", max_position_embeddings=65536)
     v2, backup = (shutil.copytree(v1, tmp_path / name) for name in ("v2", "backup"))
     for file in v2.glob("*.safetensors"):
         tensors = load_file(v1 / file.name)

@@ -72,12 +72,17 @@ async def assert_blamed(server, before, guilty, reason):
     assert all(exits[name]["detail"].startswith(guilty) for name in group if name != guilty)
 
 
+def open_files(pid):
+    files = set()
+    for fd in Path(f"/proc/{pid}/fd").iterdir():
+        with suppress(FileNotFoundError):  # an actor opens and closes one with each heartbeat
+            files.add(os.readlink(fd))
+    return files
+
+
 def tcp_sockets(pid):
     """The local and remote address of each, by inode."""
-    own = set()
-    for fd in Path(f"/proc/{pid}/fd").iterdir():
-        with suppress(FileNotFoundError):
-            own.add(os.readlink(fd))
+    own = open_files(pid)
     tables = (path for path in Path(f"/proc/{pid}/net").glob("tcp*") if path.name in "tcp6")
     rows = (line.split() for table in tables for line in table.read_text().splitlines()[1:])
     return {row[9]: (row[1][:-5], row[2][:-5]) for row in rows if f"socket:[{row[9]}]" in own}
@@ -102,8 +107,7 @@ def test_ranks_bind_loopback_only_and_meet_in_no_file(ranked_server):
         sockets = tcp_sockets(pid).values()
         assert len(sockets) >= len(DECODE if name in DECODE else PREFILL) - 1
         assert set(sockets) <= {(LOOPBACK, LOOPBACK), (LOOPBACK, "00000000")}
-        files = [os.readlink(fd) for fd in Path(f"/proc/{pid}/fd").iterdir()]
-        assert "/memfd:vigil-rendezvous (deleted)" in files
+        assert "/memfd:vigil-rendezvous (deleted)" in open_files(pid)
 
 
 @pytest.mark.parametrize(
@@ -154,7 +158,8 @@ async def test_a_replica_is_not_used_while_a_rank_is_starting_and_survives_its_l
         while (pid := server.actors()[PREFILL[1]]["pid"]) in (None, old):
             pass
         os.kill(pid, signal.SIGSTOP)
-        if server.actors()[PREFILL[0]]["state"] != "ready":
+        # If the stopped rank is ready, the other may soon be, and the replica would be used.
+        if all(server.actors()[name]["state"] != "ready" for name in PREFILL):
             return restarts(server)
         os.kill(pid, signal.SIGCONT)  # too late
         return None

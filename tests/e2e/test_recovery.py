@@ -43,8 +43,8 @@ def resuming(tiny):
 async def test_a_resumed_stream_is_what_it_would_have_been(resuming, session, actor, kind):
     before, mid_stream = restarts(resuming), actor == "decode-0"
     body = chat(None, picture(), tokens=600 if mid_stream else 20, temperature=1, seed=7)
-    if not mid_stream:
-        inject(resuming, actor, kind)
+    # A slow decode leaves time to strike it before the stream ends. Its successor is not slow.
+    inject(resuming, actor, "slow" if mid_stream else kind)
     request = send(session, resuming, body)
     if mid_stream:
         await decoding(resuming)
@@ -73,6 +73,10 @@ async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny
     def inject_fault(name):
         os.kill(server.actors()[name]["pid"], signal.SIGKILL)
 
+    def failures(name):
+        events = server.admin("/admin/events")["events"]
+        return sum((each["event"], each["actor"]) == ("failed", name) for each in events)
+
     async def readiness():
         async with session.get(f"{server.url}/ready") as response:
             return response.status, (await response.json())["degraded"]
@@ -80,12 +84,13 @@ async def test_a_failed_stage_degrades_the_tree_and_a_failed_decode_ends_it(tiny
     impatient = "supervisor.max_restarts=0", "supervisor.give_up_after_s=0"
     with tiny(*impatient, "router.on_failure=resume") as server:
         assert await readiness() == (200, [])
-        for _ in range(4):  # until the back-off is 8 s
+        for count in (1, 2, 3, 4):  # until the back-off is 8 s
             await asyncio.to_thread(server.wait_ready)
             inject_fault("encoder-0")
             inject_fault("prefill-0")
-            await until(lambda: server.actors()["encoder-0"]["state"] == "failed")
-            await until(lambda: server.actors()["prefill-0"]["state"] == "failed")
+            # The events stay, while a poll can miss the state during a short back-off.
+            await until(lambda n=count: failures("encoder-0") == failures("prefill-0") == n)
+        assert {server.actors()[name]["state"] for name in ("encoder-0", "prefill-0")} == {"failed"}
 
         with_image = send(session, server, chat(None, picture()))
         assert await readiness() == (200, ["encoder", "prefill"])

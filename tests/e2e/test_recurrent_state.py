@@ -34,6 +34,7 @@ async def killed_after(tokens, served, session, text):
     """Checks an answer whose decode is killed. Returns the successor's counters."""
     server, draws, before = served.server, [], restarts(served.server)
     victim = pid(server, "decode-0")
+    inject(server, "decode-0", "slow")  # or it could finish before we have read that far
     body = served.body(text, tokens=900, stream=True)
     async with session.post(f"{server.url}/v1/chat/completions", json=body) as response:
         async for line in response.content:

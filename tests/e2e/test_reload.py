@@ -96,7 +96,8 @@ async def test_sighup_moves_new_requests_to_the_linked_model_and_drains_the_old(
         await until(lambda: server.admin("/admin/actors")["reload"] is None)
     assert len(seen) == 2 and seen[0][0] != seen[1][0] and seen[0][1] != seen[1][1]
     assert (await models(session, server))[0][1] == 4000
-    assert old_decode not in processes(server) and len(processes(server)) == count
+    assert old_decode not in processes(server)
+    await until(lambda: len(processes(server)) == count)  # auxiliaries start and end on their own
     finished = server.log().count("request finished")
     key = "vllm:e2e_request_latency_seconds_count", ("engine", "0"), ("model_name", str(site.link))
     assert (await totals(session, server))[key] == finished
@@ -104,7 +105,7 @@ async def test_sighup_moves_new_requests_to_the_linked_model_and_drains_the_old(
 
 @pytest.mark.heavy
 async def test_a_request_stays_with_its_generation_through_a_crash_while_that_drains(site, session):
-    server, body = site.server, endless() | {"max_tokens": 600}
+    server, body = site.server, endless() | {"max_tokens": 3000}  # outlasts a late poll
     expected = await answer(session, server, body)
     before, decode = server.admin("/admin/model"), pids(server)["decode-0"]
     site.point(site.a if site.link.resolve() == site.b else site.b)

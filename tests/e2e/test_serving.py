@@ -104,6 +104,9 @@ async def test_a_faulted_worker_fails_its_request_and_restarts_alone(
 
 
 async def test_an_image_is_encoded_once_also_when_it_arrives_twice_at_once(tiny, session):
+    def encoded():
+        return sum(counter(server, f"encoder-{n}", "images_encoded") for n in (0, 1))
+
     with tiny("encoder.replicas=2", "prefill.replicas=2", "decode.replicas=2") as server:
         image, other = picture(), picture()
         bodies = [chat(None, image), chat(None, other, image, image), chat(None, image, other)]
@@ -119,7 +122,8 @@ async def test_an_image_is_encoded_once_also_when_it_arrives_twice_at_once(tiny,
         for stream in streams:
             stream.cancel()
         await idle(server)
-        assert sum(counter(server, f"encoder-{n}", "images_encoded") for n in (0, 1)) == 2
+        await until(lambda: encoded() >= 2)  # counters come with heartbeats
+        assert encoded() == 2
 
 
 async def test_embeddings_and_kv_pass_through_the_store(tiny_server, session):

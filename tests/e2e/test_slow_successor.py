@@ -6,7 +6,7 @@ import os
 import signal
 
 from tests.e2e.api_harness import Reply, call, open_call
-from tests.e2e.harness import chat, until, waiting_for
+from tests.e2e.harness import chat, inject, until, waiting_for
 
 CHAT = "/v1/chat/completions"
 # A disk that holds each read of the weights for as long as a file exists.
@@ -35,6 +35,7 @@ async def test_a_resumed_stream_waits_with_keep_alives_and_new_requests_are_told
             os.kill(server.actors()["decode-0"]["pid"], signal.SIGKILL)
 
         body = chat(tokens=1500, stream=True, stream_options={"include_usage": True})
+        inject(server, "decode-0", "slow")  # or the stream could end before the kill
         with open_call(server, CHAT, body) as stream:
             kill_decode()
             await waiting_for(server, "a decode replica to start")

@@ -19,6 +19,11 @@ CUT_OFF = """return [...document.querySelectorAll('main *')].filter(node =>
     !node.closest('pre, svg')
     && (node.getBoundingClientRect().right > innerWidth || node.scrollWidth > node.clientWidth + 1
         && node.clientWidth)).map(node => node.outerHTML.slice(0, 80))"""
+# Notes each banner with rank 0's row, since a symptom shows only until the verdict.
+RECORD = """window.seen = [];
+    const text = selector => document.querySelector(selector)?.innerText ?? '';
+    new MutationObserver(() => seen.push([text('#banner'), text("tr[data-key='decode-0.rank-0']")]))
+        .observe(document.body, {subtree: true, childList: true, characterData: true})"""
 
 
 @pytest.fixture(scope="module")
@@ -89,12 +94,14 @@ async def test_a_hung_rank_is_blamed_and_all_120_of_its_requests_are_shown_as_re
 ):
     streams = [send(session, server, endless()) for _ in range(120)]
     await waiting_for(server, "its next token", 120)
+    page.browser.execute_script(RECORD)
     inject(server, "decode-0.rank-1", "hang")
-    await page.shows("#banner", "is not moving")
-    assert page.text("#banner").startswith("decode-0.rank-1 is not moving")
-    await page.shows("tr[data-key='decode-0.rank-0']", "waiting")
-
     await page.shows("#events", "decode-0.rank-1 stalled")
+    seen = page.browser.execute_script("return seen")
+    blamed = [banner for banner, _ in seen if "is not moving" in banner]
+    assert blamed and blamed[0].startswith("decode-0.rank-1 is not moving"), seen
+    assert any("waiting" in row for _, row in seen), seen
+
     opened = "for (const each of document.querySelectorAll('details')) each.open = true"
     page.browser.execute_script(opened)
     await page.shows("#events", "It held 120 requests. 120 resumed, and 0 ended")

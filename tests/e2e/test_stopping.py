@@ -31,6 +31,7 @@ async def status_of(session, server, path):
 async def test_sigterm_to_the_whole_group_lets_streams_finish_and_refuses_new_ones(tiny, session):
     patient = ("decode.heartbeat_timeout_s=300", "supervisor.drain_s=300")
     with tiny("supervisor.drain_delay_s=2", *patient) as server:
+        inject(server, "decode-0", "slow")  # or a stream could end before decode is stopped
         streams = [send(session, server, chat(tokens=300)) for _ in range(10)]
         await waiting_for(server, "its next token", 10)
         decode = server.actors()["decode-0"]["pid"]

@@ -31,6 +31,7 @@ def decode(server):
 
 
 async def test_sighup_to_every_process_is_logged_and_loses_nothing(server, session):
+    inject(server, "decode-0", "slow")  # or the stream could end between two polls
     stream = send(session, server, chat(tokens=300))
     await decoding(server)
     os.killpg(server.process.pid, signal.SIGHUP)
@@ -81,7 +82,7 @@ async def test_the_api_notices_a_frozen_supervisor_and_ends_only_stuck_requests(
     await until(lambda: decode(server)["pid"] not in (None, pid))
     await asyncio.to_thread(server.wait_ready)
     await succeeds(session, server)
-    assert "supervisor_stalled" in server.log()
+    await until(lambda: "supervisor_stalled" in server.log())
 
 
 async def test_ready_and_the_status_page_say_why_decode_cannot_start(server, session, model):

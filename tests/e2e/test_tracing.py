@@ -6,7 +6,7 @@ import signal
 from itertools import pairwise
 
 from tests.collector import CALLER_ID, TRACE_ID, TRACEPARENT, Collector
-from tests.e2e.harness import chat, picture, succeeds, until
+from tests.e2e.harness import chat, inject, picture, succeeds, until
 
 
 async def test_a_trace_has_each_stage_and_attempt_and_the_verdict_but_no_prompt(tiny, session):
@@ -16,6 +16,9 @@ async def test_a_trace_has_each_stage_and_attempt_and_the_verdict_but_no_prompt(
         Collector() as collector,
         tiny(f"tracing.otlp_endpoint={collector.url}", *settings) as server,
     ):
+        # Ties go to the older replica, which is slow, or the stream could end before the kill.
+        server.admin("/admin/actors/decode-1/restart", {"wait": True})
+        inject(server, "decode-0", "slow")
         url, headers = f"{server.url}/v1/chat/completions", {"traceparent": TRACEPARENT}
         async with session.post(url, json=body, headers=headers) as response:
             first = await response.content.readline()
