@@ -167,10 +167,11 @@ class Server:
             if late := [f"{k} is {v}" for k, v in states.items() if v not in ("ready", "standby")]:
                 return ", ".join(late)
             # The supervisor holds this socket, so with no API the call waits unanswered.
-            _call(f"{self.url}/ready", timeout_s=1)
+            degraded = json.loads(_call(f"{self.url}/ready", timeout_s=1)).get("degraded")
         except OSError as error:
             return str(error)
-        return None
+        # The API hears of a ready actor later than the supervisor does.
+        return f"the API still lacks {', '.join(degraded)}" if degraded else None
 
 
 def _call(

@@ -74,7 +74,8 @@ async def test_sigkill_of_the_supervisor_leaves_nothing_not_even_a_frozen_actor(
         request = send(session, server, chat())
         await waiting_for(server, "its prefill")
         os.kill(server.actors()["decode-0"]["pid"], signal.SIGSTOP)
-        assert set(os.listdir("/dev/shm")) <= segments
+        # Other tests' segments come and go. One of this tree's would stay.
+        await until(lambda: set(os.listdir("/dev/shm")) <= segments)
 
         server.process.kill()
 
