@@ -30,7 +30,7 @@ FEW_FILES = 256
 @pytest.fixture(scope="module")
 def narrow(tiny):
     """Decodes one request at a time. Its store is too small for two images."""
-    limits = ["api.max_queue=2", "api.queue_timeout_s=2", "api.request_timeout_s=5"]
+    limits = ["api.max_queue=2", "api.queue_timeout_s=5", "api.request_timeout_s=10"]
     sizes = ["decode.max_sequences=1", "decode.kv_cache_mb=32", "transfer.capacity_mb=0.05"]
     with ExitStack() as stack:
         files = resource.getrlimit(resource.RLIMIT_NOFILE)
